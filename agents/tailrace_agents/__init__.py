@@ -1,0 +1,1 @@
+"""The engine agent and its back ends."""

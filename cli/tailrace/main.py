@@ -1,0 +1,54 @@
+"""Picks a subcommand. Only that one is imported, so that a gateway never loads what an engine needs."""
+
+import argparse
+import importlib
+import os
+import sys
+from importlib.metadata import version
+
+from tailrace_runtime.errors import UserError
+
+COMMANDS = {
+    "up": "Run the whole stack on this machine.",
+    "broker": "Run the embedded Apache Kafka alone.",
+    "gateway": "Run one HTTP gateway.",
+    "pipeline": "Run one Faust worker.",
+    "engine": "Run one engine agent.",
+    "topics": "Print the topics and ACLs, or create the topics.",
+    "parse": "Parse model text from JSON Lines, with no broker.",
+    "record": "Save streams from the log to a file.",
+    "replay": "Run a recording through today's parsers.",
+    "metrics": "Follow, summarise or export the metrics topic.",
+}
+PASS_UNKNOWN_FLAGS_TO_VLLM = {"up", "engine"}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="tailrace", description="An OpenAI-compatible LLM server whose token streams live in Kafka."
+    )
+    parser.add_argument("--version", action="version", version=f"tailrace {version('tailrace')}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        epilog = "Every option is also an environment variable, TAILRACE_<OPTION>."
+        command = subparsers.add_parser(name, help=summary, description=summary, epilog=epilog)
+        command.allow_abbrev = False
+        if argv[:1] == [name]:
+            module = importlib.import_module(f"tailrace.commands.{name}")
+            module.add_arguments(command)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown and args.command not in PASS_UNKNOWN_FLAGS_TO_VLLM:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    args.unknown = unknown
+    try:
+        return int(module.run(args))
+    except UserError as error:
+        print(f"tailrace {args.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain once more when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,78 @@
+"""Turns settings models into flags and `TAILRACE_<OPTION>` environment variables, and back."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import SecretStr, ValidationError
+
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "TAILRACE_" + name.upper()
+
+
+def add_options(parser: argparse.ArgumentParser, *models: type[Settings], skip: Collection[str] = ()) -> None:
+    fields = {name: field for model in models for name, field in model.model_fields.items()}
+    for name, field in fields.items():
+        if name in skip:
+            continue
+        text = (field.description or "").replace("%", "%%")
+        if field.default not in (None, [], False) and not field.is_required():
+            text = f"{text.removesuffix('.')} (default: {field.default})."
+        kind: dict[str, Any] = {"metavar": name.rsplit("_", 1)[-1].upper()}
+        if field.annotation is bool:
+            kind = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(field.annotation) is list:
+            kind.update(nargs="+", action="extend")
+        elif get_origin(field.annotation) is Literal:
+            kind = {"metavar": "|".join(get_args(field.annotation))}
+        parser.add_argument(flag(name), default=None, help=text, **kind)
+
+
+def read_options(model: type[S], args: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> S:
+    """A flag beats its variable, and an empty variable is an unset one. Lists are split as by a shell."""
+    values: dict[str, Any] = {}
+    for name, field in model.model_fields.items():
+        if (given := getattr(args, name, None)) is not None:
+            values[name] = given
+        elif text := environ.get(variable(name), "").strip():
+            values[name] = _split(name, text) if get_origin(field.annotation) is list else text
+    if "engine_args" in model.model_fields and getattr(args, "unknown", None):
+        values["engine_args"] = [*values.get("engine_args", []), *args.unknown]
+    try:
+        return model(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0]) if problem["loc"] else ""
+        where = f"{flag(name)} ({variable(name)}): " if name else ""
+        raise UserError(f"{where}{problem['msg']}.") from None
+
+
+def as_environment(settings: Settings) -> dict[str, str]:
+    """The variables that give a child process these settings, without showing secrets in `ps`."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list):
+            return shlex.join(map(text, value))
+        return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
+
+    given = {name: getattr(settings, name) for name in settings.model_fields_set}
+    return {variable(name): text(value) for name, value in given.items() if value is not None}
+
+
+def _split(name: str, text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise UserError(f"{variable(name)}: {error}.") from None

@@ -1,0 +1,1 @@
+"""HTTP in, prompt rendering, routing, SSE out."""

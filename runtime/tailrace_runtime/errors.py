@@ -1,0 +1,5 @@
+"""Errors that are the user's to fix."""
+
+
+class UserError(Exception):
+    """Printed as one sentence, without a traceback."""

@@ -1,0 +1,1 @@
+"""Kafka access, on the protocol layer of aiokafka."""

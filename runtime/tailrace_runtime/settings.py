@@ -1,0 +1,115 @@
+"""Every option of every service. The command line and the environment variables derive from these."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr
+
+from tailrace_schemas.ids import MAX_LANES
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), allow_inf_nan=False)
+
+
+class KafkaSettings(Settings):
+    kafka: str = Field(default="127.0.0.1:9092", description="Brokers, as HOST:PORT[,HOST:PORT].")
+    kafka_wait: float = Field(default=60, gt=0, description="Seconds to wait at start for Kafka and topics.")
+    kafka_security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = Field(
+        default="PLAINTEXT", description="How to connect to the brokers."
+    )
+    kafka_ca_file: Path | None = Field(default=None, description="CA certificates (default: the system's).")
+    kafka_cert_file: Path | None = Field(default=None, description="Client certificate, for mutual TLS.")
+    kafka_key_file: Path | None = Field(default=None, description="The client certificate's key.")
+    kafka_sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = Field(
+        default="PLAIN", description="SASL mechanism."
+    )
+    kafka_username: str | None = Field(default=None, description="SASL user.")
+    kafka_password: SecretStr | None = Field(default=None, description="SASL password.")
+    prefix: str = Field(
+        default="tailrace", pattern=r"^[A-Za-z0-9._-]{1,200}$", description="Of topics and the group id."
+    )
+    lanes: int = Field(default=8, ge=1, le=MAX_LANES, description="Partitions of new topics.")
+    replication_factor: int | None = Field(
+        default=None, ge=1, description="Of new topics (default: 3, or the number of brokers if fewer)."
+    )
+    retention_hours: float = Field(default=24, gt=0, description="Of new request, token and clean topics.")
+    metrics_retention_hours: float = Field(default=2160, gt=0, description="Of a new metrics topic.")
+    store_retention_hours: float = Field(
+        default=720, gt=0, description="How long stored and resumable streams can be read."
+    )
+
+
+class ServiceSettings(KafkaSettings):
+    log_level: Literal["debug", "info", "warning", "error"] = Field(default="info", description="Log level.")
+    log_format: Literal["text", "json"] = Field(default="text", description="Log format.")
+    heartbeat_timeout: float = Field(
+        default=5, ge=1, description="Seconds of silence after which an engine or gateway counts as dead."
+    )
+    engine_wait: float = Field(
+        default=30, ge=0, description="Seconds that a request waits while its model has no engine."
+    )
+    drain_timeout: float = Field(
+        default=30, ge=0, description="Seconds that running streams get to finish after SIGTERM."
+    )
+
+
+class WorkerSettings(ServiceSettings):
+    status_host: str = Field(default="127.0.0.1", description="Address of /health, /ready and /metrics.")
+    status_port: int = Field(default=0, ge=0, le=65535, description="Their port (default: any free one).")
+
+
+class PipelineSettings(WorkerSettings):
+    max_attempts: int = Field(default=3, ge=1, description="Engine deaths after which a request fails.")
+
+
+class GatewaySettings(ServiceSettings):
+    host: str = Field(default="127.0.0.1", description="Address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="Port to listen on.")
+    api_key: list[SecretStr] = Field(default=[], description="API keys, each KEY or NAME=KEY.")
+    api_keys_file: Path | None = Field(default=None, description="TOML file of named keys and their limits.")
+    allowed_origins: list[str] = Field(default=[], description="Origins that browsers may call from, or *.")
+    request_timeout: float = Field(default=3600, gt=0, description="A stream's deadline, in seconds.")
+    keep_alive: float = Field(default=15, gt=0, description="Seconds of quiet before a keep-alive event.")
+    stall_timeout: float = Field(
+        default=60, gt=0, description="Seconds after which a client that reads nothing is disconnected."
+    )
+    max_concurrent_requests: int = Field(default=4096, ge=1, description="Beyond this a request gets 429.")
+    max_body_bytes: int = Field(default=32 << 20, ge=1024, description="Largest request body.")
+    index_dir: Path | None = Field(
+        default=None, description="Where to keep the index of stored streams (default: a temporary folder)."
+    )
+
+
+class EngineSettings(WorkerSettings):
+    model: str = Field(default=DEFAULT_MODEL, description="A Hugging Face name, or a folder.")
+    engine: Literal["auto", "vllm", "transformers", "upstream", "script"] = Field(
+        default="auto", description="`auto` is vllm where vLLM and a GPU are present, else transformers."
+    )
+    served_model_name: list[str] = Field(default=[], description="Names for clients (default: --model).")
+    revision: str | None = Field(default=None, description="Branch, tag or commit of the model.")
+    tokenizer: str | None = Field(default=None, description="Where the tokenizer is, if not with the model.")
+    tool_call_parser: str | None = Field(
+        default=None, description="Tool format, or `none` (default: read from the chat template)."
+    )
+    reasoning_parser: str | None = Field(
+        default=None, description="Reasoning format, or `none` (default: read from the chat template)."
+    )
+    chat_template: str | None = Field(default=None, description="A Jinja file, or the template itself.")
+    generation_config: Literal["auto", "vllm"] = Field(
+        default="auto", description="`auto` takes sampling defaults from the model, `vllm` neutral ones."
+    )
+    max_model_len: int | None = Field(
+        default=None, ge=2, description="Context length (default: the model's)."
+    )
+    max_num_seqs: int | None = Field(default=None, ge=1, description="Largest batch.")
+    max_queue: int = Field(default=4096, ge=1, description="Most choices running or waiting; then 429.")
+    dtype: str = Field(default="auto", description="Data type of the weights.")
+    trust_remote_code: bool = Field(default=False, description="Run code that comes with the model.")
+    upstream_url: str | None = Field(default=None, description="The `vllm serve` that `upstream` uses.")
+    upstream_api_key: SecretStr | None = Field(default=None, description="Its API key.")
+    engine_args: list[str] = Field(
+        default=[], description="More options for vLLM. Flags that Tailrace does not know are added to them."
+    )

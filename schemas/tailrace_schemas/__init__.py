@@ -1,0 +1,1 @@
+"""Pydantic models of the HTTP APIs and of every Kafka record."""

@@ -1,0 +1,74 @@
+"""The `clean` topic: what clients are told, in the terms of no API.
+
+| kind        | payload                   | meaning                                              |
+|-------------|---------------------------|------------------------------------------------------|
+| `start`     | null                      | Always first, unless an `error` is: an engine began. |
+| `text`      | string                    | Content.                                             |
+| `reasoning` | string                    | Reasoning.                                           |
+| `call`      | `Call`                    | A tool call begins.                                  |
+| `arguments` | string                    | JSON text, added to the choice's latest call.        |
+| `logprobs`  | list of `Logprob`         | Belong to the choice's next event.                   |
+| `finish`    | `Finish`                  | The choice is complete.                              |
+| `done`      | `Done`                    | Last: every choice is complete.                      |
+| `error`     | `Aborted`                 | Last: the stream failed or was cancelled.            |
+| `absent`    | null                      | Answers `watched`: the stream is not open.           |
+"""
+
+from typing import Any, Literal, TypeAlias
+
+from pydantic import Field
+
+from tailrace_schemas.base import Model, Record
+from tailrace_schemas.tokens import Failure
+
+# Choice, kind, payload. Payloads are plain JSON values, which the models below describe.
+Event: TypeAlias = tuple[int, str, Any]
+TERMINAL = frozenset({"done", "error"})
+UNNUMBERED = -1
+CANCELLED = "cancelled"
+
+
+class Call(Model):
+    index: int
+    id: str
+    name: str
+
+
+class Alternative(Model):
+    token: str
+    token_id: int
+    bytes: list[int]
+    logprob: float
+
+
+class Logprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class Finish(Model):
+    reason: Literal["stop", "length", "tool_calls"]
+    stop: str | int | None = Field(description="The stop string or stop token id that matched.")
+    tokens: int
+
+
+class Usage(Model):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    reasoning_tokens: int
+
+
+class Done(Model):
+    usage: Usage
+    t: float
+
+
+class Aborted(Failure, Done):
+    """`code` is `cancelled` for a stream that was cancelled."""
+
+
+class CleanFrame(Record):
+    events: list[tuple[str, int, int, str, Any]] = Field(
+        description="Stream id, sequence number, choice, kind, payload. "
+        "Numbers count from 0 per stream, so a repeat can be dropped; -1 stands outside the count."
+    )

@@ -1,0 +1,20 @@
+"""The `heartbeats` topic."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tailrace_schemas.base import Record
+
+
+class Heartbeat(Record):
+    id: str
+    role: str = Field(description="`engine`, `gateway` or `pipeline`.")
+    t: float
+    state: Literal["up", "draining", "gone"] = "up"
+    lanes: list[int] = Field(default=[], description="The lanes that it reads.")
+    streams: int = Field(default=0, description="Open streams; for an engine, running choices.")
+    names: list[str] = Field(default=[], description="An engine's served model names.")
+    model_hash: str | None = None
+    backend: str | None = None
+    capacity: int | None = Field(default=None, description="Choices that an engine takes, queue included.")

@@ -1,0 +1,99 @@
+"""What an engine is asked to generate, and how the pipeline is to read the result."""
+
+import base64
+import sys
+from array import array
+from typing import Any, Literal, TypeAlias
+
+from pydantic import Field
+
+from tailrace_schemas.base import Model
+
+TokenIds: TypeAlias = "array[int]"
+
+
+def pack_tokens(tokens: TokenIds) -> str:
+    """Base 64 of little-endian 32-bit ids: a long prompt crosses a process without an object per token."""
+    if sys.byteorder == "big":
+        tokens = array("I", tokens)
+        tokens.byteswap()
+    return base64.b64encode(tokens).decode()
+
+
+def unpack_tokens(packed: str) -> TokenIds:
+    tokens = array("I", base64.b64decode(packed))
+    if sys.byteorder == "big":
+        tokens.byteswap()
+    return tokens
+
+
+class Tool(Model):
+    name: str
+    parameters: dict[str, Any] | None = Field(default=None, description="JSON Schema of the arguments.")
+    strict: bool = False
+
+
+class Sampling(Model):
+    """Sampling options with vLLM's meanings, after the model's defaults were applied."""
+
+    max_tokens: int = Field(ge=1)
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = Field(default=0, description="0 means no limit.")
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    logprobs: int | None = Field(default=None, description="Alternatives per token; null for no logprobs.")
+
+
+class Constraint(Model):
+    """What the output must look like. The engine turns it into a grammar in the model's own format."""
+
+    tools: list[Tool] = Field(default=[], description="The only tools that may be called.")
+    require_call: bool = Field(default=False, description="The answer is calls and nothing else.")
+    parallel_calls: bool = True
+    json_schema: dict[str, Any] | None = Field(default=None, description="An answer in text must match.")
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = Field(default=None, description="Lark or EBNF, as the engine reads it.")
+    chat: bool = Field(default=True, description="False for raw completions: no reasoning, no frames.")
+    starts_in_reasoning: bool = False
+    may_reason: bool = Field(default=True, description="False where the prompt has closed the reasoning.")
+
+
+class Job(Model):
+    """Choice `i` continues prompt `i // n`."""
+
+    prompts: list[str] = Field(min_length=1, description="Token ids: little-endian uint32, in base 64.")
+    n: int = Field(default=1, ge=1)
+    sampling: Sampling
+    constraint: Constraint | None = None
+    engine_options: dict[str, Any] = {}
+    priority: int = 0
+    cache_salt: str | None = None
+
+
+class Parsing(Model):
+    """All that decides how tokens become content, reasoning and calls."""
+
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    starts_in_reasoning: bool = False
+    tools: list[Tool] = Field(default=[], description="Empty with `tool_choice` none: markers are text.")
+    tool_choice: Literal["auto", "required", "named"] = "auto"
+    parallel_tool_calls: bool = True
+    earlier_calls: int = Field(default=0, description="Calls in the history, for formats that number them.")
+    stop: list[str] = []
+    include_stop_str_in_output: bool = False
+    min_tokens: int = 0
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True

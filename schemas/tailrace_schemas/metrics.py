@@ -1,0 +1,39 @@
+"""The `metrics` topic: one flat record per request, keyed by `request_id`, with no prompt or output."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tailrace_schemas.base import Record
+
+
+class RequestMetrics(Record):
+    """A record repeated after a crash is identical, so readers dedupe by `request_id`."""
+
+    request_id: str = Field(description="The id that the client got.")
+    model: str
+    api: str = Field(description="`chat`, `completions`, `responses` or `messages`.")
+    status: Literal["completed", "cancelled", "failed"]
+    finish_reason: str | None = Field(description="Of the first choice; null if it did not finish.")
+    error_code: str | None = Field(description="Why it failed or was cancelled.")
+    started_at_ms: float = Field(description="When the gateway got the request, in ms since 1970.")
+    choices: int
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    reasoning_tokens: int
+    tool_calls: int
+    malformed_tool_calls: int = Field(description="Calls whose arguments were broken or cut off.")
+    queue_ms: float | None = Field(description="From the start until an engine accepted it.")
+    ttft_ms: float | None = Field(description="From the start until the engine's first token.")
+    duration_ms: float
+    itl_mean_ms: float | None = Field(description="Mean time per token after a choice's first step.")
+    itl_max_ms: float | None = Field(description="The longest pause between two steps of a choice.")
+    jailed_ms: float = Field(description="Time during which the jail held text back, over all choices.")
+    attempts: int
+    engine: str | None = Field(description="The engine of the last attempt.")
+    key_name: str | None
+    user: str | None
+    x_request_id: str | None
+    traceparent: str | None
+    replayed: bool = Field(description="Played from a recording: bill nobody.")

@@ -1,0 +1,32 @@
+"""The `models` topic: all that a gateway or pipeline needs to know about a model."""
+
+import hashlib
+from typing import Any
+
+import orjson
+from pydantic import Field
+
+from tailrace_schemas.base import Record
+
+
+class ModelCard(Record):
+    """Published by an engine under its content hash. It holds no served name: heartbeats carry those."""
+
+    tokenizer_json: str = Field(description="The text of the model's tokenizer.json.")
+    chat_templates: dict[str, str] = Field(
+        default={}, description="Jinja sources by name: `default`, and `tool_use` where the model has one."
+    )
+    special_tokens: dict[str, str] = Field(
+        default={}, description="Template variables such as `bos_token` and `eos_token`."
+    )
+    eos_token_ids: list[int]
+    vocab_size: int = Field(description="Valid token ids are below this.")
+    max_model_len: int
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    sampling_defaults: dict[str, Any] = Field(
+        default={}, description="Defaults from generation_config.json, under the field names of `Sampling`."
+    )
+
+    def content_hash(self) -> str:
+        return hashlib.sha256(orjson.dumps(self.model_dump(), option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]

@@ -1,0 +1,39 @@
+"""The `results` topic: kept streams. Keys are `<id>/start`, `<id>/result` and `<id>/deleted`."""
+
+from typing import Any
+
+from pydantic import Field
+
+from tailrace_schemas.base import Model, Record
+
+
+class Head(Model):
+    """With the clean events, all that an API needs to render a stream."""
+
+    id: str
+    api: str
+    model: str
+    created: int = Field(description="Seconds since 1970.")
+    prompt_tokens: int
+    choices: int = 1
+    view: dict[str, Any] = Field(default={}, description="The API's own options and echoed fields.")
+
+
+class Start(Record):
+    """Written by the gateway before the client learns the id."""
+
+    head: Head
+    key_name: str | None = None
+    resumable: bool = Field(default=False, description="It came with `Tailrace-Resumable`.")
+    background: bool = False
+    context: dict[str, Any] = Field(default={}, description="What the API keeps, such as the input items.")
+
+
+class Result(Record):
+    """Written by the pipeline before the stream's last clean event."""
+
+    events: list[tuple[int, str, Any]] = Field(description="Choice, kind and payload, in sequence.")
+
+
+class Deleted(Record):
+    """Hides the stream from the APIs."""

@@ -1,0 +1,131 @@
+"""The `tokens` topic: one ordered history of everything that decides a stream's fate."""
+
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import Field
+
+from tailrace_schemas.base import Model, Record
+from tailrace_schemas.job import Parsing
+
+# The sampled token's logprob, then [token id, logprob] of the likeliest ones.
+TokenLogprobs: TypeAlias = tuple[float, list[tuple[int, float]]]
+# Stream id, attempt, choice, position of the first token, token ids, and their logprobs if asked for.
+Row: TypeAlias = (
+    tuple[str, int, int, int, list[int]] | tuple[str, int, int, int, list[int], list[TokenLogprobs]]
+)
+
+
+class Entry(Model):
+    t: float = Field(description="The writer's clock, in milliseconds since 1970.")
+
+
+class StreamEntry(Entry):
+    id: str
+
+
+class Pointer(Model):
+    lane: int
+    offset: int
+
+
+class Failure(Model):
+    code: str
+    message: str
+    status: int = Field(default=500, description="The HTTP status, if the answer has not begun.")
+    param: str | None = None
+
+
+class Opened(StreamEntry):
+    """Starts a stream. Engine and gateway may both write it; the first counts. `t` is its start time."""
+
+    type: Literal["opened"] = "opened"
+    api: str
+    model: str
+    model_hash: str
+    choices: int = Field(default=1, ge=1, le=4096)
+    prompt_tokens: int
+    parsing: Parsing = Parsing()
+    deadline: float
+    engine: str | None = Field(default=None, description="Who runs attempt 0; null in a replay.")
+    gateway: str | None = None
+    request: Pointer | None = Field(default=None, description="Where the job lies in `requests`.")
+    detached: bool = Field(default=False, description="It goes on without its client and its gateway.")
+    keep: bool = Field(default=False, description="Its events can be asked for again, and get a result.")
+    key_name: str | None = None
+    user: str | None = None
+    x_request_id: str | None = None
+    traceparent: str | None = None
+    replayed: bool = False
+
+
+class Accepted(StreamEntry):
+    """The attempt's engine has checked the job and begun."""
+
+    type: Literal["accepted"] = "accepted"
+    attempt: int
+
+
+class Cached(StreamEntry):
+    """The engine found part of a choice's prompt in its cache."""
+
+    type: Literal["cached"] = "cached"
+    attempt: int
+    prompt: int = Field(description="The index of the prompt.")
+    tokens: int
+
+
+class Step(Entry):
+    """The new tokens of one engine step."""
+
+    type: Literal["step"] = "step"
+    engine: str | None
+    rows: list[Row]
+
+
+class Ended(StreamEntry):
+    """The engine finished a choice after `position` tokens."""
+
+    type: Literal["ended"] = "ended"
+    attempt: int
+    choice: int
+    position: int
+    reason: Literal["stop", "length"]
+
+
+class Failed(StreamEntry):
+    """Ends the stream with an error. One that names an attempt counts only while that attempt is current."""
+
+    type: Literal["failed"] = "failed"
+    attempt: int | None = None
+    error: Failure
+
+
+class Cancelled(StreamEntry):
+    type: Literal["cancelled"] = "cancelled"
+    reason: str
+
+
+class Fenced(StreamEntry):
+    """Shuts `attempt` out, and gives the next one to `engine`."""
+
+    type: Literal["fenced"] = "fenced"
+    attempt: int
+    engine: str
+    reason: Literal["died", "left", "gap"]
+
+
+class Watched(StreamEntry):
+    """A gateway asks for a kept stream's events, from the first one on, in its own `clean` lane."""
+
+    type: Literal["watched"] = "watched"
+    lane: int = Field(ge=0)
+
+
+AnyEntry: TypeAlias = Annotated[
+    Opened | Accepted | Cached | Step | Ended | Failed | Cancelled | Fenced | Watched,
+    Field(discriminator="type"),
+]
+
+
+class TokensFrame(Record):
+    entries: list[AnyEntry]
