@@ -1,0 +1,35 @@
+"""What the APIs hand to a `Prompter`, and what they get back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tailrace_schemas.job import TokenIds
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Conversation:
+    """Messages and tools have the shape of OpenAI's chat API, are already validated, and are never changed."""
+
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    documents: list[dict[str, Any]] | None = None
+    # Hints. They set whatever switches the template has, unless `template_kwargs` does.
+    reasoning_effort: str | None = None
+    thinking: bool | None = None
+    verbosity: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: TokenIds
+    starts_in_reasoning: bool
+    may_reason: bool
+    # Tool calls in the history: Kimi's call ids count on from here.
+    earlier_calls: int

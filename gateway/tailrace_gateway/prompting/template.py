@@ -1,0 +1,183 @@
+"""Chat templates, rendered as transformers renders them, in a sandbox with bounds."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from tailrace_gateway.errors import ApiError
+
+MAX_CHARS = 64 << 20
+MAX_SECONDS = 20.0
+_MAX_INT_BITS = 1 << 16
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
+
+class OutOfTime(Exception):
+    """The render used up its `Budget`."""
+
+
+class Budget:
+    """The time that a render may take. It is checked at every turn of a loop and at every call."""
+
+    __slots__ = ("_deadline",)
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def check(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
+
+
+_budget: ContextVar[Budget] = ContextVar("budget")
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _CheckBudgetInLoops(NodeTransformer):
+    def visit_For(self, node: nodes.For) -> nodes.For:
+        self.generic_visit(node)
+        node.body.insert(0, nodes.ExprStmt(nodes.Filter(nodes.Const(0), "_check", [], [], None, None)))
+        return node
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > _MAX_INT_BITS:
+                raise OverflowError("a number is too large")
+        elif operator == "*":
+            count, repeated = (left, right) if isinstance(left, int) else (right, left)
+            if isinstance(repeated, str | list | tuple) and count * len(repeated) > MAX_CHARS:
+                raise OverflowError("a repetition is too long")
+        return super().call_binop(context, operator, left, right)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # The same results as Jinja's, without its exception and its abstract-class checks on every access.
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in (str, Namespace, LoopContext):
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(obj) is Macro:
+            _budget.get().check()
+        return super().call(context, obj, *args, **kwargs)
+
+
+@jinja2.pass_context  # Keeps the compiler from folding the call away.
+def _check(_context: Context, _value: int) -> None:
+    _budget.get().check()
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, it escapes no HTML and keeps the order of keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)
+
+
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+_SANDBOX.filters.update(tojson=_tojson, _check=_check)
+_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+
+
+@lru_cache(maxsize=64)
+def _compile(source: str) -> tuple[jinja2.Template, frozenset[str]]:
+    tree = _CheckBudgetInLoops().visit(_SANDBOX.parse(source))
+    tree.set_environment(_SANDBOX)
+    return _SANDBOX.from_string(tree), frozenset(meta.find_undeclared_variables(tree))
+
+
+class ChatTemplate:
+    """Whatever goes wrong in a template, at compiling or at rendering, is an `ApiError` with status 400."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self._globals = {**_SANDBOX.globals, **special_tokens}
+        try:
+            self._template, self.variables = _compile(source)
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            raise ApiError(400, f"The model's chat template is invalid: {error}", param="model") from None
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = False,
+        **kwargs: Any,
+    ) -> str:
+        variables = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        try:
+            return self.render_within(Budget(MAX_SECONDS), variables | kwargs)
+        except OutOfTime:
+            raise too_slow() from None
+
+    def render_within(self, budget: Budget, variables: Mapping[str, Any]) -> str:
+        """Raises `OutOfTime` when the budget is spent."""
+        reset = _budget.set(budget)
+        try:
+            context = self._template.new_context({**self._globals, "documents": None, **variables}, True)
+            pieces, size = [], 0
+            for piece in self._template.root_render_func(context):
+                size += len(piece)
+                if size > MAX_CHARS:
+                    raise OverflowError(f"its output is longer than {MAX_CHARS} characters")
+                pieces.append(piece)
+            return "".join(pieces)
+        except OutOfTime:
+            raise
+        except Exception as error:  # A template is a program that runs on the client's data.
+            reason = str(error)[:500] or type(error).__name__
+            message = f"The model's chat template cannot render this conversation: {reason}"
+            raise ApiError(400, message, param="messages") from None
+        finally:
+            _budget.reset(reset)
+
+
+def too_slow() -> ApiError:
+    message = f"The model's chat template took more than {MAX_SECONDS:g} s on this conversation."
+    return ApiError(400, message, param="messages")
