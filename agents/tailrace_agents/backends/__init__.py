@@ -1,0 +1,79 @@
+"""The back ends. Each is imported only when chosen, since two of them bring in torch."""
+
+import ctypes
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import shlex
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from tailrace_agents.backends.base import Backend
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.settings import EngineSettings
+
+# Module, class, and the packages that come with the extra of the same name.
+_BACKENDS = {
+    "vllm": ("vllm", "VllmBackend", ("vllm",)),
+    "transformers": ("transformers", "TransformersBackend", ("torch", "transformers", "llguidance")),
+    "upstream": ("upstream", "UpstreamBackend", ()),
+    "script": ("script", "ScriptBackend", ()),
+}
+
+
+def choose_backend(settings: EngineSettings) -> tuple[str, type[Backend]]:
+    """Quick: the heavy libraries are imported by `Backend.start`."""
+    name: str = settings.engine
+    if name == "auto":
+        name = "vllm" if _installed("vllm") and has_gpu() else "transformers"
+    module, backend, packages = _BACKENDS[name]
+    if settings.engine_args and name != "vllm":
+        flag = settings.engine_args[0].split("=")[0]
+        raise UserError(f"Unknown option {flag}: vLLM's own options need --engine vllm, and this is {name}.")
+    if settings.upstream_url and name != "upstream":
+        raise UserError(f"--upstream-url needs --engine upstream, and this is {name}.")
+    if missing := [package for package in packages if not _installed(package)]:
+        raise UserError(f"The {name} engine needs {', '.join(missing)}: run `{install_command(name)}`.")
+    return name, getattr(importlib.import_module(f"{__name__}.{module}"), backend)
+
+
+def has_gpu() -> bool:
+    """Asks the driver and not torch, which takes seconds to import."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+        return False
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return Path("/dev/kfd").exists()  # AMD's driver.
+    count = ctypes.c_uint(0)
+    if nvml.nvmlInit_v2() == 0:
+        nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+        nvml.nvmlShutdown()
+    return count.value > 0
+
+
+def install_command(extra: str) -> str:
+    """Installs an extra from wherever Tailrace itself came: no package index has it."""
+    try:
+        origin = json.loads(importlib.metadata.distribution("tailrace").read_text("direct_url.json") or "{}")
+    except importlib.metadata.PackageNotFoundError:
+        origin = {}
+    url = origin.get("url", "")
+    if "vcs_info" in origin:
+        target = [f"tailrace[{extra}] @ {origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}"]
+    elif url.startswith("file:"):
+        editable = ["-e"] if origin.get("dir_info", {}).get("editable") else []
+        target = [*editable, f"{unquote(urlsplit(url).path)}[{extra}]"]
+    else:
+        target = [f"tailrace[{extra}] @ {url}" if url else f"PATH_TO_TAILRACE[{extra}]"]
+    if extra != "vllm":
+        return shlex.join(["pip", "install", *target])
+    # Faust caps click below what vLLM needs, and works with the newer one. Only uv can overrule that.
+    install = shlex.join(["uv", "pip", "install", "--override", "overrides.txt", *target])
+    return f"echo 'click>=8.4.2' > overrides.txt && {install}"
+
+
+def _installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None

@@ -1,0 +1,145 @@
+"""Puts the model card together, with the defaults that vLLM would derive."""
+
+import logging
+from typing import Any
+
+from tailrace_agents.model_files.folders import fetch, read_json
+from tailrace_agents.model_files.templates import choose_parsers, load_templates
+from tailrace_agents.model_files.tokenizer import load_tokenizer, read_tokenizer_config
+from tailrace_agents.model_files.upstream import ask_upstream
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.settings import EngineSettings
+from tailrace_schemas.model_card import ModelCard
+
+log = logging.getLogger(__name__)
+
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+_LENGTH_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_target_positions",
+    "max_sequence_length",
+    "max_seq_length",
+    "seq_len",
+)
+_UNKNOWN_LENGTH = 2048
+# For these kinds of RoPE scaling, the config's length already includes the factor.
+_SCALED_ROPES = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+_SAMPLING_KEYS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "max_new_tokens",
+)
+
+
+def served_names(settings: EngineSettings) -> list[str]:
+    """What clients call the model. Blocks: `upstream` asks its server."""
+    if settings.served_model_name:
+        return settings.served_model_name
+    return ask_upstream(settings).names if settings.engine == "upstream" else [settings.model]
+
+
+def load_card(settings: EngineSettings) -> ModelCard:
+    """Blocks, and may download a few small files."""
+    if settings.engine != "upstream":
+        return _read_card(settings)
+    served = ask_upstream(settings)
+    limits = [limit for limit in (served.max_model_len, settings.max_model_len) if limit]
+    update: dict[str, Any] = {"max_model_len": min(limits, default=None)}
+    if "model" in settings.model_fields_set:
+        return _read_card(settings.model_copy(update=update))
+    try:
+        return _read_card(settings.model_copy(update=update | {"model": settings.tokenizer or served.root}))
+    except UserError as error:
+        reason = str(error).rstrip(".")
+        raise UserError(f"{reason}; if the upstream's model files are elsewhere, give --model.") from None
+
+
+def _read_card(settings: EngineSettings) -> ModelCard:
+    folder = fetch(settings.model, settings.revision, SMALL_FILES)
+    tokenizer_folder = fetch(settings.tokenizer, None, SMALL_FILES) if settings.tokenizer else folder
+    outer = read_json(folder / "config.json")
+    # A model that also takes images nests the config of its language model.
+    config = outer | (
+        outer.get("text_config") or outer.get("llm_config") or outer.get("language_config") or {}
+    )
+    generation = read_json(folder / "generation_config.json")
+    tokenizer_config = read_tokenizer_config(tokenizer_folder)
+
+    tokenizer, special = load_tokenizer(tokenizer_folder, tokenizer_config, outer.get("model_type"), settings)
+    templates = load_templates(tokenizer_folder, tokenizer_config, settings.chat_template)
+    if not templates:
+        log.warning("%s has no chat template: chat requests need --chat-template.", settings.model)
+    tool_parser, reasoning_parser = choose_parsers(templates, special, settings)
+
+    own_eos = tokenizer.token_to_id(special["eos_token"]) if "eos_token" in special else None
+    eos = [own_eos, *(source.get("eos_token_id") for source in (generation, outer, config))]
+    vocab_size = config.get("vocab_size") or max(tokenizer.get_vocab().values()) + 1
+    return ModelCard(
+        tokenizer_json=tokenizer.to_str(),
+        chat_templates=templates,
+        special_tokens=special,
+        eos_token_ids=_token_ids(eos, vocab_size),
+        vocab_size=vocab_size,
+        max_model_len=_context_length(config, tokenizer_config, settings),
+        tool_parser=tool_parser,
+        reasoning_parser=reasoning_parser,
+        sampling_defaults=sampling_defaults(generation) if settings.generation_config == "auto" else {},
+    )
+
+
+def sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
+    """As in vLLM, `do_sample` is not read."""
+    defaults = {
+        key: generation_config[key] for key in _SAMPLING_KEYS if generation_config.get(key) is not None
+    }
+    if "max_new_tokens" in defaults:
+        defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    if "top_k" in defaults:
+        defaults["top_k"] = max(defaults["top_k"], 0)
+    return defaults
+
+
+def _token_ids(values: list[Any], vocab_size: int) -> list[int]:
+    flat = [each for value in values for each in (value if isinstance(value, list) else [value])]
+    return list(dict.fromkeys(each for each in flat if isinstance(each, int) and 0 <= each < vocab_size))
+
+
+def _context_length(
+    config: dict[str, Any], tokenizer_config: dict[str, Any], settings: EngineSettings
+) -> int:
+    stated = config.get("model_max_length") or min(
+        (config[k] for k in _LENGTH_KEYS if config.get(k)), default=0
+    )
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    kind = rope.get("rope_type") or rope.get("type")
+    if kind and kind not in _SCALED_ROPES and "gemma3" not in config.get("model_type", ""):
+        stated *= rope.get("factor") or 1
+    if settings.max_model_len:
+        # vLLM has options that stretch a context, and checks the length itself.
+        if stated and settings.max_model_len > stated and settings.engine == "transformers":
+            raise UserError(
+                f"--max-model-len {settings.max_model_len} is more than the model's {int(stated)}."
+            )
+        return settings.max_model_len
+    if kind == "longrope":
+        return int(config.get("original_max_position_embeddings") or stated)
+    # A tokenizer with no limit says 1e30.
+    limit = tokenizer_config.get("model_max_length") or 0
+    return int(stated or (limit if 0 < limit < 1e9 else _UNKNOWN_LENGTH))

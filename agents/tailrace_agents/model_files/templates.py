@@ -1,0 +1,124 @@
+"""A model's chat templates, and the parsers that go with them."""
+
+import json
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tailrace_agents.model_files.folders import first_line, read_json, read_text
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.settings import EngineSettings
+
+log = logging.getLogger(__name__)
+
+# The gateway describes tools in this format to a model whose template has no format of its own.
+FALLBACK_TOOL_FORMAT = "hermes"
+
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}")
+_SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
+_TOOL = {"type": "function", "function": {"name": "book", "description": "Books.", "parameters": _SCHEMA}}
+
+
+def load_templates(folder: Path, tokenizer_config: dict[str, Any], override: str | None) -> dict[str, str]:
+    templates = {"default": _read_override(override)} if override else _find(folder, tokenizer_config)
+    for source in templates.values():
+        try:
+            _environment().parse(_GENERATION_TAG.sub("", source))
+        except jinja2.TemplateSyntaxError as error:
+            whose = "The --chat-template" if override else "The model's chat template"
+            raise UserError(f"{whose} has an error in line {error.lineno}: {first_line(error)}.") from None
+    return templates
+
+
+def choose_parsers(
+    templates: dict[str, str], special_tokens: dict[str, str], settings: EngineSettings
+) -> tuple[str | None, str | None]:
+    """The canonical names of the tool and reasoning formats."""
+    from tailrace_runtime.formats import detect_formats, reasoning_format, tool_format
+
+    source = templates.get("tool_use") or templates.get("default") or ""
+    tool, reasoning = detect_formats(source, _render_sample(source, special_tokens))
+    tool_origin = reasoning_origin = "from the chat template"
+    if tool is None:
+        tool, tool_origin = FALLBACK_TOOL_FORMAT, "the chat template has no tool format"
+    if settings.tool_call_parser:
+        tool, tool_origin = settings.tool_call_parser, "from --tool-call-parser"
+    if settings.reasoning_parser:
+        reasoning, reasoning_origin = settings.reasoning_parser, "from --reasoning-parser"
+    try:
+        tool = None if tool.lower() == "none" else tool_format(tool).name
+        reasoning = None if not reasoning or reasoning.lower() == "none" else reasoning_format(reasoning).name
+    except (LookupError, ValueError) as error:
+        raise UserError(str(error.args[0])) from None
+    log.info(
+        "Tool parser: %s (%s). Reasoning parser: %s (%s).",
+        *(tool or "none", tool_origin, reasoning or "none", reasoning_origin),
+    )
+    return tool, reasoning
+
+
+def _read_override(value: str) -> str:
+    path = os.path.expanduser(value)
+    if os.path.exists(path):  # Unlike Path.exists, this takes a text too long for a file name.
+        source = read_text(Path(path))
+        if not source.strip():
+            raise UserError(f"The --chat-template file {value} is empty.")
+        return (
+            _named(read_json(Path(path)), path).get("default", source) if path.endswith(".json") else source
+        )
+    if "{{" not in value and "{%" not in value:
+        raise UserError(f"--chat-template {value!r} is neither a file nor a Jinja template.")
+    return value
+
+
+def _find(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:
+    """In transformers' order: files of their own come before the tokenizer's config."""
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    return (
+        {name: read_text(path) for name, path in files.items()}
+        or _named(tokenizer_config, "tokenizer_config.json")
+        or _named(read_json(folder / "chat_template.json"), "chat_template.json")
+    )
+
+
+def _named(config: dict[str, Any], where: str) -> dict[str, str]:
+    found = config.get("chat_template") or {}
+    if isinstance(found, str):
+        return {"default": found}
+    if isinstance(found, list) and all(isinstance(entry, dict) for entry in found):
+        found = {entry.get("name"): entry.get("template") for entry in found}
+    if isinstance(found, dict) and all(isinstance(part, str) for pair in found.items() for part in pair):
+        return found
+    raise UserError(f"`chat_template` in {where} is neither a template nor a list of named ones.")
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = lambda value, *_, **__: json.dumps(value, ensure_ascii=False)
+    environment.globals["strftime_now"] = lambda _: ""
+    return environment
+
+
+def _render_sample(source: str, special_tokens: dict[str, str]) -> str:
+    """A turn with a call. It shows markers that the template assembles from pieces."""
+    for arguments in ({"city": "Oslo"}, '{"city": "Oslo"}'):
+        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "book", "arguments": arguments}}
+        messages = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        try:
+            template = _environment().from_string(_GENERATION_TAG.sub("", source))
+            return template.render(special_tokens, messages=messages, tools=[_TOOL])
+        except Exception as error:  # A template may refuse tools in any way; its source then has to do.
+            log.debug("The chat template does not render a sample call: %s", error)
+    return ""

@@ -1,0 +1,112 @@
+"""A tokenizer.json that encodes as transformers' AutoTokenizer does, without importing transformers."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
+
+from tailrace_agents.model_files.folders import fetch, first_line, read_json, read_text
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.settings import EngineSettings
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_OTHER_VOCABULARIES = ("*.model", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json", "added_tokens.json")
+
+
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    config = read_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" in config:
+        return config
+    # Older checkpoints keep their special tokens in a file of their own.
+    return config | read_json(folder / "special_tokens_map.json")
+
+
+def special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """The `*_token` variables that transformers gives a chat template."""
+    named = {key: value for key, value in config.items() if key.endswith("_token")}
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        named |= extra
+    return {key: text for key, value in named.items() if (text := _content(value))}
+
+
+def load_tokenizer(
+    folder: Path, config: dict[str, Any], model_type: str | None, settings: EngineSettings
+) -> tuple[Tokenizer, dict[str, str]]:
+    """The tokenizer, and its named special tokens."""
+    path = folder / "tokenizer.json"
+    if path.exists():
+        try:
+            tokenizer = Tokenizer.from_str(read_text(path))
+        except UserError:
+            raise
+        except Exception as error:  # `tokenizers` raises plain Exception.
+            raise UserError(f"{path} is not a valid tokenizer: {first_line(error)}.") from None
+        named = special_tokens(config)
+        if model_type in (None, "llama", "gpt2"):
+            _apply_class(tokenizer, config)
+        _add_tokens(tokenizer, config, named)
+    else:
+        tokenizer, named = _convert(settings)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer, named
+
+
+def _content(token: Any) -> str | None:
+    token = token.get("content") if isinstance(token, dict) else token
+    return token if isinstance(token, str) else None
+
+
+def _apply_class(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
+    """For two classes, transformers keeps the file's vocabulary and replaces its way of splitting text."""
+    name = str(config.get("tokenizer_class")).removesuffix("Fast")
+    if name == "GPT2Tokenizer":
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(
+            add_prefix_space=bool(config.get("add_prefix_space"))
+        )
+    elif name == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):
+        prefixed = config.get("add_prefix_space") is not False
+        scheme = ("always" if config.get("legacy") else "first") if prefixed else "never"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", prepend_scheme=scheme, split=False)
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if prefixed else steps)
+
+
+def _add_tokens(tokenizer: Tokenizer, config: dict[str, Any], named: dict[str, str]) -> None:
+    """tokenizer_config.json may add tokens to tokenizer.json, and change their flags."""
+    listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+    known = {token.content: repr(token) for token in tokenizer.get_added_tokens_decoder().values()}
+    tokens = [
+        AddedToken(entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry})
+        for _, entry in listed
+    ]
+    tokenizer.add_tokens([token for token in tokens if known.get(token.content) != repr(token)])
+
+    extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    texts = [*named.values(), *(map(_content, extra) if isinstance(extra, list) else ())]
+    present = {*known, *(token.content for token in tokens)}
+    tokenizer.add_special_tokens([text for text in dict.fromkeys(texts) if text and text not in present])
+
+
+def _convert(settings: EngineSettings) -> tuple[Tokenizer, dict[str, str]]:
+    name = settings.tokenizer or settings.model
+    code = ("*.py",) if settings.trust_remote_code else ()
+    folder = fetch(name, None if settings.tokenizer else settings.revision, _OTHER_VOCABULARIES + code)
+    advice = "name a model or folder that has one with --tokenizer"
+    if not any(any(folder.glob(pattern)) for pattern in _OTHER_VOCABULARIES):
+        raise UserError(f"{name} has no tokenizer.json: {advice}.")
+    if importlib.util.find_spec("transformers") is None:
+        raise UserError(f"{name} has no tokenizer.json: install transformers to convert it, or {advice}.")
+
+    from transformers import AutoTokenizer
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        # Through JSON, because a tokenizer with parts written in Python cannot be published.
+        tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+    except Exception as error:
+        raise UserError(f"Cannot convert the tokenizer of {name} ({first_line(error)}): {advice}.") from None
+    return tokenizer, special_tokens(loaded.special_tokens_map)
