@@ -1,0 +1,1 @@
+"""A real Apache Kafka, run from its makers' jars without an installation."""

@@ -1,0 +1,33 @@
+"""The options of the embedded broker."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from tailrace_runtime.settings import Settings
+
+
+class EmbeddedSettings(Settings):
+    """What `tailrace up` and `tailrace broker` have in common."""
+
+    data_dir: Path | None = Field(
+        default=None, description="Where Kafka keeps its log (default: a temporary folder, removed at exit)."
+    )
+    broker_property: list[Annotated[str, Field(pattern=r"^[\w.-]+=")]] = Field(
+        default=[], description="More properties for the embedded Kafka, each KEY=VALUE."
+    )
+    maven_mirror: str | None = Field(
+        default=None,
+        pattern=r"^(https?|file)://",
+        description="Fetch Kafka's jars from this Maven repository.",
+    )
+    conda_mirror: str | None = Field(
+        default=None,
+        pattern=r"^(https?|file)://",
+        description="Fetch Java, if the machine has none, from this mirror of conda-forge.",
+    )
+
+
+class BrokerSettings(EmbeddedSettings):
+    port: int = Field(default=9092, ge=1, le=65535, description="Port to listen on, at 127.0.0.1.")
