@@ -1,0 +1,63 @@
+"""Fixtures for all tests. `tests.harness` describes them."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.harness import Broker, Stack
+from tests.harness.models import make_script_model
+from tests.harness.processes import LOG_FILES
+
+SHOWN_LOG_BYTES = 6000
+LOG_SIZES = pytest.StashKey[dict]()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs outside data from ../shared, which is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def script_model(tmp_path_factory):
+    return make_script_model(tmp_path_factory.mktemp("script-model"))
+
+
+@pytest.fixture(scope="session")
+def broker(tmp_path_factory):
+    with Broker(tmp_path_factory.mktemp("broker")) as broker:
+        yield broker.wait_ready()
+
+
+@pytest.fixture(scope="session")
+def stack(broker, script_model, tmp_path_factory):
+    with Stack(broker, tmp_path_factory.mktemp("stack")) as stack:
+        stack.add_script_engine(script_model)
+        stack.add_pipeline()
+        stack.add_gateway()
+        yield stack.wait_ready()
+
+
+@pytest.fixture
+def new_stack(broker, tmp_path):
+    with Stack(broker, tmp_path) as stack:
+        yield stack
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    item.stash[LOG_SIZES] = {file: file.stat().st_size for file in LOG_FILES if file.exists()}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Adds to a failure what each process logged during that test."""
+    report = yield
+    if report.failed:
+        sizes = item.stash.get(LOG_SIZES, {})
+        for file in dict.fromkeys(LOG_FILES):
+            if file.exists() and (news := file.read_bytes()[sizes.get(file, 0) :]):
+                report.sections.append((str(file), news[-SHOWN_LOG_BYTES:].decode(errors="replace")))
+    return report

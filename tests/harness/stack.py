@@ -1,0 +1,107 @@
+"""Gateways, pipelines and engines on topics of their own."""
+
+import json
+import uuid
+from pathlib import Path
+
+from tailrace.children import TAILRACE
+from tailrace.ports import free_port
+from tests.harness.processes import Service
+from tests.harness.topics import find_value, read_records, write_record
+from tests.harness.waiting import TIMEOUT, block_on, wait_for
+
+SCRIPT_FLAGS = ["--engine", "script", "--served-model-name", "m"]
+PARSER_FLAGS = ["--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"]
+
+
+class Stack:
+    """`broker` is a `Broker`, a list of them or an address. Logs go to `folder`.
+
+    `flags` and `env` go to every service, and a service's own come after them. Topics are named without the
+    prefix: "requests", "tokens", "clean", "metrics".
+    """
+
+    def __init__(self, broker, folder, *flags, env=None, prefix=None):
+        brokers = broker if isinstance(broker, list) else [broker]
+        self.kafka = ",".join(getattr(one, "address", one) for one in brokers)
+        self.prefix = prefix or f"test-{uuid.uuid4().hex[:8]}"
+        self.kafka_flags = ["--kafka", self.kafka, "--prefix", self.prefix]
+        self.folder, self._flags, self._env = Path(folder), flags, env or {}
+        self.gateways, self.pipelines, self.engines = [], [], []
+
+    @property
+    def url(self):
+        """Of the first gateway that still runs, without `/v1`."""
+        return next(gateway.url for gateway in self.gateways if gateway.returncode is None)
+
+    @property
+    def services(self):
+        return [*self.engines, *self.pipelines, *self.gateways]
+
+    def add_gateway(self, *flags, env=None):
+        return self._add(self.gateways, "gateway", "--port", flags, env)
+
+    def add_pipeline(self, *flags, env=None):
+        return self._add(self.pipelines, "pipeline", "--status-port", flags, env)
+
+    def add_engine(self, *flags, env=None):
+        return self._add(self.engines, "engine", "--status-port", flags, env)
+
+    def add_script_engine(self, model, *flags, env=None):
+        """A `script` engine that serves the folder `model` as `m`, with the hermes and qwen3 parsers."""
+        return self.add_engine("--model", model, *SCRIPT_FLAGS, *PARSER_FLAGS, *flags, env=env)
+
+    def _add(self, group, kind, port_flag, flags, env):
+        port = free_port()
+        command = [*TAILRACE, kind, *self.kafka_flags, port_flag, port, *self._flags, *flags]
+        log_file = self.folder / f"{self.prefix}-{kind}-{len(group) + 1}.log"
+        group.append(Service(command, log_file, port, self._env | (env or {})))
+        return group[-1]
+
+    def wait_ready(self, timeout=TIMEOUT):
+        """Waits for every service, but for those that the test has stopped."""
+        expected = [service for service in self.services if not service.stopped]
+
+        def ready():
+            for service in expected:
+                if service.returncode is not None:
+                    service.wait_ready()  # Fails, with its log.
+            return all(service.is_ready() for service in expected)
+
+        wait_for(ready, "the stack to be ready", timeout, interval=0.1)
+        return self
+
+    def topic(self, name):
+        return f"{self.prefix}.{name}"
+
+    def records(self, name):
+        """Every aiokafka `ConsumerRecord` that the topic holds now."""
+        return block_on(read_records(self.kafka, self.topic(name)))
+
+    def values(self, name):
+        """The same, as parsed JSON."""
+        return [json.loads(record.value) for record in self.records(name) if record.value]
+
+    def produce(self, name, value, key=None, partition=None):
+        """Writes raw bytes to a topic."""
+        return block_on(write_record(self.kafka, self.topic(name), value, key, partition))
+
+    def metrics_record(self, request_id=None, timeout=TIMEOUT, **fields):
+        """Waits for the metrics record with this id, or with these fields, such as `x_request_id`."""
+        wanted = fields | ({"request_id": request_id} if request_id else {})
+        assert wanted, "Name the record to wait for"
+
+        def matches(value):
+            return all(value.get(name) == expected for name, expected in wanted.items())
+
+        return block_on(find_value(self.kafka, self.topic("metrics"), matches, timeout))
+
+    def close(self):
+        for service in self.services:
+            service.kill()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
