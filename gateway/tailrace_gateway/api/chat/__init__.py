@@ -1,0 +1,53 @@
+"""`/v1/chat/completions`."""
+
+from aiohttp import web
+
+from tailrace_gateway.api.chat.conversation import read_chat
+from tailrace_gateway.api.choices import choices_view
+from tailrace_gateway.api.constraints import response_format_shape
+from tailrace_gateway.api.errors import invalid
+from tailrace_gateway.api.operations import Operation
+from tailrace_gateway.api.orders import Draft, chat_order
+from tailrace_gateway.api.validation import parse
+from tailrace_gateway.ports import CORE
+from tailrace_schemas.api.chat import ChatCompletion, ChatRequest
+
+
+async def create_chat_completion(request: web.Request) -> web.StreamResponse:
+    """Answer a conversation."""
+    core = request.app[CORE]
+    body = await core.body(request)
+    asked = parse(ChatRequest, body)
+    if asked.top_logprobs and not asked.logprobs:
+        raise invalid("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
+    conversation, toolbox = read_chat(asked, body)
+    draft = Draft(
+        api="chat",
+        id_prefix="chatcmpl-",
+        options=asked,
+        prompt_param="messages",
+        max_tokens=asked.max_completion_tokens or asked.max_tokens,
+        logprobs=(asked.top_logprobs or 0) if asked.logprobs else None,
+        shape=response_format_shape(asked.response_format),
+        toolbox=toolbox,
+    )
+    model = await core.model(asked.model)
+    order = await chat_order(draft, model, await model.prompter.chat(conversation, core.tenant(request)))
+    order.n = asked.n or 1
+    order.view = choices_view(asked, bool(asked.logprobs))
+    if asked.include_reasoning is False:
+        order.view["hide_reasoning"] = True
+    return await core.answer(request, order)
+
+
+OPERATIONS = [
+    Operation(
+        "POST",
+        "/v1/chat/completions",
+        create_chat_completion,
+        ChatCompletion,
+        (ChatRequest,),
+        streams=True,
+        headers=("Tailrace-Resumable",),
+    )
+]

@@ -1,0 +1,46 @@
+"""Errors in the shape that each API's clients expect."""
+
+from typing import Any
+
+from tailrace_gateway.errors import ApiError
+from tailrace_schemas.tokens import Failure
+
+_SHARED_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _SHARED_TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+def invalid(param: str | None, message: str, code: str = "invalid_value") -> ApiError:
+    return ApiError(400, message, param=param, code=code)
+
+
+def unsupported(param: str, message: str) -> ApiError:
+    return invalid(param, message, "unsupported_parameter")
+
+
+def quoted(text: str) -> str:
+    """A client's text, short enough for a message."""
+    return repr(text if len(text) <= 80 else text[:80] + "...")
+
+
+def event_error(payload: dict[str, Any]) -> ApiError:
+    """What a clean `error` event says."""
+    return ApiError.from_failure(Failure.model_validate(payload))
+
+
+def openai_error(error: ApiError) -> dict[str, Any]:
+    kind = _SHARED_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def anthropic_error(error: ApiError) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+def error_body(path: str, error: ApiError) -> dict[str, Any]:
+    return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)

@@ -1,0 +1,30 @@
+"""JSON and server-sent events as bytes."""
+
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+
+def encode(value: Any) -> bytes:
+    """JSON that is one line for every client: some also split at these three characters."""
+    data = orjson.dumps(value)
+    if data.isascii():
+        return data
+    return (
+        data.replace(b"\xe2\x80\xa8", b"\\u2028")
+        .replace(b"\xe2\x80\xa9", b"\\u2029")
+        .replace(b"\xc2\x85", b"\\u0085")
+    )
+
+
+def data_event(value: dict[str, Any]) -> bytes:
+    return b"data: %b\n\n" % encode(value)
+
+
+def named_event(value: dict[str, Any]) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (value["type"].encode(), encode(value))
+
+
+def json_response(value: dict[str, Any]) -> web.Response:
+    return web.Response(body=orjson.dumps(value), content_type="application/json")

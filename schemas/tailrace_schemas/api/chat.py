@@ -1,0 +1,171 @@
+"""`/v1/chat/completions`."""
+
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+
+from pydantic import Field
+
+from tailrace_schemas.api.base import (
+    MAX_TOOLS,
+    Body,
+    Items,
+    JsonObject,
+    LogprobCount,
+    Name,
+    Reply,
+    TokenLimit,
+)
+from tailrace_schemas.api.generation import (
+    ChoicesGeneration,
+    CompletionUsage,
+    Effort,
+    TokenLogprob,
+    Verbosity,
+)
+
+
+class ContentPart(Body):
+    """Only text is supported: images, audio and files are refused."""
+
+    type: str = Field(examples=["text"])
+    text: str | None = None
+    refusal: str | None = None
+
+
+Content: TypeAlias = str | Items[ContentPart | str]
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | JsonObject | None = None
+
+
+class ChatToolCall(Body):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: CalledFunction
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Items[ChatToolCall] | None = None
+    tool_call_id: str | None = None
+    audio: None = Field(default=None, description="Not supported.")
+    function_call: None = Field(default=None, description="Not supported: use `tool_calls`.")
+
+
+class Function(Body):
+    name: Name
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class ChatTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Body):
+    name: Name
+
+
+class NamedToolChoice(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[Items[NamedToolChoice], Field(max_length=MAX_TOOLS)]
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class Thinking(Body):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class ChatPrompt(Body):
+    """All that decides the prompt."""
+
+    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
+    tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: (
+        Literal["none", "auto", "required"]
+        | Annotated[NamedToolChoice | AllowedToolsChoice, Field(discriminator="type")]
+        | None
+    ) = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking: bool | Thinking | None = None
+    verbosity: Verbosity | None = None
+    chat_template_kwargs: JsonObject | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+    documents: Items[JsonObject] | None = None
+
+
+class ChatRequest(ChoicesGeneration, ChatPrompt):
+    max_completion_tokens: TokenLimit | None = None
+    max_tokens: TokenLimit | None = None
+    logprobs: bool | None = None
+    top_logprobs: LogprobCount | None = None
+    include_reasoning: bool | None = None
+
+    refused: ClassVar[dict[str, Any]] = ChoicesGeneration.refused | {
+        "audio": None,
+        "modalities": ["text"],
+        "web_search_options": None,
+        "functions": None,
+        "function_call": "none",
+        "echo": None,
+    }
+
+
+class AnsweredFunction(Reply):
+    name: str
+    arguments: str
+
+
+class AnsweredCall(Reply):
+    id: str
+    type: Literal["function"]
+    function: AnsweredFunction
+
+
+class AnsweredMessage(Reply):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[AnsweredCall] | None = None
+
+
+class ChatLogprobs(Reply):
+    content: list[TokenLogprob]
+
+
+class ChatChoice(Reply):
+    index: int
+    message: AnsweredMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: Literal["stop", "length", "tool_calls"]
+
+
+class ChatCompletion(Reply):
+    id: str
+    object: Literal["chat.completion"]
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: CompletionUsage

@@ -1,0 +1,46 @@
+"""`/v1/completions`."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from tailrace_schemas.api.base import MAX_CHOICES, Items, LogprobCount, Reply, TokenId, TokenLimit
+from tailrace_schemas.api.generation import ChoicesGeneration, CompletionUsage
+
+
+class CompletionRequest(ChoicesGeneration):
+    prompt: (
+        str
+        | Items[TokenId]
+        | Annotated[Items[str], Field(max_length=MAX_CHOICES)]
+        | Annotated[Items[Items[TokenId]], Field(max_length=MAX_CHOICES)]
+    ) = Field(description="Text or token ids, or a batch of either.")
+    max_tokens: TokenLimit | None = None
+    logprobs: LogprobCount | None = None
+    echo: bool | None = None
+    add_special_tokens: bool | None = None
+
+    refused: ClassVar[dict[str, Any]] = ChoicesGeneration.refused | {"suffix": None}
+
+
+class CompletionLogprobs(Reply):
+    tokens: list[str]
+    token_logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text_offset: list[int]
+
+
+class CompletionChoice(Reply):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: Literal["stop", "length"]
+
+
+class Completion(Reply):
+    id: str
+    object: Literal["text_completion"]
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    usage: CompletionUsage

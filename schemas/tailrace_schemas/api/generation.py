@@ -1,0 +1,162 @@
+"""The options that every generating API takes, with vLLM's names and meanings."""
+
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+
+from pydantic import ConfigDict, Field
+
+from tailrace_schemas.api.base import (
+    MAX_INT32,
+    MAX_INT64,
+    MAX_LISTED_TOKENS,
+    MAX_N,
+    MAX_SCHEMA_BYTES,
+    WHOLE,
+    Body,
+    Items,
+    JsonObject,
+    Label,
+    Name,
+    Reply,
+    Stop,
+    TokenId,
+)
+
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity: TypeAlias = Literal["low", "medium", "high"]
+Penalty: TypeAlias = Annotated[float, Field(ge=-2, le=2)]
+Bias: TypeAlias = Annotated[float, Field(ge=-100, le=100)]
+GrammarText: TypeAlias = Annotated[str, Field(min_length=1, max_length=MAX_SCHEMA_BYTES)]
+Choices: TypeAlias = Annotated[Items[Label], Field(min_length=1, max_length=4096)]
+
+
+class StructuredOutputs(Body):
+    """vLLM's constraints on the output. Give one."""
+
+    model_config = ConfigDict(extra="allow")
+
+    json_: JsonObject | GrammarText | None = Field(default=None, alias="json")
+    json_object: bool | None = None
+    regex: GrammarText | None = None
+    choice: Choices | None = None
+    grammar: GrammarText | None = None
+
+    refused: ClassVar[dict[str, Any]] = {
+        "structural_tag": None,
+        "whitespace_pattern": None,
+        "disable_any_whitespace": None,
+        "disable_additional_properties": None,
+    }
+
+
+class Generation(Body):
+    model: Name
+    stream: bool | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, le=MAX_INT32), WHOLE] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+    seed: Annotated[int, Field(ge=-MAX_INT64 - 1, le=MAX_INT64)] | None = None
+    logit_bias: Annotated[dict[str, Bias], Field(max_length=MAX_LISTED_TOKENS)] | None = None
+    allowed_token_ids: Annotated[Items[TokenId], Field(min_length=1, max_length=1 << 20)] | None = None
+    bad_words: Annotated[Items[Name], Field(max_length=MAX_LISTED_TOKENS)] | None = None
+    min_tokens: Annotated[int, Field(ge=0, le=MAX_INT32), WHOLE] | None = None
+    stop: Stop | None = None
+    stop_token_ids: Annotated[Items[TokenId], Field(max_length=MAX_LISTED_TOKENS)] | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, le=MAX_INT64), WHOLE] | None = Field(
+        default=None, description="Keep this many tokens of the prompt; -1 for as many as fit."
+    )
+    truncation_side: Literal["left", "right"] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: JsonObject | GrammarText | None = None
+    guided_regex: GrammarText | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: GrammarText | None = None
+    priority: Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64), WHOLE] | None = None
+    cache_salt: Label | None = None
+    user: Label | None = None
+    engine_options: JsonObject | None = Field(default=None, description="Goes to the engine untouched.")
+
+    # Options that would change the answer and that Tailrace lacks, each with the value that changes nothing.
+    # Null, false and empty values change nothing either.
+    refused: ClassVar[dict[str, Any]] = {
+        "n": 1,
+        "best_of": 1,
+        "use_beam_search": None,
+        "length_penalty": 1,
+        "logits_processors": None,
+        "prompt_logprobs": None,
+        "logprob_token_ids": None,
+        "prompt_embeds": None,
+        "thinking_token_budget": -1,
+        "repetition_detection": None,
+        "watermarking": None,
+        "moderation": None,
+        "chat_template": None,
+        "lora_request": None,
+        "kv_transfer_params": None,
+        "vllm_xargs": None,
+        "return_token_ids": None,
+        "return_token_offsets": None,
+        "return_prompt_text": None,
+    }
+
+
+class JsonSchemaFormat(Body):
+    name: Label | None = None
+    description: str | None = None
+    schema_: JsonObject = Field(alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+
+
+class ChoicesGeneration(Generation):
+    """What chat and completions share."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_N), WHOLE] | None = None
+    response_format: ResponseFormat | None = None
+    stream_options: StreamOptions | None = None
+    return_tokens_as_token_ids: bool | None = Field(
+        default=None, description="Write the tokens in logprobs as `token_id:N`."
+    )
+
+    refused: ClassVar[dict[str, Any]] = {k: v for k, v in Generation.refused.items() if k != "n"}
+
+
+class CachedTokens(Reply):
+    cached_tokens: int
+
+
+class ReasoningTokens(Reply):
+    reasoning_tokens: int
+
+
+class CompletionUsage(Reply):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: CachedTokens
+    completion_tokens_details: ReasoningTokens
+
+
+class TopLogprob(Reply):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]

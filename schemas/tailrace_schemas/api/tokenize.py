@@ -1,0 +1,39 @@
+"""`/tokenize` and `/detokenize`, as vLLM has them."""
+
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from tailrace_schemas.api.base import Body, Items, Name, Reply, TokenId
+from tailrace_schemas.api.chat import ChatPrompt
+
+
+class TokenizerRequest(Body):
+    model: Name | None = Field(default=None, description="May be left out while only one model is served.")
+
+
+class TokenizeText(TokenizerRequest):
+    prompt: str
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class TokenizeChat(TokenizerRequest, ChatPrompt):
+    return_token_strs: bool | None = None
+
+    refused: ClassVar[dict[str, Any]] = {"chat_template": None}
+
+
+class Tokenized(Reply):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class DetokenizeRequest(TokenizerRequest):
+    tokens: Items[TokenId]
+
+
+class Detokenized(Reply):
+    prompt: str
