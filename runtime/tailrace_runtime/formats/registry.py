@@ -1,0 +1,75 @@
+"""Finds a format by any of its names, among ours and those that installed packages add."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache, lru_cache
+from importlib.metadata import entry_points
+from typing import TypeVar
+
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.formats import reasoning, tools
+from tailrace_runtime.formats.rows import ReasoningFormat, ToolFormat
+
+ENTRY_POINTS = "tailrace.formats"
+Row = TypeVar("Row", ToolFormat, ReasoningFormat)
+
+
+class UnknownFormat(UserError):
+    """No format has that name."""
+
+
+@cache
+def added_formats() -> tuple[ToolFormat | ReasoningFormat, ...]:
+    """Each entry point names one row."""
+    rows = []
+    for entry in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
+        try:
+            row = entry.load()
+        except Exception as error:
+            raise UserError(f"The format {entry.name!r} ({entry.value}) does not load: {error}") from error
+        if not isinstance(row, ToolFormat | ReasoningFormat):
+            raise UserError(f"The format {entry.name!r} ({entry.value}) is no ToolFormat or ReasoningFormat.")
+        rows.append(row)
+    return tuple(rows)
+
+
+def tool_formats() -> tuple[ToolFormat, ...]:
+    return (*tools.TOOL_FORMATS, *(row for row in added_formats() if isinstance(row, ToolFormat)))
+
+
+def reasoning_formats() -> tuple[ReasoningFormat, ...]:
+    added = (row for row in added_formats() if isinstance(row, ReasoningFormat))
+    return (*reasoning.REASONING_FORMATS, *added)
+
+
+@lru_cache(maxsize=256)
+def tool_format(name: str) -> ToolFormat:
+    return _find("tool-call", name, tool_formats(), tools.hunyuan)
+
+
+@lru_cache(maxsize=256)
+def reasoning_format(name: str) -> ReasoningFormat:
+    return _find("reasoning", name, reasoning_formats(), reasoning.hunyuan)
+
+
+def reasoning_in_force(reasoning_parser: str | None, tool_parser: str | None) -> ReasoningFormat | None:
+    """A family that frames or wraps its whole turn cannot be read without its own reasoning format."""
+    named = reasoning_format(reasoning_parser) if reasoning_parser else None
+    implied = tool_format(tool_parser).reasoning if tool_parser else None
+    return reasoning_format(implied) if implied else named
+
+
+def _find(kind: str, name: str, rows: Iterable[Row], with_suffix: Callable[[str, str], Row]) -> Row:
+    # A later row wins, so a package can replace one of ours.
+    known = {_folded(alias): row for row in rows for alias in (*row.aliases, row.name)}
+    if row := known.get(_folded(name)):
+        return row
+    if suffixed := re.fullmatch(r"(hy_v[34])(:[\w.-]*)", name):
+        return replace(with_suffix(suffixed[1], suffixed[2].removesuffix(":")), name=name)
+    names = ", ".join(sorted({row.name for row in known.values()}))
+    raise UnknownFormat(f"Unknown {kind} parser {name!r}. The known ones are {names}.")
+
+
+def _folded(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
