@@ -15,8 +15,14 @@ def not_text(kind: str, param: str) -> ApiError:
 
 def text_of(content: Content | None, param: str) -> str:
     """Parts are joined by newlines, as vLLM joins them."""
-    if content is None or isinstance(content, str):
-        return content or ""
+    return "\n".join(texts_of(content, param))
+
+
+def texts_of(content: Content | None, param: str) -> list[str]:
+    if content is None:
+        return []
+    if isinstance(content, str):
+        return [content]
     texts = []
     for index, part in enumerate(content):
         if isinstance(part, str):
@@ -27,4 +33,4 @@ def text_of(content: Content | None, param: str) -> str:
             raise invalid(f"{param}[{index}]", f"`{param}[{index}]` has no text.")
         else:
             texts.append(text)
-    return "\n".join(texts)
+    return texts

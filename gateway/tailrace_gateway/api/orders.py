@@ -1,6 +1,8 @@
 """Builds the order that every API ends in."""
 
+import hashlib
 from dataclasses import dataclass, field
+from typing import Any
 
 from tailrace_gateway.api.constraints import Shape, constraint_for
 from tailrace_gateway.api.sampling import fit_prompt, sampling_for
@@ -62,9 +64,12 @@ async def text_order(draft: Draft, model: ServedModel, prompts: list[TokenIds]) 
     )
 
 
-async def chat_order(draft: Draft, model: ServedModel, prompt: Prompt) -> Order:
+async def chat_order(
+    draft: Draft, model: ServedModel, messages: list[dict[str, Any]], prompt: Prompt
+) -> Order:
     """An order whose output is read for reasoning and calls."""
     order = await text_order(draft, model, [prompt.tokens])
+    order.conversation = draft.options.prompt_cache_key or _opening_digest(messages)
     parsing, toolbox = order.parsing, draft.toolbox
     parsing.tool_parser = model.card.tool_parser
     parsing.reasoning_parser = model.card.reasoning_parser
@@ -79,3 +84,14 @@ async def chat_order(draft: Draft, model: ServedModel, prompt: Prompt) -> Order:
         constraint.starts_in_reasoning = prompt.starts_in_reasoning
         constraint.may_reason = prompt.may_reason
     return order
+
+
+def _opening_digest(messages: list[dict[str, Any]]) -> str:
+    """The same for every turn of a conversation, so that they meet in one engine's cache."""
+    digest = hashlib.blake2b(digest_size=12)
+    for message in messages:
+        text = message["content"] or ""
+        digest.update(f"{len(text)} {text[:1024]} {text[-1024:]}".encode())
+        if message["role"] == "user":
+            break
+    return digest.hexdigest()

@@ -79,6 +79,9 @@ class Generation(Body):
     guided_grammar: GrammarText | None = None
     priority: Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64), WHOLE] | None = None
     cache_salt: Label | None = None
+    prompt_cache_key: Label | None = Field(
+        default=None, description="Requests that share it prefer one engine."
+    )
     user: Label | None = None
     engine_options: JsonObject | None = Field(default=None, description="Goes to the engine untouched.")
 

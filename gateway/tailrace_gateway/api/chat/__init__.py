@@ -32,7 +32,8 @@ async def create_chat_completion(request: web.Request) -> web.StreamResponse:
         toolbox=toolbox,
     )
     model = await core.model(asked.model)
-    order = await chat_order(draft, model, await model.prompter.chat(conversation, core.tenant(request)))
+    prompt = await model.prompter.chat(conversation, core.tenant(request))
+    order = await chat_order(draft, model, conversation.messages, prompt)
     order.n = asked.n or 1
     order.view = choices_view(asked, bool(asked.logprobs))
     if asked.include_reasoning is False:

@@ -17,6 +17,16 @@ def tool_call(call_id: str | None, name: str, arguments: str | dict[str, Any] | 
     return call if call_id is None else {"id": call_id, **call}
 
 
+def assistant_message(texts: list[str], thoughts: list[str], calls: list[dict[str, Any]]) -> dict[str, Any]:
+    """An earlier turn of an API that splits it into blocks. The texts were one before calls split them."""
+    message: dict[str, Any] = {"role": "assistant", "content": "".join(texts)}
+    if reasoning := "\n".join(filter(None, thoughts)):
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = calls
+    return message
+
+
 def read_chat(asked: ChatPrompt, body: dict[str, Any]) -> tuple[Conversation, Toolbox]:
     continues = bool(asked.continue_final_message)
     if continues and asked.add_generation_prompt:

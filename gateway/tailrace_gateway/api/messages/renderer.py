@@ -1,0 +1,152 @@
+"""Clean events as an Anthropic message."""
+
+import re
+from typing import Any
+
+import orjson
+
+from tailrace_gateway.api.errors import anthropic_error, event_error
+from tailrace_gateway.api.wire import encode, named_event
+from tailrace_gateway.ports import Renderer
+from tailrace_schemas.clean import Event
+from tailrace_schemas.results import Head
+
+# Clients drop thinking that has no signature. Nothing checks this one.
+SIGNATURE = "dGFpbHJhY2U="
+
+# By kind of clean event: the type of its deltas, and their field.
+_DELTAS = {
+    "text": (b"text_delta", b"text"),
+    "reasoning": (b"thinking_delta", b"thinking"),
+    "arguments": (b"input_json_delta", b"partial_json"),
+}
+_DELTA_START = (
+    b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{"type":"%b","%b":'
+)
+_LONG_NUMBER = re.compile(r"\d{19}")
+
+
+class MessagesRenderer(Renderer):
+    def __init__(self, head: Head) -> None:
+        super().__init__(head)
+        self._shown = {"text", "call"} if head.view.get("hide_reasoning") else {"text", "call", "reasoning"}
+        self._index = -1
+        # The kind of clean event that adds to the open block.
+        self._kind: str | None = None
+        self._before = b""
+        self._called = False
+        self._stop: dict[str, Any] = {"stop_reason": None, "stop_sequence": None}
+
+    def opening(self) -> bytes:
+        return named_event({"type": "message_start", "message": self._message([], None)})
+
+    def keep_alive(self) -> bytes:
+        return named_event({"type": "ping"})
+
+    def render(self, choice: int, kind: str, payload: Any) -> bytes:
+        if kind == self._kind:
+            return b"%b%b}}\n\n" % (self._before, encode(payload))
+        if kind in self._shown:
+            events = self._close() + self._open(kind, payload)
+            return events if kind == "call" else events + self.render(choice, kind, payload)
+        if kind == "finish":
+            self._stop = self._stop_fields(payload, self._called)
+            return self._close()
+        if kind == "done":
+            last = {"type": "message_delta", "delta": self._stop, "usage": self._usage(payload["usage"])}
+            return named_event(last) + named_event({"type": "message_stop"})
+        if kind == "error":
+            return named_event(anthropic_error(event_error(payload)))
+        return b""
+
+    def whole(self, events: list[Event]) -> dict[str, Any]:
+        blocks: list[tuple[dict[str, Any], list[str]]] = []
+        open_kind, usage, stop = None, None, {}
+        for _, kind, payload in events:
+            if kind == open_kind:
+                blocks[-1][1].append(payload)
+            elif kind in self._shown:
+                blocks.append((_block(kind, payload), [] if kind == "call" else [payload]))
+                open_kind = "arguments" if kind == "call" else kind
+            elif kind == "finish":
+                stop = self._stop_fields(payload, any(block["type"] == "tool_use" for block, _ in blocks))
+            elif kind in ("done", "error"):
+                usage = payload["usage"]
+        return self._message([_filled(block, "".join(pieces)) for block, pieces in blocks], usage) | stop
+
+    def _message(self, content: list[dict[str, Any]], usage: dict[str, int] | None) -> dict[str, Any]:
+        return {
+            "id": self.head.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.head.model,
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(usage),
+        }
+
+    def _usage(self, usage: dict[str, int] | None) -> dict[str, int]:
+        cached = usage["cached_tokens"] if usage else 0
+        return {
+            "input_tokens": self.head.prompt_tokens - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage["completion_tokens"] if usage else 0,
+        }
+
+    def _stop_fields(self, finish: dict[str, Any], called: bool) -> dict[str, Any]:
+        matched = finish.get("stop")
+        if isinstance(matched, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": matched}
+        if finish["reason"] == "length":
+            reason = "model_context_window_exceeded" if self.head.view.get("fills_context") else "max_tokens"
+        else:
+            reason = "tool_use" if called else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _open(self, kind: str, payload: Any) -> bytes:
+        self._index += 1
+        self._called |= kind == "call"
+        self._kind = "arguments" if kind == "call" else kind
+        self._before = _DELTA_START % (self._index, *_DELTAS[self._kind])
+        return self._block_event("start", content_block=_block(kind, payload))
+
+    def _close(self) -> bytes:
+        kind, self._kind = self._kind, None
+        if kind == "reasoning":
+            signature = {"type": "signature_delta", "signature": SIGNATURE}
+            return self._block_event("delta", delta=signature) + self._block_event("stop")
+        return self._block_event("stop") if kind else b""
+
+    def _block_event(self, kind: str, **fields: Any) -> bytes:
+        return named_event({"type": f"content_block_{kind}", "index": self._index, **fields})
+
+
+def _block(kind: str, payload: Any) -> dict[str, Any]:
+    if kind == "call":
+        return {"type": "tool_use", "id": payload["id"], "name": payload["name"], "input": {}}
+    return (
+        {"type": "text", "text": ""}
+        if kind == "text"
+        else {"type": "thinking", "thinking": "", "signature": ""}
+    )
+
+
+def _filled(block: dict[str, Any], text: str) -> dict[str, Any]:
+    if block["type"] == "tool_use":
+        return block | {"input": _input(text)}
+    return block | ({"text": text} if block["type"] == "text" else {"thinking": text, "signature": SIGNATURE})
+
+
+def _input(arguments: str) -> Any:
+    """`input` must be an object, so broken or cut-off arguments are passed on inside one."""
+    try:
+        value = orjson.loads(arguments or "{}")
+        orjson.dumps([[[[value]]]])  # It reads deeper nesting than it writes.
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        value = None
+    if not isinstance(value, dict):
+        return {"INVALID_JSON": arguments}
+    # Integers beyond 64 bits were read as floats; the text itself is exact.
+    return orjson.Fragment(arguments) if _LONG_NUMBER.search(arguments) else value

@@ -1,0 +1,83 @@
+"""`/v1/responses`."""
+
+from aiohttp import web
+
+from tailrace_gateway.api.errors import invalid, quoted
+from tailrace_gateway.api.operations import Operation
+from tailrace_gateway.api.responses.create import create_response
+from tailrace_gateway.api.responses.history import find, input_items
+from tailrace_gateway.api.responses.renderer import ResponsesRenderer
+from tailrace_gateway.api.validation import parse
+from tailrace_gateway.api.wire import json_response
+from tailrace_gateway.ports import CORE, Stored
+from tailrace_schemas.api.responses import (
+    DeletedResponse,
+    InputItemsQuery,
+    ItemList,
+    Response,
+    ResponseRequest,
+    RetrieveQuery,
+)
+
+
+async def retrieve_response(request: web.Request) -> web.StreamResponse:
+    """Get a stored response, or stream its events, live or finished."""
+    query = parse(RetrieveQuery, dict(request.query))
+    stored = await find(request, request.match_info["id"])
+    if query.stream:
+        return await request.app[CORE].follow(request, stored, query.starting_after + 1)
+    return _whole(stored)
+
+
+async def delete_response(request: web.Request) -> web.Response:
+    """Delete a stored response, and cancel it if it still runs."""
+    stored = await find(request, request.match_info["id"])
+    await request.app[CORE].delete(stored)
+    return json_response({"id": stored.start.head.id, "object": "response", "deleted": True})
+
+
+async def cancel_response(request: web.Request) -> web.Response:
+    """Cancel a background response. One that has ended stays as it is."""
+    stored = await find(request, request.match_info["id"])
+    if not stored.start.background:
+        raise invalid("id", "Only a background response can be cancelled. For others, close the connection.")
+    return _whole(await request.app[CORE].cancel(stored))
+
+
+async def list_input_items(request: web.Request) -> web.Response:
+    """List the items that a response was made from, those of earlier turns included."""
+    query = parse(InputItemsQuery, dict(request.query))
+    items = input_items(await find(request, request.match_info["id"]))
+    if query.order == "desc":
+        items.reverse()
+    if query.after:
+        ids = [item["id"] for item in items]
+        if query.after not in ids:
+            raise invalid("after", f"The response has no input item with the id {quoted(query.after)}.")
+        items = items[ids.index(query.after) + 1 :]
+    page = items[: query.limit]
+    # OpenAI's SDK demands strings here, also for an empty page.
+    first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
+    return json_response(
+        {
+            "object": "list",
+            "data": page,
+            "first_id": first,
+            "last_id": last,
+            "has_more": len(items) > len(page),
+        }
+    )
+
+
+def _whole(stored: Stored) -> web.Response:
+    events = [(0, "start", None)] if stored.events is None else stored.events
+    return json_response(ResponsesRenderer(stored.start.head).whole(events))
+
+
+OPERATIONS = [
+    Operation("POST", "/v1/responses", create_response, Response, (ResponseRequest,), streams=True),
+    Operation("GET", "/v1/responses/{id}", retrieve_response, Response, query=RetrieveQuery, streams=True),
+    Operation("DELETE", "/v1/responses/{id}", delete_response, DeletedResponse),
+    Operation("POST", "/v1/responses/{id}/cancel", cancel_response, Response),
+    Operation("GET", "/v1/responses/{id}/input_items", list_input_items, ItemList, query=InputItemsQuery),
+]

@@ -1,0 +1,164 @@
+"""Turns a request for a response into an order."""
+
+from typing import Any
+
+from aiohttp import web
+
+from tailrace_gateway.api.constraints import ANY_OBJECT, Shape
+from tailrace_gateway.api.errors import invalid
+from tailrace_gateway.api.orders import Draft, chat_order
+from tailrace_gateway.api.responses.history import gather_items
+from tailrace_gateway.api.responses.items import Item, chat_messages
+from tailrace_gateway.api.responses.tools import Catalogue
+from tailrace_gateway.api.validation import parse
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.ports import CORE, ServedModel
+from tailrace_gateway.prompting import Conversation, Prompt
+from tailrace_schemas.api.responses import ResponseRequest, TextFormat, TextOptions
+from tailrace_schemas.job import Sampling
+
+_ECHOED = {
+    "instructions",
+    "previous_response_id",
+    "parallel_tool_calls",
+    "max_output_tokens",
+    "max_tool_calls",
+    "top_logprobs",
+    "truncation",
+    "store",
+    "background",
+    "metadata",
+    "safety_identifier",
+    "prompt_cache_key",
+    "user",
+}
+# Open Responses knows fewer efforts than OpenAI.
+_NEAREST_EFFORT = {"minimal": "low", "max": "xhigh"}
+
+
+async def create_response(request: web.Request) -> web.StreamResponse:
+    """Create a response."""
+    core = request.app[CORE]
+    asked = parse(ResponseRequest, await core.body(request))
+    catalogue = Catalogue(asked)
+    model = await core.model(asked.model)
+    items = await gather_items(request, asked)
+    if not items and not asked.instructions:
+        raise invalid("input", "`input` is required.", "missing_required_parameter")
+    wants_logprobs = asked.top_logprobs or "message.output_text.logprobs" in (asked.include or ())
+    draft = Draft(
+        api="responses",
+        id_prefix="resp_",
+        options=asked,
+        prompt_param="input",
+        max_tokens=asked.max_output_tokens,
+        logprobs=(asked.top_logprobs or 0) if wants_logprobs else None,
+        shape=_shape(asked.text.format if asked.text else None),
+        toolbox=catalogue.toolbox,
+    )
+    prompts = _Prompts(asked, catalogue, model, core.tenant(request))
+    if asked.truncation == "auto":
+        items = await prompts.fitting(items)
+    conversation = prompts.conversation(items)
+    order = await chat_order(draft, model, conversation.messages, await prompts.render(conversation))
+    order.user = asked.user or asked.safety_identifier
+    order.view = {"echo": _echo(asked, catalogue, order.sampling), "calls": catalogue.calls()}
+    order.store, order.background = asked.store is not False, bool(asked.background)
+    if order.store or order.background:
+        order.context = {"input": items}
+    return await core.answer(request, order)
+
+
+class _Prompts:
+    def __init__(
+        self, asked: ResponseRequest, catalogue: Catalogue, model: ServedModel, tenant: str | None
+    ) -> None:
+        self._asked, self._catalogue, self._model, self._tenant = asked, catalogue, model, tenant
+
+    def conversation(self, items: list[Item]) -> Conversation:
+        asked = self._asked
+        messages = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
+        conversation = Conversation(
+            messages=messages + chat_messages(items, self._catalogue.shown_name),
+            tools=self._catalogue.toolbox.shown(),
+            template_kwargs=asked.chat_template_kwargs or {},
+            reasoning_effort=asked.reasoning.effort if asked.reasoning else None,
+            verbosity=asked.text.verbosity if asked.text else None,
+        )
+        if not conversation.messages:
+            raise invalid("input", "`input` holds nothing to answer.")
+        return conversation
+
+    async def render(self, conversation: Conversation) -> Prompt:
+        try:
+            return await self._model.prompter.chat(conversation, self._tenant)
+        except ApiError as error:
+            if error.param and error.param.startswith("messages"):
+                error.param = "input"
+            raise
+
+    async def fitting(self, items: list[Item]) -> list[Item]:
+        """Drops as few of the oldest turns as leave room for an answer. System messages stay."""
+        context = self._model.card.max_model_len
+        room = context - min(self._asked.max_output_tokens or context // 8 or 1, context // 2)
+        starts = [0, *(index for index, item in enumerate(items) if index and item.get("role") == "user")]
+
+        def since(start: int) -> list[Item]:
+            return [item for item in items[:start] if item.get("role") in ("system", "developer")] + items[
+                start:
+            ]
+
+        # Most histories fit whole, so the search tries that first.
+        low, high, turn = 0, len(starts) - 1, 0
+        while low < high:
+            if await self._fits(since(starts[turn]), room):
+                high = turn
+            else:
+                low = turn + 1
+            turn = (low + high) // 2
+        return since(starts[low])
+
+    async def _fits(self, items: list[Item], room: int) -> bool:
+        try:
+            return len((await self.render(self.conversation(items))).tokens) <= room
+        except ApiError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return False
+
+
+def _shape(asked: TextFormat | None) -> Shape | None:
+    if asked is None or asked.type == "text":
+        return None
+    if asked.type == "json_object":
+        return Shape("json_schema", ANY_OBJECT, "text.format")
+    if asked.schema_ is None:
+        raise invalid("text.format.schema", "`text.format.schema` is required.", "missing_required_parameter")
+    return Shape("json_schema", asked.schema_, "text.format.schema")
+
+
+def _echo(asked: ResponseRequest, catalogue: Catalogue, sampling: Sampling) -> dict[str, Any]:
+    echo = {name: value for name in sorted(_ECHOED) if (value := getattr(asked, name)) is not None}
+    echo |= sampling.model_dump(include={"temperature", "top_p", "presence_penalty", "frequency_penalty"})
+    echo |= {"tools": catalogue.echoed_tools(), "tool_choice": catalogue.echoed_choice()}
+    if asked.text:
+        echo["text"] = _echoed_text(asked.text)
+    if reasoning := asked.reasoning:
+        echo["reasoning"] = {
+            "effort": _NEAREST_EFFORT.get(reasoning.effort or "", reasoning.effort),
+            "summary": None if reasoning.summary == "none" else reasoning.summary,
+        }
+    return echo
+
+
+def _echoed_text(text: TextOptions) -> dict[str, Any]:
+    asked = text.format
+    shown: dict[str, Any] = {"type": asked.type if asked else "text"}
+    if asked and asked.type == "json_schema":
+        shown |= {
+            "name": asked.name or "response",
+            "description": asked.description,
+            "schema": asked.schema_,
+            "strict": bool(asked.strict),
+        }
+    return {"format": shown} | ({"verbosity": text.verbosity} if text.verbosity else {})

@@ -1,0 +1,135 @@
+"""Items as they are stored and listed, and the conversation that they make."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
+from tailrace_gateway.api.content import texts_of
+from tailrace_schemas.api.responses import (
+    CallOutputItem,
+    CustomCallItem,
+    FunctionCallItem,
+    InputItem,
+    MessageItem,
+    ReasoningItem,
+)
+
+Item = dict[str, Any]
+
+_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+}
+_ITEM_ID = re.compile(r"[a-z]+_([a-z2-7]{32})[io]\d+")
+
+
+def item_id(kind: str, response_id: str, place: str) -> str:
+    """It names its response, so that an `item_reference` needs no index of items."""
+    return f"{_PREFIXES[kind]}_{response_id[-32:]}{place}"
+
+
+def response_of(item: str) -> str | None:
+    return f"resp_{match[1]}" if (match := _ITEM_ID.fullmatch(item)) else None
+
+
+def with_ids(items: list[Item], response_id: str) -> list[Item]:
+    """Items that came without an id, or with one that is taken, get theirs from their position."""
+    named: dict[str, Item] = {}
+    for index, item in enumerate(items):
+        if not item.get("id") or item["id"] in named:
+            item = item | {"id": item_id(item["type"], response_id, f"i{index}")}
+        named[item["id"]] = item
+    return list(named.values())
+
+
+def output_text(text: str, logprobs: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+
+def message_item(role: str, texts: list[str]) -> Item:
+    parts = [output_text(text, []) if role == "assistant" else _part("input_text", text) for text in texts]
+    return {"type": "message", "role": role, "status": "completed", "content": parts}
+
+
+def stored_item(item: InputItem, param: str) -> Item | None:
+    """None for an item that is no part of the conversation."""
+    if isinstance(item, MessageItem):
+        stored = message_item(item.role, texts_of(item.content, f"{param}.content"))
+        if item.phase:
+            stored["phase"] = item.phase
+    elif isinstance(item, ReasoningItem):
+        summary = [_part("summary_text", text) for text in texts_of(item.summary, f"{param}.summary")]
+        stored = {"type": "reasoning", "summary": summary}
+        if texts := texts_of(item.content, f"{param}.content"):
+            stored["content"] = [_part("reasoning_text", text) for text in texts]
+    elif isinstance(item, CallOutputItem):
+        texts = texts_of(item.output, f"{param}.output")
+        output = (
+            item.output if isinstance(item.output, str) else [_part("input_text", text) for text in texts]
+        )
+        stored = {"type": item.type, "call_id": item.call_id, "output": output, "status": "completed"}
+    elif isinstance(item, FunctionCallItem):
+        stored = item.model_dump(exclude_none=True) | {
+            "arguments": item.arguments or "",
+            "status": "completed",
+        }
+    elif isinstance(item, CustomCallItem):
+        stored = item.model_dump(exclude_none=True) | {"status": "completed"}
+    else:
+        return None
+    if item.id:
+        stored["id"] = item.id
+    return stored
+
+
+def chat_messages(items: list[Item], shown_name: Callable[[str, str | None], str]) -> list[dict[str, Any]]:
+    """The reasoning, text and calls of one turn are separate items, but one chat message."""
+    messages: list[dict[str, Any]] = []
+    turn: list[Item] = []
+    for item in items:
+        kind = item["type"]
+        is_output = kind.endswith("_output")
+        by_model = not is_output and item.get("role", "assistant") == "assistant"
+        if turn and (not by_model or (turn[-1]["type"] == kind == "message")):
+            messages += _assistant(turn, shown_name)
+            turn = []
+        if by_model:
+            turn.append(item)
+        elif is_output:
+            messages.append(
+                {"role": "tool", "tool_call_id": item["call_id"], "content": _text(item["output"])}
+            )
+        else:
+            messages.append({"role": item["role"], "content": _text(item["content"])})
+    return messages + _assistant(turn, shown_name)
+
+
+def _assistant(turn: list[Item], shown_name: Callable[[str, str | None], str]) -> list[dict[str, Any]]:
+    texts, thoughts, calls = [], [], []
+    for item in turn:
+        if item["type"] == "message":
+            texts.append(_text(item["content"]))
+        elif item["type"] == "reasoning":
+            thoughts.append(_text(item.get("content") or item["summary"]))
+        else:
+            custom = item["type"] == "custom_tool_call"
+            arguments = orjson.dumps({"input": item["input"]}).decode() if custom else item["arguments"]
+            calls.append(
+                tool_call(item["call_id"], shown_name(item["name"], item.get("namespace")), arguments)
+            )
+    return [assistant_message(texts, thoughts, calls)] if texts or any(thoughts) or calls else []
+
+
+def _part(kind: str, text: str) -> dict[str, str]:
+    return {"type": kind, "text": text}
+
+
+def _text(content: str | list[dict[str, Any]]) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)

@@ -1,0 +1,223 @@
+"""Clean events as a response and its events. An event's `sequence_number` is its place in the stream."""
+
+from typing import Any
+
+from tailrace_gateway.api.choices import token_logprobs
+from tailrace_gateway.api.responses.custom_input import CustomInput
+from tailrace_gateway.api.responses.items import Item, item_id, output_text
+from tailrace_gateway.api.wire import encode, named_event
+from tailrace_gateway.ports import Renderer
+from tailrace_schemas.clean import CANCELLED, Event
+from tailrace_schemas.results import Head
+
+# Open Responses demands every one of these on every response.
+_ECHO_DEFAULTS: dict[str, Any] = {
+    "background": False,
+    "store": True,
+    "previous_response_id": None,
+    "instructions": None,
+    "tools": [],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "text": {"format": {"type": "text"}},
+    "reasoning": None,
+    "truncation": "disabled",
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "top_logprobs": 0,
+    "max_output_tokens": None,
+    "max_tool_calls": None,
+    "service_tier": "default",
+    "metadata": {},
+    "safety_identifier": None,
+    "prompt_cache_key": None,
+}
+
+# By item type: the stem of its delta and done events, and the field that the latter puts the whole text in.
+# Reasoning goes out as a summary, the one form that both OpenAI's SDK and Open Responses accept.
+_STREAMED = {
+    "message": ("output_text", "text"),
+    "reasoning": ("reasoning_summary_text", "text"),
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
+}
+# By item type, if its text lies in a part: the stem of the part's events, its index field, and its list.
+_PARTS = {
+    "message": ("content_part", "content_index", "content"),
+    "reasoning": ("reasoning_summary_part", "summary_index", "summary"),
+}
+
+
+class ResponsesRenderer(Renderer):
+    def __init__(self, head: Head) -> None:
+        super().__init__(head)
+        self._echo = _ECHO_DEFAULTS | head.view.get("echo", {})
+        self._sequence = 0
+        self._status = "queued" if self._echo["background"] else "in_progress"
+        self._output: list[Item] = []
+        self._cut = False
+        self._ending: dict[str, Any] = {}
+        self._held: list[dict[str, Any]] = []
+        # The open item: the kind of clean event that adds to it, and what it has so far.
+        self._kind: str | None = None
+        self._item: Item = {}
+        self._where: dict[str, Any] = {}
+        self._pieces: list[str] = []
+        self._logprobs: list[dict[str, Any]] = []
+        self._custom: CustomInput | None = None
+        self._template = b""
+
+    def opening(self) -> bytes:
+        return self._state("created") + self._state(self._status)
+
+    def keep_alive(self) -> bytes:
+        """Without a blank line: after any `id:`, OpenAI's SDK would take one for an empty event."""
+        return b": keep-alive\n"
+
+    def render(self, choice: int, kind: str, payload: Any) -> bytes:
+        if kind == self._kind:
+            return self._delta(self._custom.feed(payload) if self._custom else payload)
+        if kind == "text":
+            return self._close() + self._open_message() + self._delta(payload)
+        if kind == "reasoning":
+            return self._close() + self._open(kind, {"type": kind, "summary": []}) + self._delta(payload)
+        if kind == "call":
+            self._held = []
+            return self._close() + self._open_call(payload)
+        if kind == "logprobs":
+            self._held += token_logprobs(payload)
+        elif kind == "start" and self._status == "queued":
+            self._status = "in_progress"
+            return self._state("in_progress")
+        elif kind == "finish":
+            self._cut = payload["reason"] == "length"
+            # Agents take an answer without any item for a broken one.
+            empty = self._open_message() if self._kind is None else b""
+            return empty + self._close("incomplete" if self._cut else "completed")
+        elif kind in ("done", "error"):
+            return self._close("incomplete") + self._end(kind, payload)
+        return b""
+
+    def whole(self, events: list[Event]) -> dict[str, Any]:
+        folded = ResponsesRenderer(self.head)
+        for event in events:
+            folded.render(*event)
+        return folded._response()
+
+    def _event(self, kind: str, **fields: Any) -> bytes:
+        self._sequence += 1
+        return named_event({"type": f"response.{kind}", "sequence_number": self._sequence - 1, **fields})
+
+    def _state(self, kind: str) -> bytes:
+        return self._event(kind, response=self._response())
+
+    def _response(self) -> dict[str, Any]:
+        return {
+            "id": self.head.id,
+            "object": "response",
+            "created_at": self.head.created,
+            "model": self.head.model,
+            "status": self._status,
+            "output": self._output,
+            **dict.fromkeys(("completed_at", "usage", "error", "incomplete_details")),
+            **self._ending,
+            **self._echo,
+        }
+
+    def _open_message(self) -> bytes:
+        return self._open("text", {"type": "message", "role": "assistant", "content": []})
+
+    def _open_call(self, call: dict[str, Any]) -> bytes:
+        item = {"type": "function_call", "call_id": call["id"], "name": call["name"]}
+        item |= self.head.view.get("calls", {}).get(call["name"], {})
+        self._custom = CustomInput() if item["type"] == "custom_tool_call" else None
+        return self._open("arguments", item | {_STREAMED[item["type"]][1]: ""})
+
+    def _open(self, kind: str, item: Item) -> bytes:
+        index, shape = len(self._output), item["type"]
+        self._kind, self._pieces, self._logprobs = kind, [], []
+        self._item = {"id": item_id(shape, self.head.id, f"o{index}"), **item, "status": "in_progress"}
+        self._where = {"item_id": self._item["id"], "output_index": index}
+        events = self._event("output_item.added", output_index=index, item=self._item)
+        if shape in _PARTS:
+            self._where[_PARTS[shape][1]] = 0
+            events += self._event(f"{_PARTS[shape][0]}.added", **self._where, part=self._part(""))
+        name = b"response.%b.delta" % _STREAMED[shape][0].encode()
+        fields = self._where | {"logprobs": []} if kind == "text" else self._where
+        self._template = b'event: %b\ndata: {"type":"%b","sequence_number":%%d,%b,"delta":%%b}\n\n' % (
+            name,
+            name,
+            encode(fields)[1:-1].replace(b"%", b"%%"),
+        )
+        return events
+
+    def _delta(self, text: str) -> bytes:
+        if self._held:
+            held, self._held = self._held, []
+            if self._kind == "text":
+                self._pieces.append(text)
+                self._logprobs += held
+                return self._event("output_text.delta", **self._where, logprobs=held, delta=text)
+        if not text:
+            return b""
+        self._pieces.append(text)
+        self._sequence += 1
+        return self._template % (self._sequence - 1, encode(text))
+
+    def _part(self, text: str) -> dict[str, Any]:
+        return (
+            output_text(text, self._logprobs)
+            if self._kind == "text"
+            else {"type": "summary_text", "text": text}
+        )
+
+    def _close(self, status: str = "completed") -> bytes:
+        if self._kind is None:
+            return b""
+        held, self._held = self._held, []
+        events = self._delta(self._custom.finish()) if self._custom else b""
+        item, text = self._item | {"status": status}, "".join(self._pieces)
+        stem, field = _STREAMED[item["type"]]
+        more: dict[str, Any] = {"logprobs": self._logprobs} if self._kind == "text" else {}
+        if "name" in item:
+            more["name"] = item["name"]
+        events += self._event(f"{stem}.done", **self._where, **{field: text}, **more)
+        if item["type"] in _PARTS:
+            stem, _, field = _PARTS[item["type"]]
+            item[field] = [self._part(text)]
+            events += self._event(f"{stem}.done", **self._where, part=item[field][0])
+        else:
+            item[field] = text
+        self._output.append(item)
+        self._kind, self._custom, self._held = None, None, held
+        return events + self._event("output_item.done", output_index=len(self._output) - 1, item=item)
+
+    def _end(self, kind: str, payload: dict[str, Any]) -> bytes:
+        self._ending["usage"] = _usage(payload["usage"])
+        if kind == "done" and not self._cut:
+            self._status = "completed"
+            self._ending["completed_at"] = max(self.head.created, int(payload["t"] / 1000))
+        elif kind == "done":
+            self._status = "incomplete"
+            self._ending["incomplete_details"] = {"reason": "max_output_tokens"}
+        elif payload["code"] == CANCELLED:
+            # No event is named after this status, and clients wait for a last one that they know.
+            self._status = "cancelled"
+            return self._state("incomplete")
+        else:
+            self._status = "failed"
+            code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(payload.get("status", 500))
+            self._ending["error"] = {"code": code or "server_error", "message": payload["message"]}
+        return self._state(self._status)
+
+
+def _usage(usage: dict[str, int]) -> dict[str, Any]:
+    return {
+        "input_tokens": usage["prompt_tokens"],
+        "input_tokens_details": {"cached_tokens": usage["cached_tokens"], "cache_write_tokens": 0},
+        "output_tokens": usage["completion_tokens"],
+        "output_tokens_details": {"reasoning_tokens": usage["reasoning_tokens"]},
+        "total_tokens": usage["prompt_tokens"] + usage["completion_tokens"],
+    }

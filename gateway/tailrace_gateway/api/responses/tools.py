@@ -1,0 +1,158 @@
+"""Function, custom and namespaced tools, all shown to the model as plain functions."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from tailrace_gateway.api.errors import invalid, quoted, unsupported
+from tailrace_gateway.api.tools import Offer, Toolbox
+from tailrace_schemas.api.responses import (
+    AdditionalTools,
+    ResponseRequest,
+    ResponseTool,
+    ToolChoice,
+    ToolName,
+)
+
+_CALLABLE = ("function", "custom")
+
+
+class _Member(NamedTuple):
+    tool: ResponseTool
+    name: str
+    namespace: ResponseTool | None
+    param: str
+
+    @property
+    def key(self) -> tuple[str | None, str]:
+        return self.namespace.name if self.namespace else None, self.name
+
+
+class Catalogue:
+    """The request's tools, under the names by which the model knows them."""
+
+    def __init__(self, asked: ResponseRequest) -> None:
+        self._asked = asked
+        members = list(_members(asked.tools or [], "tools", None))
+        for index, item in enumerate(asked.input if isinstance(asked.input, list) else ()):
+            if isinstance(item, AdditionalTools):
+                known = {member.key for member in members}
+                members += (
+                    m for m in _members(item.tools, f"input[{index}].tools", None) if m.key not in known
+                )
+        uses = Counter(member.name for member in members)
+        # A namespace lengthens a name only where two tools would otherwise share one.
+        self._members = [
+            (f"{m.key[0]}__{m.name}" if m.namespace and uses[m.name] > 1 else m.name, m) for m in members
+        ]
+        self._shown = {member.key: shown for shown, member in self._members}
+        self.toolbox = self._toolbox()
+
+    def shown_name(self, name: str, namespace: str | None) -> str:
+        return self._shown.get((namespace, name), name)
+
+    def calls(self) -> dict[str, dict[str, Any]]:
+        """For each name that the model may write and that is no plain function: the fields of its item."""
+        calls: dict[str, dict[str, Any]] = {}
+        for shown, member in self._members:
+            namespace, name = member.key
+            fields = {
+                "type": "custom_tool_call" if member.tool.type == "custom" else "function_call",
+                "name": name,
+            }
+            if namespace:
+                calls |= dict.fromkeys(
+                    [shown, f"{namespace}.{name}", f"{namespace}__{name}"], fields | {"namespace": namespace}
+                )
+            elif member.tool.type == "custom":
+                calls[shown] = fields
+        return {
+            name: fields
+            for name, fields in calls.items()
+            if fields["name"] == name or (None, name) not in self._shown
+        }
+
+    def echoed_tools(self) -> list[dict[str, Any]]:
+        """As the model sees them, which is also the one shape that Open Responses allows."""
+        return [
+            {
+                "type": "function",
+                "description": None,
+                "parameters": None,
+                **offer.function,
+                "strict": offer.strict,
+            }
+            for offer in self.toolbox.offers
+        ]
+
+    def echoed_choice(self) -> str | dict[str, Any]:
+        choice = self._asked.tool_choice
+        if not isinstance(choice, ToolChoice):
+            return choice or "auto"
+        if choice.type != "allowed_tools":
+            return _flat(choice)
+        if choice.mode == "none":
+            return "none"
+        tools = [_flat(tool) for tool in choice.tools or () if tool.type in _CALLABLE]
+        return {"type": "allowed_tools", "mode": choice.mode or "auto", "tools": tools}
+
+    def _toolbox(self) -> Toolbox:
+        offers = [_offer(shown, member) for shown, member in self._members]
+        choice, parallel = self._asked.tool_choice, self._asked.parallel_tool_calls is not False
+        if not isinstance(choice, ToolChoice):
+            return Toolbox(offers, choice or "auto", None, parallel)
+        mode: Literal["none", "auto", "required", "named"]
+        if choice.type == "allowed_tools":
+            if choice.tools is None:
+                raise invalid("tool_choice.tools", "`tool_choice.tools` is required.")
+            mode, chosen = choice.mode or "auto", [tool for tool in choice.tools if tool.type in _CALLABLE]
+        elif choice.type in _CALLABLE:
+            mode, chosen = "named", [choice]
+        else:
+            raise unsupported("tool_choice", f"The hosted tool {quoted(choice.type)} is not supported.")
+        return Toolbox(offers, mode, [self._chosen(tool) for tool in chosen], parallel)
+
+    def _chosen(self, tool: ToolName) -> str:
+        if tool.name is None:
+            raise invalid("tool_choice", "`tool_choice` must give the tool's `name`.")
+        return self.shown_name(tool.name, tool.namespace)
+
+
+def _flat(tool: ToolName) -> dict[str, Any]:
+    return tool.model_dump(include={"type", "name", "namespace"}, exclude_none=True)
+
+
+def _members(tools: list[ResponseTool], param: str, namespace: ResponseTool | None) -> Iterator[_Member]:
+    for index, tool in enumerate(tools):
+        at = f"{param}[{index}]"
+        if tool.type not in (*_CALLABLE, "namespace"):
+            continue
+        if tool.name is None:
+            raise invalid(f"{at}.name", f"`{at}.name` is required.", "missing_required_parameter")
+        if tool.type != "namespace":
+            yield _Member(tool, tool.name, namespace, at)
+        elif namespace is None:
+            yield from _members(tool.tools or [], f"{at}.tools", tool)
+        else:
+            raise invalid(at, "A namespace cannot hold another.")
+
+
+def _offer(shown: str, member: _Member) -> Offer:
+    tool, description = member.tool, member.tool.description
+    if group := member.namespace:
+        description = f"{description or ''}\n\nPart of {group.name}. {group.description or ''}".strip()
+    if tool.type == "function":
+        return Offer.of(shown, description, tool.parameters, f"{member.param}.parameters", tool.strict)
+    text: dict[str, Any] = {"type": "string", "description": "The tool's whole input, as plain text."}
+    if (grammar := tool.format) and grammar.definition:
+        if grammar.syntax == "regex":
+            text["pattern"] = f"^(?:{grammar.definition})$"
+        else:
+            text["description"] += f" It must follow this Lark grammar:\n{grammar.definition}"
+    schema = {
+        "type": "object",
+        "properties": {"input": text},
+        "required": ["input"],
+        "additionalProperties": False,
+    }
+    return Offer.of(shown, description, schema, f"{member.param}.format", "pattern" in text)

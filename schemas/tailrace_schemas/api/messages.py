@@ -1,0 +1,126 @@
+"""Anthropic's `/v1/messages`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from tailrace_schemas.api.base import MAX_TOOLS, Body, Items, JsonObject, Label, Name, Reply, Stop, TokenLimit
+from tailrace_schemas.api.chat import Thinking
+from tailrace_schemas.api.generation import Effort, Generation
+
+
+class Block(Body):
+    """`text`, `thinking`, `tool_use`, `tool_result`, or a `document` of plain text. Images are refused."""
+
+    type: str = Field(examples=["text"])
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: JsonObject | None = None
+    tool_use_id: str | None = None
+    content: "str | Items[Block] | dict[str, Any] | None" = None
+    is_error: bool | None = None
+    tool_name: str | None = None
+    source: dict[str, Any] | str | None = None
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[Block]
+
+
+class MessagesTool(Body):
+    """One whose `type` is not `custom` is Anthropic's own, and is left out."""
+
+    type: str | None = None
+    name: Name | None = None
+    description: str | None = None
+    input_schema: JsonObject | None = None
+    strict: bool | None = None
+
+
+class MessagesToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"]
+    name: Name | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class MessagesThinking(Thinking):
+    display: str | None = Field(default=None, description="`omitted` leaves the thinking out of the answer.")
+
+
+class OutputFormat(Body):
+    type: Literal["json_schema"]
+    schema_: JsonObject = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class Metadata(Body):
+    user_id: Label | None = None
+
+
+class CountTokensRequest(Body):
+    model: Name
+    messages: Annotated[Items[Turn], Field(min_length=1)]
+    system: str | Items[Block] | None = None
+    tools: Annotated[Items[MessagesTool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: MessagesToolChoice | None = None
+    thinking: MessagesThinking | None = None
+    output_config: OutputConfig | None = None
+    chat_template_kwargs: JsonObject | None = None
+
+
+class MessagesRequest(Generation, CountTokensRequest):
+    max_tokens: TokenLimit | None = None
+    stop_sequences: Stop | None = None
+    output_format: OutputFormat | None = Field(
+        default=None, description="Older name of `output_config.format`."
+    )
+    metadata: Metadata | None = None
+
+
+class TextBlock(Reply):
+    type: Literal["text"]
+    text: str
+
+
+class ThinkingBlock(Reply):
+    type: Literal["thinking"]
+    thinking: str
+    signature: str
+
+
+class ToolUseBlock(Reply):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+
+class MessageUsage(Reply):
+    input_tokens: int = Field(description="Without those read from the cache.")
+    cache_read_input_tokens: int
+    cache_creation_input_tokens: int
+    output_tokens: int
+
+
+class Message(Reply):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[TextBlock | ThinkingBlock | ToolUseBlock]
+    stop_reason: Literal[
+        "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"
+    ]
+    stop_sequence: str | None
+    usage: MessageUsage
+
+
+class TokenCount(Reply):
+    input_tokens: int

@@ -1,0 +1,266 @@
+"""`/v1/responses`."""
+
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from tailrace_schemas.api.base import (
+    MAX_INT32,
+    MAX_TOOLS,
+    Body,
+    Items,
+    JsonObject,
+    Label,
+    LogprobCount,
+    Name,
+    Reply,
+    TokenLimit,
+)
+from tailrace_schemas.api.chat import Content
+from tailrace_schemas.api.generation import CachedTokens, Effort, Generation, ReasoningTokens, Verbosity
+
+
+class Flat(Body):
+    """Also accepted in chat's shape, where the fields lie under a key named after the type."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, value: Any) -> Any:
+        if isinstance(value, dict) and isinstance(kind := value.get("type"), str):
+            nested = value.get(kind)
+            return value | nested | {"type": kind} if isinstance(nested, dict) else value
+        return value
+
+
+class CustomToolFormat(Flat):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class ResponseTool(Flat):
+    """A `function`, a `custom` tool or a `namespace` of those. Any other type is hosted, and left out."""
+
+    type: str = Field(examples=["function"])
+    name: Name | None = None
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+    format: CustomToolFormat | None = None
+    tools: "Annotated[list[ResponseTool], Field(max_length=MAX_TOOLS)] | None" = None
+
+
+class ToolName(Flat):
+    type: str = Field(examples=["function"])
+    name: Name | None = None
+    namespace: Name | None = None
+
+
+class ToolChoice(ToolName):
+    """One tool by name, or `allowed_tools` with `mode` and `tools`."""
+
+    mode: Literal["none", "auto", "required"] | None = None
+    tools: Annotated[Items[ToolName], Field(max_length=MAX_TOOLS)] | None = None
+
+
+class Item(Body):
+    id: Label | None = None
+
+
+class MessageItem(Item):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+    phase: Literal["commentary", "final_answer"] | None = None
+
+
+class ReasoningItem(Item):
+    type: Literal["reasoning"]
+    summary: Content | None = None
+    content: Content | None = None
+
+
+class CallItem(Item):
+    call_id: str
+    name: str
+    namespace: str | None = None
+
+
+class FunctionCallItem(CallItem):
+    type: Literal["function_call"]
+    arguments: str | None = None
+
+
+class CustomCallItem(CallItem):
+    type: Literal["custom_tool_call"]
+    input: str
+
+
+class CallOutputItem(Item):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: Content
+
+
+class ItemReference(Body):
+    """An item of a stored response."""
+
+    type: Literal["item_reference"] = "item_reference"
+    id: Label
+
+
+class AdditionalTools(Item):
+    type: Literal["additional_tools", "tool_search_output"]
+    tools: Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)]
+
+
+class HostedItem(Item):
+    """What a hosted tool did on another server. It is left out of the prompt, as those tools are."""
+
+    type: Literal[
+        "web_search_call",
+        "file_search_call",
+        "code_interpreter_call",
+        "image_generation_call",
+        "tool_search_call",
+        "mcp_list_tools",
+    ]
+
+
+def _typed(item: Any) -> Any:
+    if not isinstance(item, dict) or item.get("type") is not None:
+        return item
+    return item | {"type": "item_reference" if item.keys() <= {"id", "type"} else "message"}
+
+
+InputItem: TypeAlias = Annotated[
+    MessageItem
+    | ReasoningItem
+    | FunctionCallItem
+    | CustomCallItem
+    | CallOutputItem
+    | ItemReference
+    | AdditionalTools
+    | HostedItem,
+    Field(discriminator="type"),
+    BeforeValidator(_typed),
+]
+
+
+class TextFormat(Flat):
+    type: Literal["text", "json_object", "json_schema"]
+    name: Label | None = None
+    description: str | None = None
+    schema_: JsonObject | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+
+class TextOptions(Body):
+    format: TextFormat | None = None
+    verbosity: Verbosity | None = None
+
+
+class ReasoningOptions(Body):
+    effort: Effort | None = None
+    summary: Literal["auto", "concise", "detailed", "none"] | None = None
+
+
+class ResponseRequest(Generation):
+    input: str | Items[InputItem] | None = None
+    instructions: str | None = None
+    previous_response_id: Label | None = None
+    tools: Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    max_tool_calls: Annotated[int, Field(ge=1, le=MAX_INT32)] | None = Field(
+        default=None, description="Limits hosted tools, of which there are none."
+    )
+    max_output_tokens: TokenLimit | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    include: Items[str] | None = None
+    top_logprobs: LogprobCount | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    store: bool | None = None
+    background: bool | None = None
+    metadata: Annotated[dict[str, Label], Field(max_length=64)] | None = None
+    safety_identifier: Label | None = None
+    chat_template_kwargs: JsonObject | None = None
+
+    refused: ClassVar[dict[str, Any]] = Generation.refused | dict.fromkeys(
+        ["conversation", "prompt", "context_management"]
+    )
+
+
+class Query(Body):
+    """The values in a URL are all text."""
+
+    model_config = ConfigDict(strict=False)
+
+
+class RetrieveQuery(Query):
+    stream: bool = False
+    starting_after: int = Field(default=-1, ge=-1, le=MAX_INT32, description="A `sequence_number`.")
+
+
+class InputItemsQuery(Query):
+    limit: int = Field(default=20, ge=1, le=100)
+    order: Literal["asc", "desc"] = "desc"
+    after: str = Field(default="", description="The id of the last item of the page before.")
+
+
+class ListedItem(Reply):
+    """A message, reasoning, a call or a call's output, with the fields that OpenAI gives it."""
+
+    id: str
+    type: str
+
+
+class InputTokensDetails(CachedTokens):
+    cache_write_tokens: int
+
+
+class ResponseUsage(Reply):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    input_tokens_details: InputTokensDetails
+    output_tokens_details: ReasoningTokens
+
+
+class ResponseError(Reply):
+    code: Literal["server_error", "rate_limit_exceeded", "invalid_prompt"]
+    message: str
+
+
+class IncompleteDetails(Reply):
+    reason: Literal["max_output_tokens"]
+
+
+class Response(Reply):
+    """It also echoes the request's options."""
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    completed_at: int | None
+    model: str
+    status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
+    output: list[ListedItem]
+    usage: ResponseUsage | None
+    error: ResponseError | None
+    incomplete_details: IncompleteDetails | None
+
+
+class ItemList(Reply):
+    object: Literal["list"]
+    data: list[ListedItem]
+    first_id: str
+    last_id: str
+    has_more: bool
+
+
+class DeletedResponse(Reply):
+    id: str
+    object: Literal["response"]
+    deleted: Literal[True]
