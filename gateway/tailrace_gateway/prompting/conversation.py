@@ -11,7 +11,7 @@ Tool = dict[str, Any]
 
 @dataclass(slots=True)
 class Conversation:
-    """Messages and tools have the shape of OpenAI's chat API, are already validated, and are never changed."""
+    """Messages and tools have the shape of OpenAI's chat API, are validated, and are never changed."""
 
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)

@@ -1,41 +1,91 @@
 """One model's way from requests to token ids."""
 
-from array import array
+import logging
 from collections.abc import Sequence
-
-from tokenizers import Tokenizer
+from functools import partial
 
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.prompting.budget import run
+from tailrace_gateway.prompting.chat import ChatFormat
 from tailrace_gateway.prompting.conversation import Conversation, Prompt
+from tailrace_gateway.prompting.encoder import Encoder, TooManyTokens
 from tailrace_gateway.prompting.template import ChatTemplate
+from tailrace_gateway.prompting.vocabulary import Untokenizable, Vocabulary
+from tailrace_runtime.formats import reasoning_state
 from tailrace_schemas.job import TokenIds
 from tailrace_schemas.model_card import ModelCard
 
+log = logging.getLogger(__name__)
+
+# Text beyond the context is still tokenized, to be counted or truncated: up to this, or twice the context.
+MIN_TOKEN_LIMIT = 1 << 18
+
 
 class Prompter:
+    """Bad input raises `ApiError` with status 400. The constructor blocks: call it in a thread."""
+
     def __init__(self, card: ModelCard) -> None:
         self._card = card
-        self._tokenizer = Tokenizer.from_str(card.tokenizer_json)
+        self._formats: dict[str, ChatFormat] = {}
+        self._why_no_chat = (
+            "This model has no chat template. Use /v1/completions, or start its engine with --chat-template."
+        )
+        for name in card.chat_templates.keys() & {"default", "tool_use"}:
+            try:
+                template = ChatTemplate(card.chat_templates[name], card.special_tokens)
+                self._formats[name] = ChatFormat(template, card.tool_parser)
+            except ApiError as error:
+                log.warning("%s", error.message)
+                self._why_no_chat = error.message
+        sample = "".join(self._formats[name].sample for name in sorted(self._formats))
+        self._vocabulary = Vocabulary(card.tokenizer_json, sample)
+        self._encoder = Encoder(self._vocabulary, max(2 * card.max_model_len, MIN_TOKEN_LIMIT))
 
     async def chat(self, conversation: Conversation, tenant: str | None) -> Prompt:
-        if "default" not in self._card.chat_templates:
-            raise ApiError(400, "This model has no chat template.", param="model")
-        template = ChatTemplate(self._card.chat_templates["default"], self._card.special_tokens)
-        text = template.render(
-            conversation.messages,
-            conversation.tools or None,
-            conversation.add_generation_prompt,
-            **conversation.template_kwargs,
+        name = "tool_use" if conversation.tools and "tool_use" in self._card.chat_templates else "default"
+        if name not in self._formats:
+            raise ApiError(400, self._why_no_chat, param="model")
+        try:
+            text = await run(partial(self._formats[name].render, conversation))
+        except RecursionError:
+            raise ApiError(400, "A tool or a call is nested too deeply.", param="messages") from None
+        tokens = await self._encode(text, conversation.add_special_tokens, tenant, "messages")
+        starts_in_reasoning, may_reason = reasoning_state(
+            self._card.reasoning_parser, self._card.tool_parser, text
         )
-        tokens = await self.text(text, conversation.add_special_tokens, tenant)
         calls = sum(len(message.get("tool_calls") or ()) for message in conversation.messages)
-        return Prompt(tokens, False, True, calls)
+        return Prompt(tokens, starts_in_reasoning, may_reason, calls)
 
     async def text(self, text: str, add_special_tokens: bool, tenant: str | None) -> TokenIds:
-        return array("I", self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        return await self._encode(text, add_special_tokens, tenant, "prompt")
 
     async def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        return str(self._tokenizer.decode(list(token_ids), skip_special_tokens))
+        try:
+            return await run(partial(self._vocabulary.decode, token_ids, skip_special_tokens))
+        except OverflowError:
+            raise _no_such_token() from None
 
     def token_strings(self, token_ids: Sequence[int]) -> list[str]:
-        return [self._tokenizer.id_to_token(token_id) or "" for token_id in token_ids]
+        """As the vocabulary spells them, such as `Ġthe`. Empty for an id that has no token."""
+        try:
+            return [self._vocabulary.token(token_id) for token_id in token_ids]
+        except OverflowError:
+            raise _no_such_token() from None
+
+    async def _encode(self, text: str, add_special_tokens: bool, tenant: str | None, param: str) -> TokenIds:
+        try:
+            return await run(partial(self._encoder.encode, text, add_special_tokens, tenant))
+        except TooManyTokens:
+            message = (
+                f"This model's maximum context length is {self._card.max_model_len} tokens. "
+                f"However, your prompt is too long: it has more than {self._encoder.max_tokens} tokens."
+            )
+            raise ApiError(400, message, param=param, code="context_length_exceeded") from None
+        except Untokenizable as error:
+            raise ApiError(
+                400, f"The model's tokenizer cannot read this text: {error}", param=param
+            ) from None
+
+
+def _no_such_token() -> ApiError:
+    return ApiError(400, "A token id is outside the vocabulary.", param="tokens")

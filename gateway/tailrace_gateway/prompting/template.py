@@ -1,8 +1,7 @@
 """Chat templates, rendered as transformers renders them, in a sandbox with bounds."""
 
 import json
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
@@ -18,29 +17,13 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.prompting.budget import Budget, TooLongForLoop
+from tailrace_gateway.prompting.conversation import Message, Tool
 
 MAX_CHARS = 64 << 20
-MAX_SECONDS = 20.0
 _MAX_INT_BITS = 1 << 16
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-
-
-class OutOfTime(Exception):
-    """The render used up its `Budget`."""
-
-
-class Budget:
-    """The time that a render may take. It is checked at every turn of a loop and at every call."""
-
-    __slots__ = ("_deadline",)
-
-    def __init__(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
-
-    def check(self) -> None:
-        if time.monotonic() > self._deadline:
-            raise OutOfTime
-
+_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 
@@ -55,11 +38,22 @@ class _Generation(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-class _CheckBudgetInLoops(NodeTransformer):
+class _OwnList(list[Any]):
+    """A list that the template made, and so may change: Kimi's does. The request's data stays read-only."""
+
+
+class _Rewriter(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        return self.generic_visit(node) if node.items else _internal("_own_list")
+
     def visit_For(self, node: nodes.For) -> nodes.For:
         self.generic_visit(node)
-        node.body.insert(0, nodes.ExprStmt(nodes.Filter(nodes.Const(0), "_check", [], [], None, None)))
+        node.body.insert(0, nodes.ExprStmt(_internal("_check")))
         return node
+
+
+def _internal(name: str) -> nodes.Filter:
+    return nodes.Filter(nodes.Const(0), name, [], [], None, None)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -86,6 +80,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if type(obj) in (str, Namespace, LoopContext):
             return not attr.startswith("_")
+        if type(obj) is _OwnList and attr in ("append", "pop"):
+            return True
         return super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +93,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 @jinja2.pass_context  # Keeps the compiler from folding the call away.
 def _check(_context: Context, _value: int) -> None:
     _budget.get().check()
+
+
+@jinja2.pass_context
+def _own_list(_context: Context, _value: int) -> _OwnList:
+    return _OwnList()
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -121,13 +122,19 @@ def _strftime_now(format: str) -> str:
 
 
 _SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
-_SANDBOX.filters.update(tojson=_tojson, _check=_check)
+_SANDBOX.filters.update(tojson=_tojson, _check=_check, _own_list=_own_list)
 _SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+
+
+# Variables that a request's template arguments may not replace.
+RESERVED = frozenset(
+    {"messages", "tools", "documents", "add_generation_prompt", "continue_final_message", *_SANDBOX.globals}
+)
 
 
 @lru_cache(maxsize=64)
 def _compile(source: str) -> tuple[jinja2.Template, frozenset[str]]:
-    tree = _CheckBudgetInLoops().visit(_SANDBOX.parse(source))
+    tree = _Rewriter().visit(_SANDBOX.parse(source))
     tree.set_environment(_SANDBOX)
     return _SANDBOX.from_string(tree), frozenset(meta.find_undeclared_variables(tree))
 
@@ -143,21 +150,26 @@ class ChatTemplate:
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             raise ApiError(400, f"The model's chat template is invalid: {error}", param="model") from None
 
+    def names(self, word: str) -> bool:
+        """Whether the word is a string literal in the source."""
+        return any(quote + word + quote in self.source for quote in "'\"")
+
     def render(
         self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        messages: list[Message],
+        tools: list[Tool] | None = None,
         add_generation_prompt: bool = False,
+        *,
+        continue_final_message: bool = False,
         **kwargs: Any,
     ) -> str:
+        if continue_final_message:
+            messages = tag_end(messages)
         variables = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
-        try:
-            return self.render_within(Budget(MAX_SECONDS), variables | kwargs)
-        except OutOfTime:
-            raise too_slow() from None
+        text = self.render_within(Budget(), variables | kwargs)
+        return cut_at_tag(text) if continue_final_message else text
 
     def render_within(self, budget: Budget, variables: Mapping[str, Any]) -> str:
-        """Raises `OutOfTime` when the budget is spent."""
         reset = _budget.set(budget)
         try:
             context = self._template.new_context({**self._globals, "documents": None, **variables}, True)
@@ -168,7 +180,7 @@ class ChatTemplate:
                     raise OverflowError(f"its output is longer than {MAX_CHARS} characters")
                 pieces.append(piece)
             return "".join(pieces)
-        except OutOfTime:
+        except (TooLongForLoop, ApiError):
             raise
         except Exception as error:  # A template is a program that runs on the client's data.
             reason = str(error)[:500] or type(error).__name__
@@ -178,6 +190,22 @@ class ChatTemplate:
             _budget.reset(reset)
 
 
-def too_slow() -> ApiError:
-    message = f"The model's chat template took more than {MAX_SECONDS:g} s on this conversation."
-    return ApiError(400, message, param="messages")
+def tag_end(messages: list[Message]) -> list[Message]:
+    """Marks where the last message's text ends, so that `cut_at_tag` can drop what closes its turn."""
+    content = messages[-1].get("content") if messages else None
+    if isinstance(content, str):
+        content += _TAG
+    elif content:
+        content = [*content[:-1], content[-1] | {"text": content[-1]["text"] + _TAG}]
+    else:
+        raise ApiError(400, "The last message has no content to continue.", param="continue_final_message")
+    return [*messages[:-1], messages[-1] | {"content": content}]
+
+
+def cut_at_tag(text: str) -> str:
+    end = text.rfind(_TAG.rstrip())
+    if end < 0:
+        message = "The model's chat template does not show the last message, so it cannot be continued."
+        raise ApiError(400, message, param="continue_final_message")
+    # A template that trims messages has trimmed the tag, and would have trimmed the text before it.
+    return text[:end] if text.startswith(_TAG, end) else text[:end].rstrip()

@@ -1,0 +1,59 @@
+"""Keeps long work off the event loop, through which the tokens of every open stream pass."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from tailrace_gateway.errors import ApiError
+
+T = TypeVar("T")
+
+INLINE_SECONDS = 0.002
+MAX_SECONDS = 20.0
+_SLICE_SECONDS = 0.0005
+
+# Not the loop's default executor: long prompts must not queue ahead of its name look-ups.
+_WORKERS = ThreadPoolExecutor(2, "prompt")
+
+
+class TooLongForLoop(Exception):
+    """The work has to start again in a thread."""
+
+
+class Budget:
+    """The time that some work may take. The work calls `check` between its steps."""
+
+    __slots__ = ("_deadline", "_next_stop", "inline")
+
+    def __init__(self, *, inline: bool = False) -> None:
+        now = time.monotonic()
+        self.inline = inline
+        self._deadline = now + MAX_SECONDS
+        self._next_stop = now + (INLINE_SECONDS if inline else _SLICE_SECONDS)
+
+    def check(self) -> None:
+        if time.monotonic() < self._next_stop:
+            return
+        if self.inline:
+            raise TooLongForLoop
+        if self._next_stop > self._deadline:
+            raise ApiError(400, f"Preparing this prompt took more than {MAX_SECONDS:g} s.", param="messages")
+        # The loop takes the GIL anew for each socket, and would wait 5 ms each time for a busy thread.
+        time.sleep(_SLICE_SECONDS / 2)
+        self._next_stop = time.monotonic() + _SLICE_SECONDS
+
+    def need_thread(self) -> None:
+        """Call it before a step that is too long for the loop."""
+        if self.inline:
+            raise TooLongForLoop
+
+
+async def run(work: Callable[[Budget], T]) -> T:
+    """Runs it on the loop, and again in a thread if it turns out long. So it must be safe to repeat."""
+    try:
+        return work(Budget(inline=True))
+    except TooLongForLoop:
+        pass
+    return await asyncio.get_running_loop().run_in_executor(_WORKERS, lambda: work(Budget()))

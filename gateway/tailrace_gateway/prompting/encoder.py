@@ -1,0 +1,112 @@
+"""Tokenizes prompts piece by piece, so that a conversation's next turn does not pay for its history."""
+
+import re
+import sys
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from tailrace_gateway.prompting.budget import Budget
+from tailrace_gateway.prompting.vocabulary import Vocabulary
+from tailrace_schemas.job import TokenIds
+
+CACHE_BYTES = 32 << 20
+MIN_PIECE_CHARS = 256
+_ENTRY_BYTES = 256
+# Characters that one call scans or tokenizes, so that it takes a few milliseconds at most.
+_SCAN_CHARS = 1 << 16
+_INLINE_CHARS_FAST, _INLINE_CHARS_REFERENCE = 8192, 1024
+
+_Key = tuple[str | None, str]
+
+
+class TooManyTokens(Exception):
+    """Tokenizing was stopped early."""
+
+
+class PieceCache:
+    """Least recently used first out. Keys hold the tenant, so that timing reveals no other's prompts."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes, self.bytes = max_bytes, 0
+        self._entries: OrderedDict[_Key, TokenIds] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: _Key) -> "TokenIds | None":
+        with self._lock:
+            tokens = self._entries.get(key)
+            if tokens is not None:
+                self._entries.move_to_end(key)
+            return tokens
+
+    def put(self, key: _Key, tokens: TokenIds) -> None:
+        size = _size(key, tokens)
+        with self._lock:
+            if size > self.max_bytes // 2 or key in self._entries:
+                return
+            self._entries[key] = tokens
+            self.bytes += size
+            while self.bytes > self.max_bytes:
+                self.bytes -= _size(*self._entries.popitem(last=False))
+
+
+def _size(key: _Key, tokens: TokenIds) -> int:
+    # `getsizeof` would change once a tokenizer has made a string keep its UTF-8 form.
+    return len(key[1]) * (1 if key[1].isascii() else 8) + sys.getsizeof(tokens) + _ENTRY_BYTES
+
+
+class Encoder:
+    def __init__(self, vocabulary: Vocabulary, max_tokens: int, cache_bytes: int = CACHE_BYTES) -> None:
+        self.vocabulary, self.max_tokens = vocabulary, max_tokens
+        self.cache = PieceCache(cache_bytes)
+        cuts = vocabulary.cut_tokens
+        self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
+        self._inline_chars = _INLINE_CHARS_FAST if vocabulary.is_fast else _INLINE_CHARS_REFERENCE
+
+    def encode(self, text: str, add_special_tokens: bool, tenant: str | None, budget: Budget) -> TokenIds:
+        """The array is the caller's own."""
+        if len(text) > 16 * _SCAN_CHARS:
+            budget.need_thread()
+        tokens = array("I", self.vocabulary.opening if add_special_tokens else ())
+        for piece in self._pieces(text, budget):
+            tokens += self._encode_piece(piece, tenant, self.max_tokens - len(tokens), budget)
+            if len(tokens) > self.max_tokens:
+                raise TooManyTokens
+        if add_special_tokens:
+            tokens += self.vocabulary.closing
+        return tokens
+
+    def _pieces(self, text: str, budget: Budget) -> Iterator[str]:
+        """A cut depends only on the text up to it, so prompts that start alike have the same first pieces."""
+        start, position = 0, MIN_PIECE_CHARS
+        while self._cut and position < len(text):
+            budget.check()
+            if found := self._cut.search(text, position, position + _SCAN_CHARS):
+                yield text[start : found.start()]
+                start, position = found.start(), found.start() + MIN_PIECE_CHARS
+            else:
+                position += _SCAN_CHARS - MIN_PIECE_CHARS  # A token may lie across the window's end.
+        yield text[start:]
+
+    def _encode_piece(self, piece: str, tenant: str | None, room: int, budget: Budget) -> TokenIds:
+        if len(piece) < MIN_PIECE_CHARS:
+            return self.vocabulary.encode(piece)
+        tokens = self.cache.get((tenant, piece))
+        if tokens is None:
+            if len(piece) > self._inline_chars:
+                budget.need_thread()
+            self._refuse_if_hopeless(piece, room, budget)
+            tokens = self.vocabulary.encode(piece)
+            self.cache.put((tenant, piece), tokens)
+        return tokens
+
+    def _refuse_if_hopeless(self, piece: str, room: int, budget: Budget) -> None:
+        """Counts a huge piece in slices, whose ids are not exact, and stops as soon as there are too many."""
+        if len(piece) <= 4 * max(room, _SCAN_CHARS):
+            return
+        for start in range(0, len(piece), _SCAN_CHARS):
+            budget.check()
+            room -= len(self.vocabulary.encode(piece[start : start + _SCAN_CHARS]))
+            if room < 0:
+                raise TooManyTokens

@@ -1,0 +1,115 @@
+"""A history in one canonical form, however the client spelled it."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tailrace_gateway.prompting.budget import Budget
+from tailrace_gateway.prompting.conversation import Message
+
+
+@dataclass(slots=True)
+class Call:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    result: str | None = None
+
+
+@dataclass(slots=True)
+class Turn:
+    """Results hang on their calls. The role `tool` is left only for a result that answers no call."""
+
+    role: str
+    text: str = ""
+    name: str | None = None
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def merged(turns: list[Turn]) -> Turn:
+    """One turn, in the role of the first, that says what they all say."""
+    if len(turns) == 1:
+        return turns[0]
+    return Turn(
+        turns[0].role,
+        paragraphs(*(turn.text for turn in turns)),
+        turns[0].name,
+        paragraphs(*(turn.reasoning for turn in turns)),
+        [call for turn in turns for call in turn.calls],
+    )
+
+
+def text_of(content: str | list[dict[str, Any]] | None) -> str:
+    return "\n".join(part["text"] for part in content) if isinstance(content, list) else content or ""
+
+
+def read_turns(messages: Iterable[Message], budget: Budget) -> list[Turn]:
+    groups: list[list[Turn]] = []
+    unanswered: dict[str, list[Call]] = {}
+    awaiting_results = False
+    for message in messages:
+        budget.check()
+        turn = Turn(message["role"], text_of(message.get("content")), message.get("name"))
+        if turn.role == "tool":
+            awaiting_results = False
+            if call := _answered_call(message, unanswered):
+                call.result = turn.text
+                continue
+        elif turn.role == "assistant":
+            turn.reasoning = message.get("reasoning_content") or ""
+            turn.calls = [_read_call(call, budget) for call in message.get("tool_calls") or ()]
+            # Some clients give every call the same id. Then results go to the newest turn, in its order.
+            for call in reversed(turn.calls):
+                unanswered.setdefault(call.id, []).append(call)
+        # What the assistant says between a call and its result belongs to the turn that made the call.
+        if awaiting_results and turn.role == "assistant":
+            groups[-1].append(turn)
+        else:
+            groups.append([turn])
+            awaiting_results = bool(turn.calls)
+    return [merged(group) for group in groups]
+
+
+def _answered_call(message: Message, unanswered: dict[str, list[Call]]) -> Call | None:
+    call_id = message.get("tool_call_id") or ""
+    if not call_id and call_id not in unanswered and len(unanswered) == 1:
+        (call_id,) = unanswered
+    if call_id not in unanswered:
+        return None
+    call = unanswered[call_id].pop()
+    if not unanswered[call_id]:
+        del unanswered[call_id]
+    return call
+
+
+def _read_call(call: dict[str, Any], budget: Budget) -> Call:
+    budget.check()
+    function = call["function"]
+    return Call(call.get("id") or "", function["name"], _read_arguments(function.get("arguments")))
+
+
+def _read_arguments(arguments: Any) -> dict[str, Any]:
+    """Templates take objects apart, so text that is no JSON object is kept whole under one key."""
+    value = arguments
+    if isinstance(arguments, str):
+        try:
+            # Not orjson, which rounds integers beyond 64 bits.
+            value = json.loads(arguments.strip() or "{}", parse_float=_finite, strict=False)
+        except (ValueError, RecursionError):
+            value = arguments
+    if value is None:
+        return {}
+    return value if isinstance(value, dict) else {"raw_arguments": arguments}
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(text)
+    return number

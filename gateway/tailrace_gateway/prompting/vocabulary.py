@@ -1,0 +1,167 @@
+"""A model's tokenizer: `fastokens` where it agrees with the reference, `tokenizers`, and else that one."""
+
+import logging
+import os
+import random
+import re
+import sys
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import fastokens
+import orjson
+import tokenizers
+
+from tailrace_gateway.prompting.budget import Budget
+from tailrace_schemas.job import TokenIds
+
+log = logging.getLogger(__name__)
+
+# Both libraries would spread one prompt over every core, at the cost of the streams' tokens.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+
+_MAX_CUT_TOKENS = 16
+_DECODE_STEP = 2048
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
+_CHECK_FRAGMENTS = (
+    *["the", "Quick", "HTTPServer", "it's", "I'LL", "naïve", "e\u0301", "\u212b", "Привет"],
+    *["你好", "こんにちは", "안녕", "สวัสดี", "مرحبا", "👩‍🔬", "▁", "½", "٣"],
+    *("7", "2048", "1234567", " ", " ", "    ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000", "\x00"),
+    *(".", ",", "?!", "//", "_", "<", "|>", '{"', ");", "\U0010fffd"),
+)
+
+
+class Untokenizable(Exception):
+    """The library gave up on this text."""
+
+
+class Vocabulary:
+    """Only one of the two tokenizers stays loaded. Both release the GIL while they encode."""
+
+    def __init__(self, tokenizer_json: str, sample_prompt: str) -> None:
+        reference = tokenizers.Tokenizer.from_str(tokenizer_json)
+        reference.no_truncation()
+        reference.no_padding()
+        added = list(reference.get_added_tokens_decoder().values())
+        # Where a prompt may be cut, so that its pieces' ids add up to its own.
+        self.cut_tokens = _cut_tokens(added, _normalizes(reference), sample_prompt)
+        self.opening, self.closing = _added_by_post_processor(reference)
+        fast = _fast_twin(tokenizer_json, reference, added)
+        self.is_fast = fast is not None
+        self._tokenizer = reference if fast is None else fast
+
+    def encode(self, text: str) -> TokenIds:
+        try:
+            return self._encode(text)
+        except Exception as error:  # The reference raises nothing narrower.
+            if not _SURROGATE.search(text):
+                raise Untokenizable(str(error)) from None
+        return self.encode(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+
+    def _encode(self, text: str) -> TokenIds:
+        if self.is_fast:
+            tokens = array("I", self._tokenizer.encode_batch_flat([text])[0])
+            if sys.byteorder == "big":
+                tokens.byteswap()
+            return tokens
+        # Its plain `encode` holds the GIL.
+        return array("I", self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool, budget: Budget) -> str:
+        """In steps, because decoding holds the GIL. Ids that have no token give no text."""
+
+        def text(start: int, end: int) -> str:
+            # The array raises `OverflowError` for an impossible id, which `fastokens` would skip.
+            return str(self._tokenizer.decode(array("I", ids[start:end]).tolist(), skip_special_tokens))
+
+        pieces, start = [], 0
+        while start < len(ids):
+            end = start + _DECODE_STEP
+            # A step ends on a token of whole characters, which the next step repeats as its context.
+            while end < len(ids) and not self._stands_alone(ids[end - 1], text(end - 1, end)):
+                budget.check()
+                end += 1
+            context = max(start - 1, 0)
+            pieces.append(text(context, end)[len(text(context, start)) :])
+            start = end
+            budget.check()
+        return "".join(pieces)
+
+    def _stands_alone(self, token_id: int, text: str) -> bool:
+        return bool(text) and "\ufffd" not in text and not _BYTE_TOKEN.fullmatch(self.token(token_id))
+
+    def token(self, token_id: int) -> str:
+        return self._tokenizer.id_to_token(token_id) or ""
+
+
+def _normalizes(reference: Any) -> bool:
+    normalizer = reference.normalizer
+    return normalizer is not None and orjson.loads(normalizer.__getstate__()).get("normalizers") != []
+
+
+def _added_by_post_processor(reference: Any) -> tuple[TokenIds, TokenIds]:
+    encoding = reference.encode("a")
+    own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
+    start, end = (own[0], own[-1] + 1) if own else (len(encoding),) * 2
+    return array("I", encoding.ids[:start]), array("I", encoding.ids[end:])
+
+
+def _cut_tokens(added: list[Any], normalizes: bool, sample_prompt: str) -> list[str]:
+    """Added tokens, of those that the template writes, that are matched wherever their text stands.
+
+    A tokenizer takes out added tokens first and encodes what lies between them separately, so a cut just
+    before such a token changes nothing. Cutting before it, and not after, also keeps the following text
+    from being taken for the start of the prompt, where SentencePiece adds a space.
+    """
+
+    def always_matches(token: Any) -> bool:
+        text = token.content
+        if token.lstrip or token.single_word or (token.normalized and normalizes):
+            return False
+        # An earlier token may swallow white space, or look for the end of a word.
+        if not re.match(r"[<\[]", text):
+            return False
+        return not any(_can_overlap(text, other.content) for other in added)
+
+    used = sorted(
+        (t for t in added if t.content in sample_prompt), key=lambda t: sample_prompt.find(t.content)
+    )
+    return [token.content for token in used[:_MAX_CUT_TOKENS] if always_matches(token)]
+
+
+def _can_overlap(one: str, other: str) -> bool:
+    if one != other and (one in other or other in one):
+        return True
+    sizes = range(1, min(len(one), len(other)))
+    return any(one.endswith(other[:size]) or other.endswith(one[:size]) for size in sizes)
+
+
+def _fast_twin(tokenizer_json: str, reference: Any, added: list[Any]) -> Any | None:
+    try:
+        if _normalizes(reference) and any(token.normalized for token in added):
+            raise ValueError("it matches normalized added tokens differently")
+        fast = fastokens.Tokenizer.from_json_str(tokenizer_json)
+        fast.no_truncation()
+        for text in _check_texts(reference, added):
+            ids = reference.encode(text, add_special_tokens=False).ids
+            same_text = all(fast.decode(ids, skip) == reference.decode(ids, skip) for skip in (False, True))
+            if fast.encode(text).ids != ids or not same_text:
+                raise ValueError(f"it disagrees with the reference on {text!r}")
+    except ValueError as error:
+        log.info("Prompts use the slower reference tokenizer, not fastokens: %s", error)
+        return None
+    return fast
+
+
+def _check_texts(reference: Any, added: list[Any]) -> Iterator[str]:
+    """Mixtures of awkward fragments, the vocabulary's own words, and added tokens of every kind."""
+    rng = random.Random(0)
+    kinds = {(t.lstrip, t.rstrip, t.single_word, t.normalized, t.special): t.content for t in added}
+    fragments = [*_CHECK_FRAGMENTS, *kinds.values(), *kinds.values()]
+    ids = range(reference.get_vocab_size(with_added_tokens=False))
+    for _ in range(200):
+        yield "".join(rng.choices(fragments, k=16))
+        yield reference.decode(rng.choices(ids, k=8))
