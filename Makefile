@@ -38,8 +38,8 @@ install: $(VENV)/.has-$(ENGINE) $(VENV)/.tools
 
 # Keeps the pins that still fit. ARGS="--upgrade-package NAME" moves one.
 constraints: | $(UV)
-	$(UV) pip compile pyproject.toml --quiet --all-extras --group test --group lint --python-version 3.11 \
-		--python-platform x86_64-manylinux_2_34 --no-annotate --custom-compile-command "make constraints" \
+	$(UV) pip compile pyproject.toml --quiet --all-extras --group test --group lint --universal \
+		--python-version 3.11 --no-annotate --custom-compile-command "make constraints" \
 		--output-file constraints.txt $(ARGS)
 
 $(VENV)/.has-%: $(SOURCES) | $(UV) $(VENV)/pyvenv.cfg
