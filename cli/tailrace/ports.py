@@ -1,10 +1,8 @@
 """Finds free ports, and explains busy ones."""
 
-import errno
-import os
 import socket
 
-from tailrace_runtime.errors import UserError
+from tailrace_runtime.status import listen
 
 
 def free_port() -> int:
@@ -19,14 +17,7 @@ def free_port() -> int:
 
 
 def require_free(host: str, port: int) -> None:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise UserError(f"Port {port} on {host} is already in use: choose another with --port.") from None
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
-        raise UserError(f"Cannot listen on {host}:{port} ({reason}).") from None
+    listen(host, port, "--port").close()
 
 
 def is_listening(host: str, port: int, timeout: float = 1) -> bool:

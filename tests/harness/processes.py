@@ -5,6 +5,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import psutil
+
 from tailrace.children import TAILRACE, kill_group, spawn
 from tests.harness.waiting import TIMEOUT, get, wait_for
 
@@ -55,7 +57,15 @@ class Process:
         """Its stdout and stderr so far, over all restarts."""
         return self.log_file.read_text(errors="replace")
 
-    def wait_until(self, condition, what="the condition", timeout=TIMEOUT):
+    def descendants(self):
+        """As `psutil` processes, without the watcher that ties this one to pytest."""
+        return [
+            process
+            for process in psutil.Process(self.pid).children(recursive=True)
+            if not (process.name() == "sh" and os.getpgid(process.pid) == self.pid)
+        ]
+
+    def wait_until(self, condition, what="the condition", timeout=TIMEOUT, interval=0.05):
         """As `wait_for`, but fails as soon as the process has exited."""
 
         def check():
@@ -66,7 +76,7 @@ class Process:
             )
             return result
 
-        return wait_for(check, what, timeout)
+        return wait_for(check, what, timeout, interval)
 
     def signal(self, number):
         """Signals the process alone, not its descendants."""

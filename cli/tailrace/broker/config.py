@@ -8,6 +8,8 @@ JVM_FLAGS = [
     "-Djava.awt.headless=true",
     "-Djava.net.preferIPv4Stack=true",
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+    # It reports every ordinary start as a warning.
+    "-Dorg.slf4j.simpleLogger.log.org.apache.kafka.controller.QuorumController=error",
 ]
 
 PROPERTIES = {

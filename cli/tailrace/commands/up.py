@@ -1,0 +1,149 @@
+"""`tailrace up`: Kafka, a pipeline, an engine and a gateway, as supervised processes."""
+
+import argparse
+import asyncio
+import http.client
+import json
+import logging
+import os
+import shlex
+import signal
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from pydantic import Field
+
+from tailrace.broker.settings import EmbeddedSettings
+from tailrace.children import TAILRACE, TemporaryFolder
+from tailrace.options import add_options, as_environment, read_options
+from tailrace.ports import free_port, is_listening, require_free
+from tailrace.supervisor import Child, StartFailed, Supervisor, say
+from tailrace_agents.backends import choose_backend
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.admin import open_cluster
+from tailrace_runtime.settings import EngineSettings, GatewaySettings, KafkaSettings, PipelineSettings
+
+LOOPBACK = "127.0.0.1"
+USER_ERROR_STATUS = 2
+# The embedded broker may have Java to download. If it fails, the supervisor notices.
+EMBEDDED_KAFKA_WAIT = 3600
+OWN_KAFKA_WAIT = 5
+QUICK_GRACE = 2
+CLEAN_EXIT_GRACE = 10
+
+
+class UpSettings(EmbeddedSettings):
+    kafka: str | None = Field(
+        default=None, description="Your own brokers, as HOST:PORT[,HOST:PORT] (default: an embedded Kafka)."
+    )
+    kafka_wait: float | None = Field(
+        default=None, gt=0, description=f"Seconds to wait for your own brokers (default: {OWN_KAFKA_WAIT})."
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    models = (GatewaySettings, EngineSettings, PipelineSettings, UpSettings)
+    add_options(parser, *models, skip={"status_host", "status_port"})
+
+
+def run(args: argparse.Namespace) -> int:
+    up, engine = read_options(UpSettings, args), read_options(EngineSettings, args)
+    gateway, pipeline = read_options(GatewaySettings, args), read_options(PipelineSettings, args)
+    gateway = gateway.model_copy(update={"port": gateway.port or free_port()})
+    require_free(gateway.host, gateway.port)
+    backend, _ = choose_backend(engine)
+    _check_kafka(up, gateway)
+
+    with closing(TemporaryFolder()) as scratch:
+        brokers, kafka = _kafka(up, scratch.path)
+        supervisor = Supervisor([*brokers, *_services(pipeline, engine, gateway, kafka)])
+        say(f"Starting {engine.model} on the {backend} engine")
+        try:
+            supervisor.run(on_ready=lambda: print(_welcome(engine, gateway, kafka[1]), flush=True))
+            say("Stopping")
+        except StartFailed as failure:
+            if failure.code == USER_ERROR_STATUS:  # The child has said why.
+                return failure.code
+            say(f"tailrace up: {failure}")
+            return 1
+        finally:
+            _stop(supervisor, gateway.drain_timeout, data_is_kept=bool(up.kafka or up.data_dir))
+    return 0
+
+
+def _check_kafka(up: UpSettings, settings: KafkaSettings) -> None:
+    """Says once what each of the three services would otherwise say."""
+    if up.kafka:
+        logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+        impatient = settings.model_copy(update={"kafka_wait": up.kafka_wait or OWN_KAFKA_WAIT})
+        asyncio.run(open_cluster(impatient, None))
+    elif settings.kafka_security_protocol != "PLAINTEXT":
+        raise UserError(
+            "--kafka-security-protocol needs --kafka: the embedded Kafka is plaintext, on loopback."
+        )
+
+
+def _kafka(up: UpSettings, scratch: Path) -> tuple[list[Child], list[str]]:
+    """The broker to run, if any, and the flags with which services find Kafka."""
+    if up.kafka:
+        return [], ["--kafka", up.kafka]
+    port = free_port()
+    command = [*TAILRACE, "broker", "--port", str(port), "--data-dir", str(up.data_dir or scratch / "kafka")]
+    broker = Child("broker", command, os.environ | as_environment(up), partial(is_listening, LOOPBACK, port))
+    return [broker], ["--kafka", f"{LOOPBACK}:{port}", "--kafka-wait", str(EMBEDDED_KAFKA_WAIT)]
+
+
+def _services(
+    pipeline: PipelineSettings, engine: EngineSettings, gateway: GatewaySettings, kafka: list[str]
+) -> list[Child]:
+    children = []
+    for name, settings in {"pipeline": pipeline, "engine": engine, "gateway": gateway}.items():
+        if name == "gateway":
+            host, port = _reachable(gateway.host), gateway.port
+            listen = ["--port", str(port)]
+        else:
+            host, port = LOOPBACK, free_port()
+            listen = ["--status-host", host, "--status-port", str(port)]
+        env = os.environ | as_environment(settings)
+        children.append(Child(name, [*TAILRACE, name, *kafka, *listen], env, partial(_is_ready, host, port)))
+    return children
+
+
+def _reachable(host: str) -> str:
+    return {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+
+
+def _is_ready(host: str, port: int) -> bool:
+    try:
+        with closing(http.client.HTTPConnection(host, port, timeout=1)) as connection:
+            connection.request("GET", "/ready")
+            return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+
+
+def _welcome(engine: EngineSettings, gateway: GatewaySettings, kafka: str) -> str:
+    host = _reachable(gateway.host)
+    url = f"http://[{host}]:{gateway.port}" if ":" in host else f"http://{host}:{gateway.port}"
+    body = {
+        "model": (engine.served_model_name or [engine.model])[0],
+        "messages": [{"role": "user", "content": "Say hello."}],
+        "max_tokens": 64,
+        "stream": True,
+    }
+    endpoint = shlex.quote(f"{url}/v1/chat/completions")
+    key = ' -H "Authorization: Bearer $API_KEY"' if gateway.api_key or gateway.api_keys_file else ""
+    curl = f"curl -N {endpoint}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+    return f"\nTailrace is ready at {url}, with Kafka at {kafka}. Try:\n\n  {curl}\n\nCtrl-C stops it."
+
+
+def _stop(supervisor: Supervisor, drain_timeout: float, *, data_is_kept: bool) -> None:
+    """SIGTERM lets running streams finish. Anything else is a person who is waiting, or a failed start."""
+    if supervisor.signals[:1] == [signal.SIGTERM]:
+        supervisor.stop(["gateway"], drain_timeout + QUICK_GRACE)
+        supervisor.stop(["engine"], CLEAN_EXIT_GRACE)
+        supervisor.stop(["pipeline"], CLEAN_EXIT_GRACE)
+    else:
+        supervisor.stop(["gateway", "engine", "pipeline"], QUICK_GRACE if supervisor.signals else 0)
+    supervisor.stop(["broker"], CLEAN_EXIT_GRACE if data_is_kept else 0)
