@@ -1,0 +1,135 @@
+# docker compose up: Kafka, a gateway, a pipeline, a CPU engine, and monitoring. See docs/compose.md.
+name: tailrace
+
+x-hardened: &hardened
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-service: &service
+  <<: *hardened
+  build: { context: ., dockerfile: deploy/Dockerfile, target: services }
+  init: true
+  # Any TAILRACE_<OPTION> in .env reaches every service.
+  env_file: [{ path: .env, required: false }]
+  depends_on:
+    kafka: { condition: service_healthy }
+  # Longer than --drain-timeout, so that running streams finish.
+  stop_grace_period: 40s
+
+x-worker-environment: &worker-environment
+  TAILRACE_KAFKA: kafka:9092
+  TAILRACE_STATUS_HOST: 0.0.0.0
+  TAILRACE_STATUS_PORT: "9400"
+
+x-worker-health: &worker-health
+  test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9400/ready', timeout=4)"]
+  interval: 5s
+  timeout: 5s
+  retries: 6
+  # The first start downloads the model.
+  start_period: 30m
+
+services:
+  kafka:
+    <<: *hardened
+    image: apache/kafka:4.4.0
+    environment:
+      KAFKA_NODE_ID: "1"
+      KAFKA_PROCESS_ROLES: broker,controller
+      KAFKA_LISTENERS: PLAINTEXT://0.0.0.0:9092,CONTROLLER://127.0.0.1:9093
+      KAFKA_ADVERTISED_LISTENERS: PLAINTEXT://kafka:9092
+      KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT
+      KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
+      KAFKA_CONTROLLER_QUORUM_VOTERS: 1@127.0.0.1:9093
+      KAFKA_LOG_DIRS: /var/lib/kafka/data
+      KAFKA_AUTO_CREATE_TOPICS_ENABLE: "false"
+      KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: "0"
+      KAFKA_OFFSETS_TOPIC_NUM_PARTITIONS: "1"
+      KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: "1"
+    volumes:
+      - kafka:/var/lib/kafka/data
+    healthcheck:
+      test: [CMD, bash, -c, "exec 3<>/dev/tcp/127.0.0.1/9092"]
+      interval: 2s
+      timeout: 5s
+      retries: 15
+      start_period: 2m
+    stop_grace_period: 30s
+
+  gateway:
+    <<: *service
+    command: [gateway]
+    environment:
+      TAILRACE_KAFKA: kafka:9092
+      TAILRACE_HOST: 0.0.0.0
+      TAILRACE_PORT: "8000"
+      TAILRACE_API_KEY: ${TAILRACE_API_KEY:-}
+    ports:
+      - ${TAILRACE_HOST:-127.0.0.1}:${TAILRACE_PORT:-8000}:8000
+    healthcheck:
+      <<: *worker-health
+      test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/ready', timeout=4)"]
+
+  pipeline:
+    <<: *service
+    command: [pipeline]
+    environment: *worker-environment
+    healthcheck:
+      <<: *worker-health
+      start_period: 2m
+
+  engine:
+    <<: *service
+    build: { context: ., dockerfile: deploy/Dockerfile, target: engine-cpu }
+    command: [engine]
+    environment:
+      <<: *worker-environment
+      TAILRACE_MODEL: ${TAILRACE_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+      HF_TOKEN: ${HF_TOKEN:-}
+    volumes:
+      - models:/home/tailrace/.cache
+    healthcheck: *worker-health
+
+  prometheus:
+    <<: *hardened
+    image: prom/prometheus:v3.16.0
+    volumes:
+      - ./deploy/prometheus:/etc/prometheus:ro
+      - prometheus:/prometheus
+    ports:
+      - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:9090/-/ready"]
+      interval: 10s
+      timeout: 5s
+      start_period: 1m
+
+  grafana:
+    <<: *hardened
+    image: grafana/grafana:13.3.1
+    environment:
+      # Dashboards come from files and anyone on this machine may view them, so there is no account to guard.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+    volumes:
+      - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
+      - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
+      - grafana:/var/lib/grafana
+    ports:
+      - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+    depends_on: [prometheus]
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:3000/api/health"]
+      interval: 10s
+      timeout: 5s
+      start_period: 1m
+
+volumes:
+  kafka:
+  models:
+  prometheus:
+  grafana:
