@@ -85,6 +85,6 @@ class Toolbox:
 
     async def check_schemas(self, in_grammar: bool) -> None:
         enforced = {offer.function["name"] for offer in self.callable()} if in_grammar else set()
-        for offer in self.offers:
+        for offer in self.visible():
             if schema := offer.function.get("parameters"):
                 await check_schema(schema, offer.param, enforced=offer.function["name"] in enforced)

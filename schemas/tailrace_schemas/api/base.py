@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 MAX_N = 128
 MAX_CHOICES = 1024
 MAX_TOOLS = 512
+MAX_MESSAGES = 65536
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 20

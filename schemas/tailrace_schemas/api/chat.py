@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from pydantic import Field
 
 from tailrace_schemas.api.base import (
+    MAX_MESSAGES,
     MAX_TOOLS,
     Body,
     Items,
@@ -96,7 +97,7 @@ class Thinking(Body):
 class ChatPrompt(Body):
     """All that decides the prompt."""
 
-    messages: Annotated[Items[ChatMessage], Field(min_length=1)]
+    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: (
         Literal["none", "auto", "required"]

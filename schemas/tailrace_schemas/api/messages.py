@@ -4,7 +4,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from tailrace_schemas.api.base import MAX_TOOLS, Body, Items, JsonObject, Label, Name, Reply, Stop, TokenLimit
+from tailrace_schemas.api.base import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Body,
+    Items,
+    JsonObject,
+    Label,
+    Name,
+    Reply,
+    Stop,
+    TokenLimit,
+)
 from tailrace_schemas.api.chat import Thinking
 from tailrace_schemas.api.generation import Effort, Generation
 
@@ -66,7 +77,7 @@ class Metadata(Body):
 
 class CountTokensRequest(Body):
     model: Name
-    messages: Annotated[Items[Turn], Field(min_length=1)]
+    messages: Annotated[Items[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: str | Items[Block] | None = None
     tools: Annotated[Items[MessagesTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: MessagesToolChoice | None = None

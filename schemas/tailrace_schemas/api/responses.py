@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from tailrace_schemas.api.base import (
     MAX_INT32,
+    MAX_MESSAGES,
     MAX_TOOLS,
     Body,
     Items,
@@ -166,7 +167,7 @@ class ReasoningOptions(Body):
 
 
 class ResponseRequest(Generation):
-    input: str | Items[InputItem] | None = None
+    input: str | Annotated[Items[InputItem], Field(max_length=MAX_MESSAGES)] | None = None
     instructions: str | None = None
     previous_response_id: Label | None = None
     tools: Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)] | None = None

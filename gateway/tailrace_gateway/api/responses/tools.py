@@ -34,12 +34,12 @@ class Catalogue:
     def __init__(self, asked: ResponseRequest) -> None:
         self._asked = asked
         members = list(_members(asked.tools or [], "tools", None))
+        known = {member.key for member in members}
         for index, item in enumerate(asked.input if isinstance(asked.input, list) else ()):
             if isinstance(item, AdditionalTools):
-                known = {member.key for member in members}
-                members += (
-                    m for m in _members(item.tools, f"input[{index}].tools", None) if m.key not in known
-                )
+                added = [m for m in _members(item.tools, f"input[{index}].tools", None) if m.key not in known]
+                known.update(member.key for member in added)
+                members += added
         uses = Counter(member.name for member in members)
         # A namespace lengthens a name only where two tools would otherwise share one.
         self._members = [
@@ -140,7 +140,9 @@ def _members(tools: list[ResponseTool], param: str, namespace: ResponseTool | No
 def _offer(shown: str, member: _Member) -> Offer:
     tool, description = member.tool, member.tool.description
     if group := member.namespace:
-        description = f"{description or ''}\n\nPart of {group.name}. {group.description or ''}".strip()
+        # The namespace is described once, on its first tool.
+        about = group.description if group.tools and tool is group.tools[0] else None
+        description = f"{description or ''}\n\nPart of {group.name}. {about or ''}".strip()
     if tool.type == "function":
         return Offer.of(shown, description, tool.parameters, f"{member.param}.parameters", tool.strict)
     text: dict[str, Any] = {"type": "string", "description": "The tool's whole input, as plain text."}
