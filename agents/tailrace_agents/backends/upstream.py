@@ -1,0 +1,269 @@
+"""A `vllm serve` that the user runs, driven through /v1/completions with token ids both ways."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+import orjson
+
+from tailrace_agents.backends.base import Backend, Generation, Outlet, Refusal
+from tailrace_agents.backends.common import (
+    check_for_vllm,
+    engine_failure,
+    in_thread,
+    token_logprobs,
+    vllm_sampling,
+)
+from tailrace_agents.grammar import StructuralTags
+from tailrace_agents.model_files.folders import first_line
+from tailrace_agents.model_files.upstream import ask_upstream, upstream_headers, upstream_url
+from tailrace_runtime.settings import EngineSettings
+from tailrace_schemas.model_card import ModelCard
+
+# vLLM answers 200 and only then checks a request, so a refusal is its first event. One comes at once,
+# while a first token may wait in a queue for long.
+_VERDICT_SECONDS = 3.0
+_WATCH_SECONDS = 2.0
+_PROBE = aiohttp.ClientTimeout(total=5)
+# The first event repeats the prompt's token ids.
+_READ_BUFFER = 16 << 20
+_BROKEN = (aiohttp.ClientError, TimeoutError)
+# The cache fills during a prefill, when no counter moves.
+_SIGNS_OF_WORK = re.compile(
+    rb"^vllm:(?:generation_tokens_total|prompt_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE
+)
+
+
+class UpstreamBackend(Backend):
+    def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
+        super().__init__(settings, card, outlet)
+        self._url = upstream_url(settings)
+        self._session: aiohttp.ClientSession | None = None
+        self._streams: dict[Generation, asyncio.Task[None] | None] = {}
+        self._watcher: asyncio.Task[None] | None = None
+        self._heard = False
+        self._obeys_grammars = False
+        self._probing = asyncio.Lock()
+
+    async def start(self) -> None:
+        self._model = (await in_thread(lambda: ask_upstream(self.settings))).names[0]
+        self._tags = await in_thread(lambda: StructuralTags(self.card))
+        self._session = aiohttp.ClientSession(
+            headers=upstream_headers(self.settings) | {"Content-Type": "application/json"},
+            # The agent bounds the streams. vLLM closes an idle connection after 5 s: let go of it sooner.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+            read_bufsize=_READ_BUFFER,
+        )
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def add(self, generations: list[Generation]) -> None:
+        check_for_vllm(generations, self.card)
+        constraint = generations[0].job.constraint
+        loop = asyncio.get_running_loop()
+        self._streams.update(dict.fromkeys(generations))
+        verdicts: list[asyncio.Future[Refusal | None]] = []
+        begun = asyncio.Event()
+        try:
+            grammar = await asyncio.to_thread(self._tags.build, constraint) if constraint else None
+            if grammar:
+                await self._check_grammars()
+            for generation in generations:
+                if generation in self._streams:
+                    verdicts.append(loop.create_future())
+                    relay = self._relay(generation, self._body(generation, grammar), verdicts[-1], begun)
+                    self._streams[generation] = asyncio.create_task(relay)
+            if verdicts:
+                await asyncio.wait(verdicts, timeout=_VERDICT_SECONDS)
+            for verdict in verdicts:
+                if verdict.done() and (refusal := verdict.result()):
+                    raise refusal
+        except BaseException:
+            for generation in generations:
+                self.abort(generation)
+            raise
+        begun.set()
+
+    def _body(self, generation: Generation, grammar: dict[str, str] | None) -> dict[str, Any]:
+        job = generation.job
+        return vllm_sampling(generation, self.card) | {
+            "prompt": [*generation.prompt, *generation.generated],
+            "structured_outputs": grammar,
+            "vllm_xargs": job.engine_options or None,
+            "priority": job.priority,
+            "cache_salt": job.cache_salt,
+        }
+
+    async def _events(self, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+        assert self._session
+        fixed = {
+            "model": self._model,
+            "stream": True,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        data = orjson.dumps(body | fixed, option=orjson.OPT_NON_STR_KEYS)
+        async with self._session.post(
+            f"{self._url}/v1/completions", data=data, allow_redirects=False
+        ) as answer:
+            if answer.status != 200:
+                raise _refusal(await answer.content.read(1 << 16), answer.status)
+            async for line in answer.content:
+                if line.startswith(b"data: {"):
+                    event = orjson.loads(line[6:])
+                    if "choices" not in event:
+                        raise _refusal(line[6:], 500)
+                    yield event
+
+    async def _relay(
+        self,
+        generation: Generation,
+        body: dict[str, Any],
+        verdict: asyncio.Future[Refusal | None],
+        begun: asyncio.Event,
+    ) -> None:
+        reason = None
+        try:
+            async with contextlib.aclosing(self._events(body)) as events:  # type: ignore[type-var]
+                async for event in events:
+                    if not verdict.done():
+                        verdict.set_result(None)
+                        await begun.wait()
+                    reason = self._report(generation, event) or reason
+            if reason not in ("stop", "length"):
+                raise aiohttp.ClientPayloadError(f"it ended the stream with `{reason or 'no reason'}`")
+            self.outlet.end(generation, reason)
+        except Exception as error:
+            refusal = await self._explain(error)
+            if not verdict.done():
+                verdict.set_result(refusal)
+            await begun.wait()
+            if refusal:
+                self.outlet.fail(generation, refusal.failure)
+        finally:
+            self._streams.pop(generation, None)
+            if not verdict.done():
+                verdict.set_result(None)
+
+    def _report(self, generation: Generation, event: dict[str, Any]) -> Any:
+        """Returns the finish reason, if the event has one."""
+        self._heard = True
+        if not event["choices"]:
+            return None
+        choice = event["choices"][0]
+        if (token_ids := choice.get("token_ids")) is None:
+            raise ValueError("it sends no token ids, which vLLM does from 0.10.2")
+        if token_ids:
+            logprobs = None
+            if (count := generation.job.sampling.logprobs) is not None:
+                sent = choice["logprobs"]
+                logprobs = [
+                    token_logprobs(
+                        token, {int(k.rpartition(":")[2]): v for k, v in top.items()} | {token: own}, count
+                    )
+                    for token, own, top in zip(
+                        token_ids, sent["token_logprobs"], sent["top_logprobs"], strict=True
+                    )
+                ]
+            self.outlet.tokens(generation, token_ids, logprobs)
+        return choice.get("finish_reason")
+
+    async def _explain(self, error: Exception) -> Refusal | None:
+        """None where the server is gone: then the stream is not failed, but moves to another engine."""
+        if isinstance(error, Refusal) and error.failure.status < 500:
+            return error
+        # A dying server drops its streams a moment before its port.
+        await asyncio.sleep(0.5)
+        if await self._is_gone():
+            return None
+        failure = engine_failure(f"The upstream failed: {first_line(error)}.")
+        return Refusal(failure.message, status=502, code=failure.code)
+
+    async def _is_gone(self) -> bool:
+        assert self._session
+        try:
+            async with self._session.get(f"{self._url}/health", timeout=_PROBE) as answer:
+                if answer.status < 500:
+                    return False
+                reason = f"/health answers {answer.status}"
+        except aiohttp.ClientConnectorError as error:
+            reason = first_line(error.os_error)
+        except _BROKEN:
+            return False  # Busy, perhaps. If it is stuck, the lack of progress tells.
+        self.outlet.crashed(ConnectionError(f"The upstream at {self._url} is gone: {reason}."))
+        return True
+
+    async def _check_grammars(self) -> None:
+        """A server with a reasoning parser silently holds a grammar back. Try one, as if in reasoning."""
+        async with self._probing:
+            if self._obeys_grammars:
+                return
+            prompt, grammar, expected = await asyncio.to_thread(self._tags.probe)
+            body = {"prompt": prompt, "max_tokens": len(expected), "structured_outputs": grammar}
+            try:
+                text = "".join(
+                    [each["text"] async for event in self._events(body) for each in event["choices"]]
+                )
+            except (Refusal, *_BROKEN) as error:
+                if not isinstance(error, Refusal) or error.failure.status != 400:
+                    raise await self._explain(error) or Refusal(
+                        "The upstream is gone.", status=503
+                    ) from error
+                text = ""
+            self._obeys_grammars = text.strip() == expected
+        if not self._obeys_grammars:
+            raise Refusal(
+                "The upstream does not enforce grammars: start it without --reasoning-parser, "
+                "and with xgrammar or auto as its structured outputs backend."
+            )
+
+    async def _watch(self) -> None:
+        """While our streams are silent, the server's metrics tell a queue or a prefill from a hang."""
+        assert self._session
+        before = None
+        while True:
+            self._heard = False
+            await asyncio.sleep(_WATCH_SECONDS)
+            if self._heard:
+                continue
+            if await self._is_gone():
+                return
+            if self._streams:
+                with contextlib.suppress(*_BROKEN):
+                    async with self._session.get(f"{self._url}/metrics", timeout=_PROBE) as answer:
+                        now = _SIGNS_OF_WORK.findall(await answer.read())
+                    if before is not None and now != before:
+                        self.outlet.progress()
+                    before = now
+
+    def abort(self, generation: Generation) -> None:
+        # vLLM aborts a request whose connection closes.
+        if task := self._streams.pop(generation, None):
+            task.cancel()
+
+    async def stop(self) -> None:
+        tasks = [task for task in (self._watcher, *self._streams.values()) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if self._session:
+            await self._session.close()
+
+
+def _refusal(body: bytes, status: int) -> Refusal:
+    try:
+        error = orjson.loads(body)
+        error = error.get("error", error)
+        message, param = str(error["message"])[:1000], error.get("param")
+        status = error["code"] if isinstance(error.get("code"), int) else status
+    except (ValueError, LookupError, TypeError, AttributeError):
+        message, param = f"it answered {status}", None
+    if status in (400, 422):
+        return Refusal(message, param if isinstance(param, str) else None)
+    if status in (429, 503):
+        return Refusal(f"The upstream is busy: {message}", status=429, code="overloaded")
+    # The rest, such as a wrong key or model, are no fault of the client's.
+    return Refusal(message, status=502)

@@ -1,0 +1,111 @@
+"""A grammar as a tree that neither library owns. A `str` stands for itself.
+
+It describes text, as the parsers read text: a marker matches as one special token or as several.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+
+@dataclass(frozen=True, eq=False)
+class Seq:
+    parts: tuple["Node", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Or:
+    options: tuple["Node", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    node: "Node"
+    least: int
+    most: int | None
+
+
+@dataclass(frozen=True)
+class Prose:
+    """Any text that holds none of `avoid`, up to and including the first `until`, or else to the end."""
+
+    until: str | None = None
+    avoid: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Regex:
+    """A full match, and then `until`, which the match does not run past."""
+
+    pattern: str
+    until: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Json:
+    schema: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A client's own grammar, in Lark or EBNF."""
+
+    text: str
+
+
+Node: TypeAlias = str | Seq | Or | Repeat | Prose | Regex | Json | Source
+
+
+class Unenforceable(Exception):
+    """No grammar can be made; the message says why."""
+
+
+def seq(*nodes: Node) -> Node:
+    parts: list[Node] = []
+    for node in nodes:
+        for part in node.parts if isinstance(node, Seq) else (node,):
+            if isinstance(part, str) and parts and isinstance(parts[-1], str):
+                parts[-1] += part
+            elif part != "":
+                parts.append(part)
+    return Seq(tuple(parts)) if len(parts) > 1 else parts[0] if parts else ""
+
+
+def either(*nodes: Node) -> Node:
+    options = tuple(dict.fromkeys(nodes))
+    assert options
+    if "" in options and len(options) > 1:
+        return optional(either(*(option for option in options if option != "")))
+    return Or(options) if len(options) > 1 else options[0]
+
+
+def repeat(node: Node, least: int = 0, most: int | None = None) -> Node:
+    return "" if node == "" or most == 0 else Repeat(node, least, most)
+
+
+def optional(node: Node) -> Node:
+    return repeat(node, 0, 1)
+
+
+def joined(node: Node, separator: Node, least: int = 1, most: int | None = None) -> Node:
+    if most == 0:
+        return ""
+    some = seq(node, repeat(seq(separator, node), max(least - 1, 0), None if most is None else most - 1))
+    return some if least else optional(some)
+
+
+def exactly(text: str) -> str:
+    """A pattern for the text, escaped as both libraries read it."""
+    return re.sub(r"[][\\.*+?(){}|^$]", r"\\\g<0>", text)
+
+
+def unanchored(pattern: str) -> str:
+    """Both libraries match the whole text, and neither is sure to take anchors."""
+    pieces = re.findall(r"\\.|\[(?:\\.|[^]\\])*]|.", pattern, re.DOTALL)
+    return "".join(piece for piece in pieces if piece not in ("^", "$"))
+
+
+# Layout between two markers. Bounded, or a small model pads until its tokens run out.
+GAP = repeat(either("\n", " "), 0, 2)
+# The same inside JSON: a line break and an indent.
+MAX_INDENT = 16

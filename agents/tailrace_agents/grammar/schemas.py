@@ -1,0 +1,235 @@
+"""Rewrites a JSON Schema into the part of the language that every engine enforces.
+
+Grammar libraries skip some keywords in silence. So only what is listed here reaches them, and the result
+may admit less than the schema does, but not more: a keyword that cannot be enforced is an error, or, for a
+tool that is not strict, left out.
+"""
+
+from typing import Any
+from urllib.parse import unquote
+
+from jsonschema import Draft202012Validator, validators
+from jsonschema.exceptions import best_match
+
+from tailrace_agents.grammar.nodes import Unenforceable
+
+Schema = dict[str, Any]
+
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_BY_TYPE = {
+    "object": ("properties", "required", "additionalProperties"),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "string": ("pattern", "format", "minLength", "maxLength"),
+    "number": (*_BOUNDS, "multipleOf"),
+}
+_UNSUPPORTED = (
+    *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "$dynamicRef", "$recursiveRef"),
+    *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+)
+_CONSTRAINING = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", *_UNSUPPORTED}.union(
+    *_BY_TYPE.values()
+)
+# JSON Schema makes a format a mere note. These are the ones that are enforced all the same.
+FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+_MAX_DEPTH = 24
+_MAX_SUBSCHEMAS = 20_000
+_MAX_COUNT = 1_000_000
+_MAX_MULTIPLE = 1000
+
+
+def simplify(schema: Schema, *, strict: bool) -> Schema:
+    """Each subschema becomes `{}`, a `$ref` into `$defs`, an `anyOf`, an `enum`, or a single `type`."""
+    try:
+        _check(schema)
+        rewriter = _Rewriter(schema, strict)
+        simple = rewriter.rewrite(schema, 0)
+    except RecursionError:
+        raise Unenforceable("it is nested too deeply") from None
+    return simple | ({"$defs": rewriter.definitions} if rewriter.definitions else {})
+
+
+def type_of(value: Any) -> str:
+    kinds = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+    return kinds.get(type(value), "null")
+
+
+def _check(schema: Schema) -> None:
+    stated = isinstance(schema.get("$schema"), str)
+    dialect = validators.validator_for(schema, Draft202012Validator) if stated else Draft202012Validator
+    if error := best_match(dialect(dialect.META_SCHEMA).iter_errors(schema)):
+        where = "/".join(map(str, error.absolute_path))
+        raise Unenforceable(f"it is not a valid JSON Schema at /{where}: {error.message[:200]}")
+
+
+class _Rewriter:
+    def __init__(self, root: Schema, strict: bool) -> None:
+        self._root, self._strict = root, strict
+        self._names: dict[str, str] = {}
+        self._budget = _MAX_SUBSCHEMAS
+        self.definitions: Schema = {}
+
+    def rewrite(self, given: Any, depth: int) -> Schema:
+        self._budget -= 1
+        if depth > _MAX_DEPTH or self._budget < 0:
+            raise Unenforceable("it is too large or nested too deeply")
+        schema = _constraints(given)
+        if "$ref" in schema and len(schema) == 1:
+            return self._reference(schema["$ref"])
+        if "$ref" in schema or "allOf" in schema:
+            parts = [self._resolve(schema.pop("$ref"))] if "$ref" in schema else schema.pop("allOf")
+            for part in parts:
+                schema = self._merge(schema, part)
+            return self.rewrite(schema, depth + 1)
+        for keyword in ("anyOf", "oneOf"):
+            if options := schema.pop(keyword, None):
+                return {"anyOf": [self.rewrite(self._merge(schema, each), depth + 1) for each in options]}
+        for keyword in _UNSUPPORTED:
+            if keyword in schema:
+                self._cannot(f"`{keyword}`")
+
+        kinds = schema.get("type")
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        if "const" in schema or "enum" in schema:
+            values = [schema["const"]] if "const" in schema else schema["enum"]
+            allowed = kinds and {*kinds, *(["integer"] if "number" in kinds else [])}
+            if not (values := [value for value in values if not allowed or type_of(value) in allowed]):
+                raise Unenforceable("an `enum` has no value of its type")
+            return {"enum": values}
+        kinds = kinds or [kind for kind, keywords in _BY_TYPE.items() if schema.keys() & keywords]
+        typed = [self._typed(kind, schema, depth + 1) for kind in kinds]
+        return {"anyOf": typed} if len(typed) > 1 else typed[0] if typed else {}
+
+    def _cannot(self, what: str) -> None:
+        if self._strict:
+            raise Unenforceable(f"{what} cannot be enforced")
+
+    def _resolve(self, reference: str) -> Any:
+        if reference != "#" and not reference.startswith("#/"):
+            raise Unenforceable(f"the `$ref` {reference[:200]!r} does not point into the schema")
+        target: Any = self._root
+        try:
+            for step in unquote(reference).split("/")[1:]:
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
+        except (LookupError, TypeError, ValueError):
+            raise Unenforceable(f"the `$ref` {reference[:200]!r} points at nothing") from None
+        return target
+
+    def _reference(self, reference: str) -> Schema:
+        if reference not in self._names:
+            name = self._names[reference] = f"d{len(self._names)}"
+            self.definitions[name] = self.rewrite(self._resolve(reference), 0)
+            if name in self._leads_to(self.definitions[name], set()):
+                raise Unenforceable(f"the `$ref` {reference[:200]!r} stands for itself")
+        return {"$ref": f"#/$defs/{self._names[reference]}"}
+
+    def _leads_to(self, schema: Schema, seen: set[str]) -> set[str]:
+        """The definitions that are reached without a character being written."""
+        for option in schema.get("anyOf", ()):
+            self._leads_to(option, seen)
+        if "$ref" in schema and (name := schema["$ref"].rpartition("/")[2]) not in seen:
+            seen.add(name)
+            self._leads_to(self.definitions.get(name, {}), seen)
+        return seen
+
+    def _merge(self, first: Schema, second: Any) -> Schema:
+        """One schema that says what both do."""
+        merged = dict(first)
+        for keyword, value in _constraints(second).items():
+            held = merged.setdefault(keyword, value)
+            if held == value:
+                continue
+            if keyword in ("required", "allOf"):
+                merged[keyword] = [*held, *value]
+            elif keyword == "properties":
+                both = {key: {"allOf": [held[key], value[key]]} for key in held.keys() & value.keys()}
+                merged[keyword] = held | value | both
+            elif keyword == "$ref":
+                merged["allOf"] = [*merged.get("allOf", ()), self._resolve(value)]
+            elif keyword == "type" and (common := _as_set(held) & _as_set(value)):
+                merged[keyword] = sorted(common)
+            else:
+                self._cannot(f"two different `{keyword}` at once")
+        return merged
+
+    def _typed(self, kind: str, schema: Schema, depth: int) -> Schema:
+        keywords = _BY_TYPE.get("number" if kind == "integer" else kind, ())
+        typed = {"type": kind} | {keyword: schema[keyword] for keyword in keywords if keyword in schema}
+        for keyword in ("maxLength", "maxItems"):
+            if keyword in typed:
+                typed[keyword] = min(int(typed[keyword]), _MAX_COUNT)
+        if kind == "object":
+            return self._object(typed, depth)
+        if kind == "array":
+            return self._array(typed, depth)
+        return self._string(typed) if kind == "string" else self._number(typed)
+
+    def _object(self, schema: Schema, depth: int) -> Schema:
+        # Keys that the schema does not name are an invitation to ramble, unless it asks for them.
+        others = schema.get("additionalProperties", "properties" not in schema)
+        required = list(dict.fromkeys(schema.get("required", ())))
+        listed = schema.get("properties", {})
+        named = {key: value for key, value in listed.items() if value is not False}
+        named |= {
+            key: listed.get(key, schema.get("additionalProperties", {}))
+            for key in required
+            if key not in named
+        }
+        return {
+            "type": "object",
+            "properties": {key: self.rewrite(value, depth) for key, value in named.items()},
+            "required": required,
+            "additionalProperties": others
+            if isinstance(others, bool)
+            else self.rewrite(others, depth) or True,
+        }
+
+    def _array(self, schema: Schema, depth: int) -> Schema:
+        first, items = schema.pop("prefixItems", None), schema.get("items", {})
+        if isinstance(items, list):  # How older drafts write a tuple.
+            first, items = items, {}
+        if not first:
+            return schema | (
+                {"items": {}, "maxItems": 0} if items is False else {"items": self.rewrite(items, depth)}
+            )
+        if not schema.get("minItems", 0) <= len(first) <= schema.get("maxItems", len(first)):
+            self._cannot("a length other than that of `prefixItems`")
+        prefix = [self.rewrite(each, depth) for each in first]
+        return {"type": "array", "prefixItems": prefix, "items": False, "minItems": len(prefix)}
+
+    def _string(self, schema: Schema) -> Schema:
+        lengths = schema.keys() & {"minLength", "maxLength"}
+        if "pattern" in schema and lengths:
+            self._cannot("`pattern` together with a length")
+            return {"type": "string", "pattern": schema["pattern"]}
+        if schema.get("format") not in FORMATS or lengths or "pattern" in schema:
+            schema.pop("format", None)
+        return schema
+
+    def _number(self, schema: Schema) -> Schema:
+        for bound, exclusive in zip(_BOUNDS[:2], _BOUNDS[2:], strict=True):
+            # Draft 4 has a flag beside the bound.
+            if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
+                schema[exclusive] = schema.pop(bound)
+        if step := schema.get("multipleOf"):
+            if isinstance(step, int) and step <= _MAX_MULTIPLE and not schema.keys() & _BOUNDS:
+                return schema | {"type": "integer"}
+            self._cannot(f"`multipleOf` with bounds, or other than a whole number up to {_MAX_MULTIPLE},")
+            del schema["multipleOf"]
+        return schema
+
+
+def _as_set(kinds: str | list[str]) -> set[str]:
+    return {kinds} if isinstance(kinds, str) else set(kinds)
+
+
+def _constraints(schema: Any) -> Schema:
+    """A copy, without notes and without keywords that say nothing."""
+    if schema is True:
+        return {}
+    if not isinstance(schema, dict):
+        raise Unenforceable("a part of it admits no value")
+    idle = {"uniqueItems": False, "minProperties": 0, "propertyNames": {"type": "string"}, "minLength": 0}
+    kept = ((key, value) for key, value in schema.items() if key in _CONSTRAINING)
+    return {key: value for key, value in kept if key not in idle or idle[key] != value}

@@ -1,0 +1,112 @@
+"""Grammars for vLLM, as xgrammar's structural tags."""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any, assert_never
+
+from tokenizers import Tokenizer
+
+from tailrace_agents.grammar import matchers
+from tailrace_agents.grammar.nodes import (
+    MAX_INDENT,
+    Json,
+    Node,
+    Or,
+    Prose,
+    Regex,
+    Repeat,
+    Seq,
+    Source,
+    Unenforceable,
+)
+from tailrace_agents.grammar.turn import compile_turn
+from tailrace_runtime.formats import reasoning_in_force
+from tailrace_schemas.job import Constraint
+from tailrace_schemas.model_card import ModelCard
+
+_CACHED = 64
+_MAX_NODES = 200_000
+_PROBE = "tailrace 7 obeys"
+
+
+class StructuralTags:
+    """Blocks. Without the `xgrammar` module, llguidance checks a grammar before the server does."""
+
+    def __init__(self, card: ModelCard, xgrammar: Any = None) -> None:
+        self._card, self._xgrammar = card, xgrammar
+        # An agent sends the same tools with every turn.
+        self._cached = lru_cache(_CACHED)(self._build)
+
+    def build(self, constraint: Constraint) -> dict[str, str]:
+        """vLLM's `structured_outputs`."""
+        return self._cached(constraint.model_dump_json())
+
+    def probe(self) -> tuple[list[int], dict[str, str], str]:
+        """A prompt that opens reasoning, and a grammar, with the one text that obeys it."""
+        row = reasoning_in_force(self._card.reasoning_parser, self._card.tool_parser)
+        prompt = Tokenizer.from_str(self._card.tokenizer_json).encode(row.open if row else "<think>").ids
+        return prompt, self._compile(_PROBE), _PROBE
+
+    def _build(self, constraint: str) -> dict[str, str]:
+        return compile_turn(Constraint.model_validate_json(constraint), self._card, self._compile)
+
+    def _compile(self, node: Node) -> dict[str, str]:
+        if isinstance(node, Source) and not self._xgrammar:
+            return {"grammar": node.text}
+        try:
+            tag = json.dumps({"type": "structural_tag", "format": _Writer(self._xgrammar).format(node)})
+            if self._xgrammar:
+                self._xgrammar.Grammar.from_structural_tag(tag)
+        except (RuntimeError, ValueError) as error:
+            # Its messages start with a time and a place in its own source.
+            said = re.sub(r"\[[\d:]+\] \S+:\d+: ", "", str(error).strip().split("\n")[0])
+            raise Unenforceable(said[:300]) from None
+        if not self._xgrammar:
+            matchers.check(node)
+        return {"structural_tag": tag}
+
+
+class _Writer:
+    def __init__(self, xgrammar: Any) -> None:
+        self._xgrammar = xgrammar
+        self._budget = _MAX_NODES
+
+    def format(self, node: Node) -> dict[str, Any]:
+        self._budget -= 1
+        if self._budget < 0:
+            raise Unenforceable("it is too large")
+        match node:
+            case str():
+                return {"type": "const_string", "value": node}
+            case Seq():
+                return {"type": "sequence", "elements": [self.format(part) for part in node.parts]}
+            case Or():
+                return {"type": "or", "elements": [self.format(option) for option in node.options]}
+            case Repeat():
+                most = -1 if node.most is None else node.most
+                return {"type": "repeat", "min": node.least, "max": most, "content": self.format(node.node)}
+            case Prose():
+                avoid = [*node.avoid, *([node.until] if node.until else [])]
+                return self._then({"type": "any_text", "excludes": avoid}, node.until)
+            case Regex():
+                return self._then({"type": "regex", "pattern": node.pattern}, node.until)
+            case Json():
+                return {
+                    "type": "json_schema",
+                    "json_schema": node.schema,
+                    "max_whitespace_cnt": MAX_INDENT + 1,
+                }
+            case Source():
+                return {"type": "grammar", "grammar": self._ebnf(node.text)}
+        assert_never(node)
+
+    def _then(self, first: dict[str, Any], text: str | None) -> dict[str, Any]:
+        return {"type": "sequence", "elements": [first, self.format(text)]} if text else first
+
+    def _ebnf(self, source: str) -> str:
+        if re.search(r"^\s*[\w-]+\s*::=", source, re.MULTILINE):
+            return source
+        if not self._xgrammar:
+            raise Unenforceable("beside reasoning or tools, the upstream engine takes EBNF but not Lark")
+        return str(self._xgrammar.Grammar.from_lark(source))

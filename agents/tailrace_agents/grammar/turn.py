@@ -1,0 +1,181 @@
+"""The grammar of a whole turn: room for reasoning, then an answer or calls."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from tailrace_agents.backends.base import Refusal
+from tailrace_agents.grammar.calls import Calls, call_grammar
+from tailrace_agents.grammar.nodes import (
+    GAP,
+    Json,
+    Node,
+    Prose,
+    Regex,
+    Source,
+    Unenforceable,
+    either,
+    optional,
+    seq,
+    unanchored,
+)
+from tailrace_agents.grammar.schemas import simplify
+from tailrace_runtime.formats import ReasoningFormat, ToolFormat, reasoning_in_force, tool_format
+from tailrace_schemas.job import Constraint, Tool
+from tailrace_schemas.model_card import ModelCard
+
+T = TypeVar("T")
+
+_ANY_ARGUMENTS = simplify({"type": "object"}, strict=True)
+
+
+def compile_turn(constraint: Constraint, card: ModelCard, compile_node: Callable[[Node], T]) -> T:
+    """`compile_node` raises `Unenforceable` where its library cannot take a grammar."""
+    answer = _answer(constraint)
+    if not constraint.tools:
+        if constraint.require_call:
+            raise Refusal("A call is required, but there is no tool.", "tools")
+        return _blaming(
+            _answer_subject(constraint), lambda: compile_node(_turn(constraint, card, answer, None))
+        )
+    if not card.tool_parser:
+        raise Refusal("Tool calls cannot be enforced: the engine has no --tool-call-parser.", "tool_choice")
+
+    row = tool_format(card.tool_parser)
+    calls = {tool.name: _call(row, tool) for tool in constraint.tools}
+
+    def compile_all() -> T:
+        return compile_node(_turn(constraint, card, answer, Calls(row, calls, constraint.parallel_calls)))
+
+    try:
+        return compile_all()
+    except Unenforceable:
+        pass
+    # Try the parts one by one: to name the one at fault, or to do without its schema if it is not strict.
+    if answer is not None:
+        _blaming(_answer_subject(constraint), lambda: compile_node(answer))
+    for tool in constraint.tools:
+        try:
+            compile_node(calls[tool.name])
+        except Unenforceable as error:
+            if tool.strict:
+                raise _refusal(_tool_subject(tool), error) from None
+            calls[tool.name] = call_grammar(row, tool.name, _ANY_ARGUMENTS)
+    return _blaming(("The tools", "tools"), compile_all)
+
+
+def _refusal(subject: tuple[str, str], error: Exception) -> Refusal:
+    return Refusal(f"{subject[0]} cannot be used: {str(error).rstrip('.')}.", subject[1])
+
+
+def _blaming(subject: tuple[str, str], work: Callable[[], T]) -> T:
+    try:
+        return work()
+    except Unenforceable as error:
+        raise _refusal(subject, error) from None
+
+
+def _tool_subject(tool: Tool) -> tuple[str, str]:
+    return f"The schema of the tool {tool.name!r}", "tools"
+
+
+def _answer_subject(constraint: Constraint) -> tuple[str, str]:
+    if constraint.json_schema is not None:
+        return "The JSON schema", "response_format"
+    name = (
+        "regex" if constraint.regex is not None else "choice" if constraint.choice is not None else "grammar"
+    )
+    return f"The {name}", "structured_outputs"
+
+
+def _call(row: ToolFormat, tool: Tool) -> Node:
+    given = {"type": "object"} | (tool.parameters or {"properties": {}})
+    if given["type"] != "object":
+        given["allOf"] = [{"type": "object"}, *given.get("allOf", ())]
+    schema = _blaming(_tool_subject(tool), lambda: simplify(given, strict=tool.strict))
+    try:
+        return call_grammar(row, tool.name, schema)
+    except Unenforceable as error:
+        if tool.strict:
+            raise _refusal(_tool_subject(tool), error) from None
+        return call_grammar(row, tool.name, _ANY_ARGUMENTS)
+
+
+def _answer(constraint: Constraint) -> Node | None:
+    """None where the answer may be any text."""
+    schema, subject = constraint.json_schema, _answer_subject(constraint)
+    if (
+        sum(part is not None for part in (schema, constraint.regex, constraint.choice, constraint.grammar))
+        > 1
+    ):
+        raise Refusal(
+            "Give only one of a JSON schema, a regex, a choice and a grammar.", "structured_outputs"
+        )
+    if schema is not None:
+        return Json(_blaming(subject, lambda: simplify(schema, strict=True)))
+    if constraint.regex is not None:
+        pattern = unanchored(constraint.regex)
+        return Regex(pattern) if pattern else ""
+    if constraint.choice == [] or (constraint.grammar is not None and not constraint.grammar.strip()):
+        raise _refusal(subject, Unenforceable("it is empty"))
+    if constraint.choice is not None:
+        return either(*constraint.choice)
+    return None if constraint.grammar is None else Source(constraint.grammar)
+
+
+def _turn(constraint: Constraint, card: ModelCard, answer: Node | None, calls: Calls | None) -> Node:
+    row = reasoning_in_force(card.reasoning_parser, card.tool_parser) if constraint.chat else None
+    if answer is None and calls is None:
+        return Prose()
+    if row and row.frames:
+        return _framed(constraint, row, answer, calls)
+
+    wrapper = (optional(row.answer_open), optional(row.answer_close)) if row else ("", "")
+    options: list[Node] = []
+    if calls and answer is None and not constraint.require_call:
+        options.append(calls.amid_text())
+    elif calls:
+        # Kimi K3 writes an empty answer before its calls.
+        options.append(seq(*wrapper, GAP, calls.alone()))
+    if answer is not None and not constraint.require_call:
+        options.append(seq(wrapper[0], answer, wrapper[1]))
+    if row is None:
+        return either(*options)
+
+    closers = row.closers
+    thought = either(
+        *(Prose(closer, tuple(other for other in closers if other != closer)) for closer in closers)
+    )
+    reasoning: Node = ""
+    if constraint.starts_in_reasoning:
+        reasoning = seq(thought, GAP)
+    elif constraint.may_reason:
+        skipped = [closers[0]] if row.lone_close else []
+        reasoning = optional(seq(either(seq(either(*row.openers), thought), *skipped), GAP))
+    return seq(reasoning, either(*options))
+
+
+def _framed(constraint: Constraint, row: ReasoningFormat, answer: Node | None, calls: Calls | None) -> Node:
+    """Each part of the turn is a message. `row.close` ends one and starts the next."""
+    assert row.frames
+    frames = row.frames
+    end = next((marker for marker in frames.ends if row.close.startswith(marker)), row.close)
+    body = Prose(end, tuple(marker for marker in (frames.start, *frames.ends) if marker not in end))
+    restart = row.close.removeprefix(end)
+    in_answer = not (constraint.may_reason or constraint.starts_in_reasoning)
+    header = "" if in_answer else row.answer_open
+
+    options: list[Node] = [seq(row.close if in_answer else "", calls.alone())] if calls else []
+    if not constraint.require_call:
+        if answer is not None:
+            options.append(seq(header, answer, optional(row.answer_close)))
+        elif calls:
+            then_calls = seq(body, optional(seq(restart, calls.alone())))
+            options = options[in_answer:]  # There, an empty answer and then calls is the same text.
+            options.append(seq(header, either(Prose(None, (frames.start, end)), then_calls)))
+    if constraint.starts_in_reasoning:
+        return seq(body, restart, either(*options))
+    if in_answer:
+        return either(*options)
+    # A prompt whose messages have no role may leave the first one to the model.
+    start = "" if frames.role else optional(frames.start)
+    return seq(start, optional(seq(row.open, body, restart)), either(*options))
