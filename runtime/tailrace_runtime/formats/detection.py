@@ -97,10 +97,10 @@ def detect_formats(template_source: str, rendered_sample: str = "") -> tuple[str
         tools += _hunyuan_suffix(template_source, rendered_sample)
         return tools, tools
     reasoning = tool_format(tools).reasoning if tools else None
-    reasoning = reasoning or _first(text, (*_added(ReasoningFormat), *REASONING_SIGNATURES))
-    if reasoning is None and ("<think>" in text or "</think>" in text):
-        reasoning = THINK_BY_TOOLS.get(tools or "", "qwen3")
-    return tools, reasoning
+    think = THINK_BY_TOOLS.get(tools or "")
+    others = () if think else REASONING_SIGNATURES
+    plain = [(think or "qwen3", marker) for marker in ("<think>", "</think>")]
+    return tools, reasoning or _first(text, (*_added(ReasoningFormat), *others, *plain))
 
 
 def reasoning_state(reasoning_parser: str | None, tool_parser: str | None, prompt: str) -> tuple[bool, bool]:

@@ -150,7 +150,7 @@ class Frames:
 
 @dataclass(frozen=True, kw_only=True)
 class ReasoningFormat:
-    """A turn is `[open + REASONING + close] + answer_open + ANSWER + answer_close`, or calls after `close`."""
+    """A turn is `[open + REASONING + close] + answer_open + ANSWER + answer_close`, and any calls."""
 
     name: str
     open: str

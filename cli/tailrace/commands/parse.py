@@ -1,0 +1,116 @@
+"""`tailrace parse`: model text in and the parsed answer out, as JSON Lines, on the pipeline's own machines."""
+
+import argparse
+import io
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from tailrace_pipeline.text import parse_text
+from tailrace_runtime.errors import UserError
+from tailrace_schemas.base import Model
+from tailrace_schemas.job import Parsing, Tool
+
+MAX_LINE = 64 << 20
+
+
+class Request(Model):
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    stop: str | list[str] | None = None
+    include_stop_str_in_output: bool | None = None
+
+
+class Line(Model):
+    chunks: list[Any] = Field(strict=True)
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    starts_in_reasoning: bool | None = None
+    finish: Literal["stop", "length", "abort", "tool_calls"] | None = None
+    request: Request | None = None
+
+    def parsing(self) -> Parsing:
+        request = self.request or Request()
+        choice = request.tool_choice
+        tools = [] if choice == "none" else request.tools or []
+        named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"
+        return Parsing(
+            tool_parser=self.tool_parser,
+            reasoning_parser=self.reasoning_parser,
+            starts_in_reasoning=bool(self.starts_in_reasoning),
+            tools=[_tool(tool.get("function", tool)) for tool in tools],
+            tool_choice="named" if named else "auto",
+            parallel_tool_calls=request.parallel_tool_calls is not False,
+            stop=[request.stop] if isinstance(request.stop, str) else request.stop or [],
+            include_stop_str_in_output=bool(request.include_stop_str_in_output),
+        )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files",
+        nargs="*",
+        metavar="FILE",
+        help='JSON Lines, each like {"tool_parser": "hermes", "chunks": ["model text"], "request": {"tools": []}}. '
+        "Standard input by default, or for -.",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """A line that cannot be parsed is answered with an error, and the next one is read."""
+    for path in args.files or ["-"]:
+        for line in _lines(path):
+            text = json.dumps(answer(line), ensure_ascii=False)
+            # Half a surrogate pair has no UTF-8, and its backslash escape is also its JSON.
+            sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
+            sys.stdout.buffer.flush()
+    return 0
+
+
+def answer(text: str) -> dict[str, Any]:
+    try:
+        given = json.loads(text.encode())
+        if not isinstance(given, dict):
+            return {"error": 'A line must be a JSON object with "chunks".'}
+        line = Line.model_validate(given)
+        if not all(isinstance(chunk, str) for chunk in line.chunks):
+            return {"error": "chunks: Input should be a list of strings."}
+        finish = "stop" if line.finish is None or line.finish == "tool_calls" else line.finish
+        return parse_text(line.parsing(), line.chunks, finish)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        return {"error": f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}."}
+    except UnicodeError:
+        return {"error": "The line is not UTF-8."}
+    except (ValueError, RecursionError) as error:
+        return {"error": f"The line is not JSON: {error}."}
+    except UserError as error:
+        return {"error": str(error)}
+
+
+def _tool(function: Any) -> Tool:
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise UserError("request.tools: Every tool needs a name.")
+    return Tool(name=function["name"], parameters=function.get("parameters") or function.get("input_schema"))
+
+
+def _lines(path: str) -> Iterator[str]:
+    try:
+        with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            assert isinstance(file, io.BufferedReader)
+            encoding = json.detect_encoding(file.peek(4)[:4])
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
+            text = io.TextIOWrapper(file, encoding, errors)
+            while line := text.readline(MAX_LINE):
+                if len(line) == MAX_LINE:
+                    raise UserError(f"{path}: a line is longer than {MAX_LINE:,} characters.")
+                if line.strip():
+                    yield line
+            text.detach()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None

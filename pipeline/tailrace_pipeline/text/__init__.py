@@ -1,0 +1,8 @@
+"""From token ids to content, reasoning and tool calls. Nothing here knows of Kafka, HTTP or clocks."""
+
+from tailrace_pipeline.text.machine import TextMachine, TokenMachine
+from tailrace_pipeline.text.output import Piece
+from tailrace_pipeline.text.result import fold, parse_text
+from tailrace_pipeline.text.vocabulary import Vocabulary
+
+__all__ = ["Piece", "TextMachine", "TokenMachine", "Vocabulary", "fold", "parse_text"]

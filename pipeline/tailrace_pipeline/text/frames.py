@@ -1,0 +1,52 @@
+"""The header of a message, in families whose turn is a series of messages."""
+
+import re
+from dataclasses import dataclass
+
+from tailrace_pipeline.text.json_text import MAX_NAME
+from tailrace_pipeline.text.reader import Reader, Reading, markers
+from tailrace_runtime.formats import Frames
+
+MAX_PARTS = 12
+RECIPIENT = "to="
+WORD = re.compile(r"[^\s<]*")
+
+
+@dataclass
+class Header:
+    channel: str = ""
+    recipient: str = ""
+    body: str = ""  # The marker that ended the header. Empty if the stream did.
+
+
+def read_header(reader: Reader, frames: Frames) -> Reading[Header | None]:
+    """Its parts may come in any order. None if this is not a header."""
+    header, previous = Header(), ""
+    wanted = markers(frames.start, *frames.fields, *frames.bodies)
+    for _ in range(MAX_PARTS):
+        yield from reader.spaces()
+        marker = yield from reader.accept(wanted)
+        if marker in frames.bodies:
+            header.body = marker
+            return header
+        if marker:
+            previous = marker
+            continue
+        if reader.only_begins(wanted):
+            reader.take(len(reader.text) - reader.place)
+            return header if previous else None
+        addressed = yield from reader.accept(markers(RECIPIENT))
+        # Before any marker, only a recipient or a tool's name can be told from plain text.
+        if not (addressed or previous or frames.call_body):
+            return None
+        word = yield from reader.run(WORD, MAX_NAME)
+        if not (yield from reader.next_char()):
+            return header if previous and not addressed else None
+        if not word or (frames.call_body and not (yield from reader.peek(wanted))):
+            return None
+        if addressed:
+            header.recipient = word
+        elif frames.fields and previous == frames.fields[0]:
+            header.channel = word
+        previous = word
+    return None

@@ -1,0 +1,174 @@
+"""JSON as it is written: passed on untouched, and followed only far enough to find its end."""
+
+import json
+from dataclasses import dataclass
+
+from tailrace_pipeline.text.output import Output
+from tailrace_pipeline.text.reader import Reader, Reading, Sink, markers
+from tailrace_pipeline.text.spelling import Spelling
+from tailrace_pipeline.text.values import is_json_object, is_unicode
+from tailrace_runtime.formats import Envelope
+
+MAX_NAME = 256
+ARGUMENT_KEYS = ("arguments", "parameters", "args")
+IN_STRING = markers('"', '\\"', "\\\\")
+SHORT_STRING_END = markers('"', "\n")
+QUOTE, COLON, COMMA, OPEN, CLOSE = (markers(character) for character in '":,{}')
+PUNCTUATION = markers(*',:{}[]"')
+
+
+def json_value(reader: Reader, sink: Sink, ends: tuple[str, ...], visible: bool = False) -> Reading[bool]:
+    """Passes on one value. False if one of `ends`, outside any string, or the stream's end broke it off."""
+    outside = markers(*'"{}[]', *ends)
+    wanted, depth = markers(",", *outside.strings), 0
+    while True:
+        found = yield from reader.until(wanted, sink, visible)
+        if len(found) != 1:
+            return False
+        if depth == 0 and found in ",}]":
+            return True
+        sink(reader.take(1))
+        wanted = outside
+        if found == '"':
+            while (found := (yield from reader.until(IN_STRING, sink, visible))) != '"':
+                if not found:
+                    return False
+                sink(reader.take(2))
+            sink(reader.take(1))
+        else:
+            depth += 1 if found in "{[" else -1
+        if depth == 0:
+            return True
+
+
+def json_arguments(reader: Reader, out: Output, spelling: Spelling) -> Reading[None]:
+    """Arguments that stand alone, after a header."""
+    yield from reader.spaces()
+    ends = markers(*spelling.json_ends)
+    if (yield from reader.peek(ends)) or not (yield from reader.next_char()):
+        if not (reader.cut and reader.place == len(reader.text)):
+            out.arguments("{}")
+        return
+    is_object = yield from reader.peek(OPEN)
+    if not (yield from json_value(reader, out.arguments, spelling.json_ends)) or not spelling.closers:
+        return
+    # Balanced too early, as in `{"a": 1}, "b": 2}`: the rest is broken arguments, not content.
+    if not is_object or (yield from reader.skip_to(PUNCTUATION)):
+        yield from reader.until(ends, out.arguments)
+
+
+@dataclass
+class Head:
+    """What was read of a call by the time that its name is known."""
+
+    name: str
+    arguments: str | None = None  # Written before the name.
+    at_arguments: bool = False
+
+
+def _short_string(reader: Reader) -> Reading[str | None]:
+    if not (yield from reader.accept(QUOTE)):
+        return None
+    raw = yield from reader.phrase(SHORT_STRING_END, MAX_NAME)
+    if raw is None or not (yield from reader.accept(QUOTE)):
+        return None
+    try:
+        text: str = json.loads(f'"{raw}"')
+    except ValueError:
+        return None
+    return text if is_unicode(text) else None
+
+
+def _key(reader: Reader) -> Reading[str | None]:
+    key = yield from _short_string(reader)
+    if key is None or not (yield from reader.skip_to(COLON)):
+        return None
+    reader.take(1)
+    yield from reader.spaces()
+    return key
+
+
+def envelope_head(
+    reader: Reader, spelling: Spelling, envelope: Envelope, offered: tuple[str, ...] | None
+) -> Reading[Head | None]:
+    """With `offered`, the object may as well be an answer: it is given up at the first sign of that."""
+    if not (yield from reader.accept(OPEN)):
+        return None
+    name_keys = ("name", envelope.name_key)
+    argument_keys = (*ARGUMENT_KEYS, envelope.arguments_key)
+    likely = markers(*(f'"{key}"' for key in (*name_keys, *argument_keys, "type", "id")))
+    name = arguments = None
+    while True:
+        yield from reader.spaces()
+        if offered is not None and not (yield from reader.peek(likely)):
+            return None
+        if not (key := (yield from _key(reader))):
+            return None
+        if envelope.name_key is None or (name and key in argument_keys):
+            return Head(name or key, at_arguments=True)
+        if key in name_keys:
+            if offered is not None and not (yield from reader.peek(markers(*(f'"{n}"' for n in offered)))):
+                return None
+            if not (name := (yield from _short_string(reader))):
+                return None
+            if offered is None or arguments is not None:
+                return Head(name, arguments)
+        else:
+            parts: list[str] = []
+            if not (yield from json_value(reader, parts.append, spelling.json_ends)):
+                return None
+            if key in argument_keys:
+                arguments = "".join(parts)
+        yield from reader.spaces()
+        yield from reader.accept(COMMA)
+
+
+def envelope_rest(
+    reader: Reader, out: Output, spelling: Spelling, envelope: Envelope, head: Head
+) -> Reading[None]:
+    ends, written, whole = spelling.json_ends, head.at_arguments or head.arguments is not None, True
+    if head.arguments is not None:
+        out.arguments(_unwrapped(head.arguments))
+    elif head.at_arguments:
+        whole = yield from _envelope_arguments(reader, out, ends)
+    while whole and (found := (yield from reader.skip_to(PUNCTUATION))) in (",", '"'):
+        if found == ",":
+            reader.take(1)
+            continue
+        with reader as start:
+            if (key := (yield from _key(reader))) is None and (yield from reader.next_char()):
+                reader.rewind(start)
+        if key is None:
+            break
+        if not written and key in (*ARGUMENT_KEYS, envelope.arguments_key):
+            written, whole = True, (yield from _envelope_arguments(reader, out, ends))
+        else:
+            whole = yield from json_value(reader, len, ends)
+    if not written:
+        if (yield from reader.skip_to(markers("}", *ends))):
+            out.arguments("{}")
+        else:
+            yield from reader.until(markers(*ends), out.arguments)
+    # Models often close one brace too many.
+    while (yield from reader.skip_to(CLOSE)):
+        reader.take(1)
+
+
+def _envelope_arguments(reader: Reader, out: Output, ends: tuple[str, ...]) -> Reading[bool]:
+    if (yield from reader.next_char()) not in ('"', "n"):
+        return (yield from json_value(reader, out.arguments, ends))
+    whole = yield from json_value(reader, out.untyped.append, ends)
+    out.arguments(_unwrapped("".join(out.untyped)))
+    out.untyped.clear()
+    return whole
+
+
+def _unwrapped(arguments: str) -> str:
+    """Some models write null for no arguments, or copy the API's way of putting them in a string."""
+    if arguments.strip() in ("null", '""'):
+        return "{}"
+    try:
+        inner = json.loads(arguments) if arguments.startswith('"') else ""
+    except ValueError:
+        return arguments
+    return inner if is_json_object(inner) and is_unicode(inner) else arguments

@@ -1,0 +1,213 @@
+"""The machines that the pipeline and the commands feed. Each is a pure function of what it was fed."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from tailrace_pipeline.text.detokenizer import detokenizer
+from tailrace_pipeline.text.output import Output, Piece
+from tailrace_pipeline.text.reader import Markers, Reader, Sink
+from tailrace_pipeline.text.spelling import plan_for
+from tailrace_pipeline.text.stops import Stops
+from tailrace_pipeline.text.turn import Turn
+from tailrace_pipeline.text.vocabulary import Vocabulary
+from tailrace_schemas.job import Parsing
+
+Reason = Literal["stop", "length", "abort"]
+
+
+class _Machine:
+    """Raises `UnknownFormat` when it is made, and nothing afterwards."""
+
+    def __init__(self, parsing: Parsing, seed: str = "") -> None:
+        self.done = False
+        self.finish_reason: Literal["stop", "length", "tool_calls"] = "stop"
+        self.stop_match: str | int | None = None
+        self.reasoning_tokens = 0
+        self._named = parsing.tool_choice == "named"
+        self._stops = Stops(parsing.stop, parsing.include_stop_str_in_output) if any(parsing.stop) else None
+        plan = plan_for(parsing.tool_parser, parsing.reasoning_parser, bool(parsing.tools))
+        call_ids = plan.tools.call_ids if plan.tools else "opaque"
+        self._out = Output(self._stops, seed, call_ids, parsing.earlier_calls)
+        self._out.one_call = not parsing.parallel_tool_calls
+        self._reader = Reader()
+        self._turn = Turn(
+            self._reader, self._out, plan, {tool.name: tool.parameters for tool in parsing.tools}
+        )
+        self._program = self._turn.read(parsing.starts_in_reasoning)
+        self._parses = bool(plan.tools or plan.reasoning)
+        next(self._program)
+
+    @property
+    def tool_calls(self) -> int:
+        return self._out.calls
+
+    @property
+    def malformed_calls(self) -> int:
+        return self._out.malformed_calls
+
+    @property
+    def holding(self) -> bool:
+        out, stops = self._out, self._stops
+        return not self.done and bool(
+            self._reader.holding or out.newlines or out.untyped or (stops and stops.held)
+        )
+
+    def held(self) -> tuple[str, str]:
+        """What the jail holds, and why."""
+        out, undecided = self._out, self._reader.held()
+        if undecided.isspace():
+            doubt = "whitespace, which may be only layout"
+        else:
+            doubt = (
+                "may be a marker that ends a value or the call"
+                if out.in_call
+                else "may begin a marker or a call"
+            )
+        parts = [
+            (self._stops.held if self._stops else "", "may begin a stop string"),
+            ("\n" * out.newlines, "newlines, which are layout if the reasoning ends here"),
+            ("".join(out.untyped), "a value that needs its end to be given a type"),
+            (undecided, self._turn.doubt or doubt),
+        ]
+        parts = [] if self.done else [part for part in parts if part[0]]
+        return "".join(text for text, _ in parts), "; ".join(reason for _, reason in parts)
+
+    def finish(self, reason: Reason) -> list[Piece]:
+        """Releases the jail. An aborted stream counts as cut off, as by the token limit."""
+        reader, out = self._reader, self._out
+        cut = reason != "stop" and not self.done
+        if not (self.done or reader.ended):
+            reader.ended, reader.cut = True, cut
+            next(self._program, None)
+        self._program.close()
+        out.end_content()
+        if self._stops and self._stops.match is not None:
+            self.stop_match = self._stops.match
+        elif cut:
+            self.finish_reason = "length"
+        elif out.calls and not self._named:
+            self.finish_reason = "tool_calls"
+        return out.drain()
+
+    def _read(self, text: str, hidden: bool = False) -> None:
+        if text and not (self.done or self._reader.ended):
+            self._reader.add(text, hidden)
+            next(self._program)
+            if self._out.done:
+                self.done = True
+                self.stop_match = self._stops.match if self._stops else None
+
+
+class TextMachine(_Machine):
+    """Is fed text, in chunks of any size."""
+
+    def feed(self, text: str) -> list[Piece]:
+        self._read(text)
+        return self._out.drain()
+
+
+def _never(_: str) -> bool:
+    return False
+
+
+class TokenMachine(_Machine):
+    """Is fed one choice's token ids."""
+
+    def __init__(self, vocabulary: Vocabulary, parsing: Parsing, seed: str) -> None:
+        super().__init__(parsing, seed)
+        self._vocabulary = vocabulary
+        self._texts = vocabulary.texts
+        self._detokenizer = detokenizer(vocabulary)
+        self._hides = parsing.skip_special_tokens
+        self._eos = frozenset() if parsing.ignore_eos else vocabulary.eos_token_ids
+        self._stop_ids = frozenset(parsing.stop_token_ids)
+        self._held_off = parsing.min_tokens if self._stops or self._stop_ids else 0
+        self._last_eos: int | None = None
+        self._stop_token: int | None = None
+        # A stop token is kept off the hot path by its first character.
+        spelled = (vocabulary.token_bytes(token).decode(errors="ignore") for token in self._stop_ids)
+        self._alarms = frozenset(text[0] for text in spelled if text)
+        self._tests: dict[tuple[Markers, bool], Callable[[str], bool]] = {}
+        self._is_quiet: Callable[[str], bool] = _never
+        self._sink: Sink | None = None
+        self._choose_lane()
+
+    def feed(self, token_id: int) -> str | list[Piece]:
+        """A string is plain content, with the jail empty and the machine not done."""
+        text = self._texts.get(token_id)
+        if text and self._is_quiet(text):
+            if self._sink is None:
+                return text
+            self._sink(text)
+            self.reasoning_tokens += self._turn.in_reasoning
+            return self._out.drain()
+        return self._feed_slowly(token_id, text)
+
+    @property
+    def holding(self) -> bool:
+        return super().holding or (bool(self._detokenizer.unfinished) and not self.done)
+
+    def held(self) -> tuple[str, str]:
+        text, reason = super().held()
+        if self._detokenizer.unfinished and not self.done:
+            text += self._detokenizer.unfinished.decode(errors="backslashreplace")
+            reason = "; ".join(filter(None, (reason, "part of a character")))
+        return text, reason
+
+    def finish(self, reason: Reason) -> list[Piece]:
+        self._is_quiet = _never
+        if self._stop_token is not None:
+            # The model ended its turn, so what the jail holds still has to be read.
+            self.done, self.stop_match, reason = False, self._stop_token, "stop"
+        self._read(self._detokenizer.flush())
+        pieces = super().finish(reason)
+        self.done |= self._stop_token is not None
+        return pieces
+
+    def _feed_slowly(self, token_id: int, text: str | None) -> str | list[Piece]:
+        if self.done:
+            return []
+        was_reasoning = self._turn.in_reasoning
+        if self._stops:
+            self._stops.armed = not self._held_off
+        self._held_off -= self._held_off > 0
+        if self._last_eos is not None:
+            # More tokens came, so that one only closed a message.
+            self._read_special(self._last_eos, hidden=True)
+            self._last_eos = None
+        if token_id in self._eos:
+            self._last_eos = token_id
+        elif token_id in self._stop_ids and not self._held_off:
+            self._stop_token, self.done = token_id, True
+        elif text and self._detokenizer.idle:
+            self._read(text)
+        elif token_id in self._vocabulary.special_ids:
+            self._read_special(token_id, self._hides)
+        else:
+            self._read(self._detokenizer.add(token_id))
+        self.reasoning_tokens += (was_reasoning or self._turn.in_reasoning) and self._last_eos is None
+        self._choose_lane()
+        pieces = self._out.drain()
+        if len(pieces) == 1 and pieces[0][0] == "text" and not (self.done or self.holding):
+            return str(pieces[0][1])
+        return pieces
+
+    def _read_special(self, token_id: int, hidden: bool) -> None:
+        if not hidden:
+            self._read(self._detokenizer.add(token_id))
+        elif self._parses:
+            self._read(self._vocabulary.piece(token_id), hidden=True)
+
+    def _choose_lane(self) -> None:
+        """While the parser only passes text on, a token without the first character of a marker bypasses it."""
+        lane, stops = self._reader.lane, self._stops
+        busy = self.done or self._held_off or self._last_eos is not None or (stops and not stops.armed)
+        if lane is None or busy or not self._detokenizer.idle or (stops and stops.tail):
+            self._is_quiet = _never
+            return
+        wanted, sink = lane
+        is_content = sink == self._out.content
+        if (test := self._tests.get((wanted, is_content))) is None:
+            alarms = wanted.firsts | self._alarms | (stops.firsts if stops and is_content else frozenset())
+            test = self._tests[wanted, is_content] = alarms.isdisjoint
+        self._is_quiet, self._sink = test, None if is_content else sink

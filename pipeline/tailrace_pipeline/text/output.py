@@ -1,0 +1,89 @@
+"""Collects what the parsers find, as the pieces that a client is sent."""
+
+import hashlib
+import string
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from tailrace_pipeline.text.stops import Stops
+from tailrace_pipeline.text.values import is_json_object
+
+Piece: TypeAlias = tuple[str, Any]
+ALPHANUMERIC = string.ascii_letters + string.digits
+
+
+def call_id(rule: str, seed: str, name: str, index: int, earlier_calls: int) -> str:
+    if rule == "kimi":
+        return f"functions.{name}:{earlier_calls + index}"
+    digest = hashlib.sha256(f"{seed}/{index}".encode(errors="surrogatepass")).digest()
+    letters = "".join(ALPHANUMERIC[byte % len(ALPHANUMERIC)] for byte in digest[:24])
+    return letters[:9] if rule == "mistral" else f"call_{letters}"
+
+
+class Output:
+    def __init__(
+        self, stops: Stops | None = None, seed: str = "", call_ids: str = "opaque", earlier_calls: int = 0
+    ) -> None:
+        self.stops = stops
+        self.pieces: list[Piece] = []
+        self.done = False
+        self.one_call = False
+        self.calls = 0
+        self.malformed_calls = 0
+        self.in_call = False
+        self.newlines = 0  # At the end of the reasoning so far: layout, unless more reasoning follows.
+        self.untyped: list[str] = []  # A value that waits for its end to be given a type.
+        self._ids = call_ids, seed, earlier_calls
+        self._arguments: list[str] = []
+
+    def drain(self) -> list[Piece]:
+        pieces, self.pieces = self.pieces, []
+        if len(pieces) < 2:
+            return pieces
+        merged: list[Piece] = []
+        for kind, run in groupby(pieces, itemgetter(0)):
+            merged.extend(run if kind == "call" else [(kind, "".join(text for _, text in run))])
+        return merged
+
+    def content(self, text: str) -> None:
+        if self.done:
+            return
+        if self.stops:
+            text = self.stops.feed(text)
+            self.done = self.stops.match is not None
+        if text:
+            self.pieces.append(("text", text))
+
+    def end_content(self) -> None:
+        """A stop string cannot span a call or reasoning."""
+        if self.stops and (text := self.stops.release()):
+            self.pieces.append(("text", text))
+
+    def reasoning(self, text: str) -> None:
+        if (words := text.rstrip("\n")) and not self.done:
+            self.pieces.append(("reasoning", "\n" * self.newlines + words if self.newlines else words))
+            self.newlines = 0
+        self.newlines += len(text) - len(words)
+
+    def begin_call(self, name: str) -> None:
+        if self.done:
+            return
+        self.end_content()
+        rule, seed, earlier_calls = self._ids
+        identity = call_id(rule, seed, name, self.calls, earlier_calls)
+        self.pieces.append(("call", {"index": self.calls, "id": identity, "name": name}))
+        self.calls += 1
+        self.in_call = True
+
+    def arguments(self, text: str) -> None:
+        if text and self.in_call:
+            self.pieces.append(("arguments", text))
+            self._arguments.append(text)
+
+    def end_call(self) -> None:
+        if self.in_call:
+            self.malformed_calls += not is_json_object("".join(self._arguments))
+            self._arguments.clear()
+            self.in_call = False
+            self.done = self.one_call

@@ -1,0 +1,222 @@
+"""Reads one turn of a model: reasoning, then content and calls."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tailrace_pipeline.text.calls import Calls
+from tailrace_pipeline.text.frames import Header, read_header
+from tailrace_pipeline.text.json_text import QUOTE, Head, json_value
+from tailrace_pipeline.text.output import Output
+from tailrace_pipeline.text.reader import Markers, Reader, Reading, markers
+from tailrace_pipeline.text.spelling import Plan, Spelling, distinctive
+from tailrace_runtime.formats import Envelope, Frames, ReasoningFormat
+
+# Text behind a false opener is searched again for a true one, but only if it is this short: that keeps the
+# cost linear where false openers nest.
+MAX_SEARCHED_AGAIN = 256
+NEWLINE = markers("\n")
+
+
+class Turn:
+    def __init__(self, reader: Reader, out: Output, plan: Plan, tools: Mapping[str, Any]) -> None:
+        self.reader, self.out, self.plan, self.tools = reader, out, plan, tools
+        self.calls = Calls(reader, out, tools)
+        self.in_reasoning = False
+        self.doubt = ""  # What the text that is held back may turn out to be.
+        self._openers = plan.by_opener
+        self._dropped = plan.ignored
+        self._plain_until = 0  # Openers before this offset are known to be text.
+        self._in_answer = False  # The last header opened a body of content.
+
+    def read(self, starts_in_reasoning: bool) -> Reading[None]:
+        row = self.plan.reasoning
+        if row and not row.splits:
+            if (yield from self.reader.next_char()):
+                self.out.content(row.open)
+        elif row and row.frames:
+            if starts_in_reasoning:
+                yield from self._reasoning_message()
+            else:
+                yield from self._message(row.frames)
+        elif row:
+            yield from self._beginning(row, starts_in_reasoning)
+        yield from self._content()
+
+    def _beginning(self, row: ReasoningFormat, in_reasoning: bool) -> Reading[None]:
+        reader = self.reader
+        self.in_reasoning = in_reasoning
+        lone_close = row.closers if row.lone_close and not in_reasoning else ()
+        found = yield from reader.skip_to(markers(*row.openers, *lone_close))
+        if found in row.openers:
+            reader.take(len(found))
+        if found or in_reasoning:
+            yield from self._reasoning(row)
+            yield from reader.spaces()
+        if row.answer_open and (found := (yield from reader.skip_to(markers(row.answer_open.strip())))):
+            reader.take(len(found))
+            if row.answer_open.endswith("\n"):
+                yield from reader.accept(NEWLINE)
+            self._dropped = (*self._dropped, row.answer_close, row.answer_close.strip())
+            yield from self._layout(self._content_markers())
+
+    def _reasoning(self, row: ReasoningFormat) -> Reading[None]:
+        reader, out = self.reader, self.out
+        yield from self._begin_reasoning(markers(*row.closers))
+        wanted = markers(*row.closers, *self._openers)
+        while found := (yield from reader.until(wanted, out.reasoning, visible=True)):
+            if found in row.closers:
+                reader.take(len(found))
+                break
+            draft = 0 if reader.offset < self._plain_until else (yield from self._draft())
+            if draft is None:
+                break
+            out.reasoning(reader.take_visible(draft or len(found)))
+        self.in_reasoning, out.newlines = False, 0
+
+    def _begin_reasoning(self, closers: Markers) -> Reading[None]:
+        self.in_reasoning = True
+        self.out.end_content()
+        if not (yield from self.reader.skip_to(closers)):
+            while (yield from self.reader.accept(NEWLINE)):
+                pass
+
+    def _draft(self) -> Reading[int | None]:
+        """Tries calls out on the side, and reads nothing. None if they are real: the turn ends with them.
+
+        Otherwise their length if they are well formed, so that no marker in an argument closes the reasoning.
+        """
+        reader, plan = self.reader, self.plan
+        trial = Calls(reader, Output(), self.tools)
+        openers = markers(*self._openers)
+        ignored = markers(*plan.ignored, *(plan.tools.ignored if plan.tools else ()))
+        self.doubt = "a call inside reasoning, which is real only if the turn ends with it"
+        with reader as start:
+            end = start
+            while (found := (yield from reader.skip_to(openers))) and (
+                yield from trial.section(self._openers[found])
+            ):
+                end = reader.offset
+            while found := (yield from reader.skip_to(ignored)):
+                reader.take(len(found))
+            yield from reader.spaces()
+            last = end > start and not (yield from reader.next_char()) and not reader.cut
+            reader.rewind(start)
+        self.doubt = ""
+        broken = trial.out.malformed_calls > 0
+        if last and broken:
+            last = not trial.owed and all(reader.text.find(c, reader.place) < 0 for c in plan.closers)
+        if last:
+            return None
+        self._plain_until = max(end, self._failed_up_to(trial.furthest))
+        return 0 if broken else end - start
+
+    def _failed_up_to(self, furthest: int) -> int:
+        return furthest if furthest - self.reader.offset > MAX_SEARCHED_AGAIN else 0
+
+    def _content_markers(self) -> Markers:
+        frames = self.plan.frames
+        framing = (*self.plan.frame_ends, *frames.fields[:1], *frames.bodies) if frames else ()
+        return markers(*self._openers, *self._dropped, *framing)
+
+    def _content(self) -> Reading[None]:
+        reader, out, frames = self.reader, self.out, self.plan.frames
+        wanted = self._content_markers()
+        while found := (yield from reader.until(wanted, out.content, visible=True)):
+            if found in self._dropped or (frames and found in frames.ends):
+                reader.take(len(found))
+            elif reader.offset < self._plain_until:
+                out.content(reader.take_visible(len(found)))
+                continue
+            elif found in self._openers:
+                if not (yield from self._section(found)):
+                    continue
+                wanted = self._content_markers()
+            elif not (frames and (yield from self._message(frames))):
+                out.content(reader.take_visible(len(found)))
+                continue
+            elif self._in_answer:
+                continue
+            yield from self._layout(wanted)
+
+    def _layout(self, wanted: Markers) -> Reading[None]:
+        """Drops whitespace between a marker and the next one. The end of the turn counts as one."""
+        reader = self.reader
+        with reader as start:
+            if not (yield from reader.spaces()):
+                return
+            found = yield from reader.peek(wanted)
+            if found in self._openers:
+                with reader as opener:
+                    found = found if (yield from self.calls.opening(self._openers[found])) else ""
+                    reader.rewind(opener)
+            if not found and ((yield from reader.next_char()) or reader.cut):
+                reader.rewind(start)
+
+    def _section(self, opener: str) -> Reading[bool]:
+        plan, spellings = self.plan, self._openers[opener]
+        spelling = yield from self.calls.section(spellings)
+        if spelling is None:
+            self._plain_until = self._failed_up_to(self.calls.furthest)
+            yield from self._false_opener(opener, spellings[0])
+            return False
+        owed = tuple(marker for marker in distinctive(tuple(self.calls.owed)) if marker.strip("`"))
+        self._dropped = tuple(dict.fromkeys((*self._dropped, *spelling.row.ignored, *owed)))
+        self._openers = plan.by_opener
+        if set(owed) & set(spelling.section_close) and distinctive(spelling.call_open):
+            self._openers = {spelling.call_open[0]: [plan.inside_section(spelling)], **plan.by_opener}
+        return True
+
+    def _false_opener(self, opener: str, spelling: Spelling) -> Reading[None]:
+        """An object that is no call is an answer in JSON, and nothing inside it is a call either."""
+        reader, sink = self.reader, self.out.content
+        is_json = False
+        if opener == "{" and isinstance(spelling.row.arguments, Envelope):
+            with reader as start:
+                reader.take(1)
+                is_json = bool((yield from reader.skip_to(QUOTE)))
+                reader.rewind(start)
+        if is_json:
+            ends = distinctive(self._content_markers().strings)
+            yield from json_value(reader, sink, ends, visible=True)
+        else:
+            sink(reader.take_visible(len(opener)))
+
+    def _message(self, frames: Frames) -> Reading[bool]:
+        """Reads a header and, unless it is content, its body. Reads nothing if there is no header here."""
+        reader = self.reader
+        with reader as start:
+            header = yield from read_header(reader, frames)
+            if header is None:
+                reader.rewind(start)
+                return False
+        self._in_answer = False
+        if {header.recipient or header.channel, header.body} & set(frames.reasoning):
+            yield from self._reasoning_message()
+        elif header.body == frames.call_body or header.recipient not in ("", *frames.content):
+            yield from self._call_message(frames, header)
+        else:
+            self._in_answer = True
+            yield from reader.skip_to(markers(*self.plan.frame_ends))
+        return True
+
+    def _reasoning_message(self) -> Reading[None]:
+        ends = markers(*self.plan.frame_ends)
+        yield from self._begin_reasoning(ends)
+        yield from self.reader.until(ends, self.out.reasoning, visible=True)
+        self.in_reasoning, self.out.newlines = False, 0
+
+    def _call_message(self, frames: Frames, header: Header) -> Reading[None]:
+        """Where no call is looked for, or none follows, the body is left to be content."""
+        plan = self.plan
+        if not plan.framed:
+            return
+        spelling = plan.spellings[0]
+        prefix = spelling.row.name_prefix
+        if not frames.names_call:
+            if (yield from self.calls.section(plan.spellings)):
+                self._dropped = (*plan.ignored, *self.calls.owed)
+        elif header.recipient.startswith(prefix) and (name := header.recipient.removeprefix(prefix)):
+            yield from self.calls.call(spelling, Head(name, at_arguments=True))
+        else:
+            # A built-in tool, such as a browser, which no client offered.
+            yield from self._reasoning_message()
