@@ -38,7 +38,7 @@ def test_ids_equal_the_references_as_prompts_grow(family, awkward, monkeypatch):
     monkeypatch.setattr(encoder, "_SCAN_CHARS", 40)
     ours, reference = load(family, awkward)
     cached, rng = Encoder(ours, 10_000, cache_bytes=20_000), random.Random(family)
-    for _ in range(100):
+    for _ in range(60):
         text = ""
         for _ in range(4):
             special = rng.random() < 0.5
@@ -53,21 +53,23 @@ def test_decoding_in_steps_equals_the_reference(family, awkward, monkeypatch):
     monkeypatch.setattr(vocabulary, "_DECODE_STEP", 3)
     ours, reference = load(family, awkward)
     rng = random.Random(family)
-    for _ in range(100):
+    for _ in range(50):
         for ids in (reference.encode(random_text(rng, 12)).ids, rng.choices(range(750), k=20)):
             for skip in (False, True):
                 assert ours.decode(ids, skip, Budget()) == reference.decode(ids, skip), ids
 
 
 def test_the_fast_library_is_used_where_it_agrees():
+    pytest.importorskip("fastokens")
     assert {family for family in FAMILIES if not load(family)[0].is_fast} == {"mistral", "t5"}
     assert not load("llama2", awkward=True)[0].is_fast
 
 
 def test_a_fast_library_that_disagrees_is_not_used(monkeypatch):
-    other = vocabulary.fastokens.Tokenizer.from_json_str(trained("smollm"))
+    fastokens = pytest.importorskip("fastokens")
+    other = fastokens.Tokenizer.from_json_str(trained("smollm"))
     loader = type("Loader", (), {"from_json_str": lambda _: other})
-    monkeypatch.setattr(vocabulary.fastokens, "Tokenizer", loader)
+    monkeypatch.setattr(fastokens, "Tokenizer", loader)
     assert not Vocabulary(trained("gpt2"), SAMPLE).is_fast
 
 

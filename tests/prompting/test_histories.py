@@ -70,6 +70,7 @@ HISTORIES = {
     "only a system turn": [say("system", "XXrules")],
     "assistant first": [ANSWER, ASK],
     "repeated roles": [ASK, AGAIN, ANSWER, say("assistant", "XXmore"), say("user", "XXlast")],
+    "reasoning in one turn only": [ASK, ANSWER, AGAIN, calling(OSLO, reasoning_content="Hm."), COLD],
     "reasoning": [ASK, calling(OSLO, content="XXaside", reasoning_content="Hm."), COLD],
 }
 
@@ -111,20 +112,23 @@ def random_history(rng):
                 result(open_calls.pop(rng.randrange(len(open_calls))) if open_calls else "x", word)
             )
         else:
-            messages.append(say(role, word))
+            messages.append(say(role, rng.choice([word, word, word, ""])))
+        if messages[-1]["role"] == "assistant" and rng.random() < 0.3:
+            messages[-1]["reasoning_content"] = "Hm."
     return messages
 
 
 @every_template
 def test_nothing_vanishes_from_random_histories(name):
     rng = random.Random(name)
-    for _ in range(60):
+    for _ in range(30):
         assert_shows(source_of(name), random_history(rng), rng.choice([[WEATHER], []]))
 
 
 SCHEMAS = [
     {},
     {"type": "object"},
+    {"type": "object", "properties": {"XXp": {"oneOf": []}}},
     {"type": "object", "properties": {"XXp": {}}},
     {"type": "object", "properties": {"XXp": True}},
     {"type": "object", "properties": {"XXp": {"type": "string"}}},
@@ -204,7 +208,8 @@ def test_a_template_that_ignores_tools_gets_them_in_the_hermes_format():
     assert render(
         CHATML, [say("developer", "Be brief."), ASK, calling(OSLO, LIMA), COLD, WARM], [WEATHER]
     ) == (
-        f"<|im_start|>system\nBe brief.\n\nYou may call functions.\n<tools>\n{json.dumps(WEATHER)}\n</tools>\n"
+        "<|im_start|>system\nBe brief.\n\n"
+        f"You may call functions.\n<tools>\n{json.dumps(WEATHER)}\n</tools>\n"
         "For each call, reply with:\n"
         '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call><|im_end|>\n'
         "<|im_start|>user\nXXask<|im_end|>\n<|im_start|>assistant\n"

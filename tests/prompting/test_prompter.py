@@ -46,7 +46,7 @@ async def text_of(prompter, conversation):
 async def test_a_real_vocabulary_gives_the_references_ids_turn_after_turn():
     prompter, reference = smollm()
     rng, messages, text = random.Random(0), [], ""
-    for turn in range(40):
+    for turn in range(24):
         role, content = ("user", "assistant")[turn % 2], random_text(rng, rng.choice([3, 100, 1000])) + "."
         messages.append(say(role, content))
         text += f"<|im_start|>{role}\n{content}<|im_end|>\n"

@@ -91,6 +91,7 @@ def test_the_language_is_that_of_transformers(source):
         ("{{ 9 ** (9 ** 9) }}", "too large"),
         ("{% set x = 'x' * 10 ** 6 %}{% for i in range(1000) %}{{ x }}{% endfor %}", "longer than"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ raise_exception('Not \\ud800') }}", r"Not \?"),
         ("{{ 1 / 0 }}", "division"),
         ("{% if %}", "invalid"),
         ("{{ 1 | no_such_filter }}", "invalid"),

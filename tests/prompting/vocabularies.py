@@ -13,6 +13,8 @@ FRAGMENTS = [
     *["\u212b", "ſ", "Привет", "你好", "世界", "こんにちは", "안녕", "🌍", "▁", "½", "٣"],
     *["1", "23", "4567", " ", " ", " ", "  ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000", "\x00", "\x85"],
     *[".", ",", "!?", "/", "_", "<", ">", "<|", "|>", "<|im_", "{", '"', "<think>", "<mask>", "[INST]x"],
+    # Regular expression engines disagree over this former space and this recent digit.
+    *["\u180e", "\U00011de0"],
 ]
 _GPT4 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -31,8 +33,8 @@ def _byte_level(pre_tokenizer, normalizer=None):
     return tokenizer, trainers.BpeTrainer, {"initial_alphabet": pre.ByteLevel.alphabet()}
 
 
-def _split_bytes(normalizer=None):
-    steps = [pre.Split(Regex(_GPT4), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
+def _split_bytes(normalizer=None, pattern=_GPT4):
+    steps = [pre.Split(Regex(pattern), "isolated"), pre.ByteLevel(add_prefix_space=False, use_regex=False)]
     return _byte_level(pre.Sequence(steps), normalizer)
 
 
@@ -58,6 +60,7 @@ FAMILIES = {
     "smollm": lambda: _byte_level(pre.Sequence([pre.Digits(True), pre.ByteLevel(add_prefix_space=False)])),
     "llama3": _split_bytes,
     "qwen": lambda: _split_bytes(normalizers.NFC()),
+    "own_pattern": lambda: _split_bytes(pattern=r" ?\p{L}+|\p{N}{1,2}| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"),
     "llama2": lambda: _sentencepiece(normalizers.Sequence([normalizers.Prepend("▁"), _UNDERLINE]), None),
     "mistral": lambda: _sentencepiece(None, pre.Metaspace(prepend_scheme="first", split=False)),
     "gemma": lambda: _sentencepiece(_UNDERLINE, pre.Split(" ", "merged_with_previous")),

@@ -8,12 +8,13 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from tailrace_gateway.prompting.budget import Budget
-from tailrace_gateway.prompting.vocabulary import Vocabulary
+from tailrace_gateway.prompting.vocabulary import Vocabulary, release_free_memory
 from tailrace_schemas.job import TokenIds
 
 CACHE_BYTES = 32 << 20
 MIN_PIECE_CHARS = 256
 _ENTRY_BYTES = 256
+_HUGE_CHARS = 1 << 20
 # Characters that one call scans or tokenizes, so that it takes a few milliseconds at most.
 _SCAN_CHARS = 1 << 16
 _INLINE_CHARS_FAST, _INLINE_CHARS_REFERENCE = 8192, 1024
@@ -66,7 +67,7 @@ class Encoder:
 
     def encode(self, text: str, add_special_tokens: bool, tenant: str | None, budget: Budget) -> TokenIds:
         """The array is the caller's own."""
-        if len(text) > 16 * _SCAN_CHARS:
+        if len(text) > _HUGE_CHARS:
             budget.need_thread()
         tokens = array("I", self.vocabulary.opening if add_special_tokens else ())
         for piece in self._pieces(text, budget):
@@ -99,6 +100,8 @@ class Encoder:
             self._refuse_if_hopeless(piece, room, budget)
             tokens = self.vocabulary.encode(piece)
             self.cache.put((tenant, piece), tokens)
+            if len(piece) > _HUGE_CHARS:
+                release_free_memory()
         return tokens
 
     def _refuse_if_hopeless(self, piece: str, room: int, budget: Budget) -> None:

@@ -66,13 +66,9 @@ def template_input(
 ) -> dict[str, Any]:
     """The template's `messages` and `tools`."""
     turns = read_turns(messages, budget)
-    if not tools and not dialect.calls_without_tools:
-        dialect = replace(dialect, calls="text")
-    last = turns[-1] if turns else Turn("user")
-    if last.role == "assistant" and dialect.system_needs_user_last:
-        dialect = replace(dialect, system=False)
-    if not dialect.ends_with_calls:
-        for call in last.calls:
+    dialect = _narrowed(dialect, turns, bool(tools))
+    if turns and not dialect.ends_with_calls:
+        for call in turns[-1].calls:
             call.result = call.result or ""
     if tools and not dialect.tools:
         turns, tools = _with_instruction(turns, tool_text.describe(tools, dialect.call_example, budget)), []
@@ -91,6 +87,18 @@ def template_input(
             written.append(_message(part, dialect))
             written.extend(_result(call, dialect) for call in part.calls if call.result is not None)
     return {"messages": written, "tools": tools or ([] if dialect.tools_always else None)}
+
+
+def _narrowed(dialect: Dialect, turns: list[Turn], has_tools: bool) -> Dialect:
+    """Some abilities depend on the rest of the conversation."""
+    if not has_tools and not dialect.calls_without_tools:
+        dialect = replace(dialect, calls="text")
+    if dialect.system_needs_user_last and turns and turns[-1].role == "assistant":
+        dialect = replace(dialect, system=False)
+    # Once one assistant message is made of blocks, all must be.
+    if dialect.reasoning == "blocks" and any(turn.reasoning for turn in turns):
+        dialect = replace(dialect, reasoning_always=True)
+    return dialect
 
 
 def _with_instruction(turns: list[Turn], text: str) -> list[Turn]:
@@ -210,7 +218,8 @@ def _reasoning(reasoning: str, text: str, place: str | None) -> Message:
             return {"content": [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]}
         case "blocks":
             answer = [{"type": "response", "text": text}] if text else []
-            return {"content": {"blocks": [{"type": "thoughts", "text": reasoning}, *answer]}}
+            thoughts = [{"type": "thoughts", "text": reasoning}] if reasoning else []
+            return {"content": {"blocks": thoughts + answer}}
     return {place: reasoning}
 
 

@@ -53,7 +53,7 @@ class _Prober:
         """Empty if the template refuses."""
         with suppress(ApiError):
             variables = template_input(messages, tools, dialect, Budget()) | {"add_generation_prompt": True}
-            return self.template.render(**variables | kwargs)
+            return self.template.render_within(Budget(), variables | kwargs)
         return ""
 
     def shows(self, dialect: Dialect, messages: list[Message], tools: list[Tool]) -> bool:

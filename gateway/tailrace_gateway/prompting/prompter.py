@@ -8,9 +8,9 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting.budget import run
 from tailrace_gateway.prompting.chat import ChatFormat
 from tailrace_gateway.prompting.conversation import Conversation, Prompt
-from tailrace_gateway.prompting.encoder import Encoder, TooManyTokens
+from tailrace_gateway.prompting.encoder import CACHE_BYTES, Encoder, TooManyTokens
 from tailrace_gateway.prompting.template import ChatTemplate
-from tailrace_gateway.prompting.vocabulary import Untokenizable, Vocabulary
+from tailrace_gateway.prompting.vocabulary import Untokenizable, Vocabulary, release_free_memory
 from tailrace_runtime.formats import reasoning_state
 from tailrace_schemas.job import TokenIds
 from tailrace_schemas.model_card import ModelCard
@@ -24,7 +24,7 @@ MIN_TOKEN_LIMIT = 1 << 18
 class Prompter:
     """Bad input raises `ApiError` with status 400. The constructor blocks: call it in a thread."""
 
-    def __init__(self, card: ModelCard) -> None:
+    def __init__(self, card: ModelCard, cache_bytes: int = CACHE_BYTES) -> None:
         self._card = card
         self._formats: dict[str, ChatFormat] = {}
         self._why_no_chat = (
@@ -39,7 +39,8 @@ class Prompter:
                 self._why_no_chat = error.message
         sample = "".join(self._formats[name].sample for name in sorted(self._formats))
         self._vocabulary = Vocabulary(card.tokenizer_json, sample)
-        self._encoder = Encoder(self._vocabulary, max(2 * card.max_model_len, MIN_TOKEN_LIMIT))
+        release_free_memory()
+        self._encoder = Encoder(self._vocabulary, max(2 * card.max_model_len, MIN_TOKEN_LIMIT), cache_bytes)
 
     async def chat(self, conversation: Conversation, tenant: str | None) -> Prompt:
         name = "tool_use" if conversation.tools and "tool_use" in self._card.chat_templates else "default"

@@ -183,7 +183,7 @@ class ChatTemplate:
         except (TooLongForLoop, ApiError):
             raise
         except Exception as error:  # A template is a program that runs on the client's data.
-            reason = str(error)[:500] or type(error).__name__
+            reason = str(error)[:500].encode(errors="replace").decode() or type(error).__name__
             message = f"The model's chat template cannot render this conversation: {reason}"
             raise ApiError(400, message, param="messages") from None
         finally:

@@ -67,7 +67,7 @@ def _main_type(schema: Any) -> str:
     if not isinstance(schema, dict):
         return "string"
     choices = schema.get("anyOf") or schema.get("oneOf")
-    if isinstance(choices, list):
+    if choices and isinstance(choices, list):
         return _main_type(choices[0])
     kind = schema.get("type", "object" if "$ref" in schema else "string")
     kinds = kind if isinstance(kind, list) else [kind]

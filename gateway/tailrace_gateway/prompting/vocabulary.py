@@ -1,37 +1,28 @@
 """A model's tokenizer: `fastokens` where it agrees with the reference, `tokenizers`, and else that one."""
 
-import logging
+import ctypes
 import os
-import random
 import re
 import sys
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
-import fastokens
 import orjson
 import tokenizers
 
 from tailrace_gateway.prompting.budget import Budget
+from tailrace_gateway.prompting.fast import fast_twin
 from tailrace_schemas.job import TokenIds
 
-log = logging.getLogger(__name__)
-
-# Both libraries would spread one prompt over every core, at the cost of the streams' tokens.
+# It would start a thread for every core, only to encode batches of one.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
 
 _MAX_CUT_TOKENS = 16
 _DECODE_STEP = 2048
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
-_CHECK_FRAGMENTS = (
-    *["the", "Quick", "HTTPServer", "it's", "I'LL", "naïve", "e\u0301", "\u212b", "Привет"],
-    *["你好", "こんにちは", "안녕", "สวัสดี", "مرحبا", "👩‍🔬", "▁", "½", "٣"],
-    *("7", "2048", "1234567", " ", " ", "    ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000", "\x00"),
-    *(".", ",", "?!", "//", "_", "<", "|>", '{"', ");", "\U0010fffd"),
-)
 
 
 class Untokenizable(Exception):
@@ -46,10 +37,11 @@ class Vocabulary:
         reference.no_truncation()
         reference.no_padding()
         added = list(reference.get_added_tokens_decoder().values())
+        normalizes = _normalizes(reference)
         # Where a prompt may be cut, so that its pieces' ids add up to its own.
-        self.cut_tokens = _cut_tokens(added, _normalizes(reference), sample_prompt)
+        self.cut_tokens = _cut_tokens(added, normalizes, sample_prompt)
         self.opening, self.closing = _added_by_post_processor(reference)
-        fast = _fast_twin(tokenizer_json, reference, added)
+        fast = fast_twin(tokenizer_json, reference, added, normalizes)
         self.is_fast = fast is not None
         self._tokenizer = reference if fast is None else fast
 
@@ -97,6 +89,12 @@ class Vocabulary:
         return self._tokenizer.id_to_token(token_id) or ""
 
 
+def release_free_memory() -> None:
+    """glibc keeps what a tokenizer frees: tens of megabytes after loading one, or after a huge text."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _normalizes(reference: Any) -> bool:
     normalizer = reference.normalizer
     return normalizer is not None and orjson.loads(normalizer.__getstate__()).get("normalizers") != []
@@ -137,31 +135,3 @@ def _can_overlap(one: str, other: str) -> bool:
         return True
     sizes = range(1, min(len(one), len(other)))
     return any(one.endswith(other[:size]) or other.endswith(one[:size]) for size in sizes)
-
-
-def _fast_twin(tokenizer_json: str, reference: Any, added: list[Any]) -> Any | None:
-    try:
-        if _normalizes(reference) and any(token.normalized for token in added):
-            raise ValueError("it matches normalized added tokens differently")
-        fast = fastokens.Tokenizer.from_json_str(tokenizer_json)
-        fast.no_truncation()
-        for text in _check_texts(reference, added):
-            ids = reference.encode(text, add_special_tokens=False).ids
-            same_text = all(fast.decode(ids, skip) == reference.decode(ids, skip) for skip in (False, True))
-            if fast.encode(text).ids != ids or not same_text:
-                raise ValueError(f"it disagrees with the reference on {text!r}")
-    except ValueError as error:
-        log.info("Prompts use the slower reference tokenizer, not fastokens: %s", error)
-        return None
-    return fast
-
-
-def _check_texts(reference: Any, added: list[Any]) -> Iterator[str]:
-    """Mixtures of awkward fragments, the vocabulary's own words, and added tokens of every kind."""
-    rng = random.Random(0)
-    kinds = {(t.lstrip, t.rstrip, t.single_word, t.normalized, t.special): t.content for t in added}
-    fragments = [*_CHECK_FRAGMENTS, *kinds.values(), *kinds.values()]
-    ids = range(reference.get_vocab_size(with_added_tokens=False))
-    for _ in range(200):
-        yield "".join(rng.choices(fragments, k=16))
-        yield reference.decode(rng.choices(ids, k=8))

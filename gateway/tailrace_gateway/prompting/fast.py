@@ -1,0 +1,90 @@
+"""Loads `fastokens`, and checks it against the reference tokenizer."""
+
+import logging
+import os
+import random
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+log = logging.getLogger(__name__)
+
+# It would spread one prompt over every core, at the cost of the streams' tokens.
+os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+os.environ.setdefault("RAYON_NUM_THREADS", "1")
+
+_CHECK_FRAGMENTS = (
+    *["the", "Quick", "HTTPServer", "it's", "I'LL", "naïve", "e\u0301", "\u212b", "Привет"],
+    *["你好", "こんにちは", "안녕", "สวัสดี", "مرحبا", "👩‍🔬", "▁", "½", "٣"],
+    *("7", "2048", "1234567", " ", " ", "    ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u3000", "\x00"),
+    *(".", ",", "?!", "//", "_", "<", "|>", '{"', ");", "\u180e", "\U00011de0", "\U0010fffd"),
+)
+_BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_EXACT_SPACES = {r"\s": r"\p{White_Space}", r"\S": r"\P{White_Space}"}
+
+
+def fast_twin(tokenizer_json: str, reference: Any, added: list[Any], normalizes: bool) -> Any | None:
+    """None where `fastokens` is missing, does not support the tokenizer, or disagrees with the reference."""
+    try:
+        import fastokens  # It has no wheels for some platforms.
+
+        if normalizes and any(token.normalized for token in added):
+            raise ValueError("it matches normalized added tokens differently")
+        for spelling in _spellings(tokenizer_json, reference):
+            fast = fastokens.Tokenizer.from_json_str(spelling)
+            fast.no_truncation()
+            fast.no_padding()
+            if all(_agree(fast, reference, text) for text in _check_texts(reference, added)):
+                return fast
+        raise ValueError("it disagrees with the reference")
+    except (ImportError, ValueError) as error:
+        log.info("Prompts use the slower reference tokenizer, not fastokens: %s", error)
+        return None
+
+
+def _agree(fast: Any, reference: Any, text: str) -> bool:
+    ids = reference.encode(text, add_special_tokens=False).ids
+    same_text = all(fast.decode(ids, skip) == reference.decode(ids, skip) for skip in (False, True))
+    return same_text and fast.encode(text).ids == ids
+
+
+def _check_texts(reference: Any, added: list[Any]) -> Iterator[str]:
+    """Mixtures of awkward fragments, the vocabulary's own words, and added tokens of every kind."""
+    rng = random.Random(0)
+    kinds = {(t.lstrip, t.rstrip, t.single_word, t.normalized, t.special): t.content for t in added}
+    fragments = [*_CHECK_FRAGMENTS, *kinds.values(), *kinds.values()]
+    ids = range(reference.get_vocab_size(with_added_tokens=False))
+    for _ in range(200):
+        yield "".join(rng.choices(fragments, k=16))
+        yield reference.decode(rng.choices(ids, k=8))
+
+
+def _spellings(tokenizer_json: str, reference: Any) -> Iterator[str]:
+    """The same tokenizer, written in ways that suit `fastokens`, fastest first.
+
+    It has scanners for some well-known patterns, which must stay as they are. Other `Split` patterns go to
+    PCRE2, whose `\\s` also takes U+180E. The pattern built into `ByteLevel` goes to a much slower engine.
+    """
+    original = reference.pre_tokenizer
+    if original is None:
+        yield tokenizer_json
+        return
+    layout = orjson.loads(original.__getstate__())
+    steps = layout.get("pretokenizers", [layout])
+    match steps:
+        case [*before, {"type": "ByteLevel", "use_regex": True, "add_prefix_space": False} as byte_level]:
+            pattern = {"Regex": _BYTE_LEVEL_PATTERN}
+            split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+            steps = [*before, split, byte_level | {"use_regex": False}]
+        case _:
+            yield tokenizer_json
+    patterns = [step["pattern"] for step in steps if "Regex" in step.get("pattern", ())]
+    for pattern in patterns:
+        pattern["Regex"] = re.sub(
+            r"\\.", lambda found: _EXACT_SPACES.get(found[0], found[0]), pattern["Regex"]
+        )
+    if patterns:
+        layout = {"type": "Sequence", "pretokenizers": steps}
+        yield orjson.dumps(orjson.loads(tokenizer_json) | {"pre_tokenizer": layout}).decode()
