@@ -1,11 +1,13 @@
 """Ids equal the reference tokenizer's, whichever library makes them and whatever the cache holds."""
 
+import itertools
 import json
 import random
 from functools import cache
 
 import pytest
 from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 from tailrace_gateway.prompting import encoder, vocabulary
 from tailrace_gateway.prompting.budget import Budget, TooLongForLoop
@@ -117,3 +119,17 @@ def test_hopeless_text_is_refused_after_reading_little_of_it(unit, encoded):
     with pytest.raises(TooManyTokens):
         Encoder(load("smollm")[0], 1000).encode(unit * 1_000_000, False, None, Budget())
     assert sum(map(len, encoded)) < 100_000
+
+
+@pytest.mark.parametrize("family", ["smollm", "gpt2", "own_pattern"])
+def test_respelled_patterns_split_every_mixture_of_character_classes_alike(family):
+    """Neighbouring characters merge here, so a missing or misplaced split changes the ids."""
+    characters = ["a", "s", "'", ".", "1", " ", "\n", "½", "\u180e", "\U00011de0"]
+    layout, alphabet = json.loads(trained(family)), sorted(ByteLevel.alphabet())
+    merges = list(itertools.product(alphabet, "as'.1ĠĊÂáð"))
+    tokens = alphabet + ["".join(pair) for pair in merges]
+    layout["model"].update(vocab={token: n for n, token in enumerate(tokens)}, merges=merges)
+    source = json.dumps(layout | {"added_tokens": [], "post_processor": None})
+    ours, reference = Vocabulary(source, ""), Tokenizer.from_str(source)
+    for text in map("".join, itertools.product(characters, repeat=4)):
+        assert ours.encode(text).tolist() == reference.encode(text).ids, repr(text)

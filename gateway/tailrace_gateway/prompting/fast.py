@@ -22,6 +22,11 @@ _CHECK_FRAGMENTS = (
     *(".", ",", "?!", "//", "_", "<", "|>", '{"', ");", "\u180e", "\U00011de0", "\U0010fffd"),
 )
 _BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# `Digits` and that pattern in one pass, where a digit ends the text before it. PCRE2 lacks the newest digits.
+_DIGIT = r"\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}"
+_DIGITS_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|[#]| ?[^\s\p{L}#]+|\s+(?![^\s#])|\s+".replace(
+    "#", _DIGIT
+)
 _EXACT_SPACES = {r"\s": r"\p{White_Space}", r"\S": r"\P{White_Space}"}
 
 
@@ -75,16 +80,24 @@ def _spellings(tokenizer_json: str, reference: Any) -> Iterator[str]:
     steps = layout.get("pretokenizers", [layout])
     match steps:
         case [*before, {"type": "ByteLevel", "use_regex": True, "add_prefix_space": False} as byte_level]:
-            pattern = {"Regex": _BYTE_LEVEL_PATTERN}
-            split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-            steps = [*before, split, byte_level | {"use_regex": False}]
+            to_bytes = byte_level | {"use_regex": False}
+            if before == [{"type": "Digits", "individual_digits": True}]:
+                yield _with_steps(tokenizer_json, [_split(_DIGITS_PATTERN), to_bytes])
+            yield _with_steps(tokenizer_json, [*before, _split(_BYTE_LEVEL_PATTERN), to_bytes])
         case _:
             yield tokenizer_json
-    patterns = [step["pattern"] for step in steps if "Regex" in step.get("pattern", ())]
-    for pattern in patterns:
-        pattern["Regex"] = re.sub(
-            r"\\.", lambda found: _EXACT_SPACES.get(found[0], found[0]), pattern["Regex"]
-        )
-    if patterns:
-        layout = {"type": "Sequence", "pretokenizers": steps}
-        yield orjson.dumps(orjson.loads(tokenizer_json) | {"pre_tokenizer": layout}).decode()
+            if any(step["type"] == "Split" for step in steps):
+                yield _with_steps(tokenizer_json, steps)
+
+
+def _split(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _with_steps(tokenizer_json: str, steps: list[dict[str, Any]]) -> str:
+    for step in steps:
+        if pattern := step.get("pattern", {}).get("Regex"):
+            exact = re.sub(r"\\.", lambda found: _EXACT_SPACES.get(found[0], found[0]), pattern)
+            step["pattern"] = {"Regex": exact}
+    layout = {"type": "Sequence", "pretokenizers": steps}
+    return orjson.dumps(orjson.loads(tokenizer_json) | {"pre_tokenizer": layout}).decode()
