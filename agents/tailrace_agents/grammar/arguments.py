@@ -1,8 +1,9 @@
-"""A tool's arguments in the syntaxes that are not JSON, from a simplified schema."""
+"""A tool's arguments in each family's syntax, from a simplified schema."""
 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from tailrace_agents.grammar.nodes import (
@@ -50,13 +51,15 @@ class _TooDeep(Unenforceable):
     """The branch is left out where it is optional."""
 
 
-def arguments_grammar(syntax: formats.Tagged | formats.Nested | formats.Literals, schema: Schema) -> Node:
-    definitions = schema.get("$defs", {})
+def arguments_grammar(row: formats.ToolFormat, schema: Schema) -> Node:
+    syntax, definitions = row.arguments, schema.get("$defs", {})
     if isinstance(syntax, formats.Tagged):
-        return _Tagged(syntax, definitions).arguments(schema)
+        return _Tagged(syntax, row.call_close, definitions).arguments(schema)
     if isinstance(syntax, formats.Nested):
         return _Nested(syntax, definitions).arguments(schema)
-    return _Literals(syntax, definitions).arguments(schema)
+    if isinstance(syntax, formats.Literals):
+        return _Literals(syntax, definitions).arguments(schema)
+    return Json(schema)
 
 
 # The definitions, and "" for a value of any type, that a subschema lies within.
@@ -191,9 +194,12 @@ def _raw_string(schema: Schema, closer: str, padding: str = "", avoid: tuple[str
 
 
 class _Tagged(_Writer):
-    def __init__(self, syntax: formats.Tagged, definitions: Schema) -> None:
+    def __init__(self, syntax: formats.Tagged, call_close: str, definitions: Schema) -> None:
         super().__init__(definitions)
         self._syntax = syntax
+        # A reader that forgives a missing closer takes these for the end of a value.
+        ends = (syntax.key_open, *formats.markers_of(call_close)[:1])
+        self._avoid = ends if syntax.may_omit_value_close else ()
 
     def top(self, schema: Schema, path: Path) -> Node:
         return self.members(schema, path, self._member)
@@ -209,8 +215,7 @@ class _Tagged(_Writer):
         opening = dict(syntax.typed_key_close).get(schema["type"], syntax.key_close) + syntax.padding
         if schema["type"] != "string":
             return seq(opening, self.as_json(schema), syntax.padding, syntax.value_close)
-        avoid = (syntax.key_open,) if syntax.may_omit_value_close else ()
-        return seq(opening, _raw_string(schema, syntax.value_close, syntax.padding, avoid))
+        return seq(opening, _raw_string(schema, syntax.value_close, syntax.padding, self._avoid))
 
 
 def escape_attribute(text: str) -> str:
@@ -221,25 +226,27 @@ class _Nested(_Writer):
     def __init__(self, syntax: formats.Nested, definitions: Schema) -> None:
         super().__init__(definitions)
         self._syntax = syntax
+        # As one lexeme, so that llguidance follows a child tag and a string side by side.
+        self._prefix = Regex(exactly(syntax.prefix[:-1]), syntax.prefix[-1])
 
     def top(self, schema: Schema, path: Path) -> Node:
-        return self.members(schema, path, self._element)
+        # Here the prefix competes with the call's closer instead, which is a plain literal.
+        return self.members(schema, path, partial(self._element, self._syntax.prefix))
 
-    def _element(self, key: Node, schema: Schema, path: Path) -> Node:
-        prefix = self._syntax.prefix
+    def _element(self, prefix: Node, key: Node, schema: Schema, path: Path) -> Node:
         value = self.each(schema, path, self._value)
         return seq(prefix, "<", key, ">", value, "</", key, ">")
 
     def _value(self, schema: Schema, path: Path) -> Node:
         """With the prefix of the closing tag, since that is what ends a string."""
-        prefix = self._syntax.prefix
+        prefix = self._prefix
         if schema["type"] == "string":
-            return _raw_string(schema, prefix)
+            return _raw_string(schema, self._syntax.prefix)
         if schema["type"] == "object":
-            return seq(self.top(schema, path), prefix)
+            return seq(self.members(schema, path, partial(self._element, prefix)), prefix)
         if schema["type"] == "array":
             return seq(
-                self.items(schema, path, lambda *each: self._element(self._syntax.item, *each), ""), prefix
+                self.items(schema, path, partial(self._element, prefix, self._syntax.item), ""), prefix
             )
         return seq(self.as_json(schema), prefix)
 

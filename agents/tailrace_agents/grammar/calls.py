@@ -30,7 +30,7 @@ def call_grammar(row: formats.ToolFormat, name: str, schema: Schema) -> Node:
         body = _envelope(syntax, name, schema)
     else:
         written = escape_attribute(name) if getattr(syntax, "escaped_attributes", False) else name
-        arguments = Json(schema) if isinstance(syntax, formats.Json) else arguments_grammar(syntax, schema)
+        arguments = arguments_grammar(row, schema)
         body = seq(row.name_prefix, written, row.name_suffix, _literal(row.name_close, name), arguments)
     call = seq(row.call_open, body, row.call_close)
     if row.frame_open:

@@ -83,10 +83,7 @@ class _Vocabulary:
 
     def __call__(self, text: bytes) -> list[int]:
         tokens: list[int] = self._native.tokenize_bytes(text)
-        if b"".join(self.tokens[token] for token in tokens) == text:
-            return tokens
-        # The text spells an end-of-sequence token, or the tokenizer normalises it.
-        return [token for byte in text for token in self._native.tokenize_bytes(bytes([byte]))]
+        return tokens
 
 
 class _Lark:
@@ -96,7 +93,8 @@ class _Lark:
         self._grammars: list[dict[str, Any]] = []
 
     def write(self, node: Node) -> str:
-        start = f"start: {self._name(node)}"
+        # Forcing would have the model spell out what two markers share, instead of picking one's token.
+        start = f'%llguidance {{"no_forcing": true}}\nstart: {self._name(node)}'
         return json.dumps({"grammars": [{"lark_grammar": "\n".join([start, *self._rules])}, *self._grammars]})
 
     def _name(self, node: Node) -> str:

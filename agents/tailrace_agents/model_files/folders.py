@@ -1,5 +1,6 @@
 """Finds a model's files: in a folder of the user's, or through the Hugging Face cache."""
 
+import codecs
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -17,7 +18,9 @@ def first_line(error: BaseException) -> str:
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        data = path.read_bytes()
+        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        return data.decode(encoding).replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text.") from None
     except OSError as error:

@@ -67,6 +67,7 @@ def _apply_class(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
             add_prefix_space=bool(config.get("add_prefix_space"))
         )
     elif name == "LlamaTokenizer" and getattr(tokenizer.model, "byte_fallback", False):
+        tokenizer.model.unk_token = None
         prefixed = config.get("add_prefix_space") is not False
         scheme = ("always" if config.get("legacy") else "first") if prefixed else "never"
         tokenizer.normalizer = None

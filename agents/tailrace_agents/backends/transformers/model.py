@@ -18,6 +18,7 @@ from tailrace_runtime.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
+_MAX_FLOAT32_PARAMETERS = 2_000_000_000
 # vLLM's names beside torch's.
 _DTYPES = {"half": "float16", "float": "float32"} | {n: n for n in ("auto", "float16", "bfloat16", "float32")}
 
@@ -32,6 +33,8 @@ class Model:
             self._model = AutoModelForCausalLM.from_pretrained(
                 folder, dtype=_DTYPES[settings.dtype], trust_remote_code=settings.trust_remote_code
             ).to(self.device)
+            if settings.dtype == "auto" and self._wants_float32():
+                self._model.float()
             takes = inspect.signature(self._model.forward).parameters
             self._takes_positions = "position_ids" in takes
             self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
@@ -41,6 +44,13 @@ class Model:
             raise UserError(f"transformers cannot run {settings.model}: {first_line(error)}.") from error
         how = "" if self.can_batch else " Its cache cannot be batched, so streams take turns."
         log.info("Loaded %s on %s as %s.%s", settings.model, self.device, self._model.dtype, how)
+
+    def _wants_float32(self) -> bool:
+        """A CPU with no instructions for bfloat16 reads a prompt several times faster in float32."""
+        if self.device.type != "cpu" or self._model.num_parameters() > _MAX_FLOAT32_PARAMETERS:
+            return False
+        native = any(has for feature, has in torch.cpu.get_capabilities().items() if "bf16" in feature)
+        return not (native and self._model.dtype == torch.bfloat16)
 
     def use_this_thread(self) -> None:
         if "OMP_NUM_THREADS" not in os.environ:

@@ -1,0 +1,24 @@
+"""What real vLLM needs in order to run without a GPU."""
+
+from pathlib import Path
+
+CONTEXT = 512
+ENVIRONMENT = {
+    "PYTHONPATH": str(Path(__file__).parent),
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+# Most CPUs are several times slower in the model's own bfloat16.
+DTYPE = "float32"
+FLAGS = [
+    *("--enforce-eager", "--worker-cls", "torch_cpu_worker.Worker", "-cc", '{"custom_ops":["none"]}'),
+    *("--kv-cache-memory-bytes", str(1 << 29), "--max-num-batched-tokens", "128"),
+]
+# The first start after an install compiles thousands of modules.
+START_SECONDS = 600

@@ -1,0 +1,185 @@
+"""The default model through the whole stack, with the official SDK checking every answer."""
+
+import json
+import signal
+
+import jsonschema
+import openai
+import psutil
+import pytest
+
+from tailrace_runtime.settings import DEFAULT_MODEL
+from tests.engines import cpu_vllm
+from tests.engines.driver import needs
+from tests.harness import Stack, get, wait_for
+
+pytestmark = pytest.mark.timeout(cpu_vllm.START_SECONDS)
+needs("torch", "transformers")
+
+WEATHER = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOL = {"name": "get_weather", "description": "The weather in a city.", "parameters": WEATHER, "strict": True}
+PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+@pytest.fixture(scope="module")
+def served(broker, tmp_path_factory):
+    with Stack(broker, tmp_path_factory.mktemp("real-model")) as stack:
+        stack.add_pipeline()
+        stack.add_gateway()
+        stack.by_name = {}
+        stack.client = openai.OpenAI(
+            base_url=f"{stack.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
+        )
+        yield stack
+
+
+def start(stack, name):
+    """Each engine has a name of its own, and both answer to `either`."""
+    if name not in stack.by_name:
+        flags = ["--engine", name, "--served-model-name", name, "either", "--max-model-len", 1024]
+        flags += ["--dtype", cpu_vllm.DTYPE]
+        if name == "vllm":
+            needs("vllm")
+            stack.by_name[name] = stack.add_engine(
+                *flags, "--max-num-seqs", 4, *cpu_vllm.FLAGS, env=cpu_vllm.ENVIRONMENT
+            )
+        else:
+            stack.by_name[name] = stack.add_engine(*flags)
+        stack.wait_ready(cpu_vllm.START_SECONDS)
+        wait_for(lambda: name in [model.id for model in stack.client.models.list()], "the model to be listed")
+    return name
+
+
+@pytest.fixture(params=["transformers", "vllm"])
+def model(request, served):
+    return start(served, request.param)
+
+
+def test_greedy_output_equals_generate(served):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    messages = user("Name three rivers.\n    1.  Rhine")
+    request = {
+        "model": start(served, "transformers"),
+        "messages": messages,
+        "max_tokens": 16,
+        "temperature": 0,
+    }
+    answer = served.client.chat.completions.create(**request)
+
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    output = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=cpu_vllm.DTYPE).generate(
+        **prompt, max_new_tokens=16, do_sample=False
+    )
+    expected = output[0, prompt["input_ids"].shape[1] :]
+    assert answer.choices[0].message.content == tokenizer.decode(expected, skip_special_tokens=True)
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (
+        prompt["input_ids"].shape[1],
+        len(expected),
+    )
+
+
+def test_chat_streamed_and_whole(served, model):
+    request = {
+        "model": model,
+        "messages": user("What is the capital of France?"),
+        "temperature": 0,
+        "max_tokens": 20,
+    }
+    whole = served.client.chat.completions.create(**request, logprobs=True, top_logprobs=2).choices[0]
+    assert "Paris" in whole.message.content
+    assert whole.finish_reason == "stop"
+    assert "".join(entry.token for entry in whole.logprobs.content).startswith(whole.message.content)
+    assert {len(entry.top_logprobs) for entry in whole.logprobs.content} == {2}
+
+    *chunks, last = served.client.chat.completions.create(
+        **request, stream=True, stream_options={"include_usage": True}
+    )
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.message.content
+    assert served.metrics_record(last.id)["completion_tokens"] == last.usage.completion_tokens
+
+
+def test_completions_with_several_choices_and_a_stop_string(served, model):
+    answer = served.client.completions.create(model=model, prompt="1, 2, 3,", n=2, stop="5", temperature=0)
+    assert [(choice.text, choice.finish_reason) for choice in answer.choices] == [(" 4, ", "stop")] * 2
+
+
+def test_a_tool_round_trip(served, model):
+    messages = user("What is the weather in Paris?")
+    request = {"model": model, "tools": [{"type": "function", "function": TOOL}], "temperature": 0}
+    first = served.client.chat.completions.create(
+        **request, messages=messages, tool_choice="required", max_tokens=80
+    )
+    (call,) = first.choices[0].message.tool_calls
+    assert first.choices[0].finish_reason == "tool_calls"
+    assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Paris"})
+
+    messages += [
+        first.choices[0].message,
+        {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 23 degrees."},
+    ]
+    second = served.client.chat.completions.create(**request, messages=messages, max_tokens=30)
+    assert "sunny" in second.choices[0].message.content.lower()
+
+
+def test_a_json_schema_answer_validates_and_a_bad_schema_is_a_400(served, model):
+    def ask(schema, **options):
+        wanted = {"type": "json_schema", "json_schema": {"name": "person", "schema": schema, "strict": True}}
+        return served.client.chat.completions.create(
+            model=model,
+            messages=user("Ada is 36. Give her name and age as JSON."),
+            response_format=wanted,
+            **options,
+        )
+
+    jsonschema.validate(
+        json.loads(ask(PERSON, temperature=0, max_tokens=60).choices[0].message.content), PERSON
+    )
+    with pytest.raises(openai.BadRequestError, match="uniqueItems") as refused:
+        ask({"type": "array", "uniqueItems": True}, stream=True)
+    assert refused.value.param == "response_format"
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_stream_goes_on_after_its_engine_is_killed(served):
+    """On the other kind of engine, whichever had it first. Last, since it ends them."""
+    engines = [served.by_name[start(served, name)] for name in ("transformers", "vllm")]
+    children = psutil.Process(engines[1].pid).children(recursive=True)
+    request = {"prompt": "1, 2, 3, 4, 5,", "max_tokens": 60, "temperature": 0}
+    stream = served.client.completions.create(model="either", stream=True, **request)
+    chunks = [next(stream) for _ in range(3)]
+    (first,) = [
+        engine for engine in engines if "tailrace_engine_choices 1" in get(f"{engine.url}/metrics")[1]
+    ]
+    first.signal(signal.SIGKILL)
+    chunks += stream
+
+    text = "".join(chunk.choices[0].text for chunk in chunks)
+    assert "".join(f" {number}," for number in range(6, 40)).startswith(text)
+    record = served.metrics_record(chunks[0].id)
+    assert (record["status"], record["attempts"], record["completion_tokens"]) == ("completed", 2, 60)
+
+    engines[1].signal(signal.SIGKILL)
+    assert children
+    wait_for(lambda: not any(map(is_alive, children)), "vLLM's engine core to follow its parent")

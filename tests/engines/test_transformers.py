@@ -1,0 +1,129 @@
+"""Continuous batching, on tiny random models whose arithmetic is exact enough to compare."""
+
+import math
+import shutil
+
+import pytest
+
+from tailrace_agents.backends.base import Refusal
+from tailrace_runtime.errors import UserError
+from tests.engines.driver import Driver, needs
+from tests.harness import wait_for
+
+needs("torch", "transformers")
+
+SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+ARCHITECTURES = {
+    "llama": {},
+    "mistral": {"sliding_window": 8},
+    # Its convolutions keep a state that cannot be padded.
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+POISON = 777
+
+
+def make_model(folder, tokenizer_folder, architecture):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    options = SIZES | ARCHITECTURES[architecture] | {"num_key_value_heads": 1, "initializer_range": 0.5}
+    config = AutoConfig.for_model(architecture, vocab_size=49156, max_position_embeddings=2048, **options)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder, max_shard_size="4MB")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tokenizer_folder / name, folder)
+    return model
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory, script_model):
+    folder = tmp_path_factory.mktemp("llama")
+    make_model(folder, script_model, "llama")
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def engine(llama):
+    with Driver(engine="transformers", model=llama, max_num_seqs=3) as driver:
+        yield driver
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_streams_that_join_and_leave_say_what_generate_says(tmp_path, script_model, architecture):
+    import torch
+
+    model = make_model(tmp_path, script_model, architecture)
+    jobs = [(range(10, 15), 40), (range(20, 50), 6), (range(100, 400), 12), (range(7, 9), 20)]
+    with Driver(engine="transformers", model=str(tmp_path)) as engine:
+        running = []
+        for prompt, count in jobs:
+            running += engine.add(engine.make(prompt, max_tokens=count))
+            engine.wait_for_tokens(running[-1])
+        heard = [engine.finish(generation).tokens for generation in running]
+    for (prompt, count), tokens in zip(jobs, heard, strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+        assert tokens == expected[0, len(prompt) :].tolist()
+
+
+def test_a_seeded_stream_goes_on_as_it_would_have(engine):
+    options = {"temperature": 3, "seed": 5, "frequency_penalty": 2, "allowed_token_ids": [*range(10, 16)]}
+    whole = engine.run([5, 6], max_tokens=16, **options).tokens
+    assert len(set(whole)) > 2
+    assert engine.run([5, 6], max_tokens=16, generated=whole[:7], **options).tokens == whole[7:]
+
+
+def test_the_queue_is_in_order_of_priority(engine):
+    blockers = engine.add(engine.make([5], n=3, max_tokens=2000, ignore_eos=True))
+    engine.wait_for_tokens(blockers[-1])
+    late, soon = (engine.add(engine.make([5], max_tokens=2, priority=priority))[0] for priority in (1, -1))
+    engine.abort(blockers[0])
+    assert engine.finish(soon).turns[-1] < engine.finish(late).turns[0]
+    for blocker in blockers:
+        engine.abort(blocker)
+
+
+@pytest.mark.parametrize("fault", ["raises", "gives nan"])
+def test_a_stream_that_breaks_the_model_harms_no_other(engine, monkeypatch, fault):
+    model = engine.backend._scheduler._model
+    run = model.run
+
+    def faulty(tokens, mask, cache):
+        poisoned = tokens[:, -1] == POISON
+        if fault == "raises" and poisoned.any():
+            raise RuntimeError("out of memory")
+        logits, cache = run(tokens, mask, cache)
+        return logits.masked_fill(poisoned[:, None], math.nan), cache
+
+    expected = engine.run([5, 6], max_tokens=150).tokens
+    monkeypatch.setattr(model, "run", faulty)
+    (good,) = engine.add(engine.make([5, 6], max_tokens=150))
+    (bad,) = engine.add(engine.make([7], allowed_token_ids=[POISON]))
+    assert engine.finish(bad).failure.code == "engine_error"
+    assert engine.finish(good).tokens == expected
+
+
+def test_a_model_that_always_fails_is_a_crash(llama, monkeypatch):
+    with Driver(engine="transformers", model=llama) as engine:
+        monkeypatch.setattr(engine.backend._scheduler._model, "run", lambda *_: 1 / 0)
+        (generation,) = engine.add(engine.make([5]))
+        assert isinstance(wait_for(lambda: engine.crash), ZeroDivisionError)
+        assert engine.heard[generation].failure is None
+
+
+def test_engine_options_are_refused(engine):
+    with pytest.raises(Refusal, match="takes no engine_options"):
+        engine.run([5], engine_options={"text": "Hello"})
+
+
+def test_mistakes_at_start(llama, script_model):
+    with (
+        pytest.raises(UserError, match="has no weights"),
+        Driver(engine="transformers", model=str(script_model)),
+    ):
+        pass
+    with (
+        pytest.raises(UserError, match="Unknown --dtype int3"),
+        Driver(engine="transformers", model=llama, dtype="int3"),
+    ):
+        pass
