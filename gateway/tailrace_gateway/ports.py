@@ -38,6 +38,9 @@ class Order:
     priority: int = 0
     cache_salt: str | None = None
     user: str | None = None
+    # The same for every turn of one conversation, so that they reach one engine and its prefix cache.
+    # Without it, the start of the prompt serves.
+    conversation: str | None = None
     # JSON that comes back to the renderer as `Head.view`, on whichever gateway renders the stream.
     view: dict[str, Any] = field(default_factory=dict)
     # Keep it, with the JSON in `context`, for `Core.stored`.

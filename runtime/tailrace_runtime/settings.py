@@ -78,9 +78,6 @@ class GatewaySettings(ServiceSettings):
     )
     max_concurrent_requests: int = Field(default=4096, ge=1, description="Beyond this a request gets 429.")
     max_body_bytes: int = Field(default=32 << 20, ge=1024, description="Largest request body.")
-    index_dir: Path | None = Field(
-        default=None, description="Where to keep the index of stored streams (default: a temporary folder)."
-    )
 
 
 class EngineSettings(WorkerSettings):
@@ -106,6 +103,9 @@ class EngineSettings(WorkerSettings):
     )
     max_num_seqs: int | None = Field(default=None, ge=1, description="Largest batch.")
     max_queue: int = Field(default=4096, ge=1, description="Most choices running or waiting; then 429.")
+    progress_timeout: float = Field(
+        default=60, gt=0, description="Seconds with work and no progress after which the engine exits."
+    )
     dtype: str = Field(default="auto", description="Data type of the weights.")
     trust_remote_code: bool = Field(default=False, description="Run code that comes with the model.")
     upstream_url: str | None = Field(default=None, description="The `vllm serve` that `upstream` uses.")

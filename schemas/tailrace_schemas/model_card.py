@@ -27,6 +27,9 @@ class ModelCard(Record):
     sampling_defaults: dict[str, Any] = Field(
         default={}, description="Defaults from generation_config.json, under the field names of `Sampling`."
     )
+    vocabulary_subset: dict[str, Any] | None = Field(
+        default=None, description="Stands in for the tokenizer in the card of a replayed recording."
+    )
 
     def content_hash(self) -> str:
         return hashlib.sha256(orjson.dumps(self.model_dump(), option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]

@@ -23,6 +23,7 @@ class Start(Record):
     """Written by the gateway before the client learns the id."""
 
     head: Head
+    deadline: float
     key_name: str | None = None
     resumable: bool = Field(default=False, description="It came with `Tailrace-Resumable`.")
     background: bool = False

@@ -63,6 +63,7 @@ class Accepted(StreamEntry):
 
     type: Literal["accepted"] = "accepted"
     attempt: int
+    engine: str | None = None
 
 
 class Cached(StreamEntry):

@@ -1,0 +1,167 @@
+"""Does what the `requests` lane tells this engine to do."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, Literal
+
+from tailrace_agents.backends.base import Backend, Generation, Refusal
+from tailrace_agents.outlet import LaneOutlet, entry
+from tailrace_runtime.codec import BadRecord, decode, validate
+from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_schemas.ids import member_lane, stream_address
+from tailrace_schemas.job import Job, unpack_tokens
+from tailrace_schemas.requests import Abort, Generate, Retry
+from tailrace_schemas.tokens import Failure
+
+log = logging.getLogger("tailrace.engine")
+REMEMBERED_STREAMS = 20_000
+JOB_READERS = 4
+JOB_READ_TIMEOUT_S = 60
+
+
+class Agent:
+    def __init__(
+        self,
+        engine_id: str,
+        backend: Backend,
+        outlet: LaneOutlet,
+        cluster: Cluster,
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+    ) -> None:
+        self._id, self._backend, self._outlet, self._cluster = engine_id, backend, outlet, cluster
+        self._spawn = spawn
+        # The last attempt of each stream that was begun or called off here. Records may come twice.
+        self._settled: OrderedDict[str, int] = OrderedDict()
+        self._aborted: OrderedDict[str, int] = OrderedDict()
+        self._job_readers = asyncio.Semaphore(JOB_READERS)
+        self._starting = 0
+        outlet.on_failure = self._abort
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._outlet.running or self._starting)
+
+    def handle(self, message: Message) -> None:
+        """Never waits, so that no job holds up an abort. Raises `BadRecord`."""
+        record = decode(message.value)
+        match record.get("type"):
+            case "generate":
+                generate = validate(Generate, record)
+                stream_id, lane = generate.opened.id, _lane(generate.opened.id)
+                if self._is_new(stream_id, 0):
+                    # As it came, with any fields that a newer gateway has for a newer pipeline.
+                    request = {"lane": member_lane(self._id), "offset": message.first}
+                    opened = {**record["opened"], "type": "opened", "request": request}
+                    self._launch(stream_id, 0, lane, self._generate(generate, opened, lane))
+            case "retry":
+                retry = validate(Retry, record)
+                lane = _lane(retry.id)
+                if self._is_new(retry.id, retry.attempt):
+                    self._abort(retry.id, retry.attempt - 1)
+                    self._launch(retry.id, retry.attempt, lane, self._retry(retry, lane))
+            case "abort":
+                abort = validate(Abort, record)
+                self._abort(abort.id, abort.attempt, abort.choice)
+            case unknown:
+                raise BadRecord(f"unknown type {unknown!r:.40}")
+
+    def _is_new(self, stream_id: str, attempt: int) -> bool:
+        new = attempt > self._settled.get(stream_id, -1)
+        _remember(self._settled, stream_id, attempt)
+        return new
+
+    def _abort(self, stream_id: str, attempt: int, choice: int | None = None) -> None:
+        if choice is None:
+            _remember(self._aborted, stream_id, attempt)
+        for generation in list(self._outlet.by_stream.get(stream_id, ())):
+            if generation.attempt <= attempt and choice in (None, generation.choice):
+                self._outlet.forget(generation)
+                self._backend.abort(generation)
+
+    def _launch(self, stream_id: str, attempt: int, lane: int, work: Coroutine[Any, Any, None]) -> None:
+        async def guarded() -> None:
+            try:
+                await work
+            except Refusal as refusal:
+                self._outlet.report_failure(stream_id, attempt, lane, refusal.failure)
+            except Exception as error:
+                log.exception("Could not start a stream", extra={"fields": {"request_id": stream_id}})
+                message = f"The engine could not start the request ({type(error).__name__})."
+                self._outlet.report_failure(
+                    stream_id, attempt, lane, Failure(code="engine_error", message=message)
+                )
+            finally:
+                self._starting -= 1
+
+        self._starting += 1
+        self._spawn(guarded())
+
+    async def _generate(self, generate: Generate, opened: dict[str, Any], lane: int) -> None:
+        self._outlet.frames.draft(lane).before.append(opened)
+        job, running = generate.job, len(self._outlet.running)
+        choices = len(job.prompts) * job.n
+        if running and running + choices > self._backend.settings.max_queue:
+            raise Refusal("The engine's queue is full; try again shortly.", status=429, code="overloaded")
+        await self._begin(generate.opened.id, 0, lane, job, dict.fromkeys(range(choices), ()))
+
+    async def _retry(self, retry: Retry, lane: int) -> None:
+        async with self._job_readers, asyncio.timeout(JOB_READ_TIMEOUT_S):
+            with Reader(self._cluster, Topic.REQUESTS, retry.request.lane) as reader:
+                message = await reader.read_at(retry.request.offset)
+        original = validate(Generate, decode(message.value)) if message else None
+        if original is None or original.opened.id != retry.id:
+            raise Refusal(
+                "The engine was lost, and the request is gone from Kafka.", status=500, code="engine_lost"
+            )
+        generated = {choice: unpack_tokens(tokens).tolist() for choice, tokens in retry.generated.items()}
+        await self._begin(retry.id, retry.attempt, lane, original.job, generated)
+
+    async def _begin(
+        self, stream_id: str, attempt: int, lane: int, job: Job, generated: Mapping[int, Sequence[int]]
+    ) -> None:
+        if attempt <= self._aborted.get(stream_id, -1):
+            return
+        prompts = [unpack_tokens(prompt) for prompt in job.prompts]
+        unfinished = []
+        for choice, tokens in generated.items():
+            generation = Generation(stream_id, attempt, choice, job, prompts[choice // job.n], tokens)
+            self._outlet.begin(generation, lane)
+            if reason := self._already_ended(generation):
+                self._outlet.end(generation, reason)
+            else:
+                unfinished.append(generation)
+        if unfinished:
+            await self._backend.add(unfinished)
+        self._outlet.frames.draft(lane).before.append(entry("accepted", stream_id, attempt, engine=self._id))
+        for generation in unfinished:
+            # An abort may have come while the back end was adding it.
+            if generation not in self._outlet.running:
+                self._backend.abort(generation)
+
+    def _already_ended(self, generation: Generation) -> Literal["stop", "length"] | None:
+        """An engine may die between a choice's last token and its `ended` entry."""
+        sampling = generation.job.sampling
+        if generation.position > sampling.min_tokens:
+            last = generation.generated[-1]
+            if last in sampling.stop_token_ids or (
+                last in self._backend.card.eos_token_ids and not sampling.ignore_eos
+            ):
+                return "stop"
+        return "length" if generation.position >= sampling.max_tokens else None
+
+
+def _lane(stream_id: str) -> int:
+    if address := stream_address(stream_id):
+        return address.tokens_lane
+    raise BadRecord(f"not a stream id: {stream_id!r:.80}")
+
+
+def _remember(attempts: OrderedDict[str, int], stream_id: str, attempt: int) -> None:
+    attempts[stream_id] = max(attempt, attempts.get(stream_id, -1))
+    if len(attempts) > REMEMBERED_STREAMS:
+        attempts.popitem(last=False)

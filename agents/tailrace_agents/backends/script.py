@@ -1,0 +1,139 @@
+"""A back end with the model's tokenizer and no weights, for tests, benchmarks and demos."""
+
+import asyncio
+import functools
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from tokenizers import Tokenizer
+
+from tailrace_agents.backends.base import Backend, Generation, Refusal
+from tailrace_schemas.tokens import Failure, TokenLogprobs
+
+FILLER = (
+    "Below the wheel the water leaves by a narrow channel, and runs on under the willows to the river. "
+    "The miller opens the gate at dawn, and shuts it when the last sack is full. "
+)
+LONG_TEXT = 20_000
+
+
+class ScriptOptions(BaseModel):
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+    # A list gives each choice its own.
+    text: str | Annotated[list[str], Field(min_length=1)] | None = None
+    token_ids: list[Annotated[int, Field(ge=0, lt=1 << 32)]] | None = None
+    step_ms: float = Field(default=0, ge=0, le=30_000)
+    tokens_per_step: int = Field(default=1, ge=1, le=4096)
+    fail_after: int | None = Field(default=None, ge=0, le=1 << 32)
+
+
+@dataclass(slots=True)
+class _Script:
+    tokens: list[int]
+    ending: Literal["stop", "length", "fail"]
+    per_step: int
+    step_ms: float
+
+
+class ScriptBackend(Backend):
+    async def start(self) -> None:
+        self._tokenizer = await asyncio.to_thread(Tokenizer.from_str, self.card.tokenizer_json)
+        self._encode_short = functools.lru_cache(256)(self._encode)
+        self._filler = self._encode(FILLER.rstrip()), self._encode(" " + FILLER.rstrip())
+        self._scripts: dict[Generation, _Script] = {}
+        # The streams of each pace, and the clock that steps them.
+        self._batches: dict[float, dict[Generation, _Script]] = {}
+        self._clocks: set[asyncio.Task[None]] = set()
+
+    async def add(self, generations: list[Generation]) -> None:
+        try:
+            options = ScriptOptions.model_validate(generations[0].job.engine_options)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            param = f"engine_options.{problem['loc'][0]}"
+            raise Refusal(f"{param}: {problem['msg']}", param) from None
+        if max(options.token_ids or [0]) >= self.card.vocab_size:
+            raise Refusal("A token id is outside the vocabulary.", "engine_options.token_ids")
+        scripts = {generation: await self._write(generation, options) for generation in generations}
+        self._scripts.update(scripts)
+        if options.step_ms not in self._batches:
+            self._batches[options.step_ms] = {}
+            self._clocks.add(clock := asyncio.create_task(self._keep_time(options.step_ms)))
+            clock.add_done_callback(self._clocks.discard)
+        self._batches[options.step_ms].update(scripts)
+        if not options.step_ms:
+            self._step(scripts)
+
+    def abort(self, generation: Generation) -> None:
+        if script := self._scripts.pop(generation, None):
+            del self._batches[script.step_ms][generation]
+
+    async def stop(self) -> None:
+        for clock in self._clocks:
+            clock.cancel()
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    async def _said(self, choice: int, options: ScriptOptions) -> list[int] | None:
+        if options.text is None:
+            return options.token_ids
+        text = options.text if isinstance(options.text, str) else options.text[choice % len(options.text)]
+        return (
+            await asyncio.to_thread(self._encode, text) if len(text) > LONG_TEXT else self._encode_short(text)
+        )
+
+    async def _write(self, generation: Generation, options: ScriptOptions) -> _Script:
+        """The whole output, ended where a real engine would end it."""
+        sampling = generation.job.sampling
+        said = await self._said(generation.choice, options)
+        first, again = self._filler
+        endless = said is None or sampling.ignore_eos
+        tokens = list(said if said is not None else first)
+        wanted = sampling.max_tokens if endless else sampling.min_tokens
+        tokens += islice(cycle(again), max(wanted - len(tokens), 0))
+        end_of_sequence = [] if sampling.ignore_eos else self.card.eos_token_ids
+        tokens += end_of_sequence[:1]
+        stops = {*end_of_sequence, *sampling.stop_token_ids}.intersection(tokens[sampling.min_tokens :])
+        length = min((tokens.index(stop, sampling.min_tokens) + 1 for stop in stops), default=len(tokens))
+        ending: Literal["stop", "length", "fail"] = "stop"
+        if length > sampling.max_tokens or (endless and not stops):
+            length, ending = sampling.max_tokens, "length"
+        if options.fail_after is not None and options.fail_after < length:
+            length, ending = options.fail_after, "fail"
+        return _Script(tokens[:length], ending, options.tokens_per_step, options.step_ms)
+
+    async def _keep_time(self, step_ms: float) -> None:
+        batch, loop = self._batches[step_ms], asyncio.get_running_loop()
+        due = loop.time()
+        while batch:
+            # A late step is not made up for, as it would not be on a GPU.
+            due = max(due + step_ms / 1000, loop.time())
+            await asyncio.sleep(due - loop.time())
+            await self.outlet.room()
+            self._step(batch)
+        del self._batches[step_ms]
+
+    def _step(self, batch: dict[Generation, _Script]) -> None:
+        report = self.outlet.tokens
+        for generation, script in list(batch.items()):
+            end = generation.position + script.per_step
+            if tokens := script.tokens[generation.position : end]:
+                count = generation.job.sampling.logprobs
+                report(generation, tokens, None if count is None else _certain(tokens, count))
+            if end >= len(script.tokens):
+                self.abort(generation)
+                if script.ending == "fail":
+                    failure = Failure(
+                        code="engine_error", message="The script engine failed, as it was told."
+                    )
+                    self.outlet.fail(generation, failure)
+                else:
+                    self.outlet.end(generation, script.ending)
+
+
+def _certain(tokens: list[int], alternatives: int) -> list[TokenLogprobs]:
+    return [(0.0, [(token, 0.0)] if alternatives else []) for token in tokens]

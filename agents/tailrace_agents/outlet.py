@@ -1,0 +1,90 @@
+"""Keeps track of the running choices, and turns a back end's reports into entries of their lanes."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from prometheus_client import Counter
+
+from tailrace_agents.backends.base import Generation
+from tailrace_agents.frames import Frames
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.kafka.writer import Writer
+from tailrace_schemas.tokens import Failure, TokenLogprobs
+
+FAILURES = Counter("tailrace_engine_failures", "Attempts that this engine refused or failed.", ["code"])
+
+
+class LaneOutlet:
+    frames: Frames
+
+    def __init__(self, writer: Writer, crash: Callable[[BaseException], None]) -> None:
+        self._writer, self._crash = writer, crash
+        # Each running choice, with its `tokens` lane.
+        self.running: dict[Generation, int] = {}
+        self.by_stream: dict[str, list[Generation]] = {}
+        self.on_failure: Callable[[str, int], None] = lambda stream_id, attempt: None
+        self._signs_of_life = 0
+
+    @property
+    def work_done(self) -> int:
+        """Grows whenever the back end gets anywhere."""
+        return self._signs_of_life + self.frames.steps
+
+    def begin(self, generation: Generation, lane: int) -> None:
+        self.running[generation] = lane
+        self.by_stream.setdefault(generation.stream_id, []).append(generation)
+
+    def forget(self, generation: Generation) -> int | None:
+        """Returns its lane, if it was running."""
+        if (lane := self.running.pop(generation, None)) is not None:
+            siblings = self.by_stream[generation.stream_id]
+            siblings.remove(generation)
+            if not siblings:
+                del self.by_stream[generation.stream_id]
+        return lane
+
+    def report_failure(self, stream_id: str, attempt: int, lane: int, failure: Failure) -> None:
+        FAILURES.labels(failure.code).inc()
+        self.frames.draft(lane).after.append(entry("failed", stream_id, attempt, error=failure.model_dump()))
+        self.on_failure(stream_id, attempt)
+
+    def tokens(
+        self, generation: Generation, token_ids: list[int], logprobs: list[TokenLogprobs] | None = None
+    ) -> None:
+        if (lane := self.running.get(generation)) is None or not token_ids:
+            return
+        row = (generation.stream_id, generation.attempt, generation.choice, generation.position, token_ids)
+        generation.position += len(token_ids)
+        draft = self.frames.draft(lane)
+        draft.rows.append(row if logprobs is None else (*row, logprobs))
+        draft.tokens += len(token_ids)
+
+    def cached(self, generation: Generation, count: int) -> None:
+        # A prompt counts once, and only as its first choice found it in the first attempt to give tokens.
+        prompt, sibling = divmod(generation.choice, generation.job.n)
+        if (lane := self.running.get(generation)) is not None and count and not sibling + generation.position:
+            cached = entry("cached", generation.stream_id, generation.attempt, prompt=prompt, tokens=count)
+            self.frames.draft(lane).before.append(cached)
+
+    def end(self, generation: Generation, reason: Literal["stop", "length"]) -> None:
+        if (lane := self.forget(generation)) is not None:
+            where = {"choice": generation.choice, "position": generation.position}
+            ended = entry("ended", generation.stream_id, generation.attempt, reason=reason, **where)
+            self.frames.draft(lane).after.append(ended)
+
+    def fail(self, generation: Generation, failure: Failure) -> None:
+        if (lane := self.running.get(generation)) is not None:
+            self.report_failure(generation.stream_id, generation.attempt, lane, failure)
+
+    def progress(self) -> None:
+        self._signs_of_life += 1
+
+    def crashed(self, error: BaseException) -> None:
+        self._crash(error)
+
+    async def room(self) -> None:
+        await self._writer.room()
+
+
+def entry(kind: str, stream_id: str, attempt: int, **fields: Any) -> dict[str, Any]:
+    return {"type": kind, "t": now_ms(), "id": stream_id, "attempt": attempt, **fields}

@@ -1,0 +1,17 @@
+"""`tailrace engine`."""
+
+import argparse
+
+from tailrace.options import add_options, read_options
+from tailrace_agents.main import serve
+from tailrace_runtime.service import run_service
+from tailrace_runtime.settings import EngineSettings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_options(parser, EngineSettings)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_options(EngineSettings, args)
+    return run_service("engine", settings, lambda service: serve(service, settings))

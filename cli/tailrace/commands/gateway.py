@@ -1,0 +1,17 @@
+"""`tailrace gateway`."""
+
+import argparse
+
+from tailrace.options import add_options, read_options
+from tailrace_gateway.server import serve
+from tailrace_runtime.service import run_service
+from tailrace_runtime.settings import GatewaySettings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_options(parser, GatewaySettings)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_options(GatewaySettings, args)
+    return run_service("gateway", settings, lambda service: serve(service, settings))

@@ -1,0 +1,14 @@
+"""The gateway's Prometheus metrics."""
+
+from prometheus_client import Counter, Gauge
+
+from tailrace_runtime.instruments import BulkHistogram
+
+RESPONSES = Counter("tailrace_http_responses", "HTTP responses begun.", ["route", "status"])
+STREAMS = Gauge("tailrace_gateway_streams", "Streams that this gateway started, and that have not ended.")
+MEMBERS = Gauge("tailrace_live_members", "Processes whose heartbeats this gateway hears.", ["role"])
+READY = Gauge("tailrace_gateway_ready", "1 while this gateway would serve a request.")
+START = BulkHistogram("tailrace_gateway_start_seconds", "From a request's arrival until its answer begins.")
+DURATION = BulkHistogram(
+    "tailrace_gateway_request_seconds", "From a request's arrival until its stream ends."
+)

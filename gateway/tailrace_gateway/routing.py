@@ -1,0 +1,52 @@
+"""Picks an engine: the conversation's own, for its prefix cache, unless that one is overloaded."""
+
+from collections import Counter
+from hashlib import blake2b
+
+from tailrace_gateway.errors import ApiError
+from tailrace_schemas.heartbeats import Heartbeat
+
+# An engine is overloaded when it is this far ahead of the least loaded: so many choices, and such a share.
+SLACK_CHOICES = 8
+SLACK_SHARE = 0.25
+
+
+class Router:
+    def __init__(self) -> None:
+        # Our own choices on each engine: now, and when its last beat came.
+        self._own: Counter[str] = Counter()
+        self._own_at_beat: dict[str, int] = {}
+
+    def on_beat(self, beat: Heartbeat) -> None:
+        if beat.id in self._own:
+            self._own_at_beat[beat.id] = self._own[beat.id]
+        else:
+            self._own_at_beat.pop(beat.id, None)
+
+    def load(self, engine: Heartbeat) -> int:
+        """Beats are a second old, so our own share is counted here."""
+        return max(engine.streams - self._own_at_beat.get(engine.id, 0), 0) + self._own[engine.id]
+
+    def choose(self, engines: list[Heartbeat], conversation: bytes, choices: int) -> Heartbeat:
+        """Every gateway ranks the engines alike for a conversation, so they need share no state."""
+        loads = {engine.id: self.load(engine) for engine in engines}
+        with_room = [
+            engine
+            for engine in engines
+            if not engine.capacity or not loads[engine.id] or loads[engine.id] + choices <= engine.capacity
+        ]
+        if not with_room:
+            raise ApiError(429, "Every engine for this model is full; try again shortly.", code="overloaded")
+        least = min(loads[engine.id] for engine in with_room)
+        limit = least + max(SLACK_CHOICES, SLACK_SHARE * least)
+        key = blake2b(conversation).digest()
+        return max(
+            (engine for engine in with_room if loads[engine.id] < limit),
+            key=lambda engine: blake2b(engine.id.encode(), key=key, digest_size=8).digest(),
+        )
+
+    def count(self, engine_id: str, choices: int) -> None:
+        """Negative when they end."""
+        self._own[engine_id] += choices
+        if self._own[engine_id] <= 0:
+            del self._own[engine_id]

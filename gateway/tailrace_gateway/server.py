@@ -1,0 +1,135 @@
+"""A gateway's process."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from functools import partial
+
+from aiohttp import web
+
+from tailrace_gateway import instruments
+from tailrace_gateway.api import ROUTES
+from tailrace_gateway.body import Bodies
+from tailrace_gateway.catalog import Catalog
+from tailrace_gateway.core import GatewayCore
+from tailrace_gateway.flight import Shared
+from tailrace_gateway.inbox import Inbox
+from tailrace_gateway.keys import Keyring
+from tailrace_gateway.middleware import Door
+from tailrace_gateway.ports import CORE
+from tailrace_gateway.routing import Router
+from tailrace_gateway.store import Store
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.instruments import BACKLOG, LAG
+from tailrace_runtime.kafka.admin import wait_for_topics
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.topics import Topic, topics_of
+from tailrace_runtime.kafka.writer import Writer
+from tailrace_runtime.presence import Presence
+from tailrace_runtime.service import Service
+from tailrace_runtime.settings import GatewaySettings
+from tailrace_runtime.status import listen, status_routes
+from tailrace_schemas.ids import member_lane
+
+log = logging.getLogger("tailrace.gateway")
+
+
+async def serve(service: Service, settings: GatewaySettings) -> None:
+    if settings.request_timeout >= settings.retention_hours * 3600:
+        raise UserError(
+            "--request-timeout must be shorter than --retention-hours, or streams could not recover."
+        )
+    await Gateway(service, settings).run()
+
+
+class Gateway:
+    def __init__(self, service: Service, settings: GatewaySettings) -> None:
+        self._service, self._settings = service, settings
+        self._keyring, bodies = Keyring(settings), Bodies(settings.max_body_bytes)
+        self._door = Door(settings, self._keyring, bodies)
+        self._cluster = cluster = Cluster(settings, topics_of("gateway"))
+        self._presence = presence = Presence(service, cluster, "gateway")
+        writer, bulk_writer, router = Writer(cluster), Writer(cluster), Router()
+        self._shared = Shared(settings, Inbox(writer), router, writer, bulk_writer)
+        self._catalog = Catalog(settings, cluster, presence.roster, router)
+        self._store = Store(cluster, bulk_writer)
+        self._core = GatewayCore(service, self._shared, presence, self._catalog, self._store, bodies)
+        presence.listeners += [router.on_beat, self._catalog.on_beat]
+
+    async def run(self) -> None:
+        settings, service = self._settings, self._service
+        runner = web.AppRunner(self._app(), access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+        await runner.setup()
+        site = web.SockSite(runner, listener := self._listen(), backlog=4096)
+        await site.start()
+        log.info("Gateway on http://%s:%d", *listener.getsockname()[:2])
+        if self._keyring.open_to_all and settings.host not in ("127.0.0.1", "::1", "localhost"):
+            log.warning("No API key is set, so anyone who reaches this port can use it")
+        try:
+            await self._join()
+            await service.until_stopped()
+            self._door.closing = True
+            await site.stop()
+            await service.drain(lambda: self._door.open_requests > 0)
+            self._core.abandon_all()
+        finally:
+            await runner.cleanup()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._shared.writer.flush(), 2)
+        await self._presence.leave()
+
+    def why_not_ready(self) -> str | None:
+        roster = self._presence.roster
+        if self._door.closing:
+            return "draining"
+        if not roster.hearing:
+            return "waiting for Kafka"
+        if not (models := self._catalog.models()):
+            return "waiting for an engine"
+        read = {lane for beat in roster.alive("pipeline") for lane in beat.lanes}
+        written = {member_lane(beat.id) for model in models for beat in roster.engines(model.name)}
+        return None if written <= read else "waiting for a pipeline"
+
+    def _app(self) -> web.Application:
+        app = web.Application(middlewares=[self._door.middleware])
+        app.on_response_prepare.append(self._door.on_prepare)
+        app[CORE] = self._core
+        app.add_routes([*ROUTES, *status_routes(self.why_not_ready)])
+        return app
+
+    def _listen(self) -> socket.socket:
+        listener = listen(self._settings.host, self._settings.port, "--port")
+        # Connections inherit these. They end those whose client has vanished, or never reads its last bytes.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            timeout_ms = min(int(self._settings.stall_timeout * 1000), (1 << 31) - 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+        return listener
+
+    async def _join(self) -> None:
+        service, shared, roster = self._service, self._shared, self._presence.roster
+        await wait_for_topics(self._cluster)
+        reader = Reader(self._cluster, Topic.CLEAN, await self._presence.claim_lane())
+        reader.seek(await reader.end_offset())
+        shared.inbox.lane = reader.lane
+        for work in (
+            shared.writer.run(),
+            shared.bulk_writer.run(),
+            shared.inbox.run(reader),
+            self._store.run(),
+        ):
+            service.spawn(work)
+        await self._presence.start(lambda: {"streams": len(self._core.flights)})
+        self._door.joined = True
+        LAG.labels(Topic.CLEAN, reader.lane).set_function(lambda: reader.lag)
+        BACKLOG.set_function(lambda: shared.writer.backlog + shared.bulk_writer.backlog)
+        instruments.STREAMS.set_function(lambda: len(self._core.flights))
+        instruments.READY.set_function(lambda: self.why_not_ready() is None)
+
+        def count(role: str) -> int:
+            return len(roster.alive(role))
+
+        for role in ("gateway", "pipeline", "engine"):
+            instruments.MEMBERS.labels(role).set_function(partial(count, role))

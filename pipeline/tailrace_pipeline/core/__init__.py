@@ -1,0 +1,1 @@
+"""What a `tokens` lane means: a deterministic function of its entries, with no Kafka, clock or randomness."""

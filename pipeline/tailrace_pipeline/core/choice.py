@@ -1,0 +1,81 @@
+"""One choice of a stream: its tokens, its text machine and its timing."""
+
+from array import array
+from typing import Any
+from zlib import crc32
+
+import orjson
+
+from tailrace_pipeline.text import TokenMachine, Vocabulary
+from tailrace_schemas.job import Parsing, pack_tokens, unpack_tokens
+from tailrace_schemas.snapshots import ChoiceState
+from tailrace_schemas.tokens import TokenLogprobs
+
+
+class Diverged(Exception):
+    """The same tokens now give other output than the client has had, as after a change to a parser."""
+
+
+class Choice:
+    __slots__ = (
+        *("checksum", "finished", "first_step", "first_t", "held_since", "index", "jailed_ms", "last_t"),
+        *("logprobs", "longest_gap", "machine", "tokens"),
+    )
+
+    def __init__(self, stream_id: str, index: int, vocabulary: Vocabulary, parsing: Parsing) -> None:
+        self.index = index
+        self.machine = TokenMachine(vocabulary, parsing, f"{stream_id}/{index}")
+        self.tokens = array("I")
+        self.checksum = 0
+        # Why the machine was told to finish.
+        self.finished: Any = None
+        # Of tokens that have led to no event yet.
+        self.logprobs: list[dict[str, Any]] = []
+        self.first_t: float | None = None
+        self.first_step = 0
+        self.last_t = self.longest_gap = self.jailed_ms = 0.0
+        self.held_since: float | None = None
+
+    def note(self, pieces: list[tuple[str, Any]]) -> None:
+        for kind, payload in pieces:
+            data = payload.encode() if kind == "text" else orjson.dumps((kind, payload))
+            self.checksum = crc32(data, self.checksum)
+
+    def time_jail(self, t: float, holding: bool) -> None:
+        if self.held_since is not None:
+            self.jailed_ms += max(t - self.held_since, 0)
+        self.held_since = t if holding else None
+
+    def state(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in ChoiceState.model_fields}
+        return {**state, "tokens": pack_tokens(self.tokens)}
+
+    def restore(self, state: ChoiceState) -> None:
+        """Feeds the machine silently. Counts are restored even if it raises `Diverged`."""
+        tokens, feed = unpack_tokens(state.tokens), self.machine.feed
+        for token in tokens:
+            if isinstance(out := feed(token), str):
+                self.checksum = crc32(out.encode(), self.checksum)
+            else:
+                self.note(out)
+        if state.finished:
+            self.note(self.machine.finish(state.finished))
+        same = self.checksum == state.checksum and (state.finished or not self.machine.done)
+        for name, value in state:
+            setattr(self, name, tokens if name == "tokens" else value)
+        if not same:
+            raise Diverged
+
+
+def describe_logprobs(vocabulary: Vocabulary, token: int, logprobs: TokenLogprobs) -> dict[str, Any]:
+    def describe(token: int, logprob: float) -> dict[str, Any]:
+        data = vocabulary.token_bytes(token)
+        return {
+            "token": data.decode(errors="replace"),
+            "token_id": token,
+            "bytes": list(data),
+            "logprob": logprob,
+        }
+
+    logprob, alternatives = logprobs
+    return {**describe(token, logprob), "top_logprobs": [describe(*pair) for pair in alternatives]}

@@ -1,0 +1,174 @@
+"""Applies a lane's entries to its streams, in order."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tailrace_pipeline.core.ended import EndedStreams
+from tailrace_pipeline.core.output import Output
+from tailrace_pipeline.core.stream import Stream
+from tailrace_pipeline.text import Vocabulary
+from tailrace_runtime.codec import BadRecord, validate
+from tailrace_runtime.errors import UserError
+from tailrace_schemas import tokens as entries
+from tailrace_schemas.base import VERSION
+from tailrace_schemas.clean import UNNUMBERED, Usage
+from tailrace_schemas.ids import stream_address
+from tailrace_schemas.snapshots import Snapshot, StreamState
+from tailrace_schemas.tokens import Failure, StreamEntry
+
+_MODELS: dict[str, type[StreamEntry]] = {
+    "opened": entries.Opened,
+    "accepted": entries.Accepted,
+    "cached": entries.Cached,
+    "ended": entries.Ended,
+    "failed": entries.Failed,
+    "cancelled": entries.Cancelled,
+    "fenced": entries.Fenced,
+    "watched": entries.Watched,
+}
+_INTERNAL = Failure(code="pipeline_error", message="The pipeline could not process this stream.")
+_NO_MODEL = Failure(code="model_unavailable", message="The pipeline has no tokenizer for this model.")
+_DIVERGED = Failure(
+    code="parser_changed",
+    message="The stream moved to a pipeline that parses it differently, so it cannot go on.",
+)
+_LOST = Failure(code="engine_lost", message="The engine was lost before the request was in the log.")
+_STALE = Failure(
+    code="request_stale",
+    message="The request reached the pipeline over a minute late, or the gateway's clock is behind.",
+    status=503,
+)
+
+
+class Lane:
+    def __init__(self, vocabulary: Callable[[str], Vocabulary | None]) -> None:
+        """`vocabulary` looks a model hash up."""
+        self.streams: dict[str, Stream] = {}
+        self.out = Output()
+        self._vocabulary = vocabulary
+        self._ended = EndedStreams()
+
+    def apply(self, entry: Any) -> None:
+        """Never raises. What cannot be read goes to `out.problems`, and harms only its own stream."""
+        try:
+            kind = entry["type"]
+            if kind == "step":
+                self._step(entry["rows"], entry["t"] + 0.0, entry.get("engine"))
+            elif kind in _MODELS:
+                self._apply(validate(_MODELS[kind], entry))
+            else:
+                raise BadRecord(f"unknown entry type {kind!r:.40}")
+        except Exception as error:
+            self.out.problems.append(error)
+
+    def snapshot(self, next_offset: int) -> dict[str, Any]:
+        """A `Snapshot`. It shares lists with the streams, so encode it before the next entry."""
+        return {
+            "v": VERSION,
+            "next_offset": next_offset,
+            "streams": [stream.state() for stream in self.streams.values()],
+            "ended": list(self._ended.ids),
+            "horizon": self._ended.horizon,
+        }
+
+    def restore_ended(self, snapshot: Snapshot) -> None:
+        self._ended = EndedStreams(snapshot.ended, snapshot.horizon)
+
+    def restore_stream(self, state: StreamState) -> None:
+        stream, failure = self._create(state.opened, state.lanes[0])
+        if not stream.restore(state):
+            t = max(state.opened.t, *(choice.last_t for choice in state.choices))
+            stream.disown(failure or _DIVERGED, t)
+            self._retire(stream, t)
+
+    def _step(self, rows: list[Any], t: float, engine: str | None) -> None:
+        find = self.streams.get
+        for row in rows:
+            stream = None
+            try:
+                stream = find(row[0])
+                if stream is None or stream.attempt != row[1]:
+                    self._stray(engine, row[0], row[1])
+                    continue
+                stream.take(row, t)
+            except Exception as error:
+                self.out.problems.append(error)
+                if stream is None:
+                    continue
+                stream.fail(_INTERNAL, t, release=False)
+            if stream.over:
+                self._retire(stream, t)
+
+    def _apply(self, entry: StreamEntry) -> None:
+        stream = self.streams.get(entry.id)
+        if isinstance(entry, entries.Opened):
+            if stream is None and entry.id not in self._ended.ids:
+                self._open(entry)
+        elif isinstance(entry, entries.Watched) and (stream is None or stream.history is None):
+            self.out.events[entry.lane].append((entry.id, UNNUMBERED, 0, "absent", None))
+        elif stream is None or getattr(entry, "attempt", None) not in (None, stream.attempt):
+            if isinstance(entry, entries.Accepted):
+                self._stray(entry.engine, entry.id, entry.attempt)
+        else:
+            try:
+                _change(stream, entry)
+            except Exception as error:
+                self.out.problems.append(error)
+                stream.fail(_INTERNAL, entry.t, release=False)
+            if stream.over:
+                self._retire(stream, entry.t)
+
+    def _open(self, opened: entries.Opened) -> None:
+        if not (address := stream_address(opened.id)):
+            raise BadRecord(f"not a stream id: {opened.id!r:.80}")
+        if address.created_ms <= self._ended.horizon:
+            # If it has run before, its readers drop this as a repeat.
+            error = {**_STALE.model_dump(), "usage": dict.fromkeys(Usage.model_fields, 0), "t": opened.t}
+            self.out.events[address.clean_lane].append((opened.id, 0, 0, "error", error))
+            return
+        stream, failure = self._create(opened, address.clean_lane)
+        if failure:
+            stream.fail(failure, opened.t)
+            self._retire(stream, opened.t)
+
+    def _create(self, opened: entries.Opened, clean_lane: int) -> tuple[Stream, Failure | None]:
+        vocabulary = self._vocabulary(opened.model_hash)
+        try:
+            stream = Stream(opened, clean_lane, vocabulary, self.out)
+            failure = _NO_MODEL if vocabulary is None else None
+        except UserError as error:
+            # Such as a format from a plug-in that only the engine has.
+            stream = Stream(opened, clean_lane, None, self.out)
+            failure = Failure(code="unknown_parser", message=str(error))
+        self.streams[opened.id] = stream
+        return stream, failure
+
+    def _retire(self, stream: Stream, t: float) -> None:
+        del self.streams[stream.id]
+        address = stream_address(stream.id)
+        self._ended.add(stream.id, address.created_ms if address else 0, t)
+
+    def _stray(self, engine: str | None, stream_id: str, attempt: int) -> None:
+        if engine:
+            self.out.strays.add((engine, stream_id, attempt))
+
+
+def _change(stream: Stream, entry: StreamEntry) -> None:
+    match entry:
+        case entries.Accepted():
+            stream.accept(entry.t)
+        case entries.Ended():
+            stream.end_choice(entry.choice, entry.position, entry.reason, entry.t)
+        case entries.Cached():
+            stream.cached.setdefault(entry.prompt, entry.tokens)
+        case entries.Failed():
+            stream.fail(entry.error, entry.t)
+        case entries.Cancelled():
+            stream.cancel(entry.reason, entry.t)
+        case entries.Fenced() if stream.opened.request is None:
+            stream.fail(_LOST, entry.t)
+        case entries.Fenced():
+            stream.deaths += entry.reason != "left"
+            stream.move(entry.engine)
+        case entries.Watched():
+            stream.watch(entry.lane)

@@ -1,0 +1,27 @@
+"""What the core wants written, gathered until its owner takes it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from tailrace_schemas.clean import Event
+
+# Stream id, sequence number, choice, kind, payload.
+CleanRow: TypeAlias = tuple[str, int, int, str, Any]
+
+
+@dataclass(slots=True)
+class Output:
+    # By `clean` lane. Streams hold on to these lists, so empty them and never replace them.
+    events: defaultdict[int, list[CleanRow]] = field(default_factory=lambda: defaultdict(list))
+    # Stream id, `clean` lane, and all its events.
+    results: list[tuple[str, int, list[Event]]] = field(default_factory=list)
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    # Engine id, and the record for it.
+    commands: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    # Engine id, stream id and attempt of work that nobody wants.
+    strays: set[tuple[str, str, int]] = field(default_factory=set)
+    # Per model, how many tokens came how many milliseconds after the one before.
+    gaps: defaultdict[str, dict[float, int]] = field(default_factory=lambda: defaultdict(dict))
+    # Entries that could not be read, and errors inside a stream.
+    problems: list[Exception] = field(default_factory=list)

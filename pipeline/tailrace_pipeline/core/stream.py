@@ -1,0 +1,209 @@
+"""One stream: tokens in, numbered clean events out, and at the end a metrics record."""
+
+from typing import Any, Literal
+from zlib import crc32
+
+from tailrace_pipeline.core.accounts import metrics_record, usage
+from tailrace_pipeline.core.choice import Choice, Diverged, describe_logprobs
+from tailrace_pipeline.core.output import Output
+from tailrace_pipeline.text import Vocabulary
+from tailrace_schemas.base import VERSION
+from tailrace_schemas.clean import CANCELLED, UNNUMBERED, Event
+from tailrace_schemas.job import pack_tokens
+from tailrace_schemas.snapshots import StreamState
+from tailrace_schemas.tokens import Failure, Opened
+
+_PLAIN_STATE = ("sequence", "attempt", "engine", "deaths", "broken", "accepted_t", "cached", "history")
+
+
+class Stream:
+    __slots__ = (
+        *_PLAIN_STATE,
+        "_gaps",
+        "_out",
+        "_sinks",
+        "_vocabulary",
+        "choices",
+        "id",
+        "lanes",
+        "opened",
+        "over",
+    )
+
+    def __init__(self, opened: Opened, clean_lane: int, vocabulary: Vocabulary | None, out: Output) -> None:
+        """Without a vocabulary it has no choices, and can only be failed."""
+        self.id, self.opened = opened.id, opened
+        self.choices = (
+            [Choice(opened.id, index, vocabulary, opened.parsing) for index in range(opened.choices)]
+            if vocabulary is not None
+            else []
+        )
+        self.sequence = self.attempt = self.deaths = 0
+        self.engine = opened.engine
+        # The attempt has skipped tokens, and waits to be fenced.
+        self.broken = False
+        self.over = False
+        self.accepted_t: float | None = None
+        self.cached: dict[int, int] = {}
+        self.history: list[Event] | None = [] if opened.keep else None
+        self.lanes = [clean_lane]
+        self._sinks = [out.events[clean_lane]]
+        self._vocabulary: Any = vocabulary
+        self._out, self._gaps = out, out.gaps[opened.model]
+
+    def accept(self, t: float) -> None:
+        if self.accepted_t is None:
+            self.accepted_t = t
+            self._emit(0, "start", None)
+
+    def take(self, row: list[Any], t: float) -> None:
+        """A row of the current attempt. This runs for every token of every stream."""
+        choice, tokens = self.choices[row[2]], row[4]
+        if row[3] != len(choice.tokens) or choice.finished or self.broken or not tokens:
+            self.broken = self.broken or (row[3] > len(choice.tokens) and not choice.finished)
+            return
+        if choice.first_t is None:
+            self.accept(t)
+            choice.first_t, choice.first_step = t, len(tokens)
+        else:
+            gap = t - choice.last_t
+            if gap > choice.longest_gap:
+                choice.longest_gap = gap
+            self._gaps[gap] = self._gaps.get(gap, 0) + 1
+        choice.last_t = t
+        machine = choice.machine
+        logprobs = iter(row[5]) if len(row) > 5 and row[5] else None
+        for token in tokens:
+            choice.tokens.append(token)
+            if logprobs:
+                choice.logprobs.append(describe_logprobs(self._vocabulary, token, next(logprobs)))
+            out = machine.feed(token)
+            if isinstance(out, str):
+                choice.checksum = crc32(out.encode(), choice.checksum)
+                if choice.logprobs:
+                    self._release_logprobs(choice)
+                self._emit(choice.index, "text", out)
+                continue
+            self._emit_pieces(choice, out)
+            if machine.done:
+                self._command({"type": "abort", "choice": choice.index})
+                self._finish(choice, "stop", t)
+                return
+        if machine.holding or choice.held_since is not None:
+            choice.time_jail(t, machine.holding)
+
+    def end_choice(self, index: int, position: int, reason: Literal["stop", "length"], t: float) -> None:
+        choice = self.choices[index]
+        if choice.finished or self.broken:
+            return
+        if position == len(choice.tokens):
+            self.accept(t)
+            self._finish(choice, reason, t)
+        else:
+            self.broken = True
+
+    def fail(self, failure: Failure, t: float, *, release: bool = True) -> None:
+        """Ends the stream. Unless its machines cannot be trusted, what the jail holds goes out first."""
+        for choice in self.choices:
+            if not choice.finished:
+                choice.time_jail(t, False)
+                if release:
+                    self._emit_pieces(choice, choice.machine.finish("abort"))
+                    self._release_logprobs(choice)
+        self._command({"type": "abort"})
+        self._emit(0, "error", {**failure.model_dump(), "usage": usage(self), "t": t})
+        self._close(failure, t)
+
+    def cancel(self, reason: str, t: float) -> None:
+        self.fail(Failure(code=CANCELLED, message=f"The request was cancelled ({reason}).", status=499), t)
+        self._out.metrics[-1]["error_code"] = reason
+
+    def move(self, engine: str) -> None:
+        """Gives the next attempt to an engine, with the tokens so far."""
+        assert self.opened.request is not None
+        self._command({"type": "abort"})
+        self.attempt, self.engine, self.broken = self.attempt + 1, engine, False
+        generated = {
+            choice.index: pack_tokens(choice.tokens) for choice in self.choices if not choice.finished
+        }
+        self._command({"type": "retry", "request": self.opened.request.model_dump(), "generated": generated})
+
+    def watch(self, lane: int) -> None:
+        """Says everything again in a `clean` lane, and keeps that lane informed."""
+        assert self.history is not None
+        sink = self._out.events[lane]
+        sink.extend((self.id, sequence, *event) for sequence, event in enumerate(self.history))
+        if lane not in self.lanes:
+            self.lanes.append(lane)
+            self._sinks.append(sink)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "opened": self.opened.model_dump(),
+            "choices": [choice.state() for choice in self.choices],
+            "lanes": self.lanes,
+            **{name: getattr(self, name) for name in _PLAIN_STATE},
+        }
+
+    def restore(self, state: StreamState) -> bool:
+        """Returns whether today's machines agree with what the client was told."""
+        for name in _PLAIN_STATE:
+            setattr(self, name, getattr(state, name))
+        self.lanes = state.lanes
+        self._sinks = [self._out.events[lane] for lane in state.lanes]
+        agreed = len(self.choices) == len(state.choices)
+        for choice, choice_state in zip(self.choices, state.choices, strict=False):
+            try:
+                choice.restore(choice_state)
+            except Diverged:
+                agreed = False
+        return agreed
+
+    def disown(self, failure: Failure, t: float) -> None:
+        """Fails a stream whose readers may be ahead of our count, and would drop a numbered error."""
+        self.fail(failure, t, release=False)
+        for sink in self._sinks:
+            sink.append((self.id, UNNUMBERED, *sink[-1][2:]))
+
+    def _emit(self, choice: int, kind: str, payload: Any) -> None:
+        for sink in self._sinks:
+            sink.append((self.id, self.sequence, choice, kind, payload))
+        self.sequence += 1
+        if self.history is not None:
+            self.history.append((choice, kind, payload))
+
+    def _emit_pieces(self, choice: Choice, pieces: list[tuple[str, Any]]) -> None:
+        if pieces:
+            choice.note(pieces)
+            self._release_logprobs(choice)
+            for kind, payload in pieces:
+                self._emit(choice.index, kind, payload)
+
+    def _release_logprobs(self, choice: Choice) -> None:
+        if choice.logprobs:
+            self._emit(choice.index, "logprobs", choice.logprobs)
+            choice.logprobs = []
+
+    def _finish(self, choice: Choice, reason: Literal["stop", "length"], t: float) -> None:
+        machine = choice.machine
+        self._emit_pieces(choice, machine.finish(reason))
+        self._release_logprobs(choice)
+        choice.time_jail(t, False)
+        choice.finished = reason
+        finish = {"reason": machine.finish_reason, "stop": machine.stop_match, "tokens": len(choice.tokens)}
+        self._emit(choice.index, "finish", finish)
+        if all(choice.finished for choice in self.choices):
+            self._emit(0, "done", {"usage": usage(self), "t": t})
+            self._close(None, t)
+
+    def _close(self, failure: Failure | None, t: float) -> None:
+        self.over = True
+        self._out.metrics.append(metrics_record(self, failure, t))
+        if self.history is not None:
+            self._out.results.append((self.id, self.lanes[0], self.history))
+
+    def _command(self, fields: dict[str, Any]) -> None:
+        if self.engine:
+            self._out.commands.append(
+                (self.engine, {"v": VERSION, "id": self.id, "attempt": self.attempt, **fields})
+            )

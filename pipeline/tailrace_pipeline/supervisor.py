@@ -1,0 +1,72 @@
+"""The decisions that need a clock. Each is only written to the lane, and takes effect when it is read back."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from tailrace_pipeline.core.stream import Stream
+from tailrace_runtime.roster import Roster
+from tailrace_runtime.settings import PipelineSettings
+from tailrace_schemas.tokens import Cancelled, Failed, Failure, Fenced, StreamEntry
+
+# How long to wait for a decision to come back before making it again.
+REPEAT_MS = 5000
+
+
+class Supervisor:
+    def __init__(self, settings: PipelineSettings, roster: Roster) -> None:
+        self._settings, self._roster = settings, roster
+        self._decided_at: dict[tuple[str, int], float] = {}
+        self._orphaned_at: dict[str, float] = {}
+
+    def decide(self, streams: Iterable[Stream], now: float) -> list[StreamEntry]:
+        self._decided_at = {key: t for key, t in self._decided_at.items() if now - t < REPEAT_MS}
+        self._orphaned_before, self._orphaned_at = self._orphaned_at, {}
+        self._moved: Counter[str] = Counter()
+        self._dead: dict[str, bool] = {}
+        decisions = []
+        for stream in streams:
+            if (stream.id, stream.attempt) not in self._decided_at and (decision := self._judge(stream, now)):
+                self._decided_at[stream.id, stream.attempt] = now
+                decisions.append(decision)
+        return decisions
+
+    def _is_dead(self, member_id: str | None) -> bool:
+        if member_id is None:
+            return False
+        if member_id not in self._dead:
+            self._dead[member_id] = self._roster.is_dead(member_id)
+        return self._dead[member_id]
+
+    def _judge(self, stream: Stream, now: float) -> StreamEntry | None:
+        opened = stream.opened
+        if now >= opened.deadline:
+            return _failed(
+                stream, now, 504, "deadline_exceeded", "The request did not finish before its deadline."
+            )
+        if not opened.detached and self._is_dead(opened.gateway):
+            return Cancelled(t=now, id=stream.id, reason="gateway_lost")
+        if stream.broken or self._is_dead(stream.engine):
+            return self._rehome(stream, now)
+        return None
+
+    def _rehome(self, stream: Stream, now: float) -> StreamEntry | None:
+        left = stream.engine is not None and self._roster.has_left(stream.engine)
+        if not left and stream.deaths + 1 >= self._settings.max_attempts:
+            message = (
+                f"The request was given up after {stream.deaths + 1} engines were lost while running it."
+            )
+            return _failed(stream, now, 500, "too_many_attempts", message)
+        if engines := self._roster.engines(stream.opened.model, stream.opened.model_hash):
+            engine = min(engines, key=lambda beat: beat.streams + self._moved[beat.id]).id
+            self._moved[engine] += len(stream.choices)
+            fence = {"reason": "left" if left else "gap" if stream.broken else "died", "engine": engine}
+            return Fenced.model_validate({"t": now, "id": stream.id, "attempt": stream.attempt, **fence})
+        since = self._orphaned_at[stream.id] = self._orphaned_before.get(stream.id, now)
+        if now - since >= self._settings.engine_wait * 1000:
+            message = f"The engine was lost, and no other for this model came within {self._settings.engine_wait:g} s."
+            return _failed(stream, now, 503, "no_engine", message)
+        return None
+
+
+def _failed(stream: Stream, now: float, status: int, code: str, message: str) -> Failed:
+    return Failed(t=now, id=stream.id, error=Failure(status=status, code=code, message=message))

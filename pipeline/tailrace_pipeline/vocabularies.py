@@ -1,0 +1,52 @@
+"""The vocabularies of the models in use, loaded from the `models` topic."""
+
+import asyncio
+import logging
+import time
+
+from tailrace_pipeline.text import Vocabulary
+from tailrace_runtime.cards import fetch_card
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_schemas.model_card import ModelCard
+
+log = logging.getLogger("tailrace.pipeline")
+UNUSED_S = 600
+
+
+def vocabulary_of(card: ModelCard) -> Vocabulary:
+    if card.vocabulary_subset is not None:
+        return Vocabulary.from_subset(card.vocabulary_subset)
+    return Vocabulary(card.tokenizer_json, card.eos_token_ids)
+
+
+class Vocabularies:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._loading: dict[str, asyncio.Task[Vocabulary | None]] = {}
+        self._wanted_at: dict[str, float] = {}
+
+    def get(self, model_hash: str) -> Vocabulary | None:
+        task = self._loading.get(model_hash)
+        return task.result() if task and task.done() else None
+
+    def want(self, model_hash: str) -> asyncio.Task[Vocabulary | None]:
+        """Starts to load it, unless that was done. An engine's heartbeat does so ahead of its first request."""
+        now = self._wanted_at[model_hash] = time.monotonic()
+        if model_hash not in self._loading:
+            for unused in [name for name, wanted_at in self._wanted_at.items() if now - wanted_at > UNUSED_S]:
+                del self._wanted_at[unused], self._loading[unused]
+            self._loading[model_hash] = asyncio.create_task(self._load(model_hash))
+        return self._loading[model_hash]
+
+    async def need(self, model_hash: str) -> None:
+        if not (task := self.want(model_hash)).done():
+            await asyncio.shield(task)
+
+    async def _load(self, model_hash: str) -> Vocabulary | None:
+        try:
+            if card := await fetch_card(self._cluster, model_hash):
+                return await asyncio.to_thread(vocabulary_of, card)
+            log.error("The models topic has no model %r", model_hash)
+        except Exception:
+            log.exception("Cannot load the vocabulary of model %r", model_hash)
+        return None

@@ -1,0 +1,33 @@
+"""Sets unreadable records aside, so that the rest go on."""
+
+import base64
+import logging
+
+from prometheus_client import Counter
+
+from tailrace_runtime.codec import encode
+from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.writer import Writer
+from tailrace_schemas.dead_letters import DeadLetter
+
+log = logging.getLogger("tailrace.kafka")
+KEPT_BYTES = 256 << 10
+DEAD_LETTERS = Counter("tailrace_dead_letters", "Records that could not be read.", ["topic"])
+for _topic in Topic:
+    DEAD_LETTERS.labels(_topic)
+
+
+def set_aside(writer: Writer, topic: Topic, lane: int, message: Message, error: Exception) -> None:
+    """The key says where the record lay, since several services may report the same one."""
+    log.warning("Unreadable record in %s[%d] at offset %d: %r", topic, lane, message.first, error)
+    DEAD_LETTERS.labels(topic).inc()
+    letter = DeadLetter(
+        topic=topic,
+        lane=lane,
+        offset=message.first,
+        error=str(error)[:1000],
+        size=len(message.value),
+        value=base64.b64encode(message.value[:KEPT_BYTES]).decode(),
+    )
+    writer.send(Topic.DEAD_LETTERS, 0, encode(letter), f"{topic}/{lane}/{message.first}".encode())

@@ -1,0 +1,104 @@
+"""Sends this process's heartbeats, and fills a roster with everyone's."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.codec import BadRecord, decode, encode, validate
+from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.dead_letters import set_aside
+from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.writer import Writer
+from tailrace_runtime.roster import BEATS_PER_TIMEOUT, Roster
+from tailrace_runtime.service import Service
+from tailrace_schemas.heartbeats import Heartbeat
+from tailrace_schemas.ids import new_member_id
+
+
+class Presence:
+    def __init__(self, service: Service, cluster: Cluster, role: str) -> None:
+        self._service, self._cluster, self._role = service, cluster, role
+        self._timeout = service.settings.heartbeat_timeout
+        # A writer of its own, so that beats never wait behind a lane whose leader is down.
+        self._writer = Writer(cluster)
+        self._reader = Reader(cluster, Topic.HEARTBEATS, 0)
+        self._describe: Callable[[], dict[str, Any]] = dict
+        self._state = "starting"
+        self.roster = Roster(self._timeout, time.monotonic)
+        self.listeners: list[Callable[[Heartbeat], None]] = []
+        self.id = new_member_id(role, 0)
+        self.lane = 0
+        service.spawn(self._writer.run())
+
+    async def claim_lane(self) -> int:
+        """Takes the emptiest lane. Where several start at once, the order of the topic settles who gets it."""
+        await self._catch_up()
+        for tries_left in reversed(range(self._cluster.lanes)):
+            self.lane = self.roster.emptiest_lane(self._role, self._cluster.lanes)
+            self.id = new_member_id(self._role, self.lane)
+            claim = await self._writer.write(Topic.HEARTBEATS, 0, self._beat("starting"))
+            async for messages in self._reader.until(claim):
+                self._hear([message for message in messages if message.offset < claim])
+            self._reader.seek(claim)
+            emptiest = self.roster.emptiest_lane(self._role, self._cluster.lanes, without=self.id)
+            if emptiest == self.lane or not tries_left:
+                break
+            self._writer.send(Topic.HEARTBEATS, 0, self._beat("gone"))
+        return self.lane
+
+    async def start(self, describe: Callable[[], dict[str, Any]], *, listen: bool = True) -> None:
+        """`describe` gives the heartbeat's fields."""
+        self._describe, self._state = describe, "up"
+        if listen:
+            await self._catch_up()
+            self._service.spawn(self._listen())
+        else:
+            self._reader.close()
+        self._service.spawn(self._beat_on())
+
+    def announce(self, state: str | None = None) -> None:
+        """Beats now."""
+        self._state = state or self._state
+        self._writer.send(Topic.HEARTBEATS, 0, self._beat(self._state))
+
+    async def leave(self) -> None:
+        self.announce("gone")
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._writer.flush(), 1)
+
+    def _beat(self, state: str) -> bytes:
+        fields = {"lanes": [self.lane], **self._describe()}
+        return encode(Heartbeat(id=self.id, role=self._role, t=now_ms(), state=state, **fields))
+
+    async def _beat_on(self) -> None:
+        while self._state != "gone":
+            self.announce()
+            await self._writer.flush()
+            await asyncio.sleep(self._timeout / BEATS_PER_TIMEOUT)
+
+    async def _catch_up(self) -> None:
+        recent = await self._reader.offset_at(now_ms() - self._timeout * 1000 / 2)
+        self._reader.seek(max(recent, self._reader.offset))
+        async for messages in self._reader.until():
+            self._hear(messages)
+
+    async def _listen(self) -> None:
+        with self._reader:
+            while True:
+                self._hear(await self._reader.fetch())
+
+    def _hear(self, messages: list[Message]) -> None:
+        for message in messages:
+            try:
+                beat = validate(Heartbeat, decode(message.value))
+            except BadRecord as error:
+                set_aside(self._writer, Topic.HEARTBEATS, 0, message, error)
+                continue
+            self.roster.hear(beat, own=beat.id == self.id)
+            for listener in self.listeners:
+                listener(beat)

@@ -1,0 +1,78 @@
+"""Who is alive, judged from heartbeats. The caller supplies the clock."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tailrace_schemas.heartbeats import Heartbeat
+
+BEATS_PER_TIMEOUT = 5
+
+
+@dataclass(slots=True)
+class _Member:
+    beat: Heartbeat | None
+    heard_at: float
+
+
+class Roster:
+    """Silence counts only while our own beats keep coming back, so that a broker outage kills nobody."""
+
+    def __init__(self, timeout: float, clock: Callable[[], float]) -> None:
+        self._timeout, self._clock = timeout, clock
+        self._members: dict[str, _Member] = {}
+        self._own_beat_at = self._hearing_since = float("-inf")
+
+    @property
+    def hearing(self) -> bool:
+        return self._clock() - self._own_beat_at < self._timeout / 2
+
+    def hear(self, beat: Heartbeat, *, own: bool = False) -> None:
+        now = self._clock()
+        self._members[beat.id] = _Member(beat, now)
+        if own:
+            if not self.hearing:
+                self._hearing_since = now
+            self._own_beat_at = now
+            forgotten = [name for name in self._members if self._silence(name) > 100 * self._timeout]
+            for name in forgotten:
+                del self._members[name]
+
+    def has_left(self, member_id: str) -> bool:
+        member = self._members.get(member_id)
+        return bool(member and member.beat and member.beat.state == "gone")
+
+    def is_dead(self, member_id: str) -> bool:
+        """One that was never heard gets the whole timeout from the first time that it is asked about."""
+        if member_id not in self._members:
+            self._members[member_id] = _Member(None, self._clock())
+        member = self._members[member_id]
+        if self._silence(member_id) > self._timeout:
+            # Or the next outage would bring it back to life.
+            member.beat = None
+            return True
+        return self.has_left(member_id)
+
+    def alive(self, role: str) -> list[Heartbeat]:
+        """The last beat of each."""
+        beats = [member.beat for member in self._members.values() if member.beat and member.beat.role == role]
+        return [beat for beat in beats if not self.is_dead(beat.id)]
+
+    def engines(self, name: str, model_hash: str | None = None) -> list[Heartbeat]:
+        """Those that take new work for a model, leaving out any that has missed beats while others have not."""
+        engines = [
+            beat
+            for beat in self.alive("engine")
+            if beat.state == "up" and name in beat.names and model_hash in (None, beat.model_hash)
+        ]
+        return [beat for beat in engines if self._silence(beat.id) < self._timeout / 2] or engines
+
+    def emptiest_lane(self, role: str, lanes: int, *, without: str = "") -> int:
+        """The lowest of the least used, since Kafka deals lanes to the pipeline's workers in turn."""
+        used = Counter(lane for beat in self.alive(role) if beat.id != without for lane in beat.lanes)
+        return min(range(lanes), key=used.__getitem__)
+
+    def _silence(self, member_id: str) -> float:
+        if not self.hearing:
+            return 0
+        return self._clock() - max(self._members[member_id].heard_at, self._hearing_since)

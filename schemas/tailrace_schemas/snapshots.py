@@ -1,0 +1,42 @@
+"""The `snapshots` topic: a lane's open streams, from which a successor goes on."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tailrace_schemas.base import Model, Record
+from tailrace_schemas.tokens import Opened
+
+
+class ChoiceState(Model):
+    tokens: str = Field(description="Packed, as prompts are.")
+    checksum: int = Field(description="CRC-32 of what the text machine made of them.")
+    finished: Literal["stop", "length", "abort"] | None
+    logprobs: list[dict[str, Any]]
+    first_t: float | None
+    first_step: int
+    last_t: float
+    longest_gap: float
+    jailed_ms: float
+    held_since: float | None
+
+
+class StreamState(Model):
+    opened: Opened
+    choices: list[ChoiceState]
+    sequence: int
+    attempt: int
+    engine: str | None
+    deaths: int
+    broken: bool
+    accepted_t: float | None
+    cached: dict[int, int]
+    lanes: list[int]
+    history: list[tuple[int, str, Any]] | None
+
+
+class Snapshot(Record):
+    next_offset: int = Field(description="The first record of the `tokens` lane that it does not cover.")
+    streams: list[StreamState]
+    ended: list[str] = Field(description="Streams that ended lately, and must not be opened again.")
+    horizon: float = Field(description="Nor must any that began at or before this time.")
