@@ -1,4 +1,4 @@
-"""`tailrace parse`: model text in and the parsed answer out, as JSON Lines, on the pipeline's own machines."""
+"""`tailrace parse`: model text in and the parsed answer out, on the pipeline's own machines."""
 
 import argparse
 import io
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="*",
         metavar="FILE",
-        help='JSON Lines, each like {"tool_parser": "hermes", "chunks": ["model text"], "request": {"tools": []}}. '
+        help='JSON Lines, each like {"tool_parser": "hermes", "chunks": ["model text"], "request": {}}. '
         "Standard input by default, or for -.",
     )
 

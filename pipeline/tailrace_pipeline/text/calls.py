@@ -125,9 +125,9 @@ class Calls:
         if bare and not (yield from reader.peek(markers(*offered))):
             return None
         name = self._tool_name(spelling, (yield from reader.run(NAME, MAX_NAME)))
-        # After a mere mention of the opener, the next line may well begin with a word.
-        doubtful = bare or ("\n" in gap and not spelling.name_close)
-        if not name or (doubtful and name not in self.tools):
+        # After a mere mention of the opener, the line may well end with one more word.
+        doubtful = bare or (gap and isinstance(syntax, Tagged) and not spelling.name_close)
+        if not re.match(r"\w", name) or (doubtful and name not in self.tools):
             return None
         return Head(name) if (yield from self._name_ends(spelling, name)) else None
 

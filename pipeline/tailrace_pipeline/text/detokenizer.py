@@ -9,7 +9,7 @@ MAX_UNFINISHED_TOKENS = 16
 
 
 class TableDetokenizer:
-    """For byte-level and SentencePiece vocabularies, in which a token's bytes do not depend on its neighbours."""
+    """For byte-level and SentencePiece vocabularies: a token's bytes do not depend on its neighbours."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary

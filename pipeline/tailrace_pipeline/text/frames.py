@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from tailrace_pipeline.text.json_text import MAX_NAME
 from tailrace_pipeline.text.reader import Reader, Reading, markers
@@ -17,6 +18,15 @@ class Header:
     channel: str = ""
     recipient: str = ""
     body: str = ""  # The marker that ended the header. Empty if the stream did.
+
+    def kind(self, frames: Frames) -> Literal["reasoning", "content", "call"]:
+        if {self.recipient or self.channel, self.body} & set(frames.reasoning):
+            return "reasoning"
+        if self.body != frames.call_body and self.recipient in ("", *frames.content):
+            return "content"
+        # A message to a built-in tool, such as a browser, is part of the model's own working.
+        built_in = frames.functions and not re.match(re.escape(frames.functions) + ".", self.recipient)
+        return "reasoning" if built_in else "call"
 
 
 def read_header(reader: Reader, frames: Frames) -> Reading[Header | None]:

@@ -199,7 +199,7 @@ class TokenMachine(_Machine):
             self._read(self._vocabulary.piece(token_id), hidden=True)
 
     def _choose_lane(self) -> None:
-        """While the parser only passes text on, a token without the first character of a marker bypasses it."""
+        """While the parser only passes text on, tokens that cannot begin a marker bypass it."""
         lane, stops = self._reader.lane, self._stops
         busy = self.done or self._held_off or self._last_eos is not None or (stops and not stops.armed)
         if lane is None or busy or not self._detokenizer.idle or (stops and stops.tail):

@@ -43,7 +43,8 @@ class Output:
             return pieces
         merged: list[Piece] = []
         for kind, run in groupby(pieces, itemgetter(0)):
-            merged.extend(run if kind == "call" else [(kind, "".join(text for _, text in run))])
+            alike = list(run)
+            merged.extend(alike if kind == "call" else [(kind, "".join(text for _, text in alike))])
         return merged
 
     def content(self, text: str) -> None:

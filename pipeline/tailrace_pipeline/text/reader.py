@@ -189,7 +189,8 @@ class Reader:
 
     def phrase(self, wanted: Markers, limit: int) -> Reading[str | None]:
         """Reads up to a marker, which is left unread. None if there is none within the limit."""
-        start, parts = self.offset, []
+        start = self.offset
+        parts: list[str] = []
         while (room := limit - (self.offset - start)) > 0:
             if (yield from self.peek(wanted)):
                 return "".join(parts)

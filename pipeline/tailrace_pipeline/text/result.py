@@ -13,7 +13,8 @@ def fold(pieces: Iterable[Piece | str], finish_reason: str | None) -> dict[str, 
     texts: dict[str, list[str]] = {"text": [], "reasoning": []}
     calls: list[tuple[str, list[str]]] = []
     for piece in pieces:
-        kind, payload = ("text", piece) if isinstance(piece, str) else piece
+        whole: Piece = ("text", piece) if isinstance(piece, str) else piece
+        kind, payload = whole
         if kind == "call":
             texts["arguments"] = []
             calls.append((payload["name"], texts["arguments"]))

@@ -35,7 +35,7 @@ class TaggedArguments:
         yield from reader.spaces()
         if (yield from self._as_one_object()):
             return
-        wanted = markers(spelling.key_open, *spelling.ends)
+        wanted, no_arguments = markers(spelling.key_open, *spelling.ends), "{}"
         while True:
             yield from reader.spaces()
             found = yield from reader.peek(wanted)
@@ -45,9 +45,11 @@ class TaggedArguments:
             elif found or reader.only_begins(markers(*spelling.closers)):
                 # A normal stop after a whole argument counts as the closer.
                 if found or not reader.cut:
-                    out.arguments("}" if self.seen else "{}")
+                    out.arguments("}" if self.seen else no_arguments)
                 return
-            elif not (yield from reader.until(wanted, out.arguments)):
+            elif (yield from reader.until(wanted, out.arguments)):
+                no_arguments = ""
+            else:
                 return
 
     def _as_one_object(self) -> Reading[bool]:
@@ -102,7 +104,7 @@ class TaggedArguments:
         return key, self.schema.member(key).types()
 
     def _value(self, value: Value) -> Reading[bool]:
-        """Reads up to the value's own closing tag. A tag that the rest does not bear out is part of the value."""
+        """Reads to the value's closing tag. A tag that the rest does not bear out is part of the value."""
         reader, tags, spelling = self.reader, self.tags, self.spelling
         padded = yield from reader.accept(markers(tags.padding))
         closers = {tags.value_close, tags.padding + tags.value_close}
@@ -155,16 +157,17 @@ class NestedArguments:
 
     def read(self, schema: Schema, depth: int = 0) -> Reading[bool]:
         """Reads children up to their parent's closing tag. False if the arguments break off."""
-        reader, out, count, brackets = self.reader, self.out, 0, "{}"
+        reader, out, count, brackets, empty = self.reader, self.out, 0, "{}", "{}"
         while True:
             yield from reader.spaces()
             found = yield from reader.peek(self.any_tag)
             if found != self.opening:
                 if found or (reader.only_begins(self.any_tag) and not reader.cut and depth == 0):
-                    out.arguments(brackets[1] if count else brackets)
+                    out.arguments(brackets[1] if count else empty)
                     return True
                 if not (yield from reader.until(self.any_tag, out.arguments)):
                     return False
+                empty = ""
                 continue
             reader.take(len(found))
             if (key := (yield from reader.phrase(TAG_END, MAX_NAME))) is None:

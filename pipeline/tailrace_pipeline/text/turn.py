@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from tailrace_pipeline.text.calls import Calls
-from tailrace_pipeline.text.frames import Header, read_header
+from tailrace_pipeline.text.frames import read_header
 from tailrace_pipeline.text.json_text import QUOTE, Head, json_value
 from tailrace_pipeline.text.output import Output
 from tailrace_pipeline.text.reader import Markers, Reader, Reading, markers
 from tailrace_pipeline.text.spelling import Plan, Spelling, distinctive
-from tailrace_runtime.formats import Envelope, Frames, ReasoningFormat
+from tailrace_runtime.formats import Envelope, Frames, ReasoningFormat, Tagged
 
 # Text behind a false opener is searched again for a true one, but only if it is this short: that keeps the
 # cost linear where false openers nest.
@@ -71,7 +71,7 @@ class Turn:
             if draft is None:
                 break
             out.reasoning(reader.take_visible(draft or len(found)))
-        self.in_reasoning, out.newlines = False, 0
+        self.in_reasoning, out.newlines, self._plain_until = False, 0, 0
 
     def _begin_reasoning(self, closers: Markers) -> Reading[None]:
         self.in_reasoning = True
@@ -102,10 +102,13 @@ class Turn:
             last = end > start and not (yield from reader.next_char()) and not reader.cut
             reader.rewind(start)
         self.doubt = ""
-        broken = trial.out.malformed_calls > 0
-        if last and broken:
-            last = not trial.owed and all(reader.text.find(c, reader.place) < 0 for c in plan.closers)
-        if last:
+        text = reader.text[reader.place : reader.place + end - start]
+        closes = any(closer in text for closer in plan.closers)
+        # A draft that was given up inside a raw value can run on to the end of the real call after it.
+        raw = plan.tools is not None and isinstance(plan.tools.arguments, Tagged)
+        ran_on = closes and raw and max(map(text.count, openers.strings)) > trial.out.calls
+        broken = ran_on or trial.out.malformed_calls > 0
+        if last and not (broken and (closes or trial.owed)):
             return None
         self._plain_until = max(end, self._failed_up_to(trial.furthest))
         return 0 if broken else end - start
@@ -183,20 +186,30 @@ class Turn:
 
     def _message(self, frames: Frames) -> Reading[bool]:
         """Reads a header and, unless it is content, its body. Reads nothing if there is no header here."""
-        reader = self.reader
+        reader, plan = self.reader, self.plan
         with reader as start:
             header = yield from read_header(reader, frames)
-            if header is None:
-                reader.rewind(start)
-                return False
-        self._in_answer = False
-        if {header.recipient or header.channel, header.body} & set(frames.reasoning):
+            length = reader.offset - start
+            reader.rewind(start)
+        if header is None:
+            return False
+        kind, ends = header.kind(frames), markers(*plan.frame_ends)
+        self._in_answer = kind == "content"
+        if kind == "call" and not plan.framed:
+            self.out.content(reader.take_visible(length))
+            if (found := (yield from reader.until(ends, self.out.content, visible=True))) in frames.ends:
+                self.out.content(reader.take_visible(len(found)))
+            return True
+        reader.take(length)
+        if kind == "reasoning":
             yield from self._reasoning_message()
-        elif header.body == frames.call_body or header.recipient not in ("", *frames.content):
-            yield from self._call_message(frames, header)
-        else:
-            self._in_answer = True
-            yield from reader.skip_to(markers(*self.plan.frame_ends))
+        elif kind == "content":
+            yield from reader.skip_to(ends)
+        elif frames.names_call:
+            name = header.recipient.removeprefix(frames.functions)
+            yield from self.calls.call(plan.spellings[0], Head(name, at_arguments=True))
+        elif (yield from self.calls.section(plan.spellings)):
+            self._dropped = (*plan.ignored, *self.calls.owed)
         return True
 
     def _reasoning_message(self) -> Reading[None]:
@@ -204,19 +217,3 @@ class Turn:
         yield from self._begin_reasoning(ends)
         yield from self.reader.until(ends, self.out.reasoning, visible=True)
         self.in_reasoning, self.out.newlines = False, 0
-
-    def _call_message(self, frames: Frames, header: Header) -> Reading[None]:
-        """Where no call is looked for, or none follows, the body is left to be content."""
-        plan = self.plan
-        if not plan.framed:
-            return
-        spelling = plan.spellings[0]
-        prefix = spelling.row.name_prefix
-        if not frames.names_call:
-            if (yield from self.calls.section(plan.spellings)):
-                self._dropped = (*plan.ignored, *self.calls.owed)
-        elif header.recipient.startswith(prefix) and (name := header.recipient.removeprefix(prefix)):
-            yield from self.calls.call(spelling, Head(name, at_arguments=True))
-        else:
-            # A built-in tool, such as a browser, which no client offered.
-            yield from self._reasoning_message()

@@ -6,7 +6,7 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from json.encoder import encode_basestring as quoted
+from json.encoder import encode_basestring
 from typing import Any
 
 MAX_SUBSCHEMAS = 256
@@ -16,6 +16,7 @@ NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
 _JSON_TYPES |= {list: "array", dict: "object"}
+quoted = encode_basestring
 
 
 class Schema:
@@ -24,7 +25,8 @@ class Schema:
     def __init__(self, nodes: list[Any], root: Any) -> None:
         self._root = root
         self._nodes: list[dict[str, Any]] = []
-        pending, seen = nodes[::-1], set()
+        pending = nodes[::-1]
+        seen: set[int] = set()
         while pending and len(seen) < MAX_SUBSCHEMAS:
             node = pending.pop()
             if isinstance(node, dict) and id(node) not in seen:
@@ -136,7 +138,7 @@ def typed(text: str, types: frozenset[str]) -> str | None:
             return None
         found = text if is_json(text) else python_as_json(text)
         return found if found and found[0] == text[0].replace("(", "[") else None
-    if "string" not in types and (loose := re.fullmatch(r"(?:\+|(-))?0*([0-9]\S*)", text)):
+    if "string" not in types and (loose := re.fullmatch(r"(?:\+|(-))?(?:0(?=[0-9]))*+([0-9]\S*)", text)):
         text = (loose[1] or "") + loose[2]
     if not (number := NUMBER.fullmatch(text)):
         return None

@@ -44,7 +44,11 @@ class Vocabulary:
                 raise ValueError(f"the vocabulary has version {subset['v']!r}, which needs a newer release")
             pieces = {int(token_id): piece for token_id, piece in subset["pieces"].items()}
             vocabulary._load(pieces, subset["special"], subset["eos"], subset["decoder"])
-        except (KeyError, TypeError, AttributeError) as error:
+            if vocabulary.scheme == "other":
+                vocabulary.decode(["a"])
+        except ValueError:
+            raise
+        except Exception as error:  # The tokenizer library raises no narrower kind.
             raise ValueError(f"the vocabulary is damaged ({error!r})") from None
         return vocabulary
 

@@ -33,20 +33,22 @@ def _cohere(name: str, wrapper: str) -> ReasoningFormat:
     )
 
 
+_CHANNELS = Frames(
+    start="<|start|>",
+    role="assistant",
+    fields=("<|channel|>", "<|constrain|>"),
+    bodies=("<|message|>",),
+    ends=("<|end|>", "<|call|>", "<|return|>"),
+    reasoning=("analysis",),
+    content=("user", "all"),
+)
 _harmony = ReasoningFormat(
     name="openai_gptoss",
     aliases=("gpt-oss", "openai", "harmony"),
     open="<|channel|>analysis<|message|>",
     close="<|end|><|start|>assistant",
     answer_open="<|channel|>final<|message|>",
-    frames=Frames(
-        start="<|start|>",
-        role="assistant",
-        fields=("<|channel|>", "<|constrain|>"),
-        bodies=("<|message|>",),
-        ends=("<|end|>", "<|call|>", "<|return|>"),
-        reasoning=("analysis",),
-    ),
+    frames=replace(_CHANNELS, functions="functions."),
 )
 
 REASONING_FORMATS = (
@@ -105,7 +107,7 @@ REASONING_FORMATS = (
         ),
     ),
     _harmony,
-    replace(_harmony, name="beam", aliases=()),
+    replace(_harmony, name="beam", aliases=(), frames=_CHANNELS),
     ReasoningFormat(
         name="muse",
         aliases=("muse_glimmer",),

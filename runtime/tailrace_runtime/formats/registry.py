@@ -62,12 +62,12 @@ def reasoning_in_force(reasoning_parser: str | None, tool_parser: str | None) ->
 
 def _find(kind: str, name: str, rows: Iterable[Row], with_suffix: Callable[[str, str], Row]) -> Row:
     # A later row wins, so a package can replace one of ours.
-    known = {_folded(alias): row for row in rows for alias in (*row.aliases, row.name)}
-    if row := known.get(_folded(name)):
-        return row
+    known: dict[str, Row] = {_folded(alias): row for row in rows for alias in (*row.aliases, row.name)}
+    if _folded(name) in known:
+        return known[_folded(name)]
     if suffixed := re.fullmatch(r"(hy_v[34])(:[\w.-]*)", name):
         return replace(with_suffix(suffixed[1], suffixed[2].removesuffix(":")), name=name)
-    names = ", ".join(sorted({row.name for row in known.values()}))
+    names = ", ".join(sorted({found.name for found in known.values()}))
     raise UnknownFormat(f"Unknown {kind} parser {name!r}. The known ones are {names}.")
 
 

@@ -144,6 +144,7 @@ class Frames:
     ends: tuple[str, ...]  # Markers that end a body.
     reasoning: tuple[str, ...]  # Channels, recipients or body markers that mean reasoning.
     content: tuple[str, ...] = ()  # Recipients that mean content.
+    functions: str = ""  # What the recipient of a call begins with. Any other one is a built-in tool.
     call_body: str | None = None  # The body marker of a call, where no recipient tells.
     names_call: bool = True  # False where the body is a whole call, with a name of its own.
 
