@@ -71,10 +71,13 @@ class Group:
         self._group = group_id(settings)
         self._app = app = _create_app(settings)
         app.transport.Consumer = _Consumer
-        self._topic = app.topic(self._name, acks=False, value_serializer="raw", key_serializer="raw")
+        topic = app.topic(self._name, acks=False, value_serializer="raw", key_serializer="raw")
 
         async def process_batches(batches: Any) -> None:
-            async for batch in batches.noack():
+            # Faust would empty this queue at moments of its own, and a lane would wait for ever.
+            app.flow_control._queues.discard(batches.channel.queue)
+            self._queue = batches.channel.queue
+            async for batch in batches:
                 process(batch)
 
         async def on_revoked(*_: Any, **__: Any) -> None:
@@ -83,7 +86,7 @@ class Group:
         async def on_assigned(_: Any, partitions: Any, **__: Any) -> None:
             await assigned({partition.partition for partition in partitions})
 
-        app.agent(self._topic, name="tailrace.process_batches")(process_batches)
+        app.agent(topic, name="tailrace.process_batches")(process_batches)
         app.on_partitions_revoked.connect(on_revoked)
         app.on_partitions_assigned.connect(on_assigned)
 
@@ -93,9 +96,9 @@ class Group:
     async def stop(self) -> None:
         await self._app.stop()
 
-    async def hand_over(self, batch: Any) -> None:
-        """Queues a batch for the agent. A rebalance empties the queue."""
-        await self._topic.put(batch)
+    def hand_over(self, batch: Any) -> None:
+        """Queues a batch for the agent. No lane is assigned before the agent runs."""
+        self._queue.put_nowait(batch)
 
     async def committed(self, lane: int) -> Commit | None:
         partition = TopicPartition(self._name, lane)

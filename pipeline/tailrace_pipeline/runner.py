@@ -65,7 +65,7 @@ class LaneRunner:
         self._checkpoint_at = time.monotonic()
 
     async def run(self) -> None:
-        """One batch at a time, so that none can overtake another that a rebalance dropped."""
+        """One batch at a time: what arrives meanwhile makes the next one larger."""
         await self._recover()
         self.reader.seek(self._safe_offset)
         self.running = True
@@ -75,7 +75,7 @@ class LaneRunner:
                 if frames := await self._decode(messages):
                     processed = asyncio.get_running_loop().create_future()
                     batch = Batch(self, frames, self.reader.offset, self.reader.safe_offset, processed)
-                    await self._shared.group.hand_over(batch)
+                    self._shared.group.hand_over(batch)
                     await processed
                     await self._shared.writer.room()
         finally:

@@ -8,6 +8,7 @@
 | `call`      | `Call`                    | A tool call begins.                                  |
 | `arguments` | string                    | JSON text, added to the choice's latest call.        |
 | `logprobs`  | list of `Logprob`         | Belong to the choice's next event.                   |
+| `jail`      | `Jail`                    | For debugging: the jail began to hold text, or let go. |
 | `finish`    | `Finish`                  | The choice is complete.                              |
 | `done`      | `Done`                    | Last: every choice is complete.                      |
 | `error`     | `Aborted`                 | Last: the stream failed or was cancelled.            |
@@ -43,6 +44,11 @@ class Alternative(Model):
 
 class Logprob(Alternative):
     top_logprobs: list[Alternative]
+
+
+class Jail(Model):
+    why: str | None = Field(description="What the held text might become; null when the jail is empty again.")
+    position: int = Field(description="The choice's tokens so far. A finish empties the jail too.")
 
 
 class Finish(Model):

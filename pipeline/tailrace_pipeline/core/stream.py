@@ -89,8 +89,10 @@ class Stream:
                 self._command({"type": "abort", "choice": choice.index})
                 self._finish(choice, "stop", t)
                 return
-        if machine.holding or choice.held_since is not None:
-            choice.time_jail(t, machine.holding)
+        if (holding := machine.holding) is (choice.held_since is None):
+            choice.time_jail(t, holding)
+            why = machine.held()[1] if holding else None
+            self._emit(choice.index, "jail", {"why": why, "position": len(choice.tokens)})
 
     def end_choice(self, index: int, position: int, reason: Literal["stop", "length"], t: float) -> None:
         choice = self.choices[index]

@@ -137,7 +137,7 @@ class Cluster:
 
     async def recover(self, error: BaseException, failures: int) -> None:
         """What to do between two tries. New topics and elections cure themselves, so the log hears late."""
-        if failures > 5 and time.monotonic() - self._warned_at > 30:
+        if failures > 12 and time.monotonic() - self._warned_at > 30:
             self._warned_at = time.monotonic()
             log.warning("Kafka is not answering; retrying: %r", error)
         await asyncio.sleep(min(0.02 * 2 ** min(failures, 5), 0.4))
