@@ -8,8 +8,9 @@ JVM_FLAGS = [
     "-Djava.awt.headless=true",
     "-Djava.net.preferIPv4Stack=true",
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
-    # It reports every ordinary start as a warning.
+    # These report an ordinary start with warnings.
     "-Dorg.slf4j.simpleLogger.log.org.apache.kafka.controller.QuorumController=error",
+    "-Dorg.slf4j.simpleLogger.log.org.apache.kafka.server.DefaultAutoTopicCreationManager=error",
 ]
 
 PROPERTIES = {

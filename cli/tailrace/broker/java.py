@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from tailrace.broker.cache import cache_dir, filling
+from tailrace.children import spawn
 from tailrace_runtime.errors import UserError
 
 OLDEST = 17
@@ -44,9 +45,11 @@ def _install(prefix: Path, mirror: str | None) -> None:
     shutil.rmtree(prefix)  # What an interrupted install left.
     # In a process of its own, because the installer's threads and locks should not live on in the caller.
     installer = [sys.executable, "-m", __name__, str(prefix), mirror or "conda-forge"]
-    result = subprocess.run(installer, stderr=subprocess.PIPE, text=True)
-    if major_version(prefix / "bin" / "java") < OLDEST or result.returncode:
-        reason = " ".join(result.stderr.split())[-300:] or "it does not run"
+    with spawn(installer, os.environ, subprocess.PIPE) as process:
+        assert process.stdout is not None
+        output, failed = process.stdout.read().decode(errors="replace"), process.wait()
+    if failed or major_version(prefix / "bin" / "java") < OLDEST:
+        reason = " ".join(output.split())[-300:] or "it does not run"
         raise UserError(f"Cannot install Java ({reason}): install Java {OLDEST}+ or check --conda-mirror.")
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from tailrace.broker.launch import java_command
 from tailrace.broker.settings import EmbeddedSettings
 from tailrace.children import TAILRACE, TemporaryFolder
 from tailrace.options import add_options, as_environment, read_options
@@ -26,7 +27,7 @@ from tailrace_runtime.settings import EngineSettings, GatewaySettings, KafkaSett
 
 LOOPBACK = "127.0.0.1"
 USER_ERROR_STATUS = 2
-# The embedded broker may have Java to download. If it fails, the supervisor notices.
+# The embedded broker may have a long log to recover. If it fails, the supervisor notices.
 EMBEDDED_KAFKA_WAIT = 3600
 OWN_KAFKA_WAIT = 5
 QUICK_GRACE = 2
@@ -88,6 +89,8 @@ def _kafka(up: UpSettings, scratch: Path) -> tuple[list[Child], list[str]]:
     """The broker to run, if any, and the flags with which services find Kafka."""
     if up.kafka:
         return [], ["--kafka", up.kafka]
+    # Downloads come first, or the services would spend that time reporting that Kafka is out of reach.
+    java_command(up.maven_mirror, up.conda_mirror)
     port = free_port()
     command = [*TAILRACE, "broker", "--port", str(port), "--data-dir", str(up.data_dir or scratch / "kafka")]
     broker = Child("broker", command, os.environ | as_environment(up), partial(is_listening, LOOPBACK, port))
