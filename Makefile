@@ -10,11 +10,12 @@ ARGS ?=
 VENV := .venv
 UV := .venv-uv/bin/uv
 UV_REQUIREMENT := $(shell grep '^uv==' constraints.txt)
-INSTALL := $(UV) pip install --python $(VENV) --constraints constraints.txt --compile-bytecode
+INSTALL := $(UV) pip install --python $(VENV) --constraints constraints.txt
 SOURCES := pyproject.toml constraints.txt
 
 # Trust what the machine trusts, as pip does.
 export UV_SYSTEM_CERTS ?= 1
+export UV_COMPILE_BYTECODE ?= 1
 
 .PHONY: up test lint format install constraints
 
