@@ -19,7 +19,9 @@ def _markers(rows):
         for part in (row, getattr(row, "arguments", None), getattr(row, "frames", None)):
             literals |= {value for value in vars(part).values() if isinstance(value, str)} if part else set()
     tags = r"</?[^<>\n\"]+>|\[/?[A-Z_]+\]|\]<\]minimax\[>\[|◁/?think▷|Here is my [a-z ]+:|<\|\"\|>"
-    return sorted({tag for literal in literals for tag in re.findall(tags, literal)})
+    # A random walk would never spell a closer that is made of several markers.
+    closers = {literal for literal in literals if literal.startswith("<|close|>")}
+    return sorted({tag for literal in literals for tag in re.findall(tags, literal)} | closers)
 
 
 class Family:

@@ -171,6 +171,30 @@ def test_there_is_room_for_reasoning(library, row):
         assert not grammar.accepts(row.open + rest)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("lfm2", "<|tool_call_start|>[book(city='Oslo', nights=2, board='half')]<|tool_call_end|>"),
+        (
+            "functiongemma",
+            "<start_function_call>call:book{city:<escape>Oslo<escape>,nights:<escape>2<escape>,"
+            "board:<escape>half<escape>}<end_function_call>",
+        ),
+        (
+            "glm45",
+            "\n<think></think>\n<tool_call>book\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>"
+            "<arg_key>nights</arg_key>\n<arg_value>2</arg_value>\n<arg_key>board</arg_key>\n"
+            "<arg_value>half</arg_value>\n</tool_call>",
+        ),
+    ],
+)
+def test_other_spellings_that_models_are_taught(library, name, text):
+    family = Family(library, name, "glm45")
+    assert family.grammar(Constraint(tools=TOOLS, require_call=True)).accepts(text)
+    result = parse(family, text)
+    assert (result["content"], result["calls"]) == ("", [("book", SHORT | {"board": "half"})])
+
+
 def test_whitespace_is_bounded(library):
     grammar = Family(library, "hermes", "qwen3").grammar(Constraint(json_schema={"type": "object"}))
     pieces = ["<think>", "</think>", "{", '"a"', ":", "[", "1", ",", "2", "]", "}"]
@@ -191,6 +215,9 @@ TREE = {"properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}, "requ
         ({"type": ["string", "null"], "minLength": 2}, ["ab", None], ["a", 1]),
         ({"type": "integer", "multipleOf": 5}, [15], [16]),
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 1.5}, [0.5, 1.5], [0, 2]),
+        ({"type": "string", "pattern": "^ab"}, ["ab", "abc"], ["cab"]),
+        ({"type": "string", "pattern": "@"}, ["@", "a@b"], ["ab"]),
+        ({"type": "string", "pattern": "^a$|^b$"}, ["a", "b"], ["ab"]),
         ({"type": "string", "enum": ["a", 1]}, ["a"], [1]),
         ({"type": "string", "format": "our-own"}, ["x"], [1]),
         ({"type": "object", "required": ["a"]}, [{"a": 1}], [{}]),
@@ -251,6 +278,8 @@ def nested(depth):
         ({"allOf": [{"$ref": "#"}], "type": "object"}, "nested too deeply"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot be used"),
         ({"type": "string", "pattern": "(a"}, "cannot be used"),
+        ({"type": "array", "minItems": 10**9}, "more than 10,000 items"),
+        ({"type": "string", "pattern": "^(b|(a{999})){999}$"}, "more than 10,000 times"),
         (nested(40), "nested too deeply"),
     ],
 )

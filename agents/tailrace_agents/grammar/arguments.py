@@ -35,6 +35,7 @@ _FORMATS = {
     "date-time": f"({_DATE}|{_LEAP_DAY})T{_TIME}",
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
+_SINGLE_QUOTED = Regex(r"""'([^'\\\x00-\x1f]|\\['"\\nrt])*'""")
 _FREE_KEY = Regex("[A-Za-z_][A-Za-z0-9_]*")
 _ANY_OBJECT: Schema = {"type": "object", "properties": {}, "required": [], "additionalProperties": True}
 _ANY: list[Schema] = [
@@ -88,9 +89,7 @@ class _Writer(ABC):
         """Any of the schema's alternatives; `write` gets one `type`, or one `const`."""
         nodes, reason = [], "it is nested too deeply"
         for option, within in self._options(schema, path):
-            self._budget -= 1
-            if self._budget < 0:
-                raise Unenforceable("it is too large")
+            self._spend(1)
             try:
                 nodes.append(write(option, within))
             except _TooDeep as error:
@@ -98,6 +97,11 @@ class _Writer(ABC):
         if not nodes:
             raise _TooDeep(reason)
         return either(*nodes)
+
+    def _spend(self, nodes: int) -> None:
+        self._budget -= nodes
+        if self._budget < 0:
+            raise Unenforceable("it is too large")
 
     def _options(self, schema: Schema, path: Path) -> Iterator[tuple[Schema, Path]]:
         if "$ref" in schema or not schema:
@@ -130,6 +134,7 @@ class _Writer(ABC):
         # The first member that is written has no separator before it.
         starts: list[Node] = []
         for index, (node, required) in enumerate(found):
+            self._spend(len(found) - index)
             starts.append(seq(node, *later[index + 1 :]))
             if required:
                 return either(*starts)
@@ -208,7 +213,7 @@ class _Tagged(_Writer):
         syntax = self._syntax
         if syntax.escaped_attributes and isinstance(key, str):
             key = escape_attribute(key)
-        return seq(syntax.key_open, key, self.each(schema, path, self._value), syntax.gap)
+        return seq(syntax.key_open, key, self.each(schema, path, self._value), optional(syntax.gap))
 
     def _value(self, schema: Schema, path: Path) -> Node:
         syntax = self._syntax
@@ -285,4 +290,9 @@ class _Literals(_Writer):
                 [schema["const"]] if "const" in schema else [True, False] if kind == "boolean" else [None]
             )
             return either(*map(repr, values))
-        return self.as_json(schema)
+        value = self.as_json(schema)
+        if syntax.quote and syntax.quotes_any_type:
+            return either(value, seq(syntax.quote, value, syntax.quote))
+        if kind == "string" and "const" in schema:
+            return either(value, repr(schema["const"]))
+        return either(value, _SINGLE_QUOTED) if schema == {"type": "string"} else value

@@ -101,10 +101,33 @@ def exactly(text: str) -> str:
 
 def unanchored(pattern: str) -> str:
     """Both libraries match the whole text, and neither is sure to take anchors."""
-    pieces = re.findall(r"\\.|\[(?:\\.|[^]\\])*]|.", pattern, re.DOTALL)
-    return "".join(piece for piece in pieces if piece not in ("^", "$"))
+    return "".join(piece for piece in _PIECES.findall(pattern) if piece not in ("^", "$"))
 
 
+def anchored(pattern: str) -> str:
+    """JSON Schema searches for a pattern, where xgrammar would match the whole string."""
+    pieces = _PIECES.findall(pattern)
+    return f"^{'' if '^' in pieces else '.*'}({unanchored(pattern)}){'' if '$' in pieces else '.*'}$"
+
+
+def check_repeats(source: str) -> None:
+    """For a client's regex or grammar. The libraries write repetitions out, and die when memory ends."""
+    groups, last = [1], 1  # The most copies of anything in each open group, and of the last item.
+    for piece in _PIECES.findall(source):
+        if piece[0] in "{~" and (counts := re.findall(r"[0-9]+", piece)):
+            last *= max(1, *(int(count[:12]) for count in counts))
+        elif piece == "(":
+            groups.append(last := 1)
+        else:
+            last = groups.pop() if piece == ")" and len(groups) > 1 else 1
+        groups[-1] = max(groups[-1], last)
+        if last > MAX_REPEATS:
+            raise Unenforceable(f"it repeats something more than {MAX_REPEATS:,} times")
+
+
+MAX_REPEATS = 10_000
+# An escape, a character class, a count of repeats as a regex or Lark writes it, or one character.
+_PIECES = re.compile(r"\\[xu]\{\w+}|\\.|\[(?:\\.|[^][\\])*]|\{[0-9\s,]+}|~\s*[0-9][0-9\s.]*|.", re.DOTALL)
 # Layout between two markers. Bounded, or a small model pads until its tokens run out.
 GAP = repeat(either("\n", " "), 0, 2)
 # The same inside JSON: a line break and an indent.

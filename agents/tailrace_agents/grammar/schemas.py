@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from jsonschema import Draft202012Validator, validators
 from jsonschema.exceptions import best_match
 
-from tailrace_agents.grammar.nodes import Unenforceable
+from tailrace_agents.grammar.nodes import MAX_REPEATS, Unenforceable, anchored, check_repeats
 
 Schema = dict[str, Any]
 
@@ -34,18 +34,15 @@ _CONSTRAINING = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", *_U
 FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _MAX_DEPTH = 24
 _MAX_SUBSCHEMAS = 20_000
-_MAX_COUNT = 1_000_000
+_MAX_LENGTH = 1_000_000
 _MAX_MULTIPLE = 1000
 
 
 def simplify(schema: Schema, *, strict: bool) -> Schema:
     """Each subschema becomes `{}`, a `$ref` into `$defs`, an `anyOf`, an `enum`, or a single `type`."""
-    try:
-        _check(schema)
-        rewriter = _Rewriter(schema, strict)
-        simple = rewriter.rewrite(schema, 0)
-    except RecursionError:
-        raise Unenforceable("it is nested too deeply") from None
+    _check(schema)
+    rewriter = _Rewriter(schema, strict)
+    simple = rewriter.rewrite(schema, 0)
     return simple | ({"$defs": rewriter.definitions} if rewriter.definitions else {})
 
 
@@ -155,10 +152,15 @@ class _Rewriter:
 
     def _typed(self, kind: str, schema: Schema, depth: int) -> Schema:
         keywords = _BY_TYPE.get("number" if kind == "integer" else kind, ())
-        typed = {"type": kind} | {keyword: schema[keyword] for keyword in keywords if keyword in schema}
-        for keyword in ("maxLength", "maxItems"):
+        typed: Schema = {"type": kind} | {
+            keyword: schema[keyword] for keyword in keywords if keyword in schema
+        }
+        for keyword, most in (("maxLength", _MAX_LENGTH), ("maxItems", MAX_REPEATS)):
             if keyword in typed:
-                typed[keyword] = min(int(typed[keyword]), _MAX_COUNT)
+                typed[keyword] = min(int(typed[keyword]), most)
+        if max(typed.get("minLength", 0), typed.get("minItems", 0)) > MAX_REPEATS:
+            raise Unenforceable(f"it asks for more than {MAX_REPEATS:,} items or characters")
+        check_repeats(typed.get("pattern", ""))
         if kind == "object":
             return self._object(typed, depth)
         if kind == "array":
@@ -200,6 +202,8 @@ class _Rewriter:
 
     def _string(self, schema: Schema) -> Schema:
         lengths = schema.keys() & {"minLength", "maxLength"}
+        if pattern := schema.pop("pattern", None):
+            schema["pattern"] = anchored(pattern)
         if "pattern" in schema and lengths:
             self._cannot("`pattern` together with a length")
             return {"type": "string", "pattern": schema["pattern"]}

@@ -13,6 +13,7 @@ from tailrace_agents.grammar.nodes import (
     Regex,
     Source,
     Unenforceable,
+    check_repeats,
     either,
     optional,
     seq,
@@ -30,6 +31,13 @@ _ANY_ARGUMENTS = simplify({"type": "object"}, strict=True)
 
 def compile_turn(constraint: Constraint, card: ModelCard, compile_node: Callable[[Node], T]) -> T:
     """`compile_node` raises `Unenforceable` where its library cannot take a grammar."""
+    try:
+        return _compile(constraint, card, compile_node)
+    except RecursionError:
+        raise Refusal("A schema or grammar is nested too deeply.") from None
+
+
+def _compile(constraint: Constraint, card: ModelCard, compile_node: Callable[[Node], T]) -> T:
     answer = _answer(constraint)
     if not constraint.tools:
         if constraint.require_call:
@@ -110,6 +118,7 @@ def _answer(constraint: Constraint) -> Node | None:
         raise Refusal(
             "Give only one of a JSON schema, a regex, a choice and a grammar.", "structured_outputs"
         )
+    _blaming(subject, lambda: check_repeats(constraint.regex or constraint.grammar or ""))
     if schema is not None:
         return Json(_blaming(subject, lambda: simplify(schema, strict=True)))
     if constraint.regex is not None:
@@ -150,7 +159,7 @@ def _turn(constraint: Constraint, card: ModelCard, answer: Node | None, calls: C
         reasoning = seq(thought, GAP)
     elif constraint.may_reason:
         skipped = [closers[0]] if row.lone_close else []
-        reasoning = optional(seq(either(seq(either(*row.openers), thought), *skipped), GAP))
+        reasoning = optional(seq(GAP, either(seq(either(*row.openers), thought), *skipped), GAP))
     return seq(reasoning, either(*options))
 
 

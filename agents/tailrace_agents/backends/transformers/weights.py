@@ -15,9 +15,15 @@ def fetch_weights(settings: EngineSettings) -> Path:
     code = ["*.py"] if settings.trust_remote_code else []
     for name in ("model.safetensors", "pytorch_model.bin"):
         index = f"{name}.index.json"
-        folder = fetch(settings.model, settings.revision, ["config.json", name, index, *code], progress=True)
+        folder = _fetch(settings, [name, index, "config.json", *code])
         if (folder / name).exists():
             return folder
         if shards := sorted(set(read_json(folder / index).get("weight_map", {}).values())):
-            return fetch(settings.model, settings.revision, shards, progress=True)
+            return _fetch(settings, shards)
     raise UserError(f"{settings.model} has no weights that transformers reads, such as model.safetensors.")
+
+
+def _fetch(settings: EngineSettings, files: list[str]) -> Path:
+    """Shows progress only where there is something to wait for."""
+    cached = fetch(settings.model, settings.revision, ["config.json"]) / files[0]
+    return fetch(settings.model, settings.revision, files, progress=not cached.exists())
