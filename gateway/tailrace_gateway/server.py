@@ -12,6 +12,7 @@ from tailrace_gateway import instruments
 from tailrace_gateway.api import ROUTES
 from tailrace_gateway.body import Bodies
 from tailrace_gateway.catalog import Catalog
+from tailrace_gateway.console import console_routes
 from tailrace_gateway.core import GatewayCore
 from tailrace_gateway.flight import Shared
 from tailrace_gateway.inbox import Inbox
@@ -97,6 +98,7 @@ class Gateway:
         app.on_response_prepare.append(self._door.on_prepare)
         app[CORE] = self._core
         app.add_routes([*ROUTES, *status_routes(self.why_not_ready)])
+        app.add_routes(console_routes(self._cluster, self._presence.roster, self._catalog))
         return app
 
     def _listen(self) -> socket.socket:

@@ -1,0 +1,49 @@
+// The scripts in this folder are joined into one module, this one first.
+
+const $ = (id) => document.getElementById(id);
+
+/** Strings among the children become text nodes, so no text is ever read as markup. */
+function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children);
+  return node;
+}
+
+/** Leaves an unchanged node alone, so that screen readers stay quiet and selections stay put. */
+function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+function duration(ms) {
+  if (!Number.isFinite(ms)) return "–";
+  if (ms >= 1000) return `${(ms / 1000).toFixed(2)} s`;
+  return `${Math.max(ms, 0).toFixed(ms < 10 ? 1 : 0)} ms`;
+}
+
+const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
+
+/** Throws the gateway's own message for an error. */
+async function call(path, { body, signal } = {}) {
+  const key = $("key").value.trim();
+  if (/[^ -~]/.test(key)) throw new Error("The API key has a character that cannot be sent in a header.");
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  if (body) headers["Content-Type"] = "application/json";
+  const response = await fetch(path, { method: body ? "POST" : "GET", headers, body, signal }).catch((error) => {
+    throw signal?.aborted ? error : new Error("The gateway cannot be reached.");
+  });
+  if (response.ok) return response;
+  if (response.status === 401) throw new Error(key ? "The API key is not valid." : "An API key is needed.");
+  const answer = await response.json().catch(() => null);
+  throw new Error(answer?.error?.message ?? `The gateway answered ${response.status}.`);
+}
+
+async function* lines(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    const found = (rest + part.value).split("\n");
+    rest = found.pop();
+    yield* found.filter(Boolean);
+  }
+}
