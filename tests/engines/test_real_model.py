@@ -167,7 +167,9 @@ def test_a_stream_goes_on_after_its_engine_is_killed(served):
     engines = [served.by_name[start(served, name)] for name in ("transformers", "vllm")]
     children = psutil.Process(engines[1].pid).children(recursive=True)
     request = {"prompt": "1, 2, 3, 4, 5,", "max_tokens": 60, "temperature": 0}
-    stream = served.client.completions.create(model="either", stream=True, **request)
+    # The SDK's own type forbids the null `finish_reason` that every streamed completion has.
+    lenient = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0)
+    stream = lenient.completions.create(model="either", stream=True, **request)
     chunks = [next(stream) for _ in range(3)]
     (first,) = [
         engine for engine in engines if "tailrace_engine_choices 1" in get(f"{engine.url}/metrics")[1]

@@ -3,7 +3,7 @@
 import codecs
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +40,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def fetch(name: str, revision: str | None, patterns: Sequence[str], *, progress: bool = False) -> Path:
+def fetch(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     """The folder that holds those of the model's files that match the patterns."""
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -50,7 +50,7 @@ def fetch(name: str, revision: str | None, patterns: Sequence[str], *, progress:
 
     from huggingface_hub import snapshot_download, utils
 
-    with _hub_errors(name, revision), nullcontext() if progress else _quiet(utils):
+    with _hub_errors(name, revision), _quiet(utils):
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
 
 

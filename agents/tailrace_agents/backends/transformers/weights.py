@@ -1,6 +1,9 @@
 """Downloads one set of weights, and none of the other formats that a repository may hold."""
 
+import contextlib
 import logging
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from tailrace_agents.model_files.folders import fetch, read_json
@@ -9,21 +12,40 @@ from tailrace_runtime.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
+_REPORT_SECONDS = 2
+
 
 def fetch_weights(settings: EngineSettings) -> Path:
-    log.info("Loading %s; weights that are not in the cache are downloaded first.", settings.model)
+    log.info("Loading %s.", settings.model)
     code = ["*.py"] if settings.trust_remote_code else []
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        index = f"{name}.index.json"
-        folder = _fetch(settings, [name, index, "config.json", *code])
-        if (folder / name).exists():
-            return folder
-        if shards := sorted(set(read_json(folder / index).get("weight_map", {}).values())):
-            return _fetch(settings, shards)
+    with _showing_progress(settings.model):
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            index = f"{name}.index.json"
+            folder = fetch(settings.model, settings.revision, ["config.json", name, index, *code])
+            if (folder / name).exists():
+                return folder
+            if shards := sorted(set(read_json(folder / index).get("weight_map", {}).values())):
+                return fetch(settings.model, settings.revision, shards)
     raise UserError(f"{settings.model} has no weights that transformers reads, such as model.safetensors.")
 
 
-def _fetch(settings: EngineSettings, files: list[str]) -> Path:
-    """Shows progress only where there is something to wait for."""
-    cached = fetch(settings.model, settings.revision, ["config.json"]) / files[0]
-    return fetch(settings.model, settings.revision, files, progress=not cached.exists())
+@contextlib.contextmanager
+def _showing_progress(model: str) -> Iterator[None]:
+    """As lines of the log: the hub's own bar counts bytes only on a terminal, which an engine seldom has."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    blobs = Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "blobs")
+    done = threading.Event()
+
+    def report() -> None:
+        while not done.wait(_REPORT_SECONDS):
+            with contextlib.suppress(OSError):  # A file is renamed when it is complete.
+                if any(blobs.glob("*.incomplete")):
+                    size = sum(file.stat().st_size for file in blobs.iterdir())
+                    log.info("Downloading %s: %d MB so far.", model, size // 1_000_000)
+
+    threading.Thread(target=report, name="download", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
