@@ -53,7 +53,7 @@ CALLS = [
     ("hermes", '<tool_call>{"name": "ping", "arguments": {}}', "", PINGED),
     ("hermes", '<tool_call>{"name": "ping", "arguments": {}}\n' + PING, "", PINGED * 2),
     ("hermes", f"<tool_call> {PING}", "<tool_call> ", PINGED),
-    ("hermes", f"Look:\n{PING}\n \n{PING}\n", "Look:\n", PINGED * 2),
+    ("hermes", f"Look:\n{PING}\n \n{PING}\n", "Look:\n\n", PINGED * 2),
     ("hermes", f"{PING}\n<tool_call> is the tag", "\n<tool_call> is the tag", PINGED),
     ("hermes", f"```\n{PING}\n```", "```\n\n```", PINGED),
     ("llama3_json", 'So {"type": "function", "name": "ping", "parameters": {}}; done', "So ; done", PINGED),
@@ -324,7 +324,7 @@ def test_values_are_typed_by_the_schema(schema, text, expected):
 @pytest.mark.parametrize(
     ("text", "stop", "content", "reason"),
     [
-        (f"<think>a</think>\n\nb{PING}\n\n{PING}\n\n", ["\n\n", ""], "b", "tool_calls"),
+        (f"<think>a</think>\n\nb{PING}\n\n{PING}", ["\n\n", ""], "b", "tool_calls"),
         (f"ST{PING}OP", ["STOP"], "STOP", "tool_calls"),
         (f"{PING}aSTOPb{PING}", ["STOP"], "a", "stop"),
         ("a<tool_", ["<to"], "a", "stop"),

@@ -26,6 +26,7 @@ class Turn:
         self._openers = plan.by_opener
         self._dropped = plan.ignored
         self._plain_until = 0  # Openers before this offset are known to be text.
+        self._ends_in_draft = False  # The rest of the turn is calls, and the end of their reasoning.
         self._in_answer = False  # The last header opened a body of content.
 
     def read(self, starts_in_reasoning: bool) -> Reading[None]:
@@ -69,6 +70,7 @@ class Turn:
                 break
             draft = 0 if reader.offset < self._plain_until else (yield from self._draft())
             if draft is None:
+                self._ends_in_draft = True
                 break
             out.reasoning(reader.take_visible(draft or len(found)))
         self.in_reasoning, out.newlines, self._plain_until = False, 0, 0
@@ -142,7 +144,7 @@ class Turn:
             yield from self._layout(wanted)
 
     def _layout(self, wanted: Markers) -> Reading[None]:
-        """Drops whitespace between a marker and the next one. The end of the turn counts as one."""
+        """Drops whitespace between a marker and the next one."""
         reader = self.reader
         with reader as start:
             if not (yield from reader.spaces()):
@@ -152,7 +154,7 @@ class Turn:
                 with reader as opener:
                     found = found if (yield from self.calls.opening(self._openers[found])) else ""
                     reader.rewind(opener)
-            if not found and ((yield from reader.next_char()) or reader.cut):
+            if not (found or self._ends_in_draft):
                 reader.rewind(start)
 
     def _section(self, opener: str) -> Reading[bool]:
