@@ -9,7 +9,7 @@ from tailrace_gateway.api.choices import ChoicesRenderer, choices_view, token_lo
 from tailrace_gateway.api.constraints import response_format_shape
 from tailrace_gateway.api.errors import invalid, unsupported
 from tailrace_gateway.api.operations import Operation
-from tailrace_gateway.api.orders import Draft, text_order
+from tailrace_gateway.api.orders import Draft, cache_owner, text_order
 from tailrace_gateway.api.sampling import check_token_ids
 from tailrace_gateway.api.validation import parse
 from tailrace_gateway.api.wire import encode
@@ -40,7 +40,9 @@ async def create_completion(request: web.Request) -> web.StreamResponse:
     for prompt in batch:
         if isinstance(prompt, str):
             special = asked.add_special_tokens is not False
-            prompts.append(await model.prompter.text(prompt, special, core.tenant(request)))
+            prompts.append(
+                await model.prompter.text(prompt, special, cache_owner(core.tenant(request), asked))
+            )
         else:
             check_token_ids(prompt, model.card, "prompt")
             prompts.append(array("I", prompt))

@@ -33,6 +33,11 @@ def strings(value: str | list[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else value or []
 
 
+def cache_owner(tenant: str | None, options: Generation) -> str | None:
+    """A salt separates the tokenizer's cache as it does the engine's, so that timing tells nothing."""
+    return repr((tenant, options.cache_salt)) if options.cache_salt else tenant
+
+
 async def text_order(draft: Draft, model: ServedModel, prompts: list[TokenIds]) -> Order:
     """An order with no parsers: all of its output is content."""
     options, card = draft.options, model.card

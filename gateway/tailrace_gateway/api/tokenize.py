@@ -1,5 +1,7 @@
 """`/tokenize` and `/detokenize`."""
 
+import asyncio
+
 from aiohttp import web
 
 from tailrace_gateway.api.chat.conversation import read_chat
@@ -16,6 +18,9 @@ from tailrace_schemas.api.tokenize import (
     Tokenized,
     TokenizeText,
 )
+from tailrace_schemas.job import TokenIds
+
+_NAMES_AT_ONCE = 4096
 
 
 async def tokenize(request: web.Request) -> web.Response:
@@ -33,7 +38,7 @@ async def tokenize(request: web.Request) -> web.Response:
             "count": len(tokens),
             "max_model_len": model.card.max_model_len,
             "tokens": tokens.tolist(),
-            "token_strs": model.prompter.token_strings(tokens) if asked.return_token_strs else None,
+            "token_strs": await _names(model, tokens) if asked.return_token_strs else None,
         }
     )
 
@@ -45,6 +50,14 @@ async def detokenize(request: web.Request) -> web.Response:
     model = await _model(core, asked.model)
     check_token_ids(asked.tokens, model.card, "tokens")
     return json_response({"prompt": await model.prompter.decode(asked.tokens)})
+
+
+async def _names(model: ServedModel, tokens: TokenIds) -> list[str]:
+    names: list[str] = []
+    for start in range(0, len(tokens), _NAMES_AT_ONCE):
+        names += model.prompter.token_strings(tokens[start : start + _NAMES_AT_ONCE])
+        await asyncio.sleep(0)
+    return names
 
 
 async def _model(core: Core, name: str | None) -> ServedModel:

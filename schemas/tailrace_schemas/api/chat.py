@@ -9,7 +9,7 @@ from tailrace_schemas.api.base import (
     MAX_TOOLS,
     Body,
     Items,
-    JsonObject,
+    JsonSchema,
     LogprobCount,
     Name,
     Reply,
@@ -37,7 +37,7 @@ Content: TypeAlias = str | Items[ContentPart | str]
 
 class CalledFunction(Body):
     name: str
-    arguments: str | JsonObject | None = None
+    arguments: str | dict[str, Any] | None = None
 
 
 class ChatToolCall(Body):
@@ -62,7 +62,7 @@ class ChatMessage(Body):
 class Function(Body):
     name: Name
     description: str | None = None
-    parameters: JsonObject | None = None
+    parameters: JsonSchema | None = None
     strict: bool | None = None
 
 
@@ -108,11 +108,11 @@ class ChatPrompt(Body):
     reasoning_effort: Effort | None = None
     thinking: bool | Thinking | None = None
     verbosity: Verbosity | None = None
-    chat_template_kwargs: JsonObject | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
-    documents: Items[JsonObject] | None = None
+    documents: Items[dict[str, Any]] | None = None
 
 
 class ChatRequest(ChoicesGeneration, ChatPrompt):

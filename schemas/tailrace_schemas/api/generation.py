@@ -14,6 +14,7 @@ from tailrace_schemas.api.base import (
     Body,
     Items,
     JsonObject,
+    JsonSchema,
     Label,
     Name,
     Reply,
@@ -34,7 +35,7 @@ class StructuredOutputs(Body):
 
     model_config = ConfigDict(extra="allow")
 
-    json_: JsonObject | GrammarText | None = Field(default=None, alias="json")
+    json_: JsonSchema | GrammarText | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: GrammarText | None = None
     choice: Choices | None = None
@@ -73,7 +74,7 @@ class Generation(Body):
     )
     truncation_side: Literal["left", "right"] | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: JsonObject | GrammarText | None = None
+    guided_json: JsonSchema | GrammarText | None = None
     guided_regex: GrammarText | None = None
     guided_choice: Choices | None = None
     guided_grammar: GrammarText | None = None
@@ -113,7 +114,7 @@ class Generation(Body):
 class JsonSchemaFormat(Body):
     name: Label | None = None
     description: str | None = None
-    schema_: JsonObject = Field(alias="schema")
+    schema_: JsonSchema = Field(alias="schema")
     strict: bool | None = None
 
 

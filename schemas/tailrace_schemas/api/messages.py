@@ -9,7 +9,7 @@ from tailrace_schemas.api.base import (
     MAX_TOOLS,
     Body,
     Items,
-    JsonObject,
+    JsonSchema,
     Label,
     Name,
     Reply,
@@ -28,7 +28,7 @@ class Block(Body):
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
-    input: JsonObject | None = None
+    input: dict[str, Any] | None = None
     tool_use_id: str | None = None
     content: "str | Items[Block] | dict[str, Any] | None" = None
     is_error: bool | None = None
@@ -47,7 +47,7 @@ class MessagesTool(Body):
     type: str | None = None
     name: Name | None = None
     description: str | None = None
-    input_schema: JsonObject | None = None
+    input_schema: JsonSchema | None = None
     strict: bool | None = None
 
 
@@ -63,7 +63,7 @@ class MessagesThinking(Thinking):
 
 class OutputFormat(Body):
     type: Literal["json_schema"]
-    schema_: JsonObject = Field(alias="schema")
+    schema_: JsonSchema = Field(alias="schema")
 
 
 class OutputConfig(Body):
@@ -83,7 +83,7 @@ class CountTokensRequest(Body):
     tool_choice: MessagesToolChoice | None = None
     thinking: MessagesThinking | None = None
     output_config: OutputConfig | None = None
-    chat_template_kwargs: JsonObject | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class MessagesRequest(Generation, CountTokensRequest):

@@ -10,7 +10,7 @@ from tailrace_schemas.api.base import (
     MAX_TOOLS,
     Body,
     Items,
-    JsonObject,
+    JsonSchema,
     Label,
     LogprobCount,
     Name,
@@ -45,7 +45,7 @@ class ResponseTool(Flat):
     type: str = Field(examples=["function"])
     name: Name | None = None
     description: str | None = None
-    parameters: JsonObject | None = None
+    parameters: JsonSchema | None = None
     strict: bool | None = None
     format: CustomToolFormat | None = None
     tools: "Annotated[list[ResponseTool], Field(max_length=MAX_TOOLS)] | None" = None
@@ -152,7 +152,7 @@ class TextFormat(Flat):
     type: Literal["text", "json_object", "json_schema"]
     name: Label | None = None
     description: str | None = None
-    schema_: JsonObject | None = Field(default=None, alias="schema")
+    schema_: JsonSchema | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 
@@ -186,7 +186,7 @@ class ResponseRequest(Generation):
     background: bool | None = None
     metadata: Annotated[dict[str, Label], Field(max_length=64)] | None = None
     safety_identifier: Label | None = None
-    chat_template_kwargs: JsonObject | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     refused: ClassVar[dict[str, Any]] = Generation.refused | dict.fromkeys(
         ["conversation", "prompt", "context_management"]

@@ -7,7 +7,7 @@ from tailrace_gateway.api.choices import choices_view
 from tailrace_gateway.api.constraints import response_format_shape
 from tailrace_gateway.api.errors import invalid
 from tailrace_gateway.api.operations import Operation
-from tailrace_gateway.api.orders import Draft, chat_order
+from tailrace_gateway.api.orders import Draft, cache_owner, chat_order
 from tailrace_gateway.api.validation import parse
 from tailrace_gateway.ports import CORE
 from tailrace_schemas.api.chat import ChatCompletion, ChatRequest
@@ -32,7 +32,7 @@ async def create_chat_completion(request: web.Request) -> web.StreamResponse:
         toolbox=toolbox,
     )
     model = await core.model(asked.model)
-    prompt = await model.prompter.chat(conversation, core.tenant(request))
+    prompt = await model.prompter.chat(conversation, cache_owner(core.tenant(request), asked))
     order = await chat_order(draft, model, conversation.messages, prompt)
     order.n = asked.n or 1
     order.view = choices_view(asked, bool(asked.logprobs))

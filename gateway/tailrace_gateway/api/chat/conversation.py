@@ -8,8 +8,6 @@ from tailrace_gateway.api.tools import Offer, Toolbox
 from tailrace_gateway.prompting import Conversation
 from tailrace_schemas.api.chat import AllowedToolsChoice, ChatMessage, ChatPrompt, NamedToolChoice, Thinking
 
-_FUNCTION_KEYS = ("name", "description", "parameters", "strict")
-
 
 def tool_call(call_id: str | None, name: str, arguments: str | dict[str, Any] | None) -> dict[str, Any]:
     """An earlier call, as the prompter takes it."""
@@ -78,8 +76,8 @@ def _toolbox(asked: ChatPrompt, body: dict[str, Any]) -> Toolbox:
     offers = []
     for index, tool in enumerate(asked.tools or ()):
         # Templates print a tool as JSON, so its keys keep the client's order.
-        sent = body["tools"][index]["function"]
-        function = {key: value for key, value in sent.items() if key in _FUNCTION_KEYS and value is not None}
+        sent, checked = body["tools"][index]["function"], vars(tool.function)
+        function = {key: checked[key] for key in sent if checked.get(key) is not None}
         offers.append(Offer(function, f"tools[{index}].function.parameters", bool(tool.function.strict)))
     choice, parallel = asked.tool_choice, asked.parallel_tool_calls is not False
     if isinstance(choice, NamedToolChoice):

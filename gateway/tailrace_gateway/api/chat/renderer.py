@@ -11,11 +11,11 @@ from tailrace_schemas.results import Head
 def _without_reasoning(events: list[Event]) -> list[Event]:
     kept: list[Event] = []
     for event in events:
-        if event[1] != "reasoning":
+        if event[1] == "reasoning":
+            while kept and kept[-1][1] == "logprobs":
+                kept.pop()
+        elif event[1] in ("text", "call", "arguments", "logprobs", "finish"):
             kept.append(event)
-            continue
-        while kept and kept[-1][1] == "logprobs":
-            kept.pop()
     return kept
 
 

@@ -5,7 +5,7 @@ from aiohttp import web
 from tailrace_gateway.api.constraints import Shape
 from tailrace_gateway.api.messages.conversation import read_messages
 from tailrace_gateway.api.operations import Operation
-from tailrace_gateway.api.orders import Draft, chat_order, strings
+from tailrace_gateway.api.orders import Draft, cache_owner, chat_order, strings
 from tailrace_gateway.api.validation import parse
 from tailrace_gateway.api.wire import json_response
 from tailrace_gateway.ports import CORE
@@ -28,7 +28,7 @@ async def create_message(request: web.Request) -> web.StreamResponse:
         stop=strings(asked.stop_sequences),
     )
     model = await core.model(asked.model)
-    prompt = await model.prompter.chat(conversation, core.tenant(request))
+    prompt = await model.prompter.chat(conversation, cache_owner(core.tenant(request), asked))
     order = await chat_order(draft, model, conversation.messages, prompt)
     order.user = asked.user or (asked.metadata.user_id if asked.metadata else None)
     order.view = {

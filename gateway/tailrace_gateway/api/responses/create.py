@@ -6,7 +6,7 @@ from aiohttp import web
 
 from tailrace_gateway.api.constraints import ANY_OBJECT, Shape
 from tailrace_gateway.api.errors import invalid
-from tailrace_gateway.api.orders import Draft, chat_order
+from tailrace_gateway.api.orders import Draft, cache_owner, chat_order
 from tailrace_gateway.api.responses.history import gather_items
 from tailrace_gateway.api.responses.items import Item, chat_messages
 from tailrace_gateway.api.responses.tools import Catalogue
@@ -56,7 +56,7 @@ async def create_response(request: web.Request) -> web.StreamResponse:
         shape=_shape(asked.text.format if asked.text else None),
         toolbox=catalogue.toolbox,
     )
-    prompts = _Prompts(asked, catalogue, model, core.tenant(request))
+    prompts = _Prompts(asked, catalogue, model, cache_owner(core.tenant(request), asked))
     if asked.truncation == "auto":
         items = await prompts.fitting(items)
     conversation = prompts.conversation(items)
