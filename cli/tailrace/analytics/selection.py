@@ -1,0 +1,154 @@
+"""Picks requests by their metrics records, each request once."""
+
+import asyncio
+import sqlite3
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Any, Literal, Self, TypeAlias
+
+from pydantic import Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from tailrace.analytics.log import CLOCK_SKEW_MS, in_time, scan
+from tailrace.analytics.output import remark
+from tailrace.analytics.times import Time, show_time
+from tailrace.options import flag
+from tailrace_runtime.codec import BadRecord, decode, validate
+from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.settings import KafkaSettings
+from tailrace_schemas.metrics import RequestMetrics
+
+Row: TypeAlias = dict[str, Any]
+Outcome: TypeAlias = Literal[
+    "completed", "cancelled", "failed", "stop", "length", "tool_calls", "malformed", "migrated"
+]
+COLUMNS = list(RequestMetrics.model_fields)
+FILTERS = ("since", "until", "model", "key", "outcome", "replayed")
+# A repeat comes from a pipeline that goes back to its last checkpoint, which is far less than this.
+REMEMBERED_WHILE_FOLLOWING = 1_000_000
+MOST_REMARKS = 10
+
+
+class SelectionSettings(KafkaSettings):
+    kafka_wait: float = Field(default=15, gt=0, description="Seconds to wait for an answer from Kafka.")
+    since: Time = Field(default=None, description="Requests that began then or later: ISO 8601, or as 15m.")
+    until: Time = Field(default=None, description="Requests that began before then.")
+    model: list[str] = Field(default=[], description="Only these served model names.")
+    key: list[str] = Field(default=[], description="Only these names of API keys.")
+    outcome: list[Outcome] = Field(
+        default=[],
+        description="Only requests with one of: completed, cancelled, failed, stop, length, tool_calls, "
+        "malformed (a broken tool call), migrated (more than one attempt).",
+    )
+    replayed: Literal["include", "exclude", "only"] | None = Field(
+        default=None, description="Replayed requests (default: not in summaries and recordings)."
+    )
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.since is not None and self.until is not None and self.since >= self.until:
+            raise PydanticCustomError("range", "--since must be earlier than --until")
+        return self
+
+    def filters(self) -> str:
+        """As flags. Some may come from the environment, where `TAILRACE_MODEL` was meant for an engine."""
+
+        def show(value: Any) -> str:
+            return (
+                " ".join(value)
+                if isinstance(value, list)
+                else value
+                if isinstance(value, str)
+                else show_time(value)
+            )
+
+        values = {name: value for name in FILTERS if (value := getattr(self, name)) not in (None, [])}
+        return " ".join(f"{flag(name)} {show(value)}" for name, value in values.items())
+
+    def admits(self, record: RequestMetrics) -> bool:
+        outcomes = {
+            record.status,
+            record.finish_reason,
+            "malformed" if record.malformed_tool_calls else None,
+            "migrated" if record.attempts > 1 else None,
+        }
+        return (
+            (self.since is None or record.started_at_ms >= self.since)
+            and (self.until is None or record.started_at_ms < self.until)
+            and (not self.model or record.model in self.model)
+            and (not self.key or record.key_name in self.key)
+            and (not self.outcome or not outcomes.isdisjoint(self.outcome))
+        )
+
+
+class Selection:
+    """Fills the table `requests`, which has a column for each field of a metrics record."""
+
+    def __init__(self, db: sqlite3.Connection, settings: SelectionSettings, *, replayed: bool) -> None:
+        """`replayed` says whether those count where the settings are silent."""
+        self._db, self._settings = db, settings
+        self._replayed = settings.replayed or ("include" if replayed else "exclude")
+        self._insert = f"INSERT OR IGNORE INTO requests VALUES ({', '.join('?' * len(COLUMNS))})"
+        self.unreadable = 0
+        self.left_out_replayed = False
+        db.execute(f"CREATE TABLE requests ({', '.join(COLUMNS)}, UNIQUE (request_id))")
+
+    async def load(self, cluster: Cluster) -> None:
+        """A record is written when its request ends, however late, so `until` cannot end the reading."""
+        for lane in range(cluster.partitions(Topic.METRICS)):
+            with Reader(cluster, Topic.METRICS, lane) as reader:
+                async for messages in scan(reader, cluster, self._settings.since or 0):
+                    self._add(lane, messages)
+
+    def rows(self) -> Iterator[Row]:
+        for values in self._db.execute("SELECT * FROM requests ORDER BY started_at_ms, request_id"):
+            row = dict(zip(COLUMNS, values, strict=True))
+            yield row | {"replayed": bool(row["replayed"])}
+
+    async def follow(self, cluster: Cluster) -> AsyncIterator[list[Row]]:
+        """Without end, from `since` or else from now. The first batch is empty, and comes once all is set."""
+        since = self._settings.since
+        readers = [Reader(cluster, Topic.METRICS, lane) for lane in range(cluster.partitions(Topic.METRICS))]
+        fetches: dict[asyncio.Task[list[Message]], Reader] = {}
+        try:
+            for reader in readers:
+                start = reader.end_offset() if since is None else reader.offset_at(since - CLOCK_SKEW_MS)
+                reader.seek(await in_time(cluster, start))
+                fetches[asyncio.create_task(reader.fetch())] = reader
+            yield []
+            while True:
+                done, _ = await asyncio.wait(fetches, return_when=asyncio.FIRST_COMPLETED)
+                for fetch in done:
+                    reader = fetches.pop(fetch)
+                    fetches[asyncio.create_task(reader.fetch())] = reader
+                    yield self._add(reader.lane, fetch.result())
+                forget = "DELETE FROM requests WHERE rowid < (SELECT max(rowid) FROM requests) - ?"
+                self._db.execute(forget, (REMEMBERED_WHILE_FOLLOWING,))
+        finally:
+            for fetch, reader in fetches.items():
+                fetch.cancel()
+                reader.close()
+
+    def _add(self, lane: int, messages: Iterable[Message]) -> list[Row]:
+        """Returns those that are wanted and new."""
+        new = []
+        for message in messages:
+            try:
+                record = validate(RequestMetrics, decode(message.value))
+                if self._wants(record):
+                    row = record.model_dump()
+                    if self._db.execute(self._insert, list(row.values())).rowcount:
+                        new.append(row)
+            except (BadRecord, OverflowError) as error:
+                self.unreadable += 1
+                if self.unreadable <= MOST_REMARKS:
+                    remark(f"Skipping the metrics record at lane {lane}, offset {message.first}: {error}.")
+        return new
+
+    def _wants(self, record: RequestMetrics) -> bool:
+        if not self._settings.admits(record):
+            return False
+        self.left_out_replayed |= record.replayed and self._replayed == "exclude"
+        return self._replayed == "include" or record.replayed == (self._replayed == "only")

@@ -1,0 +1,87 @@
+"""`tailrace metrics`: the metrics topic, summarised, exported or followed."""
+
+import argparse
+import asyncio
+import sqlite3
+import sys
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from pydantic import Field
+
+from tailrace.analytics import exports
+from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
+from tailrace.analytics.output import count, remark, replacing
+from tailrace.analytics.selection import Selection, SelectionSettings
+from tailrace.analytics.summary import Grouping, summarise, summary_columns
+from tailrace.analytics.tables import request_line, summary_table
+from tailrace.options import add_options, read_options
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.topics import Topic
+
+
+class MetricsSettings(SelectionSettings):
+    follow: bool = Field(default=False, description="Print each request as it ends, until interrupted.")
+    by: list[Grouping] = Field(
+        default=[],
+        description="Summarise by some of: model, key, user, api, status, error, engine, day, hour; total. "
+        "A table is by model unless told; other formats have a row per request.",
+    )
+    format: Literal["table", "jsonl", "csv", "parquet"] | None = Field(
+        default=None, description="Of the output (default: as the name of --output says, or a table)."
+    )
+    output: Path | None = Field(default=None, description="The file to write (default: standard output).")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help=MetricsSettings.model_fields["output"].description
+    )
+    add_options(parser, MetricsSettings, skip=("output", *CREATION_OPTIONS))
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_options(MetricsSettings, args)
+    if settings.follow and (settings.by or settings.output or settings.until or settings.format == "parquet"):
+        raise UserError("--follow prints without end, so it takes no --by, --until, --output or Parquet.")
+    kind = exports.choose_format(settings.format, settings.output)
+    if kind == "parquet" and str(settings.output or "-") == "-" and sys.stdout.isatty():
+        raise UserError("Parquet is not text; name a file with --output.")
+    with scratch() as db, replacing(settings.output) as file:
+        asyncio.run((_follow if settings.follow else _report)(settings, kind, db, file))
+    return 0
+
+
+async def _follow(settings: MetricsSettings, kind: str, db: sqlite3.Connection, file: BinaryIO) -> None:
+    cluster = await connect(settings, [Topic.METRICS])
+    batches = Selection(db, settings, replayed=True).follow(cluster)
+    await anext(batches)
+    remark(f"Following {cluster.names[Topic.METRICS]} {settings.filters()}".strip())
+    file.write(exports.header(exports.RECORD_COLUMNS, kind))
+    async for rows in batches:
+        for row in rows:
+            file.write(f"{request_line(row)}\n".encode() if kind == "table" else exports.line(row, kind))
+        file.flush()
+
+
+async def _report(settings: MetricsSettings, kind: str, db: sqlite3.Connection, file: BinaryIO) -> None:
+    by = list(dict.fromkeys(settings.by)) or ["model"] * (kind == "table")
+    selection = Selection(db, settings, replayed=not by)
+    await selection.load(await connect(settings, [Topic.METRICS]))
+    if not by:
+        exports.export(selection.rows(), exports.RECORD_COLUMNS, kind, file)
+    elif kind != "table":
+        exports.export(summarise(db, by), summary_columns(by), kind, file)
+    else:
+        groups: list[str] = [name for name in by if name != "total"]
+        total = (dict.fromkeys(groups, "(all)") | row for row in summarise(db, []))
+        lines = summary_table(chain(summarise(db, groups) if groups else [], total), groups)
+        file.writelines(f"{line}\n".encode() for line in lines)
+    file.flush()
+    (requests,) = db.execute("SELECT count(*) FROM requests").fetchone()
+    notes = [f"{count(requests, 'request')} {settings.filters()}".strip()]
+    notes += ["times are in ms"] * (kind == "table")
+    notes += ["replayed ones are left out"] * selection.left_out_replayed
+    notes += [f"{count(selection.unreadable, 'unreadable record')} skipped"] * bool(selection.unreadable)
+    remark("; ".join(notes) + ".")

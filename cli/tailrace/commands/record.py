@@ -1,0 +1,102 @@
+"""`tailrace record`: saves streams from the log, after the fact."""
+
+import argparse
+import asyncio
+import contextlib
+import gzip
+import sqlite3
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
+from tailrace.analytics.output import count, remark, replacing
+from tailrace.analytics.selection import FILTERS, Selection, SelectionSettings
+from tailrace.options import add_options, flag, read_options
+from tailrace.recordings.files import MOST_REMARKS
+from tailrace.recordings.gather import gather
+from tailrace.recordings.recorder import Recorder, Unrecordable
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_schemas.ids import stream_address
+
+
+class RecordSettings(SelectionSettings):
+    output: Path | None = Field(
+        default=None, description="The file to write, gzipped if it ends in .gz (default: standard output)."
+    )
+    limit: int | None = Field(
+        default=None, ge=1, lt=1 << 62, description="Only the latest so many that match."
+    )
+    prompts: bool = Field(default=False, description="Include prompts, instructions and sampling options.")
+    identities: bool = Field(
+        default=False, description="Include who asked: key name, user, X-Request-Id, traceparent, metadata."
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("ids", nargs="*", metavar="ID", help="The id of an answer. Or choose by the options.")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help=RecordSettings.model_fields["output"].description
+    )
+    add_options(parser, RecordSettings, skip=("output", *CREATION_OPTIONS))
+
+
+def run(args: argparse.Namespace) -> int:
+    """Exits with 1 if some streams could not be saved. If none could, the output file stays as it was."""
+    settings = read_options(RecordSettings, args)
+    if args.ids and (given := [name for name in (*FILTERS, "limit") if getattr(args, name) is not None]):
+        raise UserError(f"Choose streams by id or by {flag(given[0])}, not by both.")
+    if not (args.ids or settings.filters() or settings.limit):
+        raise UserError(
+            "Name the streams: by id, or with --since, --until, --model, --key, --outcome or --limit."
+        )
+    ids = _in_order(args.ids)
+    with scratch() as db, replacing(settings.output) as file, contextlib.ExitStack() as stack:
+        out: Any = file
+        if settings.output and settings.output.suffix.lower() == ".gz":
+            out = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
+        saved, missed = asyncio.run(_record(settings, ids, db, out))
+        if not saved:
+            raise UserError(
+                "Nothing was saved." if missed or ids else f"No request matches {settings.filters()}."
+            )
+    remark(f"Saved {count(saved, 'stream')}" + (f"; {missed:,} could not be." if missed else "."))
+    return 1 if missed else 0
+
+
+def _in_order(ids: list[str]) -> list[str]:
+    addresses = {}
+    for stream_id in map(str.strip, ids):
+        if not (address := stream_address(stream_id)):
+            raise UserError(f"{stream_id!r:.80} is not the `id` of an answer, such as chatcmpl-… or resp_….")
+        addresses[stream_id] = address
+    return sorted(addresses, key=addresses.__getitem__)
+
+
+async def _record(
+    settings: RecordSettings, ids: list[str], db: sqlite3.Connection, out: Any
+) -> tuple[int, int]:
+    topics = [Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.MODELS]
+    topics += [Topic.METRICS] * (not ids) + [Topic.REQUESTS] * settings.prompts
+    cluster = await connect(settings, topics)
+    recorder = Recorder(cluster, prompts=settings.prompts, identities=settings.identities)
+    saved = missed = 0
+    async for gathered in gather(cluster, db, ids or await _select(cluster, settings, db)):
+        try:
+            out.write(await recorder.line(gathered))
+            saved += 1
+        except Unrecordable as reason:
+            if (missed := missed + 1) <= MOST_REMARKS:
+                remark(f"{gathered.id} {reason}.")
+    return saved, missed
+
+
+async def _select(cluster: Cluster, settings: RecordSettings, db: sqlite3.Connection) -> Iterable[str]:
+    await Selection(db, settings, replayed=False).load(cluster)
+    latest = "SELECT request_id, started_at_ms FROM requests ORDER BY 2 DESC LIMIT ?"
+    rows = db.execute(f"SELECT request_id FROM ({latest}) ORDER BY started_at_ms", (settings.limit or -1,))
+    return (stream_id for (stream_id,) in rows)

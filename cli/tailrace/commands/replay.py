@@ -1,0 +1,184 @@
+"""`tailrace replay`: runs recordings through today's machines, here or in a live pipeline."""
+
+import argparse
+import asyncio
+import sys
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
+from tailrace.analytics.output import count, remark, say
+from tailrace.options import add_options, flag, read_options
+from tailrace.recordings.answers import answer, answer_lines, difference, facts, quote, sse
+from tailrace.recordings.explain import explain
+from tailrace.recordings.files import Files, Found
+from tailrace.recordings.format import Recording
+from tailrace.recordings.live import LivePlayer
+from tailrace.recordings.player import Player, with_vocabularies
+from tailrace_runtime.codec import BadRecord, encode
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.formats import reasoning_format, tool_format
+from tailrace_runtime.kafka.topics import topics_of
+from tailrace_runtime.settings import KafkaSettings, Settings
+from tailrace_schemas.clean import Event
+
+
+class ReplayOptions(Settings):
+    check: bool = Field(
+        default=False, description="Show how answers differ from the recorded; exit 1 if any."
+    )
+    explain: bool = Field(default=False, description="Show, token by token, what the jail held and why.")
+    as_json: bool = Field(default=False, description="Print a line of JSON per stream, as `parse` does.")
+    sse: bool = Field(default=False, description="Print the SSE. With --check, compare that, event by event.")
+    api: Literal["chat", "completions", "responses", "messages"] | None = Field(
+        default=None, description="Print the SSE of this API, not of the client's own."
+    )
+    id: list[str] = Field(default=[], description="Play only the streams with these ids.")
+    tool_call_parser: str | None = Field(default=None, description="Try this tool format, or `none`.")
+    reasoning_parser: str | None = Field(default=None, description="Try this reasoning format, or `none`.")
+    stop: list[str] = Field(default=[], description="Try these stop strings instead; '' for none.")
+    live: bool = Field(
+        default=False, description="Play through a running pipeline. The flag --kafka implies it."
+    )
+    speed: float = Field(default=1, ge=0, description="With --kafka, times the recorded pace; 0 is unpaced.")
+    pipeline_wait: float = Field(default=30, gt=0, description="Seconds to wait for a pipeline's last event.")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="A recording, a folder of them, or -.")
+    json_help = ReplayOptions.model_fields["as_json"].description
+    parser.add_argument("--json", dest="as_json", action="store_const", const=True, help=json_help)
+    add_options(parser, ReplayOptions, KafkaSettings, skip=("as_json", *CREATION_OPTIONS))
+
+
+def run(args: argparse.Namespace) -> int:
+    """Exits with 2 if a file is damaged, else with 1 if `--check` found a change."""
+    options = read_options(ReplayOptions, args)
+    # A `TAILRACE_KAFKA` that is set for the other commands must not make this one write to the log.
+    live = options.live or args.kafka is not None
+    _refuse_conflicts(options, live, args)
+    files = Files(args.files)
+    printer, streams = Printer(options, files, live), _streams(files, options, _alternatives(options))
+    if live:
+        asyncio.run(_play_live(read_options(KafkaSettings, args), options, streams, files, printer))
+    else:
+        for (where, recording, _), vocabulary in with_vocabularies(streams, files):
+            printer.play(where, Player(recording, vocabulary))
+    if options.check:
+        remark(f"Checked {count(printer.streams, 'stream')}: {printer.changed or 'none'} changed.")
+    if files.problems:
+        raise UserError(
+            f"{count(files.problems, 'problem')}; {count(printer.streams, 'intact stream')} played."
+        )
+    return 1 if printer.changed else 0
+
+
+class Printer:
+    def __init__(self, options: ReplayOptions, files: Files, live: bool) -> None:
+        self._options, self._files, self._live = options, files, live
+        self._sse = options.sse or options.api is not None
+        self.streams = self.changed = 0
+
+    def play(self, where: str, player: Player) -> None:
+        try:
+            if self._options.explain:
+                say("\n".join([self._title(where, player.recording), *explain(player)]))
+                self.streams += 1
+            else:
+                self.show(where, player.recording, player.play())
+        except BadRecord as error:
+            self._files.report(where, error)
+        else:
+            if player.ran_out:
+                remark(f"{where}: the recorded tokens ran out, so the stream ends as at a token limit.")
+
+    def show(self, where: str, recording: Recording, events: list[Event]) -> None:
+        options = self._options
+        try:
+            if options.check:
+                recorded, replayed = (self._compared(recording, some) for some in (recording.events, events))
+                lines = difference(recorded, replayed, f"{where} ({recording.opened.id})")
+                self.changed += bool(lines)
+                if options.as_json:
+                    _write(encode({**answer(recording, events), "changed": bool(lines)}) + b"\n")
+                elif lines:
+                    say("\n".join(lines))
+            elif self._sse:
+                _write(sse(recording, events, options.api))
+            elif options.as_json:
+                _write(encode(answer(recording, events)) + b"\n")
+            else:
+                say("\n".join([self._title(where, recording), *answer_lines(recording, events)]))
+            self.streams += 1
+        except BadRecord as error:
+            self._files.report(where, error)
+
+    def _title(self, where: str, recording: Recording) -> str:
+        return "\n" * bool(self.streams) + f"# {recording.opened.id}, {recording.opened.model} ({where})"
+
+    def _compared(self, recording: Recording, events: list[Event]) -> list[str]:
+        if self._sse:
+            return list(filter(None, sse(recording, events, self._options.api).decode().split("\n")))
+        # The ids of calls derive from the stream's, which a live replay changes.
+        return facts(recording, events, call_ids=not self._live)
+
+
+def _write(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def _refuse_conflicts(options: ReplayOptions, live: bool, args: argparse.Namespace) -> None:
+    as_sse = options.sse or options.api
+    if options.explain and (options.check or options.as_json or as_sse or live):
+        raise UserError("--explain goes with none of --check, --json, --sse, --api and --kafka.")
+    if as_sse and options.as_json and not options.check:
+        raise UserError("Choose --json or --sse.")
+    if live and as_sse and options.check:
+        raise UserError("A live replay has new ids and times, so its SSE cannot be checked; leave --sse out.")
+    if args.speed is not None and not live:
+        raise UserError("--speed needs --kafka: without it nothing waits.")
+
+
+def _alternatives(options: ReplayOptions) -> dict[str, Any]:
+    """Changes to each stream's `Parsing`."""
+    changes: dict[str, Any] = {}
+    parsers = (
+        ("tool_call_parser", "tool_parser", tool_format),
+        ("reasoning_parser",) * 2 + (reasoning_format,),
+    )
+    for option, field, find in parsers:
+        if name := getattr(options, option):
+            changes[field] = None if name.lower() == "none" else find(name).name
+            # It may have come from a variable that was meant for an engine.
+            remark(f"Trying {flag(option)} {name}.")
+    if "reasoning_parser" in changes and not changes["reasoning_parser"]:
+        changes["starts_in_reasoning"] = False
+    if options.stop:
+        changes["stop"] = [stop for stop in options.stop if stop]
+        remark(f"Trying --stop {quote(changes['stop'])}.")
+    return changes
+
+
+def _streams(files: Files, options: ReplayOptions, changes: dict[str, Any]) -> Iterator[Found]:
+    wanted, missing = set(options.id), set(options.id)
+    for found in files:
+        opened = found.recording.opened
+        if not wanted or opened.id in wanted:
+            missing.discard(opened.id)
+            opened.parsing = opened.parsing.model_copy(update=changes)
+            yield found
+    for stream_id in sorted(missing):
+        files.report(stream_id, "no file has this stream")
+
+
+async def _play_live(
+    kafka: KafkaSettings, options: ReplayOptions, streams: Iterator[Found], files: Files, printer: Printer
+) -> None:
+    cluster = await connect(kafka, topics_of("replay"))
+    with scratch() as db:
+        player = LivePlayer(cluster, db, options.speed, options.pipeline_wait)
+        player.load(streams, files)
+        await player.play(printer.show)

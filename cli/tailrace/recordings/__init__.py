@@ -1,0 +1,1 @@
+"""Streams saved from the log, and played again."""

@@ -1,0 +1,77 @@
+"""Token by token: what the jail held, why, and when it let go."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tailrace.recordings.answers import quote
+from tailrace.recordings.player import Player
+from tailrace_schemas.clean import Event
+
+TOKEN_COLUMN = 20
+# Of a long value that is held, this much of the end is shown, so that the output stays linear.
+SHOWN_CHARACTERS = 60
+
+
+def explain(player: Player) -> Iterator[str]:
+    opened, request = player.recording.opened, player.recording.request
+    parsing = opened.parsing
+    yield (
+        f"tool parser: {parsing.tool_parser or 'none'}; "
+        f"reasoning parser: {parsing.reasoning_parser or 'none'}; "
+        f"tools: {quote([tool.name for tool in parsing.tools])}; stop: {quote(parsing.stop)}"
+    )
+    yield from (f"prompt: {quote(prompt)}" for prompt in (request.prompts if request else ()))
+    yield f"{'ms':>9} {'choice':>6} {'id':>6} {'token':<{TOKEN_COLUMN}} effect"
+    yield from filter(None, map(_sent, player.events))
+    jailed_at: dict[int, float] = {}
+    for entry in player.entries():
+        for part in _token_by_token(entry):
+            if player.stream:
+                yield from _explain(player, part, jailed_at)
+
+
+def _token_by_token(entry: dict[str, Any]) -> list[dict[str, Any]]:
+    if entry["type"] != "step":
+        return [entry]
+    *where, position, tokens = entry["rows"][0][:5]
+    return [{**entry, "rows": [[*where, position + place, [token]]]} for place, token in enumerate(tokens)]
+
+
+def _explain(player: Player, entry: dict[str, Any], jailed_at: dict[int, float]) -> Iterator[str]:
+    stream, t = player.stream, entry["t"]
+    assert stream is not None
+    row = entry["rows"][0] if entry["type"] == "step" else None
+    choice = stream.choices[row[2]] if row and row[2] < len(stream.choices) else None
+    had = len(choice.tokens) if choice else 0
+    effects = list(filter(None, map(_sent, player.apply(entry))))
+    for index in list(jailed_at):
+        if stream.choices[index].held_since is None:
+            effects.insert(0, f"jail lets go after {t - jailed_at.pop(index):.1f} ms")
+    if row and choice:
+        if len(choice.tokens) == had:
+            why = "a stale attempt" if row[1] != stream.attempt else "a repeat, or out of turn"
+            effects.append(f"ignored: {'the choice has finished' if choice.finished else why}")
+        elif choice.held_since is not None:
+            jailed_at.setdefault(choice.index, t)
+            held, why = choice.machine.held()
+            cut = "…" * (len(held) > SHOWN_CHARACTERS)
+            effects.append(f"jail holds {cut}{quote(held[-SHOWN_CHARACTERS:])}: {why}")
+        token = quote(player.vocabulary.token_bytes(row[4][0]).decode(errors="backslashreplace"))
+        what = f"{choice.index:>6} {row[4][0]:>6} {token:<{TOKEN_COLUMN}}"
+    else:
+        reason = f": {entry['reason']}" if "reason" in entry else ""
+        what = f"{entry.get('choice', '')!s:>6} {'':>6} {'(' + entry['type'] + reason + ')':<{TOKEN_COLUMN}}"
+    yield f"{t - stream.opened.t:9.1f} {what} {' | '.join(effects)}".rstrip()
+
+
+def _sent(event: Event) -> str | None:
+    _, kind, payload = event
+    if kind in ("text", "reasoning", "arguments"):
+        return f"{kind} {quote(payload)}"
+    if kind == "call":
+        return f"call {payload['name']}"
+    if kind == "finish":
+        return f"finish {payload['reason']}" + (
+            "" if payload["stop"] is None else f" at {quote(payload['stop'])}"
+        )
+    return f"error {payload['code']}" if kind == "error" else None

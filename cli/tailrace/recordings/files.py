@@ -1,0 +1,108 @@
+"""Reads recordings a line at a time. What is damaged is reported, and the rest goes on."""
+
+import contextlib
+import gzip
+import io
+import json
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import orjson
+
+from tailrace.analytics.output import remark
+from tailrace.recordings.format import FORMAT, VERSION, Recording
+from tailrace_runtime.codec import BadRecord, validate
+
+MAX_LINE = 256 << 20
+SUFFIXES = (".jsonl", ".jsonl.gz")
+MOST_REMARKS = 100
+
+
+class Found(NamedTuple):
+    where: str
+    recording: Recording
+    size: int
+
+
+class Files:
+    """A path is a file, a folder of files, or `-`."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = paths
+        self.problems = 0
+
+    def report(self, where: str, problem: object) -> None:
+        self.problems += 1
+        if self.problems <= MOST_REMARKS:
+            remark(f"{where}: {str(problem).removesuffix('.')}.")
+
+    def __iter__(self) -> Iterator[Found]:
+        for path in self._paths:
+            if path == "-" or not Path(path).is_dir():
+                yield from self._read(path)
+                continue
+            files = sorted(
+                str(file)
+                for file in Path(path).rglob("*")
+                if file.name.lower().endswith(SUFFIXES) and not file.name.startswith(".")
+            )
+            if not files:
+                self.report(path, "the folder has no .jsonl or .jsonl.gz file")
+            for file in files:
+                yield from self._read(file)
+
+    def _read(self, path: str) -> Iterator[Found]:
+        number, blank = 0, True
+        try:
+            with _open(path) as text:
+                while line := text.readline(MAX_LINE):
+                    number += 1
+                    if line.isspace():
+                        continue
+                    where, blank = f"{path}, line {number}", False
+                    try:
+                        found = Found(where, _parse(line), len(line))
+                    except BadRecord as error:
+                        self.report(where, error)
+                        while line and not line.endswith("\n"):
+                            line = text.readline(MAX_LINE)
+                    else:
+                        yield found
+            if blank:
+                self.report(path, "the file holds no stream")
+        except EOFError:
+            self.report(f"{path}, line {number + 1}", "the file is cut off here")
+        except (gzip.BadGzipFile, zlib.error) as error:
+            self.report(f"{path}, line {number + 1}", f"the compressed data is damaged ({error})")
+        except OSError as error:
+            self.report(path, error.strerror)
+
+
+@contextlib.contextmanager
+def _open(path: str) -> Iterator[io.TextIOWrapper]:
+    with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as raw:
+        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        encoding = json.detect_encoding(file.peek(4)[:4])
+        with io.TextIOWrapper(file, encoding, "surrogateescape" if "8" in encoding else "replace") as text:
+            yield text
+
+
+def _parse(line: str) -> Recording:
+    if len(line) >= MAX_LINE:
+        raise BadRecord(f"the line is longer than {MAX_LINE:,} characters")
+    try:
+        # Files that were joined have a byte order mark where each began.
+        value = orjson.loads(line.removeprefix("\ufeff").encode())
+    except UnicodeError:
+        raise BadRecord("the line is not UTF-8") from None
+    except orjson.JSONDecodeError as error:
+        problem = "not JSON" if line.endswith("\n") else "cut off, or not JSON"
+        raise BadRecord(f"the line is {problem} ({error.msg}, at column {error.pos + 1})") from None
+    if not isinstance(value, dict) or value.get("format") != FORMAT:
+        raise BadRecord("the line is not a stream that `tailrace record` wrote")
+    if value.get("v") != VERSION:
+        raise BadRecord(f"the stream has version {value.get('v')!r:.20}, and this release reads {VERSION}")
+    return validate(Recording, value)

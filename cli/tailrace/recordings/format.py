@@ -1,0 +1,121 @@
+"""A line of a recording: one stream, with all that it takes to play it."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
+
+from tailrace_pipeline.text.vocabulary import MAX_TOKEN_ID
+from tailrace_schemas import clean
+from tailrace_schemas.base import Model
+from tailrace_schemas.ids import stream_address
+from tailrace_schemas.job import Job
+from tailrace_schemas.results import Head
+from tailrace_schemas.tokens import Opened, TokenLogprobs
+
+FORMAT = "tailrace.recording"
+VERSION = 1
+# The payload of each kind of clean event.
+PAYLOADS: dict[str, Any] = {
+    "start": None,
+    **dict.fromkeys(("text", "reasoning", "arguments"), str),
+    "call": clean.Call,
+    "logprobs": list[clean.Logprob],
+    "jail": clean.Jail,
+    "finish": clean.Finish,
+    "done": clean.Done,
+    "error": clean.Aborted,
+    "absent": None,
+}
+_CHECKS = {kind: TypeAdapter(payload) for kind, payload in PAYLOADS.items() if kind != "jail"}
+
+Millis: TypeAlias = Annotated[float, Field(ge=0, lt=1 << 44)]
+Count: TypeAlias = Annotated[int, Field(ge=0, lt=1 << 32)]
+TokenId: TypeAlias = Annotated[int, Field(ge=0, lt=MAX_TOKEN_ID)]
+# Time, attempt, choice, position of the first token, token ids, and their logprobs if asked for.
+Tokens: TypeAlias = tuple[Millis, Count, Count, Count, list[Count], list[TokenLogprobs] | None]
+
+
+class Happening(Model, extra="allow"):
+    """An entry of the `tokens` topic, without the stream's id."""
+
+    type: str
+    t: Millis
+
+
+Entry: TypeAlias = Annotated[
+    Annotated[Tokens, Tag("tokens")] | Annotated[Happening, Tag("entry")],
+    Discriminator(lambda value: "tokens" if isinstance(value, list | tuple) else "entry"),
+]
+
+
+class Subset(Model):
+    """The part of the tokenizer that decodes this stream's tokens."""
+
+    v: Literal[1]
+    decoder: dict[str, Any] | None = Field(description="As in tokenizer.json.")
+    pieces: dict[TokenId, str] = Field(description="By token id, as the vocabulary spells them.")
+    special: list[int]
+    eos: list[int]
+
+
+class Request(Model):
+    prompts: list[str] = Field(description="The text of each prompt, after the chat template.")
+    job: Job
+
+
+class Recording(Model):
+    """One stream. Adding a field keeps the version."""
+
+    format: Literal["tailrace.recording"]
+    v: Literal[1]
+    opened: Opened
+    view: dict[str, Any] = Field(default={}, description="The API's own options and echoed fields.")
+    resumable: bool = Field(default=False, description="Its SSE events had `id:` lines.")
+    request: Request | None = Field(default=None, description="Only if recorded with `--prompts`.")
+    vocabulary: Subset
+    entries: list[Entry] = Field(
+        description="What its `tokens` lane held after `opened`, with repeats and stale attempts. "
+        "A list is tokens: time, attempt, choice, position of the first, their ids, their logprobs."
+    )
+    events: list[clean.Event] = Field(
+        min_length=1, description="What the client was sent: choice, kind and payload of each clean event."
+    )
+
+    @model_validator(mode="after")
+    def _playable(self) -> Self:
+        if not stream_address(self.opened.id):
+            raise ValueError("opened.id is not the id of a stream")
+        if not 0 <= self.opened.t < 1 << 44:
+            raise ValueError("opened.t is not a time")
+        for place, (choice, kind, payload) in enumerate(self.events):
+            try:
+                if kind in _CHECKS:
+                    _CHECKS[kind].validate_python(payload, strict=True)
+                if not 0 <= choice < self.opened.choices:
+                    raise ValueError
+            except ValueError:
+                raise ValueError(f"events.{place} is not a {kind} event of this stream") from None
+        return self
+
+    def head(self, api: str | None = None) -> Head:
+        """Another API than the client's own gets its default options."""
+        opened = self.opened
+        return Head(
+            id=opened.id,
+            api=api or opened.api,
+            model=opened.model,
+            created=int(opened.t / 1000),
+            prompt_tokens=opened.prompt_tokens,
+            choices=opened.choices,
+            view=self.view if api in (None, opened.api) else {},
+        )
+
+    def lane_entries(self) -> Iterator[dict[str, Any]]:
+        """As the `tokens` topic spells them."""
+        for entry in self.entries:
+            if isinstance(entry, Happening):
+                yield {**entry.model_dump(), "id": self.opened.id}
+            else:
+                row = [self.opened.id, *entry[1 : 5 if entry[5] is None else 6]]
+                yield {"type": "step", "t": entry[0], "engine": None, "rows": [row]}

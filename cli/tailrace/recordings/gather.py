@@ -1,0 +1,174 @@
+"""Gathers streams from the lanes that they share with all others.
+
+Streams that began close together are gathered in one pass over each lane. Their pieces wait on disk.
+"""
+
+import contextlib
+import sqlite3
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from tailrace.analytics.log import CLOCK_SKEW_MS, scan
+from tailrace.recordings.sequence import Sequence
+from tailrace_runtime.codec import BadRecord, decode, decode_frame, encode, validate
+from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_schemas.ids import StreamAddress, stream_address
+from tailrace_schemas.results import Start
+from tailrace_schemas.tokens import Opened
+
+STREAMS_PER_PASS = 20_000
+# Reading on costs less than seeking, up to this much of the log.
+LONGEST_GAP_MS = 2 * CLOCK_SKEW_MS
+# An engine goes on until it hears of a stop string. Those tokens serve a replay with other stops.
+LATE_TOKENS_MS = 2000
+# For up to this many ids, searching a frame's bytes is quicker than parsing it.
+FEW = 8
+# The pipeline has set such records aside, and they decided nothing.
+_UNREADABLE = (BadRecord, LookupError, TypeError, ValueError)
+
+
+@dataclass(slots=True)
+class _Wanted:
+    number: int
+    address: StreamAddress
+    sequence: Sequence = field(default_factory=Sequence)
+    opened: bool = False
+    kept: bool = False
+
+
+@dataclass
+class Gathered:
+    """Whatever the log has of a stream, as JSON values."""
+
+    id: str
+    sequence: Sequence
+    opened: list[Any] = field(default_factory=list)
+    start: list[Any] = field(default_factory=list)
+    entries: list[Any] = field(default_factory=list)
+    events: list[Any] = field(default_factory=list)
+
+
+async def gather(cluster: Cluster, db: sqlite3.Connection, ids: Iterable[str]) -> AsyncIterator[Gathered]:
+    """`ids` are in the order in which the streams began."""
+    db.execute("CREATE TABLE pieces (stream INTEGER, part TEXT, value BLOB)")
+    db.execute("CREATE INDEX by_stream ON pieces (stream)")
+    for wanted in _passes(ids):
+        await _Pass(cluster, db, wanted).run()
+        for stream_id, stream in wanted.items():
+            gathered = Gathered(stream_id, stream.sequence)
+            query = "SELECT part, value FROM pieces WHERE stream = ? ORDER BY rowid"
+            for part, value in db.execute(query, (stream.number,)):
+                getattr(gathered, part).append(orjson.loads(value))
+            yield gathered
+        db.execute("DELETE FROM pieces")
+
+
+def _passes(ids: Iterable[str]) -> Iterator[dict[str, _Wanted]]:
+    wanted: dict[str, _Wanted] = {}
+    latest = 0
+    for stream_id in ids:
+        if address := stream_address(stream_id):
+            if wanted and (len(wanted) >= STREAMS_PER_PASS or address.created_ms - latest > LONGEST_GAP_MS):
+                yield wanted
+                wanted = {}
+            wanted[stream_id], latest = _Wanted(len(wanted), address), address.created_ms
+    if wanted:
+        yield wanted
+
+
+class _Pass:
+    def __init__(self, cluster: Cluster, db: sqlite3.Connection, wanted: dict[str, _Wanted]) -> None:
+        self._cluster, self._db, self._wanted = cluster, db, wanted
+        # The streams of the lane that is being read, and those among them that it has not finished with.
+        self._here: dict[str, _Wanted] = {}
+        self._awaited: set[str] = set()
+
+    async def run(self) -> None:
+        """`clean` goes first, so that the tokens behind each of its events are in the log."""
+        await self._read(Topic.CLEAN, self._take_events, lambda stream: True)
+        await self._read(Topic.TOKENS, self._take_entries, lambda stream: stream.sequence.last is not None)
+        await self._read(Topic.RESULTS, self._take_start, lambda stream: stream.kept)
+
+    async def _read(
+        self, topic: Topic, take: Callable[[Message], None], needs: Callable[[_Wanted], bool]
+    ) -> None:
+        lanes: defaultdict[int, dict[str, _Wanted]] = defaultdict(dict)
+        for stream_id, stream in self._wanted.items():
+            lane = stream.address.tokens_lane if topic is Topic.TOKENS else stream.address.clean_lane
+            if needs(stream) and lane < self._cluster.partitions(topic):
+                lanes[lane][stream_id] = stream
+        for lane, streams in lanes.items():
+            self._here, self._awaited = streams, set(streams)
+            with Reader(self._cluster, topic, lane) as reader:
+                await self._read_lane(reader, take)
+
+    async def _read_lane(self, reader: Reader, take: Callable[[Message], None]) -> None:
+        needles = [stream_id.encode() for stream_id in self._here] if len(self._here) <= FEW else [b""]
+        since = min(stream.address.created_ms for stream in self._here.values())
+        until = 0
+        async for messages in scan(reader, self._cluster, since):
+            for message in messages:
+                if self._awaited:
+                    until = message.timestamp + LATE_TOKENS_MS
+                elif message.timestamp > until:
+                    return
+                if any(needle in message.value for needle in needles):
+                    with contextlib.suppress(*_UNREADABLE):
+                        take(message)
+
+    def _keep(self, stream: _Wanted, part: str, value: Any) -> None:
+        self._db.execute("INSERT INTO pieces VALUES (?, ?, ?)", (stream.number, part, encode(value)))
+
+    def _take_events(self, message: Message) -> None:
+        for row in decode_frame(message.value, "events"):
+            try:
+                if (stream := self._here.get(row[0])) and stream.sequence.takes(row):
+                    self._keep(stream, "events", row[2:])
+                    if stream.sequence.last:
+                        self._awaited.discard(row[0])
+            except _UNREADABLE:
+                continue
+
+    def _take_entries(self, message: Message) -> None:
+        for entry in decode_frame(message.value, "entries"):
+            with contextlib.suppress(*_UNREADABLE):
+                if entry["type"] == "step":
+                    self._take_rows(entry["rows"], entry["t"])
+                elif (stream := self._here.get(entry["id"])) and entry["type"] != "watched":
+                    if entry["type"] != "opened":
+                        self._keep_entry(entry.pop("id"), entry["t"], entry)
+                    elif not stream.opened:
+                        stream.kept, stream.opened = validate(Opened, entry).keep, True
+                        self._keep(stream, "opened", entry)
+
+    def _take_rows(self, rows: list[Any], t: float) -> None:
+        for row in rows:
+            try:
+                if row[0] in self._here:
+                    self._keep_entry(row[0], t, [t, *row[1:], None][:6])
+            except _UNREADABLE:
+                continue
+
+    def _keep_entry(self, stream_id: str, t: float, entry: Any) -> None:
+        stream = self._here[stream_id]
+        if stream.opened:
+            self._keep(stream, "entries", entry)
+            # The last event bears the time of the entry that caused it.
+            if stream.sequence.last and t == stream.sequence.last["t"]:
+                self._awaited.discard(stream_id)
+
+    def _take_start(self, message: Message) -> None:
+        stream_id, _, part = message.key.decode().partition("/")
+        if part == "start" and stream_id in self._awaited:
+            start = validate(Start, decode(message.value))
+            self._keep(
+                self._here[stream_id], "start", {"view": start.head.view, "resumable": start.resumable}
+            )
+            self._awaited.remove(stream_id)

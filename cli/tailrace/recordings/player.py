@@ -1,0 +1,96 @@
+"""Plays a recording through the pipeline's own core."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tailrace.recordings.files import Files, Found
+from tailrace.recordings.format import Recording
+from tailrace.recordings.vocabularies import JoinedVocabularies
+from tailrace_pipeline.core.lane import Lane
+from tailrace_pipeline.core.stream import Stream
+from tailrace_pipeline.text import Vocabulary
+from tailrace_runtime.codec import BadRecord
+from tailrace_schemas.clean import Event
+
+BATCH_CHARACTERS = 2 << 20
+
+
+class Player:
+    def __init__(self, recording: Recording, vocabulary: Vocabulary) -> None:
+        self.recording, self.vocabulary = recording, vocabulary
+        self.events: list[Event] = []
+        # The stream was still open when its recorded tokens ended.
+        self.ran_out = False
+        self._lane = Lane(lambda _: vocabulary)
+        self.apply(recording.opened.model_dump())
+
+    @property
+    def stream(self) -> Stream | None:
+        """None once it has ended."""
+        return self._lane.streams.get(self.recording.opened.id)
+
+    def apply(self, entry: dict[str, Any]) -> list[Event]:
+        self._lane.apply(entry)
+        out, before = self._lane.out, len(self.events)
+        for rows in out.events.values():
+            self.events += [row[2:] for row in rows]
+            rows.clear()
+        # An entry that fails its stream failed it live too, and the client was told.
+        if out.problems and not any(kind == "error" for _, kind, _ in self.recording.events[-1:]):
+            raise BadRecord(f"a {entry['type']!r:.40} entry cannot be played ({out.problems[0]})")
+        return self.events[before:]
+
+    def entries(self) -> Iterator[dict[str, Any]]:
+        """To be applied one by one, until the stream has ended.
+
+        A stop string ends a stream before its engine does. Without that stop, the tokens just run out.
+        """
+        t = self.recording.opened.t
+        for entry in self.recording.lane_entries():
+            if not self.stream:
+                return
+            t = max(t, entry["t"])
+            yield entry
+        if stream := self.stream:
+            self.ran_out = True
+            yield from closing_entries(stream, t)
+
+    def play(self) -> list[Event]:
+        for entry in self.entries():
+            self.apply(entry)
+        return self.events
+
+
+def closing_entries(stream: Stream, t: float) -> list[dict[str, Any]]:
+    """They end the stream as a token limit would, and change nothing where it has ended."""
+    where = {"t": t, "id": stream.id, "attempt": stream.attempt}
+    ends = [
+        {"type": "ended", **where, "choice": choice.index, "position": len(choice.tokens), "reason": "length"}
+        for choice in stream.choices
+    ]
+    return [*ends, {"type": "cancelled", "t": t, "id": stream.id, "reason": "recording_ended"}]
+
+
+def with_vocabularies(streams: Iterable[Found], files: Files) -> Iterator[tuple[Found, Vocabulary]]:
+    for batch in _batches(streams):
+        joined = JoinedVocabularies()
+        places = [joined.add(found.recording) for found in batch]
+        loaded: dict[int, Vocabulary] = {}
+        for found, place in zip(batch, places, strict=True):
+            try:
+                if place not in loaded:
+                    loaded[place] = Vocabulary.from_subset(joined.subsets[place])
+            except ValueError as error:
+                files.report(found.where, error)
+            else:
+                yield found, loaded[place]
+
+
+def _batches(streams: Iterable[Found]) -> Iterator[list[Found]]:
+    batch, size = [], 0
+    for found in streams:
+        batch.append(found)
+        if (size := size + found.size) >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch

@@ -1,0 +1,119 @@
+"""Makes a line of a recording out of what the log had, and leaves out what is private."""
+
+from typing import Any
+
+from tailrace.analytics.log import in_time
+from tailrace.analytics.output import remark
+from tailrace.recordings.format import FORMAT, VERSION, Recording
+from tailrace.recordings.gather import Gathered
+from tailrace_pipeline.text import Vocabulary
+from tailrace_pipeline.vocabularies import vocabulary_of
+from tailrace_runtime.cards import fetch_card
+from tailrace_runtime.codec import BadRecord, decode, encode, validate
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_schemas.job import unpack_tokens
+from tailrace_schemas.requests import Generate
+from tailrace_schemas.tokens import Opened
+
+MOST_VOCABULARIES = 16
+_IDENTITIES = ("key_name", "user", "x_request_id", "traceparent")
+# Of the text that Responses echoes, these are its own words and not the client's.
+_HARMLESS_ECHOES = ("truncation", "service_tier", "reasoning", "tool_choice")
+
+
+class Unrecordable(Exception):
+    """Says why, as the rest of a sentence about the stream."""
+
+
+class Recorder:
+    def __init__(self, cluster: Cluster, *, prompts: bool, identities: bool) -> None:
+        self._cluster, self._prompts, self._identities = cluster, prompts, identities
+        self._vocabularies: dict[str, Vocabulary | None] = {}
+
+    async def line(self, gathered: Gathered) -> bytes:
+        _check_whole(gathered)
+        fields = gathered.opened[0]
+        opened = validate(Opened, fields)
+        vocabulary = await self._vocabulary(opened.model_hash)
+        start = gathered.start[0] if gathered.start else {"view": fields.get("view", {}), "resumable": False}
+        hidden = ("view", *(() if self._identities else _IDENTITIES))
+        line = {
+            "format": FORMAT,
+            "v": VERSION,
+            "opened": {name: value for name, value in fields.items() if name not in hidden},
+            "view": self._view(start["view"]),
+            "resumable": start["resumable"],
+            "request": await self._request(opened, vocabulary) if self._prompts else None,
+            "vocabulary": vocabulary.subset([]),
+            "entries": gathered.entries,
+            "events": gathered.events,
+        }
+        try:
+            line["vocabulary"] = vocabulary.subset(_token_ids(validate(Recording, line)))
+        except BadRecord as error:
+            raise Unrecordable(f"is damaged in the log ({error})") from None
+        return encode(line) + b"\n"
+
+    def _view(self, view: dict[str, Any]) -> dict[str, Any]:
+        """Completions echoes its prompts. Responses echoes instructions, tool descriptions and who asked."""
+        view = dict(view)
+        echo = view.pop("echo", None)
+        if isinstance(echo, dict):
+            view["echo"] = {name: value for name, value in echo.items() if self._may_echo(name, value)}
+        elif echo and self._prompts:
+            view["echo"] = echo
+        return view
+
+    def _may_echo(self, name: str, value: Any) -> bool:
+        if name in ("metadata", "user", "safety_identifier", "prompt_cache_key", "previous_response_id"):
+            return self._identities
+        return self._prompts or name in _HARMLESS_ECHOES or isinstance(value, int | float)
+
+    async def _vocabulary(self, model_hash: str) -> Vocabulary:
+        if model_hash not in self._vocabularies:
+            if len(self._vocabularies) >= MOST_VOCABULARIES:
+                del self._vocabularies[next(iter(self._vocabularies))]
+            card = await in_time(self._cluster, fetch_card(self._cluster, model_hash))
+            self._vocabularies[model_hash] = vocabulary_of(card) if card else None
+        if (vocabulary := self._vocabularies[model_hash]) is None:
+            raise Unrecordable("is of a model whose tokenizer is not on the models topic")
+        return vocabulary
+
+    async def _request(self, opened: Opened, vocabulary: Vocabulary) -> dict[str, Any] | None:
+        message = None
+        if opened.request and 0 <= opened.request.lane < self._cluster.partitions(Topic.REQUESTS):
+            with Reader(self._cluster, Topic.REQUESTS, opened.request.lane) as reader:
+                message = await in_time(self._cluster, reader.read_at(opened.request.offset))
+        try:
+            request = validate(Generate, decode(message.value if message else b""))
+        except BadRecord:
+            request = None
+        if request is None or request.opened.id != opened.id:
+            remark(f"{opened.id} is saved without its prompt, which is not in the log.")
+            return None
+        prompts = (b"".join(map(vocabulary.token_bytes, unpack_tokens(ids))) for ids in request.job.prompts)
+        return {
+            "prompts": [prompt.decode(errors="replace") for prompt in prompts],
+            "job": request.job.model_dump(exclude={"cache_salt"}),
+        }
+
+
+def _check_whole(gathered: Gathered) -> None:
+    sequence = gathered.sequence
+    if (sequence.last and not gathered.opened) or (sequence.gap and not sequence.last):
+        raise Unrecordable("is only partly in the log, as when retention has removed its start")
+    if not sequence.last:
+        raise Unrecordable(
+            "has not ended yet" if sequence.next else "is not in the log: it has expired, or has not begun"
+        )
+
+
+def _token_ids(recording: Recording) -> set[int]:
+    """A machine also looks at how its stop tokens are spelled."""
+    ids = set(recording.opened.parsing.stop_token_ids)
+    for entry in recording.entries:
+        if isinstance(entry, tuple):
+            ids.update(entry[4], (token for _, likeliest in entry[5] or () for token, _ in likeliest))
+    return ids

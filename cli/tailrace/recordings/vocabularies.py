@@ -1,0 +1,31 @@
+"""Joins the vocabularies of recorded streams, since loading one costs far more than playing a stream."""
+
+from typing import Any
+
+from tailrace.recordings.format import Recording
+from tailrace_runtime.codec import encode
+
+
+class JoinedVocabularies:
+    def __init__(self) -> None:
+        self.subsets: list[dict[str, Any]] = []
+        self._by_model: dict[bytes, list[int]] = {}
+
+    def add(self, recording: Recording) -> int:
+        """Returns the place in `subsets` of the one that serves it. An edited stream gets its own."""
+        own = recording.vocabulary
+        pieces, special = {str(token): piece for token, piece in own.pieces.items()}, set(own.special)
+        places = self._by_model.setdefault(encode([recording.opened.model_hash, own.decoder, own.eos]), [])
+        for place in places:
+            joined = self.subsets[place]
+            known = joined["pieces"]
+            shared_special = {token for token in joined["special"] if token in own.pieces}
+            if shared_special == {token for token in special if str(token) in known} and all(
+                known.get(token, piece) == piece for token, piece in pieces.items()
+            ):
+                known.update(pieces)
+                joined["special"] = sorted(special.union(joined["special"]))
+                return place
+        places.append(len(self.subsets))
+        self.subsets.append({**own.model_dump(), "pieces": pieces})
+        return places[-1]
