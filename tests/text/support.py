@@ -109,7 +109,7 @@ def parse(options, text, finish="stop", splits=None):
     for cut in range(1, len(text)) if splits is None else splits:
         assert run(TextMachine(options), [text[:cut], text[cut:]], finish) == whole, cut
     assert run(TextMachine(options), text, finish) == whole
-    for size in (1, 3):
+    for size in (1, 4):
         vocabulary, ids = as_tokens([text[at : at + size] for at in range(0, len(text), size)])
         # Recovery feeds the same tokens to a machine whose vocabulary has met fewer, or more, of them.
         cold, warm = [], []

@@ -5,7 +5,7 @@ from typing import Literal
 
 from tailrace_pipeline.text.detokenizer import detokenizer
 from tailrace_pipeline.text.output import Output, Piece
-from tailrace_pipeline.text.reader import Markers, Reader, Sink
+from tailrace_pipeline.text.reader import Markers, Reader, Sink, markers
 from tailrace_pipeline.text.spelling import plan_for
 from tailrace_pipeline.text.stops import Stops
 from tailrace_pipeline.text.turn import Turn
@@ -124,18 +124,20 @@ class TokenMachine(_Machine):
         self._held_off = parsing.min_tokens if self._stops or self._stop_ids else 0
         self._last_eos: int | None = None
         self._stop_token: int | None = None
-        # A stop token is kept off the hot path by its first character.
+        # A stop token is kept off the hot path by its text.
         spelled = (vocabulary.token_bytes(token).decode(errors="ignore") for token in self._stop_ids)
-        self._alarms = frozenset(text[0] for text in spelled if text)
-        self._tests: dict[tuple[Markers, bool], Callable[[str], bool]] = {}
+        self._stop_texts = sorted(spelled)
+        self._watched: dict[tuple[Markers, bool], Markers] = {}
+        # Two tests that a token can bypass the parser: a quick one, and an exact one.
         self._is_quiet: Callable[[str], bool] = _never
+        self._is_clear: Callable[[str], bool] = _never
         self._sink: Sink | None = None
         self._choose_lane()
 
     def feed(self, token_id: int) -> str | list[Piece]:
         """A string is plain content, with the jail empty and the machine not done."""
         text = self._texts.get(token_id)
-        if text and self._is_quiet(text):
+        if text and (self._is_quiet(text) or self._is_clear(text)):
             if self._sink is None:
                 return text
             self._sink(text)
@@ -155,7 +157,7 @@ class TokenMachine(_Machine):
         return text, reason
 
     def finish(self, reason: Reason) -> list[Piece]:
-        self._is_quiet = _never
+        self._is_quiet = self._is_clear = _never
         if self._stop_token is not None:
             # The model ended its turn, so what the jail holds still has to be read.
             self.done, self.stop_match, reason = False, self._stop_token, "stop"
@@ -203,11 +205,13 @@ class TokenMachine(_Machine):
         lane, stops = self._reader.lane, self._stops
         busy = self.done or self._held_off or self._last_eos is not None or (stops and not stops.armed)
         if lane is None or busy or not self._detokenizer.idle or (stops and stops.tail):
-            self._is_quiet = _never
+            self._is_quiet = self._is_clear = _never
             return
         wanted, sink = lane
         is_content = sink == self._out.content
-        if (test := self._tests.get((wanted, is_content))) is None:
-            alarms = wanted.firsts | self._alarms | (stops.firsts if stops and is_content else frozenset())
-            test = self._tests[wanted, is_content] = alarms.isdisjoint
-        self._is_quiet, self._sink = test, None if is_content else sink
+        if (watched := self._watched.get((wanted, is_content))) is None:
+            stop_strings = stops.strings.strings if stops and is_content else ()
+            watched = markers(*wanted.strings, *stop_strings, *self._stop_texts)
+            self._watched[wanted, is_content] = watched
+        self._is_quiet, self._is_clear = watched.firsts.isdisjoint, watched.miss
+        self._sink = None if is_content else sink

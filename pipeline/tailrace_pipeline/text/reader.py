@@ -40,6 +40,13 @@ class Markers:
                 return None
         return ""
 
+    def miss(self, text: str) -> bool:
+        """None starts in the text, whatever follows it."""
+        candidate = self.next_candidate(text)
+        while candidate and self.at(text, candidate.start(), False) == "":
+            candidate = self.next_candidate(text, candidate.end())
+        return candidate is None
+
 
 @lru_cache(maxsize=4096)
 def markers(*strings: str) -> Markers:

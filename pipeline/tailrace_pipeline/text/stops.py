@@ -9,9 +9,8 @@ class Stops:
     """The match that ends first wins, and on a tie the longest."""
 
     def __init__(self, strings: Sequence[str], include: bool) -> None:
-        self._strings = markers(*strings)
+        self.strings = markers(*strings)
         self._include = include
-        self.firsts = self._strings.firsts
         self.armed = True
         self.match: str | None = None
         self.tail = ""  # The end of the content, where that may begin a stop string.
@@ -40,11 +39,11 @@ class Stops:
 
     def _matches(self, text: str, old: int) -> list[tuple[int, str]]:
         """Only those that end in the new text: an older one was held off."""
-        found = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._strings.strings)
+        found = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self.strings.strings)
         return [(start + len(stop), stop) for start, stop in found if start >= 0]
 
     def _first_open_start(self, text: str) -> int:
-        stops = self._strings
+        stops = self.strings
         candidate = stops.next_candidate(text, max(0, len(text) - len(stops.strings[0]) + 1))
         while candidate and stops.at(text, candidate.start(), ended=False) is not None:
             candidate = stops.next_candidate(text, candidate.end())
