@@ -1,0 +1,98 @@
+# docs/monitoring.md says what to do about each.
+groups:
+  - name: tailrace-availability
+    rules:
+      # A stopped container leaves DNS, so its `up` vanishes rather than falling to 0.
+      - alert: TailraceNoGateway
+        expr: absent(up{job="gateway"} == 1)
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: No gateway answers. }
+
+      - alert: TailraceGatewayNotReady
+        expr: tailrace_gateway_ready{job="gateway"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations: { summary: "Gateway {{ $labels.instance }} would not serve a request." }
+
+      - alert: TailraceRoleMissing
+        expr: max by (role) (tailrace_live_members{role=~"engine|pipeline"}) == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "No {{ $labels.role }} sends heartbeats." }
+
+      - alert: TailraceTargetDown
+        expr: up{job=~"gateway|pipeline|engine"} == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot be scraped." }
+
+      - alert: TailraceRestarting
+        expr: changes(process_start_time_seconds{job=~"gateway|pipeline|engine"}[15m]) > 2
+        labels: { severity: warning }
+        annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} keeps restarting." }
+
+      - alert: TailraceStreamsRescued
+        expr: sum by (reason) (increase(tailrace_migrations_total{reason!="left"}[10m])) > 0
+        labels: { severity: warning }
+        annotations: { summary: "Streams had to move to another engine ({{ $labels.reason }})." }
+
+  - name: tailrace-requests
+    rules:
+      - alert: TailraceRequestsFailing
+        expr: >-
+          sum by (model) (rate(tailrace_requests_total{status="failed"}[5m]))
+          / sum by (model) (rate(tailrace_requests_total[5m])) > 0.05
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $value | humanizePercentage }} of requests for {{ $labels.model }} fail." }
+
+      # Requests that are turned away never reach the pipeline's count.
+      - alert: TailraceServerErrors
+        expr: >-
+          sum(rate(tailrace_http_responses_total{route=~"/v1/.*", status=~"5.."}[5m]))
+          / sum(rate(tailrace_http_responses_total{route=~"/v1/.*"}[5m])) > 0.05
+        for: 5m
+        labels: { severity: critical }
+        annotations: { summary: "{{ $value | humanizePercentage }} of API answers are 5xx." }
+
+      - alert: TailraceRefusingRequests
+        expr: >-
+          sum(rate(tailrace_http_responses_total{route=~"/v1/.*", status="429"}[5m]))
+          / sum(rate(tailrace_http_responses_total{route=~"/v1/.*"}[5m])) > 0.05
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $value | humanizePercentage }} of API answers are 429." }
+
+      - alert: TailraceSlowFirstToken
+        expr: histogram_quantile(0.95, sum by (model, le) (rate(tailrace_first_token_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: { severity: warning }
+        annotations: { summary: "One in 20 requests for {{ $labels.model }} waits over 10 s for a token." }
+
+      - alert: TailraceMalformedToolCalls
+        expr: >-
+          sum by (model) (rate(tailrace_malformed_tool_calls_total[15m]))
+          / sum by (model) (rate(tailrace_tool_calls_total[15m])) > 0.05
+        for: 15m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $value | humanizePercentage }} of {{ $labels.model }}'s calls are malformed." }
+
+  - name: tailrace-kafka
+    rules:
+      - alert: TailraceLaneLagging
+        expr: max by (topic, lane) (tailrace_lag_records) > 1000
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "The reader of {{ $labels.topic }} lane {{ $labels.lane }} is behind." }
+
+      - alert: TailraceWritesWaiting
+        expr: tailrace_write_backlog_bytes > 262144
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "Kafka is slow to take what the {{ $labels.job }} at {{ $labels.instance }} writes." }
+
+      - alert: TailraceDeadLetters
+        expr: sum by (topic) (increase(tailrace_dead_letters_total[10m])) > 0
+        labels: { severity: warning }
+        annotations: { summary: "Records in {{ $labels.topic }} cannot be read." }
