@@ -21,7 +21,6 @@ from tailrace_schemas.tokens import Failure
 log = logging.getLogger("tailrace.engine")
 REMEMBERED_STREAMS = 20_000
 JOB_READERS = 4
-JOB_READ_TIMEOUT_S = 60
 
 
 class Agent:
@@ -40,6 +39,7 @@ class Agent:
         self._aborted: OrderedDict[str, int] = OrderedDict()
         self._job_readers = asyncio.Semaphore(JOB_READERS)
         self._starting = 0
+        self._leaving = False
         outlet.on_failure = self._abort
 
     @property
@@ -70,8 +70,16 @@ class Agent:
             case unknown:
                 raise BadRecord(f"unknown type {unknown!r:.40}")
 
+    def abandon_all(self) -> None:
+        """What a stopping back end says of its work must not end streams that another engine can go on with."""
+        self._leaving = True
+        for generation in list(self._outlet.running):
+            self._outlet.forget(generation)
+
     def _is_new(self, stream_id: str, attempt: int) -> bool:
-        new = attempt > self._settled.get(stream_id, -1)
+        # A stream may run for longer than it is remembered.
+        running = [generation.attempt for generation in self._outlet.by_stream.get(stream_id, ())]
+        new = attempt > max([self._settled.get(stream_id, -1), *running])
         _remember(self._settled, stream_id, attempt)
         return new
 
@@ -84,17 +92,19 @@ class Agent:
                 self._backend.abort(generation)
 
     def _launch(self, stream_id: str, attempt: int, lane: int, work: Coroutine[Any, Any, None]) -> None:
+        def fail(failure: Failure) -> None:
+            if not self._leaving:
+                self._outlet.report_failure(stream_id, attempt, lane, failure)
+
         async def guarded() -> None:
             try:
                 await work
             except Refusal as refusal:
-                self._outlet.report_failure(stream_id, attempt, lane, refusal.failure)
+                fail(refusal.failure)
             except Exception as error:
                 log.exception("Could not start a stream", extra={"fields": {"request_id": stream_id}})
                 message = f"The engine could not start the request ({type(error).__name__})."
-                self._outlet.report_failure(
-                    stream_id, attempt, lane, Failure(code="engine_error", message=message)
-                )
+                fail(Failure(code="engine_error", message=message))
             finally:
                 self._starting -= 1
 
@@ -110,7 +120,8 @@ class Agent:
         await self._begin(generate.opened.id, 0, lane, job, dict.fromkeys(range(choices), ()))
 
     async def _retry(self, retry: Retry, lane: int) -> None:
-        async with self._job_readers, asyncio.timeout(JOB_READ_TIMEOUT_S):
+        # No timeout: a broker outage must fail nothing, and the stream has its deadline.
+        async with self._job_readers:
             with Reader(self._cluster, Topic.REQUESTS, retry.request.lane) as reader:
                 message = await reader.read_at(retry.request.offset)
         original = validate(Generate, decode(message.value)) if message else None
@@ -124,7 +135,7 @@ class Agent:
     async def _begin(
         self, stream_id: str, attempt: int, lane: int, job: Job, generated: Mapping[int, Sequence[int]]
     ) -> None:
-        if attempt <= self._aborted.get(stream_id, -1):
+        if self._leaving or attempt <= self._aborted.get(stream_id, -1):
             return
         prompts = [unpack_tokens(prompt) for prompt in job.prompts]
         unfinished = []

@@ -90,6 +90,7 @@ class Engine:
             await service.drain(lambda: agent.busy)
         finally:
             # Whatever still runs moves to other engines as soon as the pipeline hears that this one is gone.
+            agent.abandon_all()
             outlet.frames.close()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(writer.flush(), 2)

@@ -162,16 +162,20 @@ class LaneRunner:
         if commit is None or commit.offset <= self._safe_offset:
             return
         lane, next_offset = Lane(self._shared.vocabularies.get), commit.offset
-        if snapshot := await self._read_snapshot(commit.note):
+        # A commit that names no snapshot is an operator's, who wants to skip what lies before it.
+        if commit.note.startswith(NOTE_PREFIX):
+            if not (snapshot := await self._read_snapshot(commit.note.removeprefix(NOTE_PREFIX))):
+                log.warning("Lane %d cannot use its snapshot, and replays its history instead", self.number)
+                return
             next_offset = snapshot.next_offset
             lane.restore_ended(snapshot)
             for state in snapshot.streams:
                 await self._shared.vocabularies.need(state.opened.model_hash)
                 lane.restore_stream(state)
                 await asyncio.sleep(0)
-            log.info(
-                "Lane %d resumes at offset %d with %d streams", self.number, commit.offset, len(lane.streams)
-            )
+        log.info(
+            "Lane %d resumes at offset %d with %d streams", self.number, commit.offset, len(lane.streams)
+        )
         self.lane, self._next_offset = lane, next_offset
         self._safe_offset = self._committed_offset = commit.offset
         publish(lane.out, self._shared.writer, self._shared.cluster, self.number)
@@ -182,13 +186,12 @@ class LaneRunner:
                 return await self._shared.group.committed(self.number)
             await asyncio.sleep(0.2)
 
-    async def _read_snapshot(self, note: str) -> Snapshot | None:
-        pointer = note.removeprefix(NOTE_PREFIX)
+    async def _read_snapshot(self, pointer: str) -> Snapshot | None:
+        with Reader(self._shared.cluster, Topic.SNAPSHOTS, self.number) as reader:
+            if not (pointer.isdecimal() and (message := await reader.read_at(int(pointer)))):
+                return None
         try:
-            with Reader(self._shared.cluster, Topic.SNAPSHOTS, self.number) as reader:
-                if pointer.isdecimal() and (message := await reader.read_at(int(pointer))):
-                    return validate(Snapshot, decode(message.value))
-            raise BadRecord(f"{note!r} is not on the topic")
+            return validate(Snapshot, decode(message.value))
         except BadRecord as error:
-            log.warning("Lane %d starts without its snapshot: %s", self.number, error)
+            set_aside(self._shared.writer, Topic.SNAPSHOTS, self.number, message, error)
             return None

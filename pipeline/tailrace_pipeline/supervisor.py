@@ -1,4 +1,4 @@
-"""The decisions that need a clock. Each is only written to the lane, and takes effect when it is read back."""
+"""The decisions that need a clock. Each is only written to the lane, and takes effect when read back."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -63,10 +63,12 @@ class Supervisor:
             return Fenced.model_validate({"t": now, "id": stream.id, "attempt": stream.attempt, **fence})
         since = self._orphaned_at[stream.id] = self._orphaned_before.get(stream.id, now)
         if now - since >= self._settings.engine_wait * 1000:
-            message = f"The engine was lost, and no other for this model came within {self._settings.engine_wait:g} s."
+            message = f"The engine was lost, and no other came within {self._settings.engine_wait:g} s."
             return _failed(stream, now, 503, "no_engine", message)
         return None
 
 
 def _failed(stream: Stream, now: float, status: int, code: str, message: str) -> Failed:
-    return Failed(t=now, id=stream.id, error=Failure(status=status, code=code, message=message))
+    """Names the attempt, so that a worker that is behind cannot end a stream that has moved on."""
+    error = Failure(status=status, code=code, message=message)
+    return Failed(t=now, id=stream.id, attempt=stream.attempt, error=error)

@@ -11,6 +11,7 @@ from tailrace_schemas.model_card import ModelCard
 
 log = logging.getLogger("tailrace.pipeline")
 UNUSED_S = 600
+RETRY_S = 10
 
 
 def vocabulary_of(card: ModelCard) -> Vocabulary:
@@ -24,17 +25,20 @@ class Vocabularies:
         self._cluster = cluster
         self._loading: dict[str, asyncio.Task[Vocabulary | None]] = {}
         self._wanted_at: dict[str, float] = {}
+        self._failed_at: dict[str, float] = {}
 
     def get(self, model_hash: str) -> Vocabulary | None:
         task = self._loading.get(model_hash)
         return task.result() if task and task.done() else None
 
     def want(self, model_hash: str) -> asyncio.Task[Vocabulary | None]:
-        """Starts to load it, unless that was done. An engine's heartbeat does so ahead of its first request."""
+        """Starts to load it, unless that was done. A heartbeat does so ahead of the first request."""
         now = self._wanted_at[model_hash] = time.monotonic()
-        if model_hash not in self._loading:
+        if model_hash not in self._loading or now - self._failed_at.get(model_hash, now) > RETRY_S:
+            self._failed_at.pop(model_hash, None)
             for unused in [name for name, wanted_at in self._wanted_at.items() if now - wanted_at > UNUSED_S]:
                 del self._wanted_at[unused], self._loading[unused]
+                self._failed_at.pop(unused, None)
             self._loading[model_hash] = asyncio.create_task(self._load(model_hash))
         return self._loading[model_hash]
 
@@ -49,4 +53,5 @@ class Vocabularies:
             log.error("The models topic has no model %r", model_hash)
         except Exception:
             log.exception("Cannot load the vocabulary of model %r", model_hash)
+        self._failed_at[model_hash] = time.monotonic()
         return None

@@ -36,7 +36,7 @@ class Presence:
         service.spawn(self._writer.run())
 
     async def claim_lane(self) -> int:
-        """Takes the emptiest lane. Where several start at once, the order of the topic settles who gets it."""
+        """Takes the emptiest lane. Where several start at once, the topic's order settles who gets it."""
         await self._catch_up()
         for tries_left in reversed(range(self._cluster.lanes)):
             self.lane = self.roster.emptiest_lane(self._role, self._cluster.lanes)
@@ -67,7 +67,8 @@ class Presence:
         self._writer.send(Topic.HEARTBEATS, 0, self._beat(self._state))
 
     async def leave(self) -> None:
-        self.announce("gone")
+        """A crash is told apart from a clean exit, since it counts against the requests that were running."""
+        self.announce("crashed" if self._service.failing else "gone")
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._writer.flush(), 1)
 
@@ -76,7 +77,7 @@ class Presence:
         return encode(Heartbeat(id=self.id, role=self._role, t=now_ms(), state=state, **fields))
 
     async def _beat_on(self) -> None:
-        while self._state != "gone":
+        while self._state not in ("gone", "crashed"):
             self.announce()
             await self._writer.flush()
             await asyncio.sleep(self._timeout / BEATS_PER_TIMEOUT)

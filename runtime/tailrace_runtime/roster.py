@@ -47,11 +47,13 @@ class Roster:
         if member_id not in self._members:
             self._members[member_id] = _Member(None, self._clock())
         member = self._members[member_id]
+        if member.beat and member.beat.state in ("gone", "crashed"):
+            return True
         if self._silence(member_id) > self._timeout:
             # Or the next outage would bring it back to life.
             member.beat = None
             return True
-        return self.has_left(member_id)
+        return False
 
     def alive(self, role: str) -> list[Heartbeat]:
         """The last beat of each."""
@@ -59,7 +61,7 @@ class Roster:
         return [beat for beat in beats if not self.is_dead(beat.id)]
 
     def engines(self, name: str, model_hash: str | None = None) -> list[Heartbeat]:
-        """Those that take new work for a model, leaving out any that has missed beats while others have not."""
+        """Those that take new work for a model, but for any that has missed beats while others have not."""
         engines = [
             beat
             for beat in self.alive("engine")

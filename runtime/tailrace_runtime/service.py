@@ -36,6 +36,10 @@ class Service:
         task.add_done_callback(self._reap)
         return task
 
+    @property
+    def failing(self) -> bool:
+        return self._error is not None
+
     def crash(self, error: BaseException) -> None:
         if self._main and self._error is None:
             self._error = error
