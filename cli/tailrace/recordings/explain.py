@@ -46,7 +46,7 @@ def _explain(player: Player, entry: dict[str, Any], jailed_at: dict[int, float])
     effects = list(filter(None, map(_sent, player.apply(entry))))
     for index in list(jailed_at):
         if stream.choices[index].held_since is None:
-            effects.insert(0, f"jail lets go after {t - jailed_at.pop(index):.1f} ms")
+            effects.insert(0, f"jail lets go after {max(t - jailed_at.pop(index), 0):.1f} ms")
     if row and choice:
         if len(choice.tokens) == had:
             why = "a stale attempt" if row[1] != stream.attempt else "a repeat, or out of turn"
