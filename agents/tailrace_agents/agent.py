@@ -71,7 +71,7 @@ class Agent:
                 raise BadRecord(f"unknown type {unknown!r:.40}")
 
     def abandon_all(self) -> None:
-        """What a stopping back end says of its work must not end streams that another engine can go on with."""
+        """What a stopping back end reports must not end streams that another engine can go on with."""
         self._leaving = True
         for generation in list(self._outlet.running):
             self._outlet.forget(generation)

@@ -45,7 +45,7 @@ class Supervisor:
             )
         if not opened.detached and self._is_dead(opened.gateway):
             return Cancelled(t=now, id=stream.id, reason="gateway_lost")
-        if stream.broken or self._is_dead(stream.engine):
+        if (stream.broken or self._is_dead(stream.engine)) and self._roster.hearing:
             return self._rehome(stream, now)
         return None
 
@@ -56,7 +56,9 @@ class Supervisor:
                 f"The request was given up after {stream.deaths + 1} engines were lost while running it."
             )
             return _failed(stream, now, 500, "too_many_attempts", message)
-        if engines := self._roster.engines(stream.opened.model, stream.opened.model_hash):
+        # Engines that die together are found dead one by one, and each would cost the stream an attempt.
+        serving = self._roster.engines(stream.opened.model, stream.opened.model_hash)
+        if engines := [beat for beat in serving if self._roster.is_punctual(beat.id)]:
             engine = min(engines, key=lambda beat: beat.streams + self._moved[beat.id]).id
             self._moved[engine] += len(stream.choices)
             fence = {"reason": "left" if left else "gap" if stream.broken else "died", "engine": engine}

@@ -67,7 +67,10 @@ class Roster:
             for beat in self.alive("engine")
             if beat.state == "up" and name in beat.names and model_hash in (None, beat.model_hash)
         ]
-        return [beat for beat in engines if self._silence(beat.id) < self._timeout / 2] or engines
+        return [beat for beat in engines if self.is_punctual(beat.id)] or engines
+
+    def is_punctual(self, member_id: str) -> bool:
+        return self._silence(member_id) < self._timeout / 2
 
     def emptiest_lane(self, role: str, lanes: int, *, without: str = "") -> int:
         """The lowest of the least used, since Kafka deals lanes to the pipeline's workers in turn."""
