@@ -1,0 +1,104 @@
+"""Kills processes at random under load, then checks every stream against an undisturbed run.
+
+    python -m benchmarks.chaos [--streams 10000] [--kills 50] [--seed 1]
+
+The seed fixes the requests, the victims, and after how many streams each dies. Exits with 1 on any problem.
+"""
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.faults.audit import distinct_records, problems
+from tests.faults.clients import Clients
+from tests.faults.scripts import make_scripts
+from tests.harness import Broker, Stack, wait_for
+from tests.harness.models import make_script_model
+
+ROLES = ("gateways", "pipelines", "engines")
+KILLS_PER_BROKER_KILL = 16
+
+
+def plan_kills(rng, streams, kills):
+    """Pairs of a number of streams and a role. Each role has its turn, and some kills come close together."""
+    roles = ["broker"] * (kills // KILLS_PER_BROKER_KILL)
+    roles += [ROLES[number % len(ROLES)] for number in range(kills - len(roles))]
+    rng.shuffle(roles)
+    return list(zip(sorted(rng.sample(range(streams), kills)), roles, strict=True))
+
+
+def run_chaos(broker, model, folder, *, seed, streams, kills, concurrency, flags=()):
+    rng = random.Random(seed)
+    # Kills come far faster than in life, so the limits on retries and waiting are raised.
+    with Stack(broker, folder, "--engine-wait", 120, *flags) as stack, Clients(stack) as clients:
+        for _ in range(2):
+            (
+                stack.add_gateway(),
+                stack.add_pipeline("--max-attempts", kills + 1),
+                stack.add_script_engine(model),
+            )
+        stack.wait_ready()
+        scripts = clients.rehearse(make_scripts(min(streams // 10, 120), seed=seed))
+        clients.calls.clear()
+        jobs = iter([(rng.choice(scripts), rng.random() < 0.7) for _ in range(streams)])
+        plan, began_at = plan_kills(rng, streams, kills), time.monotonic()
+        for _ in range(concurrency):
+            clients.work_through(jobs)
+        crashes = []
+        for mark, role in plan:
+            wait_for(lambda mark=mark: len(clients.calls) > mark, "streams to go on", 300)
+            crashes += _crashed(stack)
+            victim = broker if role == "broker" else rng.choice(getattr(stack, role))
+            print(f"{time.monotonic() - began_at:4.0f} s, stream {mark}: {victim.log_file.stem}", flush=True)
+            victim.restart()
+        wait_for(lambda: len(clients.calls) == streams, "the last stream to start", 300)
+        calls = clients.finish()
+        seconds = time.monotonic() - began_at
+        broker.wait_ready()
+        records = distinct_records(stack, calls)
+        # Also of requests whose gateway died before it answered, so that no client knows their id.
+        differing = [f"{key} has differing records" for key, values in records.items() if len(values) > 1]
+        return {
+            "streams": len(calls),
+            "seconds": round(seconds),
+            "kills": Counter(role for _, role in plan),
+            "ends": Counter(call.end for call in calls),
+            "resumed": sum(call.reconnects > 0 for call in calls),
+            "moved": sum(values[0]["attempts"] > 1 for values in records.values()),
+            "sent_again": Counter(reason for call in calls for reason in set(call.refusals)),
+            "tokens": sum(call.answer.usage["completion_tokens"] for call in calls if call.answer.usage),
+            "repeated_records": len(stack.records("metrics")) - len(records),
+            "problems": crashes + _crashed(stack) + differing + problems(calls, records, may_be_cut=True),
+        }
+
+
+def _crashed(stack):
+    """Services that exited by themselves. They are started again, so that the run can go on."""
+    crashed = [service for service in stack.services if service.returncode is not None]
+    return [f"{service.restart().log_file.stem} exited: {service.log[-2000:]}" for service in crashed]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for name, default in {"seed": 1, "streams": 10_000, "kills": 50, "concurrency": 150}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument(
+        "--keep", type=Path, help="an empty folder in which to keep the logs and Kafka's data"
+    )
+    options = vars(parser.parse_args())
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.pop("keep") or Path(scratch)
+        with Broker(folder / "broker") as broker:
+            report = run_chaos(broker.wait_ready(), make_script_model(folder / "model"), folder, **options)
+    found = report["problems"]
+    print(*found[:20], json.dumps(report | {"problems": len(found)}, indent=2), sep="\n")
+    return bool(found)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

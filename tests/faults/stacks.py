@@ -1,0 +1,79 @@
+"""Setting a stack up for a fault."""
+
+import contextlib
+import json
+import signal
+
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.structs import OffsetAndMetadata
+
+from tests.faults.audit import gauge
+from tests.harness import wait_for
+from tests.harness.waiting import block_on
+
+# Any shorter, and a busy machine would look like a death.
+HEARTBEAT_TIMEOUT = 3
+QUICK = ("--heartbeat-timeout", HEARTBEAT_TIMEOUT, "--lanes", 2)
+
+
+def restore(stack):
+    """Starts what was stopped, and waits until all know of each other."""
+    for service in stack.services:
+        assert service.stopped or service.returncode is None, f"It exited by itself:\n{service.log[-4000:]}"
+        if service.stopped:
+            service.restart()
+    stack.wait_ready()
+    wait_even(stack)
+    members = len(stack.services)
+    wait_for(lambda: all(gauge(one, "tailrace_live_members") == members for one in stack.gateways), "rosters")
+    return stack
+
+
+def wait_even(stack):
+    """Until the workers that run have shared the lanes out."""
+    workers = [worker for worker in stack.pipelines if not worker.stopped]
+    wait_for(
+        lambda: all(gauge(one, "tailrace_pipeline_lanes") == 2 // len(workers) for one in workers), "lanes"
+    )
+
+
+def busiest(stack, role):
+    """The engine or pipeline worker with the most streams."""
+    name = {"engines": "tailrace_engine_choices", "pipelines": "tailrace_pipeline_streams"}[role]
+    return max(getattr(stack, role), key=lambda service: gauge(service, name))
+
+
+@contextlib.contextmanager
+def frozen(service):
+    service.signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        service.signal(signal.SIGCONT)
+
+
+def rewrite_snapshots(stack, change):
+    """Points each lane's commit at `change(snapshot)`. No worker may be running."""
+
+    async def commits():
+        admin = AIOKafkaAdminClient(bootstrap_servers=stack.kafka)
+        await admin.start()
+        try:
+            return await admin.list_consumer_group_offsets(stack.topic("pipeline"))
+        finally:
+            await admin.close()
+
+    async def commit(offsets):
+        options = {"group_id": stack.topic("pipeline"), "enable_auto_commit": False}
+        async with AIOKafkaConsumer(bootstrap_servers=stack.kafka, **options) as consumer:
+            consumer.assign(list(offsets))
+            await consumer.commit(offsets)
+
+    snapshots = {(one.partition, f"snapshot:{one.offset}"): one.value for one in stack.records("snapshots")}
+    offsets = {}
+    for (topic, lane), (offset, note) in block_on(commits()).items():
+        changed = json.dumps(change(json.loads(snapshots[lane, note]))).encode()
+        written = stack.produce("snapshots", changed, partition=lane)
+        offsets[TopicPartition(topic, lane)] = OffsetAndMetadata(offset, f"snapshot:{written.offset}")
+    block_on(commit(offsets))

@@ -1,0 +1,12 @@
+from benchmarks.chaos import run_chaos
+from tests.faults.stacks import QUICK
+
+
+def test_a_short_chaos_run(broker, script_model, tmp_path):
+    report = run_chaos(
+        broker, script_model, tmp_path, seed=1, streams=300, kills=3, concurrency=50, flags=QUICK
+    )
+    assert report["problems"] == []
+    assert report["streams"] == 300
+    assert report["kills"] == {"gateways": 1, "pipelines": 1, "engines": 1}
+    assert report["resumed"] and report["moved"]
