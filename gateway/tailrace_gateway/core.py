@@ -131,7 +131,7 @@ class GatewayCore:
             await self._store.delete(stored.start.head.id)
 
     def abandon_all(self) -> None:
-        """At the end of a drain. Streams that need this gateway end with an error; others only lose a reader."""
+        """At the end of a drain. Streams that need this gateway fail; others only lose a reader."""
         for flight in self.flights:
             if not flight.opened.detached:
                 flight.give_up(_SHUTTING_DOWN)

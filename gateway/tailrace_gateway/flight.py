@@ -71,7 +71,7 @@ class Flight:
         self._start_by = time.monotonic() + settings.heartbeat_timeout + settings.engine_wait + START_MARGIN_S
 
     async def submit(self, job: Job, *, in_background: bool) -> None:
-        """Returns once the answer can begin: an engine has accepted the job, or the log holds a background one."""
+        """Returns once an engine has accepted the job, or the log holds a background one."""
         shared, subscription = self._shared, self.subscription
         record, lane = encode(Generate(opened=self.opened, job=job)), member_lane(self._engine)
         writer = shared.bulk_writer if len(record) > LARGE_REQUEST_BYTES else shared.writer

@@ -27,7 +27,7 @@ class KeyEntry(BaseModel):
 
 
 class Allowance:
-    """What one key may still use on this gateway. Output is charged when it is known, so it can run into debt."""
+    """What one key may still use on this gateway. Output is charged at its end, which can leave a debt."""
 
     def __init__(
         self, name: str | None, concurrent: int | None = None, per_minute: int | None = None

@@ -1,4 +1,4 @@
-"""What happens round every request: the key, the limit on requests, errors in the API's shape, and headers."""
+"""Round every request: the key, the limit on requests, errors in the API's shape, and headers."""
 
 import logging
 from collections.abc import Awaitable, Callable

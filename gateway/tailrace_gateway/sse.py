@@ -1,7 +1,7 @@
 """Writes one stream to one client.
 
 While the client keeps up, the inbox's loop writes straight to the socket, and the request's own task sleeps.
-When it does not, events wait unrendered, at most one stream's worth, and the task writes them as there is room.
+When it does not, at most one stream's events wait unrendered, and the task writes them as there is room.
 """
 
 import asyncio

@@ -71,9 +71,10 @@ class Store:
             return None
         try:
             start = validate(Start, decode(message.value))
-            if message := await self._read(index, stream_id, "result"):
-                return Stored(start, validate(Result, decode(message.value)).events)
-            return Stored(start, None)
+            if not (result := await self._read(index, stream_id, "result")):
+                return Stored(start, None)
+            message = result
+            return Stored(start, validate(Result, decode(message.value)).events)
         except BadRecord as error:
             set_aside(self._writer, Topic.RESULTS, address.clean_lane, message, error)
             return None

@@ -9,7 +9,7 @@ class Heartbeat(Record):
     id: str
     role: str = Field(description="`engine`, `gateway` or `pipeline`.")
     t: float
-    state: str = Field(default="up", description="`starting`, `up`, `draining` or `gone`.")
+    state: str = Field(default="up", description="`starting`, `up`, `draining`, `gone` or `crashed`.")
     lanes: list[int] = Field(default=[], description="The lanes that it reads.")
     streams: int = Field(default=0, description="Open streams; for an engine, running choices.")
     names: list[str] = Field(default=[], description="An engine's served model names.")

@@ -46,10 +46,10 @@ class Sampling(Model):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None
-    logit_bias: dict[int, float] = {}
+    logit_bias: dict[int, float] = Field(default_factory=dict)
     allowed_token_ids: list[int] | None = None
-    bad_words: list[str] = []
-    stop_token_ids: list[int] = []
+    bad_words: list[str] = Field(default_factory=list)
+    stop_token_ids: list[int] = Field(default_factory=list)
     ignore_eos: bool = False
     logprobs: int | None = Field(default=None, description="Alternatives per token; null for no logprobs.")
 
@@ -57,7 +57,7 @@ class Sampling(Model):
 class Constraint(Model):
     """What the output must look like. The engine turns it into a grammar in the model's own format."""
 
-    tools: list[Tool] = Field(default=[], description="The only tools that may be called.")
+    tools: list[Tool] = Field(default_factory=list, description="The only tools that may be called.")
     require_call: bool = Field(default=False, description="The answer is calls and nothing else.")
     parallel_calls: bool = True
     json_schema: dict[str, Any] | None = Field(default=None, description="An answer in text must match.")
@@ -76,7 +76,7 @@ class Job(Model):
     n: int = Field(default=1, ge=1)
     sampling: Sampling
     constraint: Constraint | None = None
-    engine_options: dict[str, Any] = {}
+    engine_options: dict[str, Any] = Field(default_factory=dict)
     priority: int = 0
     cache_salt: str | None = None
 
@@ -87,13 +87,15 @@ class Parsing(Model):
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     starts_in_reasoning: bool = False
-    tools: list[Tool] = Field(default=[], description="Empty with `tool_choice` none: markers are text.")
+    tools: list[Tool] = Field(
+        default_factory=list, description="Empty with `tool_choice` none: markers are text."
+    )
     tool_choice: Literal["auto", "required", "named"] = "auto"
     parallel_tool_calls: bool = True
     earlier_calls: int = Field(default=0, description="Calls in the history, for formats that number them.")
-    stop: list[str] = []
+    stop: list[str] = Field(default_factory=list)
     include_stop_str_in_output: bool = False
     min_tokens: int = 0
-    stop_token_ids: list[int] = []
+    stop_token_ids: list[int] = Field(default_factory=list)
     ignore_eos: bool = False
     skip_special_tokens: bool = True

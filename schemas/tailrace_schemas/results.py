@@ -33,7 +33,9 @@ class Start(Record):
 class Result(Record):
     """Written by the pipeline before the stream's last clean event."""
 
-    events: list[tuple[int, str, Any]] = Field(description="Choice, kind and payload, in sequence.")
+    events: list[tuple[int, str, Any]] = Field(
+        min_length=1, description="Choice, kind and payload, in sequence."
+    )
 
 
 class Deleted(Record):

@@ -89,7 +89,8 @@ class Stream:
                 self._command({"type": "abort", "choice": choice.index})
                 self._finish(choice, "stop", t)
                 return
-        if (holding := machine.holding) is (choice.held_since is None):
+        holding = not isinstance(out, str) and machine.holding
+        if holding is (choice.held_since is None):
             choice.time_jail(t, holding)
             why = machine.held()[1] if holding else None
             self._emit(choice.index, "jail", {"why": why, "position": len(choice.tokens)})
