@@ -45,6 +45,14 @@ class History:
     def wants_events(self) -> bool:
         return self._total is None and self._sequence <= MAX_EVENTS
 
+    @property
+    def wants_more(self) -> bool:
+        return self.wants_entries or self.wants_events
+
+    def entries_caught_up(self) -> None:
+        """If the last event has come, no token that counts can follow."""
+        self._over = self._over or self._total is not None
+
     def add_entry(self, raw: Any) -> None:
         try:
             (entry,) = validate(entries.TokensFrame, {"entries": [raw]}).entries

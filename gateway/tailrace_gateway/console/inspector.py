@@ -117,7 +117,7 @@ class _Report:
         limit = None
         try:
             async with asyncio.timeout(FOLLOW_TIMEOUT_S):
-                while self._history.wants_entries or self._history.wants_events:
+                while self._history.wants_more:
                     await self._advance(tokens, clean)
         except TimeoutError:
             limit = "time"
@@ -139,6 +139,8 @@ class _Report:
             for entry in await tokens.more():
                 history.add_entry(entry)
             behind = behind or not tokens.caught_up
+            if tokens.caught_up:
+                history.entries_caught_up()
         news = {
             "tokens": [[*token, await self._text(token[2])] for token in history.tokens],
             "marks": history.marks,
@@ -147,7 +149,7 @@ class _Report:
         history.tokens, history.marks, history.events = [], [], []
         if any(news.values()) or time.monotonic() - self._written_at > KEEP_ALIVE_S:
             await self._write({"type": "news", **news})
-        if not behind and history.wants_events:
+        if not behind and history.wants_more:
             await asyncio.sleep(POLL_S)
 
     async def _text(self, token: int) -> str | None:

@@ -153,7 +153,7 @@ class StreamView {
 
   #end(ending) {
     this.ending = ending;
-    this.#mark(ending.t, ending.code ? `${ending.code}: ${ending.message}` : "Completed");
+    this.#mark(ending.t, this.state === "failed" ? `${ending.code}: ${ending.message}` : (ending.message ?? "Completed"));
   }
 
   #addMark(mark) {
