@@ -63,6 +63,7 @@ def reasoning_in_force(reasoning_parser: str | None, tool_parser: str | None) ->
 def _find(kind: str, name: str, rows: Iterable[Row], with_suffix: Callable[[str, str], Row]) -> Row:
     # A later row wins, so a package can replace one of ours.
     known: dict[str, Row] = {}
+    row: Row
     for row in rows:
         known |= dict.fromkeys(map(_folded, (*row.aliases, row.name)), row)
     if _folded(name) in known:
