@@ -158,6 +158,7 @@ class GatewayCore:
             gateway=self._presence.id,
             detached=detached,
             keep=detached or order.store,
+            view={name: True for name, value in order.view.items() if value is True},
             key_name=self.tenant(request),
             user=order.user,
             x_request_id=client_request_id(request),

@@ -216,7 +216,8 @@ def test_a_template_that_ignores_tools_gets_them_in_the_hermes_format():
         '<tool_call>\n{"name": "get_weather", "arguments": {"city": "XXoslo"}}\n</tool_call>\n'
         '<tool_call>\n{"name": "get_weather", "arguments": {"city": "XXlima"}}\n</tool_call><|im_end|>\n'
         "<|im_start|>user\n<tool_response>\nXXcold\n</tool_response>\n"
-        "<tool_response>\nXXwarm\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
+        "<tool_response>\nXXwarm\n</tool_response>\n"
+        "Use this result to answer in plain words.<|im_end|>\n<|im_start|>assistant\n"
     )
 
 

@@ -127,7 +127,7 @@ def _results_as_user_turns(turns: list[Turn], budget: Budget) -> Iterator[Turn]:
             call.result = None
         yield turn
         if results:
-            yield Turn("user", "\n".join(results))
+            yield Turn("user", "\n".join([*results, tool_text.AFTER_RESULTS]))
 
 
 def _with_known_roles(turns: list[Turn], dialect: Dialect) -> list[Turn]:

@@ -8,6 +8,8 @@ from tailrace_gateway.prompting.conversation import Tool
 from tailrace_gateway.prompting.turns import Call
 
 HERMES_EXAMPLE = '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
+# Without it, a small model repeats its call or echoes the result.
+AFTER_RESULTS = "Use this result to answer in plain words."
 _TYPES = ("string", "integer", "number", "boolean", "array", "object")
 
 

@@ -70,7 +70,9 @@ async def _create(cluster: Cluster, topics: list[Topic]) -> str:
     if not cluster.brokers:
         return "no broker is up"
     specs = [topic_spec(cluster.settings, topic, len(cluster.brokers)) for topic in topics]
-    wanted: list[Any] = [(s.name, s.partitions, s.replication_factor, [], list(s.config.items())) for s in specs]
+    wanted: list[Any] = [
+        (s.name, s.partitions, s.replication_factor, [], list(s.config.items())) for s in specs
+    ]
     address = cluster.brokers.get(cluster.controller) or next(iter(cluster.brokers.values()))
     with Link(cluster) as link:
         response = await link.send(address, CreateTopicsRequest(wanted, 10_000, False))

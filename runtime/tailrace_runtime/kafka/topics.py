@@ -23,12 +23,12 @@ class Topic(StrEnum):
 
 LANED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.SNAPSHOTS)
 
-# The gateway's console reads `tokens` and `metrics`. Replaying into a live pipeline writes to the log.
+# The gateway reads `tokens` for its console.
 READS = {
-    "gateway": {Topic.CLEAN, Topic.RESULTS, Topic.MODELS, Topic.HEARTBEATS, Topic.TOKENS, Topic.METRICS},
+    "gateway": {Topic.CLEAN, Topic.RESULTS, Topic.MODELS, Topic.HEARTBEATS, Topic.TOKENS},
     "pipeline": {Topic.TOKENS, Topic.SNAPSHOTS, Topic.MODELS, Topic.HEARTBEATS},
     "engine": {Topic.REQUESTS, Topic.HEARTBEATS},
-    "record": {Topic.TOKENS, Topic.CLEAN, Topic.METRICS, Topic.MODELS, Topic.REQUESTS},
+    "record": {Topic.TOKENS, Topic.CLEAN, Topic.METRICS, Topic.MODELS, Topic.REQUESTS, Topic.RESULTS},
     "replay": {Topic.CLEAN},
     "metrics": {Topic.METRICS},
 }
