@@ -1,0 +1,43 @@
+"""Turns the medians of a run into a table and a chart."""
+
+from matplotlib.figure import Figure
+
+FIGURES = ("front_us", "total_us", "p50_ms")
+NAMES = {"tailrace": "Tailrace", "smg": "SMG", "dynamo": "Dynamo"}
+
+
+def table(results):
+    """Markdown. `results` maps a test to a target to its medians."""
+    lines = ["| Test | Figure | " + " | ".join(NAMES.values()) + " | Tailrace / best peer |"]
+    lines.append("|---|---|" + "--:|" * (len(NAMES) + 1))
+    for test, targets in results.items():
+        for figure in FIGURES:
+            values = {name: medians[figure] for name, medians in targets.items() if figure in medians}
+            peers = [value for name, value in values.items() if name != "tailrace"]
+            if peers and "tailrace" in values:
+                cells = [f"`{test}`", f"`{figure}`", *(values.get(name, "") for name in NAMES)]
+                lines.append(f"| {' | '.join(map(str, cells))} | {values['tailrace'] / min(peers):.2f} |")
+    return "\n".join(lines)
+
+
+def chart(results, path):
+    plain = {
+        int(test.split("-")[1]): targets for test, targets in results.items() if test.startswith("plain-")
+    }
+    streams = sorted(plain)
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    titles = {
+        "front_us": "All but the engine (for Tailrace, with Kafka)",
+        "total_us": "With the engine's process",
+    }
+    for axes, (key, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
+        for name in plain[streams[0]]:
+            axes.plot(streams, [plain[count][name][key] for count in streams], marker="o", label=NAMES[name])
+        axes.set(xscale="log", title=title, xlabel="Streams, at 50 tokens/s each", ylabel="CPU µs per token")
+        axes.set_xticks(streams, map(str, streams))
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+        axes.label_outer()
+    axes.set_ylim(bottom=0)
+    axes.legend()
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,178 @@
+"""Starts each system on loopback, and reads what its processes use."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import scripts
+
+HERE = Path(__file__).parent
+LOGS = Path(os.environ["PEERS_DIR"], "logs")
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": name,
+            "parameters": {"type": "object", "properties": {field: {"type": "string"}}, "required": [field]},
+        },
+    }
+    for name, field in (("get_weather", "city"), ("read_file", "path"))
+]
+
+
+class Target(contextlib.AbstractContextManager):
+    """One running system. The role 'engine' stands for the GPU host; every other role is its front."""
+
+    def __init__(self, name, tailrace):
+        self.name, self.processes, self.folder = name, {}, tempfile.TemporaryDirectory()
+        {
+            "dynamo": self.start_dynamo,
+            "smg": self.start_smg,
+            "tailrace": lambda: self.start_tailrace(tailrace),
+        }[name]()
+
+    def start_dynamo(self):
+        self.port = 21000
+        hosts = (
+            "DYN_TCP_RPC_HOST",
+            "DYN_SYSTEM_HOST",
+            "DYN_TCP_RESPONSE_STREAM_HOST",
+            "DYN_EVENT_PLANE_HOST",
+        )
+        env = dict(
+            dict.fromkeys(hosts, "127.0.0.1"),
+            DYN_FILE_KV=self.folder.name,
+            HOME=self.folder.name,
+            DYN_LOG="warn",
+        )
+        self.spawn(
+            "engine",
+            [sys.executable, HERE / "worker_dynamo.py"],
+            **env,
+            DYN_TCP_RPC_PORT="21001",
+            DYN_TCP_RESPONSE_STREAM_PORT="21004",
+        )
+        self.spawn(
+            "frontend",
+            [
+                sys.executable,
+                "-m",
+                "dynamo.frontend",
+                "--http-host",
+                "127.0.0.1",
+                "--http-port",
+                self.port,
+                "--discovery-backend",
+                "file",
+                "--request-plane",
+                "tcp",
+            ],
+            **env,
+            DYN_TCP_RPC_PORT="21003",
+            DYN_TCP_RESPONSE_STREAM_PORT="21002",
+        )
+
+    def start_smg(self):
+        self.port = 21100
+        self.spawn("engine", [sys.executable, HERE / "worker_smg.py"])
+        time.sleep(2)
+        self.spawn(
+            "frontend",
+            [
+                sys.executable,
+                "-m",
+                "smg.launch_router",
+                "--host",
+                "127.0.0.1",
+                "--port",
+                self.port,
+                "--prometheus-host",
+                "127.0.0.1",
+                "--prometheus-port",
+                21102,
+                "--worker-urls",
+                "grpc://127.0.0.1:21101",
+                "--model-path",
+                scripts.MODEL,
+                "--tool-call-parser",
+                "qwen",
+                "--policy",
+                "round_robin",
+                "--log-level",
+                "warn",
+                "--max-concurrent-requests",
+                4096,
+            ],
+        )
+
+    def start_tailrace(self, command):
+        self.port, kafka = 21200, ["--kafka", "127.0.0.1:21210"]
+        self.spawn("broker", [*command, "broker", "--port", 21210, "--data-dir", self.folder.name])
+        self.spawn(
+            "engine",
+            [
+                *command,
+                "engine",
+                *kafka,
+                "--engine",
+                "script",
+                "--model",
+                scripts.MODEL,
+                "--served-model-name",
+                "m",
+                "--tool-call-parser",
+                "hermes",
+            ],
+        )
+        self.spawn("pipeline", [*command, "pipeline", *kafka])
+        self.spawn("gateway", [*command, "gateway", *kafka, "--port", self.port])
+
+    def spawn(self, role, command, **env):
+        LOGS.mkdir(exist_ok=True)
+        with open(LOGS / f"{self.name}-{role}.log", "w") as log:
+            self.processes[role] = subprocess.Popen(
+                [*map(str, command)],
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                env={**os.environ, "HF_HUB_OFFLINE": "1", "NO_COLOR": "1", **env},
+            )
+
+    def request(self, kind, length, step_ms, prompt="Hello.", history=()):
+        messages = [*history, {"role": "user", "content": f"{prompt} @@{kind}:{length}:{step_ms}@@"}]
+        body = {"model": "m", "stream": True, "max_tokens": length + 100, "messages": messages}
+        if kind == "tool":
+            body["tools"] = TOOLS
+        if self.name == "tailrace":
+            body["engine_options"] = {"text": scripts.text(kind, length), "step_ms": step_ms}
+        return json.dumps(body).encode()
+
+    def trees(self):
+        for role, process in self.processes.items():
+            if process.poll() is not None:
+                sys.exit(f"{self.name}'s {role} exited: see {LOGS}")
+            root = psutil.Process(process.pid)
+            yield role, [root, *root.children(recursive=True)]
+
+    def cpu_seconds(self):
+        return {role: sum(sum(p.cpu_times()[:4]) for p in tree) for role, tree in self.trees()}
+
+    def megabytes(self):
+        return {role: sum(p.memory_info().rss for p in tree) >> 20 for role, tree in self.trees()}
+
+    def __exit__(self, *_):
+        for process in reversed(self.processes.values()):
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(3)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        self.folder.cleanup()
