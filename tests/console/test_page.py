@@ -37,7 +37,7 @@ class Page:
         return self.browser.execute_script(script, selector)
 
     def wait(self, selector, text):
-        wait_for(lambda: text in "".join(self.texts(selector)), f"{text!r} in {selector}", timeout=60)
+        wait_for(lambda: text in "".join(self.texts(selector)), f"{text!r} in {selector}")
 
     def fill(self, **values):
         for name, value in values.items():

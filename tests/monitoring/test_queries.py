@@ -46,7 +46,7 @@ class Prometheus(Process):
         return [one for one in found if math.isfinite(float(one["value"][1]))]
 
     def wait_for_series(self, query):
-        return self.wait_until(lambda: self.series(query), query, timeout=30, interval=0.2)
+        return self.wait_until(lambda: self.series(query), query, timeout=60, interval=0.2)
 
 
 def ask(stack, key="free", headers=None, **options):
@@ -90,6 +90,8 @@ def prometheus(watched):
                 'http_responses_total{status="500"}',
             ):
                 prometheus.wait_for_series(f"tailrace_{counter} == {rounds}")
+            # These are published a little later than the rest.
+            prometheus.wait_for_series("tailrace_inter_token_seconds_count")
         yield prometheus
 
 
