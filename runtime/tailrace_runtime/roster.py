@@ -21,7 +21,7 @@ class Roster:
     def __init__(self, timeout: float, clock: Callable[[], float]) -> None:
         self._timeout, self._clock = timeout, clock
         self._members: dict[str, _Member] = {}
-        self._own_beat_at = self._hearing_since = float("-inf")
+        self._own_beat_at = self._counting_from = float("-inf")
 
     @property
     def hearing(self) -> bool:
@@ -32,7 +32,9 @@ class Roster:
         self._members[beat.id] = _Member(beat, now)
         if own:
             if not self.hearing:
-                self._hearing_since = now
+                # After an outage others may take longer to find the new leader than we did.
+                first = self._own_beat_at == float("-inf")
+                self._counting_from = now if first else now + self._timeout
             self._own_beat_at = now
             forgotten = [name for name in self._members if self._silence(name) > 100 * self._timeout]
             for name in forgotten:
@@ -80,4 +82,4 @@ class Roster:
     def _silence(self, member_id: str) -> float:
         if not self.hearing:
             return 0
-        return self._clock() - max(self._members[member_id].heard_at, self._hearing_since)
+        return self._clock() - max(self._members[member_id].heard_at, self._counting_from)
