@@ -35,7 +35,8 @@ def plan_kills(rng, streams, kills):
 def run_chaos(broker, model, folder, *, seed, streams, kills, concurrency, flags=()):
     rng = random.Random(seed)
     # Kills come far faster than in life, so the limits on retries and waiting are raised.
-    with Stack(broker, folder, "--engine-wait", 120, *flags) as stack, Clients(stack) as clients:
+    waits = ("--engine-wait", 120, "--kafka-wait", 300)
+    with Stack(broker, folder, *waits, *flags) as stack, Clients(stack, patient=True) as clients:
         for _ in range(2):
             (
                 stack.add_gateway(),
@@ -56,10 +57,11 @@ def run_chaos(broker, model, folder, *, seed, streams, kills, concurrency, flags
             victim = broker if role == "broker" else rng.choice(getattr(stack, role))
             print(f"{time.monotonic() - began_at:4.0f} s, stream {mark}: {victim.log_file.stem}", flush=True)
             victim.restart()
+            if victim is broker:
+                broker.wait_until(broker.is_ready, "the broker to be back", 300)
         wait_for(lambda: len(clients.calls) == streams, "the last stream to start", 300)
         calls = clients.finish()
         seconds = time.monotonic() - began_at
-        broker.wait_ready()
         records = distinct_records(stack, calls)
         # Also of requests whose gateway died before it answered, so that no client knows their id.
         differing = [f"{key} has differing records" for key, values in records.items() if len(values) > 1]

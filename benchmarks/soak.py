@@ -27,8 +27,8 @@ from tests.harness.models import make_script_model
 MIB = 1 << 20
 MOST_GROWTH_MIB = 5
 SAMPLE_S = 5
-# Distinct prompts that together overflow the gateway's prompt cache.
-WARM_UP_PROMPTS, WARM_UP_WORDS = 300, 20_000
+# Enough to overflow the gateway's prompt cache, and of the run's own size, so that their memory is reused.
+WARM_UP_PROMPTS, WARM_UP_BATCH = 20_000, 20
 
 
 class Mix:
@@ -38,9 +38,7 @@ class Mix:
         self.kinds += [self.resumed, self.disconnected, self.deleted, self.refused]
 
     async def warm_up(self):
-        await self._ask(
-            "POST", "/v1/completions", self._body(prompt=self._prompt(WARM_UP_WORDS), max_tokens=1)
-        )
+        await self._ask("POST", "/tokenize", {"model": "m", "prompt": self._prompt()})
 
     async def chat(self):
         script = make_script(self._rng.choice(KINDS), self._rng, 40)
@@ -115,8 +113,8 @@ async def soak(stack, minutes, rate):
 
     async with aiohttp.ClientSession(stack.url) as session, asyncio.TaskGroup() as tasks:
         mix = Mix(session)
-        for _ in range(WARM_UP_PROMPTS):
-            await mix.warm_up()
+        for _ in range(WARM_UP_PROMPTS // WARM_UP_BATCH):
+            await asyncio.gather(*(mix.warm_up() for _ in range(WARM_UP_BATCH)))
         began_at = time.monotonic()
         for number, kind in zip(range(round(minutes * 60 * rate)), itertools.cycle(mix.kinds)):
             await asyncio.sleep(began_at + number / rate - time.monotonic())

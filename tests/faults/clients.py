@@ -46,8 +46,13 @@ class Call:
 class Clients:
     """Like clients behind a load balancer, they try the next gateway if one is down or not serving yet."""
 
-    def __init__(self, stack, step_ms=25):
+    def __init__(self, stack, step_ms=25, *, patient=False):
+        """`patient` ones also ask again when a request did not start because of a long outage."""
         self.stack, self.step_ms, self.calls = stack, step_ms, []
+        self._passing = {"unavailable", "shutting_down"} | (
+            {"not_started", "request_stale"} if patient else set()
+        )
+        self._hung_after = (5 if patient else 1) * TIMEOUT
         self._turns, self._loops, self._stopping = itertools.count(), [], False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -129,7 +134,7 @@ class Clients:
 
     async def _run(self, call, step_ms, gateway=None):
         try:
-            async with asyncio.timeout(2 * TIMEOUT):
+            async with asyncio.timeout(self._hung_after):
                 while not call.end:
                     running = [one for one in self.stack.gateways if one.returncode is None]
                     if gateway or running:
@@ -159,7 +164,7 @@ class Clients:
                 if response.status == 200:
                     await self._read(call, response)
                 else:
-                    _refused(call, (await response.json())["error"])
+                    self._refused(call, (await response.json())["error"])
         except aiohttp.ClientConnectorError:
             return
         except aiohttp.ClientError:
@@ -190,11 +195,9 @@ class Clients:
                 call.id = chunk["id"]
                 call.answer.add(chunk)
 
-
-def _refused(call, error):
-    """Only what a client meets at a gateway that starts or stops, or after a long outage, is sent again."""
-    passing = error["code"] in ("unavailable", "shutting_down", "request_stale")
-    if call.status == 503 and (call.id or passing or "No engine has joined yet" in error["message"]):
-        call.refusals.append(error["code"])
-    else:
-        call.end = error["code"] or error["message"]
+    def _refused(self, call, error):
+        passing = error["code"] in self._passing or "No engine has joined yet" in error["message"]
+        if call.status == 503 and (call.id or passing):
+            call.refusals.append(error["code"])
+        else:
+            call.end = error["code"] or error["message"]

@@ -1,0 +1,62 @@
+"""Who is taken for dead, and what follows, on a clock that the test turns."""
+
+from types import SimpleNamespace
+
+from tailrace_pipeline.supervisor import Supervisor
+from tailrace_runtime.roster import Roster
+from tailrace_runtime.settings import PipelineSettings
+from tailrace_schemas.heartbeats import Heartbeat
+
+
+class World:
+    """A worker with default settings, and one stream on engine `a`."""
+
+    def __init__(self):
+        self.now = 0
+        self.roster = Roster(5, lambda: self.now)
+        self.supervisor = Supervisor(PipelineSettings(), self.roster)
+        opened = SimpleNamespace(deadline=1e9, detached=True, model="m", model_hash="h")
+        self.stream = SimpleNamespace(
+            id="s", opened=opened, engine="a", attempt=0, deaths=0, broken=False, choices=[0]
+        )
+
+    def live(self, seconds, *engines, state="up"):
+        """Returns the decisions made while the worker and these engines beat."""
+        decisions = []
+        for _ in range(seconds):
+            self.now += 1
+            self.roster.hear(Heartbeat(id="worker", role="pipeline", t=0), own=True)
+            for name in engines:
+                self.roster.hear(
+                    Heartbeat(id=name, role="engine", t=0, names=["m"], model_hash="h", state=state)
+                )
+            decisions += self.supervisor.decide([self.stream], self.now * 1000)
+        return [(one.reason, one.engine) if one.type == "fenced" else one.error.code for one in decisions]
+
+
+def test_engines_that_die_together_cost_one_attempt():
+    world = World()
+    assert world.live(3, "a", "b") + world.live(1, "b") + world.live(20) == []
+    assert world.live(1, "c") == [("died", "c")]
+
+
+def test_an_engine_that_is_slow_to_return_after_an_outage_keeps_its_streams():
+    world = World()
+    world.live(3, "a", "b")
+    world.now += 60
+    assert world.live(11, "b") == []
+    assert world.live(1, "b") == [("died", "b")]
+
+
+def test_a_clean_exit_is_no_death_however_late_a_successor_comes():
+    world = World()
+    world.stream.deaths = 2
+    assert world.live(1, "a", state="gone") + world.live(20) == []
+    assert world.live(1, "b") == [("left", "b")]
+
+
+def test_a_crash_counts_at_once():
+    world = World()
+    world.stream.deaths = 2
+    world.live(1, "a", "b")
+    assert world.live(1, "a", state="crashed") == ["too_many_attempts"]
