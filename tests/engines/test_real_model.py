@@ -133,8 +133,6 @@ def test_a_tool_round_trip(served, model):
         first.choices[0].message,
         {"role": "tool", "tool_call_id": call.id, "content": "Sunny, 23 degrees."},
     ]
-    # Unless it is told, a model this small calls the tool again.
-    messages += user("Use this result to answer in plain words.")
     second = served.client.chat.completions.create(**request, messages=messages, max_tokens=30)
     assert "sunny" in second.choices[0].message.content.lower()
 
