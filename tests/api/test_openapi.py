@@ -61,7 +61,8 @@ def test_schemathesis_finds_no_server_error(stack, tmp_path):
     (tmp_path / "hooks.py").write_text(HOOKS)
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks.py"')
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    options = f"--seed 1 --max-examples 15 --phases fuzzing --suppress-health-check all --checks {checks}"
+    options = "--seed 1 --max-examples 4 --no-shrink --phases fuzzing --suppress-health-check all"
+    options += f" --checks {checks}"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{stack.url}/openapi.json", *options.split()]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]

@@ -1,6 +1,7 @@
 """What reaches the engine, and what is refused before it could."""
 
 import json
+import random
 import re
 import socket
 from pathlib import Path
@@ -252,3 +253,27 @@ def test_integers_beyond_64_bits_in_bounds_and_histories_are_accepted(http, job)
     assert str(10**30 + 1) in job(answer.json()["id"])["prompt"]
     assert http.post(CHAT, json=body_for(CHAT, tools=tool_with(tool["input_schema"]))).status_code == 200
     assert http.post(CHAT, json=body_for(CHAT, **json_format({"const": 2**70}))).status_code == 400
+
+
+def slots(value):
+    """Every container in a JSON value, with each of its keys."""
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from slots(value[key])
+
+
+def test_real_requests_with_swapped_parts_never_cause_a_500(http):
+    """Unlike requests made from the schema, these get past validation often enough to reach the rest."""
+    chance = random.Random(1)
+    parts = [holder[key] for case in CASES for holder, key in slots(case["body"])]
+    odd = [None, "", [], {}, 0, -1, 2**70, 1.5, True, "\0", [None], [{}], {"type": "function"}]
+    statuses = set()
+    for case in CASES * 12:
+        body = json.loads(json.dumps(case["body"]))
+        holder, key = chance.choice(list(slots(body)))
+        holder[key] = chance.choice(chance.choice([parts, odd]))
+        response = http.post(case["path"], json=body | {"model": "m", "engine_options": {"text": "a"}})
+        statuses.add(response.status_code)
+        assert response.status_code < 500, (body, response.text)
+    assert statuses >= {200, 400}

@@ -292,3 +292,8 @@ def test_the_sdk_helper_resumes_a_response(client):
 def test_only_background_responses_can_be_cancelled(client):
     with pytest.raises(openai.BadRequestError):
         client.responses.cancel(client.responses.create(model="m", input="a", **says("b")).id)
+
+
+def test_compaction_is_refused_by_name(client):
+    with pytest.raises(openai.BadRequestError, match="Compaction is not supported"):
+        client.responses.compact(model="m", input="a")

@@ -23,6 +23,11 @@ _DELTAS = {
 _DELTA_START = (
     b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{"type":"%b","%b":'
 )
+# Anthropic's schema demands these keys, null or not.
+_NO_DETAILS = dict.fromkeys(["container", "stop_details"])
+_NO_USAGE_DETAILS = dict.fromkeys(
+    ["cache_creation", "inference_geo", "output_tokens_details", "server_tool_use", "service_tier"]
+)
 _LONG_NUMBER = re.compile(r"\d{19}")
 
 
@@ -53,7 +58,11 @@ class MessagesRenderer(Renderer):
             self._stop = self._stop_fields(payload, self._called)
             return self._close()
         if kind == "done":
-            last = {"type": "message_delta", "delta": self._stop, "usage": self._usage(payload["usage"])}
+            last = {
+                "type": "message_delta",
+                "delta": self._stop | _NO_DETAILS,
+                "usage": self._usage(payload["usage"]),
+            }
             return named_event(last) + named_event({"type": "message_stop"})
         if kind == "error":
             return named_event(anthropic_error(event_error(payload)))
@@ -84,15 +93,17 @@ class MessagesRenderer(Renderer):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(usage),
+            **_NO_DETAILS,
         }
 
-    def _usage(self, usage: dict[str, int] | None) -> dict[str, int]:
+    def _usage(self, usage: dict[str, int] | None) -> dict[str, Any]:
         cached = usage["cached_tokens"] if usage else 0
         return {
             "input_tokens": self.head.prompt_tokens - cached,
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage["completion_tokens"] if usage else 0,
+            **_NO_USAGE_DETAILS,
         }
 
     def _stop_fields(self, finish: dict[str, Any], called: bool) -> dict[str, Any]:
@@ -125,9 +136,10 @@ class MessagesRenderer(Renderer):
 
 def _block(kind: str, payload: Any) -> dict[str, Any]:
     if kind == "call":
-        return {"type": "tool_use", "id": payload["id"], "name": payload["name"], "input": {}}
+        call = {"id": payload["id"], "name": payload["name"], "input": {}, "caller": {"type": "direct"}}
+        return {"type": "tool_use", **call}
     return (
-        {"type": "text", "text": ""}
+        {"type": "text", "text": "", "citations": None}
         if kind == "text"
         else {"type": "thinking", "thinking": "", "signature": ""}
     )

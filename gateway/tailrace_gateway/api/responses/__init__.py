@@ -69,6 +69,11 @@ async def list_input_items(request: web.Request) -> web.Response:
     )
 
 
+async def compact_response(request: web.Request) -> web.Response:
+    """Always a 400: compaction is not supported."""
+    raise invalid(None, "Compaction is not supported. Shorten `input`, or set `truncation`.", "unsupported")
+
+
 def _whole(stored: Stored) -> web.Response:
     events = [(0, "start", None)] if stored.events is None else stored.events
     return json_response(ResponsesRenderer(stored.start.head).whole(events))
@@ -76,6 +81,7 @@ def _whole(stored: Stored) -> web.Response:
 
 OPERATIONS = [
     Operation("POST", "/v1/responses", create_response, Response, (ResponseRequest,), streams=True),
+    Operation("POST", "/v1/responses/compact", compact_response, None),
     Operation("GET", "/v1/responses/{id}", retrieve_response, Response, query=RetrieveQuery, streams=True),
     Operation("DELETE", "/v1/responses/{id}", delete_response, DeletedResponse),
     Operation("POST", "/v1/responses/{id}/cancel", cancel_response, Response),
