@@ -85,13 +85,14 @@ async def _record(
     cluster = await connect(settings, topics)
     recorder = Recorder(cluster, prompts=settings.prompts, identities=settings.identities)
     saved = missed = 0
-    async for gathered in gather(cluster, db, ids or await _select(cluster, settings, db)):
-        try:
-            out.write(await recorder.line(gathered))
-            saved += 1
-        except Unrecordable as reason:
-            if (missed := missed + 1) <= MOST_REMARKS:
-                remark(f"{gathered.id} {reason}.")
+    with contextlib.closing(recorder):
+        async for gathered in gather(cluster, db, ids or await _select(cluster, settings, db)):
+            try:
+                out.write(await recorder.line(gathered))
+                saved += 1
+            except Unrecordable as reason:
+                if (missed := missed + 1) <= MOST_REMARKS:
+                    remark(f"{gathered.id} {reason}.")
     return saved, missed
 
 

@@ -31,13 +31,19 @@ class Recorder:
     def __init__(self, cluster: Cluster, *, prompts: bool, identities: bool) -> None:
         self._cluster, self._prompts, self._identities = cluster, prompts, identities
         self._vocabularies: dict[str, Vocabulary | None] = {}
+        lanes = range(cluster.partitions(Topic.REQUESTS))
+        self._requests = [Reader(cluster, Topic.REQUESTS, lane) for lane in lanes]
+
+    def close(self) -> None:
+        for reader in self._requests:
+            reader.close()
 
     async def line(self, gathered: Gathered) -> bytes:
         _check_whole(gathered)
         fields = gathered.opened[0]
         opened = validate(Opened, fields)
         vocabulary = await self._vocabulary(opened.model_hash)
-        start = gathered.start[0] if gathered.start else {"view": fields.get("view", {}), "resumable": False}
+        start = gathered.start[0] if gathered.start else {"view": opened.view, "resumable": False}
         hidden = ("view", *(() if self._identities else _IDENTITIES))
         line = {
             "format": FORMAT,
@@ -83,9 +89,9 @@ class Recorder:
 
     async def _request(self, opened: Opened, vocabulary: Vocabulary) -> dict[str, Any] | None:
         message = None
-        if opened.request and 0 <= opened.request.lane < self._cluster.partitions(Topic.REQUESTS):
-            with Reader(self._cluster, Topic.REQUESTS, opened.request.lane) as reader:
-                message = await in_time(self._cluster, reader.read_at(opened.request.offset))
+        if opened.request and 0 <= opened.request.lane < len(self._requests):
+            reader = self._requests[opened.request.lane]
+            message = await in_time(self._cluster, reader.read_at(opened.request.offset))
         try:
             request = validate(Generate, decode(message.value if message else b""))
         except BadRecord:
