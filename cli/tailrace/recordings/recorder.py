@@ -43,7 +43,8 @@ class Recorder:
         fields = gathered.opened[0]
         opened = validate(Opened, fields)
         vocabulary = await self._vocabulary(opened.model_hash)
-        start = gathered.start[0] if gathered.start else {"view": opened.view, "resumable": False}
+        unkept = {"view": opened.view, "resumable": False}
+        start: dict[str, Any] = gathered.start[0] if gathered.start else unkept
         hidden = ("view", *(() if self._identities else _IDENTITIES))
         line = {
             "format": FORMAT,
