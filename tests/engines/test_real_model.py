@@ -165,7 +165,8 @@ def is_alive(process):
 def test_a_stream_goes_on_after_its_engine_is_killed(served):
     """On the other kind of engine, whichever had it first. Last, since it ends them."""
     engines = [served.by_name[start(served, name)] for name in ("transformers", "vllm")]
-    children = psutil.Process(engines[1].pid).children(recursive=True)
+    # The shell is the harness's own watcher, which stays until the stack is closed.
+    children = [child for child in psutil.Process(engines[1].pid).children() if child.name() != "sh"]
     request = {"prompt": "1, 2, 3, 4, 5,", "max_tokens": 60, "temperature": 0}
     # The SDK's own type forbids the null `finish_reason` that every streamed completion has.
     lenient = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0)
