@@ -34,9 +34,9 @@ async def wait_for_topics(cluster: Cluster, *, create: bool = True) -> None:
         async with asyncio.timeout(settings.kafka_wait):
             while found := await _problem(cluster, create):
                 problem = found
-                if told is not problem and time.monotonic() - started > 10:
+                if told is not problem and time.monotonic() - started > 20:
                     told, started = problem, time.monotonic()
-                    log.info("Still waiting. %s", problem)
+                    log.info("Waiting for Kafka, for up to %g s. %s", settings.kafka_wait, problem)
                 await asyncio.sleep(0.25)
     except TimeoutError:
         raise UserError(problem) from None

@@ -81,6 +81,8 @@ class Cluster:
         self.brokers: dict[int, Address] = {}
         self.controller = -1
         self.topic_errors: dict[Topic, int] = {}
+        # When each broker last failed. One on a lost machine takes seconds to fail, so it is asked last.
+        self.failed_at: dict[Address, float] = {}
         self._bootstrap = bootstrap_addresses(settings.kafka)
         self._leaders: dict[Topic, dict[int, int]] = {}
         self._refreshing = asyncio.Lock()
@@ -125,6 +127,7 @@ class Cluster:
                 return
             known = list(self.brokers.values())
             addresses = list(dict.fromkeys([*random.sample(known, len(known)), *self._bootstrap]))
+            addresses.sort(key=lambda address: self.failed_at.get(address, 0))
             request = MetadataRequest(list(self.names.values()), allow_auto_topic_creation=False)
             for address in addresses:
                 try:
@@ -173,12 +176,15 @@ class Link:
 
     async def send(self, address: Address, request: Any) -> Any:
         connection = self._connections.get(address)
-        if connection is None or not connection.connected():
-            connection = self._connections[address] = await self._cluster.connect(address)
         try:
+            if connection is None or not connection.connected():
+                connection = self._connections[address] = await self._cluster.connect(address)
             return await connection.send(request)
-        except BaseException:
-            connection.close()
+        except BaseException as error:
+            if isinstance(error, TRANSIENT):
+                self._cluster.failed_at[address] = time.monotonic()
+            if connection:
+                connection.close()
             raise
 
     def close(self) -> None:
