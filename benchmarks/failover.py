@@ -34,11 +34,12 @@ def measure(stack, role, old, stop):
     with Clients(stack, step_ms=20) as clients:
         # One token a step, as a model gives them, only faster.
         script, step_ms = (filler(OLD_TOKENS + 5000), 1) if old else (filler(300), 20)
-        watched = clients.start(clients.rehearse([script])[0], step_ms=step_ms).wait_started()
+        others = clients.rehearse([script, *make_scripts(24)])[1:]
+        watched = clients.start(script, step_ms=step_ms).wait_started()
         victim = max(getattr(stack, f"{role}s"), key=lambda service: _streams(service, role))
         wait_for(lambda: watched.events > (OLD_TOKENS if old else 0), "the stream to grow", 600)
-        for script in clients.rehearse(make_scripts(24)):
-            clients.start(script).wait_started()
+        for call in [clients.start(other) for other in others]:
+            call.wait_started(1)
         assert not watched.end
         stopped_at = time.monotonic()
         getattr(victim, stop)()

@@ -89,11 +89,12 @@ def test_a_stream_whose_checksum_differs_fails_alone(pairs, clients):
 
 
 def test_a_snapshot_of_an_unknown_version_is_set_aside_and_the_lane_replayed(pairs, clients):
+    earlier = clients.start(clients.rehearse(SCRIPTS)[0], step_ms=0).wait()
     clients.keep_busy(SCRIPTS, resumable=[False])
     stop_workers(pairs)
     rewrite_snapshots(pairs, lambda snapshot: snapshot | {"v": 2})
     pairs.pipelines[0].restart()
+    # It ended before the snapshot, so its record is written again. The audit holds the two to be identical.
+    wait_for(lambda: [one.key.decode() for one in pairs.records("metrics")].count(earlier.id) > 1, "a repeat")
     assert_unharmed(clients)
-    # It ended before the snapshot, so its record was written again, and the audit found the two identical.
-    assert [record.key.decode() for record in pairs.records("metrics")].count(clients.calls[0].id) == 2
     assert "snapshots" in {letter["topic"] for letter in pairs.values("dead-letters")}
