@@ -43,8 +43,9 @@ def test_garbage_goes_to_dead_letters_while_streams_go_on(pairs, clients):
 def test_fields_of_a_newer_release_are_ignored(pairs, clients):
     def newer(value):
         if isinstance(value, dict):
-            # Where keys are token ids, they are data and not fields.
-            fields = {key: item if key == "logit_bias" else newer(item) for key, item in value.items()}
+            # These are maps, whose keys are data and not fields.
+            maps = ("logit_bias", "view")
+            fields = {key: item if key in maps else newer(item) for key, item in value.items()}
             return fields | {"added_later": {"x": [1]}}
         return value
 
