@@ -1,6 +1,9 @@
 """How the embedded broker is tuned."""
 
 JVM_FLAGS = [
+    # The heap starts small and grows as needed. Left alone, it would start at a 64th of the machine's memory.
+    "-Xms48m",
+    "-Xmn24m",
     "-Xmx512m",
     "-XX:+UseSerialGC",
     "-XX:+ExitOnOutOfMemoryError",
@@ -25,8 +28,12 @@ PROPERTIES = {
     "transaction.state.log.min.isr": "1",
     "share.coordinator.state.topic.replication.factor": "1",
     "share.coordinator.state.topic.min.isr": "1",
-    # The default, 128 MiB, would take a quarter of the heap.
-    "log.cleaner.dedupe.buffer.size": "16777216",
+    # The default, 128 MiB, would take a quarter of the heap. Only a few thousand keys are ever compacted.
+    "log.cleaner.dedupe.buffer.size": "2097152",
+    # Frames are few and large. With more threads, each request meets a cold one.
+    "num.network.threads": "1",
+    "num.io.threads": "2",
+    "background.threads": "2",
     # After kill -9, a broker cannot register again until its old session has expired.
     "broker.session.timeout.ms": "3000",
     "broker.heartbeat.interval.ms": "500",
