@@ -23,7 +23,7 @@ up: $(VENV)/.has-$(ENGINE)
 	@exec $(VENV)/bin/tailrace up $(ARGS)
 
 test: install
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

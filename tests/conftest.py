@@ -47,6 +47,14 @@ def new_stack(broker, tmp_path):
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Keeps each folder on one of xdist's workers, so that its processes are started once."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     item.stash[LOG_SIZES] = {file: file.stat().st_size for file in LOG_FILES if file.exists()}
 

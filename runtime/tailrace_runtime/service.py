@@ -92,9 +92,10 @@ def run_service(
     configure_logs(role, settings)
     _allow_many_sockets()
     # A frame makes thousands of short-lived lists. With the default threshold of 700 they would be
-    # scanned and promoted again and again, only to be freed by their reference counts.
+    # scanned and promoted again and again, only to be freed by their reference counts. Older generations
+    # come round sooner than by default, or the cycles of finished requests would pile up in them.
     gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
+    gc.set_threshold(20_000, 2, 5)
     # The policy gives Faust's consumer thread a uvloop too.
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
     loop = asyncio.new_event_loop()

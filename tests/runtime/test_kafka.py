@@ -2,18 +2,21 @@
 
 import asyncio
 import random
+import signal
 import uuid
 
 import orjson
 import pytest
 from aiokafka import AIOKafkaProducer
 
+from tailrace_runtime.kafka import connection
 from tailrace_runtime.kafka.admin import open_cluster
 from tailrace_runtime.kafka.chunks import CHUNK_BYTES, Assembler, Message, split
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.settings import KafkaSettings
+from tests.harness import Broker
 
 
 @pytest.fixture
@@ -82,3 +85,21 @@ def test_parts_are_joined_in_any_order_with_repeats_and_neighbours():
             for at, (key, part, headers) in enumerate(parts)
         ]
         assert {message.key: message.value for message in whole if message} == values
+
+
+async def test_a_broker_that_hangs_is_given_up_and_tried_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(connection, "REQUEST_TIMEOUT_S", 0.5)
+    with Broker(tmp_path) as broker:
+        cluster = await open_cluster(KafkaSettings(kafka=broker.wait_ready().address, lanes=1), "engine")
+        running = asyncio.create_task((writer := Writer(cluster)).run())
+        await writer.write(Topic.TOKENS, 0, b"before")
+        cluster.failed_at.clear()
+        broker.signal(signal.SIGSTOP)
+        writing = asyncio.create_task(writer.write(Topic.TOKENS, 0, b"during"))
+        while not cluster.failed_at:
+            await asyncio.sleep(0.05)
+        assert not writing.done()
+        broker.signal(signal.SIGCONT)
+        await writing
+        assert {message.value for message in await read_all(cluster, Topic.TOKENS)} == {b"before", b"during"}
+        running.cancel()

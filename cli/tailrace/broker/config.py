@@ -6,6 +6,10 @@ JVM_FLAGS = [
     "-Xmn24m",
     "-Xmx512m",
     "-XX:+UseSerialGC",
+    # Frames are few, so with the default thresholds the optimising compiler would reach the hot paths late.
+    "-XX:Tier4InvocationThreshold=1000",
+    "-XX:Tier4MinInvocationThreshold=200",
+    "-XX:Tier4CompileThreshold=3000",
     "-XX:+ExitOnOutOfMemoryError",
     "-XX:-UsePerfData",
     "-Djava.awt.headless=true",

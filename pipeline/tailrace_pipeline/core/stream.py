@@ -21,6 +21,7 @@ class Stream:
         *_PLAIN_STATE,
         "_gaps",
         "_out",
+        "_own_sink",
         "_sinks",
         "_vocabulary",
         "choices",
@@ -47,7 +48,8 @@ class Stream:
         self.cached: dict[int, int] = {}
         self.history: list[Event] | None = [] if opened.keep else None
         self.lanes = [clean_lane]
-        self._sinks = [out.events[clean_lane]]
+        self._own_sink = out.events[clean_lane]
+        self._sinks = [self._own_sink]
         self._vocabulary: Any = vocabulary
         self._out, self._gaps = out, out.gaps[opened.model]
 
@@ -82,7 +84,12 @@ class Stream:
                 choice.checksum = crc32(out.encode(), choice.checksum)
                 if choice.logprobs:
                     self._release_logprobs(choice)
-                self._emit(choice.index, "text", out)
+                if self.history is None:
+                    # `_emit`, for a stream that only its own gateway can read.
+                    self._own_sink.append((self.id, self.sequence, choice.index, "text", out))
+                    self.sequence += 1
+                else:
+                    self._emit(choice.index, "text", out)
                 continue
             self._emit_pieces(choice, out)
             if machine.done:

@@ -11,6 +11,7 @@ from aiokafka.protocol.admin import CreateTopicsRequest
 
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.cluster import TRANSIENT, Cluster, Link
+from tailrace_runtime.kafka.connection import Connection
 from tailrace_runtime.kafka.topics import Topic, topic_spec, topics_of
 from tailrace_runtime.settings import KafkaSettings
 
@@ -75,7 +76,7 @@ async def _create(cluster: Cluster, topics: list[Topic]) -> str:
     ]
     address = cluster.brokers.get(cluster.controller) or next(iter(cluster.brokers.values()))
     with Link(cluster) as link:
-        response = await link.send(address, CreateTopicsRequest(wanted, 10_000, False))
+        response = await link.call(address, Connection.send, CreateTopicsRequest(wanted, 10_000, False))
     for _name, code, message in response.topic_errors:
         if code not in (0, errors.TopicAlreadyExistsError.errno):
             return f"creating them gave {errors.for_code(code).message}: {message}"

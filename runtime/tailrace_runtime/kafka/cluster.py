@@ -2,7 +2,7 @@
 
 aiokafka's producer and consumer spend several tasks and timers on each request, stall a lane behind another's
 long poll, and give up on a record after a while. A token stream needs none of that, so the reader and the
-writer here use aiokafka's connections, protocol and record formats directly.
+writer here use aiokafka's handshake, protocol and record formats directly.
 """
 
 import asyncio
@@ -10,8 +10,8 @@ import logging
 import random
 import ssl
 import time
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
 
 from aiokafka import errors
 from aiokafka.conn import create_conn
@@ -19,12 +19,13 @@ from aiokafka.helpers import create_ssl_context
 from aiokafka.protocol.metadata import MetadataRequest
 
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.connection import Connection
 from tailrace_runtime.kafka.topics import LANED, Topic, topic_name
 from tailrace_runtime.settings import KafkaSettings
 
 log = logging.getLogger("tailrace.kafka")
 Address: TypeAlias = tuple[str, int]
-REQUEST_TIMEOUT_MS = 15_000
+T = TypeVar("T")
 CONNECT_TIMEOUT_S = 5
 # What a broker that is down, restarting or changing leaders causes.
 TRANSIENT = (errors.KafkaError, OSError, EOFError)
@@ -93,7 +94,6 @@ class Cluster:
             raise UserError("SASL needs --kafka-username and --kafka-password.")
         self._options = {
             "client_id": "tailrace",
-            "request_timeout_ms": REQUEST_TIMEOUT_MS,
             "security_protocol": settings.kafka_security_protocol,
             "ssl_context": ssl_context(settings),
             "sasl_mechanism": settings.kafka_sasl_mechanism,
@@ -115,9 +115,9 @@ class Cluster:
         except KeyError:
             raise errors.LeaderNotAvailableError(f"{self.names[topic]}[{lane}]") from None
 
-    async def connect(self, address: Address) -> Any:
+    async def connect(self, address: Address) -> Connection:
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
-            return await create_conn(*address, **self._options)
+            return Connection(await create_conn(*address, **self._options))
 
     async def refresh(self) -> None:
         """Asks any broker for the leaders. Callers that come together share an answer."""
@@ -132,7 +132,7 @@ class Cluster:
             for address in addresses:
                 try:
                     with Link(self) as link:
-                        self._learn(await link.send(address, request))
+                        self._learn(await link.call(address, Connection.send, request))
                     return
                 except TRANSIENT:
                     if address == addresses[-1]:
@@ -166,7 +166,7 @@ class Link:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._connections: dict[Address, Any] = {}
+        self._connections: dict[Address, Connection] = {}
 
     def __enter__(self) -> "Link":
         return self
@@ -174,12 +174,13 @@ class Link:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def send(self, address: Address, request: Any) -> Any:
+    async def call(self, address: Address, method: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        """Calls a method of `Connection`."""
         connection = self._connections.get(address)
         try:
-            if connection is None or not connection.connected():
+            if connection is None or not connection.is_open:
                 connection = self._connections[address] = await self._cluster.connect(address)
-            return await connection.send(request)
+            return await method(connection, *arguments)
         except BaseException as error:
             if isinstance(error, TRANSIENT):
                 self._cluster.failed_at[address] = time.monotonic()

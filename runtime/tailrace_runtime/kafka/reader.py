@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import AsyncIterator
-from typing import Any
 
 from aiokafka import errors
-from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.offset import OffsetRequest
 from aiokafka.record.memory_records import MemoryRecords
 
+from tailrace_runtime.kafka import wire
 from tailrace_runtime.kafka.chunks import Assembler, Message
 from tailrace_runtime.kafka.cluster import TRANSIENT, Cluster, Link, check
+from tailrace_runtime.kafka.connection import Connection
 from tailrace_runtime.kafka.topics import Topic
 
 log = logging.getLogger("tailrace.kafka")
@@ -67,16 +67,24 @@ class Reader:
 
     async def fetch(self, wait_ms: int = LONG_POLL_MS, max_bytes: int = FETCH_BYTES) -> list[Message]:
         """The next values; none if none came in time."""
-        request = FetchRequest(
-            wait_ms, 1, max_bytes, 0, [(self._name, [(self.lane, self.offset, max_bytes)])]
-        )
-        try:
-            partition = await self._ask(request)
-        except errors.OffsetOutOfRangeError:
-            await self._return_to_range()
-            return []
-        self.end = partition[2]
-        return self._unpack(partition[-1]) if partition[-1] else []
+        request = wire.fetch_request(self._name, self.lane, self.offset, wait_ms, max_bytes)
+        failures = 0
+        while True:
+            try:
+                leader = self._cluster.leader(self.topic, self.lane)
+                answer = await self._link.call(leader, Connection.exchange, wire.FETCH, request)
+                error_code, end, batches = wire.fetched(answer)
+                check(error_code, self._name)
+                if end < 0:
+                    raise errors.KafkaError(f"a quota holds back reads of {self._name}")
+                self.end = end
+                return self._unpack(batches) if batches else []
+            except errors.OffsetOutOfRangeError:
+                await self._return_to_range()
+                return []
+            except TRANSIENT as error:
+                failures += 1
+                await self._cluster.recover(error, failures)
 
     async def until(self, end: int | None = None) -> AsyncIterator[list[Message]]:
         """Batches up to at least an offset; by default, the partition's present end."""
@@ -104,17 +112,23 @@ class Reader:
 
     def _unpack(self, data: bytes) -> list[Message]:
         messages = []
-        records = MemoryRecords(data)
-        while records.has_next():
-            batch = records.next_batch()
-            if not batch.is_control_batch:
-                for record in batch:
+        batches = MemoryRecords(data)
+        while batches.has_next():
+            batch = batches.next_batch()
+            try:
+                for record in () if batch.is_control_batch else batch:
                     if (offset := record.offset) >= self.offset:
                         part = Message(
                             record.key or b"", record.value or b"", offset, offset, record.timestamp
                         )
                         if message := self._assembler.add(part, record.headers):
                             messages.append(message)
+            except (errors.UnsupportedCodecError, errors.CorruptRecordException) as error:
+                # Another producer's. As an empty value it goes to the dead letters, and blocks nothing.
+                log.warning(
+                    "Cannot unpack %s[%d] at offset %d: %r", self._name, self.lane, batch.base_offset, error
+                )
+                messages.append(Message(b"", b"", batch.base_offset, batch.base_offset, batch.max_timestamp))
             self.offset = max(self.offset, batch.next_offset)
         return messages
 
@@ -126,19 +140,15 @@ class Reader:
         self.seek(offset)
 
     async def _list_offset(self, timestamp: int) -> int:
-        return int((await self._ask(OffsetRequest(-1, 0, [(self._name, [(self.lane, timestamp)])])))[3])
-
-    async def _ask(self, request: Any) -> Any:
+        request = OffsetRequest(-1, 0, [(self._name, [(self.lane, timestamp)])])
         failures = 0
         while True:
             try:
-                response = await self._link.send(self._cluster.leader(self.topic, self.lane), request)
-                check(getattr(response, "error_code", 0), self._name)
-                partition = response.topics[0][1][0]
-                check(partition[1], self._name)
-                return partition
-            except errors.OffsetOutOfRangeError:
-                raise
+                leader = self._cluster.leader(self.topic, self.lane)
+                answer = await self._link.call(leader, Connection.send, request)
+                _, error_code, _, offset = answer.topics[0][1][0][:4]
+                check(error_code, self._name)
+                return int(offset)
             except TRANSIENT as error:
                 failures += 1
                 await self._cluster.recover(error, failures)

@@ -75,6 +75,8 @@ def topic_spec(settings: KafkaSettings, topic: Topic, brokers: int) -> TopicSpec
     config = {"retention.ms": str(retention_ms), "segment.ms": str(max(retention_ms // 12, 600_000))}
     if topic is Topic.MODELS:
         config = {"cleanup.policy": "compact", "segment.ms": str(HOUR_MS)}
+    # A broker that compresses by default might pick a codec that aiokafka has no library for.
+    config["compression.type"] = "producer"
     config["min.insync.replicas"] = str(2 if replicas > 2 else 1)
     partitions = settings.lanes if topic in (*LANED, Topic.METRICS) else 1
     return TopicSpec(topic_name(settings, topic), partitions, replicas, config)

@@ -10,17 +10,17 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
+from tailrace_runtime.kafka import wire
 from tailrace_runtime.kafka.chunks import CHUNK_BYTES, Headers, split
 from tailrace_runtime.kafka.cluster import TRANSIENT, Address, Cluster, Link, check
+from tailrace_runtime.kafka.connection import Connection
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.base import VERSION
 
 log = logging.getLogger("tailrace.kafka")
 Partition: TypeAlias = tuple[Topic, int]
-ACK_TIMEOUT_MS = 10_000
 BATCH_BYTES = 1_000_000
 BACKLOG_BYTES = 512 << 10
 _FRAME_START = {
@@ -84,7 +84,8 @@ class Writer:
                 self._work.clear()
                 records, waiters = self._records, self._waiters
                 self._records, self._waiters, self.backlog = {}, [], 0
-                await self._deliver({p: records.pop(p) for p in list(records) if p[0] is Topic.RESULTS})
+                if results := [partition for partition in records if partition[0] is Topic.RESULTS]:
+                    await self._deliver({partition: records.pop(partition) for partition in results})
                 await self._deliver(records)
                 for waiter in waiters:
                     if not waiter.done():
@@ -145,24 +146,24 @@ class Writer:
             batch, counts[topic, lane] = _batch(pending[topic, lane])
             batches.setdefault(self._cluster.names[topic], []).append((lane, batch))
         try:
-            request = ProduceRequest(None, -1, ACK_TIMEOUT_MS, list(batches.items()))
-            response = await self._link.send(address, request)
+            answer = await self._link.call(
+                address, Connection.exchange, wire.PRODUCE, wire.produce_request(batches)
+            )
         except TRANSIENT as error:
             problems.append(error)
             return
-        for name, lanes in response.topics:
-            for lane, error_code, offset, *_ in lanes:
-                try:
-                    check(error_code, name)
-                except TRANSIENT as error:
-                    problems.append(error)
-                    continue
-                partition = (self._topics[name], lane)
-                queue = pending[partition]
-                for index in range(counts[partition]):
-                    queue.popleft().offset = offset + index
-                if not queue:
-                    del pending[partition]
+        for name, lane, error_code, offset in wire.produced(answer):
+            try:
+                check(error_code, name)
+            except TRANSIENT as error:
+                problems.append(error)
+                continue
+            partition = (self._topics[name], lane)
+            queue = pending[partition]
+            for index in range(counts[partition]):
+                queue.popleft().offset = offset + index
+            if not queue:
+                del pending[partition]
 
 
 def _batch(records: deque[_Record]) -> tuple[bytes, int]:
