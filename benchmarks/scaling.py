@@ -1,6 +1,6 @@
 """How the stack's cost and pace change with load, on `script` engines with default settings.
 
-    python -m benchmarks.scaling [idle pace streams length prompts fleet]
+    python -m benchmarks.scaling [bandwidth pace streams length prompts idle fleet]
 
 CPU is that of gateway, pipeline and broker together. Keep the machine otherwise idle.
 """
@@ -107,6 +107,19 @@ async def pace(bench):
     return {"streams": 256, "slowest_tokens_per_s": round(min(rates), 1), **gaps_ms(connections)}
 
 
+async def bandwidth(bench):
+    def sizes():
+        return {topic: sum(len(record.value) for record in bench.stack.records(topic)) for topic in topics}
+
+    topics = ("tokens", "clean", "snapshots")
+    before = sizes()
+    await bench.streams(256, 250)
+    return {
+        f"{topic}_bytes_per_token": round((size - before[topic]) / (256 * 251), 1)
+        for topic, size in sizes().items()
+    }
+
+
 async def streams(bench):
     costs = {f"us_per_token_at_{count}": await bench.median_cost(count, 250) for count in (100, 1000)}
     running = asyncio.create_task(bench.streams(1024, 250))
@@ -166,7 +179,9 @@ async def fleet(bench):
 
 
 # `fleet` adds processes, so it is last.
-MEASUREMENTS = {measure.__name__: measure for measure in (pace, streams, length, prompts, idle, fleet)}
+MEASUREMENTS = {
+    measure.__name__: measure for measure in (bandwidth, pace, streams, length, prompts, idle, fleet)
+}
 
 
 async def measure_all(bench, names):
