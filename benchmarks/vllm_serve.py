@@ -1,6 +1,6 @@
 """aiperf's throughput from Tailrace's `vllm` engine, beside that from `vllm serve` with the same options.
 
-    python -m benchmarks.vllm_serve --aiperf PATH [--gpu] [--model NAME] [--rounds 3]
+    python -m benchmarks.vllm_serve --aiperf PATH [--gpu] [--model NAME] [--rounds 6]
 
 Install aiperf (0.13) in an environment of its own. Both servers stay up, and take turns. It also checks that
 aiperf met no error, and that its token counts are those of the metrics topic.
@@ -72,7 +72,8 @@ def compare(options, folder):
                     check_counts(stack, report, turn * options.requests, options.requests)
                 rates[name].append(report["output_token_throughput"]["avg"])
                 print(f"{name}: {rates[name][-1]:.1f} tokens/s", flush=True)
-    ratio = statistics.median(rates["tailrace"]) / statistics.median(rates["vllm"])
+    # The machine's speed drifts, so each run is compared with its neighbour.
+    ratio = statistics.median(ours / theirs for ours, theirs in zip(*rates.values(), strict=True))
     print(f"Tailrace has {ratio:.1%} of the throughput, no errors, and the metrics topic's token counts.")
 
 
@@ -81,7 +82,7 @@ def main():
     parser.add_argument("--aiperf", default="aiperf")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--gpu", action="store_true", help="otherwise vLLM runs on the CPU, as in the tests")
-    for name, default in (("rounds", 3), ("concurrency", 8), ("requests", 16), ("tokens", 48)):
+    for name, default in (("rounds", 6), ("concurrency", 8), ("requests", 8), ("tokens", 32)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
