@@ -12,7 +12,7 @@ from tailrace_gateway.api import RENDERERS
 from tailrace_gateway.body import Bodies
 from tailrace_gateway.catalog import Catalog
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.flight import DEADLINE, DEADLINE_MARGIN_S, Flight, Shared
+from tailrace_gateway.flight import DEADLINE, Flight, Shared, seconds_left
 from tailrace_gateway.inbox import Subscription
 from tailrace_gateway.middleware import ALLOWANCE, ARRIVED_MS, STREAM_ID, client_request_id
 from tailrace_gateway.ports import Order, ServedModel, Stored
@@ -195,7 +195,7 @@ class GatewayCore:
         self, request: web.Request, start: Start, subscription: Subscription, skip: int
     ) -> web.StreamResponse:
         def check() -> float:
-            if (left := (start.deadline - now_ms()) / 1000 + DEADLINE_MARGIN_S) <= 0:
+            if (left := seconds_left(start.deadline)) <= 0:
                 subscription.fail(DEADLINE)
             return left
 

@@ -40,6 +40,11 @@ _NOT_STARTED = Failure(
 )
 
 
+def seconds_left(deadline_ms: float) -> float:
+    """Until the gateway enforces a deadline itself."""
+    return (deadline_ms - now_ms()) / 1000 + DEADLINE_MARGIN_S
+
+
 @dataclass(frozen=True)
 class Shared:
     """What all flights share."""
@@ -97,7 +102,7 @@ class Flight:
 
     def check(self) -> float:
         """Enforces the deadline, should the pipeline not. Returns the seconds left."""
-        left = (self.opened.deadline - now_ms()) / 1000 + DEADLINE_MARGIN_S
+        left = seconds_left(self.opened.deadline)
         if left <= 0:
             self.give_up(DEADLINE)
         return left

@@ -81,7 +81,6 @@ class Cluster:
         self.names = {topic: topic_name(settings, topic) for topic in topics}
         self.brokers: dict[int, Address] = {}
         self.controller = -1
-        self.topic_errors: dict[Topic, int] = {}
         # When each broker last failed. One on a lost machine takes seconds to fail, so it is asked last.
         self.failed_at: dict[Address, float] = {}
         self._bootstrap = bootstrap_addresses(settings.kafka)
@@ -154,8 +153,7 @@ class Cluster:
         self.brokers = {node: (host, port) for node, host, port, *_ in metadata.brokers}
         self.controller = metadata.controller_id
         topics = {name: topic for topic, name in self.names.items()}
-        for error_code, name, _internal, partitions in metadata.topics:
-            self.topic_errors[topics[name]] = error_code
+        for _error_code, name, _internal, partitions in metadata.topics:
             # A broker that has just started may not know a topic yet.
             leaders = self._leaders.setdefault(topics[name], {})
             leaders.update({lane: leader for _error, lane, leader, *_ in partitions})
