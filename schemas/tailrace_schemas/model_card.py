@@ -8,6 +8,12 @@ from pydantic import Field
 
 from tailrace_schemas.base import Record
 
+# The fields that cards had from the start. Never add to this.
+_ALWAYS_HASHED = {
+    *("v", "tokenizer_json", "chat_templates", "special_tokens", "eos_token_ids", "vocab_size"),
+    *("max_model_len", "tool_parser", "reasoning_parser", "sampling_defaults", "vocabulary_subset"),
+}
+
 
 class ModelCard(Record):
     """Published by an engine under its content hash. It holds no served name: heartbeats carry those."""
@@ -32,4 +38,9 @@ class ModelCard(Record):
     )
 
     def content_hash(self) -> str:
-        return hashlib.sha256(orjson.dumps(self.model_dump(), option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
+        """Streams move only between engines with one hash, so an upgrade must not change it.
+
+        A field that a later release adds therefore counts only where it differs from its default.
+        """
+        fields = self.model_dump(exclude_defaults=True) | self.model_dump(include=_ALWAYS_HASHED)
+        return hashlib.sha256(orjson.dumps(fields, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
