@@ -14,7 +14,7 @@ from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.ids import member_lane, stream_address
-from tailrace_schemas.job import Job, unpack_tokens
+from tailrace_schemas.job import unpack_tokens
 from tailrace_schemas.requests import Abort, Generate, Retry
 from tailrace_schemas.tokens import Failure
 
@@ -117,7 +117,7 @@ class Agent:
         choices = len(job.prompts) * job.n
         if running and running + choices > self._backend.settings.max_queue:
             raise Refusal("The engine's queue is full; try again shortly.", status=429, code="overloaded")
-        await self._begin(generate.opened.id, 0, lane, job, dict.fromkeys(range(choices), ()))
+        await self._begin(generate, 0, lane, dict.fromkeys(range(choices), ()))
 
     async def _retry(self, retry: Retry, lane: int) -> None:
         # No timeout: a broker outage must fail nothing, and the stream has its deadline.
@@ -130,13 +130,18 @@ class Agent:
                 "The engine was lost, and the request is gone from Kafka.", status=500, code="engine_lost"
             )
         generated = {choice: unpack_tokens(tokens).tolist() for choice, tokens in retry.generated.items()}
-        await self._begin(retry.id, retry.attempt, lane, original.job, generated)
+        await self._begin(original, retry.attempt, lane, generated)
 
     async def _begin(
-        self, stream_id: str, attempt: int, lane: int, job: Job, generated: Mapping[int, Sequence[int]]
+        self, request: Generate, attempt: int, lane: int, generated: Mapping[int, Sequence[int]]
     ) -> None:
+        stream_id, job = request.opened.id, request.job
         if self._leaving or attempt <= self._aborted.get(stream_id, -1):
             return
+        # A worker of a release that knows nothing of `needs` may have moved the stream here.
+        if lacking := sorted(set(request.opened.needs) - self._backend.features):
+            message = f"The stream reached an engine that lacks what it needs: {', '.join(lacking)}."
+            raise Refusal(message, status=503, code="no_engine")
         prompts = [unpack_tokens(prompt) for prompt in job.prompts]
         unfinished = []
         for choice, tokens in generated.items():

@@ -79,6 +79,7 @@ class Engine:
             "model_hash": model_hash,
             "backend": settings.engine,
             "capacity": settings.max_queue,
+            "features": sorted(backend.features),
         }
         await presence.start(lambda: {**facts, "streams": len(outlet.running)}, listen=False)
         self._phase = None

@@ -153,6 +153,7 @@ class GatewayCore:
             choices=choices,
             prompt_tokens=sum(map(len, order.prompts)),
             parsing=order.parsing,
+            needs=order.needs,
             deadline=arrived + self._settings.request_timeout * 1000,
             engine=engine.id,
             gateway=self._presence.id,
@@ -178,7 +179,12 @@ class GatewayCore:
         return flight, head
 
     def _route(self, order: Order, choices: int) -> Heartbeat:
-        if not (engines := self._presence.roster.engines(order.model.name, order.model.hash)):
+        roster, model = self._presence.roster, order.model
+        engines = roster.engines(model.name, model.hash, order.needs)
+        if not engines and roster.engines(model.name, model.hash):
+            message = f"No engine for this model has all that the request needs: {', '.join(order.needs)}."
+            raise ApiError(400, message, code="unsupported_feature")
+        if not engines:
             raise ApiError(503, "The last engine for this model has just left; try again.", code="no_engine")
         key = (
             order.conversation.encode()

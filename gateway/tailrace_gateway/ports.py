@@ -37,6 +37,8 @@ class Order:
     engine_options: dict[str, Any] = field(default_factory=dict)
     priority: int = 0
     cache_salt: str | None = None
+    # Features that its engine must have. Name one for each field of the job that older engines would ignore.
+    needs: list[str] = field(default_factory=list)
     user: str | None = None
     # The same for every turn of one conversation, so that they reach one engine and its prefix cache.
     # Without it, the start of the prompt serves.

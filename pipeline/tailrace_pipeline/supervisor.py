@@ -57,7 +57,7 @@ class Supervisor:
             )
             return _failed(stream, now, 500, "too_many_attempts", message)
         # Engines that die together are found dead one by one, and each would cost the stream an attempt.
-        serving = self._roster.engines(stream.opened.model, stream.opened.model_hash)
+        serving = self._roster.engines(stream.opened.model, stream.opened.model_hash, stream.opened.needs)
         if engines := [beat for beat in serving if self._roster.is_punctual(beat.id)]:
             engine = min(engines, key=lambda beat: beat.streams + self._moved[beat.id]).id
             self._moved[engine] += len(stream.choices)

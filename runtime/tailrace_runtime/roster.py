@@ -1,7 +1,7 @@
 """Who is alive, judged from heartbeats. The caller supplies the clock."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from tailrace_schemas.heartbeats import Heartbeat
@@ -62,12 +62,18 @@ class Roster:
         beats = [member.beat for member in self._members.values() if member.beat and member.beat.role == role]
         return [beat for beat in beats if not self.is_dead(beat.id)]
 
-    def engines(self, name: str, model_hash: str | None = None) -> list[Heartbeat]:
-        """Those that take new work for a model, but for any that has missed beats while others have not."""
+    def engines(
+        self, name: str, model_hash: str | None = None, needs: Collection[str] = ()
+    ) -> list[Heartbeat]:
+        """Those that take new work for a model, but for any that has missed beats while others have not.
+
+        An engine ignores the fields of a job that it does not know, so it must list every needed feature.
+        """
         engines = [
             beat
             for beat in self.alive("engine")
             if beat.state == "up" and name in beat.names and model_hash in (None, beat.model_hash)
+            if all(feature in beat.features for feature in needs)
         ]
         return [beat for beat in engines if self.is_punctual(beat.id)] or engines
 

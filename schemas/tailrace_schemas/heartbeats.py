@@ -16,3 +16,4 @@ class Heartbeat(Record):
     model_hash: str | None = None
     backend: str | None = None
     capacity: int | None = Field(default=None, description="Choices that an engine takes, queue included.")
+    features: list[str] = Field(default=[], description="What it can do that not every such process can.")

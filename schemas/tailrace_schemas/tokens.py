@@ -45,6 +45,9 @@ class Opened(StreamEntry):
     choices: int = Field(default=1, ge=1, le=4096)
     prompt_tokens: int
     parsing: Parsing = Parsing()
+    needs: list[str] = Field(
+        default=[], description="Features that an engine's heartbeat must list for it to get this stream."
+    )
     deadline: float
     engine: str | None = Field(default=None, description="Who runs attempt 0; null in a replay.")
     gateway: str | None = None

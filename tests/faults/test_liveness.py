@@ -15,12 +15,12 @@ class World:
         self.now = 0
         self.roster = Roster(5, lambda: self.now)
         self.supervisor = Supervisor(PipelineSettings(), self.roster)
-        opened = SimpleNamespace(deadline=1e9, detached=True, model="m", model_hash="h")
+        opened = SimpleNamespace(deadline=1e9, detached=True, model="m", model_hash="h", needs=[])
         self.stream = SimpleNamespace(
             id="s", opened=opened, engine="a", attempt=0, deaths=0, broken=False, choices=[0]
         )
 
-    def live(self, seconds, *engines, state="up"):
+    def live(self, seconds, *engines, **fields):
         """Returns the decisions made while the worker and these engines beat."""
         decisions = []
         for _ in range(seconds):
@@ -28,7 +28,7 @@ class World:
             self.roster.hear(Heartbeat(id="worker", role="pipeline", t=0), own=True)
             for name in engines:
                 self.roster.hear(
-                    Heartbeat(id=name, role="engine", t=0, names=["m"], model_hash="h", state=state)
+                    Heartbeat(id=name, role="engine", t=0, names=["m"], model_hash="h", **fields)
                 )
             decisions += self.supervisor.decide([self.stream], self.now * 1000)
         return [(one.reason, one.engine) if one.type == "fenced" else one.error.code for one in decisions]
@@ -60,3 +60,11 @@ def test_a_crash_counts_at_once():
     world.stream.deaths = 2
     world.live(1, "a", "b")
     assert world.live(1, "a", state="crashed") == ["too_many_attempts"]
+
+
+def test_a_stream_moves_only_to_an_engine_that_has_what_it_needs():
+    world = World()
+    world.stream.opened.needs = ["images"]
+    world.live(1, "a", features=["images"])
+    assert world.live(20, "b", features=["adapters"]) == []
+    assert world.live(1, "c", features=["adapters", "images"]) == [("died", "c")]

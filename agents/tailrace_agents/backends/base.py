@@ -75,6 +75,9 @@ class Outlet(Protocol):
 
 
 class Backend(ABC):
+    # What its heartbeats list. It gets only streams whose `needs` are among them.
+    features: frozenset[str] = frozenset()
+
     def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
         self.settings, self.card, self.outlet = settings, card, outlet
 
