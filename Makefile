@@ -48,7 +48,7 @@ $(VENV)/.has-%: $(SOURCES) | $(UV) $(VENV)/pyvenv.cfg
 	@touch $@
 
 $(VENV)/.tools: $(SOURCES) | $(UV) $(VENV)/pyvenv.cfg
-	$(INSTALL) --editable ".[parquet]" --group test --group lint
+	$(INSTALL) --editable ".[parquet,msk]" --group test --group lint
 	@touch $@
 
 # uv picks a Python that the project supports, and fetches one if the machine has none.

@@ -1,6 +1,7 @@
 """Does what the `requests` lane tells this engine to do."""
 
 import asyncio
+import contextlib
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, Literal
 
 from tailrace_agents.backends.base import Backend, Generation, Refusal
 from tailrace_agents.outlet import LaneOutlet, entry
+from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode, validate
 from tailrace_runtime.kafka.chunks import Message
 from tailrace_runtime.kafka.cluster import Cluster
@@ -16,7 +18,7 @@ from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.ids import member_lane, stream_address
 from tailrace_schemas.job import unpack_tokens
 from tailrace_schemas.requests import Abort, Generate, Retry
-from tailrace_schemas.tokens import Failure
+from tailrace_schemas.tokens import NOT_STARTED, Failure
 
 log = logging.getLogger("tailrace.engine")
 REMEMBERED_STREAMS = 20_000
@@ -113,6 +115,8 @@ class Agent:
 
     async def _generate(self, generate: Generate, opened: dict[str, Any], lane: int) -> None:
         self._outlet.frames.draft(lane).before.append(opened)
+        if generate.start_by is not None and now_ms() > generate.start_by:
+            raise Refusal(NOT_STARTED.message, status=NOT_STARTED.status, code=NOT_STARTED.code)
         job, running = generate.job, len(self._outlet.running)
         choices = len(job.prompts) * job.n
         if running and running + choices > self._backend.settings.max_queue:
@@ -122,9 +126,12 @@ class Agent:
     async def _retry(self, retry: Retry, lane: int) -> None:
         # No timeout: a broker outage must fail nothing, and the stream has its deadline.
         async with self._job_readers:
-            with Reader(self._cluster, Topic.REQUESTS, retry.request.lane) as reader:
-                message = await reader.read_at(retry.request.offset)
-        original = validate(Generate, decode(message.value)) if message else None
+            reader = Reader(self._cluster, Topic.REQUESTS, retry.request.lane)
+            message = await reader.read_at(retry.request.offset)
+        original = None
+        # If Kafka has lost the lane, any record may lie there now.
+        with contextlib.suppress(BadRecord):
+            original = validate(Generate, decode(message.value)) if message else None
         if original is None or original.opened.id != retry.id:
             raise Refusal(
                 "The engine was lost, and the request is gone from Kafka.", status=500, code="engine_lost"

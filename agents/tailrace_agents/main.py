@@ -10,16 +10,14 @@ from tailrace_agents.agent import Agent
 from tailrace_agents.backends import choose_backend
 from tailrace_agents.backends.base import Backend
 from tailrace_agents.frames import Frames
+from tailrace_agents.intake import Intake
 from tailrace_agents.model_files import load_card, served_names
 from tailrace_agents.outlet import LaneOutlet
-from tailrace_runtime.cards import publish_card
-from tailrace_runtime.codec import BadRecord
+from tailrace_runtime.cards import PublishedCard
 from tailrace_runtime.instruments import BACKLOG, LAG
-from tailrace_runtime.kafka.admin import open_cluster
+from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.dead_letters import set_aside
-from tailrace_runtime.kafka.reader import Reader
-from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.topics import Topic, topics_of
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
@@ -42,11 +40,12 @@ class Engine:
 
     async def run(self, backend_class: type[Backend]) -> None:
         service, settings = self._service, self._settings
-        async with serve_status(settings, lambda: self._phase):
+        async with serve_status(settings, self._why_not_ready):
             card = await asyncio.to_thread(load_card, settings)
             names = await asyncio.to_thread(served_names, settings)
             self._phase = "waiting for Kafka"
-            cluster = await open_cluster(settings, "engine")
+            cluster = Cluster(settings, topics_of("engine"))
+            await join_cluster(service, cluster)
             self._writer = Writer(cluster)
             service.spawn(self._writer.run())
             self._outlet = LaneOutlet(self._writer, service.crash)
@@ -58,30 +57,36 @@ class Engine:
             finally:
                 await backend.stop()
 
+    def _why_not_ready(self) -> str | None:
+        return self._phase or self._why_stuck() or self._presence.why_deaf()
+
+    def _why_stuck(self) -> str | None:
+        return self._writer.why_full() or self._writer.why_stuck([Topic.TOKENS]) or self._intake.why_stuck()
+
     async def _work(self, cluster: Cluster, backend: Backend, names: list[str]) -> None:
-        service, outlet, writer = self._service, self._outlet, self._writer
-        model_hash = await publish_card(writer, backend.card)
-        presence = Presence(service, cluster, "engine")
+        service, settings, outlet, writer = self._service, self._settings, self._outlet, self._writer
+        card = PublishedCard(cluster, writer, backend.card)
+        model_hash = await card.publish()
+        presence = self._presence = Presence(service, cluster, "engine")
+        presence.features = lambda: sorted(backend.features)
         lane = await presence.claim_lane()
         outlet.frames = Frames(writer, presence.id)
         agent = Agent(presence.id, backend, outlet, cluster, service.spawn)
+        intake = self._intake = Intake(cluster, writer, presence)
         # Before the first beat, so that no request for this engine lies earlier.
-        reader = Reader(cluster, Topic.REQUESTS, lane)
-        reader.seek(await reader.end_offset())
-        service.spawn(self._read(reader, agent, presence.id.encode()))
-        service.spawn(self._watch_progress())
+        await intake.start()
+        for work in (intake.read(agent.handle), intake.sweep(), card.keep(), self._watch_progress()):
+            service.spawn(work)
         RUNNING.set_function(lambda: len(outlet.running))
         BACKLOG.set_function(lambda: writer.backlog)
-        LAG.labels(Topic.REQUESTS, lane).set_function(lambda: reader.lag)
-        settings = self._settings
+        LAG.labels(Topic.REQUESTS, lane).set_function(lambda: intake.lag)
         facts = {
             "names": names,
             "model_hash": model_hash,
             "backend": settings.engine,
             "capacity": settings.max_queue,
-            "features": sorted(backend.features),
         }
-        await presence.start(lambda: {**facts, "streams": len(outlet.running)}, listen=False)
+        await presence.start(lambda: {**facts, "streams": len(outlet.running), "stuck": self._why_stuck()})
         self._phase = None
         log.info("Engine is ready", extra={"fields": {"id": presence.id, "lane": lane, **facts}})
         try:
@@ -96,18 +101,6 @@ class Engine:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(writer.flush(), 2)
             await presence.leave()
-
-    async def _read(self, reader: Reader, agent: Agent, engine_id: bytes) -> None:
-        with reader:
-            while True:
-                for message in await reader.fetch():
-                    try:
-                        if message.key in (engine_id, b""):
-                            agent.handle(message)
-                    except BadRecord as error:
-                        set_aside(self._writer, Topic.REQUESTS, reader.lane, message, error)
-                # The answers go out ahead of the next poll.
-                await asyncio.sleep(0)
 
     async def _watch_progress(self) -> None:
         """Counts checks, not seconds, so that a process that was frozen does not blame its back end."""

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from tailrace.recordings.format import PAYLOADS, Recording
 from tailrace_schemas.clean import CleanFrame
 from tailrace_schemas.dead_letters import DeadLetter
+from tailrace_schemas.deletions import Coverage
 from tailrace_schemas.heartbeats import Heartbeat
 from tailrace_schemas.metrics import RequestMetrics
 from tailrace_schemas.model_card import ModelCard
@@ -25,6 +26,7 @@ MODELS: dict[str, Any] = {
     "results-start": Start,
     "results-result": Result,
     "results-deleted": Deleted,
+    "deletions-coverage": Coverage,
     "snapshots": Snapshot,
     "models": ModelCard,
     "heartbeats": Heartbeat,

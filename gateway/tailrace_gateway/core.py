@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import re
 from collections.abc import AsyncIterator
 from typing import Any
@@ -20,6 +21,7 @@ from tailrace_gateway.sse import EventStream
 from tailrace_gateway.store import Store
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import encode
+from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
@@ -29,6 +31,7 @@ from tailrace_schemas.job import Job, pack_tokens
 from tailrace_schemas.results import Head, Start
 from tailrace_schemas.tokens import Cancelled, Failure, Opened, StreamEntry, Watched
 
+log = logging.getLogger("tailrace.gateway")
 LOOKUP_TIMEOUT_S = 30
 PROMPT_START_TOKENS = 64
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -67,6 +70,7 @@ class GatewayCore:
         flight, head = self._prepare(request, order, resumable)
         subscription, introduced = flight.subscription, False
         try:
+            start = None
             if flight.opened.keep:
                 start = Start(
                     head=head,
@@ -76,8 +80,7 @@ class GatewayCore:
                     background=order.background,
                     context=order.context,
                 )
-                self._store.put_start(start, self._shared.inbox.lane)
-            await flight.submit(_job(order), in_background=order.background)
+            await flight.submit(_job(order), start, in_background=order.background)
             introduced = order.stream or order.background
             renderer = RENDERERS[order.api](head)
             if order.stream:
@@ -236,6 +239,9 @@ async def _lookup() -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise ApiError(503, "Kafka or the pipeline did not answer in time.", code="unavailable") from None
+    except UserError as refusal:
+        log.error("%s", refusal)
+        raise ApiError(500, "Kafka refused; the gateway's log says why.", code="kafka_refused") from None
 
 
 def _wants_resumable(request: web.Request) -> bool:

@@ -7,13 +7,12 @@ from typing import Any
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode_frame
 from tailrace_runtime.kafka.dead_letters import set_aside
-from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.clean import TERMINAL, UNNUMBERED, Event, Usage
-from tailrace_schemas.tokens import Failure
-
-_GAP = Failure(code="events_lost", message="Kafka has lost part of this stream.")
+from tailrace_schemas.ids import stream_address
+from tailrace_schemas.tokens import RECORDS_LOST, Failure
 
 
 class Subscription:
@@ -22,18 +21,22 @@ class Subscription:
     __slots__ = (
         "_waiter",
         "absent",
+        "address",
         "failed_here",
         "id",
         "joining",
         "last",
         "next",
         "on_events",
+        "on_lost",
         "pending",
         "touched",
     )
 
     def __init__(self, stream_id: str, *, joining: bool = False) -> None:
-        self.id = stream_id
+        address = stream_address(stream_id)
+        assert address is not None
+        self.id, self.address = stream_id, address
         # It joins a running stream, whose events will be said again from the first.
         self.joining = joining
         self.absent = self.failed_here = False
@@ -42,6 +45,8 @@ class Subscription:
         # The event that ended the stream. It is also the last of `pending`.
         self.last: Event | None = None
         self.on_events: Callable[[], None] = self.wake
+        # Called when Kafka has lost so much of the stream that it would never end.
+        self.on_lost: Callable[[], None] = lambda: self.fail(RECORDS_LOST)
         self.touched = False
         self._waiter: asyncio.Future[None] | None = None
 
@@ -73,7 +78,7 @@ class Subscription:
                 self._end(event)
             self.absent = self.absent or event[1] == "absent"
         elif sequence > self.next and not self.joining:
-            self.fail(_GAP)
+            self.fail(RECORDS_LOST)
 
     def _end(self, event: Event) -> None:
         if not self.last:
@@ -98,19 +103,24 @@ class Inbox:
         if not others:
             del self._subscriptions[subscription.id]
 
-    async def run(self, reader: Reader) -> None:
-        with reader:
-            while True:
-                touched: list[Subscription] = []
-                for message in await reader.fetch():
-                    try:
-                        self._sort(decode_frame(message.value, "events"), touched)
-                    except BadRecord as error:
-                        set_aside(self._writer, Topic.CLEAN, self.lane, message, error)
-                # However many frames came, each socket is written once.
-                for subscription in touched:
-                    subscription.touched = False
-                    subscription.on_events()
+    def subscriptions(self) -> list[Subscription]:
+        return [subscription for same_stream in self._subscriptions.values() for subscription in same_stream]
+
+    def has(self, subscription: Subscription) -> bool:
+        return subscription in self._subscriptions.get(subscription.id, ())
+
+    async def run(self, follower: Follower) -> None:
+        async for messages in follower.batches():
+            touched: list[Subscription] = []
+            for message in messages:
+                try:
+                    self._sort(decode_frame(message.value, "events"), touched)
+                except BadRecord as error:
+                    set_aside(self._writer, Topic.CLEAN, self.lane, message, error)
+            # However many frames came, each socket is written once.
+            for subscription in touched:
+                subscription.touched = False
+                subscription.on_events()
 
     def _sort(self, rows: list[Any], touched: list[Subscription]) -> None:
         find, problem = self._subscriptions.get, None

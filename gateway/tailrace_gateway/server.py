@@ -14,25 +14,27 @@ from tailrace_gateway.body import Bodies
 from tailrace_gateway.catalog import Catalog
 from tailrace_gateway.console import console_routes
 from tailrace_gateway.core import GatewayCore
-from tailrace_gateway.flight import Shared
+from tailrace_gateway.deletions import Deletions
+from tailrace_gateway.flight import Shared, start_wait
 from tailrace_gateway.inbox import Inbox
 from tailrace_gateway.keys import Keyring
+from tailrace_gateway.losses import Losses
 from tailrace_gateway.middleware import Door
 from tailrace_gateway.ports import CORE
+from tailrace_gateway.readiness import Readiness
 from tailrace_gateway.routing import Router
 from tailrace_gateway.store import Store
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.instruments import BACKLOG, LAG
-from tailrace_runtime.kafka.admin import wait_for_topics
+from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.topics import Topic, topics_of
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
 from tailrace_runtime.settings import GatewaySettings
 from tailrace_runtime.status import listen, status_routes
-from tailrace_schemas.ids import member_lane
 
 log = logging.getLogger("tailrace.gateway")
 
@@ -55,9 +57,12 @@ class Gateway:
         writer, bulk_writer, router = Writer(cluster), Writer(cluster), Router()
         self._shared = Shared(settings, Inbox(writer), router, writer, bulk_writer)
         self._catalog = Catalog(settings, cluster, presence.roster, router)
-        self._store = Store(cluster, bulk_writer)
+        self._deletions = Deletions(cluster, writer, presence)
+        self._store = Store(cluster, writer, self._deletions, start_wait(settings))
+        self._readiness: Readiness | None = None
         self._core = GatewayCore(service, self._shared, presence, self._catalog, self._store, bodies)
-        presence.listeners += [router.on_beat, self._catalog.on_beat]
+        presence.listeners += [router.on_beat, self._catalog.on_beat, self._deletions.on_beat]
+        presence.features = self._deletions.features
 
     async def run(self) -> None:
         settings, service = self._settings, self._service
@@ -82,16 +87,9 @@ class Gateway:
         await self._presence.leave()
 
     def why_not_ready(self) -> str | None:
-        roster = self._presence.roster
         if self._door.closing:
             return "draining"
-        if not roster.hearing:
-            return "waiting for Kafka"
-        if not (models := self._catalog.models()):
-            return "waiting for an engine"
-        read = {lane for beat in roster.alive("pipeline") for lane in beat.lanes}
-        written = {member_lane(beat.id) for model in models for beat in roster.engines(model.name)}
-        return None if written <= read else "waiting for a pipeline"
+        return self._readiness.why_not() if self._readiness else "waiting for Kafka"
 
     def _app(self) -> web.Application:
         app = web.Application(middlewares=[self._door.middleware])
@@ -112,21 +110,27 @@ class Gateway:
 
     async def _join(self) -> None:
         service, shared, roster = self._service, self._shared, self._presence.roster
-        await wait_for_topics(self._cluster)
-        reader = Reader(self._cluster, Topic.CLEAN, await self._presence.claim_lane())
-        reader.seek(await reader.end_offset())
-        shared.inbox.lane = reader.lane
+        await join_cluster(service, self._cluster)
+        self._deletions.enable()
+        clean = Follower(self._cluster, Topic.CLEAN, await self._presence.claim_lane())
+        await clean.seek()
+        shared.inbox.lane = clean.lane
+        losses = Losses(self._cluster, shared.inbox)
+        clean.on_loss = losses.on_clean_lost
         for work in (
             shared.writer.run(),
             shared.bulk_writer.run(),
-            shared.inbox.run(reader),
+            shared.inbox.run(clean),
+            losses.watch_tokens(),
             self._store.run(),
+            self._deletions.run(),
         ):
             service.spawn(work)
         await self._presence.start(lambda: {"streams": len(self._core.flights)})
+        self._readiness = Readiness(self._cluster, self._presence, self._catalog, shared, clean)
         self._door.joined = True
-        LAG.labels(Topic.CLEAN, reader.lane).set_function(lambda: reader.lag)
-        BACKLOG.set_function(lambda: shared.writer.backlog + shared.bulk_writer.backlog)
+        LAG.labels(Topic.CLEAN, clean.lane).set_function(lambda: clean.lag)
+        BACKLOG.set_function(lambda: shared.backlog)
         instruments.STREAMS.set_function(lambda: len(self._core.flights))
         instruments.READY.set_function(lambda: self.why_not_ready() is None)
 

@@ -1,5 +1,6 @@
 """The pipeline's Prometheus metrics. Replayed streams are left out of them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from prometheus_client import Counter, Gauge
@@ -43,3 +44,11 @@ def observe(record: dict[str, Any]) -> None:
     for field, histogram in _SPANS.items():
         if record[field] is not None:
             histogram.observe(model, record[field] / 1000)
+
+
+def observe_gaps(gaps_by_model: Mapping[str, dict[float, int]]) -> None:
+    """Empties the core's counts of the times between tokens."""
+    for model, gaps in gaps_by_model.items():
+        for gap_ms, times in gaps.items():
+            INTER_TOKEN.observe(model, max(gap_ms, 0) / 1000, times)
+        gaps.clear()

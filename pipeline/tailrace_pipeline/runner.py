@@ -1,35 +1,39 @@
-"""Runs one lane: reads it, writes what its core puts out, and makes checkpoints."""
+"""Keeps one lane's state in step with its log, whatever Faust and Kafka do.
+
+The agent serves all lanes, so it never waits for one. A lane that is not ready for a record lets it pass,
+and has Faust seek back when it is.
+"""
 
 import asyncio
 import contextlib
 import logging
-import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tailrace_pipeline import instruments
+from tailrace_pipeline.checkpoints import Checkpoints, Commit
 from tailrace_pipeline.core.lane import Lane
-from tailrace_pipeline.group import Commit, Group
-from tailrace_pipeline.publish import publish, publish_slowly
+from tailrace_pipeline.core.output import Output
+from tailrace_pipeline.cursor import Cursor
+from tailrace_pipeline.faust_app import FaustLane
+from tailrace_pipeline.outputs import Outputs
 from tailrace_pipeline.supervisor import Supervisor
 from tailrace_pipeline.vocabularies import Vocabularies
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.codec import BadRecord, decode, decode_frame, encode, validate
-from tailrace_runtime.kafka.chunks import Message
-from tailrace_runtime.kafka.cluster import TRANSIENT, Cluster
+from tailrace_runtime.codec import BadRecord, decode_frame, encode
+from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck
+from tailrace_runtime.kafka.chunks import Message, Record
+from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.dead_letters import set_aside
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.snapshots import Snapshot
-from tailrace_schemas.tokens import Fenced
+from tailrace_schemas.tokens import RECORDS_LOST, Fenced
 
 log = logging.getLogger("tailrace.pipeline")
-NOTE_PREFIX = "snapshot:"
-# A checkpoint is due when the lane has grown by several snapshots' worth, or by one's and time has passed.
-BUSY_GROWTH_BYTES = 4 << 20
-BUSY_GROWTH_FACTOR = 4
-QUIET_INTERVAL_S = 10
+# The most of a backlog to work through before its output goes out.
+GATHER_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -37,161 +41,212 @@ class Shared:
     """What the lanes of one worker share."""
 
     cluster: Cluster
-    group: Group
     vocabularies: Vocabularies
-    writer: Writer
-    # For snapshots, which would hold tokens up.
-    bulk_writer: Writer
+    outputs: Outputs
+    # Snapshots are large, and would hold tokens up in Faust's producer.
+    snapshot_writer: Writer
 
 
-@dataclass(slots=True)
-class Batch:
-    runner: "LaneRunner"
-    frames: list[tuple[Message, list[Any]]]
-    next_offset: int
-    safe_offset: int
-    processed: asyncio.Future[None]
+class Frame(NamedTuple):
+    message: Message
+    entries: list[Any]
 
 
 class LaneRunner:
-    def __init__(self, number: int, shared: Shared, supervisor: Supervisor) -> None:
-        self.number, self._shared, self._supervisor = number, shared, supervisor
-        self.lane = Lane(shared.vocabularies.get)
-        self.reader = Reader(shared.cluster, Topic.TOKENS, number)
+    def __init__(self, number: int, shared: Shared, supervisor: Supervisor, faust: FaustLane) -> None:
+        self.number, self._shared, self._supervisor, self.faust = number, shared, supervisor, faust
+        self.state, self._cursor = Lane(shared.vocabularies.get), Cursor()
         self.running = False
-        # The lane's state covers the values that end before `_next_offset`.
-        self._next_offset = self._safe_offset = self._committed_offset = 0
-        self._growth = self._snapshot_size = 0
-        self._checkpoint_at = time.monotonic()
+        self._checkpoints = Checkpoints(shared.cluster, number, shared.outputs, shared.snapshot_writer)
+        self._loss_check = LossCheck(shared.cluster, Topic.TOKENS, number)
+        self._has_run = False
+        # Set when Faust is not where the cursor is.
+        self._astray = asyncio.Event()
+        self._awaited_models: set[str] = set()
+        self._gathered = 0
 
-    async def run(self) -> None:
-        """One batch at a time: what arrives meanwhile makes the next one larger."""
-        await self._recover()
-        self.reader.seek(self._safe_offset)
-        self.running = True
-        try:
-            while True:
-                messages = await self.reader.fetch()
-                if frames := await self._decode(messages):
-                    processed = asyncio.get_running_loop().create_future()
-                    batch = Batch(self, frames, self.reader.offset, self.reader.safe_offset, processed)
-                    self._shared.group.hand_over(batch)
-                    await processed
-                    await self._shared.writer.room()
-        finally:
-            self.running = False
-            self.reader.close()
+    @property
+    def lag(self) -> int:
+        return max(self.faust.end - self._cursor.wanted, 0)
 
-    def process(self, batch: Batch) -> None:
-        """The body of the Faust agent."""
-        if batch.processed.done():
-            return
-        try:
-            lane, writer = self.lane, self._shared.writer
-            for message, entries in batch.frames:
-                for entry in entries:
-                    lane.apply(entry)
-                if lane.out.problems:
-                    set_aside(writer, Topic.TOKENS, self.number, message, lane.out.problems[0])
-                    lane.out.problems.clear()
-                self._growth += len(message.value)
-            publish(lane.out, writer, self._shared.cluster, self.number)
-            instruments.RECORDS.inc(len(batch.frames))
-            self._next_offset, self._safe_offset = batch.next_offset, batch.safe_offset
-            batch.processed.set_result(None)
-        except Exception as error:
-            # Faust would skip the batch and go on.
-            batch.processed.set_exception(error)
+    def admit(self, record: Record) -> Frame | None:
+        """The frame that a record completes, if that is the next one. It must be applied at once."""
+        cursor = self._cursor
+        if not self.running or record.offset != cursor.wanted:
+            if not self.running or record.offset > cursor.wanted:
+                self._astray.set()
+            return None
+        frame = self._decode(message) if (message := cursor.take(record)) else None
+        if frame and (missing := self._shared.vocabularies.missing(frame.entries)):
+            cursor.rewind()
+            self._awaited_models |= missing
+            self._astray.set()
+            return None
+        cursor.cover(record)
+        return frame
+
+    def apply(self, frame: Frame) -> None:
+        state = self.state
+        for entry in frame.entries:
+            state.apply(entry)
+        if state.out.problems:
+            self._set_aside(frame.message, state.out.problems[0])
+            state.out.problems.clear()
+        self._checkpoints.growth += len(frame.message.value)
+        self._gathered += len(frame.message.value)
+        instruments.RECORDS.inc()
+
+    def is_gathering(self) -> bool:
+        return self._gathered < GATHER_BYTES and self.lag > 0
+
+    def take_output(self) -> Output:
+        self._gathered = 0
+        return self.state.out
 
     def supervise(self) -> None:
-        publish_slowly(self.lane.out, self._shared.writer)
-        decisions = self._supervisor.decide(self.lane.streams.values(), now_ms())
-        for decision in decisions:
+        outputs = self._shared.outputs
+        # In case the frames that it was gathering for have not come.
+        outputs.write_all(self.take_output(), self.number)
+        instruments.observe_gaps(self.state.out.gaps)
+        for decision in self._supervisor.decide(self.state.streams.values(), now_ms()):
             fields = decision.model_dump()
-            self._shared.writer.add_to_frame(Topic.TOKENS, self.number, encode([fields]))
+            outputs.writer.add_to_frame(Topic.TOKENS, self.number, encode([fields]))
             log.warning("Stepping in", extra={"fields": fields})
             if isinstance(decision, Fenced):
                 instruments.MIGRATIONS.labels(decision.reason).inc()
 
     @property
     def checkpoint_due(self) -> bool:
-        if self._growth > max(BUSY_GROWTH_BYTES, BUSY_GROWTH_FACTOR * self._snapshot_size):
-            return True
-        worthwhile = self._growth > (self._snapshot_size if self.lane.streams else 0)
-        return worthwhile and time.monotonic() - self._checkpoint_at > QUIET_INTERVAL_S
+        return self.running and self._checkpoints.is_due(self.state, self._cursor)
 
     async def checkpoint(self) -> None:
-        """A crash anywhere before step 4 leaves the last checkpoint in force. Its successor then says some
-        things twice, identically, and readers drop the repeats."""
-        if self._safe_offset <= self._committed_offset:
-            self._growth = 0
-            return
-        # 1. Freeze the state, with no wait between it and its offset.
-        offset, snapshot = self._safe_offset, encode(self.lane.snapshot(self._next_offset))
-        self._growth, self._snapshot_size, self._checkpoint_at = 0, len(snapshot), time.monotonic()
-        # 2. All output up to that state is acknowledged.
-        await self._shared.writer.flush()
-        # 3. So is the snapshot.
-        pointer = await self._shared.bulk_writer.write(Topic.SNAPSHOTS, self.number, snapshot)
-        # 4. The commit names both. It fails if the lane has moved on to another worker.
-        with contextlib.suppress(*TRANSIENT):
-            await self._shared.group.commit(self.number, Commit(offset, f"{NOTE_PREFIX}{pointer}"))
-            self._committed_offset = offset
-            instruments.SNAPSHOTS.inc()
+        await self._checkpoints.write(self.state, self._cursor, self.faust)
 
-    async def _decode(self, messages: list[Message]) -> list[tuple[Message, list[Any]]]:
-        """Also loads the models that new streams need, which the agent must not wait for."""
-        frames = []
-        for message in messages:
-            if message.offset < self._next_offset:
-                continue
-            try:
-                entries = decode_frame(message.value, "entries")
-            except BadRecord as error:
-                set_aside(self._shared.writer, Topic.TOKENS, self.number, message, error)
-                entries = []
-            for entry in entries:
-                if isinstance(entry, dict) and isinstance(model_hash := entry.get("model_hash"), str):
-                    await self._shared.vocabularies.need(model_hash)
-            frames.append((message, entries))
-        return frames
+    async def run(self) -> None:
+        """For as long as the lane is this worker's. A rebalance cancels it, and may start it again."""
+        await self.check_log()
+        await self._recover()
+        self.running = self._has_run = True
+        try:
+            while True:
+                wanted = self._cursor.wanted
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._astray.wait(), CHECK_INTERVAL_S)
+                await self._check_earlier_record()
+                stalled = self.lag and self._cursor.wanted == wanted and not self._shared.outputs.why_stuck()
+                if stalled or self._astray.is_set():
+                    await self._put_faust_right()
+        finally:
+            self.running = False
+
+    async def check_log(self) -> None:
+        """Ends the open streams if Kafka has lost any of what led to them."""
+        await self._check_earlier_record()
+        await self._check_earlier_record()
+
+    async def _check_earlier_record(self) -> None:
+        """Each call checks the record that was the last at the call before."""
+        strays, self.state.out.strays = self.state.out.strays, set()
+        if lost := await self._loss_check.find_loss(self._cursor.last_record):
+            await self._start_afresh(lost.timestamp)
+        else:
+            # Only now: in a new log, streams whose start was passed over would look like strays.
+            self._shared.outputs.abort_strays(strays)
+
+    async def _start_afresh(self, read_until_ms: float) -> None:
+        was_running, self.running = self.running, False
+        offset = await self._loss_check.offset_after_loss(read_until_ms)
+        self._cursor = Cursor(offset, offset, await self._loss_check.bookmark_before(offset))
+        self._end_streams(offset)
+        self._checkpoints.committed = None
+        self.running = was_running
+        self._astray.set()
+
+    def _end_streams(self, offset: int) -> None:
+        message = "Kafka has lost records of lane %d. Its %d streams fail, and it goes on at offset %d"
+        log.error(message, self.number, len(self.state.streams), offset)
+        self.state.disown_all(RECORDS_LOST, now_ms())
+        self.state.out.strays.clear()
+        self._shared.outputs.write_all(self.state.out, self.number)
+
+    async def _put_faust_right(self) -> None:
+        self._astray.clear()
+        for model_hash in list(self._awaited_models):
+            await self._shared.vocabularies.need(model_hash)
+            self._awaited_models.discard(model_hash)
+        await self._pass_obstacles()
+        await self.faust.seek(self._cursor.wanted)
+
+    async def _pass_obstacles(self) -> None:
+        """Looks for what Faust would never get past: offsets without a record, and damaged batches."""
+        reader, cursor = Reader(self._shared.cluster, Topic.TOKENS, self.number), self._cursor
+        while not self._awaited_models:
+            reader.seek(wanted := cursor.wanted)
+            if wanted >= await reader.end_offset():
+                return
+            records = await reader.fetch_records()
+            first = records[0].offset if records else reader.offset
+            expired = first > wanted and wanted < await reader.start_offset()
+            if cursor.wanted != wanted:
+                return
+            if expired and self.state.streams:
+                self._end_streams(first)
+            if first > wanted:
+                cursor.skip_to(first)
+            if not reader.met_damage:
+                return
+            # Faust loses the sound records that it fetches together with a damaged one.
+            for record in records:
+                if frame := self.admit(record):
+                    self.apply(frame)
 
     async def _recover(self) -> None:
-        commit = await self._read_commit()
+        commit = await self._checkpoints.last_commit()
         # After a rebalance that left the lane here, what is in memory is at least as new.
-        if commit is None or commit.offset <= self._safe_offset:
+        if commit is None or commit.offset <= self._cursor.safe:
             return
-        lane, next_offset = Lane(self._shared.vocabularies.get), commit.offset
-        # A commit that names no snapshot is an operator's, who wants to skip what lies before it.
-        if commit.note.startswith(NOTE_PREFIX):
-            if not (snapshot := await self._read_snapshot(commit.note.removeprefix(NOTE_PREFIX))):
-                log.warning("Lane %d cannot use its snapshot, and replays its history instead", self.number)
-                return
-            next_offset = snapshot.next_offset
-            lane.restore_ended(snapshot)
-            for state in snapshot.streams:
-                await self._shared.vocabularies.need(state.opened.model_hash)
-                lane.restore_stream(state)
-                await asyncio.sleep(0)
-        log.info(
-            "Lane %d resumes at offset %d with %d streams", self.number, commit.offset, len(lane.streams)
-        )
-        self.lane, self._next_offset = lane, next_offset
-        self._safe_offset = self._committed_offset = commit.offset
-        publish(lane.out, self._shared.writer, self._shared.cluster, self.number)
+        end = await Reader(self._shared.cluster, Topic.TOKENS, self.number).end_offset()
+        if not commit.is_checkpoint:
+            offset = min(commit.offset, end)
+            cursor = Cursor(offset, offset, await self._loss_check.bookmark_before(offset))
+            self._resume(Lane(self._shared.vocabularies.get), cursor)
+        elif found := await self._checkpoints.read_snapshot(commit):
+            await self._resume_from(commit, *found, end)
+        else:
+            log.warning("Lane %d cannot use its snapshot, and replays its history instead", self.number)
+            self._checkpoints.committed = None
 
-    async def _read_commit(self) -> Commit | None:
-        while True:
-            with contextlib.suppress(*TRANSIENT):
-                return await self._shared.group.committed(self.number)
-            await asyncio.sleep(0.2)
+    async def _resume_from(self, commit: Commit, snapshot: Snapshot, written_ms: int, end: int) -> None:
+        if last := snapshot.last_record:
+            in_this_log = await self._loss_check.holds(last)
+        else:
+            # The first release's snapshots name no record.
+            in_this_log = snapshot.next_offset <= end
+            last = await self._loss_check.bookmark_before(snapshot.next_offset)
+        if self._has_run and not in_this_log:
+            self._checkpoints.committed = None
+            return
+        state = Lane(self._shared.vocabularies.get)
+        state.restore_ended(snapshot)
+        for stream in snapshot.streams:
+            await self._shared.vocabularies.need(stream.opened.model_hash)
+            state.restore_stream(stream)
+            await asyncio.sleep(0)
+        self._resume(state, Cursor(commit.offset, snapshot.next_offset, last))
+        if not in_this_log:
+            await self._start_afresh(last.timestamp if last else written_ms)
 
-    async def _read_snapshot(self, pointer: str) -> Snapshot | None:
-        with Reader(self._shared.cluster, Topic.SNAPSHOTS, self.number) as reader:
-            if not (pointer.isdecimal() and (message := await reader.read_at(int(pointer)))):
-                return None
+    def _resume(self, state: Lane, cursor: Cursor) -> None:
+        log.info("Lane %d resumes at offset %d with %d streams", self.number, cursor.safe, len(state.streams))
+        self.state, self._cursor, self._checkpoints.committed = state, cursor, cursor.safe
+        self._shared.outputs.write_all(state.out, self.number)
+
+    def _decode(self, message: Message) -> Frame:
         try:
-            return validate(Snapshot, decode(message.value))
+            return Frame(message, decode_frame(message.value, "entries"))
         except BadRecord as error:
-            set_aside(self._shared.writer, Topic.SNAPSHOTS, self.number, message, error)
-            return None
+            self._set_aside(message, error)
+            return Frame(message, [])
+
+    def _set_aside(self, message: Message, error: Exception) -> None:
+        set_aside(self._shared.outputs.writer, Topic.TOKENS, self.number, message, error)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from typing import Any
 
 from tailrace_pipeline.text import Vocabulary
 from tailrace_runtime.cards import fetch_card
@@ -41,6 +42,11 @@ class Vocabularies:
                 self._failed_at.pop(unused, None)
             self._loading[model_hash] = asyncio.create_task(self._load(model_hash))
         return self._loading[model_hash]
+
+    def missing(self, entries: list[Any]) -> set[str]:
+        """The models of the streams that these entries open, where they are still loading."""
+        named = [entry.get("model_hash") for entry in entries if isinstance(entry, dict)]
+        return {name for name in named if isinstance(name, str) and not self.want(name).done()}
 
     async def need(self, model_hash: str) -> None:
         if not (task := self.want(model_hash)).done():

@@ -1,19 +1,23 @@
-"""A pipeline worker's process: runs whichever lanes its consumer group gives it."""
+"""A pipeline worker's process: runs the Faust app, and whichever lanes its consumer group gives it."""
 
 import asyncio
 import contextlib
 import logging
+import time
+from functools import partial
 from typing import Any
 
-from tailrace_pipeline import instruments
-from tailrace_pipeline.group import Group
+from tailrace_pipeline import faust_internals, instruments
+from tailrace_pipeline.faust_app import FaustLane, FaustProducer, create_app, watch_for_failure
+from tailrace_pipeline.outputs import Outputs
 from tailrace_pipeline.runner import LaneRunner, Shared
 from tailrace_pipeline.supervisor import Supervisor
+from tailrace_pipeline.topology import add_topology
 from tailrace_pipeline.vocabularies import Vocabularies
 from tailrace_runtime.instruments import BACKLOG, LAG
-from tailrace_runtime.kafka.admin import open_cluster
-from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.admin import join_cluster
+from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
+from tailrace_runtime.kafka.topics import Topic, topics_of
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
@@ -24,103 +28,156 @@ from tailrace_schemas.heartbeats import Heartbeat
 log = logging.getLogger("tailrace.pipeline")
 SUPERVISE_INTERVAL_S = 0.25
 HAND_OVER_TIMEOUT_S = 2
+STOP_TIMEOUT_S = 5
+# Seconds for which Faust may fetch nothing from a Kafka that answers the worker's other clients.
+CUT_OFF_S = 60
 
 
 async def serve(service: Service, settings: PipelineSettings) -> None:
     worker: Worker | None = None
     async with serve_status(settings, lambda: worker.why_not_ready() if worker else "waiting for Kafka"):
-        worker = Worker(service, settings, await open_cluster(settings, "pipeline"))
+        cluster = Cluster(settings, topics_of("pipeline"))
+        await join_cluster(service, cluster)
+        worker = Worker(service, settings, cluster)
         await worker.run()
 
 
 class Worker:
     def __init__(self, service: Service, settings: PipelineSettings, cluster: Cluster) -> None:
-        self._service, self._settings = service, settings
-        self._group = Group(settings, lambda batch: batch.runner.process(batch), self._pause, self._resume)
-        self._shared = Shared(cluster, self._group, Vocabularies(cluster), Writer(cluster), Writer(cluster))
+        self._service, self._settings, self._cluster = service, settings, cluster
+        self._app = app = create_app(cluster)
+        self._outputs = Outputs(settings, Writer(cluster, FaustProducer(app)))
+        self._shared = Shared(cluster, Vocabularies(cluster), self._outputs, Writer(cluster))
         self._presence = Presence(service, cluster, "pipeline")
-        self._runners: dict[int, LaneRunner] = {}
+        self._lanes: dict[int, LaneRunner] = {}
+        # Lanes that were taken away with streams open, until it is clear that a successor can find those.
+        self._leaving: dict[int, LaneRunner] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._joined = False
+        self._paused_at: float | None = None
+        add_topology(app, cluster.names[Topic.TOKENS], self._lanes, self._outputs, service.crash)
+        app.on_partitions_revoked.connect(self._on_revoked)
+        app.on_partitions_assigned.connect(self._on_assigned)
 
     def why_not_ready(self) -> str | None:
         if self._service.stopping.is_set():
             return "draining"
         if not self._joined:
             return "joining its consumer group"
-        return None if self._presence.roster.hearing else "Kafka is not answering"
+        return self._presence.why_deaf() or self._why_stuck()
 
     async def run(self) -> None:
-        service, shared = self._service, self._shared
-        service.spawn(shared.writer.run())
-        service.spawn(shared.bulk_writer.run())
-        BACKLOG.set_function(lambda: shared.writer.backlog)
+        service, outputs = self._service, self._outputs
+        service.spawn(self._shared.snapshot_writer.run())
+        BACKLOG.set_function(lambda: outputs.writer.backlog)
         instruments.OPEN_STREAMS.set_function(self._open_streams)
-        instruments.LANES.set_function(lambda: len(self._runners))
+        instruments.LANES.set_function(lambda: len(self._lanes))
         self._presence.listeners.append(self._on_beat)
         await self._presence.start(self._describe)
-        watchdog = service.spawn(self._group.watch())
-        service.spawn(self._group.start())
+        work = (outputs.writer.run(), watch_for_failure(self._app), self._exit_if_cut_off())
+        need_faust = [service.spawn(job) for job in work]
+        service.spawn(self._app.start())
         await service.until_stopped()
-        watchdog.cancel()
         await self._pause()
         await self._presence.leave()
+        for task in need_faust:
+            task.cancel()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._group.stop(), 5)
+            await asyncio.wait_for(self._app.stop(), STOP_TIMEOUT_S)
+
+    def _why_stuck(self) -> str | None:
+        return self._cluster.problem(Topic.TOKENS) or self._outputs.why_stuck() or self._why_not_fetching()
+
+    def _why_not_fetching(self) -> str | None:
+        name = self._cluster.names[Topic.TOKENS]
+        if self._paused_at is not None and time.monotonic() - self._paused_at > STUCK_AFTER_S:
+            return f"waiting for its consumer group to deal out {name}"
+        for number, lane in self._lanes.items():
+            if self._paused_at is None and lane.faust.silent_s > STUCK_AFTER_S:
+                return self._cluster.problem(Topic.TOKENS, number) or f"cannot read {name}: no answer"
+        return None
+
+    async def _exit_if_cut_off(self) -> None:
+        """Faust never looks for the brokers anew, and gives up a rebalance that an outage interrupts."""
+        seconds = 0
+        while seconds < CUT_OFF_S:
+            await asyncio.sleep(1)
+            silent = [number for number, lane in self._lanes.items() if lane.faust.silent_s > STUCK_AFTER_S]
+            stuck = self._app.rebalancing or any(
+                not self._cluster.problem(Topic.TOKENS, number) for number in silent
+            )
+            excused = self._presence.why_deaf() or self._outputs.why_stuck()
+            seconds = seconds + 1 if stuck and not excused else 0
+        raise RuntimeError(f"Faust has fetched nothing for {CUT_OFF_S} s, although Kafka answers.")
 
     def _open_streams(self) -> int:
-        return sum(len(runner.lane.streams) for runner in self._runners.values())
+        return sum(len(lane.state.streams) for lane in self._lanes.values())
 
     def _describe(self) -> dict[str, Any]:
-        return {"lanes": sorted(self._runners), "streams": self._open_streams()}
+        return {"lanes": sorted(self._lanes), "streams": self._open_streams(), "stuck": self._why_stuck()}
 
     def _on_beat(self, beat: Heartbeat) -> None:
         if beat.model_hash:
             self._shared.vocabularies.want(beat.model_hash)
+
+    async def _on_revoked(self, *_: Any, **__: Any) -> None:
+        await self._pause()
+
+    async def _on_assigned(self, _: Any, partitions: Any, **__: Any) -> None:
+        await self._pause()
+        if self._service.stopping.is_set():
+            return
+        faust_internals.shorten_long_poll(self._app)
+        self._deal({partition.partition for partition in partitions})
+        work = [self._supervise(), self._checkpoint(), *(lane.run() for lane in self._lanes.values())]
+        work += [self._see_off(lane) for lane in self._leaving.values()]
+        self._tasks = [self._service.spawn(job) for job in work]
+        self._joined, self._paused_at = True, None
+        self._presence.announce()
+        log.info("Pipeline has lanes %s", sorted(self._lanes))
 
     async def _pause(self) -> None:
         """Stops every lane and leaves a checkpoint. Their state is kept, as most come back."""
         tasks, self._tasks = self._tasks, []
         if not tasks:
             return
+        self._paused_at = time.monotonic()
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(HAND_OVER_TIMEOUT_S):
-                await asyncio.gather(*(runner.checkpoint() for runner in self._runners.values()))
+                await asyncio.gather(*(lane.checkpoint() for lane in self._lanes.values()))
 
-    async def _resume(self, lanes: set[int]) -> None:
-        await self._pause()
-        if self._service.stopping.is_set():
-            return
-        for number in self._runners.keys() - lanes:
-            del self._runners[number]
+    def _deal(self, numbers: set[int]) -> None:
+        for number in self._lanes.keys() - numbers:
+            self._leaving[number] = self._lanes.pop(number)
             LAG.remove(Topic.TOKENS, number)
-        for number in lanes - self._runners.keys():
-            self._add_runner(number)
-        work = [self._supervise(), self._checkpoint(), *(runner.run() for runner in self._runners.values())]
-        self._tasks = [self._service.spawn(job) for job in work]
-        self._joined = True
-        self._presence.announce()
-        log.info("Pipeline has lanes %s", sorted(lanes))
+        for number in numbers:
+            faust = FaustLane(self._app, self._cluster, number)
+            supervisor = Supervisor(self._settings, self._presence.roster)
+            kept = self._lanes.get(number) or self._leaving.pop(number, None)
+            self._lanes[number] = lane = kept or LaneRunner(number, self._shared, supervisor, faust)
+            lane.faust = faust
+            LAG.labels(Topic.TOKENS, number).set_function(partial(getattr, lane, "lag"))
 
-    def _add_runner(self, number: int) -> None:
-        supervisor = Supervisor(self._settings, self._presence.roster)
-        runner = self._runners[number] = LaneRunner(number, self._shared, supervisor)
-        LAG.labels(Topic.TOKENS, number).set_function(lambda: runner.reader.lag)
+    async def _see_off(self, lane: LaneRunner) -> None:
+        """If the lane went because its topic was deleted, no other worker knows of its streams."""
+        if lane.state.streams:
+            await lane.check_log()
+        del self._leaving[lane.number]
 
     async def _supervise(self) -> None:
         while True:
             await asyncio.sleep(SUPERVISE_INTERVAL_S)
-            await self._shared.writer.room()
-            for runner in self._runners.values():
-                if runner.running:
-                    runner.supervise()
+            await self._outputs.room()
+            for lane in self._lanes.values():
+                if lane.running:
+                    lane.supervise()
 
     async def _checkpoint(self) -> None:
         while True:
             await asyncio.sleep(SUPERVISE_INTERVAL_S)
-            for runner in self._runners.values():
-                if runner.checkpoint_due:
-                    await runner.checkpoint()
+            for lane in self._lanes.values():
+                if lane.checkpoint_due:
+                    await lane.checkpoint()

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from tailrace_runtime.settings import ServiceSettings
 
 # These report every step of a rebalance or an election, at levels up to error.
-_CHATTY = ("aiokafka", "faust", "mode", "tailrace_pipeline.group")
+_CHATTY = ("aiokafka", "faust", "mode", "tailrace_pipeline.faust_app", "tailrace_pipeline.topology")
 
 
 class _Formatter(logging.Formatter):

@@ -11,6 +11,8 @@ from tailrace_runtime.codec import BadRecord, decode, encode, validate
 from tailrace_runtime.kafka.chunks import Message
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.dead_letters import set_aside
+from tailrace_runtime.kafka.follower import Follower
+from tailrace_runtime.kafka.producer import KafkaProducer
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
@@ -24,8 +26,9 @@ class Presence:
     def __init__(self, service: Service, cluster: Cluster, role: str) -> None:
         self._service, self._cluster, self._role = service, cluster, role
         self._timeout = service.settings.heartbeat_timeout
-        # A writer of its own, so that beats never wait behind a lane whose leader is down.
-        self._writer = Writer(cluster)
+        # A producer of its own, so that beats never wait behind other records. It gives up on a silent
+        # broker early, or this process would be back so much later than others that it would seem dead.
+        self._writer = Writer(cluster, KafkaProducer(cluster.clients, max(self._timeout / 2, 2)))
         self._reader = Reader(cluster, Topic.HEARTBEATS, 0)
         self._describe: Callable[[], dict[str, Any]] = dict
         self._state = "starting"
@@ -33,7 +36,15 @@ class Presence:
         self.listeners: list[Callable[[Heartbeat], None]] = []
         self.id = new_member_id(role, 0)
         self.lane = 0
+        # In every beat, from the first.
+        self.features: Callable[[], list[str]] = list
         service.spawn(self._writer.run())
+
+    def why_deaf(self) -> str | None:
+        """Why its own beats do not come back."""
+        if self.roster.hearing:
+            return None
+        return self._cluster.problem(Topic.HEARTBEATS, 0) or "Kafka is not answering"
 
     async def claim_lane(self) -> int:
         """Takes the emptiest lane. Where several start at once, the topic's order settles who gets it."""
@@ -51,14 +62,11 @@ class Presence:
             self._writer.send(Topic.HEARTBEATS, 0, self._beat("gone"))
         return self.lane
 
-    async def start(self, describe: Callable[[], dict[str, Any]], *, listen: bool = True) -> None:
+    async def start(self, describe: Callable[[], dict[str, Any]]) -> None:
         """`describe` gives the heartbeat's fields."""
         self._describe, self._state = describe, "up"
-        if listen:
-            await self._catch_up()
-            self._service.spawn(self._listen())
-        else:
-            self._reader.close()
+        await self._catch_up()
+        self._service.spawn(self._listen())
         self._service.spawn(self._beat_on())
 
     def announce(self, state: str | None = None) -> None:
@@ -73,7 +81,7 @@ class Presence:
             await asyncio.wait_for(self._writer.flush(), 1)
 
     def _beat(self, state: str) -> bytes:
-        fields = {"lanes": [self.lane], **self._describe()}
+        fields = {"lanes": [self.lane], "features": self.features(), **self._describe()}
         return encode(Heartbeat(id=self.id, role=self._role, t=now_ms(), state=state, **fields))
 
     async def _beat_on(self) -> None:
@@ -89,9 +97,10 @@ class Presence:
             self._hear(messages)
 
     async def _listen(self) -> None:
-        with self._reader:
-            while True:
-                self._hear(await self._reader.fetch())
+        follower = Follower(self._cluster, Topic.HEARTBEATS, 0)
+        await follower.seek(self._reader.offset)
+        async for messages in follower.batches():
+            self._hear(messages)
 
     def _hear(self, messages: list[Message]) -> None:
         for message in messages:

@@ -65,7 +65,7 @@ class Roster:
     def engines(
         self, name: str, model_hash: str | None = None, needs: Collection[str] = ()
     ) -> list[Heartbeat]:
-        """Those that take new work for a model, but for any that has missed beats while others have not.
+        """Those that take new work for a model, leaving out the late and the stuck if there are others.
 
         An engine ignores the fields of a job that it does not know, so it must list every needed feature.
         """
@@ -75,7 +75,7 @@ class Roster:
             if beat.state == "up" and name in beat.names and model_hash in (None, beat.model_hash)
             if all(feature in beat.features for feature in needs)
         ]
-        return [beat for beat in engines if self.is_punctual(beat.id)] or engines
+        return [beat for beat in engines if self.is_punctual(beat.id) and not beat.stuck] or engines
 
     def is_punctual(self, member_id: str) -> bool:
         return self._silence(member_id) < self._timeout / 2

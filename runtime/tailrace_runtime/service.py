@@ -8,7 +8,7 @@ import os
 import resource
 import signal
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import uvloop
@@ -28,6 +28,7 @@ class Service:
         self._main: asyncio.Task[None] | None = None
         self._running = self._hurried = False
         self._error: BaseException | None = None
+        self._on_exit: list[Callable[[], Awaitable[None]]] = []
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Runs work in the background. If it raises, the process exits rather than live on without it."""
@@ -35,6 +36,10 @@ class Service:
         self._tasks.add(task)
         task.add_done_callback(self._reap)
         return task
+
+    def on_exit(self, clean_up: Callable[[], Awaitable[None]]) -> None:
+        """It runs last, when no task is left that could need what it closes."""
+        self._on_exit.append(clean_up)
 
     @property
     def failing(self) -> bool:
@@ -71,6 +76,8 @@ class Service:
                 task.cancel()
             if self._tasks:
                 await asyncio.wait(self._tasks, timeout=1)
+            for clean_up in self._on_exit:
+                await clean_up()
         if self._error:
             raise self._error
 

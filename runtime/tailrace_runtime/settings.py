@@ -1,7 +1,7 @@
 """Every option of every service. The command line and the environment variables derive from these."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
@@ -23,11 +23,32 @@ class KafkaSettings(Settings):
     kafka_ca_file: Path | None = Field(default=None, description="CA certificates (default: the system's).")
     kafka_cert_file: Path | None = Field(default=None, description="Client certificate, for mutual TLS.")
     kafka_key_file: Path | None = Field(default=None, description="The client certificate's key.")
-    kafka_sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = Field(
+    kafka_sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] = Field(
         default="PLAIN", description="SASL mechanism."
     )
     kafka_username: str | None = Field(default=None, description="SASL user.")
     kafka_password: SecretStr | None = Field(default=None, description="SASL password.")
+    kafka_oauth_token_url: str | None = Field(
+        default=None,
+        pattern=r"^https?://[^/@\s]+(/\S*)?$",
+        description="OIDC token endpoint, for OAUTHBEARER.",
+    )
+    kafka_oauth_client_id: str | None = Field(default=None, description="The client id at that endpoint.")
+    kafka_oauth_client_secret: SecretStr | None = Field(default=None, description="Its secret.")
+    kafka_oauth_scope: str | None = Field(default=None, description="The scope to ask for.")
+    kafka_oauth_extension: list[Annotated[str, Field(pattern=r"^[A-Za-z]+=[ -~]+$")]] = Field(
+        default=[], description="SASL extensions to send with the token, each NAME=VALUE."
+    )
+    kafka_aws_region: str | None = Field(
+        default=None,
+        pattern=r"^[a-z0-9-]+$",
+        description="Sign OAUTHBEARER tokens for AWS MSK's IAM in this region.",
+    )
+    max_unsent_bytes: int = Field(
+        default=64 << 20,
+        ge=1024,
+        description="Most that may wait to be written while Kafka does not take it.",
+    )
     prefix: str = Field(
         default="tailrace", pattern=r"^[A-Za-z0-9._-]{1,200}$", description="Of topics and the group id."
     )

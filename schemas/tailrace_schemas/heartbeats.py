@@ -16,4 +16,5 @@ class Heartbeat(Record):
     model_hash: str | None = None
     backend: str | None = None
     capacity: int | None = Field(default=None, description="Choices that an engine takes, queue included.")
+    stuck: str | None = Field(default=None, description="What keeps its streams from going on, if anything.")
     features: list[str] = Field(default=[], description="What it can do that not every such process can.")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 MAX_LANES = 1024
 _STREAM_ID = re.compile(r"[a-z]{1,16}[-_]([a-z2-7]{32})")
+_ENGINE_ID = re.compile(rb"engine-([0-9]{1,4})-[0-9a-f]{12}")
 
 
 class StreamAddress(NamedTuple):
@@ -35,3 +36,9 @@ def new_member_id(role: str, lane: int) -> str:
 
 def member_lane(member_id: str) -> int:
     return int(member_id.split("-")[1])
+
+
+def is_engine_of(key: bytes, lane: int) -> bool:
+    """Whether a record's key is the id that an engine of this lane has, or once had."""
+    match = _ENGINE_ID.fullmatch(key)
+    return match is not None and int(match[1]) == lane

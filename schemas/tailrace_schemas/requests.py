@@ -15,6 +15,10 @@ class Generate(Record):
     type: Literal["generate"] = "generate"
     opened: Opened
     job: Job
+    start_by: float | None = Field(
+        default=None,
+        description="An engine that reads it later fails it, as its client was told that it failed.",
+    )
 
 
 class Retry(Record):

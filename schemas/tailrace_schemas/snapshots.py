@@ -35,8 +35,17 @@ class StreamState(Model):
     history: list[tuple[int, str, Any]] | None
 
 
+class Bookmark(Model):
+    """Tells a record from any that takes its offset after Kafka has lost the log."""
+
+    offset: int
+    timestamp: int
+    checksum: int = Field(description="CRC-32 of the value.")
+
+
 class Snapshot(Record):
     next_offset: int = Field(description="The first record of the `tokens` lane that it does not cover.")
+    last_record: Bookmark | None = Field(default=None, description="The last one that it does cover.")
     streams: list[StreamState]
     ended: list[str] = Field(description="Streams that ended lately, and must not be opened again.")
     horizon: float = Field(description="Nor must any that began at or before this time.")

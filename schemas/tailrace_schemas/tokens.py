@@ -35,6 +35,14 @@ class Failure(Model):
     param: str | None = None
 
 
+NOT_STARTED = Failure(
+    code="not_started",
+    message="The request did not start in time: Kafka, the pipeline or the engine is down.",
+    status=503,
+)
+RECORDS_LOST = Failure(code="events_lost", message="Kafka has lost part of this stream.")
+
+
 class Opened(StreamEntry):
     """Starts a stream. Engine and gateway may both write it; the first counts. `t` is its start time."""
 

@@ -11,9 +11,10 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, processors, trainers
 
 from tailrace_agents import backends
-from tailrace_agents.backends import choose_backend, install_command
+from tailrace_agents.backends import choose_backend
 from tailrace_agents.model_files import load_card
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.extras import install_command
 from tailrace_runtime.settings import EngineSettings
 from tests.engines.driver import needs
 from tests.harness.models import SMALL_MODEL

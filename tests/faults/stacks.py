@@ -5,7 +5,6 @@ import json
 import signal
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.structs import OffsetAndMetadata
 
 from tests.faults.audit import gauge
@@ -56,14 +55,6 @@ def frozen(service):
 def rewrite_snapshots(stack, change):
     """Points each lane's commit at `change(snapshot)`. No worker may be running."""
 
-    async def commits():
-        admin = AIOKafkaAdminClient(bootstrap_servers=stack.kafka)
-        await admin.start()
-        try:
-            return await admin.list_consumer_group_offsets(stack.topic("pipeline"))
-        finally:
-            await admin.close()
-
     async def commit(offsets):
         options = {"group_id": stack.topic("pipeline"), "enable_auto_commit": False}
         async with AIOKafkaConsumer(bootstrap_servers=stack.kafka, **options) as consumer:
@@ -72,7 +63,7 @@ def rewrite_snapshots(stack, change):
 
     snapshots = {(one.partition, f"snapshot:{one.offset}"): one.value for one in stack.records("snapshots")}
     offsets = {}
-    for (topic, lane), (offset, note) in block_on(commits()).items():
+    for (topic, lane), (offset, note) in stack.commits().items():
         changed = json.dumps(change(json.loads(snapshots[lane, note]))).encode()
         written = stack.produce("snapshots", changed, partition=lane)
         offsets[TopicPartition(topic, lane)] = OffsetAndMetadata(offset, f"snapshot:{written.offset}")

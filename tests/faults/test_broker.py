@@ -3,14 +3,12 @@
 import contextlib
 import time
 
-from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.topics import Topic
-from tailrace_runtime.settings import KafkaSettings
 from tests.faults.audit import assert_unharmed, gauge
 from tests.faults.clients import Clients
 from tests.faults.scripts import make_scripts
 from tests.faults.stacks import HEARTBEAT_TIMEOUT, QUICK
 from tests.harness import Broker, Stack, cluster, wait_for
+from tests.harness.topics import admin_client
 from tests.harness.waiting import block_on
 
 
@@ -45,14 +43,13 @@ def test_a_broker_outage_is_not_taken_for_the_death_of_every_engine(script_model
 
 
 def test_a_leader_is_killed_in_a_cluster_of_three(script_model, tmp_path):
-    async def leader_port(stack):
-        view = Cluster(KafkaSettings(kafka=stack.kafka, prefix=stack.prefix))
-        await view.refresh()
-        return view.leader(Topic.TOKENS, 0)[1]
+    async def leader(stack):
+        async with admin_client(stack.kafka) as admin:
+            (topic,) = await admin.describe_topics([stack.topic("tokens")])
+        return next(one["leader"] for one in topic["partitions"] if one["partition"] == 0)
 
     quick_election = {"broker.session.timeout.ms": "4000", "broker.heartbeat.interval.ms": "500"}
     with contextlib.ExitStack() as exits:
         brokers = [exits.enter_context(broker) for broker in cluster(tmp_path, properties=quick_election)]
         with streams_that_must_not_move(brokers, script_model, tmp_path, "--replication-factor", 3) as stack:
-            port = block_on(leader_port(stack))
-            next(broker for broker in brokers if broker.port == port).kill()
+            brokers[block_on(leader(stack)) - 1].kill()

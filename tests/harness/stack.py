@@ -4,10 +4,10 @@ import json
 import uuid
 from pathlib import Path
 
+import tests.harness.topics as topics
 from tailrace.children import TAILRACE
 from tailrace.ports import free_port
 from tests.harness.processes import Service
-from tests.harness.topics import find_value, read_records, write_record
 from tests.harness.waiting import TIMEOUT, block_on, wait_for
 
 SCRIPT_FLAGS = ["--engine", "script", "--served-model-name", "m"]
@@ -76,7 +76,7 @@ class Stack:
 
     def records(self, name):
         """Every aiokafka `ConsumerRecord` that the topic holds now."""
-        return block_on(read_records(self.kafka, self.topic(name)))
+        return block_on(topics.read_records(self.kafka, self.topic(name)))
 
     def values(self, name):
         """The same, as parsed JSON."""
@@ -84,7 +84,20 @@ class Stack:
 
     def produce(self, name, value, key=None, partition=None):
         """Writes raw bytes to a topic."""
-        return block_on(write_record(self.kafka, self.topic(name), value, key, partition))
+        return block_on(topics.write_record(self.kafka, self.topic(name), value, key, partition))
+
+    def delete_topic(self, name):
+        block_on(topics.delete_topic(self.kafka, self.topic(name)))
+
+    def create_topic(self, name, partitions, config=None):
+        block_on(topics.create_topic(self.kafka, self.topic(name), partitions, config))
+
+    def configure_topic(self, name, config):
+        block_on(topics.configure_topic(self.kafka, self.topic(name), config))
+
+    def commits(self):
+        """The offset and the note of each lane, as the pipeline's group has committed them."""
+        return block_on(topics.group_commits(self.kafka, self.topic("pipeline")))
 
     def metrics_record(self, request_id=None, timeout=TIMEOUT, **fields):
         """Waits for the metrics record with this id, or with these fields, such as `x_request_id`."""
@@ -94,7 +107,7 @@ class Stack:
         def matches(value):
             return all(value.get(name) == expected for name, expected in wanted.items())
 
-        return block_on(find_value(self.kafka, self.topic("metrics"), matches, timeout))
+        return block_on(topics.find_value(self.kafka, self.topic("metrics"), matches, timeout))
 
     def close(self):
         for service in self.services:

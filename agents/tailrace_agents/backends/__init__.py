@@ -2,16 +2,13 @@
 
 import ctypes
 import importlib
-import importlib.metadata
 import importlib.util
-import json
 import os
-import shlex
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from tailrace_agents.backends.base import Backend
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.extras import install_command
 from tailrace_runtime.settings import EngineSettings
 
 # Module, class, and the packages that come with the extra of the same name.
@@ -52,27 +49,6 @@ def has_gpu() -> bool:
         nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
         nvml.nvmlShutdown()
     return count.value > 0
-
-
-def install_command(extra: str) -> str:
-    """Installs an extra from wherever Tailrace itself came: no package index has it."""
-    try:
-        origin = json.loads(importlib.metadata.distribution("tailrace").read_text("direct_url.json") or "{}")
-    except importlib.metadata.PackageNotFoundError:
-        origin = {}
-    url = origin.get("url", "")
-    if "vcs_info" in origin:
-        target = [f"tailrace[{extra}] @ {origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}"]
-    elif url.startswith("file:"):
-        editable = ["-e"] if origin.get("dir_info", {}).get("editable") else []
-        target = [*editable, f"{unquote(urlsplit(url).path)}[{extra}]"]
-    else:
-        target = [f"tailrace[{extra}] @ {url}" if url else f"PATH_TO_TAILRACE[{extra}]"]
-    if extra != "vllm":
-        return shlex.join(["pip", "install", *target])
-    # Faust caps click below what vLLM needs, and works with the newer one. Only uv can overrule that.
-    install = shlex.join(["uv", "pip", "install", "--override", "overrides.txt", *target])
-    return f"echo 'click>=8.4.2' > overrides.txt && {install}"
 
 
 def _installed(package: str) -> bool:

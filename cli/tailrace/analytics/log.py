@@ -5,10 +5,11 @@ import contextlib
 import logging
 import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.admin import wait_for_topics
+from tailrace_runtime.kafka.admin import open_cluster
 from tailrace_runtime.kafka.chunks import Message
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import Reader
@@ -18,18 +19,16 @@ from tailrace_runtime.settings import KafkaSettings
 T = TypeVar("T")
 # A record's timestamp comes from its writer's clock, and the time that is looked for from another's.
 CLOCK_SKEW_MS = 60_000
-# Only commands that create topics have a use for these.
+# Only the services, and commands that create topics, have a use for these.
 CREATION_OPTIONS = (
-    *("lanes", "replication_factor"),
+    *("lanes", "replication_factor", "max_unsent_bytes"),
     *("retention_hours", "metrics_retention_hours", "store_retention_hours"),
 )
 
 
-async def connect(settings: KafkaSettings, topics: Iterable[Topic]) -> Cluster:
+def connect(settings: KafkaSettings, topics: Iterable[Topic]) -> AbstractAsyncContextManager[Cluster]:
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-    cluster = Cluster(settings, topics)
-    await wait_for_topics(cluster, create=False)
-    return cluster
+    return open_cluster(settings, topics, create=False)
 
 
 async def in_time(cluster: Cluster, call: Awaitable[T]) -> T:

@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Any, Literal, Self, TypeAlias
 
 from pydantic import Field, model_validator
@@ -15,6 +15,7 @@ from tailrace.options import flag
 from tailrace_runtime.codec import BadRecord, decode, validate
 from tailrace_runtime.kafka.chunks import Message
 from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.settings import KafkaSettings
@@ -98,38 +99,45 @@ class Selection:
     async def load(self, cluster: Cluster) -> None:
         """A record is written when its request ends, however late, so `until` cannot end the reading."""
         for lane in range(cluster.partitions(Topic.METRICS)):
-            with Reader(cluster, Topic.METRICS, lane) as reader:
-                async for messages in scan(reader, cluster, self._settings.since or 0):
-                    self._add(lane, messages)
+            reader = Reader(cluster, Topic.METRICS, lane)
+            async for messages in scan(reader, cluster, self._settings.since or 0):
+                self._add(lane, messages)
 
     def rows(self) -> Iterator[Row]:
         for values in self._db.execute("SELECT * FROM requests ORDER BY started_at_ms, request_id"):
             row = dict(zip(COLUMNS, values, strict=True))
             yield row | {"replayed": bool(row["replayed"])}
 
-    async def follow(self, cluster: Cluster) -> AsyncIterator[list[Row]]:
+    async def follow(self, cluster: Cluster) -> AsyncGenerator[list[Row], None]:
         """Without end, from `since` or else from now. The first batch is empty, and comes once all is set."""
-        since = self._settings.since
-        readers = [Reader(cluster, Topic.METRICS, lane) for lane in range(cluster.partitions(Topic.METRICS))]
-        fetches: dict[asyncio.Task[list[Message]], Reader] = {}
+        since, arrived = self._settings.since, asyncio.Queue[tuple[int, list[Message]] | Exception](1)
+
+        async def forward(follower: Follower) -> None:
+            try:
+                async for messages in follower.batches():
+                    await arrived.put((follower.lane, messages))
+            except Exception as error:
+                await arrived.put(error)
+
+        tasks = [asyncio.create_task(cluster.watch())]
         try:
-            for reader in readers:
+            for lane in range(cluster.partitions(Topic.METRICS)):
+                reader, follower = (
+                    Reader(cluster, Topic.METRICS, lane),
+                    Follower(cluster, Topic.METRICS, lane),
+                )
                 start = reader.end_offset() if since is None else reader.offset_at(since - CLOCK_SKEW_MS)
-                reader.seek(await in_time(cluster, start))
-                fetches[asyncio.create_task(reader.fetch())] = reader
+                await in_time(cluster, follower.seek(await in_time(cluster, start)))
+                tasks.append(asyncio.create_task(forward(follower)))
             yield []
-            while True:
-                done, _ = await asyncio.wait(fetches, return_when=asyncio.FIRST_COMPLETED)
-                for fetch in done:
-                    reader = fetches.pop(fetch)
-                    fetches[asyncio.create_task(reader.fetch())] = reader
-                    yield self._add(reader.lane, fetch.result())
+            while not isinstance(batch := await arrived.get(), Exception):
+                yield self._add(*batch)
                 forget = "DELETE FROM requests WHERE rowid < (SELECT max(rowid) FROM requests) - ?"
                 self._db.execute(forget, (REMEMBERED_WHILE_FOLLOWING,))
+            raise batch
         finally:
-            for fetch, reader in fetches.items():
-                fetch.cancel()
-                reader.close()
+            for task in tasks:
+                task.cancel()
 
     def _add(self, lane: int, messages: Iterable[Message]) -> list[Row]:
         """Returns those that are wanted and new."""

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import sqlite3
 import sys
 from itertools import chain
@@ -54,21 +55,24 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _follow(settings: MetricsSettings, kind: str, db: sqlite3.Connection, file: BinaryIO) -> None:
-    cluster = await connect(settings, [Topic.METRICS])
-    batches = Selection(db, settings, replayed=True).follow(cluster)
-    await anext(batches)
-    remark(f"Following {cluster.names[Topic.METRICS]} {settings.filters()}".strip())
-    file.write(exports.header(exports.RECORD_COLUMNS, kind))
-    async for rows in batches:
-        for row in rows:
-            file.write(f"{request_line(row)}\n".encode() if kind == "table" else exports.line(row, kind))
-        file.flush()
+    async with (
+        connect(settings, [Topic.METRICS]) as cluster,
+        contextlib.aclosing(Selection(db, settings, replayed=True).follow(cluster)) as batches,
+    ):
+        await anext(batches)
+        remark(f"Following {cluster.names[Topic.METRICS]} {settings.filters()}".strip())
+        file.write(exports.header(exports.RECORD_COLUMNS, kind))
+        async for rows in batches:
+            for row in rows:
+                file.write(f"{request_line(row)}\n".encode() if kind == "table" else exports.line(row, kind))
+            file.flush()
 
 
 async def _report(settings: MetricsSettings, kind: str, db: sqlite3.Connection, file: BinaryIO) -> None:
     by = list(dict.fromkeys(settings.by)) or ["model"] * (kind == "table")
     selection = Selection(db, settings, replayed=not by)
-    await selection.load(await connect(settings, [Topic.METRICS]))
+    async with connect(settings, [Topic.METRICS]) as cluster:
+        await selection.load(cluster)
     if not by:
         exports.export(selection.rows(), exports.RECORD_COLUMNS, kind, file)
     elif kind != "table":

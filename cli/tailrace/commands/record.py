@@ -81,11 +81,13 @@ async def _record(
     settings: RecordSettings, ids: list[str], db: sqlite3.Connection, out: Any
 ) -> tuple[int, int]:
     topics = [Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.MODELS]
-    topics += [Topic.METRICS] * (not ids) + [Topic.REQUESTS] * settings.prompts
-    cluster = await connect(settings, topics)
-    recorder = Recorder(cluster, prompts=settings.prompts, identities=settings.identities)
+    if not ids:
+        topics.append(Topic.METRICS)
+    if settings.prompts:
+        topics.append(Topic.REQUESTS)
     saved = missed = 0
-    with contextlib.closing(recorder):
+    async with connect(settings, topics) as cluster:
+        recorder = Recorder(cluster, prompts=settings.prompts, identities=settings.identities)
         async for gathered in gather(cluster, db, ids or await _select(cluster, settings, db)):
             try:
                 out.write(await recorder.line(gathered))

@@ -177,8 +177,8 @@ def _streams(files: Files, options: ReplayOptions, changes: dict[str, Any]) -> I
 async def _play_live(
     kafka: KafkaSettings, options: ReplayOptions, streams: Iterator[Found], files: Files, printer: Printer
 ) -> None:
-    cluster = await connect(kafka, topics_of("replay"))
-    with scratch() as db:
-        player = LivePlayer(cluster, db, options.speed, options.pipeline_wait)
-        player.load(streams, files)
-        await player.play(printer.show)
+    async with connect(kafka, topics_of("replay")) as cluster:
+        with scratch() as db:
+            player = LivePlayer(cluster, db, options.speed, options.pipeline_wait)
+            player.load(streams, files)
+            await player.play(printer.show)

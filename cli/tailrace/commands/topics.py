@@ -6,12 +6,18 @@ import contextlib
 import dataclasses
 import json
 import logging
+import sys
+from typing import Any
 
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from pydantic import Field
 
 from tailrace.options import add_options, read_options
-from tailrace_runtime.kafka.admin import open_cluster
-from tailrace_runtime.kafka.cluster import TRANSIENT, Cluster
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.admin import wait_for_topics
+from tailrace_runtime.kafka.clients import TRANSIENT
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.creation import replication_warning
 from tailrace_runtime.kafka.topics import READS, Topic, acls, topic_spec
 from tailrace_runtime.settings import KafkaSettings
 
@@ -22,24 +28,31 @@ class TopicsSettings(KafkaSettings):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, TopicsSettings)
+    add_options(parser, TopicsSettings, skip=["max_unsent_bytes"])
     parser.add_argument("--json", action="store_true", help="Print JSON.")
 
 
 def run(args: argparse.Namespace) -> int:
     settings = read_options(TopicsSettings, args)
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-    cluster = asyncio.run(_look(settings))
-    specs = {topic: topic_spec(settings, topic, len(cluster.brokers) or 3) for topic in Topic}
+    cluster, configs = asyncio.run(_look(settings))
+    specs = {topic: topic_spec(settings, topic, cluster.brokers or 3) for topic in Topic}
+    found = {topic: _found(cluster, topic, configs.get(spec.name)) for topic, spec in specs.items()}
     rules = {role: acls(settings, role) for role in READS}
+    if warning := replication_warning(cluster):
+        print(warning, file=sys.stderr)
     if args.json:
-        print(json.dumps({"topics": [dataclasses.asdict(spec) for spec in specs.values()], "acls": rules}))
+        topics = [dataclasses.asdict(spec) | {"found": found[topic]} for topic, spec in specs.items()]
+        print(json.dumps({"topics": topics, "acls": rules}))
         return 0
     print("Topics, with the settings that new ones get")
     for topic, spec in specs.items():
-        config = " ".join(f"{name}={value}" for name, value in spec.config.items())
-        print(f"  {spec.name} ({_state(cluster, topic)})")
-        print(f"    partitions={spec.partitions} replication.factor={spec.replication_factor} {config}")
+        print(f"  {spec.name} ({_state(cluster, found[topic])})")
+        sizes = {"partitions": spec.partitions, "replication.factor": spec.replication_factor}
+        print(f"    {_show(sizes | spec.config)}")
+        actual = (found[topic] or {}).get("config") or {}
+        if differing := {name: value for name, value in actual.items() if value != spec.config[name]}:
+            print(f"    but it has {_show(differing)}")
     for role, role_rules in rules.items():
         print(f"\nACLs for `tailrace {role}`")
         for rule in role_rules:
@@ -47,18 +60,47 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-async def _look(settings: TopicsSettings) -> Cluster:
-    if settings.create:
-        return await open_cluster(settings, None)
-    cluster = Cluster(settings)
-    # The list is of use without a broker too.
-    with contextlib.suppress(*TRANSIENT):
-        await cluster.refresh()
-    return cluster
+async def _look(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, str]]]:
+    """Also gives the settings of the topics that exist, by name, where the ACLs allow reading them."""
+    configs: dict[str, dict[str, str]] = {}
+    async with Cluster(settings) as cluster:
+        if settings.create:
+            await wait_for_topics(cluster)
+        # The list is of use without a broker too.
+        with contextlib.suppress(*TRANSIENT):
+            await cluster.discover()
+            wanted = [
+                ConfigResource(ConfigResourceType.TOPIC, cluster.names[topic]) for topic in cluster.found
+            ]
+            async with cluster.admin() as admin:
+                for answer in await admin.describe_configs(wanted):
+                    for _code, _message, _type, name, entries in answer.resources:
+                        configs[name] = {setting: value for setting, value, *_ in entries}
+    if settings.create and (missing := [topic for topic in Topic if topic not in cluster.found]):
+        raise UserError(f"Kafka did not create {', '.join(cluster.names[topic] for topic in missing)}.")
+    return cluster, configs
 
 
-def _state(cluster: Cluster, topic: Topic) -> str:
+def _found(cluster: Cluster, topic: Topic, config: dict[str, str] | None) -> dict[str, Any] | None:
+    """Of the partition that is worst off."""
+    if not (partitions := cluster.found.get(topic, {}).values()):
+        return None
+    wanted = topic_spec(cluster.settings, topic, cluster.brokers).config
+    return {
+        "partitions": len(partitions),
+        "replicas": min(partition.replicas for partition in partitions),
+        "in_sync": min(partition.in_sync for partition in partitions),
+        "config": {name: config[name] for name in wanted if name in config} if config else None,
+    }
+
+
+def _state(cluster: Cluster, found: dict[str, Any] | None) -> str:
     if not cluster.brokers:
         return f"not checked: cannot reach Kafka at {cluster.settings.kafka}"
-    partitions = cluster.partitions(topic)
-    return f"exists; partitions: {partitions}" if partitions else "missing"
+    if not found:
+        return "missing"
+    return "exists; partitions: {partitions}; replicas: {replicas}, {in_sync} in sync".format_map(found)
+
+
+def _show(config: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in config.items())

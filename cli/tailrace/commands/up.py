@@ -22,7 +22,8 @@ from tailrace.ports import free_port, is_listening, require_free
 from tailrace.supervisor import Child, StartFailed, Supervisor, say
 from tailrace_agents.backends import choose_backend
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.admin import open_cluster
+from tailrace_runtime.kafka.admin import wait_for_topics
+from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.settings import EngineSettings, GatewaySettings, KafkaSettings, PipelineSettings
 
 LOOPBACK = "127.0.0.1"
@@ -78,11 +79,16 @@ def _check_kafka(up: UpSettings, settings: KafkaSettings) -> None:
     if up.kafka:
         logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
         impatient = settings.model_copy(update={"kafka_wait": up.kafka_wait or OWN_KAFKA_WAIT})
-        asyncio.run(open_cluster(impatient, None))
+        asyncio.run(_reach(impatient))
     elif settings.kafka_security_protocol != "PLAINTEXT":
         raise UserError(
             "--kafka-security-protocol needs --kafka: the embedded Kafka is plaintext, on loopback."
         )
+
+
+async def _reach(settings: KafkaSettings) -> None:
+    async with Cluster(settings) as cluster:
+        await wait_for_topics(cluster)
 
 
 def _kafka(up: UpSettings, scratch: Path) -> tuple[list[Child], list[str]]:

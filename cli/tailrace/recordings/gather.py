@@ -106,8 +106,7 @@ class _Pass:
                 lanes[lane][stream_id] = stream
         for lane, streams in lanes.items():
             self._here, self._awaited = streams, set(streams)
-            with Reader(self._cluster, topic, lane) as reader:
-                await self._read_lane(reader, take)
+            await self._read_lane(Reader(self._cluster, topic, lane), take)
 
     async def _read_lane(self, reader: Reader, take: Callable[[Message], None]) -> None:
         needles = [stream_id.encode() for stream_id in self._here] if len(self._here) <= FEW else [b""]

@@ -26,9 +26,9 @@ from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode_frame, encode
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_runtime.kafka.writer import BACKLOG_BYTES, Writer
+from tailrace_runtime.kafka.writer import BUSY_BYTES, Writer
 from tailrace_schemas.clean import Event
 from tailrace_schemas.ids import StreamAddress, new_stream_id, stream_address
 from tailrace_schemas.model_card import ModelCard
@@ -105,16 +105,14 @@ class LivePlayer:
 
     async def play(self, on_end: Callable[[str, Recording, list[Event]], None]) -> None:
         """`on_end` gets where a stream came from, its recording under the new id, and the new events."""
+        clean = Follower(self._cluster, Topic.CLEAN, self._clean_lane)
+        await in_time(self._cluster, clean.seek())
         try:
-            with Reader(self._cluster, Topic.CLEAN, self._clean_lane) as reader:
-                reader.seek(await in_time(self._cluster, reader.end_offset()))
-                async with asyncio.TaskGroup() as background:
-                    tasks = [
-                        background.create_task(job) for job in (self._writer.run(), self._listen(reader))
-                    ]
-                    await self._play_all(on_end)
-                    for task in tasks:
-                        task.cancel()
+            async with asyncio.TaskGroup() as background:
+                tasks = [background.create_task(job) for job in (self._writer.run(), self._listen(clean))]
+                await self._play_all(on_end)
+                for task in tasks:
+                    task.cancel()
         except ExceptionGroup as group:
             first: Exception = group
             while isinstance(first, ExceptionGroup):
@@ -176,7 +174,7 @@ class LivePlayer:
             else:
                 entry["id"] = opened.id
             self._writer.add_to_frame(Topic.TOKENS, lane, encode([{**entry, "t": now_ms()}]))
-            if self._writer.backlog > BACKLOG_BYTES:
+            if self._writer.backlog > BUSY_BYTES:
                 await in_time(self._cluster, self._writer.flush())
         try:
             await asyncio.wait_for(heard.ended.wait(), self._wait_s)
@@ -188,9 +186,9 @@ class LivePlayer:
             ) from None
         return self._heard.pop(opened.id).events
 
-    async def _listen(self, reader: Reader) -> None:
-        while True:
-            for message in await reader.fetch():
+    async def _listen(self, clean: Follower) -> None:
+        async for messages in clean.batches():
+            for message in messages:
                 with contextlib.suppress(BadRecord, LookupError, TypeError, ValueError):
                     for row in decode_frame(message.value, "events"):
                         if (heard := self._heard.get(row[0])) and heard.sequence.takes(row):

@@ -11,7 +11,7 @@ from tailrace_pipeline.vocabularies import vocabulary_of
 from tailrace_runtime.cards import fetch_card
 from tailrace_runtime.codec import BadRecord, decode, encode, validate
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.job import unpack_tokens
 from tailrace_schemas.requests import Generate
@@ -31,12 +31,6 @@ class Recorder:
     def __init__(self, cluster: Cluster, *, prompts: bool, identities: bool) -> None:
         self._cluster, self._prompts, self._identities = cluster, prompts, identities
         self._vocabularies: dict[str, Vocabulary | None] = {}
-        lanes = range(cluster.partitions(Topic.REQUESTS))
-        self._requests = [Reader(cluster, Topic.REQUESTS, lane) for lane in lanes]
-
-    def close(self) -> None:
-        for reader in self._requests:
-            reader.close()
 
     async def line(self, gathered: Gathered) -> bytes:
         _check_whole(gathered)
@@ -90,8 +84,8 @@ class Recorder:
 
     async def _request(self, opened: Opened, vocabulary: Vocabulary) -> dict[str, Any] | None:
         message = None
-        if opened.request and 0 <= opened.request.lane < len(self._requests):
-            reader = self._requests[opened.request.lane]
+        if opened.request and 0 <= opened.request.lane < self._cluster.partitions(Topic.REQUESTS):
+            reader = Reader(self._cluster, Topic.REQUESTS, opened.request.lane, SMALL_FETCH_BYTES)
             message = await in_time(self._cluster, reader.read_at(opened.request.offset))
         try:
             request = validate(Generate, decode(message.value if message else b""))

@@ -17,7 +17,7 @@ from tailrace_gateway.ports import CORE
 from tailrace_gateway.prompting import Prompter
 from tailrace_runtime.codec import BadRecord, encode, validate
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.ids import StreamAddress, stream_address
 from tailrace_schemas.tokens import Opened
@@ -51,12 +51,12 @@ class Inspector:
         address = stream_address(stream_id)
         if not address or max(address.tokens_lane, address.clean_lane) >= self._cluster.lanes:
             raise _not_found()
-        with (
-            self._turn(request.app[CORE].tenant(request)),
-            Reader(self._cluster, Topic.TOKENS, address.tokens_lane) as tokens_reader,
-            Reader(self._cluster, Topic.CLEAN, address.clean_lane) as clean_reader,
-        ):
-            tokens, clean = Scan(tokens_reader, stream_id), Scan(clean_reader, stream_id)
+        with self._turn(request.app[CORE].tenant(request)):
+            # Small fetches, because each is unpacked and searched in one turn of the event loop.
+            tokens = Scan(
+                Reader(self._cluster, Topic.TOKENS, address.tokens_lane, SMALL_FETCH_BYTES), stream_id
+            )
+            clean = Scan(Reader(self._cluster, Topic.CLEAN, address.clean_lane, SMALL_FETCH_BYTES), stream_id)
             try:
                 async with asyncio.timeout(FIND_TIMEOUT_S):
                     opened = await _find(request, address, tokens)

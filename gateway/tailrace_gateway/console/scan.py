@@ -10,8 +10,6 @@ from tailrace_runtime.kafka.chunks import Message
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 
-# Small, because a fetch is unpacked and searched in one turn of the event loop.
-FETCH_BYTES = 64 << 10
 MAX_SCANNED_BYTES = 1 << 30
 MIN_REST_S = 0.002
 REST_PER_WORK = 8
@@ -57,7 +55,7 @@ class Scan:
         if self._scanned_bytes > MAX_SCANNED_BYTES:
             raise TooFar
         await asyncio.sleep(MIN_REST_S + self._work_s * REST_PER_WORK)
-        messages = await self._reader.fetch(wait_ms=0, max_bytes=FETCH_BYTES)
+        messages = await self._reader.fetch()
         self._scanned_bytes += sum(len(message.value) for message in messages)
         return messages
 

@@ -81,6 +81,12 @@ class Lane:
             stream.disown(failure or _DIVERGED, t)
             self._retire(stream, t)
 
+    def disown_all(self, failure: Failure, t: float) -> None:
+        """For when the log that led to these streams is gone, so that no entry in it can end them."""
+        for stream in list(self.streams.values()):
+            stream.disown(failure, t)
+            self._retire(stream, t)
+
     def _step(self, rows: list[Any], t: float, engine: str | None) -> None:
         find = self.streams.get
         for row in rows:

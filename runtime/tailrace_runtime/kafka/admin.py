@@ -1,83 +1,133 @@
 """Getting to a cluster that has the topics."""
 
 import asyncio
+import contextlib
 import logging
 import ssl
 import time
-from typing import Any
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from aiokafka import errors
-from aiokafka.protocol.admin import CreateTopicsRequest
 
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.cluster import TRANSIENT, Cluster, Link
-from tailrace_runtime.kafka.connection import Connection
-from tailrace_runtime.kafka.topics import Topic, topic_spec, topics_of
+from tailrace_runtime.kafka.clients import TRANSIENT
+from tailrace_runtime.kafka.cluster import RETRY_INTERVAL_S, Cluster
+from tailrace_runtime.kafka.creation import create_topic, replication_warning
+from tailrace_runtime.kafka.oauth import TokenRefused
+from tailrace_runtime.kafka.topics import OPTIONAL, Topic
+from tailrace_runtime.service import Service
 from tailrace_runtime.settings import KafkaSettings
 
 log = logging.getLogger("tailrace.kafka")
-_REFUSED_LOGIN = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError)
+_REFUSED_LOGIN = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError, TokenRefused)
+# A broker that refuses a token answers with an empty list of brokers. So may one that is just starting.
+EMPTY_ANSWERS_FOR_A_REFUSAL = 12
+REMIND_INTERVAL_S = 20
 
 
-async def open_cluster(settings: KafkaSettings, role: str | None, *, create: bool = True) -> Cluster:
-    """With the role's topics; for None, all."""
-    cluster = Cluster(settings, topics_of(role) if role else Topic)
-    await wait_for_topics(cluster, create=create)
-    return cluster
+@contextlib.asynccontextmanager
+async def open_cluster(
+    settings: KafkaSettings, topics: Iterable[Topic] = Topic, *, create: bool = True
+) -> AsyncIterator[Cluster]:
+    """For a command."""
+    async with Cluster(settings, topics) as cluster:
+        await wait_for_topics(cluster, create=create)
+        yield cluster
+
+
+async def join_cluster(service: Service, cluster: Cluster) -> None:
+    """For a service, which keeps the cluster until it exits."""
+    service.on_exit(cluster.close)
+    await wait_for_topics(cluster)
+    service.spawn(cluster.watch())
+    if warning := replication_warning(cluster):
+        log.warning("%s", warning)
 
 
 async def wait_for_topics(cluster: Cluster, *, create: bool = True) -> None:
     """Waits up to `kafka_wait`, creating the topics that are missing where it may."""
-    settings = cluster.settings
-    problem = told = f"Cannot reach Kafka at {settings.kafka}."
-    started = time.monotonic()
+    settings, search = cluster.settings, _Search(cluster, create)
+    problem = f"Cannot reach Kafka at {settings.kafka}."
+    reminded_at = time.monotonic()
     try:
         async with asyncio.timeout(settings.kafka_wait):
-            while found := await _problem(cluster, create):
+            while found := await search.problem():
                 problem = found
-                if told is not problem and time.monotonic() - started > 20:
-                    told, started = problem, time.monotonic()
+                if time.monotonic() - reminded_at > REMIND_INTERVAL_S:
+                    reminded_at = time.monotonic()
                     log.info("Waiting for Kafka, for up to %g s. %s", settings.kafka_wait, problem)
-                await asyncio.sleep(0.25)
+                await asyncio.sleep(RETRY_INTERVAL_S)
     except TimeoutError:
         raise UserError(problem) from None
 
 
-async def _problem(cluster: Cluster, create: bool) -> str | None:
-    where = cluster.settings.kafka
-    try:
-        await cluster.refresh()
-        if not (missing := _missing(cluster)):
+class _Search:
+    def __init__(self, cluster: Cluster, create: bool) -> None:
+        self._cluster, self._create = cluster, create
+        # Why Kafka will not create a topic. An administrator still may, so the wait goes on.
+        self._refusals: dict[Topic, str] = {}
+        self._empty_answers = 0
+
+    async def problem(self) -> str | None:
+        with _connection_errors() as causes:
+            try:
+                await self._cluster.discover()
+                return await self._missing_topics()
+            except TRANSIENT as error:
+                return self._why_unreachable(causes or [error])
+
+    async def _missing_topics(self) -> str | None:
+        cluster, where = self._cluster, self._cluster.settings.kafka
+        missing = [topic for topic in cluster.names if topic not in cluster.found]
+        needed = [topic for topic in missing if topic not in OPTIONAL]
+        if not self._create:
+            if needed:
+                names = self._names(needed)
+                raise UserError(f"Kafka at {where} does not show {names}; check --prefix and the ACLs.")
             return None
-        names = ", ".join(cluster.names[topic] for topic in missing)
-        if not create:
-            raise UserError(f"Kafka at {where} does not show {names}; check --prefix and the ACLs.")
-        refusal = await _create(cluster, missing)
-        return f"Kafka at {where} lacks {names} ({refusal}); `tailrace topics --create` creates them."
-    except _REFUSED_LOGIN as error:
-        raise UserError(f"Kafka at {where} refused the login: {error}.") from None
-    except ssl.SSLCertVerificationError as error:
-        raise UserError(f"The certificate of Kafka at {where} is not trusted: {error}.") from None
-    except TRANSIENT as error:
-        return f"Cannot reach Kafka at {where}: {str(error) or 'it does not answer'}."
+        if untried := [topic for topic in missing if topic not in self._refusals]:
+            for topic in untried:
+                if refusal := await create_topic(cluster, topic):
+                    self._refusals[topic] = refusal
+            needed = list(dict.fromkeys([*needed, *untried]))
+        if not needed:
+            return None
+        reason = self._refusals.get(needed[0], "they are being created")
+        names = self._names(needed)
+        return f"Kafka at {where} lacks {names} ({reason}); `tailrace topics --create` creates them."
+
+    def _names(self, topics: list[Topic]) -> str:
+        return ", ".join(self._cluster.names[topic] for topic in topics)
+
+    def _why_unreachable(self, causes: list[BaseException]) -> str:
+        settings = self._cluster.settings
+        for cause in causes:
+            if isinstance(cause, _REFUSED_LOGIN):
+                raise UserError(f"Kafka at {settings.kafka} refused the login: {cause.args[0]}.")
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                raise UserError(f"The certificate of Kafka at {settings.kafka} is not trusted: {cause}.")
+        if settings.kafka_sasl_mechanism == "OAUTHBEARER" and isinstance(causes[0], errors.StaleMetadata):
+            self._empty_answers += 1
+            if self._empty_answers >= EMPTY_ANSWERS_FOR_A_REFUSAL:
+                raise UserError(f"Kafka at {settings.kafka} refused the login's token; its log says why.")
+        return f"Cannot reach Kafka at {settings.kafka}: {str(causes[0]) or 'it does not answer'}."
 
 
-def _missing(cluster: Cluster) -> list[Topic]:
-    return [topic for topic in cluster.names if not cluster.partitions(topic)]
+@contextlib.contextmanager
+def _connection_errors() -> Iterator[list[BaseException]]:
+    """aiokafka raises "Unable to bootstrap" whatever went wrong. Only its log gets the cause."""
+    causes: list[BaseException] = []
+    logger = logging.getLogger("aiokafka")
+    level = logger.level
 
+    def note(record: logging.LogRecord) -> bool:
+        causes.extend(value for value in record.args or () if isinstance(value, BaseException))
+        return logging.NOTSET < level <= record.levelno
 
-async def _create(cluster: Cluster, topics: list[Topic]) -> str:
-    """Returns why the topics may still be missing."""
-    if not cluster.brokers:
-        return "no broker is up"
-    specs = [topic_spec(cluster.settings, topic, len(cluster.brokers)) for topic in topics]
-    wanted: list[Any] = [
-        (s.name, s.partitions, s.replication_factor, [], list(s.config.items())) for s in specs
-    ]
-    address = cluster.brokers.get(cluster.controller) or next(iter(cluster.brokers.values()))
-    with Link(cluster) as link:
-        response = await link.call(address, Connection.send, CreateTopicsRequest(wanted, 10_000, False))
-    for _name, code, message in response.topic_errors:
-        if code not in (0, errors.TopicAlreadyExistsError.errno):
-            return f"creating them gave {errors.for_code(code).message}: {message}"
-    return "they are being created"
+    logger.addFilter(note)
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.ERROR))
+    try:
+        yield causes
+    finally:
+        logger.setLevel(level)
+        logger.removeFilter(note)

@@ -5,15 +5,27 @@ that compaction keeps every part.
 """
 
 import hashlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-Headers: TypeAlias = list[tuple[str, bytes]]
+Headers: TypeAlias = Sequence[tuple[str, bytes]]
 HEADER = "chunk"
 # With room to spare under the 1 MiB that brokers allow by default.
 CHUNK_BYTES = 900_000
 MAX_PARTIAL_VALUES = 256
 MAX_INTERLEAVED_BYTES = 512 << 20
+
+
+class Record(NamedTuple):
+    """As Kafka holds it: a whole value, or a part. A `damaged` one failed its checksum, and is empty."""
+
+    key: bytes
+    value: bytes
+    offset: int
+    timestamp: int
+    headers: Headers = ()
+    damaged: bool = False
 
 
 class Message(NamedTuple):
@@ -26,19 +38,46 @@ class Message(NamedTuple):
     timestamp: int
 
 
-def split(key: bytes | None, value: bytes) -> list[tuple[bytes | None, bytes, Headers]]:
-    if len(value) <= CHUNK_BYTES:
-        return [(key, value, [])]
-    token = hashlib.sha256(value).hexdigest()[:24].encode()
-    starts = range(0, len(value), CHUNK_BYTES)
-    return [
-        (
-            b"%s#%d" % (key or b"", index),
-            value[start : start + CHUNK_BYTES],
-            [(HEADER, b"%s %d %d" % (token, index, len(starts)))],
-        )
-        for index, start in enumerate(starts)
-    ]
+class Outgoing(NamedTuple):
+    key: bytes | None
+    value: bytes | None
+    headers: Headers = ()
+
+
+class _Part(NamedTuple):
+    key: bytes
+    token: bytes
+    number: int
+    total: int
+
+
+def split(key: bytes | None, value: bytes, size: int = CHUNK_BYTES) -> Iterator[Outgoing]:
+    if len(value) <= size:
+        yield Outgoing(key, value)
+        return
+    # Two writers may cut one value differently. Their parts must neither be joined nor replace each other.
+    cut = b"" if size == CHUNK_BYTES else b"-%d" % size
+    token = hashlib.sha256(value).hexdigest()[:24].encode() + cut
+    starts = range(0, len(value), size)
+    for index, start in enumerate(starts):
+        header = (HEADER, b"%s %d %d" % (token, index, len(starts)))
+        yield Outgoing(b"%s#%d%s" % (key or b"", index, cut), value[start : start + size], [header])
+
+
+def whole_key(record: Record) -> bytes:
+    """The key of the value that the record holds, or holds a part of."""
+    part = _part(record)
+    return part.key if part else record.key
+
+
+def _part(record: Record) -> _Part | None:
+    if not record.headers:
+        return None
+    try:
+        token, index, count = dict(record.headers)[HEADER].split()
+        return _Part(record.key.rpartition(b"#")[0], token, int(index), int(count))
+    except (KeyError, ValueError, AttributeError):
+        return None
 
 
 @dataclass(slots=True)
@@ -60,27 +99,24 @@ class Assembler:
         """The first offset of the oldest unfinished value."""
         return next((partial.first for partial in self._partial.values()), None)
 
-    def add(self, message: Message, headers: Headers) -> Message | None:
-        self._bytes_seen += len(message.value)
+    def add(self, record: Record) -> Message | None:
+        self._bytes_seen += len(record.value)
         if self._partial:
             self._drop_abandoned()
-        if not headers:
-            return message
-        try:
-            token, index, count = dict(headers)[HEADER].split()
-            part, parts = int(index), int(count)
-        except (KeyError, ValueError, AttributeError):
-            return message
-        key = message.key.rpartition(b"#")[0]
-        partial = self._partial.setdefault((key, token), _Partial(message.offset, self._bytes_seen))
-        if part not in partial.parts:
-            partial.parts[part] = message.value
-            partial.interleaved_before += len(message.value)
-        if len(partial.parts) < parts:
+        if not (part := _part(record)):
+            return Message(record.key, record.value, record.offset, record.offset, record.timestamp)
+        partial = self._partial.setdefault((part.key, part.token), _Partial(record.offset, self._bytes_seen))
+        if part.number not in partial.parts:
+            partial.parts[part.number] = record.value
+            partial.interleaved_before += len(record.value)
+        if len(partial.parts) < part.total:
             return None
-        del self._partial[key, token]
+        del self._partial[part.key, part.token]
         value = b"".join(data for _, data in sorted(partial.parts.items()))
-        return message._replace(key=key, value=value, first=partial.first)
+        return Message(part.key, value, record.offset, partial.first, record.timestamp)
+
+    def add_all(self, records: list[Record]) -> list[Message]:
+        return [message for record in records if (message := self.add(record))]
 
     def _drop_abandoned(self) -> None:
         name, oldest = next(iter(self._partial.items()))

@@ -22,6 +22,8 @@ def set_aside(writer: Writer, topic: Topic, lane: int, message: Message, error: 
     """The key says where the record lay, since several services may report the same one."""
     log.warning("Unreadable record in %s[%d] at offset %d: %r", topic, lane, message.first, error)
     DEAD_LETTERS.labels(topic).inc()
+    if writer.is_clogged(Topic.DEAD_LETTERS):
+        return
     letter = DeadLetter(
         topic=topic,
         lane=lane,

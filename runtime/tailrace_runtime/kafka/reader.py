@@ -1,154 +1,178 @@
-"""Reads one partition, in no consumer group."""
+"""Reads what one lane holds, from any offset, and never waits for more. A `Follower` does that."""
 
 import logging
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
 
-from aiokafka import errors
-from aiokafka.protocol.offset import OffsetRequest
-from aiokafka.record.memory_records import MemoryRecords
+from aiokafka import TopicPartition, errors
 
-from tailrace_runtime.kafka import wire
-from tailrace_runtime.kafka.chunks import Assembler, Message
-from tailrace_runtime.kafka.cluster import TRANSIENT, Cluster, Link, check
-from tailrace_runtime.kafka.connection import Connection
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.chunks import Assembler, Message, Record
+from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, TRANSIENT
+from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.topics import Topic
 
 log = logging.getLogger("tailrace.kafka")
-LONG_POLL_MS = 5000
+T = TypeVar("T")
 FETCH_BYTES = 1 << 20
-_LATEST, _EARLIEST = -1, -2
+# For single records. Kafka sends a larger one whole all the same.
+SMALL_FETCH_BYTES = 64 << 10
+POLL_MS = 100
+# aiokafka raises these for a batch that it cannot unpack, and again whenever it is asked for that batch.
+UNREADABLE = (errors.CorruptRecordException, errors.UnsupportedCodecError, errors.RecordTooLargeError)
+
+
+class Stamp(NamedTuple):
+    offset: int
+    timestamp: int
+
+
+def as_records(fetched: list[Any]) -> list[Record]:
+    return [
+        Record(one.key or b"", one.value or b"", one.offset, one.timestamp, one.headers) for one in fetched
+    ]
 
 
 class Reader:
     """Every call retries until Kafka answers, so bound it with a timeout where that matters."""
 
-    def __init__(self, cluster: Cluster, topic: Topic, lane: int, offset: int = 0) -> None:
+    def __init__(self, cluster: Cluster, topic: Topic, lane: int, fetch_bytes: int = FETCH_BYTES) -> None:
         self.topic, self.lane = topic, lane
-        self.offset = offset
-        # The partition's end, as of the last fetch.
-        self.end = offset
-        self._cluster, self._name = cluster, cluster.names[topic]
-        self._link = Link(cluster)
+        self.offset = 0
+        # The lane's end, as of the last answer.
+        self.end = 0
+        # The last fetch was cut short by a batch that cannot be read, or is that batch.
+        self.met_damage = False
+        self._cluster, self._fetch_bytes = cluster, fetch_bytes
+        self._partition = TopicPartition(cluster.names[topic], lane)
         self._assembler = Assembler()
-
-    def __enter__(self) -> "Reader":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._link.close()
 
     @property
     def lag(self) -> int:
         return max(self.end - self.offset, 0)
 
-    @property
-    def safe_offset(self) -> int:
-        """Where a new reader must start to miss no value that this one has not returned."""
-        oldest = self._assembler.oldest
-        return self.offset if oldest is None else oldest
-
     def seek(self, offset: int) -> None:
         self.offset, self._assembler = offset, Assembler()
 
     async def start_offset(self) -> int:
-        return await self._list_offset(_EARLIEST)
+        offsets = await self._ask(lambda consumer: consumer.beginning_offsets([self._partition]))
+        return int(offsets[self._partition])
 
     async def end_offset(self) -> int:
-        return await self._list_offset(_LATEST)
+        """Never too low: a new leader refuses to say until it has caught up."""
+        offsets = await self._ask(lambda consumer: consumer.end_offsets([self._partition]))
+        self.end = int(offsets[self._partition])
+        return self.end
+
+    async def first_since(self, timestamp_ms: float) -> Stamp | None:
+        """Of the first record written at or after a time."""
+        wanted = {self._partition: max(int(timestamp_ms), 0)}
+        found = (await self._ask(lambda consumer: consumer.offsets_for_times(wanted)))[self._partition]
+        return Stamp(found.offset, found.timestamp) if found else None
 
     async def offset_at(self, timestamp_ms: float) -> int:
         """Of the first record written at or after that time, or the end."""
         end = await self.end_offset()
-        offset = await self._list_offset(max(int(timestamp_ms), 0))
-        return end if offset < 0 else offset
+        found = await self.first_since(timestamp_ms)
+        return found.offset if found else end
 
-    async def fetch(self, wait_ms: int = LONG_POLL_MS, max_bytes: int = FETCH_BYTES) -> list[Message]:
-        """The next values; none if none came in time."""
-        request = wire.fetch_request(self._name, self.lane, self.offset, wait_ms, max_bytes)
-        failures = 0
+    async def fetch(self) -> list[Message]:
+        """The values that the next records complete."""
+        if not self.lag and await self.end_offset() <= self.offset:
+            return []
+        records = await self.fetch_records()
+        return self._assembler.add_all(records)
+
+    async def fetch_records(self) -> list[Record]:
+        """The next records. There are none only at the lane's end, or beyond it."""
         while True:
             try:
-                leader = self._cluster.leader(self.topic, self.lane)
-                answer = await self._link.call(leader, Connection.exchange, wire.FETCH, request)
-                error_code, end, batches = wire.fetched(answer)
-                check(error_code, self._name)
-                if end < 0:
-                    raise errors.KafkaError(f"a quota holds back reads of {self._name}")
-                self.end = end
-                return self._unpack(batches) if batches else []
+                if records := await self._ask(self._poll):
+                    return records
             except errors.OffsetOutOfRangeError:
-                await self._return_to_range()
+                # Retention has removed it.
+                if self.offset < (start := await self.start_offset()):
+                    self.seek(start)
+            # A new leader may hold back records that it has, so an empty answer is not yet the end.
+            if await self.end_offset() <= self.offset:
                 return []
-            except TRANSIENT as error:
-                failures += 1
-                await self._cluster.recover(error, failures)
 
     async def until(self, end: int | None = None) -> AsyncIterator[list[Message]]:
-        """Batches up to at least an offset; by default, the partition's present end."""
+        """Batches up to at least an offset; by default, the lane's present end."""
         if end is None:
             end = await self.end_offset()
-        while self.offset < end:
-            before = self.offset
-            yield await self.fetch(wait_ms=0)
-            if self.offset <= before:
-                return
+        while self.offset < end and (records := await self.fetch_records()):
+            yield self._assembler.add_all(records)
+
+    async def record_at(self, offset: int) -> Record | None:
+        self.seek(offset)
+        records = await self.fetch_records()
+        return records[0] if records and records[0].offset == offset else None
 
     async def read_at(self, offset: int) -> Message | None:
-        """The value that begins at an offset, or None if retention has removed it."""
+        """The value that begins at an offset, or None if the lane no longer has it."""
         self.seek(offset)
-        max_bytes = 1
-        while self.safe_offset == offset:
-            before = self.offset
-            for message in await self.fetch(wait_ms=0, max_bytes=max_bytes):
+        while records := await self.fetch_records():
+            for message in self._assembler.add_all(records):
                 if message.first == offset:
                     return message
-            if self.offset == before:
+            if self._assembler.oldest != offset:
                 break
-            max_bytes = FETCH_BYTES
         return None
 
-    def _unpack(self, data: bytes) -> list[Message]:
-        messages = []
-        batches = MemoryRecords(data)
-        while batches.has_next():
-            batch = batches.next_batch()
-            try:
-                for record in () if batch.is_control_batch else batch:
-                    if (offset := record.offset) >= self.offset:
-                        part = Message(
-                            record.key or b"", record.value or b"", offset, offset, record.timestamp
-                        )
-                        if message := self._assembler.add(part, record.headers):
-                            messages.append(message)
-            except (errors.UnsupportedCodecError, errors.CorruptRecordException) as error:
-                # Another producer's. As an empty value it goes to the dead letters, and blocks nothing.
-                log.warning(
-                    "Cannot unpack %s[%d] at offset %d: %r", self._name, self.lane, batch.base_offset, error
-                )
-                messages.append(Message(b"", b"", batch.base_offset, batch.base_offset, batch.max_timestamp))
-            self.offset = max(self.offset, batch.next_offset)
-        return messages
-
-    async def _return_to_range(self) -> None:
-        start = await self.start_offset()
-        offset = start if self.offset < start else min(self.offset, await self.end_offset())
-        if self.offset:
-            log.warning("%s[%d] has no offset %d; going on at %d", self._name, self.lane, self.offset, offset)
-        self.seek(offset)
-
-    async def _list_offset(self, timestamp: int) -> int:
-        request = OffsetRequest(-1, 0, [(self._name, [(self.lane, timestamp)])])
-        failures = 0
+    async def _ask(self, call: Callable[[Any], Awaitable[T]]) -> T:
+        cluster, failures = self._cluster, 0
         while True:
+            await cluster.until_usable(self.topic, self.lane)
             try:
-                leader = self._cluster.leader(self.topic, self.lane)
-                answer = await self._link.call(leader, Connection.send, request)
-                _, error_code, _, offset = answer.topics[0][1][0][:4]
-                check(error_code, self._name)
-                return int(offset)
+                async with cluster.pool.borrow(self._partition, self.offset, self._fetch_bytes) as consumer:
+                    return await call(consumer)
+            except errors.OffsetOutOfRangeError:
+                raise
+            except errors.TopicAuthorizationFailedError:
+                raise UserError(
+                    f"The ACLs do not allow reading {self._partition.topic}; "
+                    "`tailrace topics` prints what is needed."
+                ) from None
             except TRANSIENT as error:
                 failures += 1
-                await self._cluster.recover(error, failures)
+                await cluster.back_off(self.topic, error, failures)
+
+    async def _poll(self, consumer: Any) -> list[Record]:
+        consumer.resume(self._partition)
+        self.met_damage = False
+        try:
+            records = await self._one_answer(consumer)
+            offset = await consumer.position(self._partition)
+        except UNREADABLE:
+            self.met_damage = True
+            records = await self._up_to_damage(consumer)
+            offset = records[-1].offset + 1 if records else self.offset
+        self.offset, self.end = offset, consumer.highwater(self._partition) or self.end
+        return records
+
+    async def _one_answer(self, consumer: Any, most: int | None = None) -> list[Record]:
+        """`getmany` gives nothing both when the broker had nothing and when it has not answered yet."""
+        give_up_at = time.monotonic() + REQUEST_TIMEOUT_S
+        heard_at = consumer.last_poll_timestamp(self._partition)
+        while time.monotonic() < give_up_at and not self._cluster.problem(self.topic, self.lane):
+            fetched = await consumer.getmany(timeout_ms=POLL_MS, max_records=most)
+            if fetched or consumer.last_poll_timestamp(self._partition) != heard_at:
+                return as_records(fetched.get(self._partition, []))
+        raise errors.RequestTimedOutError
+
+    async def _up_to_damage(self, consumer: Any) -> list[Record]:
+        """Fetches again, since the damage may have happened on the way, and unpacks record by record."""
+        records: list[Record] = []
+        consumer.seek(self._partition, self.offset)
+        try:
+            records += await self._one_answer(consumer, most=1)
+            while fetched := await consumer.getmany(max_records=1):
+                records += as_records(fetched[self._partition])
+        except UNREADABLE as error:
+            if not records:
+                log.warning("%s[%d] is damaged at offset %d: %r", *self._partition, self.offset, error)
+                # As an empty value it goes to the dead letters, and blocks nothing.
+                return [Record(b"", b"", self.offset, 0, damaged=True)]
+        return records

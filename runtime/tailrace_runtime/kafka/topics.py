@@ -19,13 +19,26 @@ class Topic(StrEnum):
     MODELS = "models"
     HEARTBEATS = "heartbeats"
     DEAD_LETTERS = "dead-letters"
+    DELETIONS = "deletions"
 
 
 LANED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.SNAPSHOTS)
+# The first release had none of these, and its topics and ACLs must remain enough.
+OPTIONAL = (Topic.DELETIONS,)
+_COMPACTED = (Topic.MODELS, Topic.DELETIONS)
+# Kafka's default.
+MAX_MESSAGE_BYTES = 1_048_588
+# What a managed Kafka may refuse, the least missed first, and what follows if it does.
+DISPENSABLE_SETTINGS = {
+    "segment.ms": "records may outlive their retention by a segment of the cluster's size",
+    "max.message.bytes": "writers find the cluster's limit, and keep to it",
+    "min.insync.replicas": "the cluster decides how many brokers must have a record",
+    "retention.ms": "records are kept for as long as the cluster decides, which may be shorter or longer",
+}
 
-# The gateway reads `tokens` for its console.
+# The gateway reads `tokens` for its console, and to notice that Kafka has lost some.
 READS = {
-    "gateway": {Topic.CLEAN, Topic.RESULTS, Topic.MODELS, Topic.HEARTBEATS, Topic.TOKENS},
+    "gateway": {Topic.CLEAN, Topic.RESULTS, Topic.MODELS, Topic.HEARTBEATS, Topic.TOKENS, Topic.DELETIONS},
     "pipeline": {Topic.TOKENS, Topic.SNAPSHOTS, Topic.MODELS, Topic.HEARTBEATS},
     "engine": {Topic.REQUESTS, Topic.HEARTBEATS},
     "record": {Topic.TOKENS, Topic.CLEAN, Topic.METRICS, Topic.MODELS, Topic.REQUESTS, Topic.RESULTS},
@@ -34,7 +47,7 @@ READS = {
 }
 _EVERY_SERVICE = {Topic.HEARTBEATS, Topic.DEAD_LETTERS}
 WRITES = {
-    "gateway": {Topic.REQUESTS, Topic.TOKENS, Topic.RESULTS, *_EVERY_SERVICE},
+    "gateway": {Topic.REQUESTS, Topic.TOKENS, Topic.RESULTS, Topic.DELETIONS, *_EVERY_SERVICE},
     "pipeline": {*LANED, Topic.METRICS, *_EVERY_SERVICE},
     "engine": {Topic.TOKENS, Topic.MODELS, *_EVERY_SERVICE},
     "record": set(),
@@ -73,10 +86,9 @@ def topic_spec(settings: KafkaSettings, topic: Topic, brokers: int) -> TopicSpec
     retention_ms = max(int(hours * HOUR_MS), 1000)
     # Kafka removes whole segments only, and by default fills one for a week.
     config = {"retention.ms": str(retention_ms), "segment.ms": str(max(retention_ms // 12, 600_000))}
-    if topic is Topic.MODELS:
+    if topic in _COMPACTED:
         config = {"cleanup.policy": "compact", "segment.ms": str(HOUR_MS)}
-    # A broker that compresses by default might pick a codec that aiokafka has no library for.
-    config["compression.type"] = "producer"
+    config["max.message.bytes"] = str(MAX_MESSAGE_BYTES)
     config["min.insync.replicas"] = str(2 if replicas > 2 else 1)
     partitions = settings.lanes if topic in (*LANED, Topic.METRICS) else 1
     return TopicSpec(topic_name(settings, topic), partitions, replicas, config)

@@ -1,0 +1,170 @@
+"""Finds records by key in one lane of `results`.
+
+It reads only the stretches that lookups need, and notes in a temporary SQLite file where each key lies. What
+was read for one lookup, even one that timed out, serves all others, and so does a fetch that is in flight.
+"""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Callable, Coroutine, Hashable, MutableMapping
+from typing import Any, TypeAlias, TypeVar
+
+from cachetools import LRUCache
+
+from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck, bookmark
+from tailrace_runtime.kafka.chunks import Assembler, Message, Record, whole_key
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.reader import FETCH_BYTES, SMALL_FETCH_BYTES, Reader
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.shared_call import SharedCall
+from tailrace_schemas.snapshots import Bookmark
+
+T = TypeVar("T")
+# By index and offset.
+RecordCache: TypeAlias = MutableMapping[tuple["LaneIndex", int], Record]
+CACHE_BYTES = 16 << 20
+REQUESTS_IN_FLIGHT = 4
+# Times are rounded down to this, so that lookups of neighbours ask the same question.
+TIME_STEP_MS = 1000
+
+
+def record_cache() -> RecordCache:
+    return LRUCache(CACHE_BYTES, getsizeof=lambda record: min(len(record.value) + 500, CACHE_BYTES))
+
+
+class LaneIndex:
+    def __init__(self, cluster: Cluster, lane: int, cache: RecordCache) -> None:
+        self._cluster, self.lane, self._cache = cluster, lane, cache
+        # The lane's end, or None if Kafka has lost records of the lane, which makes this index worthless.
+        self.present_end = SharedCall(self._present_end)
+        # Where each begins and ends, in order.
+        self._stretches: list[tuple[int, int]] = []
+        self._offsets_by_time: LRUCache[int, int] = LRUCache(4096)
+        self._in_flight: dict[Hashable, asyncio.Task[Any]] = {}
+        self._turns = asyncio.Semaphore(REQUESTS_IN_FLIGHT)
+        self._furthest: Bookmark | None = None
+        self._checked_at = 0.0
+        self._db = sqlite3.connect("")
+        self._db.executescript(
+            """
+            PRAGMA journal_mode = OFF;
+            CREATE TABLE records (key BLOB, offset INTEGER, written INTEGER, PRIMARY KEY (key, offset))
+                WITHOUT ROWID;
+            CREATE INDEX by_age ON records (written);
+            """
+        )
+
+    async def known(self, key: bytes) -> Message | None:
+        """The first whole value with this key, in what has been read."""
+        assembler = Assembler()
+        for offset in self._offsets(key):
+            record = await self._record(offset)
+            if record and whole_key(record) == key and (message := assembler.add(record)):
+                return message
+        return None
+
+    async def find(self, key: bytes, since_ms: float, until_ms: float, end: int) -> Message | None:
+        """The same, after reading as much as needed of what was written between two times, before `end`."""
+        start: int | None = None
+        tried: list[int] = []
+        finished = False
+        while True:
+            if (offsets := self._offsets(key)) != tried:
+                tried = offsets
+                if message := await self.known(key):
+                    return message
+            elif start is None:
+                start = await self._offset_at(since_ms, end)
+            elif finished or (position := self._first_unread(start)) >= end:
+                return None
+            else:
+                records = await self._fetch(position)
+                finished = all(record.timestamp > until_ms for record in records)
+
+    def forget(self, before_ms: float) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM records WHERE written < ?", (before_ms,))
+
+    async def _present_end(self) -> int | None:
+        furthest = self._furthest
+        end = await Reader(self._cluster, Topic.RESULTS, self.lane, SMALL_FETCH_BYTES).end_offset()
+        if furthest and (end <= furthest.offset or time.monotonic() - self._checked_at > CHECK_INTERVAL_S):
+            if not await LossCheck(self._cluster, Topic.RESULTS, self.lane).holds(furthest):
+                return None
+            self._checked_at = time.monotonic()
+        return end
+
+    def _offsets(self, key: bytes) -> list[int]:
+        rows = self._db.execute("SELECT offset FROM records WHERE key = ? ORDER BY offset", (key,))
+        return [offset for (offset,) in rows]
+
+    def _first_unread(self, offset: int) -> int:
+        return next((end for start, end in self._stretches if start <= offset < end), offset)
+
+    async def _offset_at(self, time_ms: float, end: int) -> int:
+        rounded = int(time_ms // TIME_STEP_MS * TIME_STEP_MS)
+        if (offset := self._offsets_by_time.get(rounded)) is not None:
+            return offset
+
+        async def ask() -> int:
+            reader = Reader(self._cluster, Topic.RESULTS, self.lane, SMALL_FETCH_BYTES)
+            if found := await reader.first_since(rounded):
+                self._offsets_by_time[rounded] = found.offset
+            return found.offset if found else end
+
+        return await self._share(("time", rounded), ask)
+
+    async def _record(self, offset: int) -> Record | None:
+        async def read() -> Record | None:
+            # The fetch that had its turn before may have brought it.
+            if record := self._cache.get((self, offset)):
+                return record
+            records = await self._read(offset, SMALL_FETCH_BYTES)
+            return records[0] if records and records[0].offset == offset else None
+
+        return self._cache.get((self, offset)) or await self._share(("record", offset), read)
+
+    async def _fetch(self, offset: int) -> list[Record]:
+        return await self._share(("stretch", offset), lambda: self._read(offset, FETCH_BYTES))
+
+    async def _read(self, offset: int, size: int) -> list[Record]:
+        reader = Reader(self._cluster, Topic.RESULTS, self.lane, size)
+        reader.seek(offset)
+        records = await reader.fetch_records()
+        with self._db:
+            rows = [(whole_key(record), record.offset, record.timestamp) for record in records]
+            self._db.executemany("INSERT OR IGNORE INTO records VALUES (?, ?, ?)", rows)
+        self._cache.update({(self, record.offset): record for record in records})
+        self._note_read(offset, reader.offset)
+        if records and (self._furthest is None or records[-1].offset > self._furthest.offset):
+            self._furthest = bookmark(records[-1]) or self._furthest
+        return records
+
+    def _note_read(self, start: int, end: int) -> None:
+        merged: list[tuple[int, int]] = []
+        for stretch in sorted([*self._stretches, (start, end)]):
+            if merged and stretch[0] <= merged[-1][1]:
+                merged[-1] = (merged[-1][0], max(merged[-1][1], stretch[1]))
+            else:
+                merged.append(stretch)
+        self._stretches = merged
+
+    async def _share(self, question: Hashable, ask: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Waits for a turn. Once a question is asked, the answer comes even if the first to ask has left."""
+        if question not in self._in_flight:
+            await self._turns.acquire()
+            if question in self._in_flight:
+                self._turns.release()
+            else:
+                self._in_flight[question] = task = asyncio.create_task(ask())
+                task.add_done_callback(lambda _: self._answered(question))
+        answer: T = await asyncio.shield(self._in_flight[question])
+        return answer
+
+    def _answered(self, question: Hashable) -> None:
+        task = self._in_flight.pop(question)
+        self._turns.release()
+        if not task.cancelled():
+            # Or asyncio would report an error that nobody waits for any more.
+            task.exception()

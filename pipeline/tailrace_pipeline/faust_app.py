@@ -1,0 +1,184 @@
+"""Sets Faust up, and gives the rest of the pipeline what it needs of Faust's consumer and producer."""
+
+import asyncio
+import contextlib
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import faust
+from aiokafka import errors
+from faust.exceptions import ConsumerNotStarted, ProducerSendError
+from faust.transport.drivers import aiokafka as driver
+from faust.types import TP
+
+from tailrace_pipeline import faust_internals
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.chunks import Outgoing, Record
+from tailrace_runtime.kafka.clients import (
+    BATCH_BYTES,
+    MAX_IDLE_S,
+    METADATA_AGE_S,
+    REQUEST_TIMEOUT_S,
+    TRANSIENT,
+)
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.producer import Producer
+from tailrace_runtime.kafka.reader import FETCH_BYTES, UNREADABLE
+from tailrace_runtime.kafka.topics import Topic, group_id
+
+# The shortest session that brokers allow by default.
+SESSION_TIMEOUT_S = 6
+# A request to join waits for the slowest member, so it needs longer than a rebalance may take.
+REBALANCE_TIMEOUT_S = 10
+GROUP_REQUEST_TIMEOUT_S = 15
+# Frames that may wait for the agent. Each has under a megabyte.
+BUFFERED_FRAMES = 64
+# What a consumer raises about a lane that a rebalance has just taken.
+_NOT_ASSIGNED = (AssertionError, AttributeError, errors.IllegalStateError, ConsumerNotStarted)
+
+
+class _App(faust.App):  # type: ignore[misc]
+    async def on_first_start(self) -> None:
+        """Would make folders for tables. There are none, and the file system may be read-only."""
+
+
+class _Consumer(driver.Consumer):  # type: ignore[misc]
+    async def getmany(self, timeout: float) -> AsyncIterator[Any]:
+        """A damaged batch would crash every worker that gets its lane. The lane's runner steps over it."""
+        try:
+            async for item in super().getmany(timeout):
+                yield item
+        except UNREADABLE:
+            await asyncio.sleep(0.05)
+
+
+def create_app(cluster: Cluster) -> Any:
+    login = cluster.clients.login
+    app = _App(
+        group_id(cluster.settings),
+        loop=asyncio.get_running_loop(),
+        broker=[f"kafka://{address}" for address in login["bootstrap_servers"]],
+        broker_client_id=login["client_id"],
+        broker_credentials=_credentials(login),
+        broker_heartbeat_interval=0.5,
+        # A worker stops polling while it cannot write, and no other could do better with its lanes.
+        broker_max_poll_interval=10 * 365 * 86400,
+        broker_rebalance_timeout=REBALANCE_TIMEOUT_S,
+        broker_request_timeout=GROUP_REQUEST_TIMEOUT_S,
+        broker_session_timeout=SESSION_TIMEOUT_S,
+        consumer_auto_offset_reset="earliest",
+        consumer_connections_max_idle_ms=MAX_IDLE_S * 1000,
+        consumer_max_fetch_size=FETCH_BYTES,
+        # Nothing else tells the group that a deleted topic is back.
+        consumer_metadata_max_age_ms=2000,
+        datadir=tempfile.gettempdir(),
+        producer_acks=-1,
+        producer_connections_max_idle_ms=MAX_IDLE_S * 1000,
+        producer_max_batch_size=BATCH_BYTES,
+        producer_max_request_size=BATCH_BYTES,
+        producer_metadata_max_age_ms=METADATA_AGE_S * 1000,
+        producer_request_timeout=REQUEST_TIMEOUT_S,
+        stream_buffer_maxsize=BUFFERED_FRAMES,
+        stream_recovery_delay=0,
+        stream_wait_empty=False,
+        # With none, Faust deals lanes out in turn, as the first release's workers do.
+        table_standby_replicas=0,
+        topic_allow_declare=False,
+        topic_disable_leader=True,
+        # It would listen on every interface.
+        web_enabled=False,
+    )
+    app.transport.Consumer = _Consumer
+    return app
+
+
+def _credentials(login: dict[str, Any]) -> Any:
+    context = login["ssl_context"]
+    if provider := login.get("sasl_oauth_token_provider"):
+        return faust.OAuthCredentials(oauth_cb=provider, ssl_context=context)
+    if mechanism := login.get("sasl_mechanism"):
+        return faust.SASLCredentials(
+            username=login["sasl_plain_username"],
+            password=login["sasl_plain_password"],
+            mechanism=mechanism,
+            ssl_context=context,
+        )
+    return faust.SSLCredentials(context) if context else None
+
+
+def as_record(message: Any) -> Record:
+    """Faust has timestamps in seconds."""
+    timestamp_ms = round(message.timestamp * 1000)
+    return Record(message.key or b"", message.value or b"", message.offset, timestamp_ms, message.headers)
+
+
+class FaustProducer(Producer):
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    async def queue(self, topic: str, partition: int, record: Outgoing) -> asyncio.Future[Any]:
+        try:
+            receipt: asyncio.Future[Any] = await self._app.producer.send(
+                topic, record.key, record.value, partition, None, record.headers
+            )
+        except ProducerSendError as error:
+            # aiokafka raises the bare base class once its sender has died.
+            if error.__cause__ is None or type(error.__cause__) is errors.KafkaError:
+                raise
+            raise error.__cause__ from None
+        return receipt
+
+    def reconnect(self) -> None:
+        """It lives as long as the app, and a worker that stays cut off exits."""
+
+
+class FaustLane:
+    """One partition of `tokens`, as Faust's consumer has it. A rebalance may take it at any moment."""
+
+    def __init__(self, app: Any, cluster: Cluster, lane: int) -> None:
+        self._app, self._partition = app, TP(cluster.names[Topic.TOKENS], lane)
+        self._assigned_at = time.time()
+
+    @property
+    def end(self) -> int:
+        """As of the last fetch."""
+        try:
+            return self._app.consumer.highwater(self._partition) or 0
+        except _NOT_ASSIGNED:
+            return 0
+
+    @property
+    def silent_s(self) -> float:
+        """Since a broker last answered a fetch."""
+        answered_ms = None
+        with contextlib.suppress(*_NOT_ASSIGNED):
+            answered_ms = faust_internals.last_fetch_ms(self._app, self._partition)
+        return time.time() - (answered_ms / 1000 if answered_ms else self._assigned_at)
+
+    async def seek(self, offset: int) -> None:
+        """Also makes Faust forget how far it had read, or it would drop all before that."""
+        with contextlib.suppress(*_NOT_ASSIGNED, TimeoutError):
+            # Unlike `seek`, this runs on the consumer's own thread.
+            await self._app.consumer.seek_wait({self._partition: offset})
+
+    async def commit(self, offset: int, note: str) -> bool:
+        """False if the lane has moved on to another worker, or Kafka is out of reach."""
+        try:
+            async with asyncio.timeout(GROUP_REQUEST_TIMEOUT_S):
+                await faust_internals.commit(self._app, self._partition, offset, note)
+        except (*_NOT_ASSIGNED, *TRANSIENT):
+            return False
+        return True
+
+
+async def watch_for_failure(app: Any) -> None:
+    """Raises once Faust has stopped working. It would live on, and do nothing."""
+    while True:
+        await asyncio.sleep(1)
+        error = app.crash_reason or faust_internals.hidden_failure(app)
+        if isinstance(error, errors.GroupAuthorizationFailedError | errors.TopicAuthorizationFailedError):
+            raise UserError(f"Kafka refused the pipeline ({error}); `tailrace topics` prints what it needs.")
+        if error:
+            raise RuntimeError("Faust has stopped.") from error

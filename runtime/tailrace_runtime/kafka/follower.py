@@ -1,0 +1,158 @@
+"""Follows one lane as it grows, in no consumer group, through outages and the loss of its log."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from aiokafka import TopicPartition, errors
+
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck, bookmark
+from tailrace_runtime.kafka.chunks import Assembler, Message, Record
+from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, TRANSIENT, park
+from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster, describe
+from tailrace_runtime.kafka.reader import FETCH_BYTES, UNREADABLE, Reader, as_records
+from tailrace_runtime.kafka.topics import Topic
+
+log = logging.getLogger("tailrace.kafka")
+LONG_POLL_MS = 2000
+POLL_MS = 1000
+
+
+class Follower:
+    """It has a consumer of its own, because a broker answers nothing else behind a long poll."""
+
+    def __init__(self, cluster: Cluster, topic: Topic, lane: int) -> None:
+        self.topic, self.lane = topic, lane
+        self.offset = 0
+        # Called when Kafka has lost records of the lane, which this may or may not have read.
+        self.on_loss: Callable[[], None] = lambda: None
+        self._cluster, self._partition = cluster, TopicPartition(cluster.names[topic], lane)
+        self._check = LossCheck(cluster, topic, lane)
+        self._watching: asyncio.Task[None] | None = None
+        self._assembler = Assembler()
+        self._consumer: Any = None
+        self._last: Record | None = None
+        self._began_ms = now_ms()
+        # If the log was lost, the time up to which it had been read.
+        self._lost_after_ms: float | None = None
+        self._answered_at = self._connected_at = time.monotonic()
+        self._answer_stamp: int | None = None
+        self._error: BaseException | None = None
+        self._failures = 0
+
+    @property
+    def lag(self) -> int:
+        end = self._consumer.highwater(self._partition) if self._consumer else None
+        return max((end or 0) - self.offset, 0)
+
+    def why_stuck(self) -> str | None:
+        if time.monotonic() - self._answered_at < STUCK_AFTER_S:
+            return None
+        cause = describe(self._error) if self._error else "no answer"
+        return self._cluster.problem(self.topic, self.lane) or f"cannot read {self._partition.topic}: {cause}"
+
+    async def seek(self, offset: int | None = None) -> None:
+        """Before `batches`. By default, to the lane's present end."""
+        reader = Reader(self._cluster, self.topic, self.lane)
+        self.offset = await reader.end_offset() if offset is None else offset
+        self._last = await reader.record_at(self.offset - 1) if self.offset else None
+        self._answered_at = time.monotonic()
+
+    async def batches(self) -> AsyncIterator[list[Message]]:
+        """All that has come, each time. After a loss, a few values may come again."""
+        try:
+            while True:
+                self._watching = self._watching or asyncio.create_task(self._watch())
+                if messages := self._assembler.add_all(await self._next_records()):
+                    yield messages
+        finally:
+            self._stop_watching()
+            self._disconnect()
+
+    async def _next_records(self) -> list[Record]:
+        try:
+            if self._lost_after_ms is not None:
+                await self._start_afresh(self._lost_after_ms)
+            records = await self._poll()
+        except errors.OffsetOutOfRangeError:
+            self._lost_after_ms = self._last.timestamp if self._last else self._began_ms
+            return []
+        except (*TRANSIENT, UserError) as error:
+            self._error, self._failures = error, self._failures + 1
+            self._disconnect()
+            await self._cluster.back_off(self.topic, error, self._failures)
+            return []
+        if records:
+            self.offset = records[-1].offset + 1
+            self._last = self._last if records[-1].damaged else records[-1]
+            self._note_answer()
+        return records
+
+    async def _poll(self) -> list[Record]:
+        if self._consumer is None:
+            await self._connect()
+        try:
+            fetched = await self._consumer.getmany(timeout_ms=POLL_MS)
+        except UNREADABLE:
+            self._disconnect()
+            reader = Reader(self._cluster, self.topic, self.lane)
+            reader.seek(self.offset)
+            return await reader.fetch_records()
+        if fetched:
+            return as_records(fetched[self._partition])
+        self._check_for_silence()
+        return []
+
+    def _check_for_silence(self) -> None:
+        """aiokafka tells of no failed fetch, and never goes back to `--kafka` to find the brokers anew."""
+        stamp = self._consumer.last_poll_timestamp(self._partition)
+        if stamp and stamp != self._answer_stamp:
+            self._answer_stamp = stamp
+            self._note_answer()
+        elif self._cluster.problem(self.topic, self.lane):
+            self._disconnect()
+        elif time.monotonic() - max(self._answered_at, self._connected_at) > REQUEST_TIMEOUT_S:
+            raise errors.RequestTimedOutError
+
+    def _note_answer(self) -> None:
+        self._answered_at, self._error, self._failures = time.monotonic(), None, 0
+
+    async def _connect(self) -> None:
+        await self._cluster.until_usable(self.topic, self.lane)
+        consumer = await self._cluster.clients.consumer(wait_ms=LONG_POLL_MS, fetch_bytes=FETCH_BYTES)
+        park(consumer, self._partition, self.offset)
+        consumer.resume(self._partition)
+        self._consumer, self._connected_at = consumer, time.monotonic()
+
+    def _disconnect(self) -> None:
+        self._cluster.clients.retire(self._consumer)
+        self._consumer = None
+
+    async def _start_afresh(self, read_until_ms: float) -> None:
+        self._stop_watching()
+        self._disconnect()
+        self.offset = await self._check.offset_after_loss(read_until_ms)
+        self._assembler, self._last, self._began_ms = Assembler(), None, read_until_ms
+        self._lost_after_ms = None
+        log.warning("Kafka has lost records of %s[%d]; going on at offset %d", *self._partition, self.offset)
+        self.on_loss()
+
+    async def _watch(self) -> None:
+        """For a log that has grown past this reader's offset again before the reader got to ask."""
+        while True:
+            # The reading itself reports a refusal.
+            with contextlib.suppress(UserError):
+                if lost := await self._check.find_loss(bookmark(self._last)):
+                    self._lost_after_ms = lost.timestamp
+                    return
+            await asyncio.sleep(CHECK_INTERVAL_S)
+
+    def _stop_watching(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+            self._watching = None

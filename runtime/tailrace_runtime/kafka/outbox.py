@@ -1,0 +1,246 @@
+"""What waits to be written to one lane, and its delivery: in order, until Kafka has acknowledged.
+
+One batch is with the producer at a time, and whatever piles up meanwhile goes into the next. So under load
+frames grow and queues do not, nothing waits on a timer, and what has not left can still be withdrawn.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+
+from aiokafka import errors
+
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.chunks import Outgoing, split
+from tailrace_runtime.kafka.clients import TRANSIENT
+from tailrace_runtime.kafka.cluster import Cluster, describe
+from tailrace_runtime.kafka.producer import Producer
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_schemas.base import VERSION
+
+log = logging.getLogger("tailrace.kafka")
+RECORD_OVERHEAD_BYTES = 32
+SMALLEST_BATCH_LIMIT = 4096
+FAILURES_BEFORE_RECONNECTING = 3
+_FRAME_START = {
+    Topic.TOKENS: b'{"v":%d,"entries":[' % VERSION,
+    Topic.CLEAN: b'{"v":%d,"events":[' % VERSION,
+}
+_TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
+# Kafka has understood, and said no. aiokafka has no name for INVALID_RECORD, and calls it unknown.
+_REFUSALS = (
+    *(*_TOO_LARGE, errors.TopicAuthorizationFailedError, errors.InvalidTopicError),
+    *(errors.InvalidTimestampError, errors.CorruptRecordException, errors.PolicyViolationError),
+    errors.UnknownError,
+)
+
+
+class Refused(UserError):
+    """Kafka will not take a value."""
+
+
+@dataclass(eq=False, slots=True)
+class Parcel:
+    """A value, or a piece of a frame."""
+
+    value: bytes | None
+    key: bytes | None = None
+    in_frame: bool = False
+    # Gets the value's first offset, or `Refused`. Cancelling it withdraws the value. Without it, even a
+    # refused value is tried again and again, until an operator has removed the cause.
+    written: asyncio.Future[int] | None = None
+    on_written: Callable[[], None] | None = None
+    # Kafka may have it, whatever happens next.
+    has_left: bool = False
+
+    @property
+    def size(self) -> int:
+        return len(self.value or b"") + len(self.key or b"") + RECORD_OVERHEAD_BYTES
+
+    @property
+    def withdrawn(self) -> bool:
+        return self.written is not None and self.written.cancelled()
+
+
+class Outbox:
+    def __init__(
+        self, cluster: Cluster, producer: Producer, topic: Topic, lane: int, count: Callable[[int], None]
+    ) -> None:
+        """`count` hears of each change in `backlog`."""
+        self.topic, self.lane = topic, lane
+        # Bytes that Kafka has not acknowledged.
+        self.backlog = 0
+        self._cluster, self._producer, self._count = cluster, producer, count
+        self._waiting: deque[Parcel] = deque()
+        self._sending: list[Parcel] = []
+        # Each waits until its parcel, and so all before it, are done with.
+        self._flushes: dict[Parcel, list[asyncio.Future[None]]] = {}
+        self._work = asyncio.Event()
+        self._moved_at = 0.0
+        self._error: BaseException | None = None
+        self._failures = 0
+        self._batch_bytes = 0
+        # After a refusal, so many parcels go alone, to find the one that is at fault.
+        self._suspects = 0
+
+    @property
+    def held_s(self) -> float:
+        """For how long nothing has got through."""
+        return time.monotonic() - self._moved_at if self.backlog else 0
+
+    def why_held(self) -> str:
+        cause = describe(self._error) if self._error else "no answer"
+        name = self._cluster.names[self.topic]
+        return self._cluster.problem(self.topic, self._partition) or f"cannot write to {name}: {cause}"
+
+    def add(self, parcel: Parcel) -> None:
+        if not self.backlog:
+            self._moved_at = time.monotonic()
+        self._waiting.append(parcel)
+        self._resize(parcel.size)
+        if parcel.written is not None:
+            parcel.written.add_done_callback(lambda _: self._withdraw(parcel))
+        self._work.set()
+
+    def flushed(self) -> asyncio.Future[None]:
+        """Done once all that it holds now is acknowledged, refused or withdrawn."""
+        future = asyncio.get_running_loop().create_future()
+        self._wait_behind(self._waiting or self._sending, [future])
+        return future
+
+    async def run(self) -> None:
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            while self._waiting:
+                if self._cluster.problem(self.topic, self._partition):
+                    await self._cluster.until_usable(self.topic)
+                    await self._cluster.until_usable(self.topic, self._partition)
+                else:
+                    await self._deliver_batch()
+
+    @property
+    def _partition(self) -> int:
+        """Nobody looks for a metrics record by its lane, so the topic may have fewer than the others."""
+        if self.topic is Topic.METRICS and (partitions := self._cluster.found.get(Topic.METRICS)):
+            return self.lane % len(partitions)
+        return self.lane
+
+    async def _deliver_batch(self) -> None:
+        limit = self._cluster.batch_limits[self.topic]
+        self._take(0 if self._suspects else limit)
+        try:
+            offsets = await self._send(limit)
+        except TRANSIENT as error:
+            await self._after_failure(error)
+            return
+        parcels, self._sending = self._sending, []
+        self._moved_at, self._error, self._failures = time.monotonic(), None, 0
+        self._suspects = max(self._suspects - 1, 0)
+        for parcel in parcels:
+            if parcel.written is not None and not parcel.written.done():
+                parcel.written.set_result(offsets[parcel])
+            if parcel.on_written:
+                parcel.on_written()
+            self._settle(parcel, [])
+
+    def _take(self, room: int) -> None:
+        """As many as fit, and at least one."""
+        while self._waiting and (not self._sending or self._waiting[0].size <= room):
+            self._sending.append(parcel := self._waiting.popleft())
+            parcel.has_left = True
+            room -= parcel.size
+
+    async def _send(self, limit: int) -> dict[Parcel, int]:
+        """Returns where each record's first parcel lies."""
+        records: dict[Parcel, Outgoing] = {}
+        for in_frame, group in groupby(self._sending, attrgetter("in_frame")):
+            parcels = list(group)
+            if in_frame:
+                items = b",".join([parcel.value or b"" for parcel in parcels])
+                records[parcels[0]] = Outgoing(None, b"%s%s]}" % (_FRAME_START[self.topic], items))
+            else:
+                records.update({parcel: Outgoing(parcel.key, parcel.value) for parcel in parcels})
+        parcel, record = next(iter(records.items()))
+        if record.value is None or len(record.value) <= limit or len(records) > 1:
+            return dict(zip(records, await self._produce(list(records.values())), strict=True))
+        offsets = []
+        for part in split(record.key, record.value, limit):
+            offsets += await self._produce([part])
+            self._moved_at = time.monotonic()
+            if parcel.withdrawn:
+                break
+        return {parcel: offsets[0]}
+
+    async def _produce(self, records: list[Outgoing]) -> list[int]:
+        self._batch_bytes = sum(len(record.value or b"") for record in records)
+        return await self._producer.send(self._cluster.names[self.topic], self._partition, records)
+
+    async def _after_failure(self, error: BaseException) -> None:
+        parcels, self._sending, self._error = self._sending, [], error
+        self._waiting.extendleft(reversed(parcels))
+        for parcel in parcels:
+            self._withdraw(parcel)
+        if isinstance(error, _TOO_LARGE) and self._lower_limit():
+            return
+        if isinstance(error, _REFUSALS):
+            if len(parcels) > 1:
+                self._suspects = len(parcels)
+                return
+            if (written := parcels[0].written) is not None and not written.done():
+                name = self._cluster.names[self.topic]
+                message = (
+                    f"Kafka answered {describe(error)} for {name}; `tailrace topics` prints what it needs."
+                )
+                written.set_exception(Refused(message))
+                self._remove(parcels[0])
+                return
+        self._failures += 1
+        if self._failures % FAILURES_BEFORE_RECONNECTING == 0 and not isinstance(error, _REFUSALS):
+            self._producer.reconnect()
+        await self._cluster.back_off(self.topic, error, self._failures)
+
+    def _lower_limit(self) -> bool:
+        """Reading a topic's `max.message.bytes` would need one more ACL, and it can change at any time."""
+        limits = self._cluster.batch_limits
+        limit = min(self._batch_bytes // 2, limits[self.topic])
+        if limit < SMALLEST_BATCH_LIMIT:
+            return False
+        limits[self.topic] = limit
+        name = self._cluster.names[self.topic]
+        log.info("%s refused a batch of %d bytes, so it gets at most %d", name, self._batch_bytes, limit)
+        return True
+
+    def _withdraw(self, parcel: Parcel) -> None:
+        if parcel.withdrawn and parcel in self._waiting:
+            self._remove(parcel)
+
+    def _remove(self, parcel: Parcel) -> None:
+        place = self._waiting.index(parcel)
+        del self._waiting[place]
+        self._settle(parcel, [self._waiting[place - 1]] if place else self._sending)
+
+    def _settle(self, parcel: Parcel, ahead: list[Parcel]) -> None:
+        self._resize(-parcel.size)
+        # Its writer may keep the parcel for long.
+        parcel.value = None
+        if self._flushes:
+            self._wait_behind(ahead, self._flushes.pop(parcel, []))
+
+    def _wait_behind(self, ahead: list[Parcel] | deque[Parcel], futures: list[asyncio.Future[None]]) -> None:
+        futures = [future for future in futures if not future.done()]
+        if not ahead:
+            for future in futures:
+                future.set_result(None)
+        elif futures:
+            earlier = [future for future in self._flushes.get(ahead[-1], ()) if not future.done()]
+            self._flushes[ahead[-1]] = earlier + futures
+
+    def _resize(self, change: int) -> None:
+        self.backlog += change
+        self._count(change)

@@ -1,0 +1,66 @@
+"""Consumers for short reads. A new one costs half a dozen round trips, so they are used again."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aiokafka import TopicPartition, errors
+
+from tailrace_runtime.kafka.clients import MAX_IDLE_S, Clients, park
+
+MOST_IDLE = 32
+# Readers fetch only what they know to be there, so this wait is rare.
+WAIT_MS = 50
+
+
+@dataclass(frozen=True)
+class _Idle:
+    consumer: Any
+    partition: TopicPartition
+    fetch_bytes: int
+    since: float
+
+
+class ConsumerPool:
+    def __init__(self, clients: Clients) -> None:
+        self._clients = clients
+        self._idle: list[_Idle] = []
+
+    @contextlib.asynccontextmanager
+    async def borrow(self, partition: TopicPartition, offset: int, fetch_bytes: int) -> AsyncIterator[Any]:
+        """The consumer is paused at the offset."""
+        consumer = self._take(partition.topic, fetch_bytes) or await self._clients.consumer(
+            wait_ms=WAIT_MS, fetch_bytes=fetch_bytes, metadata_max_age_ms=MAX_IDLE_S * 1000
+        )
+        sound = False
+        try:
+            park(consumer, partition, offset)
+            yield consumer
+            sound = True
+        except errors.OffsetOutOfRangeError:
+            sound = True
+            raise
+        finally:
+            if sound and len(self._idle) < MOST_IDLE:
+                # At once, or it would go on to fetch what follows.
+                consumer.pause(partition)
+                self._idle.append(_Idle(consumer, partition, fetch_bytes, time.monotonic()))
+            else:
+                self._clients.retire(consumer)
+
+    def prune(self, is_usable: Callable[[TopicPartition], bool]) -> None:
+        """Even a paused consumer asks for metadata without rest while its partition has no leader."""
+        for idle in list(self._idle):
+            if time.monotonic() - idle.since > MAX_IDLE_S or not is_usable(idle.partition):
+                self._idle.remove(idle)
+                self._clients.retire(idle.consumer)
+
+    def _take(self, topic: str, fetch_bytes: int) -> Any:
+        """A consumer knows the leaders of one topic, and would have to ask for another's."""
+        for idle in reversed(self._idle):
+            if (idle.partition.topic, idle.fetch_bytes) == (topic, fetch_bytes):
+                self._idle.remove(idle)
+                return idle.consumer
+        return None

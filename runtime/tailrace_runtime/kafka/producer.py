@@ -1,0 +1,57 @@
+"""Hands a batch to a producer: aiokafka's, or in the pipeline Faust's."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from typing import Any
+
+from aiokafka import errors
+
+from tailrace_runtime.kafka.chunks import Outgoing
+from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, Clients
+
+
+class Producer(ABC):
+    async def send(self, topic: str, partition: int, records: list[Outgoing]) -> list[int]:
+        """Returns the records' offsets, once they are acknowledged.
+
+        Once aiokafka knows the topic, queueing does not yield. So the records make one batch, which Kafka
+        takes or refuses whole, and a retry cannot change their order.
+        """
+        try:
+            receipts = [await self.queue(topic, partition, record) for record in records]
+        except AssertionError:
+            # How aiokafka says that its metadata, which may be old, lacks the partition.
+            raise errors.UnknownTopicOrPartitionError from None
+        answers = [await receipts[0]] if len(receipts) == 1 else await asyncio.gather(*receipts)
+        return [answer.offset for answer in answers]
+
+    @abstractmethod
+    async def queue(self, topic: str, partition: int, record: Outgoing) -> asyncio.Future[Any]:
+        """The future gets the record's metadata. Both raise aiokafka's errors."""
+
+    @abstractmethod
+    def reconnect(self) -> None:
+        """Batches keep failing, and the producer itself may be at fault."""
+
+
+class KafkaProducer(Producer):
+    """Connects when it is first needed."""
+
+    def __init__(self, clients: Clients, timeout_s: float = REQUEST_TIMEOUT_S) -> None:
+        self._clients, self._timeout_s = clients, timeout_s
+        self._producer: Any = None
+        self._starting = asyncio.Lock()
+
+    async def queue(self, topic: str, partition: int, record: Outgoing) -> asyncio.Future[Any]:
+        if self._producer is None:
+            async with self._starting:
+                self._producer = self._producer or await self._clients.producer(self._timeout_s)
+        receipt: asyncio.Future[Any] = await self._producer.send(
+            topic, record.value, key=record.key, partition=partition, headers=record.headers
+        )
+        return receipt
+
+    def reconnect(self) -> None:
+        """A producer asks only the brokers that it last heard of, and a new one starts from `--kafka`."""
+        self._clients.retire(self._producer)
+        self._producer = None

@@ -1,0 +1,14 @@
+"""The `deletions` topic: a short copy of the deletions in `results`, so that no lookup reads that to its end.
+
+A record whose key is a stream id holds a `Deleted`. The key `coverage` holds a `Coverage`.
+"""
+
+from pydantic import Field
+
+from tailrace_schemas.base import Record
+
+
+class Coverage(Record):
+    """The latest counts."""
+
+    complete: bool = Field(description="Every deletion in `results` is in this topic too.")
