@@ -1,4 +1,7 @@
-"""Gathers what an engine has to say in one turn of the event loop into one frame per lane."""
+"""Gathers what an engine has to say into frames: one per lane and step, or under load one per interval.
+
+Every frame costs three round trips to Kafka and a write to each of its clients, whatever it holds.
+"""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -13,6 +16,9 @@ from tailrace_runtime.kafka.writer import Writer
 
 STEPS = Counter("tailrace_engine_steps", "Steps that gave tokens.")
 TOKENS = Counter("tailrace_engine_tokens", "Tokens generated.")
+# A step with fewer rows goes out at once.
+BUSY_ROWS = 64
+MOST_HELD_BYTES = 256 << 10
 
 
 @dataclass(slots=True)
@@ -21,30 +27,63 @@ class Draft:
     rows: list[tuple[Any, ...]] = field(default_factory=list)
     after: list[dict[str, Any]] = field(default_factory=list)
     tokens: int = 0
+    has_first_token: bool = False
+
+    @property
+    def is_urgent(self) -> bool:
+        """The start and the end of a stream never wait."""
+        return bool(self.before or self.after or self.has_first_token)
 
 
 class Frames:
-    def __init__(self, writer: Writer, engine_id: str) -> None:
-        self._writer, self._engine_id = writer, engine_id
+    def __init__(self, writer: Writer, engine_id: str, interval_s: float) -> None:
+        self._writer, self._engine_id, self._interval_s = writer, engine_id, interval_s
+        self._loop = asyncio.get_running_loop()
         self._drafts: dict[int, Draft] = {}
+        # Lanes, with the entries of steps that wait for the interval to pass.
+        self._held: list[tuple[int, bytes]] = []
+        self._held_bytes = 0
+        self._sent_at = float("-inf")
+        self._timer: asyncio.TimerHandle | None = None
         self.steps = 0
 
     def draft(self, lane: int) -> Draft:
+        """All that is added in one turn of the event loop is one step."""
         if (draft := self._drafts.get(lane)) is None:
             if not self._drafts:
-                asyncio.get_running_loop().call_soon(self.close)
+                self._loop.call_soon(self._end_step)
             draft = self._drafts[lane] = Draft()
         return draft
 
     def close(self) -> None:
+        """Hands everything to the writer."""
+        self._end_step()
+        self._send()
+
+    def _end_step(self) -> None:
         drafts, self._drafts = self._drafts, {}
+        busy = sum(len(draft.rows) for draft in drafts.values()) >= BUSY_ROWS
+        urgent = any(draft.is_urgent for draft in drafts.values())
         for lane, draft in drafts.items():
             if draft.rows:
                 draft.before.append(
                     {"type": "step", "t": now_ms(), "engine": self._engine_id, "rows": draft.rows}
                 )
-            self._writer.add_to_frame(Topic.TOKENS, lane, encode(draft.before + draft.after))
+            self._held.append((lane, entries := encode(draft.before + draft.after)))
+            self._held_bytes += len(entries)
         if tokens := sum(draft.tokens for draft in drafts.values()):
             self.steps += 1
             STEPS.inc()
             TOKENS.inc(tokens)
+        due_in = self._sent_at + self._interval_s - self._loop.time()
+        if urgent or not busy or due_in <= 0 or self._held_bytes > MOST_HELD_BYTES:
+            self._send()
+        elif self._timer is None:
+            self._timer = self._loop.call_later(due_in, self._send)
+
+    def _send(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        for lane, entries in self._held:
+            self._writer.add_to_frame(Topic.TOKENS, lane, entries)
+        self._held, self._held_bytes, self._timer, self._sent_at = [], 0, None, self._loop.time()

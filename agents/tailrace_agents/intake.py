@@ -18,7 +18,7 @@ from tailrace_runtime.presence import Presence
 from tailrace_schemas.ids import is_engine_of
 
 # One lane is looked at each time.
-SWEEP_INTERVAL_S = 0.5
+SWEEP_INTERVAL_S = 1
 SWEEP_TIMEOUT_S = 10
 # Covers the time that it takes to notice that the last reader of a lane has died.
 HAND_OVER_MS = 10_000

@@ -70,7 +70,7 @@ class Engine:
         presence = self._presence = Presence(service, cluster, "engine")
         presence.features = lambda: sorted(backend.features)
         lane = await presence.claim_lane()
-        outlet.frames = Frames(writer, presence.id)
+        outlet.frames = Frames(writer, presence.id, settings.frame_interval)
         agent = Agent(presence.id, backend, outlet, cluster, service.spawn)
         intake = self._intake = Intake(cluster, writer, presence)
         # Before the first beat, so that no request for this engine lies earlier.

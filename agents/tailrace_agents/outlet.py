@@ -54,8 +54,10 @@ class LaneOutlet:
         if (lane := self.running.get(generation)) is None or not token_ids:
             return
         row = (generation.stream_id, generation.attempt, generation.choice, generation.position, token_ids)
-        generation.position += len(token_ids)
         draft = self.frames.draft(lane)
+        if not generation.position:
+            draft.has_first_token = True
+        generation.position += len(token_ids)
         draft.rows.append(row if logprobs is None else (*row, logprobs))
         draft.tokens += len(token_ids)
 

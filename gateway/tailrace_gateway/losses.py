@@ -10,11 +10,10 @@ import sys
 
 from tailrace_gateway.inbox import Inbox, Subscription
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.bookmarks import LossCheck
+from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.topics import Topic
 
-CHECK_INTERVAL_S = 3
 # For the pipeline's own verdict, which has the stream's true usage, or for a sign that all is well.
 GRACE_S = 10
 

@@ -43,6 +43,11 @@ class _App(faust.App):  # type: ignore[misc]
     async def on_first_start(self) -> None:
         """Would make folders for tables. There are none, and the file system may be read-only."""
 
+    async def on_start(self) -> None:
+        await super().on_start()
+        # It keeps statistics of every record, for a web page that is switched off.
+        self.sensors.remove(self.monitor)
+
 
 class _Consumer(driver.Consumer):  # type: ignore[misc]
     async def getmany(self, timeout: float) -> AsyncIterator[Any]:
@@ -72,7 +77,7 @@ def create_app(cluster: Cluster) -> Any:
         consumer_connections_max_idle_ms=MAX_IDLE_S * 1000,
         consumer_max_fetch_size=FETCH_BYTES,
         # Nothing else tells the group that a deleted topic is back.
-        consumer_metadata_max_age_ms=2000,
+        consumer_metadata_max_age_ms=3000,
         datadir=tempfile.gettempdir(),
         producer_acks=-1,
         producer_connections_max_idle_ms=MAX_IDLE_S * 1000,

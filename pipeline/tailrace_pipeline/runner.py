@@ -7,6 +7,7 @@ and has Faust seek back when it is.
 import asyncio
 import contextlib
 import logging
+import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from tailrace_schemas.tokens import RECORDS_LOST, Fenced
 log = logging.getLogger("tailrace.pipeline")
 # The most of a backlog to work through before its output goes out.
 GATHER_BYTES = 256 << 10
+LOOK_INTERVAL_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class LaneRunner:
         self._astray = asyncio.Event()
         self._awaited_models: set[str] = set()
         self._gathered = 0
+        self._log_checked_at = 0.0
 
     @property
     def lag(self) -> int:
@@ -131,8 +134,10 @@ class LaneRunner:
             while True:
                 wanted = self._cursor.wanted
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._astray.wait(), CHECK_INTERVAL_S)
-                await self._check_earlier_record()
+                    async with asyncio.timeout(LOOK_INTERVAL_S):
+                        await self._astray.wait()
+                if self._log_check_is_due():
+                    await self._check_earlier_record()
                 stalled = self.lag and self._cursor.wanted == wanted and not self._shared.outputs.why_stuck()
                 if stalled or self._astray.is_set():
                     await self._put_faust_right()
@@ -144,8 +149,14 @@ class LaneRunner:
         await self._check_earlier_record()
         await self._check_earlier_record()
 
+    def _log_check_is_due(self) -> bool:
+        # Faust moves on silently from an offset that the lane no longer has. Only the lane's end tells.
+        has_shrunk = 0 < self.faust.end < self._cursor.covered
+        return has_shrunk or time.monotonic() - self._log_checked_at > CHECK_INTERVAL_S
+
     async def _check_earlier_record(self) -> None:
         """Each call checks the record that was the last at the call before."""
+        self._log_checked_at = time.monotonic()
         strays, self.state.out.strays = self.state.out.strays, set()
         if lost := await self._loss_check.find_loss(self._cursor.last_record):
             await self._start_afresh(lost.timestamp)

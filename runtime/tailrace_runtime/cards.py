@@ -7,6 +7,7 @@ import logging
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode, encode, validate
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import Reader, Stamp
 from tailrace_runtime.kafka.topics import Topic
@@ -14,7 +15,6 @@ from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.model_card import ModelCard
 
 log = logging.getLogger("tailrace.kafka")
-CHECK_INTERVAL_S = 2
 # A topic may stamp records with the broker's time.
 CLOCK_SKEW_MS = 60_000
 

@@ -127,6 +127,9 @@ class EngineSettings(WorkerSettings):
     progress_timeout: float = Field(
         default=60, gt=0, description="Seconds with work and no progress after which the engine exits."
     )
+    frame_interval: float = Field(
+        default=0.025, ge=0, le=1, description="Least seconds between a busy engine's frames of tokens."
+    )
     dtype: str = Field(default="auto", description="Data type of the weights.")
     trust_remote_code: bool = Field(default=False, description="Run code that comes with the model.")
     upstream_url: str | None = Field(default=None, description="The `vllm serve` that `upstream` uses.")

@@ -12,7 +12,7 @@ from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.snapshots import Bookmark
 
-CHECK_INTERVAL_S = 1
+CHECK_INTERVAL_S = 3
 # Records bear their writers' times, which differ a little.
 CLOCK_SKEW_MS = 2000
 

@@ -14,7 +14,7 @@ REQUEST_TIMEOUT_S = 10
 # Load balancers and firewalls drop idle connections without a word, some after four minutes. The next
 # request on such a connection would wait out its timeout.
 MAX_IDLE_S = 60
-METADATA_AGE_S = 10
+METADATA_AGE_S = 30
 # Above any batch that a writer makes, so that aiokafka never cuts one in two.
 BATCH_BYTES = 1 << 20
 CLOSE_TIMEOUT_S = 1
@@ -39,7 +39,7 @@ class Clients:
             AIOKafkaProducer, acks="all", max_batch_size=BATCH_BYTES, request_timeout_ms=int(timeout_s * 1000)
         )
 
-    async def consumer(self, *, wait_ms: int, fetch_bytes: int, **options: Any) -> Any:
+    async def consumer(self, *, wait_ms: int, fetch_bytes: int) -> Any:
         """In no group. An offset that the lane does not have is an error, and is not reset silently."""
         return await self._start(
             AIOKafkaConsumer,
@@ -49,7 +49,6 @@ class Clients:
             max_partition_fetch_bytes=fetch_bytes,
             # How often its fetcher wakes with nothing to do.
             consumer_timeout_ms=5000,
-            **options,
         )
 
     def retire(self, client: Any) -> None:

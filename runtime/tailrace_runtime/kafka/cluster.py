@@ -17,7 +17,7 @@ from tailrace_runtime.settings import KafkaSettings
 from tailrace_runtime.shared_call import SharedCall
 
 log = logging.getLogger("tailrace.kafka")
-WATCH_INTERVAL_S = 2
+WATCH_INTERVAL_S = 4
 RETRY_INTERVAL_S = 0.25
 # For how long a lane may be out of reach before `/ready` says so. A change of leader takes less.
 STUCK_AFTER_S = 5

@@ -32,7 +32,7 @@ class ConsumerPool:
     async def borrow(self, partition: TopicPartition, offset: int, fetch_bytes: int) -> AsyncIterator[Any]:
         """The consumer is paused at the offset."""
         consumer = self._take(partition.topic, fetch_bytes) or await self._clients.consumer(
-            wait_ms=WAIT_MS, fetch_bytes=fetch_bytes, metadata_max_age_ms=MAX_IDLE_S * 1000
+            wait_ms=WAIT_MS, fetch_bytes=fetch_bytes
         )
         sound = False
         try:
