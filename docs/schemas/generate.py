@@ -26,6 +26,7 @@ MODELS: dict[str, Any] = {
     "results-start": Start,
     "results-result": Result,
     "results-deleted": Deleted,
+    "deletions-deleted": Deleted,
     "deletions-coverage": Coverage,
     "snapshots": Snapshot,
     "models": ModelCard,
