@@ -86,6 +86,7 @@ class LaneRunner:
             self._astray.set()
             return None
         cursor.cover(record)
+        self._loss_check.note(record)
         return frame
 
     def apply(self, frame: Frame) -> None:

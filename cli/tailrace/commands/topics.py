@@ -13,7 +13,6 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from pydantic import Field
 
 from tailrace.options import add_options, read_options
-from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import wait_for_topics
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster
@@ -65,7 +64,7 @@ async def _look(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, 
     configs: dict[str, dict[str, str]] = {}
     async with Cluster(settings) as cluster:
         if settings.create:
-            await wait_for_topics(cluster)
+            await wait_for_topics(cluster, optional=())
         # The list is of use without a broker too.
         with contextlib.suppress(*TRANSIENT):
             await cluster.discover()
@@ -76,8 +75,6 @@ async def _look(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, 
                 for answer in await admin.describe_configs(wanted):
                     for _code, _message, _type, name, entries in answer.resources:
                         configs[name] = {setting: value for setting, value, *_ in entries}
-    if settings.create and (missing := [topic for topic in Topic if topic not in cluster.found]):
-        raise UserError(f"Kafka did not create {', '.join(cluster.names[topic] for topic in missing)}.")
     return cluster, configs
 
 

@@ -5,14 +5,15 @@ import contextlib
 import logging
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 
 from aiokafka import errors
 
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import RETRY_INTERVAL_S, Cluster
-from tailrace_runtime.kafka.creation import create_topic, replication_warning
+from tailrace_runtime.kafka.creation import Refusal, create_topic, replication_warning
 from tailrace_runtime.kafka.oauth import TokenRefused
 from tailrace_runtime.kafka.topics import OPTIONAL, Topic
 from tailrace_runtime.service import Service
@@ -23,6 +24,7 @@ _REFUSED_LOGIN = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechani
 # A broker that refuses a token answers with an empty list of brokers. So may one that is just starting.
 EMPTY_ANSWERS_FOR_A_REFUSAL = 12
 REMIND_INTERVAL_S = 20
+TRIES_FOR_OPTIONAL = 8
 
 
 @contextlib.asynccontextmanager
@@ -44,9 +46,11 @@ async def join_cluster(service: Service, cluster: Cluster) -> None:
         log.warning("%s", warning)
 
 
-async def wait_for_topics(cluster: Cluster, *, create: bool = True) -> None:
+async def wait_for_topics(
+    cluster: Cluster, *, create: bool = True, optional: Collection[Topic] = OPTIONAL
+) -> None:
     """Waits up to `kafka_wait`, creating the topics that are missing where it may."""
-    settings, search = cluster.settings, _Search(cluster, create)
+    settings, search = cluster.settings, _Search(cluster, create, optional)
     problem = f"Cannot reach Kafka at {settings.kafka}."
     reminded_at = time.monotonic()
     try:
@@ -62,10 +66,11 @@ async def wait_for_topics(cluster: Cluster, *, create: bool = True) -> None:
 
 
 class _Search:
-    def __init__(self, cluster: Cluster, create: bool) -> None:
-        self._cluster, self._create = cluster, create
+    def __init__(self, cluster: Cluster, create: bool, optional: Collection[Topic]) -> None:
+        self._cluster, self._create, self._optional = cluster, create, optional
         # Why Kafka will not create a topic. An administrator still may, so the wait goes on.
-        self._refusals: dict[Topic, str] = {}
+        self._refusals: dict[Topic, Refusal | None] = {}
+        self._tries: Counter[Topic] = Counter()
         self._empty_answers = 0
 
     async def problem(self) -> str | None:
@@ -79,22 +84,29 @@ class _Search:
     async def _missing_topics(self) -> str | None:
         cluster, where = self._cluster, self._cluster.settings.kafka
         missing = [topic for topic in cluster.names if topic not in cluster.found]
-        needed = [topic for topic in missing if topic not in OPTIONAL]
+        if self._create:
+            for topic in missing:
+                if not self._is_refused(topic):
+                    self._tries[topic] += 1
+                    self._refusals[topic] = await create_topic(cluster, topic)
+        if not (awaited := [topic for topic in missing if self._is_awaited(topic)]):
+            return None
+        names = self._names(awaited)
         if not self._create:
-            if needed:
-                names = self._names(needed)
-                raise UserError(f"Kafka at {where} does not show {names}; check --prefix and the ACLs.")
-            return None
-        if untried := [topic for topic in missing if topic not in self._refusals]:
-            for topic in untried:
-                if refusal := await create_topic(cluster, topic):
-                    self._refusals[topic] = refusal
-            needed = list(dict.fromkeys([*needed, *untried]))
-        if not needed:
-            return None
-        reason = self._refusals.get(needed[0], "they are being created")
-        names = self._names(needed)
+            raise UserError(f"Kafka at {where} does not show {names}; check --prefix and the ACLs.")
+        refusal = self._refusals[awaited[0]]
+        reason = refusal.reason if refusal else "they are being created"
         return f"Kafka at {where} lacks {names} ({reason}); `tailrace topics --create` creates them."
+
+    def _is_refused(self, topic: Topic) -> bool:
+        refusal = self._refusals.get(topic)
+        return refusal is not None and refusal.final
+
+    def _is_awaited(self, topic: Topic) -> bool:
+        """An optional topic gets a moment to appear. The ACLs may hide it even from its creator."""
+        if topic not in self._optional:
+            return True
+        return self._create and not self._is_refused(topic) and self._tries[topic] < TRIES_FOR_OPTIONAL
 
     def _names(self, topics: list[Topic]) -> str:
         return ", ".join(self._cluster.names[topic] for topic in topics)

@@ -28,6 +28,11 @@ class LossCheck:
         self._reader = Reader(cluster, topic, lane, SMALL_FETCH_BYTES)
         self._earlier: Bookmark | None = None
 
+    def note(self, record: Record) -> None:
+        """A record that was read. The first one gives the next check something older to look for."""
+        if self._earlier is None:
+            self._earlier = bookmark(record)
+
     async def find_loss(self, latest: Bookmark | None) -> Bookmark | None:
         """Returns a bookmark whose record has gone. Call it regularly, with the last record that was read.
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from itertools import combinations
+from typing import NamedTuple
 
 from aiokafka import errors
 from aiokafka.admin import NewTopic
@@ -15,8 +16,13 @@ _REFUSED_SETTING = (errors.PolicyViolationError, errors.InvalidConfigurationErro
 _CURES_ITSELF = (errors.InvalidReplicationFactorError, errors.RequestTimedOutError, errors.NotControllerError)
 
 
-async def create_topic(cluster: Cluster, topic: Topic) -> str | None:
-    """Returns why Kafka refuses, if it does. Raises what may pass, such as brokers that are not up yet."""
+class Refusal(NamedTuple):
+    reason: str
+    # False for what may pass, such as brokers that are not up yet.
+    final: bool
+
+
+async def create_topic(cluster: Cluster, topic: Topic) -> Refusal | None:
     spec = topic_spec(cluster.settings, topic, cluster.brokers)
     refusal = None
     # Each service words its refusals in its own way, so try rather than read them.
@@ -36,9 +42,7 @@ async def create_topic(cluster: Cluster, topic: Topic) -> str | None:
                 )
         if error in (errors.NoError, errors.TopicAlreadyExistsError):
             return None
-        if error in _CURES_ITSELF:
-            raise errors.KafkaError(f"creating {spec.name} gave {error.message}: {message}")
-        refusal = refusal or f"creating them gave {error.message}: {message}"
+        refusal = Refusal(f"creating them gave {error.message}: {message}", final=error not in _CURES_ITSELF)
         if error not in _REFUSED_SETTING:
             break
     return refusal

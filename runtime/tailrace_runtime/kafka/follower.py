@@ -90,6 +90,7 @@ class Follower:
         if records:
             self.offset = records[-1].offset + 1
             self._last = self._last if records[-1].damaged else records[-1]
+            self._check.note(records[0])
             self._note_answer()
         return records
 
