@@ -1,27 +1,34 @@
 """Kills processes at random under load, then checks every stream against an undisturbed run.
 
-    python -m benchmarks.chaos [--streams 10000] [--kills 50] [--seed 1]
+    python -m benchmarks.chaos [--streams 10000] [--kills 50] [--seed 1] [--brokers 3]
 
 The seed fixes the requests, the victims, and after how many streams each dies. Exits with 1 on any problem.
 """
 
 import argparse
+import contextlib
 import json
 import random
 import sys
 import tempfile
 import time
 from collections import Counter
+from operator import itemgetter
 from pathlib import Path
 
+from aiokafka.errors import KafkaError
+
+from tailrace_runtime.kafka.topics import Topic
 from tests.faults.audit import distinct_records, problems
 from tests.faults.clients import Clients
 from tests.faults.scripts import make_scripts
-from tests.harness import Broker, Stack, wait_for
+from tests.harness import Stack, cluster, wait_for
 from tests.harness.models import make_script_model
+from tests.harness.topics import admin_client
+from tests.harness.waiting import block_on
 
 ROLES = ("gateways", "pipelines", "engines")
-KILLS_PER_BROKER_KILL = 16
+KILLS_PER_BROKER_KILL = 8
 
 
 def plan_kills(rng, streams, kills):
@@ -32,11 +39,11 @@ def plan_kills(rng, streams, kills):
     return list(zip(sorted(rng.sample(range(streams), kills)), roles, strict=True))
 
 
-def run_chaos(broker, model, folder, *, seed, streams, kills, concurrency, flags=()):
+def run_chaos(brokers, model, folder, *, seed, streams, kills, concurrency, flags=()):
     rng = random.Random(seed)
     # Kills come far faster than in life, so the limits on retries and waiting are raised.
     waits = ("--engine-wait", 120, "--kafka-wait", 300)
-    with Stack(broker, folder, *waits, *flags) as stack, Clients(stack, patient=True) as clients:
+    with Stack(brokers, folder, *waits, *flags) as stack, Clients(stack, patient=True) as clients:
         for _ in range(2):
             (
                 stack.add_gateway(),
@@ -50,15 +57,16 @@ def run_chaos(broker, model, folder, *, seed, streams, kills, concurrency, flags
         plan, began_at = plan_kills(rng, streams, kills), time.monotonic()
         for _ in range(concurrency):
             clients.work_through(jobs)
-        crashes = []
+        crashes, leaders_moved = [], 0
         for mark, role in plan:
             wait_for(lambda mark=mark: len(clients.calls) > mark, "streams to go on", 300)
             crashes += _crashed(stack)
-            victim = broker if role == "broker" else rng.choice(getattr(stack, role))
+            victim = rng.choice(brokers if role == "broker" else getattr(stack, role))
             print(f"{time.monotonic() - began_at:4.0f} s, stream {mark}: {victim.log_file.stem}", flush=True)
-            victim.restart()
-            if victim is broker:
-                broker.wait_until(broker.is_ready, "the broker to be back", 300)
+            if role == "broker":
+                leaders_moved += _kill_broker(stack, victim, alone=len(brokers) == 1)
+            else:
+                victim.restart()
         wait_for(lambda: len(clients.calls) == streams, "the last stream to start", 300)
         calls = clients.finish()
         seconds = time.monotonic() - began_at
@@ -69,6 +77,7 @@ def run_chaos(broker, model, folder, *, seed, streams, kills, concurrency, flags
             "streams": len(calls),
             "seconds": round(seconds),
             "kills": Counter(role for _, role in plan),
+            "leaders_moved": leaders_moved,
             "ends": Counter(call.end for call in calls),
             "resumed": sum(call.reconnects > 0 for call in calls),
             "moved": sum(values[0]["attempts"] > 1 for values in records.values()),
@@ -77,6 +86,30 @@ def run_chaos(broker, model, folder, *, seed, streams, kills, concurrency, flags
             "repeated_records": len(stack.records("metrics")) - len(records),
             "problems": crashes + _crashed(stack) + differing + problems(calls, records, may_be_cut=True),
         }
+
+
+def _kill_broker(stack, broker, *, alone):
+    """It stays away until others lead its partitions. Returns how many those were."""
+    if alone:
+        broker.restart().wait_until(broker.is_ready, "the broker to be back", 300)
+        return 0
+    before = _partitions(stack)
+    broker.kill()
+    wait_for(lambda: all(len(one["isr"]) == 2 for one in _partitions(stack)), "an election", 300, 0.5)
+    after = _partitions(stack)
+    broker.restart().wait_until(broker.is_ready, "the broker to be back", 300)
+    wait_for(lambda: all(len(one["isr"]) == 3 for one in _partitions(stack)), "it to catch up", 300, 0.5)
+    return sum(old["leader"] != new["leader"] for old, new in zip(before, after, strict=True))
+
+
+def _partitions(stack):
+    async def describe():
+        with contextlib.suppress(KafkaError):
+            async with admin_client(stack.kafka) as admin:
+                return await admin.describe_topics([stack.topic(topic) for topic in Topic])
+
+    topics = sorted(wait_for(lambda: block_on(describe()), "metadata"), key=itemgetter("topic"))
+    return [one for topic in topics for one in sorted(topic["partitions"], key=itemgetter("partition"))]
 
 
 def _crashed(stack):
@@ -92,11 +125,12 @@ def main():
     parser.add_argument(
         "--keep", type=Path, help="an empty folder in which to keep the logs and Kafka's data"
     )
+    parser.add_argument("--brokers", type=int, choices=(1, 3), default=3)
     options = vars(parser.parse_args())
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
         folder = options.pop("keep") or Path(scratch)
-        with Broker(folder / "broker") as broker:
-            report = run_chaos(broker.wait_ready(), make_script_model(folder / "model"), folder, **options)
+        brokers = [running.enter_context(broker) for broker in cluster(folder, options.pop("brokers"))]
+        report = run_chaos(brokers, make_script_model(folder / "model"), folder, **options)
     found = report["problems"]
     print(*found[:20], json.dumps(report | {"problems": len(found)}, indent=2), sep="\n")
     return bool(found)

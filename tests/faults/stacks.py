@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
@@ -46,20 +47,28 @@ def busiest(stack, role):
 @contextlib.contextmanager
 def frozen(service):
     service.signal(signal.SIGSTOP)
+    # Its threads may go on for a moment.
+    os.waitid(os.P_PID, service.pid, os.WSTOPPED | os.WNOWAIT)
     try:
         yield
     finally:
         service.signal(signal.SIGCONT)
 
 
-def rewrite_snapshots(stack, change):
-    """Points each lane's commit at `change(snapshot)`. No worker may be running."""
+def commit(stack, offsets):
+    """For the pipeline's group. No worker may be running."""
 
-    async def commit(offsets):
+    async def send():
         options = {"group_id": stack.topic("pipeline"), "enable_auto_commit": False}
         async with AIOKafkaConsumer(bootstrap_servers=stack.kafka, **options) as consumer:
             consumer.assign(list(offsets))
             await consumer.commit(offsets)
+
+    block_on(send())
+
+
+def rewrite_snapshots(stack, change):
+    """Points each lane's commit at `change(snapshot)`. No worker may be running."""
 
     snapshots = {(one.partition, f"snapshot:{one.offset}"): one.value for one in stack.records("snapshots")}
     offsets = {}
@@ -67,4 +76,4 @@ def rewrite_snapshots(stack, change):
         changed = json.dumps(change(json.loads(snapshots[lane, note]))).encode()
         written = stack.produce("snapshots", changed, partition=lane)
         offsets[TopicPartition(topic, lane)] = OffsetAndMetadata(offset, f"snapshot:{written.offset}")
-    block_on(commit(offsets))
+    commit(stack, offsets)

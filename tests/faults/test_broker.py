@@ -1,7 +1,10 @@
 """Kafka itself fails."""
 
 import contextlib
+import signal
 import time
+
+import pytest
 
 from tests.faults.audit import assert_unharmed, gauge
 from tests.faults.clients import Clients
@@ -42,14 +45,17 @@ def test_a_broker_outage_is_not_taken_for_the_death_of_every_engine(script_model
         broker.restart().wait_ready()
 
 
-def test_a_leader_is_killed_in_a_cluster_of_three(script_model, tmp_path):
+@pytest.mark.parametrize(("topic", "fault"), [("tokens", signal.SIGKILL), ("heartbeats", signal.SIGSTOP)])
+def test_a_leader_dies_or_hangs_in_a_cluster_of_three(script_model, tmp_path, topic, fault):
     async def leader(stack):
         async with admin_client(stack.kafka) as admin:
-            (topic,) = await admin.describe_topics([stack.topic("tokens")])
-        return next(one["leader"] for one in topic["partitions"] if one["partition"] == 0)
+            (described,) = await admin.describe_topics([stack.topic(topic)])
+        return next(one["leader"] for one in described["partitions"] if one["partition"] == 0)
 
     quick_election = {"broker.session.timeout.ms": "4000", "broker.heartbeat.interval.ms": "500"}
     with contextlib.ExitStack() as exits:
         brokers = [exits.enter_context(broker) for broker in cluster(tmp_path, properties=quick_election)]
         with streams_that_must_not_move(brokers, script_model, tmp_path, "--replication-factor", 3) as stack:
-            brokers[block_on(leader(stack)) - 1].kill()
+            victim = brokers[block_on(leader(stack)) - 1]
+            victim.signal(fault)
+            stack.kafka = ",".join(broker.address for broker in brokers if broker is not victim)

@@ -4,7 +4,7 @@ from tests.faults.stacks import QUICK
 
 def test_a_short_chaos_run(broker, script_model, tmp_path):
     report = run_chaos(
-        broker, script_model, tmp_path, seed=1, streams=300, kills=3, concurrency=50, flags=QUICK
+        [broker], script_model, tmp_path, seed=1, streams=300, kills=3, concurrency=50, flags=QUICK
     )
     assert report["problems"] == []
     assert report["streams"] == 300

@@ -21,8 +21,9 @@ A test with processes of its own:
         wait_for(lambda: get(f"{gateway.url}/ready")[0] != 200)
 
 For a wider scope use `with Stack(broker, folder) as stack`. `Broker(folder)` is a Kafka that a test may kill
-and restart, `cluster(folder)` gives three, and `run("topics", ...)` runs a command to its end. Everything
-blocks, and may be called from async tests too. What the processes logged during a test is shown if it fails.
+and restart, `cluster(folder)` gives three, and `run("topics", ...)` runs a command to its end. `secured.py`
+has a broker with TLS, logins and ACLs, and `distant.py` one behind a slow network. Everything blocks, and may
+be called from async tests too. What the processes logged during a test is shown if it fails.
 No process outlives pytest, however that ends.
 """
 

@@ -1,5 +1,6 @@
 """Real Kafka brokers: one as users start it, or several with any properties."""
 
+import os
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -19,10 +20,11 @@ class Broker(Process):
     """`tailrace broker`, with its data in `folder`. Starts at once; call `wait_ready`.
 
     With `properties`, which are laid over those of a single node, Java is started directly. `port` must then
-    be a plaintext listener. `options` are `cluster_id` and `format_args`, as for `prepare`.
+    be a plaintext listener. `classes` is a folder for its class path. `options` are `cluster_id` and
+    `format_args`, as for `prepare`.
     """
 
-    def __init__(self, folder, port=None, properties=None, env=None, **options):
+    def __init__(self, folder, port=None, properties=None, env=None, classes=None, **options):
         self.folder, self.port = Path(folder), port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -30,6 +32,8 @@ class Broker(Process):
             command = [*TAILRACE, "broker", "--port", self.port, "--data-dir", self.folder]
         else:
             java = java_command(*map(environment().get, ["TAILRACE_MAVEN_MIRROR", "TAILRACE_CONDA_MIRROR"]))
+            if classes:
+                java[-1] += f"{os.pathsep}{classes}"
             command = prepare(java, self.folder, single_node(self.port, free_port()) | properties, **options)
         super().__init__(command, self.folder / f"broker-{self.port}.log", env)
 
@@ -63,3 +67,11 @@ def cluster(folder, size=3, properties=None):
     with ThreadPoolExecutor(size) as pool:
         brokers = list(pool.map(start, ports))
     return [broker.wait_ready() for broker in brokers]
+
+
+def damage(broker, topic, partition, marker):
+    """Changes one byte of a record on the broker's disk. Kafka serves it as it lies."""
+    (segment,) = (broker.folder / "kafka-log" / f"{topic}-{partition}").glob("*.log")
+    with segment.open("r+b") as file:
+        file.seek(file.read().index(marker))
+        file.write(bytes([marker[0] ^ 1]))

@@ -76,6 +76,8 @@ def test_real_records_are_valid(stack, topic):
     by_schema = defaultdict(list)
     for key, value in whole_values(stack, topic):
         name = f"results-{key.rpartition('/')[2]}" if topic == "results" else topic
+        if topic == "deletions":
+            name = "deletions-coverage" if key == "coverage" else "deletions-deleted"
         field = {"tokens": "entries", "clean": "events"}.get(topic)
         by_schema[name] += [value | {field: [item]} for item in value[field]] if field else [value]
     assert set(by_schema) == {name for name in GENERATOR["MODELS"] if name.startswith(topic)}

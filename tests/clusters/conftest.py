@@ -1,0 +1,19 @@
+"""What happens to real clusters: topics are deleted, restored, limited, compressed, paused or far away."""
+
+import pytest
+
+from tests.clusters.support import start
+from tests.faults.clients import Clients
+from tests.harness import Stack
+
+
+@pytest.fixture
+def one_of_each(broker, script_model, tmp_path):
+    with Stack(broker, tmp_path, "--lanes", 2) as stack:
+        yield start(stack, script_model)
+
+
+@pytest.fixture
+def clients(one_of_each):
+    with Clients(one_of_each) as clients:
+        yield clients

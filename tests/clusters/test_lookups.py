@@ -1,0 +1,117 @@
+"""Stored responses on a Kafka that is far away, and in lanes that are long. The relay counts the traffic."""
+
+import asyncio
+import json
+import time
+
+import pytest
+from aiokafka import AIOKafkaProducer
+
+from tailrace_schemas.ids import StreamAddress, new_stream_id
+from tests.clusters.support import delete, start, store, stored_text
+from tests.gateway.calls import call, session
+from tests.harness import Stack, wait_for
+from tests.harness.distant import DistantBroker
+from tests.harness.waiting import block_on
+
+FILLER_MB = 150
+
+
+@pytest.fixture(scope="module")
+def distant(tmp_path_factory):
+    with DistantBroker(tmp_path_factory.mktemp("distant")) as broker:
+        yield broker.wait_ready()
+
+
+@pytest.fixture
+def near(distant, script_model, tmp_path):
+    with Stack(distant, tmp_path, "--lanes", 1) as stack:
+        gateway = start(stack, script_model).gateways[0]
+        gateway.wait_until(lambda: "now lists every deleted response" in gateway.log)
+        yield stack
+    distant.reset()
+
+
+def far_gateway(stack, distant):
+    """It has read nothing of `results` yet."""
+    gateway = stack.add_gateway("--kafka", distant.far).wait_ready()
+    distant.reset()
+    return gateway
+
+
+def coverage(stack):
+    return [json.loads(one.value)["complete"] for one in stack.records("deletions") if one.key == b"coverage"]
+
+
+async def lengthen(stack):
+    async with AIOKafkaProducer(bootstrap_servers=stack.kafka) as producer:
+        for _ in range(FILLER_MB * 2):
+            await producer.send_and_wait(stack.topic("results"), b"x" * 500_000, b"filler", 0)
+
+
+@pytest.mark.parametrize("different", [1, 100])
+async def test_clients_that_come_together_share_their_round_trips(near, distant, different):
+    texts = {store(near.url, f"Number {number}."): f"Number {number}." for number in range(different)}
+    gateway = far_gateway(near, distant)
+    distant.round_trip_s = 0.05
+    ids = list(texts) * (100 // different)
+    began = time.monotonic()
+    async with session(gateway.url) as client:
+        answers = await asyncio.gather(*(call(client, "GET", f"/v1/responses/{one}") for one in ids))
+    assert [answer["output"][0]["content"][0]["text"] for _, answer in answers] == [texts[one] for one in ids]
+    # New connections take most of these. Heartbeats and other upkeep add about ten a second.
+    assert distant.requests - 10 * (time.monotonic() - began) < 70
+
+
+def test_an_old_response_is_found_without_reading_what_came_after(near, distant):
+    kept, deleted = store(near.url, "Kept."), store(near.url, "Deleted.")
+    block_on(lengthen(near))
+    delete(near.url, deleted)
+    gateway = far_gateway(near, distant)
+    assert [stored_text(gateway.url, one) for one in (kept, deleted)] == ["Kept.", 404]
+    assert distant.bytes_received < 10 << 20
+
+
+def test_deletions_by_a_gateway_that_makes_no_copies_count_too(near, distant):
+    kept, deleted = store(near.url, "Kept."), store(near.url, "Deleted.")
+    block_on(lengthen(near))
+    gateway = far_gateway(near, distant)
+
+    def old_gateway_beats(state):
+        beat = {"v": 1, "id": "gateway-0-0123456789ab", "role": "gateway", "t": 0, "state": state}
+        near.produce("heartbeats", json.dumps(beat).encode())
+
+    wait_for(lambda: old_gateway_beats("up") or coverage(near)[-1] is False, "the mark to go", interval=0.3)
+    near.produce("results", b'{"v":1}', f"{deleted}/deleted".encode(), 0)
+    assert [stored_text(gateway.url, one) for one in (deleted, kept)] == [404, "Kept."]
+
+    old_gateway_beats("gone")
+    wait_for(lambda: coverage(near)[-1], "the deletions to be copied", interval=0.3)
+    gateway = far_gateway(near, distant)
+    assert [stored_text(gateway.url, one) for one in (deleted, kept)] == [404, "Kept."]
+    assert distant.bytes_received < 10 << 20
+
+
+async def test_a_lookup_that_is_given_up_does_not_start_over(near, distant):
+    """Without `deletions`, a lookup has to read to the lane's end."""
+    kept = store(near.url, "Kept.")
+    await lengthen(near)
+    gateway = far_gateway(near, distant)
+    near.delete_topic("deletions")
+    gateway.wait_until(lambda: "deletions is missing" in gateway.log)
+    distant.round_trip_s = 0.01
+    async with session(gateway.url) as client:
+        lookup = asyncio.create_task(call(client, "GET", f"/v1/responses/{kept}"))
+        while distant.bytes_received < FILLER_MB * 1e6 / 2:
+            await asyncio.sleep(0.005)
+        lookup.cancel()
+    assert stored_text(gateway.url, kept) == "Kept."
+    assert FILLER_MB * 1e6 < distant.bytes_received < FILLER_MB * 1e6 * 1.2
+
+
+def test_an_id_that_never_was_is_not_looked_for_beyond_its_time(near, distant):
+    block_on(lengthen(near))
+    gateway = far_gateway(near, distant)
+    yesterday = new_stream_id("resp_", StreamAddress(int(time.time() - 86400) * 1000, 0, 0))
+    assert stored_text(gateway.url, yesterday) == 404
+    assert distant.bytes_received < 10 << 20

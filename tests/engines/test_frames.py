@@ -1,0 +1,62 @@
+"""When an engine's steps go to its writer."""
+
+import asyncio
+import json
+
+import pytest
+
+from tailrace_agents.backends.base import Generation
+from tailrace_agents.frames import BUSY_ROWS, Frames
+from tailrace_agents.outlet import LaneOutlet
+
+
+class Collector:
+    def __init__(self):
+        self.types = []
+
+    def add_to_frame(self, topic, lane, entries):
+        self.types += [entry["type"] for entry in json.loads(entries)]
+
+
+class Engine:
+    def __init__(self, streams, interval_s):
+        self.sent = Collector()
+        self.outlet = LaneOutlet(self.sent, crash=None)
+        self.outlet.frames = Frames(self.sent, "engine", interval_s)
+        for number in range(streams):
+            self.begin(number)
+
+    def begin(self, number):
+        self.outlet.begin(generation := Generation(f"s{number}", 0, 0, None, []), 0)
+        return generation
+
+    async def step(self):
+        """Returns how many steps have gone out."""
+        for generation in self.outlet.running:
+            self.outlet.tokens(generation, [1])
+        await asyncio.sleep(0)
+        return self.sent.types.count("step")
+
+
+@pytest.mark.parametrize(("streams", "interval_s"), [(BUSY_ROWS - 1, 999), (BUSY_ROWS, 0)])
+async def test_with_few_streams_or_no_interval_nothing_waits(streams, interval_s):
+    engine = Engine(streams, interval_s)
+    assert [await engine.step() for _ in range(3)] == [1, 2, 3]
+
+
+async def test_a_first_token_or_an_end_takes_the_waiting_steps_along():
+    engine = Engine(BUSY_ROWS, 999)
+    assert [await engine.step() for _ in range(3)] == [1, 1, 1]
+    newcomer = engine.begin(BUSY_ROWS)
+    assert [await engine.step() for _ in range(2)] == [4, 4]
+    engine.outlet.end(newcomer, "stop")
+    assert await engine.step() == 6
+    assert engine.sent.types[-1] == "ended"
+
+
+async def test_a_step_goes_out_when_the_interval_has_passed():
+    engine = Engine(BUSY_ROWS, 0.05)
+    await engine.step(), await engine.step()
+    while len(engine.sent.types) < 2:
+        await asyncio.sleep(0.01)
+    assert engine.sent.types == ["step", "step"]
