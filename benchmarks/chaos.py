@@ -8,11 +8,13 @@ The seed fixes the requests, the victims, and after how many streams each dies. 
 import argparse
 import contextlib
 import json
+import logging
 import random
 import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from operator import itemgetter
 from pathlib import Path
 
@@ -28,7 +30,7 @@ from tests.harness.topics import admin_client
 from tests.harness.waiting import block_on
 
 ROLES = ("gateways", "pipelines", "engines")
-KILLS_PER_BROKER_KILL = 8
+KILLS_PER_BROKER_KILL = 12
 
 
 def plan_kills(rng, streams, kills):
@@ -43,7 +45,11 @@ def run_chaos(brokers, model, folder, *, seed, streams, kills, concurrency, flag
     rng = random.Random(seed)
     # Kills come far faster than in life, so the limits on retries and waiting are raised.
     waits = ("--engine-wait", 120, "--kafka-wait", 300)
-    with Stack(brokers, folder, *waits, *flags) as stack, Clients(stack, patient=True) as clients:
+    with (
+        Stack(brokers, folder, *waits, *flags) as stack,
+        Clients(stack, patient=True) as clients,
+        ThreadPoolExecutor(1) as background,
+    ):
         for _ in range(2):
             (
                 stack.add_gateway(),
@@ -57,17 +63,20 @@ def run_chaos(brokers, model, folder, *, seed, streams, kills, concurrency, flag
         plan, began_at = plan_kills(rng, streams, kills), time.monotonic()
         for _ in range(concurrency):
             clients.work_through(jobs)
-        crashes, leaders_moved = [], 0
+        crashes, outages = [], []
         for mark, role in plan:
             wait_for(lambda mark=mark: len(clients.calls) > mark, "streams to go on", 300)
             crashes += _crashed(stack)
             victim = rng.choice(brokers if role == "broker" else getattr(stack, role))
             print(f"{time.monotonic() - began_at:4.0f} s, stream {mark}: {victim.log_file.stem}", flush=True)
             if role == "broker":
-                leaders_moved += _kill_broker(stack, victim, alone=len(brokers) == 1)
+                # One at a time, while other processes go on dying.
+                wait(outages)
+                outages.append(background.submit(_kill_broker, stack, victim, alone=len(brokers) == 1))
             else:
                 victim.restart()
         wait_for(lambda: len(clients.calls) == streams, "the last stream to start", 300)
+        leaders_moved = sum(outage.result() for outage in outages)
         calls = clients.finish()
         seconds = time.monotonic() - began_at
         records = distinct_records(stack, calls)
@@ -126,6 +135,7 @@ def main():
         "--keep", type=Path, help="an empty folder in which to keep the logs and Kafka's data"
     )
     parser.add_argument("--brokers", type=int, choices=(1, 3), default=3)
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     options = vars(parser.parse_args())
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
         folder = options.pop("keep") or Path(scratch)
