@@ -116,6 +116,10 @@ class Agent:
     async def _generate(self, generate: Generate, opened: dict[str, Any], lane: int) -> None:
         self._outlet.frames.draft(lane).before.append(opened)
         if generate.start_by is not None and now_ms() > generate.start_by:
+            fields = {"request_id": generate.opened.id, "late_ms": round(now_ms() - generate.start_by)}
+            log.warning(
+                "A job came too late; unless Kafka was down, check the clocks", extra={"fields": fields}
+            )
             raise Refusal(NOT_STARTED.message, status=NOT_STARTED.status, code=NOT_STARTED.code)
         job, running = generate.job, len(self._outlet.running)
         choices = len(job.prompts) * job.n

@@ -147,9 +147,10 @@ class Deletions:
         while self._enabled:
             await asyncio.sleep(UPKEEP_INTERVAL_S)
             if (doubts := self._doubts) != self._doubts_written:
-                if self._complete:
-                    await self._mark(complete=False)
-                self._doubts_written = doubts
+                if await self._catch_up():
+                    if self._complete:
+                        await self._mark(complete=False)
+                    self._doubts_written = doubts
             elif not self._complete and self._is_in_charge():
                 await self._copy_all()
             elif time.monotonic() - purged_at > PURGE_INTERVAL_S and self._is_in_charge():

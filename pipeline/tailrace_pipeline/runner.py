@@ -8,28 +8,29 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tailrace_pipeline import instruments
-from tailrace_pipeline.checkpoints import Checkpoints, Commit
+from tailrace_pipeline.checkpoints import Checkpoints
 from tailrace_pipeline.core.lane import Lane
 from tailrace_pipeline.core.output import Output
 from tailrace_pipeline.cursor import Cursor
 from tailrace_pipeline.faust_app import FaustLane
 from tailrace_pipeline.outputs import Outputs
+from tailrace_pipeline.recovery import Recovery
 from tailrace_pipeline.supervisor import Supervisor
 from tailrace_pipeline.vocabularies import Vocabularies
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode_frame, encode
 from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck
 from tailrace_runtime.kafka.chunks import Message, Record
-from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
 from tailrace_runtime.kafka.dead_letters import set_aside
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
-from tailrace_schemas.snapshots import Snapshot
 from tailrace_schemas.tokens import RECORDS_LOST, Fenced
 
 log = logging.getLogger("tailrace.pipeline")
@@ -67,10 +68,20 @@ class LaneRunner:
         self._awaited_models: set[str] = set()
         self._gathered = 0
         self._log_checked_at = 0.0
+        self._waiting_since: float | None = None
 
     @property
     def lag(self) -> int:
         return max(self.faust.end - self._cursor.wanted, 0)
+
+    def why_waiting(self) -> str | None:
+        """If it has been recovering, or waiting for a model, for long."""
+        if self._waiting_since is None or time.monotonic() - self._waiting_since < STUCK_AFTER_S:
+            return None
+        cluster = self._shared.cluster
+        needed = ((Topic.TOKENS, self.number), (Topic.MODELS, 0), (Topic.SNAPSHOTS, self.number))
+        problem = next(filter(None, (cluster.problem(*lane) for lane in needed)), None)
+        return problem or f"lane {self.number} is still loading its snapshot or a model"
 
     def admit(self, record: Record) -> Frame | None:
         """The frame that a record completes, if that is the next one. It must be applied at once."""
@@ -128,8 +139,9 @@ class LaneRunner:
 
     async def run(self) -> None:
         """For as long as the lane is this worker's. A rebalance cancels it, and may start it again."""
-        await self.check_log()
-        await self._recover()
+        with self._waiting():
+            await self.check_log()
+            await self._recover()
         self.running = self._has_run = True
         try:
             while True:
@@ -149,6 +161,14 @@ class LaneRunner:
         """Ends the open streams if Kafka has lost any of what led to them."""
         await self._check_earlier_record()
         await self._check_earlier_record()
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self._waiting_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._waiting_since = None
 
     def _log_check_is_due(self) -> bool:
         # Faust moves on silently from an offset that the lane no longer has. Only the lane's end tells.
@@ -183,9 +203,10 @@ class LaneRunner:
 
     async def _put_faust_right(self) -> None:
         self._astray.clear()
-        for model_hash in list(self._awaited_models):
-            await self._shared.vocabularies.need(model_hash)
-            self._awaited_models.discard(model_hash)
+        with self._waiting():
+            for model_hash in list(self._awaited_models):
+                await self._shared.vocabularies.need(model_hash)
+                self._awaited_models.discard(model_hash)
         await self._pass_obstacles()
         await self.faust.seek(self._cursor.wanted)
 
@@ -213,45 +234,16 @@ class LaneRunner:
                     self.apply(frame)
 
     async def _recover(self) -> None:
-        commit = await self._checkpoints.last_commit()
-        # After a rebalance that left the lane here, what is in memory is at least as new.
-        if commit is None or commit.offset <= self._cursor.safe:
+        shared = self._shared
+        recovery = Recovery(shared.cluster, self.number, self._checkpoints, shared.vocabularies)
+        if not (recovered := await recovery.newer_than(self._cursor, has_run=self._has_run)):
             return
-        end = await Reader(self._shared.cluster, Topic.TOKENS, self.number).end_offset()
-        if not commit.is_checkpoint:
-            offset = min(commit.offset, end)
-            cursor = Cursor(offset, offset, await self._loss_check.bookmark_before(offset))
-            self._resume(Lane(self._shared.vocabularies.get), cursor)
-        elif found := await self._checkpoints.read_snapshot(commit):
-            await self._resume_from(commit, *found, end)
-        else:
-            log.warning("Lane %d cannot use its snapshot, and replays its history instead", self.number)
-            self._checkpoints.committed = None
-
-    async def _resume_from(self, commit: Commit, snapshot: Snapshot, written_ms: int, end: int) -> None:
-        if last := snapshot.last_record:
-            in_this_log = await self._loss_check.holds(last)
-        else:
-            # The first release's snapshots name no record.
-            in_this_log = snapshot.next_offset <= end
-            last = await self._loss_check.bookmark_before(snapshot.next_offset)
-        if self._has_run and not in_this_log:
-            self._checkpoints.committed = None
-            return
-        state = Lane(self._shared.vocabularies.get)
-        state.restore_ended(snapshot)
-        for stream in snapshot.streams:
-            await self._shared.vocabularies.need(stream.opened.model_hash)
-            state.restore_stream(stream)
-            await asyncio.sleep(0)
-        self._resume(state, Cursor(commit.offset, snapshot.next_offset, last))
-        if not in_this_log:
-            await self._start_afresh(last.timestamp if last else written_ms)
-
-    def _resume(self, state: Lane, cursor: Cursor) -> None:
-        log.info("Lane %d resumes at offset %d with %d streams", self.number, cursor.safe, len(state.streams))
-        self.state, self._cursor, self._checkpoints.committed = state, cursor, cursor.safe
-        self._shared.outputs.write_all(state.out, self.number)
+        self.state, self._cursor = recovered.state, recovered.cursor
+        offset = self._checkpoints.committed = self._cursor.safe
+        log.info("Lane %d resumes at offset %d with %d streams", self.number, offset, len(self.state.streams))
+        shared.outputs.write_all(self.state.out, self.number)
+        if recovered.lost_after_ms is not None:
+            await self._start_afresh(recovered.lost_after_ms)
 
     def _decode(self, message: Message) -> Frame:
         try:

@@ -93,6 +93,8 @@ class Worker:
         if self._paused_at is not None and time.monotonic() - self._paused_at > STUCK_AFTER_S:
             return f"waiting for its consumer group to deal out {name}"
         for number, lane in self._lanes.items():
+            if reason := lane.why_waiting():
+                return reason
             if self._paused_at is None and lane.faust.silent_s > STUCK_AFTER_S:
                 return self._cluster.problem(Topic.TOKENS, number) or f"cannot read {name}: no answer"
         return None

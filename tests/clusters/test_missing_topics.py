@@ -1,5 +1,6 @@
 """A topic that is missing holds up only what needs it, and `/ready` names whatever stops streams."""
 
+import json
 import time
 
 from tests.clusters.support import assert_none_restarted, start, store, stored_text, wait_blamed
@@ -109,6 +110,9 @@ def test_each_topic_that_streams_need_is_named_and_comes_back(one_of_each):
 def test_an_engine_publishes_its_card_again(one_of_each):
     one_of_each.delete_topic("models")
     assert_serves(one_of_each.url)
+    opened = {"type": "opened", "t": 0, "id": "x", "model_hash": "new to the worker"}
+    one_of_each.produce("tokens", json.dumps({"v": 1, "entries": [opened]}).encode(), partition=0)
+    wait_blamed(one_of_each.gateways[0], one_of_each.topic("models"))
     create_missing(one_of_each)
     one_of_each.gateways[0].restart().wait_ready()
     assert_serves(one_of_each.url)

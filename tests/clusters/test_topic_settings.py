@@ -17,7 +17,7 @@ from tests.faults.audit import assert_unharmed
 from tests.faults.clients import Clients
 from tests.faults.scripts import filler, make_scripts
 from tests.harness import Broker, Stack, run, wait_for
-from tests.stack.support import assert_serves, client
+from tests.stack.support import ask, assert_serves
 
 
 def prepared(broker, folder, config):
@@ -43,8 +43,8 @@ def test_everything_fits_a_small_message_limit(broker, script_model, tmp_path):
 def test_a_refused_record_fails_only_its_request(one_of_each, clients):
     running = clients.start(clients.rehearse([filler(150)])[0]).wait_started()
     one_of_each.configure_topic("requests", {"max.message.bytes": "3000"})
-    with client(one_of_each.url) as sdk, pytest.raises(openai.InternalServerError) as refusal:
-        sdk.completions.create(model="m", prompt="mill " * 5000)
+    with pytest.raises(openai.InternalServerError) as refusal:
+        ask(one_of_each.url, "mill " * 5000)
     assert refusal.value.code == "kafka_refused"
     assert f"MESSAGE_SIZE_TOO_LARGE for {one_of_each.topic('requests')}" in one_of_each.gateways[0].log
     assert_serves(one_of_each.url)

@@ -68,6 +68,8 @@ class Follower:
         try:
             while True:
                 self._watching = self._watching or asyncio.create_task(self._watch())
+                if self._watching.done():
+                    self._watching.result()
                 if messages := self._assembler.add_all(await self._next_records()):
                     yield messages
         finally:
