@@ -179,8 +179,12 @@ class LaneRunner:
         """Each call checks the record that was the last at the call before."""
         self._log_checked_at = time.monotonic()
         strays, self.state.out.strays = self.state.out.strays, set()
-        if lost := await self._loss_check.find_loss(self._cursor.last_record):
+        last, covered = self._cursor.last_record, self._cursor.covered
+        if lost := await self._loss_check.find_loss(last):
             await self._start_afresh(lost.timestamp)
+        elif covered and not last and await self._reader().end_offset() < covered:
+            # Retention had emptied the old log, which left no record to know it by.
+            await self._start_afresh(0)
         else:
             # Only now: in a new log, streams whose start was passed over would look like strays.
             self._shared.outputs.abort_strays(strays)
@@ -212,7 +216,7 @@ class LaneRunner:
 
     async def _pass_obstacles(self) -> None:
         """Looks for what Faust would never get past: offsets without a record, and damaged batches."""
-        reader, cursor = Reader(self._shared.cluster, Topic.TOKENS, self.number), self._cursor
+        reader, cursor = self._reader(), self._cursor
         while not self._awaited_models:
             reader.seek(wanted := cursor.wanted)
             if wanted >= await reader.end_offset():
@@ -244,6 +248,9 @@ class LaneRunner:
         shared.outputs.write_all(self.state.out, self.number)
         if recovered.lost_after_ms is not None:
             await self._start_afresh(recovered.lost_after_ms)
+
+    def _reader(self) -> Reader:
+        return Reader(self._shared.cluster, Topic.TOKENS, self.number)
 
     def _decode(self, message: Message) -> Frame:
         try:

@@ -13,6 +13,8 @@ from tests.faults.scripts import filler, make_scripts
 from tests.faults.stacks import commit, frozen, rewrite_snapshots
 from tests.harness import Broker, Stack, wait_for
 from tests.harness.brokers import damage
+from tests.harness.topics import expire_records
+from tests.harness.waiting import block_on
 from tests.stack.support import assert_serves
 
 ENDLESS = filler(100_000)
@@ -86,6 +88,30 @@ def test_a_checkpoint_of_a_log_that_is_gone_is_not_trusted(one_of_each, clients,
     assert_ended_as_lost(stack, call)
     assert "Its 1 streams fail" in stack.pipelines[0].log
     assert_serves(stack.wait_ready().url)
+
+
+def test_retention_overtakes_a_stream_while_no_worker_runs(one_of_each, clients):
+    stack = one_of_each
+    call = clients.start(ENDLESS).wait_started(10)
+    assert stack.pipelines[0].terminate() == 0
+    (checkpoint,) = stack.commits().values()
+    wait_for(lambda: block_on(expire_records(stack.kafka, stack.topic("tokens"), 0)) > checkpoint.offset)
+    stack.pipelines[0].restart()
+    assert_ended_as_lost(stack, call)
+    assert_serves(stack.url)
+
+
+def test_a_lane_that_retention_had_emptied_is_created_again(one_of_each, clients):
+    stack, worker = one_of_each, one_of_each.pipelines[0]
+    clients.start(filler(100), step_ms=5).wait()
+    assert worker.terminate() == 0
+    end = block_on(expire_records(stack.kafka, stack.topic("tokens"), 0))
+    commit(stack, dict.fromkeys(stack.commits(), end))
+    worker.restart().wait_until(lambda: f"Lane 0 resumes at offset {end}" in worker.log)
+    with frozen(worker):
+        stack.delete_topic("tokens")
+        stack.create_topic("tokens", 2)
+    assert_serves(stack.url)
 
 
 def test_the_broker_is_restored_from_an_earlier_copy(script_model, tmp_path):

@@ -5,7 +5,7 @@ import contextlib
 import json
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from tests.harness.waiting import TIMEOUT
@@ -83,3 +83,10 @@ async def configure_topic(address, topic, config):
 async def group_commits(address, group):
     async with admin_client(address) as admin:
         return await admin.list_consumer_group_offsets(group)
+
+
+async def expire_records(address, topic, partition):
+    """Empties a partition, as retention does. Returns its end."""
+    where = TopicPartition(topic, partition)
+    async with admin_client(address) as admin:
+        return (await admin.delete_records({where: RecordsToDelete(before_offset=-1)}))[where]

@@ -98,6 +98,9 @@ def test_processes_are_replaced_one_by_one(secured, first_release, script_model,
         assert_unharmed(clients)
         check_long_streams(clients, long_calls, gateway)
 
+        unprivileged = run("topics", "--create", "--prefix", PREFIX, env=secured.login("pipeline"))
+        assert (unprivileged.returncode, f"without {PREFIX}.deletions" in unprivileged.stderr) == (0, True)
+
         # With the new topic and its ACLs, what was deleted before stays deleted.
         grant_printed_acls(secured, secured.login("admin"))
         assert gateway.terminate() == 0

@@ -64,7 +64,7 @@ async def _look(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, 
     configs: dict[str, dict[str, str]] = {}
     async with Cluster(settings) as cluster:
         if settings.create:
-            await wait_for_topics(cluster, optional=())
+            await wait_for_topics(cluster)
         # The list is of use without a broker too.
         with contextlib.suppress(*TRANSIENT):
             await cluster.discover()

@@ -6,7 +6,7 @@ import logging
 import ssl
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from aiokafka import errors
 
@@ -46,11 +46,9 @@ async def join_cluster(service: Service, cluster: Cluster) -> None:
         log.warning("%s", warning)
 
 
-async def wait_for_topics(
-    cluster: Cluster, *, create: bool = True, optional: Collection[Topic] = OPTIONAL
-) -> None:
+async def wait_for_topics(cluster: Cluster, *, create: bool = True) -> None:
     """Waits up to `kafka_wait`, creating the topics that are missing where it may."""
-    settings, search = cluster.settings, _Search(cluster, create, optional)
+    settings, search = cluster.settings, _Search(cluster, create)
     problem = f"Cannot reach Kafka at {settings.kafka}."
     reminded_at = time.monotonic()
     try:
@@ -66,8 +64,8 @@ async def wait_for_topics(
 
 
 class _Search:
-    def __init__(self, cluster: Cluster, create: bool, optional: Collection[Topic]) -> None:
-        self._cluster, self._create, self._optional = cluster, create, optional
+    def __init__(self, cluster: Cluster, create: bool) -> None:
+        self._cluster, self._create = cluster, create
         # Why Kafka will not create a topic. An administrator still may, so the wait goes on.
         self._refusals: dict[Topic, Refusal | None] = {}
         self._tries: Counter[Topic] = Counter()
@@ -90,6 +88,9 @@ class _Search:
                     self._tries[topic] += 1
                     self._refusals[topic] = await create_topic(cluster, topic)
         if not (awaited := [topic for topic in missing if self._is_awaited(topic)]):
+            for topic in missing:
+                if refusal := self._refusals.get(topic):
+                    log.warning("Going on without %s (%s)", cluster.names[topic], refusal.reason)
             return None
         names = self._names(awaited)
         if not self._create:
@@ -104,7 +105,7 @@ class _Search:
 
     def _is_awaited(self, topic: Topic) -> bool:
         """An optional topic gets a moment to appear. The ACLs may hide it even from its creator."""
-        if topic not in self._optional:
+        if topic not in OPTIONAL:
             return True
         return self._create and not self._is_refused(topic) and self._tries[topic] < TRIES_FOR_OPTIONAL
 

@@ -42,7 +42,7 @@ async def create_topic(cluster: Cluster, topic: Topic) -> Refusal | None:
                 )
         if error in (errors.NoError, errors.TopicAlreadyExistsError):
             return None
-        refusal = Refusal(f"creating them gave {error.message}: {message}", final=error not in _CURES_ITSELF)
+        refusal = Refusal(f"creating it gave {error.message}: {message}", final=error not in _CURES_ITSELF)
         if error not in _REFUSED_SETTING:
             break
     return refusal

@@ -9,6 +9,9 @@ from aiokafka import errors
 from tailrace_runtime.kafka.chunks import Outgoing
 from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, Clients
 
+# Beyond aiokafka's own timeouts. It has none for a send that waits for metadata when its producer is stopped.
+LONGEST_WAIT_S = 4 * REQUEST_TIMEOUT_S
+
 
 class Producer(ABC):
     async def send(self, topic: str, partition: int, records: list[Outgoing]) -> list[int]:
@@ -17,12 +20,13 @@ class Producer(ABC):
         Once aiokafka knows the topic, queueing does not yield. So the records make one batch, which Kafka
         takes or refuses whole, and a retry cannot change their order.
         """
-        try:
-            receipts = [await self.queue(topic, partition, record) for record in records]
-        except AssertionError:
-            # How aiokafka says that its metadata, which may be old, lacks the partition.
-            raise errors.UnknownTopicOrPartitionError from None
-        answers = [await receipts[0]] if len(receipts) == 1 else await asyncio.gather(*receipts)
+        async with asyncio.timeout(LONGEST_WAIT_S):
+            try:
+                receipts = [await self.queue(topic, partition, record) for record in records]
+            except AssertionError:
+                # How aiokafka says that its metadata, which may be old, lacks the partition.
+                raise errors.UnknownTopicOrPartitionError from None
+            answers = [await receipts[0]] if len(receipts) == 1 else await asyncio.gather(*receipts)
         return [answer.offset for answer in answers]
 
     @abstractmethod
