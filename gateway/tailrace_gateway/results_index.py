@@ -44,6 +44,7 @@ class LaneIndex:
         self._in_flight: dict[Hashable, asyncio.Task[Any]] = {}
         self._turns = asyncio.Semaphore(REQUESTS_IN_FLIGHT)
         self._furthest: Bookmark | None = None
+        self._loss_check = LossCheck(cluster, Topic.RESULTS, lane)
         self._checked_at = 0.0
         self._db = sqlite3.connect("")
         self._db.executescript(
@@ -55,24 +56,15 @@ class LaneIndex:
             """
         )
 
-    async def known(self, key: bytes) -> Message | None:
-        """The first whole value with this key, in what has been read."""
-        assembler = Assembler()
-        for offset in self._offsets(key):
-            record = await self._record(offset)
-            if record and whole_key(record) == key and (message := assembler.add(record)):
-                return message
-        return None
-
     async def find(self, key: bytes, since_ms: float, until_ms: float, end: int) -> Message | None:
-        """The same, after reading as much as needed of what was written between two times, before `end`."""
+        """The key's first whole value. Reads what it must of what lies between two times, up to `end`."""
         start: int | None = None
         tried: list[int] = []
         finished = False
         while True:
             if (offsets := self._offsets(key)) != tried:
                 tried = offsets
-                if message := await self.known(key):
+                if message := await self._assemble(key):
                     return message
             elif start is None:
                 start = await self._offset_at(since_ms, end)
@@ -90,10 +82,18 @@ class LaneIndex:
         furthest = self._furthest
         end = await Reader(self._cluster, Topic.RESULTS, self.lane, SMALL_FETCH_BYTES).end_offset()
         if furthest and (end <= furthest.offset or time.monotonic() - self._checked_at > CHECK_INTERVAL_S):
-            if not await LossCheck(self._cluster, Topic.RESULTS, self.lane).holds(furthest):
+            if await self._loss_check.find_loss(furthest) or not await self._loss_check.holds(furthest):
                 return None
             self._checked_at = time.monotonic()
         return end
+
+    async def _assemble(self, key: bytes) -> Message | None:
+        assembler = Assembler()
+        for offset in self._offsets(key):
+            record = await self._record(offset)
+            if record and whole_key(record) == key and (message := assembler.add(record)):
+                return message
+        return None
 
     def _offsets(self, key: bytes) -> list[int]:
         rows = self._db.execute("SELECT offset FROM records WHERE key = ? ORDER BY offset", (key,))
@@ -139,6 +139,7 @@ class LaneIndex:
         self._note_read(offset, reader.offset)
         if records and (self._furthest is None or records[-1].offset > self._furthest.offset):
             self._furthest = bookmark(records[-1]) or self._furthest
+            self._loss_check.note(records[-1])
         return records
 
     def _note_read(self, start: int, end: int) -> None:
