@@ -23,7 +23,8 @@ from tailrace_schemas.snapshots import Bookmark
 T = TypeVar("T")
 # By index and offset.
 RecordCache: TypeAlias = MutableMapping[tuple["LaneIndex", int], Record]
-CACHE_BYTES = 16 << 20
+# Enough for what the fetches in flight bring.
+CACHE_BYTES = 4 << 20
 REQUESTS_IN_FLIGHT = 4
 # Times are rounded down to this, so that lookups of neighbours ask the same question.
 TIME_STEP_MS = 1000
