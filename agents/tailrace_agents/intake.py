@@ -54,7 +54,7 @@ class Intake:
                 except BadRecord as error:
                     set_aside(self._writer, Topic.REQUESTS, lane, message, error)
             # New work would only add to what Kafka does not take.
-            while self._writer.why_full():
+            if self._writer.why_full():
                 await self._writer.room()
 
     async def sweep(self) -> None:
@@ -70,8 +70,7 @@ class Intake:
 
     def _is_ours_to_sweep(self, lane: int) -> bool:
         engines = self._presence.roster.alive("engine")
-        first = min((beat.id for beat in engines), default=None)
-        return first == self._presence.id and not any(lane in beat.lanes for beat in engines)
+        return self._presence.is_first and not any(lane in beat.lanes for beat in engines)
 
     async def _sweep_lane(self, lane: int) -> None:
         reader = self._swept.get(lane)

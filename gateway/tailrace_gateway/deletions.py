@@ -160,10 +160,8 @@ class Deletions:
     def _is_in_charge(self) -> bool:
         """The first of the gateways, when all of them make copies."""
         roster = self._presence.roster
-        gateways = roster.alive("gateway")
-        if not roster.hearing or not all(FEATURE in beat.features for beat in gateways):
-            return False
-        return min((beat.id for beat in gateways), default=None) == self._presence.id
+        all_copy = all(FEATURE in beat.features for beat in roster.alive("gateway"))
+        return roster.hearing and all_copy and self._presence.is_first
 
     async def _mark(self, *, complete: bool) -> None:
         await self._writer.write(Topic.DELETIONS, 0, encode(Coverage(complete=complete)), COVERAGE_KEY)

@@ -10,7 +10,6 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.inbox import Inbox
 from tailrace_gateway.keys import Allowance
 from tailrace_gateway.routing import Router
-from tailrace_gateway.store import result_key
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import encode
 from tailrace_runtime.kafka.outbox import Parcel, Refused
@@ -21,7 +20,7 @@ from tailrace_schemas.clean import CANCELLED
 from tailrace_schemas.ids import member_lane
 from tailrace_schemas.job import Job
 from tailrace_schemas.requests import Generate
-from tailrace_schemas.results import Start
+from tailrace_schemas.results import Start, result_key
 from tailrace_schemas.tokens import (
     NOT_STARTED,
     RECORDS_LOST,

@@ -65,7 +65,7 @@ class LaneIndex:
         while True:
             if (offsets := self._offsets(key)) != tried:
                 tried = offsets
-                if message := await self._assemble(key):
+                if message := await self._assemble(key, offsets):
                     return message
             elif start is None:
                 start = await self._offset_at(since_ms, end)
@@ -88,9 +88,9 @@ class LaneIndex:
             self._checked_at = time.monotonic()
         return end
 
-    async def _assemble(self, key: bytes) -> Message | None:
+    async def _assemble(self, key: bytes, offsets: list[int]) -> Message | None:
         assembler = Assembler()
-        for offset in self._offsets(key):
+        for offset in offsets:
             record = await self._record(offset)
             if record and whole_key(record) == key and (message := assembler.add(record)):
                 return message

@@ -6,7 +6,7 @@ import math
 from tailrace_gateway.deletions import Deletions
 from tailrace_gateway.ports import Stored
 from tailrace_gateway.results_index import LaneIndex, record_cache
-from tailrace_runtime.clock import now_ms
+from tailrace_runtime.clock import CLOCK_SKEW_MS, now_ms
 from tailrace_runtime.codec import BadRecord, decode, encode, validate
 from tailrace_runtime.kafka.chunks import Message
 from tailrace_runtime.kafka.cluster import Cluster
@@ -14,16 +14,11 @@ from tailrace_runtime.kafka.dead_letters import set_aside
 from tailrace_runtime.kafka.topics import HOUR_MS, Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.ids import StreamAddress, stream_address
-from tailrace_schemas.results import Deleted, Result, Start
+from tailrace_schemas.results import Deleted, Result, Start, result_key
 
-# A record has its writer's time, or its broker's, and an id its gateway's. They nearly always agree.
+# The time in an id and that of its first record nearly always agree this well.
 USUAL_SKEW_MS = 1000
-CLOCK_SKEW_MS = 60_000
 FORGET_INTERVAL_S = 60
-
-
-def result_key(stream_id: str, part: str) -> bytes:
-    return f"{stream_id}/{part}".encode()
 
 
 class Store:

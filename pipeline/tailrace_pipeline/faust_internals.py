@@ -1,6 +1,6 @@
 """Every use of a private attribute of Faust or aiokafka, each where neither has a public way.
 
-`tests/pipeline/test_faust_internals.py` tries each on a real broker, and checks that no other module has any.
+`tests/pipeline/test_faust_internals.py` tries each on a real broker. ruff keeps them out of other modules.
 """
 
 import asyncio

@@ -14,6 +14,7 @@ from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.settings import PipelineSettings
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.ids import member_lane
+from tailrace_schemas.results import result_key
 
 # Few enough that a piece seldom exceeds a record.
 EVENTS_PER_PIECE = 2048
@@ -37,7 +38,7 @@ class Outputs:
         if out.results:
             held = _take_rows(out, {stream_id for stream_id, _, _ in out.results})
             for stream_id, clean_lane, events in out.results:
-                result, key = encode({"v": VERSION, "events": events}), f"{stream_id}/result".encode()
+                result, key = encode({"v": VERSION, "events": events}), result_key(stream_id, "result")
                 release = partial(self._write_rows, held[stream_id])
                 self.writer.send(Topic.RESULTS, clean_lane, result, key, then=release)
             out.results.clear()

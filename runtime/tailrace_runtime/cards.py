@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 
-from tailrace_runtime.clock import now_ms
+from tailrace_runtime.clock import CLOCK_SKEW_MS, now_ms
 from tailrace_runtime.codec import BadRecord, decode, encode, validate
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S
@@ -15,8 +15,6 @@ from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.model_card import ModelCard
 
 log = logging.getLogger("tailrace.kafka")
-# A topic may stamp records with the broker's time.
-CLOCK_SKEW_MS = 60_000
 
 
 async def publish_card(writer: Writer, card: ModelCard) -> str:

@@ -46,6 +46,11 @@ class Presence:
             return None
         return self._cluster.problem(Topic.HEARTBEATS, 0) or "Kafka is not answering"
 
+    @property
+    def is_first(self) -> bool:
+        """Of the living in its role. That one does the chores that need doing only once."""
+        return min((beat.id for beat in self.roster.alive(self._role)), default=None) == self.id
+
     async def claim_lane(self) -> int:
         """Takes the emptiest lane. Where several start at once, the topic's order settles who gets it."""
         await self._catch_up()

@@ -1,6 +1,6 @@
 """The `results` topic: kept streams. Keys are `<id>/start`, `<id>/result` and `<id>/deleted`."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -40,3 +40,7 @@ class Result(Record):
 
 class Deleted(Record):
     """Hides the stream from the APIs."""
+
+
+def result_key(stream_id: str, part: Literal["start", "result", "deleted"]) -> bytes:
+    return f"{stream_id}/{part}".encode()

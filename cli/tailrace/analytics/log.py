@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
+from tailrace_runtime.clock import CLOCK_SKEW_MS
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import open_cluster
 from tailrace_runtime.kafka.chunks import Message
@@ -17,8 +18,6 @@ from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.settings import KafkaSettings
 
 T = TypeVar("T")
-# A record's timestamp comes from its writer's clock, and the time that is looked for from another's.
-CLOCK_SKEW_MS = 60_000
 # Only the services, and commands that create topics, have a use for these.
 CREATION_OPTIONS = (
     *("lanes", "replication_factor", "max_unsent_bytes"),

@@ -8,10 +8,11 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic import Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from tailrace.analytics.log import CLOCK_SKEW_MS, in_time, scan
+from tailrace.analytics.log import in_time, scan
 from tailrace.analytics.output import remark
 from tailrace.analytics.times import Time, show_time
 from tailrace.options import flag
+from tailrace_runtime.clock import CLOCK_SKEW_MS
 from tailrace_runtime.codec import BadRecord, decode, validate
 from tailrace_runtime.kafka.chunks import Message
 from tailrace_runtime.kafka.cluster import Cluster

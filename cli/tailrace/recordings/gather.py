@@ -12,8 +12,9 @@ from typing import Any
 
 import orjson
 
-from tailrace.analytics.log import CLOCK_SKEW_MS, scan
+from tailrace.analytics.log import scan
 from tailrace.recordings.sequence import Sequence
+from tailrace_runtime.clock import CLOCK_SKEW_MS
 from tailrace_runtime.codec import BadRecord, decode, decode_frame, encode, validate
 from tailrace_runtime.kafka.chunks import Message
 from tailrace_runtime.kafka.cluster import Cluster

@@ -14,7 +14,7 @@ from tailrace_schemas.snapshots import Bookmark
 
 CHECK_INTERVAL_S = 3
 # Records bear their writers' times, which differ a little.
-CLOCK_SKEW_MS = 2000
+OVERLAP_MS = 2000
 
 
 def bookmark(record: Record | None) -> Bookmark | None:
@@ -60,4 +60,4 @@ class LossCheck:
     async def offset_after_loss(self, read_until_ms: float) -> int:
         """Where the records begin that are new to one who had read the lost log up to a time."""
         self._earlier = None
-        return await self._reader.offset_at(read_until_ms - CLOCK_SKEW_MS)
+        return await self._reader.offset_at(read_until_ms - OVERLAP_MS)
