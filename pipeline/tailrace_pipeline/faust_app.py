@@ -58,6 +58,9 @@ class _Consumer(driver.Consumer):  # type: ignore[misc]
         except UNREADABLE:
             await asyncio.sleep(0.05)
 
+    def verify_event_path(self, now: float, tp: TP) -> None:
+        """Faust's own only logs about slow lanes, and crashes the app on one whose offset is being reset."""
+
 
 def create_app(cluster: Cluster) -> Any:
     login = cluster.clients.login

@@ -4,9 +4,11 @@ ruff keeps such uses out of every other module.
 """
 
 import asyncio
+import time
 import uuid
 
 import pytest
+from aiokafka.consumer.fetcher import OffsetResetStrategy
 from faust.types import TP
 
 from tailrace_pipeline import faust_internals
@@ -62,6 +64,19 @@ async def test_fetches_are_seen_and_ask_for_the_short_wait(app, lane, caplog):
         for _ in range(2):
             await next_fetch(app, lane)
     assert f"max_wait_time={faust_internals.LONG_POLL_MS}," in caplog.text
+
+
+async def test_faust_survives_its_check_of_a_lane_without_an_offset(app, lane):
+    await next_fetch(app, lane)
+
+    async def check_while_resetting():
+        # On aiokafka's own thread, which therefore cannot find a new offset in between.
+        faust_internals._consumer(app)._fetcher.request_offset_reset([lane], OffsetResetStrategy.EARLIEST)
+        app.consumer.verify_event_path(time.monotonic(), lane)
+
+    await app.consumer._thread.call_thread(check_while_resetting)
+    await next_fetch(app, lane)
+    assert app.crash_reason is None
 
 
 async def test_failures_that_faust_does_not_notice_are_found(app):
