@@ -10,15 +10,15 @@ from typing import Any
 from aiohttp import web
 
 from tailrace_gateway.api import RENDERERS
-from tailrace_gateway.body import Bodies
-from tailrace_gateway.catalog import Catalog
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.flight import DEADLINE, Flight, Shared, seconds_left
-from tailrace_gateway.inbox import Subscription
-from tailrace_gateway.middleware import ALLOWANCE, ARRIVED_MS, STREAM_ID, client_request_id
+from tailrace_gateway.models.catalog import Catalog
 from tailrace_gateway.ports import Order, ServedModel, Stored
-from tailrace_gateway.sse import EventStream
-from tailrace_gateway.store import Store
+from tailrace_gateway.streams.flight import DEADLINE, Flight, Shared, seconds_left
+from tailrace_gateway.streams.inbox import Subscription
+from tailrace_gateway.streams.results.store import Store
+from tailrace_gateway.web.bodies import Bodies
+from tailrace_gateway.web.door import ALLOWANCE, ARRIVED_MS, STREAM_ID, client_request_id
+from tailrace_gateway.web.sse import EventStream
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import encode
 from tailrace_runtime.errors import UserError

@@ -9,8 +9,8 @@ from aiokafka import AIOKafkaProducer
 
 from tailrace_schemas.ids import StreamAddress, new_stream_id
 from tests.clusters.support import delete, start, store, stored_text
-from tests.gateway.calls import call, session
 from tests.harness import Stack, wait_for
+from tests.harness.calls import call, session
 from tests.harness.distant import DistantBroker
 from tests.harness.waiting import block_on
 

@@ -7,8 +7,8 @@ import pytest
 from tests.clusters.support import start
 from tests.faults.audit import gauge
 from tests.faults.stacks import frozen
-from tests.gateway.calls import CHAT, call, chat, session
 from tests.harness import Broker, Stack, wait_for
+from tests.harness.calls import CHAT, call, chat, session
 from tests.stack.support import assert_serves
 
 BOUND = 64 << 20

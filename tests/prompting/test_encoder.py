@@ -12,7 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from tailrace_gateway.prompting import encoder, vocabulary
 from tailrace_gateway.prompting.budget import Budget, TooLongForLoop
 from tailrace_gateway.prompting.encoder import Encoder, TooManyTokens
-from tailrace_gateway.prompting.vocabulary import Vocabulary
+from tailrace_gateway.prompting.tokenizer import Vocabulary
 from tests.prompting.vocabularies import FAMILIES, SPECIALS, random_text, trained
 
 SAMPLE = "".join(SPECIALS) + "<mask><think>"

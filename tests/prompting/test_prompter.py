@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting import Conversation, Prompter, budget
-from tailrace_gateway.prompting.vocabulary import Vocabulary
+from tailrace_gateway.prompting.tokenizer import Vocabulary
 from tailrace_schemas.model_card import ModelCard
 from tests.prompting.samples import CHATML, WEATHER, call, calling, result, say
 from tests.prompting.vocabularies import random_text, trained

@@ -3,7 +3,7 @@
 import argparse
 
 from tailrace.options import add_options, read_options
-from tailrace_gateway.server import serve
+from tailrace_gateway.main import serve
 from tailrace_runtime.service import run_service
 from tailrace_runtime.settings import GatewaySettings
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from aiohttp import web
 
-from tailrace_gateway.api.operations import Operation
-from tailrace_gateway.api.wire import json_response
+from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.common.wire import json_response
 from tailrace_gateway.ports import CORE, ServedModel
 from tailrace_schemas.api.models import ModelInfo, ModelList
 

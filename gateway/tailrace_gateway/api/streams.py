@@ -2,9 +2,9 @@
 
 from aiohttp import web
 
-from tailrace_gateway.api.errors import invalid, quoted
-from tailrace_gateway.api.operations import Operation
-from tailrace_gateway.api.wire import json_response
+from tailrace_gateway.api.common.errors import invalid, quoted
+from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.common.wire import json_response
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.ports import CORE, Stored
 from tailrace_schemas.api.streams import EndedStream

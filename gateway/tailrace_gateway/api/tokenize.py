@@ -5,11 +5,11 @@ import asyncio
 from aiohttp import web
 
 from tailrace_gateway.api.chat.conversation import read_chat
-from tailrace_gateway.api.errors import invalid
-from tailrace_gateway.api.operations import Operation
-from tailrace_gateway.api.sampling import check_token_ids
-from tailrace_gateway.api.validation import parse
-from tailrace_gateway.api.wire import json_response
+from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.common.sampling import check_token_ids
+from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.api.common.wire import json_response
 from tailrace_gateway.ports import CORE, Core, ServedModel
 from tailrace_schemas.api.tokenize import (
     Detokenized,

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from tailrace_gateway.prompting.budget import Budget
-from tailrace_gateway.prompting.vocabulary import Vocabulary, release_free_memory
+from tailrace_gateway.prompting.tokenizer import Vocabulary, release_free_memory
 from tailrace_schemas.job import TokenIds
 
 CACHE_BYTES = 32 << 20

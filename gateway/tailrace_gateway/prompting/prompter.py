@@ -10,7 +10,7 @@ from tailrace_gateway.prompting.chat import ChatFormat
 from tailrace_gateway.prompting.conversation import Conversation, Prompt
 from tailrace_gateway.prompting.encoder import CACHE_BYTES, Encoder, TooManyTokens
 from tailrace_gateway.prompting.template import ChatTemplate
-from tailrace_gateway.prompting.vocabulary import Untokenizable, Vocabulary, release_free_memory
+from tailrace_gateway.prompting.tokenizer import Untokenizable, Vocabulary, release_free_memory
 from tailrace_runtime.formats import reasoning_state
 from tailrace_schemas.job import TokenIds
 from tailrace_schemas.model_card import ModelCard

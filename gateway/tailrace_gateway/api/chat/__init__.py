@@ -3,12 +3,12 @@
 from aiohttp import web
 
 from tailrace_gateway.api.chat.conversation import read_chat
-from tailrace_gateway.api.choices import choices_view
-from tailrace_gateway.api.constraints import response_format_shape
-from tailrace_gateway.api.errors import invalid
-from tailrace_gateway.api.operations import Operation
-from tailrace_gateway.api.orders import Draft, cache_owner, chat_order
-from tailrace_gateway.api.validation import parse
+from tailrace_gateway.api.common.choices import choices_view
+from tailrace_gateway.api.common.constraints import response_format_shape
+from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order
+from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.ports import CORE
 from tailrace_schemas.api.chat import ChatCompletion, ChatRequest
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tailrace_gateway.api.content import text_of
-from tailrace_gateway.api.errors import invalid
-from tailrace_gateway.api.tools import Offer, Toolbox
+from tailrace_gateway.api.common.content import text_of
+from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.tools import Offer, Toolbox
 from tailrace_gateway.prompting import Conversation
 from tailrace_schemas.api.chat import AllowedToolsChoice, ChatMessage, ChatPrompt, NamedToolChoice, Thinking
 

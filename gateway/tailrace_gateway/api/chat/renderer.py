@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from tailrace_gateway.api.choices import ChoicesRenderer, token_logprobs
-from tailrace_gateway.api.wire import encode
+from tailrace_gateway.api.common.choices import ChoicesRenderer, token_logprobs
+from tailrace_gateway.api.common.wire import encode
 from tailrace_schemas.clean import Event
 from tailrace_schemas.results import Head
 

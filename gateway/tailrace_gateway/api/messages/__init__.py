@@ -2,12 +2,12 @@
 
 from aiohttp import web
 
-from tailrace_gateway.api.constraints import Shape
+from tailrace_gateway.api.common.constraints import Shape
+from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, strings
+from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.api.common.wire import json_response
 from tailrace_gateway.api.messages.conversation import read_messages
-from tailrace_gateway.api.operations import Operation
-from tailrace_gateway.api.orders import Draft, cache_owner, chat_order, strings
-from tailrace_gateway.api.validation import parse
-from tailrace_gateway.api.wire import json_response
 from tailrace_gateway.ports import CORE
 from tailrace_schemas.api.messages import CountTokensRequest, Message, MessagesRequest, TokenCount
 

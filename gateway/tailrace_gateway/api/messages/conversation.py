@@ -3,9 +3,9 @@
 from typing import Any
 
 from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
-from tailrace_gateway.api.content import not_text
-from tailrace_gateway.api.errors import invalid
-from tailrace_gateway.api.tools import Offer, Toolbox
+from tailrace_gateway.api.common.content import not_text
+from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.tools import Offer, Toolbox
 from tailrace_gateway.prompting import Conversation
 from tailrace_schemas.api.messages import Block, CountTokensRequest
 

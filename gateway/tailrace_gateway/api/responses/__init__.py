@@ -2,13 +2,13 @@
 
 from aiohttp import web
 
-from tailrace_gateway.api.errors import invalid, quoted
-from tailrace_gateway.api.operations import Operation
+from tailrace_gateway.api.common.errors import invalid, quoted
+from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.api.common.wire import json_response
 from tailrace_gateway.api.responses.create import create_response
 from tailrace_gateway.api.responses.history import find, input_items
 from tailrace_gateway.api.responses.renderer import ResponsesRenderer
-from tailrace_gateway.api.validation import parse
-from tailrace_gateway.api.wire import json_response
 from tailrace_gateway.ports import CORE, Stored
 from tailrace_schemas.api.responses import (
     DeletedResponse,

@@ -4,13 +4,13 @@ from typing import Any
 
 from aiohttp import web
 
-from tailrace_gateway.api.constraints import ANY_OBJECT, Shape
-from tailrace_gateway.api.errors import invalid
-from tailrace_gateway.api.orders import Draft, cache_owner, chat_order
+from tailrace_gateway.api.common.constraints import ANY_OBJECT, Shape
+from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order
+from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.responses.history import gather_items
 from tailrace_gateway.api.responses.items import Item, chat_messages
 from tailrace_gateway.api.responses.tools import Catalogue
-from tailrace_gateway.api.validation import parse
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.ports import CORE, ServedModel
 from tailrace_gateway.prompting import Conversation, Prompt

@@ -6,7 +6,7 @@ works after the turns before it were deleted or have expired.
 
 from aiohttp import web
 
-from tailrace_gateway.api.errors import invalid, quoted
+from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.api.responses.items import Item, message_item, response_of, stored_item, with_ids
 from tailrace_gateway.api.responses.renderer import ResponsesRenderer
 from tailrace_gateway.errors import ApiError

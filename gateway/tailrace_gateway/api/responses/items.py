@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
-from tailrace_gateway.api.content import texts_of
+from tailrace_gateway.api.common.content import texts_of
 from tailrace_schemas.api.responses import (
     CallOutputItem,
     CustomCallItem,

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from tailrace_gateway.api.errors import invalid, quoted, unsupported
-from tailrace_gateway.api.tools import Offer, Toolbox
+from tailrace_gateway.api.common.errors import invalid, quoted, unsupported
+from tailrace_gateway.api.common.tools import Offer, Toolbox
 from tailrace_schemas.api.responses import (
     AdditionalTools,
     ResponseRequest,

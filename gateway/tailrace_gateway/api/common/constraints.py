@@ -1,0 +1,101 @@
+"""Decides what an engine must enforce, from the many ways to ask for it."""
+
+from typing import Any, NamedTuple
+
+import orjson
+
+from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.json_schemas import check_schema, is_regex
+from tailrace_gateway.api.common.tools import Toolbox
+from tailrace_gateway.api.common.validation import refuse
+from tailrace_schemas.api.generation import Generation, ResponseFormat, StructuredOutputs
+from tailrace_schemas.job import Constraint
+
+ANY_OBJECT = {"type": "object"}
+
+
+class Shape(NamedTuple):
+    """A demand on the answer's text."""
+
+    # The field of `Constraint` that carries it.
+    kind: str
+    value: Any
+    param: str
+
+
+def response_format_shape(asked: ResponseFormat | None) -> Shape | None:
+    if asked is None or asked.type == "text":
+        return None
+    if asked.type == "json_object":
+        return Shape("json_schema", ANY_OBJECT, "response_format")
+    if asked.json_schema is None:
+        raise invalid("response_format.json_schema", "`response_format.json_schema` is required.")
+    return Shape("json_schema", asked.json_schema.schema_, "response_format.json_schema.schema")
+
+
+async def constraint_for(
+    options: Generation, shape: Shape | None, toolbox: Toolbox, has_tool_format: bool
+) -> Constraint | None:
+    """None where nothing must be enforced. Raises for a bad schema."""
+    shape = await _checked(_only_shape(options, shape))
+    if toolbox.needs_grammar() and not has_tool_format:
+        raise invalid(
+            "tool_choice", "This model is served without a tool-call parser, so calls cannot be enforced."
+        )
+    constrained = shape is not None or toolbox.needs_grammar()
+    await toolbox.check_schemas(constrained)
+    if not constrained:
+        return None
+    constraint = Constraint(
+        tools=[offer.tool() for offer in toolbox.callable()] if has_tool_format else [],
+        require_call=toolbox.forced,
+        parallel_calls=toolbox.parallel and toolbox.mode != "named",
+    )
+    if shape is not None and not toolbox.forced:
+        setattr(constraint, shape.kind, shape.value)
+    return constraint
+
+
+def _only_shape(options: Generation, own: Shape | None) -> Shape | None:
+    asked = [
+        ("json_schema", options.guided_json, "guided_json"),
+        ("regex", options.guided_regex, "guided_regex"),
+        ("choice", options.guided_choice, "guided_choice"),
+        ("grammar", options.guided_grammar, "guided_grammar"),
+    ]
+    if outputs := options.structured_outputs:
+        refuse(StructuredOutputs.refused, outputs.model_extra or {}, "structured_outputs.")
+        asked += [
+            ("json_schema", outputs.json_, "structured_outputs.json"),
+            ("json_schema", ANY_OBJECT if outputs.json_object else None, "structured_outputs.json_object"),
+            ("regex", outputs.regex, "structured_outputs.regex"),
+            ("choice", outputs.choice, "structured_outputs.choice"),
+            ("grammar", outputs.grammar, "structured_outputs.grammar"),
+        ]
+    shapes = ([own] if own else []) + [Shape(*row) for row in asked if row[1] is not None]
+    if len(shapes) > 1:
+        raise invalid(shapes[1].param, f"Give either `{shapes[0].param}` or `{shapes[1].param}`, not both.")
+    return shapes[0] if shapes else None
+
+
+async def _checked(shape: Shape | None) -> Shape | None:
+    if shape is None:
+        return None
+    if shape.kind == "regex" and not is_regex(shape.value):
+        raise invalid(shape.param, f"`{shape.param}` is not a valid regular expression.")
+    if shape.kind == "json_schema":
+        if isinstance(shape.value, str):
+            shape = shape._replace(value=_schema_from_text(shape.value, shape.param))
+        await check_schema(shape.value, shape.param, enforced=True)
+    return shape
+
+
+def _schema_from_text(text: str, param: str) -> dict[str, Any]:
+    try:
+        schema = orjson.loads(text)
+        orjson.dumps(schema)  # It reads deeper nesting than it writes.
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        schema = None
+    if not isinstance(schema, dict):
+        raise invalid(param, f"`{param}` is not a JSON object.", "invalid_json_schema")
+    return schema

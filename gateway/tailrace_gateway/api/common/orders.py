@@ -1,0 +1,102 @@
+"""Builds the order that every API ends in."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from tailrace_gateway.api.common.constraints import Shape, constraint_for
+from tailrace_gateway.api.common.sampling import fit_prompt, sampling_for
+from tailrace_gateway.api.common.tools import Toolbox
+from tailrace_gateway.ports import Order, ServedModel
+from tailrace_gateway.prompting import Prompt
+from tailrace_schemas.api.generation import Generation
+from tailrace_schemas.job import Parsing, TokenIds
+
+
+@dataclass(slots=True)
+class Draft:
+    """What an API has read from its own fields, beside the options that all share."""
+
+    api: str
+    id_prefix: str
+    options: Generation
+    # The field to blame for an empty or overlong prompt.
+    prompt_param: str
+    max_tokens: int | None
+    logprobs: int | None = None
+    shape: Shape | None = None
+    toolbox: Toolbox = field(default_factory=Toolbox)
+    stop: list[str] = field(default_factory=list)
+
+
+def strings(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
+
+
+def cache_owner(tenant: str | None, options: Generation) -> str | None:
+    """A salt separates the tokenizer's cache as it does the engine's, so that timing tells nothing."""
+    return repr((tenant, options.cache_salt)) if options.cache_salt else tenant
+
+
+async def text_order(draft: Draft, model: ServedModel, prompts: list[TokenIds]) -> Order:
+    """An order with no parsers: all of its output is content."""
+    options, card = draft.options, model.card
+    prompts = [fit_prompt(tokens, options, draft.max_tokens, card, draft.prompt_param) for tokens in prompts]
+    sampling = sampling_for(options, draft.max_tokens, draft.logprobs, card, max(map(len, prompts)))
+    constraint = await constraint_for(options, draft.shape, draft.toolbox, card.tool_parser is not None)
+    if constraint is not None:
+        constraint.chat = constraint.may_reason = False
+    return Order(
+        api=draft.api,
+        id_prefix=draft.id_prefix,
+        model=model,
+        prompts=prompts,
+        sampling=sampling,
+        parsing=Parsing(
+            stop=[stop for stop in dict.fromkeys(draft.stop + strings(options.stop)) if stop],
+            include_stop_str_in_output=bool(options.include_stop_str_in_output),
+            min_tokens=sampling.min_tokens,
+            stop_token_ids=sampling.stop_token_ids,
+            ignore_eos=sampling.ignore_eos,
+            skip_special_tokens=options.skip_special_tokens is not False,
+        ),
+        stream=bool(options.stream),
+        constraint=constraint,
+        engine_options=options.engine_options or {},
+        priority=options.priority or 0,
+        cache_salt=options.cache_salt or None,
+        user=options.user,
+    )
+
+
+async def chat_order(
+    draft: Draft, model: ServedModel, messages: list[dict[str, Any]], prompt: Prompt
+) -> Order:
+    """An order whose output is read for reasoning and calls."""
+    order = await text_order(draft, model, [prompt.tokens])
+    order.conversation = draft.options.prompt_cache_key or _opening_digest(messages)
+    parsing, toolbox = order.parsing, draft.toolbox
+    parsing.tool_parser = model.card.tool_parser
+    parsing.reasoning_parser = model.card.reasoning_parser
+    parsing.starts_in_reasoning = prompt.starts_in_reasoning
+    parsing.earlier_calls = prompt.earlier_calls
+    if toolbox.mode != "none":
+        parsing.tools = [offer.tool() for offer in toolbox.offers]
+        parsing.tool_choice = toolbox.mode
+        parsing.parallel_tool_calls = toolbox.parallel
+    if constraint := order.constraint:
+        constraint.chat = True
+        constraint.starts_in_reasoning = prompt.starts_in_reasoning
+        constraint.may_reason = prompt.may_reason
+    return order
+
+
+def _opening_digest(messages: list[dict[str, Any]]) -> str:
+    """The same for every turn of a conversation, so that they meet in one engine's cache."""
+    digest = hashlib.blake2b(digest_size=12)
+    for message in messages:
+        text = message["content"] or ""
+        digest.update(f"{len(text)} {text[:1024]} {text[-1024:]}".encode())
+        if message["role"] == "user":
+            break
+    return digest.hexdigest()

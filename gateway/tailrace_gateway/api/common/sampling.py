@@ -1,0 +1,91 @@
+"""Fits a request's prompts and sampling options to its model."""
+
+from collections.abc import Collection
+
+from tailrace_gateway.api.common.errors import invalid, quoted
+from tailrace_schemas.api.generation import Generation
+from tailrace_schemas.job import Sampling, TokenIds
+from tailrace_schemas.model_card import ModelCard
+
+_COPIED = (
+    "min_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "seed",
+    "allowed_token_ids",
+    "bad_words",
+    "stop_token_ids",
+    "ignore_eos",
+)
+
+
+def check_token_ids(ids: Collection[int], card: ModelCard, param: str) -> None:
+    if ids and (largest := max(ids)) >= card.vocab_size:
+        raise invalid(
+            param, f"Token id {largest} in `{param}` is outside the vocabulary of {card.vocab_size} tokens."
+        )
+
+
+def fit_prompt(
+    tokens: TokenIds, options: Generation, limit: int | None, card: ModelCard, param: str
+) -> TokenIds:
+    """Truncates it if asked to, and makes sure that it leaves room for an answer."""
+    if (keep := options.truncate_prompt_tokens) is not None:
+        if keep == 0:
+            raise invalid("truncate_prompt_tokens", "`truncate_prompt_tokens` must be positive, or -1.")
+        if keep == -1:
+            keep = max(1, card.max_model_len - (limit or 1))
+        tokens = tokens[:keep] if options.truncation_side == "right" else tokens[-keep:]
+    if not tokens:
+        raise invalid(param, "The prompt has no tokens.")
+    if len(tokens) >= card.max_model_len:
+        # Agents look for these phrases of Anthropic's and OpenAI's, and then shorten their history.
+        raise invalid(
+            param,
+            f"The prompt is too long: {len(tokens)} tokens > {card.max_model_len - 1} maximum. "
+            f"This model's maximum context length is {card.max_model_len} tokens, the answer included.",
+            "context_length_exceeded",
+        )
+    return tokens
+
+
+def sampling_for(
+    options: Generation, limit: int | None, logprobs: int | None, card: ModelCard, prompt_length: int
+) -> Sampling:
+    values = dict(card.sampling_defaults)
+    for name in _COPIED:
+        if (value := getattr(options, name)) is not None:
+            values[name] = value
+    room = card.max_model_len - prompt_length
+    values["max_tokens"] = min(limit or values.get("max_tokens") or room, room)
+    values["logprobs"] = logprobs
+    if options.logit_bias:
+        values["logit_bias"] = {_token_id(key): bias for key, bias in options.logit_bias.items()}
+    sampling = Sampling(**values)
+
+    if sampling.min_tokens > sampling.max_tokens:
+        raise invalid(
+            "min_tokens",
+            f"`min_tokens` is {sampling.min_tokens}, but only {sampling.max_tokens} may be written.",
+        )
+    check_token_ids(sampling.logit_bias, card, "logit_bias")
+    check_token_ids(sampling.stop_token_ids, card, "stop_token_ids")
+    check_token_ids(sampling.allowed_token_ids or (), card, "allowed_token_ids")
+    if not all(word.strip() for word in sampling.bad_words):
+        raise invalid("bad_words", "`bad_words` has a blank entry.")
+    if not 0 <= sampling.top_k < card.vocab_size:
+        sampling.top_k = 0
+    if sampling.top_p == 0:  # OpenAI takes it for "the likeliest token"; engines refuse it.
+        sampling.top_p, sampling.top_k = 1.0, 1
+    return sampling
+
+
+def _token_id(key: str) -> int:
+    if not (key.isascii() and key.isdigit() and len(key) <= 10):
+        raise invalid("logit_bias", f"The keys of `logit_bias` are token ids, and {quoted(key)} is none.")
+    return int(key)

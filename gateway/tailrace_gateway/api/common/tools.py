@@ -1,0 +1,90 @@
+"""The tools on offer and the rule for choosing among them, in the terms of no API."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tailrace_gateway.api.common.errors import invalid, quoted
+from tailrace_gateway.api.common.json_schemas import check_schema
+from tailrace_schemas.api.base import MAX_TOOLS
+from tailrace_schemas.job import Tool
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    # What the template is shown: `name`, and any of `description`, `parameters` and `strict`.
+    function: dict[str, Any]
+    # Where its schema lies in the request.
+    param: str
+    strict: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        description: str | None,
+        parameters: dict[str, Any] | None,
+        param: str,
+        strict: bool | None,
+    ) -> "Offer":
+        function = {"name": name, "description": description, "parameters": parameters}
+        return cls({key: value for key, value in function.items() if value is not None}, param, bool(strict))
+
+    def tool(self) -> Tool:
+        return Tool(
+            name=self.function["name"], parameters=self.function.get("parameters"), strict=self.strict
+        )
+
+
+@dataclass(slots=True)
+class Toolbox:
+    offers: list[Offer] = field(default_factory=list)
+    mode: Literal["none", "auto", "required", "named"] = "auto"
+    # The only tools that may be called, if not all.
+    allowed: list[str] | None = None
+    parallel: bool = True
+
+    def __post_init__(self) -> None:
+        if len(self.offers) > MAX_TOOLS:
+            raise invalid("tools", f"A request may offer {MAX_TOOLS} tools, not {len(self.offers)}.")
+        names: set[str] = set()
+        for offer in self.offers:
+            if (name := offer.function["name"]) in names:
+                raise invalid("tools", f"Two tools are named {quoted(name)}.")
+            names.add(name)
+        for name in self.allowed or ():
+            if name not in names:
+                raise invalid(
+                    "tool_choice", f"`tool_choice` names {quoted(name)}, which is not among the tools."
+                )
+        if not self.callable():
+            if self.forced:
+                raise invalid("tool_choice", "`tool_choice` demands a call, but there is no tool to call.")
+            self.mode = "none"
+
+    @property
+    def forced(self) -> bool:
+        return self.mode in ("required", "named")
+
+    def visible(self) -> list[Offer]:
+        """A model that is shown tools calls them, so with `none` it is shown none."""
+        return [] if self.mode == "none" else self.offers
+
+    def shown(self) -> list[dict[str, Any]]:
+        return [{"type": "function", "function": offer.function} for offer in self.visible()]
+
+    def callable(self) -> list[Offer]:
+        if self.allowed is None:
+            return self.visible()
+        allowed = set(self.allowed)
+        return [offer for offer in self.visible() if offer.function["name"] in allowed]
+
+    def needs_grammar(self) -> bool:
+        return self.mode != "none" and (
+            self.forced or self.allowed is not None or any(offer.strict for offer in self.offers)
+        )
+
+    async def check_schemas(self, in_grammar: bool) -> None:
+        enforced = {offer.function["name"] for offer in self.callable()} if in_grammar else set()
+        for offer in self.visible():
+            if schema := offer.function.get("parameters"):
+                await check_schema(schema, offer.param, enforced=offer.function["name"] in enforced)

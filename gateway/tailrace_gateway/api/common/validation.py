@@ -1,0 +1,77 @@
+"""Turns a body into a model, or into a 400 that names the field at fault."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from tailrace_gateway.api.common.errors import invalid, unsupported
+from tailrace_gateway.errors import ApiError
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def parse(model: type[M], body: Mapping[str, Any]) -> M:
+    try:
+        parsed = model.model_validate(body)
+    except ValidationError as error:
+        raise _explain(error.errors(include_url=False, include_input=False), body) from None
+    refuse(getattr(model, "refused", {}), body)
+    return parsed
+
+
+def refuse(options: Mapping[str, Any], body: Mapping[str, Any], prefix: str = "") -> None:
+    """Raises if the body sets one of the options to anything but its neutral value."""
+    for name in sorted(options.keys() & body.keys()):
+        value = body[name]
+        # An empty `web_search_options` switches the search on, and `prompt_logprobs: 0` asks for some.
+        absent = value is None or value is False or value in ("", [])
+        absent = absent or (value == {} and name != "web_search_options")
+        if not absent and value != options[name]:
+            raise unsupported(prefix + name, f"`{prefix}{name}` is not supported.")
+
+
+def _explain(errors: list[ErrorDetails], body: Mapping[str, Any]) -> ApiError:
+    """Each branch of a union reports its own failure. The one that got furthest is the one meant."""
+    located = [(_path(error, body), error) for error in errors]
+    field = located[0][0][:1]
+    path, error = max(
+        (pair for pair in located if pair[0][:1] == field),
+        key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type"), len(pair[1]["loc"])),
+    )
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path)[1:]
+    if error["type"] == "missing":
+        return invalid(param, f"`{param}` is required.", "missing_required_parameter")
+    if error["type"] == "none_required":
+        return unsupported(param, f"`{param}` is not supported.")
+    reason = "Input should be an object" if error["type"] == "model_type" else error["msg"]
+    return invalid(
+        param or None, f"Invalid `{param or 'body'}`: {reason.removeprefix('Value error, ')[:400]}."
+    )
+
+
+def _path(error: ErrorDetails, value: Any) -> list[str | int]:
+    """The error's location without the names of union branches, which are not in the body."""
+    path: list[str | int] = []
+    last = len(error["loc"]) - 1
+    for position, step in enumerate(error["loc"]):
+        if error["type"] == "missing" and position == last:
+            path.append(step)
+        elif position < last and error["loc"][position + 1] == step and _is_tag(value, step):
+            continue
+        elif _holds(value, step):
+            path.append(step)
+            value = value[step]
+    return path
+
+
+def _holds(value: Any, step: str | int) -> bool:
+    if isinstance(value, Mapping):
+        return step in value
+    return isinstance(value, list) and isinstance(step, int)
+
+
+def _is_tag(value: Any, step: str | int) -> bool:
+    """In {"type": "function", "function": ...}, the branch and the field have one name."""
+    return isinstance(value, Mapping) and value.get("type") == step

@@ -1,0 +1,1 @@
+"""Which models are served, and by which engines."""

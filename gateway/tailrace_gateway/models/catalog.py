@@ -1,0 +1,80 @@
+"""The models that live engines serve, and their tokenizers and templates."""
+
+import asyncio
+import logging
+import time
+
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.models.routing import Router
+from tailrace_gateway.ports import ServedModel
+from tailrace_gateway.prompting import Prompter
+from tailrace_runtime.cards import fetch_card
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.roster import Roster
+from tailrace_runtime.settings import GatewaySettings
+from tailrace_schemas.heartbeats import Heartbeat
+from tailrace_schemas.model_card import ModelCard
+
+log = logging.getLogger("tailrace.gateway")
+# After this long without an engine, a model is unloaded and its name is unknown again.
+FORGET_S = 3600
+RELOAD_S = 10
+
+
+class Catalog:
+    def __init__(self, settings: GatewaySettings, cluster: Cluster, roster: Roster, router: Router) -> None:
+        self._settings, self._cluster, self._roster, self._router = settings, cluster, roster, router
+        self._loaded: dict[str, tuple[ModelCard, Prompter]] = {}
+        self._loading: dict[str, asyncio.Task[None]] = {}
+        self._hash_seen_at: dict[str, float] = {}
+        self._name_seen_at: dict[str, float] = {}
+
+    def on_beat(self, beat: Heartbeat) -> None:
+        now = time.monotonic()
+        if model_hash := beat.model_hash:
+            self._hash_seen_at[model_hash] = now
+            self._name_seen_at.update(dict.fromkeys(beat.names, now))
+            if model_hash not in self._loaded and model_hash not in self._loading:
+                self._loading[model_hash] = asyncio.create_task(self._load(model_hash))
+        for seen_at in (self._hash_seen_at, self._name_seen_at):
+            for forgotten in [key for key, t in seen_at.items() if now - t > FORGET_S]:
+                del seen_at[forgotten]
+                self._loaded.pop(forgotten, None)
+
+    def models(self) -> list[ServedModel]:
+        return [model for name in self._name_seen_at if (model := self._available(name))]
+
+    async def model(self, name: str) -> ServedModel:
+        """Waits a while for a model whose engines have all gone, or whose tokenizer is still loading."""
+        give_up_at = time.monotonic() + self._settings.engine_wait
+        while not (model := self._available(name)):
+            if not self._name_seen_at:
+                raise ApiError(503, "No engine has joined yet, so no model is served.", code="no_engine")
+            if name not in self._name_seen_at:
+                served = ", ".join(repr(model.name) for model in self.models()) or "none just now"
+                message = f"The model {name[:200]!r} does not exist. Served models: {served}."
+                raise ApiError(404, message, param="model", code="model_not_found")
+            if time.monotonic() >= give_up_at:
+                message = f"No engine for the model {name!r} came within {self._settings.engine_wait:g} s."
+                raise ApiError(503, message, code="no_engine")
+            await asyncio.sleep(0.1)
+        return model
+
+    def _available(self, name: str) -> ServedModel | None:
+        """During an upgrade one name can have two hashes. The least loaded engine's is used."""
+        if not (engines := [beat for beat in self._roster.engines(name) if beat.model_hash in self._loaded]):
+            return None
+        model_hash = min(engines, key=self._router.load).model_hash
+        assert model_hash is not None
+        return ServedModel(name, model_hash, *self._loaded[model_hash])
+
+    async def _load(self, model_hash: str) -> None:
+        try:
+            if not (card := await fetch_card(self._cluster, model_hash)):
+                raise LookupError("It is not on the models topic.")
+            self._loaded[model_hash] = card, await asyncio.to_thread(Prompter, card)
+        except Exception:
+            log.exception("Cannot load model %r", model_hash)
+            await asyncio.sleep(RELOAD_S)
+        finally:
+            del self._loading[model_hash]

@@ -1,0 +1,1 @@
+"""Starts, follows and cancels streams."""

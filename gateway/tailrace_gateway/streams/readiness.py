@@ -1,0 +1,52 @@
+"""Whether a request to this gateway would get through: to an engine, through a pipeline, and back."""
+
+from dataclasses import dataclass
+
+from tailrace_gateway.models.catalog import Catalog
+from tailrace_gateway.streams.flight import Shared
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.follower import Follower
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.presence import Presence
+from tailrace_schemas.heartbeats import Heartbeat
+from tailrace_schemas.ids import member_lane
+
+# No stream runs without the first three, and no stored one without the last.
+_NEEDED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.RESULTS)
+
+
+@dataclass(frozen=True)
+class Readiness:
+    cluster: Cluster
+    presence: Presence
+    catalog: Catalog
+    shared: Shared
+    clean: Follower
+
+    def why_not(self) -> str | None:
+        if reason := self.presence.why_deaf() or self._why_cut_off():
+            return reason
+        roster = self.presence.roster
+        engines = [beat for model in self.catalog.models() for beat in roster.engines(model.name)]
+        if not engines:
+            return self.cluster.problem(Topic.MODELS) or "waiting for an engine"
+        if all(engine.stuck for engine in engines):
+            return f"every engine is stuck: {engines[0].stuck}"
+        return self._why_no_pipeline([engine for engine in engines if not engine.stuck])
+
+    def _why_cut_off(self) -> str | None:
+        for topic in _NEEDED:
+            if problem := self.cluster.problem(topic):
+                return problem
+        writers = (self.shared.writer, self.shared.bulk_writer)
+        return self.clean.why_stuck() or next(filter(None, (one.why_stuck(_NEEDED) for one in writers)), None)
+
+    def _why_no_pipeline(self, engines: list[Heartbeat]) -> str | None:
+        workers = self.presence.roster.alive("pipeline")
+        for lane in {member_lane(engine.id) for engine in engines}:
+            readers = [worker for worker in workers if lane in worker.lanes]
+            if not readers:
+                return self.cluster.problem(Topic.TOKENS, lane) or "waiting for a pipeline"
+            if all(worker.stuck for worker in readers):
+                return f"a pipeline worker is stuck: {readers[0].stuck}"
+        return None

@@ -1,0 +1,1 @@
+"""Kept streams, as the `results` topic holds them."""

@@ -1,0 +1,1 @@
+"""All that speaks HTTP: routes, bodies, SSE, the OpenAPI document and the console."""

@@ -1,0 +1,117 @@
+"""Round every request: the key, the limit on requests, errors in the API's shape, and headers."""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from tailrace_gateway import instruments
+from tailrace_gateway.admission.keys import Allowance, Keyring
+from tailrace_gateway.api import error_body
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.web.bodies import Bodies
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.codec import encode
+from tailrace_runtime.settings import GatewaySettings
+
+log = logging.getLogger("tailrace.gateway")
+ALLOWANCE = web.RequestKey("allowance", Allowance)
+ARRIVED_MS = web.RequestKey("arrived_ms", float)
+STREAM_ID = web.RequestKey("stream_id", str)
+_BEGUN = web.RequestKey("begun", bool)
+# They hold no user's data, and need no key.
+PUBLIC = frozenset({"/", "/docs", "/openapi.json", "/health", "/ready", "/metrics"})
+MAX_REQUEST_ID = 256
+CLIENT_CLOSED = 499
+
+
+def client_request_id(request: web.Request) -> str | None:
+    value = request.headers.get("X-Request-Id", "")[:MAX_REQUEST_ID]
+    return "".join(char if char.isprintable() else "?" for char in value) or None
+
+
+class Door:
+    def __init__(self, settings: GatewaySettings, keyring: Keyring, bodies: Bodies) -> None:
+        self._settings, self._keyring, self._bodies = settings, keyring, bodies
+        self.open_requests = 0
+        self.joined = self.closing = False
+
+    @web.middleware
+    async def middleware(
+        self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        request[ARRIVED_MS] = now_ms()
+        self.open_requests += 1
+        try:
+            if request.method == "OPTIONS" and self._origin(request):
+                return _preflight(request)
+            if request.path not in PUBLIC:
+                self._admit(request)
+            return await handler(request)
+        except ApiError as error:
+            return _error(request, error)
+        except web.HTTPError as error:
+            message = f"{error.reason}: {request.method} {request.raw_path[:200]!a}."
+            response = _error(request, ApiError(error.status, message))
+            if "Allow" in error.headers:
+                response.headers["Allow"] = error.headers["Allow"]
+            return response
+        except ConnectionError:
+            return web.Response(status=CLIENT_CLOSED)
+        except Exception:
+            if request.get(_BEGUN):
+                raise
+            log.exception("Could not answer", extra={"fields": {"path": request.path}})
+            return _error(request, ApiError(500, "The gateway failed; its log has the cause."))
+        finally:
+            self.open_requests -= 1
+            self._bodies.release(request)
+
+    async def on_prepare(self, request: web.Request, response: web.StreamResponse) -> None:
+        headers = response.headers
+        if request_id := client_request_id(request) or request.get(STREAM_ID):
+            headers["X-Request-Id"] = request_id
+        if origin := self._origin(request):
+            headers.update({"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "*"})
+            headers["Vary"] = "Origin"
+        if self.closing:
+            response.force_close()
+            headers["Connection"] = "close"
+        if not request.get(_BEGUN):
+            request[_BEGUN] = True
+            resource = request.match_info.route.resource
+            instruments.RESPONSES.labels(resource.canonical if resource else "unknown", response.status).inc()
+
+    def _admit(self, request: web.Request) -> None:
+        """Before the body is read, so that a refusal costs little. Cancelling must work on a full gateway."""
+        request[ALLOWANCE] = self._keyring.identify(request.headers)
+        if not self.joined:
+            raise ApiError(503, "The gateway is still waiting for Kafka.", code="unavailable")
+        cancels = request.method == "DELETE" or request.path.endswith("/cancel")
+        if self.open_requests > self._settings.max_concurrent_requests * (2 if cancels else 1):
+            raise ApiError(429, "The gateway is full; try again shortly.", code="overloaded")
+
+    def _origin(self, request: web.Request) -> str | None:
+        if (allowed := self._settings.allowed_origins) and (origin := request.headers.get("Origin")):
+            return "*" if "*" in allowed else origin if origin in allowed else None
+        return None
+
+
+def _preflight(request: web.Request) -> web.Response:
+    wanted = request.headers.get("Access-Control-Request-Headers", "")
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
+        "Access-Control-Allow-Headers": wanted if wanted.isascii() else "",
+        "Access-Control-Max-Age": "600",
+    }
+    return web.Response(status=204, headers=headers)
+
+
+def _error(request: web.Request, error: ApiError) -> web.Response:
+    body = encode(error_body(request.path, error))
+    response = web.Response(status=error.status, body=body, content_type="application/json")
+    if error.retry_after:
+        response.headers["Retry-After"] = str(error.retry_after)
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

@@ -1,0 +1,169 @@
+"""API keys, their limits, and overload."""
+
+import asyncio
+
+import pytest
+
+from tailrace_gateway.admission.keys import Keyring
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.settings import GatewaySettings
+from tests.harness import Stack, get, wait_for
+from tests.harness.calls import CHAT, call, chat, endless, first_chunk, session
+
+KEYS = """\ufeff# Saved on Windows
+ada = "sk-secret-ada"
+
+[narrow]
+key = "sk-secret-narrow"
+max_concurrent_requests = 2
+
+[thrifty]
+key = "sk-secret-thrifty"
+tokens_per_minute = 60
+""".replace("\n", "\r\n")
+ORIGIN = "https://app.example"
+
+
+@pytest.fixture(scope="module")
+def guarded(broker, script_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keys")
+    (folder / "keys.toml").write_bytes(KEYS.encode())
+    flags = ["--api-keys-file", folder / "keys.toml", "--api-key", "bob=sk-secret-bob", "sk-secret-bare=="]
+    with Stack(broker, folder, "--log-level", "debug") as stack:
+        stack.add_script_engine(script_model, "--max-queue", "12")
+        stack.add_pipeline()
+        stack.add_gateway(*flags, "--max-concurrent-requests", "8", "--allowed-origins", ORIGIN)
+        yield stack.wait_ready()
+
+
+@pytest.fixture(autouse=True)
+def idle(request):
+    yield
+    if "guarded" in request.fixturenames:
+        url = request.getfixturevalue("guarded").url
+        wait_for(lambda: "tailrace_gateway_streams 0.0" in get(f"{url}/metrics")[1])
+
+
+@pytest.mark.parametrize("key", [None, "sk-wrong", "ada", "bob=sk-secret-bob"])
+async def test_a_request_needs_a_key(guarded, key):
+    async with session(guarded.url, key) as client:
+        status, body = await call(client, "POST", CHAT, chat())
+        assert (status, body["error"]["code"]) == (401, "invalid_api_key")
+        status, body = await call(client, "POST", "/v1/messages", chat())
+        assert (status, body["type"], body["error"]["type"]) == (401, "error", "authentication_error")
+        assert (await call(client, "GET", "/v1/models"))[0] == 401
+        assert (await call(client, "GET", "/ready"))[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "name"),
+    [
+        ({"Authorization": "bearer sk-secret-ada"}, "ada"),
+        ({"x-api-key": "sk-secret-bob"}, "bob"),
+        ({"Authorization": "Bearer other", "x-api-key": "sk-secret-bare=="}, "key-"),
+    ],
+)
+async def test_a_keys_name_reaches_the_metrics(guarded, headers, name):
+    async with session(guarded.url) as client:
+        _, answer = await call(client, "POST", CHAT, chat(), headers=headers)
+    assert guarded.metrics_record(answer["id"])["key_name"].startswith(name)
+
+
+async def test_one_key_cannot_touch_anothers_streams(guarded):
+    async with session(guarded.url, "sk-secret-ada") as ada, session(guarded.url, "sk-secret-bob") as bob:
+        async with ada.post(CHAT, json=endless(), headers={"Tailrace-Resumable": "true"}) as response:
+            stream = f"/v1/streams/{(await first_chunk(response))['id']}"
+        asked = {"model": "m", "input": "Hello.", "max_output_tokens": 16}
+        response_id = (await call(ada, "POST", "/v1/responses", asked))[1]["id"]
+        stored = f"/v1/responses/{response_id}"
+
+        attempts = [("GET", stream), ("DELETE", stream), ("GET", stored), ("GET", f"{stored}?stream=true")]
+        attempts += [("GET", f"{stored}/input_items"), ("POST", f"{stored}/cancel"), ("DELETE", stored)]
+        assert [(await call(bob, *attempt))[0] for attempt in attempts] == [404] * len(attempts)
+        status, body = await call(bob, "POST", "/v1/responses", asked | {"previous_response_id": response_id})
+        assert status in (400, 404) and body["error"]["param"] == "previous_response_id"
+
+        assert (await call(ada, "GET", stored))[1]["id"] == response_id
+        assert (await call(ada, "DELETE", stream))[1]["status"] == "cancelled"
+
+
+async def refused(client, body):
+    async with client.post(CHAT, json=body) as response:
+        assert response.status == 429
+        return int(response.headers["Retry-After"]), (await response.json())["error"]["code"]
+
+
+async def test_a_key_has_only_so_many_requests_at_once(guarded):
+    async with (
+        session(guarded.url, "sk-secret-narrow") as narrow,
+        session(guarded.url, "sk-secret-ada") as ada,
+    ):
+        running = [await narrow.post(CHAT, json=endless()) for _ in range(2)]
+        assert await refused(narrow, chat()) == (1, "rate_limit_exceeded")
+        assert (await call(ada, "POST", CHAT, chat()))[0] == 200
+        running[0].close()
+        async with asyncio.timeout(30):
+            while (await call(narrow, "POST", CHAT, chat()))[0] != 200:
+                await asyncio.sleep(0.05)
+
+
+async def test_a_key_has_only_so_many_tokens_a_minute(guarded):
+    async with session(guarded.url, "sk-secret-thrifty") as client:
+        assert (await call(client, "POST", CHAT, chat(text=None, max_tokens=200)))[0] == 200
+        wait, code = await refused(client, chat())
+    assert code == "rate_limit_exceeded" and 100 < wait < 200
+
+
+async def test_a_full_gateway_refuses_and_still_cancels(guarded):
+    async with session(guarded.url, "sk-secret-ada") as client:
+        resumable = {"Tailrace-Resumable": "true"}
+        running = [await client.post(CHAT, json=endless(), headers=resumable) for _ in range(8)]
+        assert await refused(client, chat()) == (1, "overloaded")
+        assert (await call(client, "GET", "/health"))[0] == 200
+        for response in running:
+            assert (await call(client, "DELETE", f"/v1/streams/{(await first_chunk(response))['id']}"))[
+                0
+            ] == 200
+
+
+async def test_a_full_engine_refuses(guarded):
+    async with (
+        session(guarded.url, "sk-secret-ada") as client,
+        client.post(CHAT, json=endless(n=10)) as running,
+    ):
+        assert running.status == 200
+        assert await refused(client, chat(n=3)) == (1, "overloaded")
+
+
+async def test_only_allowed_origins_may_call_from_a_browser(guarded):
+    async with session(guarded.url) as client:
+        for origin, allowed in ((ORIGIN, ORIGIN), ("https://other.example", None)):
+            async with client.options(CHAT, headers={"Origin": origin}) as response:
+                assert response.headers.get("Access-Control-Allow-Origin") == allowed
+
+
+async def test_no_key_is_written_to_kafka_or_a_log(guarded):
+    async with session(guarded.url, "sk-secret-ada") as client:
+        _, answer = await call(client, "POST", CHAT, chat(), headers={"Tailrace-Resumable": "true"})
+    guarded.metrics_record(answer["id"])
+    records = [record for topic in Topic for record in guarded.records(topic)]
+    assert any(b'"key_name":"ada"' in record.value for record in records)
+    assert not any(b"sk-secret" in record.value + (record.key or b"") for record in records)
+    assert not any("sk-secret" in service.log for service in guarded.services)
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "holds no API key"),
+        ("ada = sk-secret", "not TOML.*line 1"),
+        ('[ada]\nkey = "sk-secret"\ntokens = 5', "ada.tokens"),
+        ('ada = "sk-secret"\nbob = "sk-secret"', "'bob' is empty, or the same as another"),
+    ],
+)
+def test_a_bad_keys_file_names_the_cause_and_no_key(tmp_path, text, complaint):
+    (path := tmp_path / "keys.toml").write_text(text)
+    with pytest.raises(UserError, match=complaint) as caught:
+        Keyring(GatewaySettings(api_keys_file=path))
+    assert "sk-secret" not in str(caught.value)
