@@ -7,11 +7,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Literal
 
-from tailrace_agents.backends.base import Backend, Generation, Refusal
+from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
 from tailrace_agents.outlet import LaneOutlet, entry
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode, validate
-from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
@@ -48,7 +48,7 @@ class Agent:
     def busy(self) -> bool:
         return bool(self._outlet.running or self._starting)
 
-    def handle(self, message: Message) -> None:
+    def handle(self, message: WholeRecord) -> None:
         """Never waits, so that no job holds up an abort. Raises `BadRecord`."""
         record = decode(message.value)
         match record.get("type"):
@@ -156,7 +156,7 @@ class Agent:
         prompts = [unpack_tokens(prompt) for prompt in job.prompts]
         unfinished = []
         for choice, tokens in generated.items():
-            generation = Generation(stream_id, attempt, choice, job, prompts[choice // job.n], tokens)
+            generation = RunningChoice(stream_id, attempt, choice, job, prompts[choice // job.n], tokens)
             self._outlet.begin(generation, lane)
             if reason := self._already_ended(generation):
                 self._outlet.end(generation, reason)
@@ -170,7 +170,7 @@ class Agent:
             if generation not in self._outlet.running:
                 self._backend.abort(generation)
 
-    def _already_ended(self, generation: Generation) -> Literal["stop", "length"] | None:
+    def _already_ended(self, generation: RunningChoice) -> Literal["stop", "length"] | None:
         """An engine may die between a choice's last token and its `ended` entry."""
         sampling = generation.job.sampling
         if generation.position > sampling.min_tokens:

@@ -22,7 +22,7 @@ MOST_HELD_BYTES = 256 << 10
 
 
 @dataclass(slots=True)
-class Draft:
+class FrameDraft:
     before: list[dict[str, Any]] = field(default_factory=list)
     rows: list[tuple[Any, ...]] = field(default_factory=list)
     after: list[dict[str, Any]] = field(default_factory=list)
@@ -35,11 +35,11 @@ class Draft:
         return bool(self.before or self.after or self.has_first_token)
 
 
-class Frames:
+class FrameSender:
     def __init__(self, writer: Writer, engine_id: str, interval_s: float) -> None:
         self._writer, self._engine_id, self._interval_s = writer, engine_id, interval_s
         self._loop = asyncio.get_running_loop()
-        self._drafts: dict[int, Draft] = {}
+        self._drafts: dict[int, FrameDraft] = {}
         # Lanes, with the entries of steps that wait for the interval to pass.
         self._held: list[tuple[int, bytes]] = []
         self._held_bytes = 0
@@ -47,12 +47,12 @@ class Frames:
         self._timer: asyncio.TimerHandle | None = None
         self.steps = 0
 
-    def draft(self, lane: int) -> Draft:
+    def draft(self, lane: int) -> FrameDraft:
         """All that is added in one turn of the event loop is one step."""
         if (draft := self._drafts.get(lane)) is None:
             if not self._drafts:
                 self._loop.call_soon(self._end_step)
-            draft = self._drafts[lane] = Draft()
+            draft = self._drafts[lane] = FrameDraft()
         return draft
 
     def close(self) -> None:

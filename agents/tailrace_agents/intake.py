@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.dead_letters import set_aside
 from tailrace_runtime.kafka.follower import Follower
@@ -41,7 +41,7 @@ class Intake:
     async def start(self) -> None:
         await self._follower.seek()
 
-    async def read(self, handle: Callable[[Message], None]) -> None:
+    async def read(self, handle: Callable[[WholeRecord], None]) -> None:
         """`handle` raises `BadRecord` for what it cannot read."""
         own_key, lane = self._presence.id.encode(), self._follower.lane
         async for messages in self._follower.batches():
@@ -83,7 +83,7 @@ class Intake:
             for message in messages:
                 self._check_address(message, lane)
 
-    def _check_address(self, message: Message, lane: int) -> None:
+    def _check_address(self, message: WholeRecord, lane: int) -> None:
         """Records for other engines of the lane, living or dead, are in order."""
         if not is_engine_of(message.key, lane):
             set_aside(self._writer, Topic.REQUESTS, lane, message, _MISADDRESSED)

@@ -9,7 +9,7 @@ from prometheus_client import Gauge
 from tailrace_agents.agent import Agent
 from tailrace_agents.backends import choose_backend
 from tailrace_agents.backends.base import Backend
-from tailrace_agents.frames import Frames
+from tailrace_agents.frames import FrameSender
 from tailrace_agents.intake import Intake
 from tailrace_agents.model_files import load_card, served_names
 from tailrace_agents.outlet import LaneOutlet
@@ -70,7 +70,7 @@ class Engine:
         presence = self._presence = Presence(service, cluster, "engine")
         presence.features = lambda: sorted(backend.features)
         lane = await presence.claim_lane()
-        outlet.frames = Frames(writer, presence.id, settings.frame_interval)
+        outlet.frames = FrameSender(writer, presence.id, settings.frame_interval)
         agent = Agent(presence.id, backend, outlet, cluster, service.spawn)
         intake = self._intake = Intake(cluster, writer, presence)
         # Before the first beat, so that no request for this engine lies earlier.

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from prometheus_client import Counter
 
-from tailrace_agents.backends.base import Generation
-from tailrace_agents.frames import Frames
+from tailrace_agents.backends.base import RunningChoice
+from tailrace_agents.frames import FrameSender
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.tokens import Failure, TokenLogprobs
@@ -15,13 +15,13 @@ FAILURES = Counter("tailrace_engine_failures", "Attempts that this engine refuse
 
 
 class LaneOutlet:
-    frames: Frames
+    frames: FrameSender
 
     def __init__(self, writer: Writer, crash: Callable[[BaseException], None]) -> None:
         self._writer, self._crash = writer, crash
         # Each running choice, with its `tokens` lane.
-        self.running: dict[Generation, int] = {}
-        self.by_stream: dict[str, list[Generation]] = {}
+        self.running: dict[RunningChoice, int] = {}
+        self.by_stream: dict[str, list[RunningChoice]] = {}
         self.on_failure: Callable[[str, int], None] = lambda stream_id, attempt: None
         self._signs_of_life = 0
 
@@ -30,11 +30,11 @@ class LaneOutlet:
         """Grows whenever the back end gets anywhere."""
         return self._signs_of_life + self.frames.steps
 
-    def begin(self, generation: Generation, lane: int) -> None:
+    def begin(self, generation: RunningChoice, lane: int) -> None:
         self.running[generation] = lane
         self.by_stream.setdefault(generation.stream_id, []).append(generation)
 
-    def forget(self, generation: Generation) -> int | None:
+    def forget(self, generation: RunningChoice) -> int | None:
         """Returns its lane, if it was running."""
         if (lane := self.running.pop(generation, None)) is not None:
             siblings = self.by_stream[generation.stream_id]
@@ -49,7 +49,7 @@ class LaneOutlet:
         self.on_failure(stream_id, attempt)
 
     def tokens(
-        self, generation: Generation, token_ids: list[int], logprobs: list[TokenLogprobs] | None = None
+        self, generation: RunningChoice, token_ids: list[int], logprobs: list[TokenLogprobs] | None = None
     ) -> None:
         if (lane := self.running.get(generation)) is None or not token_ids:
             return
@@ -61,20 +61,20 @@ class LaneOutlet:
         draft.rows.append(row if logprobs is None else (*row, logprobs))
         draft.tokens += len(token_ids)
 
-    def cached(self, generation: Generation, count: int) -> None:
+    def cached(self, generation: RunningChoice, count: int) -> None:
         # A prompt counts once, and only as its first choice found it in the first attempt to give tokens.
         prompt, sibling = divmod(generation.choice, generation.job.n)
         if (lane := self.running.get(generation)) is not None and count and not sibling + generation.position:
             cached = entry("cached", generation.stream_id, generation.attempt, prompt=prompt, tokens=count)
             self.frames.draft(lane).before.append(cached)
 
-    def end(self, generation: Generation, reason: Literal["stop", "length"]) -> None:
+    def end(self, generation: RunningChoice, reason: Literal["stop", "length"]) -> None:
         if (lane := self.forget(generation)) is not None:
             where = {"choice": generation.choice, "position": generation.position}
             ended = entry("ended", generation.stream_id, generation.attempt, reason=reason, **where)
             self.frames.draft(lane).after.append(ended)
 
-    def fail(self, generation: Generation, failure: Failure) -> None:
+    def fail(self, generation: RunningChoice, failure: Failure) -> None:
         if (lane := self.running.get(generation)) is not None:
             self.report_failure(generation.stream_id, generation.attempt, lane, failure)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from aiokafka import TopicPartition
 
 from tailrace_pipeline import instruments
-from tailrace_pipeline.core.lane import Lane
+from tailrace_pipeline.core.lane import LaneState
 from tailrace_pipeline.cursor import Cursor
 from tailrace_pipeline.faust_app import FaustLane
 from tailrace_pipeline.outputs import Outputs
@@ -58,7 +58,7 @@ class Checkpoints:
         self._snapshot_size = 0
         self._tried_at = time.monotonic()
 
-    def is_due(self, state: Lane, cursor: Cursor) -> bool:
+    def is_due(self, state: LaneState, cursor: Cursor) -> bool:
         if not self._is_news(cursor):
             return False
         if self.growth > max(BUSY_GROWTH_BYTES, BUSY_GROWTH_FACTOR * self._snapshot_size):
@@ -66,7 +66,7 @@ class Checkpoints:
         worthwhile = not state.streams or self.growth > self._snapshot_size
         return time.monotonic() - self._tried_at > (QUIET_INTERVAL_S if worthwhile else LONGEST_INTERVAL_S)
 
-    async def write(self, state: Lane, cursor: Cursor, faust: FaustLane) -> None:
+    async def write(self, state: LaneState, cursor: Cursor, faust: FaustLane) -> None:
         """A crash anywhere before step 4 leaves the last checkpoint in force. Its successor then says some
         things twice, identically, and readers drop the repeats."""
         if not self._is_news(cursor):

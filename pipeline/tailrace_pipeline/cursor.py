@@ -1,7 +1,7 @@
 """How far a lane's state has got in its log."""
 
 from tailrace_runtime.kafka.bookmarks import bookmark
-from tailrace_runtime.kafka.chunks import Assembler, Message, Record
+from tailrace_runtime.kafka.chunks import Assembler, RawRecord, WholeRecord
 from tailrace_schemas.snapshots import Bookmark
 
 
@@ -15,22 +15,22 @@ class Cursor:
         self.covered = max(covered, safe)
         # The record that comes next.
         self.wanted = safe
-        self._last: Bookmark | Record | None = last
+        self._last: Bookmark | RawRecord | None = last
         self._assembler = Assembler()
 
     @property
     def last_record(self) -> Bookmark | None:
-        if isinstance(self._last, Record):
+        if isinstance(self._last, RawRecord):
             self._last = bookmark(self._last)
         return self._last
 
-    def take(self, record: Record) -> Message | None:
+    def take(self, record: RawRecord) -> WholeRecord | None:
         """The wanted record. Returns the value that it completes, unless the state has that."""
         self.wanted = record.offset + 1
         message = self._assembler.add(record)
         return message if record.offset >= self.covered else None
 
-    def cover(self, record: Record) -> None:
+    def cover(self, record: RawRecord) -> None:
         """The state now has all that the record just taken holds."""
         if record.offset >= self.covered:
             oldest = self._assembler.oldest

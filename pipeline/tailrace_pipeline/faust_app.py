@@ -15,7 +15,7 @@ from faust.types import TP
 
 from tailrace_pipeline import faust_internals
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.chunks import Outgoing, Record
+from tailrace_runtime.kafka.chunks import Outgoing, RawRecord
 from tailrace_runtime.kafka.clients import (
     BATCH_BYTES,
     MAX_IDLE_S,
@@ -116,10 +116,10 @@ def _credentials(login: dict[str, Any]) -> Any:
     return faust.SSLCredentials(context) if context else None
 
 
-def as_record(message: Any) -> Record:
+def as_record(message: Any) -> RawRecord:
     """Faust has timestamps in seconds."""
     timestamp_ms = round(message.timestamp * 1000)
-    return Record(message.key or b"", message.value or b"", message.offset, timestamp_ms, message.headers)
+    return RawRecord(message.key or b"", message.value or b"", message.offset, timestamp_ms, message.headers)
 
 
 class FaustProducer(Producer):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tailrace_pipeline import instruments
-from tailrace_pipeline.core.output import CleanRow, Output
+from tailrace_pipeline.core.output import CleanRow, LaneOutput
 from tailrace_runtime.codec import encode
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
@@ -28,12 +28,12 @@ class Outputs:
         # No checkpoint passes an unwritten record, so a successor must still find the last one's tokens.
         self._longest_delay_s = settings.retention_hours * 3600 / 2
 
-    def write_all(self, out: Output, lane: int) -> None:
+    def write_all(self, out: LaneOutput, lane: int) -> None:
         self.write_clean(out)
         self.write_metrics(out, lane)
         self.write_commands(out)
 
-    def write_clean(self, out: Output) -> None:
+    def write_clean(self, out: LaneOutput) -> None:
         """A kept stream's last events wait for its result, so that whoever has them can look it up."""
         if out.results:
             held = _take_rows(out, {stream_id for stream_id, _, _ in out.results})
@@ -44,13 +44,13 @@ class Outputs:
             out.results.clear()
         self._write_rows(out.events)
 
-    def write_metrics(self, out: Output, lane: int) -> None:
+    def write_metrics(self, out: LaneOutput, lane: int) -> None:
         for record in out.metrics:
             self.writer.send(Topic.METRICS, lane, encode(record), record["request_id"].encode())
             instruments.observe(record)
         out.metrics.clear()
 
-    def write_commands(self, out: Output) -> None:
+    def write_commands(self, out: LaneOutput) -> None:
         for engine, command in out.commands:
             self._command(engine, command)
         out.commands.clear()
@@ -89,7 +89,7 @@ class Outputs:
             self.writer.send(Topic.REQUESTS, member_lane(engine), encode(command), engine.encode())
 
 
-def _take_rows(out: Output, stream_ids: set[str]) -> dict[str, dict[int, list[CleanRow]]]:
+def _take_rows(out: LaneOutput, stream_ids: set[str]) -> dict[str, dict[int, list[CleanRow]]]:
     """Removes these streams' events, and returns them by stream and `clean` lane."""
     taken: dict[str, dict[int, list[CleanRow]]] = {stream_id: defaultdict(list) for stream_id in stream_ids}
     for clean_lane, rows in out.events.items():

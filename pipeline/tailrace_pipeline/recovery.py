@@ -5,7 +5,7 @@ import logging
 from typing import NamedTuple
 
 from tailrace_pipeline.checkpoints import Checkpoints, Commit
-from tailrace_pipeline.core.lane import Lane
+from tailrace_pipeline.core.lane import LaneState
 from tailrace_pipeline.cursor import Cursor
 from tailrace_pipeline.vocabularies import Vocabularies
 from tailrace_runtime.kafka.bookmarks import LossCheck
@@ -18,7 +18,7 @@ log = logging.getLogger("tailrace.pipeline")
 
 
 class Recovered(NamedTuple):
-    state: Lane
+    state: LaneState
     cursor: Cursor
     # If the state is of a log that Kafka has lost, the time up to which that was read.
     lost_after_ms: int | None = None
@@ -41,7 +41,7 @@ class Recovery:
         if not commit.is_checkpoint:
             offset = min(commit.offset, await self._reader.end_offset())
             cursor = Cursor(offset, offset, await self._check.bookmark_before(offset))
-            return Recovered(Lane(self._vocabularies.get), cursor)
+            return Recovered(LaneState(self._vocabularies.get), cursor)
         recovered = await self._from_checkpoint(commit)
         # A worker that has had the lane has dealt with any loss, and must not end those streams again.
         if recovered is None or (has_run and recovered.lost_after_ms is not None):
@@ -51,7 +51,7 @@ class Recovery:
 
     async def _from_checkpoint(self, commit: Commit) -> Recovered | None:
         if not (found := await self._checkpoints.read_snapshot(commit)):
-            log.warning("Lane %d cannot use its snapshot, and replays its history instead", self._lane)
+            log.warning("Lane %d cannot use its snapshot, and replays its entries instead", self._lane)
             return None
         snapshot, written_ms = found
         if last := snapshot.last_record:
@@ -63,8 +63,8 @@ class Recovery:
         cursor = Cursor(commit.offset, snapshot.next_offset, last)
         return Recovered(await self._restore(snapshot), cursor, lost_after_ms)
 
-    async def _restore(self, snapshot: Snapshot) -> Lane:
-        state = Lane(self._vocabularies.get)
+    async def _restore(self, snapshot: Snapshot) -> LaneState:
+        state = LaneState(self._vocabularies.get)
         state.restore_ended(snapshot)
         for stream in snapshot.streams:
             await self._vocabularies.need(stream.opened.model_hash)

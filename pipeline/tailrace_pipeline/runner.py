@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 
 from tailrace_pipeline import instruments
 from tailrace_pipeline.checkpoints import Checkpoints
-from tailrace_pipeline.core.lane import Lane
-from tailrace_pipeline.core.output import Output
+from tailrace_pipeline.core.lane import LaneState
+from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.cursor import Cursor
 from tailrace_pipeline.faust_app import FaustLane
 from tailrace_pipeline.outputs import Outputs
 from tailrace_pipeline.recovery import Recovery
-from tailrace_pipeline.supervisor import Supervisor
 from tailrace_pipeline.vocabularies import Vocabularies
+from tailrace_pipeline.watchdog import StreamWatchdog
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode_frame, encode
 from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck
-from tailrace_runtime.kafka.chunks import Message, Record
+from tailrace_runtime.kafka.chunks import RawRecord, WholeRecord
 from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
 from tailrace_runtime.kafka.dead_letters import set_aside
 from tailrace_runtime.kafka.reader import Reader
@@ -40,7 +40,7 @@ LOOK_INTERVAL_S = 0.5
 
 
 @dataclass(frozen=True)
-class Shared:
+class WorkerParts:
     """What the lanes of one worker share."""
 
     cluster: Cluster
@@ -51,14 +51,14 @@ class Shared:
 
 
 class Frame(NamedTuple):
-    message: Message
+    message: WholeRecord
     entries: list[Any]
 
 
 class LaneRunner:
-    def __init__(self, number: int, shared: Shared, supervisor: Supervisor, faust: FaustLane) -> None:
-        self.number, self._shared, self._supervisor, self.faust = number, shared, supervisor, faust
-        self.state, self._cursor = Lane(shared.vocabularies.get), Cursor()
+    def __init__(self, number: int, shared: WorkerParts, watchdog: StreamWatchdog, faust: FaustLane) -> None:
+        self.number, self._shared, self._watchdog, self.faust = number, shared, watchdog, faust
+        self.state, self._cursor = LaneState(shared.vocabularies.get), Cursor()
         self.running = False
         self._checkpoints = Checkpoints(shared.cluster, number, shared.outputs, shared.snapshot_writer)
         self._loss_check = LossCheck(shared.cluster, Topic.TOKENS, number)
@@ -83,7 +83,7 @@ class LaneRunner:
         problem = next(filter(None, (cluster.problem(*lane) for lane in needed)), None)
         return problem or f"lane {self.number} is still loading its snapshot or a model"
 
-    def admit(self, record: Record) -> Frame | None:
+    def admit(self, record: RawRecord) -> Frame | None:
         """The frame that a record completes, if that is the next one. It must be applied at once."""
         cursor = self._cursor
         if not self.running or record.offset != cursor.wanted:
@@ -114,7 +114,7 @@ class LaneRunner:
     def is_gathering(self) -> bool:
         return self._gathered < GATHER_BYTES and self.lag > 0
 
-    def take_output(self) -> Output:
+    def take_output(self) -> LaneOutput:
         self._gathered = 0
         return self.state.out
 
@@ -123,7 +123,7 @@ class LaneRunner:
         # In case the frames that it was gathering for have not come.
         outputs.write_all(self.take_output(), self.number)
         instruments.observe_gaps(self.state.out.gaps)
-        for decision in self._supervisor.decide(self.state.streams.values(), now_ms()):
+        for decision in self._watchdog.decide(self.state.streams.values(), now_ms()):
             fields = decision.model_dump()
             outputs.writer.add_to_frame(Topic.TOKENS, self.number, encode([fields]))
             log.warning("Stepping in", extra={"fields": fields})
@@ -252,12 +252,12 @@ class LaneRunner:
     def _reader(self) -> Reader:
         return Reader(self._shared.cluster, Topic.TOKENS, self.number)
 
-    def _decode(self, message: Message) -> Frame:
+    def _decode(self, message: WholeRecord) -> Frame:
         try:
             return Frame(message, decode_frame(message.value, "entries"))
         except BadRecord as error:
             self._set_aside(message, error)
             return Frame(message, [])
 
-    def _set_aside(self, message: Message, error: Exception) -> None:
+    def _set_aside(self, message: WholeRecord, error: Exception) -> None:
         set_aside(self._shared.outputs.writer, Topic.TOKENS, self.number, message, error)

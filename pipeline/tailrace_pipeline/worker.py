@@ -10,10 +10,10 @@ from typing import Any
 from tailrace_pipeline import faust_internals, instruments
 from tailrace_pipeline.faust_app import FaustLane, FaustProducer, create_app, watch_for_failure
 from tailrace_pipeline.outputs import Outputs
-from tailrace_pipeline.runner import LaneRunner, Shared
-from tailrace_pipeline.supervisor import Supervisor
+from tailrace_pipeline.runner import LaneRunner, WorkerParts
 from tailrace_pipeline.topology import add_topology
 from tailrace_pipeline.vocabularies import Vocabularies
+from tailrace_pipeline.watchdog import StreamWatchdog
 from tailrace_runtime.instruments import BACKLOG, LAG
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
@@ -47,7 +47,7 @@ class Worker:
         self._service, self._settings, self._cluster = service, settings, cluster
         self._app = app = create_app(cluster)
         self._outputs = Outputs(settings, Writer(cluster, FaustProducer(app)))
-        self._shared = Shared(cluster, Vocabularies(cluster), self._outputs, Writer(cluster))
+        self._shared = WorkerParts(cluster, Vocabularies(cluster), self._outputs, Writer(cluster))
         self._presence = Presence(service, cluster, "pipeline")
         self._lanes: dict[int, LaneRunner] = {}
         # Lanes that were taken away with streams open, until it is clear that a successor can find those.
@@ -157,9 +157,9 @@ class Worker:
             LAG.remove(Topic.TOKENS, number)
         for number in numbers:
             faust = FaustLane(self._app, self._cluster, number)
-            supervisor = Supervisor(self._settings, self._presence.roster)
+            watchdog = StreamWatchdog(self._settings, self._presence.roster)
             kept = self._lanes.get(number) or self._leaving.pop(number, None)
-            self._lanes[number] = lane = kept or LaneRunner(number, self._shared, supervisor, faust)
+            self._lanes[number] = lane = kept or LaneRunner(number, self._shared, watchdog, faust)
             lane.faust = faust
             LAG.labels(Topic.TOKENS, number).set_function(partial(getattr, lane, "lag"))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode, encode, validate
-from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.dead_letters import set_aside
 from tailrace_runtime.kafka.follower import Follower
@@ -107,7 +107,7 @@ class Presence:
         async for messages in follower.batches():
             self._hear(messages)
 
-    def _hear(self, messages: list[Message]) -> None:
+    def _hear(self, messages: list[WholeRecord]) -> None:
         for message in messages:
             try:
                 beat = validate(Heartbeat, decode(message.value))

@@ -64,7 +64,7 @@ class Constraint(Model):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = Field(default=None, description="Lark or EBNF, as the engine reads it.")
-    chat: bool = Field(default=True, description="False for raw completions: no reasoning, no frames.")
+    chat: bool = Field(default=True, description="False for raw completions: no reasoning, no headers.")
     starts_in_reasoning: bool = False
     may_reason: bool = Field(default=True, description="False where the prompt has closed the reasoning.")
 

@@ -1,4 +1,4 @@
-"""The `tokens` topic: one ordered history of everything that decides a stream's fate."""
+"""The `tokens` topic: one ordered log of everything that decides a stream's fate."""
 
 from typing import Annotated, Literal, TypeAlias
 

@@ -2,7 +2,7 @@
 
 import orjson
 
-from tailrace_pipeline.core.lane import Lane
+from tailrace_pipeline.core.lane import LaneState
 from tailrace_runtime.codec import decode, encode, validate
 from tailrace_schemas.ids import StreamAddress, new_stream_id
 from tailrace_schemas.job import Parsing, Tool
@@ -39,7 +39,7 @@ def entry(kind, stream, t=START, **fields):
 
 
 def new_lane(vocabulary):
-    return Lane({"known": vocabulary}.get)
+    return LaneState({"known": vocabulary}.get)
 
 
 def restored(vocabulary, snapshot):

@@ -12,7 +12,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from tailrace_agents.backends import choose_backend
-from tailrace_agents.backends.base import Generation
+from tailrace_agents.backends.base import RunningChoice
 from tailrace_agents.model_files import load_card
 from tailrace_runtime.settings import EngineSettings
 from tailrace_schemas.job import Job, Sampling, pack_tokens
@@ -78,7 +78,8 @@ class Driver:
         job = Job(prompts=[pack_tokens(prompt)], sampling=sampling, **options)
         name = f"stream-{next(self._numbers)}"
         return [
-            Generation(name, int(bool(generated)), choice, job, prompt, generated) for choice in range(job.n)
+            RunningChoice(name, int(bool(generated)), choice, job, prompt, generated)
+            for choice in range(job.n)
         ]
 
     def add(self, generations):

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from tailrace_agents.backends.base import Generation
-from tailrace_agents.frames import BUSY_ROWS, Frames
+from tailrace_agents.backends.base import RunningChoice
+from tailrace_agents.frames import BUSY_ROWS, FrameSender
 from tailrace_agents.outlet import LaneOutlet
 
 
@@ -22,12 +22,12 @@ class Engine:
     def __init__(self, streams, interval_s):
         self.sent = Collector()
         self.outlet = LaneOutlet(self.sent, crash=None)
-        self.outlet.frames = Frames(self.sent, "engine", interval_s)
+        self.outlet.frames = FrameSender(self.sent, "engine", interval_s)
         for number in range(streams):
             self.begin(number)
 
     def begin(self, number):
-        self.outlet.begin(generation := Generation(f"s{number}", 0, 0, None, []), 0)
+        self.outlet.begin(generation := RunningChoice(f"s{number}", 0, 0, None, []), 0)
         return generation
 
     async def step(self):

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from tailrace_pipeline.supervisor import Supervisor
+from tailrace_pipeline.watchdog import StreamWatchdog
 from tailrace_runtime.roster import Roster
 from tailrace_runtime.settings import PipelineSettings
 from tailrace_schemas.heartbeats import Heartbeat
@@ -14,7 +14,7 @@ class World:
     def __init__(self):
         self.now = 0
         self.roster = Roster(5, lambda: self.now)
-        self.supervisor = Supervisor(PipelineSettings(), self.roster)
+        self.watchdog = StreamWatchdog(PipelineSettings(), self.roster)
         opened = SimpleNamespace(deadline=1e9, detached=True, model="m", model_hash="h", needs=[])
         self.stream = SimpleNamespace(
             id="s", opened=opened, engine="a", attempt=0, deaths=0, broken=False, choices=[0]
@@ -30,7 +30,7 @@ class World:
                 self.roster.hear(
                     Heartbeat(id=name, role="engine", t=0, names=["m"], model_hash="h", **fields)
                 )
-            decisions += self.supervisor.decide([self.stream], self.now * 1000)
+            decisions += self.watchdog.decide([self.stream], self.now * 1000)
         return [(one.reason, one.engine) if one.type == "fenced" else one.error.code for one in decisions]
 
 

@@ -6,13 +6,13 @@ import random
 from functools import cache
 
 import pytest
-from tokenizers import Tokenizer
+import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from tailrace_gateway.prompting import encoder, vocabulary
+from tailrace_gateway.prompting import encoder, tokenizer
 from tailrace_gateway.prompting.budget import Budget, TooLongForLoop
 from tailrace_gateway.prompting.encoder import Encoder, TooManyTokens
-from tailrace_gateway.prompting.tokenizer import Vocabulary
+from tailrace_gateway.prompting.tokenizer import Tokenizer
 from tests.prompting.vocabularies import FAMILIES, SPECIALS, random_text, trained
 
 SAMPLE = "".join(SPECIALS) + "<mask><think>"
@@ -23,14 +23,16 @@ every_vocabulary = pytest.mark.parametrize(
 
 @cache
 def load(family, awkward=False):
-    return Vocabulary(trained(family, awkward), SAMPLE), Tokenizer.from_str(trained(family, awkward))
+    return Tokenizer(trained(family, awkward), SAMPLE), tokenizers.Tokenizer.from_str(
+        trained(family, awkward)
+    )
 
 
 @pytest.fixture
 def encoded(monkeypatch):
     """The texts that reached a tokenizer."""
-    texts, encode = [], Vocabulary.encode
-    monkeypatch.setattr(Vocabulary, "encode", lambda self, text: texts.append(text) or encode(self, text))
+    texts, encode = [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, text: texts.append(text) or encode(self, text))
     return texts
 
 
@@ -52,7 +54,7 @@ def test_ids_equal_the_references_as_prompts_grow(family, awkward, monkeypatch):
 
 @every_vocabulary
 def test_decoding_in_steps_equals_the_reference(family, awkward, monkeypatch):
-    monkeypatch.setattr(vocabulary, "_DECODE_STEP", 3)
+    monkeypatch.setattr(tokenizer, "_DECODE_STEP", 3)
     ours, reference = load(family, awkward)
     rng = random.Random(family)
     for _ in range(50):
@@ -72,7 +74,7 @@ def test_a_fast_library_that_disagrees_is_not_used(monkeypatch):
     other = fastokens.Tokenizer.from_json_str(trained("smollm"))
     loader = type("Loader", (), {"from_json_str": lambda _: other})
     monkeypatch.setattr(fastokens, "Tokenizer", loader)
-    assert not Vocabulary(trained("gpt2"), SAMPLE).is_fast
+    assert not Tokenizer(trained("gpt2"), SAMPLE).is_fast
 
 
 def test_no_cut_is_made_at_a_token_that_depends_on_its_neighbours():
@@ -82,12 +84,12 @@ def test_no_cut_is_made_at_a_token_that_depends_on_its_neighbours():
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
 def test_truncation_and_padding_in_the_file_are_ignored(family):
-    reference = Tokenizer.from_str(trained(family))
+    reference = tokenizers.Tokenizer.from_str(trained(family))
     expected = reference.encode("the quick brown fox " * 9, add_special_tokens=False).ids
     reference.enable_truncation(4)
     reference.enable_padding(length=500)
     assert json.loads(reference.to_str())["truncation"]
-    assert Vocabulary(reference.to_str(), "").encode("the quick brown fox " * 9).tolist() == expected
+    assert Tokenizer(reference.to_str(), "").encode("the quick brown fox " * 9).tolist() == expected
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral"])
@@ -130,6 +132,6 @@ def test_respelled_patterns_split_every_mixture_of_character_classes_alike(famil
     tokens = alphabet + ["".join(pair) for pair in merges]
     layout["model"].update(vocab={token: n for n, token in enumerate(tokens)}, merges=merges)
     source = json.dumps(layout | {"added_tokens": [], "post_processor": None})
-    ours, reference = Vocabulary(source, ""), Tokenizer.from_str(source)
+    ours, reference = Tokenizer(source, ""), tokenizers.Tokenizer.from_str(source)
     for text in map("".join, itertools.product(characters, repeat=4)):
         assert ours.encode(text).tolist() == reference.encode(text).ids, repr(text)

@@ -8,12 +8,12 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import tokenizers
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting import Conversation, Prompter, budget
-from tailrace_gateway.prompting.tokenizer import Vocabulary
+from tailrace_gateway.prompting.tokenizer import Tokenizer
 from tailrace_schemas.model_card import ModelCard
 from tests.prompting.samples import CHATML, WEATHER, call, calling, result, say
 from tests.prompting.vocabularies import random_text, trained
@@ -36,7 +36,7 @@ def make(templates=None, **fields):
 def smollm():
     path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
     source = Path(path).read_text(encoding="utf-8")
-    return make(tokenizer_json=source, max_model_len=1 << 20), Tokenizer.from_str(source)
+    return make(tokenizer_json=source, max_model_len=1 << 20), tokenizers.Tokenizer.from_str(source)
 
 
 async def text_of(prompter, conversation):
@@ -64,10 +64,10 @@ async def test_a_million_tokens_fit():
 
 
 async def test_only_long_work_leaves_the_loop(monkeypatch):
-    prompter, threads, encode = make(), [], Vocabulary.encode
+    prompter, threads, encode = make(), [], Tokenizer.encode
     monkeypatch.setattr(budget, "INLINE_SECONDS", 60)
     monkeypatch.setattr(
-        Vocabulary, "encode", lambda *args: threads.append(threading.get_ident()) or encode(*args)
+        Tokenizer, "encode", lambda *args: threads.append(threading.get_ident()) or encode(*args)
     )
     await prompter.text("fox " * 100, False, None)
     await prompter.text("fox " * 10_000, False, None)

@@ -1,10 +1,10 @@
 import random
 
-from tailrace_runtime.kafka.chunks import CHUNK_BYTES, Assembler, Record, split
+from tailrace_runtime.kafka.chunks import CHUNK_BYTES, Assembler, RawRecord, split
 
 
 def join(parts):
-    records = [Record(part.key, part.value, at, 0, part.headers) for at, part in enumerate(parts)]
+    records = [RawRecord(part.key, part.value, at, 0, part.headers) for at, part in enumerate(parts)]
     return [(message.key, message.value) for message in Assembler().add_all(records)]
 
 

@@ -22,7 +22,7 @@ class Refusal(Exception):
 
 
 @dataclass(eq=False, slots=True)
-class Generation:
+class RunningChoice:
     """One choice of one attempt."""
 
     stream_id: str
@@ -52,16 +52,16 @@ class Outlet(Protocol):
     """
 
     def tokens(
-        self, generation: Generation, token_ids: list[int], logprobs: list[TokenLogprobs] | None = None
+        self, generation: RunningChoice, token_ids: list[int], logprobs: list[TokenLogprobs] | None = None
     ) -> None:
         """New tokens, end-of-sequence and stop tokens included. Logprobs are finite."""
 
-    def cached(self, generation: Generation, count: int) -> None:
+    def cached(self, generation: RunningChoice, count: int) -> None:
         """Prompt tokens served from a cache; said before the first tokens."""
 
-    def end(self, generation: Generation, reason: Literal["stop", "length"]) -> None: ...
+    def end(self, generation: RunningChoice, reason: Literal["stop", "length"]) -> None: ...
 
-    def fail(self, generation: Generation, failure: Failure) -> None:
+    def fail(self, generation: RunningChoice, failure: Failure) -> None:
         """Ends the generation's whole stream with an error."""
 
     def progress(self) -> None:
@@ -86,14 +86,14 @@ class Backend(ABC):
         """Loads the model. May replace `self.card` with what it learns, such as the context length."""
 
     @abstractmethod
-    async def add(self, generations: list[Generation]) -> None:
+    async def add(self, generations: list[RunningChoice]) -> None:
         """Begins the choices of one attempt, or raises `Refusal` having begun none.
 
         Each has at least one token left to generate, and `generated` holds no stop token.
         """
 
     @abstractmethod
-    def abort(self, generation: Generation) -> None:
+    def abort(self, generation: RunningChoice) -> None:
         """Stops work on it soon. Harmless if it has ended or was never begun."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from tailrace_agents.backends.base import Generation, Refusal
+from tailrace_agents.backends.base import Refusal, RunningChoice
 from tailrace_schemas.model_card import ModelCard
 from tailrace_schemas.tokens import Failure, TokenLogprobs
 
@@ -31,7 +31,7 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
-def check(generations: list[Generation], card: ModelCard) -> None:
+def check(generations: list[RunningChoice], card: ModelCard) -> None:
     """Refuses what no model can do. An id outside the vocabulary would bring down a whole GPU batch."""
     job = generations[0].job
     sampling = job.sampling
@@ -58,17 +58,17 @@ def check(generations: list[Generation], card: ModelCard) -> None:
         raise Refusal("ignore_eos cannot go with a grammar, which ends the output.", "ignore_eos")
 
 
-def tokens_left(generation: Generation, card: ModelCard) -> int:
+def tokens_left(generation: RunningChoice, card: ModelCard) -> int:
     limit = min(generation.job.sampling.max_tokens, card.max_model_len - len(generation.prompt))
     return limit - len(generation.generated)
 
 
-def stop_ids(generation: Generation, card: ModelCard) -> list[int]:
+def stop_ids(generation: RunningChoice, card: ModelCard) -> list[int]:
     sampling = generation.job.sampling
     return sorted({*sampling.stop_token_ids, *(() if sampling.ignore_eos else card.eos_token_ids)})
 
 
-def vllm_sampling(generation: Generation, card: ModelCard) -> dict[str, Any]:
+def vllm_sampling(generation: RunningChoice, card: ModelCard) -> dict[str, Any]:
     """The options that `SamplingParams` and vLLM's HTTP API name alike. None is left to a default."""
     sampling = generation.job.sampling
     left = tokens_left(generation, card)
@@ -82,7 +82,7 @@ def vllm_sampling(generation: Generation, card: ModelCard) -> dict[str, Any]:
     }
 
 
-def check_for_vllm(generations: list[Generation], card: ModelCard) -> None:
+def check_for_vllm(generations: list[RunningChoice], card: ModelCard) -> None:
     check(generations, card)
     job = generations[0].job
     if job.constraint and any(generation.generated for generation in generations):

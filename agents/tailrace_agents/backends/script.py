@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from tokenizers import Tokenizer
 
-from tailrace_agents.backends.base import Backend, Generation, Refusal
+from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
 from tailrace_schemas.tokens import Failure, TokenLogprobs
 
 FILLER = (
@@ -43,12 +43,12 @@ class ScriptBackend(Backend):
         self._tokenizer = await asyncio.to_thread(Tokenizer.from_str, self.card.tokenizer_json)
         self._encode_short = functools.lru_cache(256)(self._encode)
         self._filler = self._encode(FILLER.rstrip()), self._encode(" " + FILLER.rstrip())
-        self._scripts: dict[Generation, _Script] = {}
+        self._scripts: dict[RunningChoice, _Script] = {}
         # The streams of each pace, and the clock that steps them.
-        self._batches: dict[float, dict[Generation, _Script]] = {}
+        self._batches: dict[float, dict[RunningChoice, _Script]] = {}
         self._clocks: set[asyncio.Task[None]] = set()
 
-    async def add(self, generations: list[Generation]) -> None:
+    async def add(self, generations: list[RunningChoice]) -> None:
         try:
             options = ScriptOptions.model_validate(generations[0].job.engine_options)
         except ValidationError as error:
@@ -67,7 +67,7 @@ class ScriptBackend(Backend):
         if not options.step_ms:
             self._step(scripts)
 
-    def abort(self, generation: Generation) -> None:
+    def abort(self, generation: RunningChoice) -> None:
         if script := self._scripts.pop(generation, None):
             del self._batches[script.step_ms][generation]
 
@@ -86,7 +86,7 @@ class ScriptBackend(Backend):
             await asyncio.to_thread(self._encode, text) if len(text) > LONG_TEXT else self._encode_short(text)
         )
 
-    async def _write(self, generation: Generation, options: ScriptOptions) -> _Script:
+    async def _write(self, generation: RunningChoice, options: ScriptOptions) -> _Script:
         """The whole output, ended where a real engine would end it."""
         sampling = generation.job.sampling
         said = await self._said(generation.choice, options)
@@ -117,7 +117,7 @@ class ScriptBackend(Backend):
             self._step(batch)
         del self._batches[step_ms]
 
-    def _step(self, batch: dict[Generation, _Script]) -> None:
+    def _step(self, batch: dict[RunningChoice, _Script]) -> None:
         report = self.outlet.tokens
         for generation, script in list(batch.items()):
             end = generation.position + script.per_step

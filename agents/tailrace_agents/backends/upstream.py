@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import orjson
 
-from tailrace_agents.backends.base import Backend, Generation, Outlet, Refusal
+from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
 from tailrace_agents.backends.common import (
     check_for_vllm,
     engine_failure,
@@ -42,7 +42,7 @@ class UpstreamBackend(Backend):
         super().__init__(settings, card, outlet)
         self._url = upstream_url(settings)
         self._session: aiohttp.ClientSession | None = None
-        self._streams: dict[Generation, asyncio.Task[None] | None] = {}
+        self._streams: dict[RunningChoice, asyncio.Task[None] | None] = {}
         self._watcher: asyncio.Task[None] | None = None
         self._heard = False
         self._obeys_grammars = False
@@ -60,7 +60,7 @@ class UpstreamBackend(Backend):
         )
         self._watcher = asyncio.create_task(self._watch())
 
-    async def add(self, generations: list[Generation]) -> None:
+    async def add(self, generations: list[RunningChoice]) -> None:
         check_for_vllm(generations, self.card)
         constraint = generations[0].job.constraint
         loop = asyncio.get_running_loop()
@@ -87,7 +87,7 @@ class UpstreamBackend(Backend):
             raise
         begun.set()
 
-    def _body(self, generation: Generation, grammar: dict[str, str] | None) -> dict[str, Any]:
+    def _body(self, generation: RunningChoice, grammar: dict[str, str] | None) -> dict[str, Any]:
         job = generation.job
         return vllm_sampling(generation, self.card) | {
             "prompt": [*generation.prompt, *generation.generated],
@@ -120,7 +120,7 @@ class UpstreamBackend(Backend):
 
     async def _relay(
         self,
-        generation: Generation,
+        generation: RunningChoice,
         body: dict[str, Any],
         verdict: asyncio.Future[Refusal | None],
         begun: asyncio.Event,
@@ -148,7 +148,7 @@ class UpstreamBackend(Backend):
             if not verdict.done():
                 verdict.set_result(None)
 
-    def _report(self, generation: Generation, event: dict[str, Any]) -> Any:
+    def _report(self, generation: RunningChoice, event: dict[str, Any]) -> Any:
         """Returns the finish reason, if the event has one."""
         self._heard = True
         if not event["choices"]:
@@ -239,7 +239,7 @@ class UpstreamBackend(Backend):
                         self.outlet.progress()
                     before = now
 
-    def abort(self, generation: Generation) -> None:
+    def abort(self, generation: RunningChoice) -> None:
         # vLLM aborts a request whose connection closes.
         if task := self._streams.pop(generation, None):
             task.cancel()

@@ -6,7 +6,7 @@ import logging
 import os
 from typing import Any, NoReturn
 
-from tailrace_agents.backends.base import Backend, Generation, Outlet, Refusal
+from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
 from tailrace_agents.backends.common import (
     check_for_vllm,
     engine_failure,
@@ -62,8 +62,8 @@ class VllmBackend(Backend):
         self._reaper = Reaper()
         self._numbers = itertools.count()
         # vLLM's id of each running generation; None until `add` has heard it.
-        self._running: dict[Generation, str | None] = {}
-        self._step: list[tuple[Generation, Any]] = []
+        self._running: dict[RunningChoice, str | None] = {}
+        self._step: list[tuple[RunningChoice, Any]] = []
         self._aborted: list[str] = []
         self._wake = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
@@ -113,7 +113,7 @@ class VllmBackend(Backend):
             raise UserError(f"vLLM could not start {self.settings.model}: {reason}.") from error
         return engine, StructuralTags(self.card, xgrammar)
 
-    async def add(self, generations: list[Generation]) -> None:
+    async def add(self, generations: list[RunningChoice]) -> None:
         check_for_vllm(generations, self.card)
         job = generations[0].job
         if job.priority and self._engine.vllm_config.scheduler_config.policy != "priority":
@@ -137,7 +137,7 @@ class VllmBackend(Backend):
             return
         asyncio.get_running_loop().call_soon(self._connect, collectors)
 
-    async def _submit(self, generation: Generation, grammar: dict[str, str] | None) -> Any:
+    async def _submit(self, generation: RunningChoice, grammar: dict[str, str] | None) -> Any:
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
@@ -157,7 +157,7 @@ class VllmBackend(Backend):
             name, prompt, params, priority=job.priority, reasoning_ended=True
         )
 
-    def _connect(self, collectors: dict[Generation, Any]) -> None:
+    def _connect(self, collectors: dict[RunningChoice, Any]) -> None:
         """Runs once `add` has returned. Until then, outputs pile up in vLLM's collectors."""
         for generation, collector in collectors.items():
             if generation not in self._running:
@@ -185,7 +185,7 @@ class VllmBackend(Backend):
             if generation in self._running:
                 self._report(generation, output)
 
-    def _report(self, generation: Generation, output: Any) -> None:
+    def _report(self, generation: RunningChoice, output: Any) -> None:
         if isinstance(output, Exception):
             self.abort(generation)
             self.outlet.fail(generation, _refusal(output).failure)
@@ -208,7 +208,7 @@ class VllmBackend(Backend):
             else:
                 self.outlet.fail(generation, engine_failure(f"vLLM ended the request with `{reason}`."))
 
-    def abort(self, generation: Generation) -> None:
+    def abort(self, generation: RunningChoice) -> None:
         if request_id := self._running.pop(generation, None):
             self._abort_requests([request_id])
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tailrace_agents.grammar.nodes import (
-    Json,
+    JsonValue,
     Node,
     Prose,
     Regex,
@@ -60,7 +60,7 @@ def arguments_grammar(row: formats.ToolFormat, schema: Schema) -> Node:
         return _Nested(syntax, definitions).arguments(schema)
     if isinstance(syntax, formats.Literals):
         return _Literals(syntax, definitions).arguments(schema)
-    return Json(schema)
+    return JsonValue(schema)
 
 
 # The definitions, and "" for a value of any type, that a subschema lies within.
@@ -162,7 +162,7 @@ class _Writer(ABC):
             words = {"boolean": either("true", "false"), "null": "null"}
             return words.get(schema["type"]) or Regex(_NUMBERS[schema["type"]])
         refers = self._definitions and schema["type"] in ("object", "array")
-        return Json(schema | {"$defs": self._definitions} if refers else schema)
+        return JsonValue(schema | {"$defs": self._definitions} if refers else schema)
 
 
 def _unless_too_deep(required: bool, write: Callable[..., Node], *arguments: Any) -> Node | None:

@@ -5,7 +5,7 @@ import re
 
 from tailrace_agents.grammar.arguments import arguments_grammar, escape_attribute
 from tailrace_agents.grammar.nodes import (
-    Json,
+    JsonValue,
     Node,
     Prose,
     Regex,
@@ -48,7 +48,7 @@ def _envelope(syntax: formats.Envelope, name: str, schema: Schema) -> Node:
     quoted = json.dumps(name, ensure_ascii=False)
     index = seq(f'"{syntax.index_key}"{colon}"', _NUMBER, f'"{comma}') if syntax.index_key else ""
     key = f'"{syntax.name_key}"{colon}{quoted}{comma}"{syntax.arguments_key}"' if syntax.name_key else quoted
-    return seq("{", index, key, colon, Json(schema), "}")
+    return seq("{", index, key, colon, JsonValue(schema), "}")
 
 
 class Calls:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from tailrace_agents.grammar.nodes import (
     MAX_INDENT,
-    Json,
+    JsonValue,
     Node,
     Or,
     Prose,
@@ -123,7 +123,7 @@ class _Lark:
                 return self._terminal(
                     name, f"{_slashed(node.pattern)} {_quoted(node.until) if node.until else ''}"
                 )
-            case Json():
+            case JsonValue():
                 return f"%json {json.dumps(node.schema | {'x-guidance': _JSON_OPTIONS})}"
             case Source():
                 return self._source(node.text, name)

@@ -42,7 +42,7 @@ class Regex:
 
 
 @dataclass(frozen=True, eq=False)
-class Json:
+class JsonValue:
     schema: dict[str, Any]
 
 
@@ -53,7 +53,7 @@ class Source:
     text: str
 
 
-Node: TypeAlias = str | Seq | Or | Repeat | Prose | Regex | Json | Source
+Node: TypeAlias = str | Seq | Or | Repeat | Prose | Regex | JsonValue | Source
 
 
 class Unenforceable(Exception):

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from tailrace_agents.grammar import matchers
 from tailrace_agents.grammar.nodes import (
     MAX_INDENT,
-    Json,
+    JsonValue,
     Node,
     Or,
     Prose,
@@ -55,7 +55,7 @@ class StructuralTags:
         if isinstance(node, Source) and not self._xgrammar:
             return {"grammar": node.text}
         try:
-            tag = json.dumps({"type": "structural_tag", "format": _Writer(self._xgrammar).format(node)})
+            tag = json.dumps({"type": "structural_tag", "format": _TagWriter(self._xgrammar).format(node)})
             if self._xgrammar:
                 self._xgrammar.Grammar.from_structural_tag(tag)
         except (RuntimeError, ValueError) as error:
@@ -67,7 +67,7 @@ class StructuralTags:
         return {"structural_tag": tag}
 
 
-class _Writer:
+class _TagWriter:
     def __init__(self, xgrammar: Any) -> None:
         self._xgrammar = xgrammar
         self._budget = _MAX_NODES
@@ -91,7 +91,7 @@ class _Writer:
                 return self._then({"type": "any_text", "excludes": avoid}, node.until)
             case Regex():
                 return self._then({"type": "regex", "pattern": node.pattern}, node.until)
-            case Json():
+            case JsonValue():
                 return {
                     "type": "json_schema",
                     "json_schema": node.schema,

@@ -7,7 +7,7 @@ from tailrace_agents.backends.base import Refusal
 from tailrace_agents.grammar.calls import Calls, call_grammar
 from tailrace_agents.grammar.nodes import (
     GAP,
-    Json,
+    JsonValue,
     Node,
     Prose,
     Regex,
@@ -120,7 +120,7 @@ def _answer(constraint: Constraint) -> Node | None:
         )
     _blaming(subject, lambda: check_repeats(constraint.regex or constraint.grammar or ""))
     if schema is not None:
-        return Json(_blaming(subject, lambda: simplify(schema, strict=True)))
+        return JsonValue(_blaming(subject, lambda: simplify(schema, strict=True)))
     if constraint.regex is not None:
         pattern = unanchored(constraint.regex)
         return Regex(pattern) if pattern else ""

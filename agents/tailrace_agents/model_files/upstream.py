@@ -16,7 +16,7 @@ _MAX_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class ServedModel:
+class UpstreamModel:
     names: list[str]
     root: str
     max_model_len: int | None
@@ -45,7 +45,7 @@ def upstream_headers(settings: EngineSettings) -> dict[str, str]:
     return {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
 
 
-def ask_upstream(settings: EngineSettings) -> ServedModel:
+def ask_upstream(settings: EngineSettings) -> UpstreamModel:
     """Blocks. Takes the model that --model names, or else the first: adapters come after their base."""
     url = upstream_url(settings)
     request = urllib.request.Request(f"{url}/v1/models")
@@ -60,7 +60,7 @@ def ask_upstream(settings: EngineSettings) -> ServedModel:
         base = next((model for model in models if model["id"] == chosen.get("parent")), chosen)
         same = [model["id"] for model in models if model.get("root") and model["root"] == chosen.get("root")]
         names = list(dict.fromkeys([chosen["id"], *same]))
-        return ServedModel(names, base.get("root") or base["id"], base.get("max_model_len"))
+        return UpstreamModel(names, base.get("root") or base["id"], base.get("max_model_len"))
     except urllib.error.HTTPError as error:
         advice = ": check --upstream-api-key" if error.code in (401, 403) else ""
         raise UserError(f"The upstream at {url} answered {error.code} for /v1/models{advice}.") from None

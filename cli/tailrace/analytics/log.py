@@ -11,7 +11,7 @@ from typing import TypeVar
 from tailrace_runtime.clock import CLOCK_SKEW_MS
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import open_cluster
-from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
@@ -38,7 +38,7 @@ async def in_time(cluster: Cluster, call: Awaitable[T]) -> T:
         raise UserError(f"Kafka at {settings.kafka} gave no answer for {settings.kafka_wait:g} s.") from None
 
 
-async def scan(reader: Reader, cluster: Cluster, since_ms: float) -> AsyncIterator[list[Message]]:
+async def scan(reader: Reader, cluster: Cluster, since_ms: float) -> AsyncIterator[list[WholeRecord]]:
     """From a little before a time to the partition's present end."""
     reader.seek(await in_time(cluster, reader.offset_at(since_ms - CLOCK_SKEW_MS)))
     batches = reader.until()

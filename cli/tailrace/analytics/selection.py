@@ -14,7 +14,7 @@ from tailrace.analytics.times import Time, show_time
 from tailrace.options import flag
 from tailrace_runtime.clock import CLOCK_SKEW_MS
 from tailrace_runtime.codec import BadRecord, decode, validate
-from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.reader import Reader
@@ -111,7 +111,7 @@ class Selection:
 
     async def follow(self, cluster: Cluster) -> AsyncGenerator[list[Row], None]:
         """Without end, from `since` or else from now. The first batch is empty, and comes once all is set."""
-        since, arrived = self._settings.since, asyncio.Queue[tuple[int, list[Message]] | Exception](1)
+        since, arrived = self._settings.since, asyncio.Queue[tuple[int, list[WholeRecord]] | Exception](1)
 
         async def forward(follower: Follower) -> None:
             try:
@@ -140,7 +140,7 @@ class Selection:
             for task in tasks:
                 task.cancel()
 
-    def _add(self, lane: int, messages: Iterable[Message]) -> list[Row]:
+    def _add(self, lane: int, messages: Iterable[WholeRecord]) -> list[Row]:
         """Returns those that are wanted and new."""
         new = []
         for message in messages:

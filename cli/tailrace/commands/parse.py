@@ -18,7 +18,7 @@ from tailrace_schemas.job import Parsing, Tool
 MAX_LINE = 64 << 20
 
 
-class Request(Model):
+class LineRequest(Model):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
@@ -32,10 +32,10 @@ class Line(Model):
     reasoning_parser: str | None = None
     starts_in_reasoning: bool | None = None
     finish: Literal["stop", "length", "abort", "tool_calls"] | None = None
-    request: Request | None = None
+    request: LineRequest | None = None
 
     def parsing(self) -> Parsing:
-        request = self.request or Request()
+        request = self.request or LineRequest()
         choice = request.tool_choice
         tools = [] if choice == "none" else request.tools or []
         named = isinstance(choice, dict) and choice.get("type") != "allowed_tools"

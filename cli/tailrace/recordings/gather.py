@@ -16,7 +16,7 @@ from tailrace.analytics.log import scan
 from tailrace.recordings.sequence import Sequence
 from tailrace_runtime.clock import CLOCK_SKEW_MS
 from tailrace_runtime.codec import BadRecord, decode, decode_frame, encode, validate
-from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
@@ -98,7 +98,7 @@ class _Pass:
         await self._read(Topic.RESULTS, self._take_start, lambda stream: stream.kept)
 
     async def _read(
-        self, topic: Topic, take: Callable[[Message], None], needs: Callable[[_Wanted], bool]
+        self, topic: Topic, take: Callable[[WholeRecord], None], needs: Callable[[_Wanted], bool]
     ) -> None:
         lanes: defaultdict[int, dict[str, _Wanted]] = defaultdict(dict)
         for stream_id, stream in self._wanted.items():
@@ -109,7 +109,7 @@ class _Pass:
             self._here, self._awaited = streams, set(streams)
             await self._read_lane(Reader(self._cluster, topic, lane), take)
 
-    async def _read_lane(self, reader: Reader, take: Callable[[Message], None]) -> None:
+    async def _read_lane(self, reader: Reader, take: Callable[[WholeRecord], None]) -> None:
         needles = [stream_id.encode() for stream_id in self._here] if len(self._here) <= FEW else [b""]
         since = min(stream.address.created_ms for stream in self._here.values())
         until = 0
@@ -126,7 +126,7 @@ class _Pass:
     def _keep(self, stream: _Wanted, part: str, value: Any) -> None:
         self._db.execute("INSERT INTO pieces VALUES (?, ?, ?)", (stream.number, part, encode(value)))
 
-    def _take_events(self, message: Message) -> None:
+    def _take_events(self, message: WholeRecord) -> None:
         for row in decode_frame(message.value, "events"):
             try:
                 if (stream := self._here.get(row[0])) and stream.sequence.takes(row):
@@ -136,7 +136,7 @@ class _Pass:
             except _UNREADABLE:
                 continue
 
-    def _take_entries(self, message: Message) -> None:
+    def _take_entries(self, message: WholeRecord) -> None:
         for entry in decode_frame(message.value, "entries"):
             with contextlib.suppress(*_UNREADABLE):
                 if entry["type"] == "step":
@@ -164,7 +164,7 @@ class _Pass:
             if stream.sequence.last and t == stream.sequence.last["t"]:
                 self._awaited.discard(stream_id)
 
-    def _take_start(self, message: Message) -> None:
+    def _take_start(self, message: WholeRecord) -> None:
         stream_id, _, part = message.key.decode().partition("/")
         if part == "start" and stream_id in self._awaited:
             start = validate(Start, decode(message.value))

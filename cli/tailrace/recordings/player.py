@@ -6,7 +6,7 @@ from typing import Any
 from tailrace.recordings.files import Files, Found
 from tailrace.recordings.format import Recording
 from tailrace.recordings.vocabularies import JoinedVocabularies
-from tailrace_pipeline.core.lane import Lane
+from tailrace_pipeline.core.lane import LaneState
 from tailrace_pipeline.core.stream import Stream
 from tailrace_pipeline.text import Vocabulary
 from tailrace_runtime.codec import BadRecord
@@ -21,7 +21,7 @@ class Player:
         self.events: list[Event] = []
         # The stream was still open when its recorded tokens ended.
         self.ran_out = False
-        self._lane = Lane(lambda _: vocabulary)
+        self._lane = LaneState(lambda _: vocabulary)
         self.apply(recording.opened.model_dump())
 
     @property

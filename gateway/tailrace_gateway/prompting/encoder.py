@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from tailrace_gateway.prompting.budget import Budget
-from tailrace_gateway.prompting.tokenizer import Vocabulary, release_free_memory
+from tailrace_gateway.prompting.tokenizer import Tokenizer, release_free_memory
 from tailrace_schemas.job import TokenIds
 
 CACHE_BYTES = 32 << 20
@@ -58,24 +58,24 @@ def _size(key: _Key, tokens: TokenIds) -> int:
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary, max_tokens: int, cache_bytes: int = CACHE_BYTES) -> None:
-        self.vocabulary, self.max_tokens = vocabulary, max_tokens
+    def __init__(self, tokenizer: Tokenizer, max_tokens: int, cache_bytes: int = CACHE_BYTES) -> None:
+        self.tokenizer, self.max_tokens = tokenizer, max_tokens
         self.cache = PieceCache(cache_bytes)
-        cuts = vocabulary.cut_tokens
+        cuts = tokenizer.cut_tokens
         self._cut = re.compile("|".join(map(re.escape, cuts))) if cuts else None
-        self._inline_chars = _INLINE_CHARS_FAST if vocabulary.is_fast else _INLINE_CHARS_REFERENCE
+        self._inline_chars = _INLINE_CHARS_FAST if tokenizer.is_fast else _INLINE_CHARS_REFERENCE
 
     def encode(self, text: str, add_special_tokens: bool, tenant: str | None, budget: Budget) -> TokenIds:
         """The array is the caller's own."""
         if len(text) > _HUGE_CHARS:
             budget.need_thread()
-        tokens = array("I", self.vocabulary.opening if add_special_tokens else ())
+        tokens = array("I", self.tokenizer.opening if add_special_tokens else ())
         for piece in self._pieces(text, budget):
             tokens += self._encode_piece(piece, tenant, self.max_tokens - len(tokens), budget)
             if len(tokens) > self.max_tokens:
                 raise TooManyTokens
         if add_special_tokens:
-            tokens += self.vocabulary.closing
+            tokens += self.tokenizer.closing
         return tokens
 
     def _pieces(self, text: str, budget: Budget) -> Iterator[str]:
@@ -92,13 +92,13 @@ class Encoder:
 
     def _encode_piece(self, piece: str, tenant: str | None, room: int, budget: Budget) -> TokenIds:
         if len(piece) < MIN_PIECE_CHARS:
-            return self.vocabulary.encode(piece)
+            return self.tokenizer.encode(piece)
         tokens = self.cache.get((tenant, piece))
         if tokens is None:
             if len(piece) > self._inline_chars:
                 budget.need_thread()
             self._refuse_if_hopeless(piece, room, budget)
-            tokens = self.vocabulary.encode(piece)
+            tokens = self.tokenizer.encode(piece)
             self.cache.put((tenant, piece), tokens)
             if len(piece) > _HUGE_CHARS:
                 release_free_memory()
@@ -110,6 +110,6 @@ class Encoder:
             return
         for start in range(0, len(piece), _SCAN_CHARS):
             budget.check()
-            room -= len(self.vocabulary.encode(piece[start : start + _SCAN_CHARS]))
+            room -= len(self.tokenizer.encode(piece[start : start + _SCAN_CHARS]))
             if room < 0:
                 raise TooManyTokens

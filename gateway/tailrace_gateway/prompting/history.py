@@ -11,7 +11,7 @@ from typing import Any, Literal
 from tailrace_gateway.prompting import tools as tool_text
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.conversation import Message, Tool
-from tailrace_gateway.prompting.turns import Call, Turn, merged, paragraphs, read_turns
+from tailrace_gateway.prompting.turns import EarlierCall, HistoryTurn, merged, paragraphs, read_turns
 
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _INSTRUCTING = ("system", "developer")
@@ -89,7 +89,7 @@ def template_input(
     return {"messages": written, "tools": tools or ([] if dialect.tools_always else None)}
 
 
-def _narrowed(dialect: Dialect, turns: list[Turn], has_tools: bool) -> Dialect:
+def _narrowed(dialect: Dialect, turns: list[HistoryTurn], has_tools: bool) -> Dialect:
     """Some abilities depend on the rest of the conversation."""
     if not has_tools and not dialect.calls_without_tools:
         dialect = replace(dialect, calls="text")
@@ -101,13 +101,13 @@ def _narrowed(dialect: Dialect, turns: list[Turn], has_tools: bool) -> Dialect:
     return dialect
 
 
-def _with_instruction(turns: list[Turn], text: str) -> list[Turn]:
+def _with_instruction(turns: list[HistoryTurn], text: str) -> list[HistoryTurn]:
     if turns and turns[0].role in _INSTRUCTING:
         return [replace(turns[0], text=paragraphs(turns[0].text, text)), *turns[1:]]
-    return [Turn("system", text), *turns]
+    return [HistoryTurn("system", text), *turns]
 
 
-def _assign_ids(turns: list[Turn], rule: str, budget: Budget) -> None:
+def _assign_ids(turns: list[HistoryTurn], rule: str, budget: Budget) -> None:
     """An id depends only on what precedes it, so that a growing history keeps its prefix."""
     seen = set()
     for index, call in enumerate(call for turn in turns for call in turn.calls):
@@ -119,7 +119,7 @@ def _assign_ids(turns: list[Turn], rule: str, budget: Budget) -> None:
         seen.add(call.id)
 
 
-def _results_as_user_turns(turns: list[Turn], budget: Budget) -> Iterator[Turn]:
+def _results_as_user_turns(turns: list[HistoryTurn], budget: Budget) -> Iterator[HistoryTurn]:
     for turn in turns:
         budget.check()
         results = [tool_text.hermes_result(call.result) for call in turn.calls if call.result is not None]
@@ -127,10 +127,10 @@ def _results_as_user_turns(turns: list[Turn], budget: Budget) -> Iterator[Turn]:
             call.result = None
         yield turn
         if results:
-            yield Turn("user", "\n".join([*results, tool_text.AFTER_RESULTS]))
+            yield HistoryTurn("user", "\n".join([*results, tool_text.AFTER_RESULTS]))
 
 
-def _with_known_roles(turns: list[Turn], dialect: Dialect) -> list[Turn]:
+def _with_known_roles(turns: list[HistoryTurn], dialect: Dialect) -> list[HistoryTurn]:
     leading = len(list(takewhile(lambda turn: turn.role in _INSTRUCTING, turns)))
     for index, turn in enumerate(turns):
         if turn.role == "tool":
@@ -145,35 +145,35 @@ def _with_known_roles(turns: list[Turn], dialect: Dialect) -> list[Turn]:
     return turns
 
 
-def _in_order(turns: list[Turn], dialect: Dialect, budget: Budget) -> list[Turn]:
+def _in_order(turns: list[HistoryTurn], dialect: Dialect, budget: Budget) -> list[HistoryTurn]:
     """Joins and adds turns, for templates that insist on who speaks when."""
-    groups: list[list[Turn]] = []
+    groups: list[list[HistoryTurn]] = []
     opened = dialect.opens_without_user
     for turn in turns:
         budget.check()
-        last = groups[-1][-1] if groups else Turn("")
+        last = groups[-1][-1] if groups else HistoryTurn("")
         after_result = any(call.result is not None for call in last.calls)
         if turn.role == "assistant" and not opened:
-            groups.append([Turn("user")])
+            groups.append([HistoryTurn("user")])
         elif turn.role == "user" and last.calls and not dialect.user_after_result and dialect.calls != "text":
-            groups.append([Turn("assistant")])
+            groups.append([HistoryTurn("assistant")])
         opened = opened or turn.role not in _INSTRUCTING
         repeats = turn.role == last.role and turn.role not in _INSTRUCTING and not after_result
         if repeats and not dialect.repeated_roles:
             groups[-1].append(turn)
         else:
             groups.append([turn])
-    return [merged(group) for group in groups] + ([] if opened else [Turn("user")])
+    return [merged(group) for group in groups] + ([] if opened else [HistoryTurn("user")])
 
 
-def _split(turn: Turn, dialect: Dialect) -> list[Turn]:
+def _split(turn: HistoryTurn, dialect: Dialect) -> list[HistoryTurn]:
     """One turn as several, where a message cannot hold text beside calls, or more than one call."""
     if not turn.calls or dialect.calls == "text":
         return [turn]
     turns = []
     if turn.text and dialect.text_beside_calls != "same":
         if dialect.text_beside_calls == "before":
-            turns.append(Turn("assistant", turn.text, turn.name))
+            turns.append(HistoryTurn("assistant", turn.text, turn.name))
         else:
             first = turn.calls[0]
             first.result = paragraphs(
@@ -182,11 +182,11 @@ def _split(turn: Turn, dialect: Dialect) -> list[Turn]:
         turn = replace(turn, text="")
     if dialect.parallel_calls:
         return [*turns, turn]
-    rest = (Turn("assistant", calls=[call]) for call in turn.calls[1:])
+    rest = (HistoryTurn("assistant", calls=[call]) for call in turn.calls[1:])
     return [*turns, replace(turn, calls=turn.calls[:1]), *rest]
 
 
-def _message(turn: Turn, dialect: Dialect) -> Message:
+def _message(turn: HistoryTurn, dialect: Dialect) -> Message:
     message: Message = {"role": turn.role}
     if turn.name:
         message["name"] = turn.name
@@ -223,13 +223,13 @@ def _reasoning(reasoning: str, text: str, place: str | None) -> Message:
     return {place: reasoning}
 
 
-def _call(call: Call, dialect: Dialect) -> dict[str, Any]:
+def _call(call: EarlierCall, dialect: Dialect) -> dict[str, Any]:
     arguments = (
         json.dumps(call.arguments, ensure_ascii=False) if dialect.calls == "string" else call.arguments
     )
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _result(call: Call, dialect: Dialect) -> Message:
+def _result(call: EarlierCall, dialect: Dialect) -> Message:
     content = _content(call.result or "", dialect)
     return {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": content}

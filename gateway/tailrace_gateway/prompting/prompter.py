@@ -10,7 +10,7 @@ from tailrace_gateway.prompting.chat import ChatFormat
 from tailrace_gateway.prompting.conversation import Conversation, Prompt
 from tailrace_gateway.prompting.encoder import CACHE_BYTES, Encoder, TooManyTokens
 from tailrace_gateway.prompting.template import ChatTemplate
-from tailrace_gateway.prompting.tokenizer import Untokenizable, Vocabulary, release_free_memory
+from tailrace_gateway.prompting.tokenizer import Tokenizer, Untokenizable, release_free_memory
 from tailrace_runtime.formats import reasoning_state
 from tailrace_schemas.job import TokenIds
 from tailrace_schemas.model_card import ModelCard
@@ -38,9 +38,9 @@ class Prompter:
                 log.warning("%s", error.message)
                 self._why_no_chat = error.message
         sample = "".join(self._formats[name].sample for name in sorted(self._formats))
-        self._vocabulary = Vocabulary(card.tokenizer_json, sample)
+        self._tokenizer = Tokenizer(card.tokenizer_json, sample)
         release_free_memory()
-        self._encoder = Encoder(self._vocabulary, max(2 * card.max_model_len, MIN_TOKEN_LIMIT), cache_bytes)
+        self._encoder = Encoder(self._tokenizer, max(2 * card.max_model_len, MIN_TOKEN_LIMIT), cache_bytes)
 
     async def chat(self, conversation: Conversation, tenant: str | None) -> Prompt:
         name = "tool_use" if conversation.tools and "tool_use" in self._card.chat_templates else "default"
@@ -62,14 +62,14 @@ class Prompter:
 
     async def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         try:
-            return await run(partial(self._vocabulary.decode, token_ids, skip_special_tokens))
+            return await run(partial(self._tokenizer.decode, token_ids, skip_special_tokens))
         except OverflowError:
             raise _no_such_token() from None
 
     def token_strings(self, token_ids: Sequence[int]) -> list[str]:
         """As the vocabulary spells them, such as `Ġthe`. Empty for an id that has no token."""
         try:
-            return [self._vocabulary.token(token_id) for token_id in token_ids]
+            return [self._tokenizer.token(token_id) for token_id in token_ids]
         except OverflowError:
             raise _no_such_token() from None
 

@@ -42,7 +42,7 @@ class _OwnList(list[Any]):
     """A list that the template made, and so may change: Kimi's does. The request's data stays read-only."""
 
 
-class _Rewriter(NodeTransformer):
+class _Instrumenter(NodeTransformer):
     def visit_List(self, node: nodes.List) -> nodes.Node:
         return self.generic_visit(node) if node.items else _internal("_own_list")
 
@@ -134,7 +134,7 @@ RESERVED = frozenset(
 
 @lru_cache(maxsize=64)
 def _compile(source: str) -> tuple[jinja2.Template, frozenset[str]]:
-    tree = _Rewriter().visit(_SANDBOX.parse(source))
+    tree = _Instrumenter().visit(_SANDBOX.parse(source))
     tree.set_environment(_SANDBOX)
     return _SANDBOX.from_string(tree), frozenset(meta.find_undeclared_variables(tree))
 

@@ -29,7 +29,7 @@ class Untokenizable(Exception):
     """The library gave up on this text."""
 
 
-class Vocabulary:
+class Tokenizer:
     """Only one of the two tokenizers stays loaded. Both release the GIL while they encode."""
 
     def __init__(self, tokenizer_json: str, sample_prompt: str) -> None:
@@ -43,7 +43,7 @@ class Vocabulary:
         self.opening, self.closing = _added_by_post_processor(reference)
         fast = fast_twin(tokenizer_json, reference, added, normalizes)
         self.is_fast = fast is not None
-        self._tokenizer = reference if fast is None else fast
+        self._library = reference if fast is None else fast
 
     def encode(self, text: str) -> TokenIds:
         try:
@@ -55,19 +55,19 @@ class Vocabulary:
 
     def _encode(self, text: str) -> TokenIds:
         if self.is_fast:
-            tokens = array("I", self._tokenizer.encode_batch_flat([text])[0])
+            tokens = array("I", self._library.encode_batch_flat([text])[0])
             if sys.byteorder == "big":
                 tokens.byteswap()
             return tokens
         # Its plain `encode` holds the GIL.
-        return array("I", self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return array("I", self._library.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool, budget: Budget) -> str:
         """In steps, because decoding holds the GIL. Ids that have no token give no text."""
 
         def text(start: int, end: int) -> str:
             # The array raises `OverflowError` for an impossible id, which `fastokens` would skip.
-            return str(self._tokenizer.decode(array("I", ids[start:end]).tolist(), skip_special_tokens))
+            return str(self._library.decode(array("I", ids[start:end]).tolist(), skip_special_tokens))
 
         pieces, start = [], 0
         while start < len(ids):
@@ -86,7 +86,7 @@ class Vocabulary:
         return bool(text) and "\ufffd" not in text and not _BYTE_TOKEN.fullmatch(self.token(token_id))
 
     def token(self, token_id: int) -> str:
-        return self._tokenizer.id_to_token(token_id) or ""
+        return self._library.id_to_token(token_id) or ""
 
 
 def release_free_memory() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.conversation import Tool
-from tailrace_gateway.prompting.turns import Call
+from tailrace_gateway.prompting.turns import EarlierCall
 
 HERMES_EXAMPLE = '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
 # Without it, a small model repeats its call or echoes the result.
@@ -25,7 +25,7 @@ def describe(tools: list[Tool], call_example: str, budget: Budget) -> str:
     return "\n".join([*lines, "</tools>", "For each call, reply with:", call_example])
 
 
-def written_calls(calls: list[Call], array_opener: str | None) -> str:
+def written_calls(calls: list[EarlierCall], array_opener: str | None) -> str:
     envelopes = [{"name": call.name, "arguments": call.arguments} for call in calls]
     if array_opener:
         return array_opener + _json(envelopes)

@@ -11,7 +11,7 @@ from tailrace_gateway.prompting.conversation import Message
 
 
 @dataclass(slots=True)
-class Call:
+class EarlierCall:
     id: str
     name: str
     arguments: dict[str, Any]
@@ -19,25 +19,25 @@ class Call:
 
 
 @dataclass(slots=True)
-class Turn:
+class HistoryTurn:
     """Results hang on their calls. The role `tool` is left only for a result that answers no call."""
 
     role: str
     text: str = ""
     name: str | None = None
     reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[EarlierCall] = field(default_factory=list)
 
 
 def paragraphs(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text)
 
 
-def merged(turns: list[Turn]) -> Turn:
+def merged(turns: list[HistoryTurn]) -> HistoryTurn:
     """One turn, in the role of the first, that says what they all say."""
     if len(turns) == 1:
         return turns[0]
-    return Turn(
+    return HistoryTurn(
         turns[0].role,
         paragraphs(*(turn.text for turn in turns)),
         turns[0].name,
@@ -50,13 +50,13 @@ def text_of(content: str | list[dict[str, Any]] | None) -> str:
     return "\n".join(part["text"] for part in content) if isinstance(content, list) else content or ""
 
 
-def read_turns(messages: Iterable[Message], budget: Budget) -> list[Turn]:
-    groups: list[list[Turn]] = []
-    unanswered: dict[str, list[Call]] = {}
+def read_turns(messages: Iterable[Message], budget: Budget) -> list[HistoryTurn]:
+    groups: list[list[HistoryTurn]] = []
+    unanswered: dict[str, list[EarlierCall]] = {}
     awaiting_results = False
     for message in messages:
         budget.check()
-        turn = Turn(message["role"], text_of(message.get("content")), message.get("name"))
+        turn = HistoryTurn(message["role"], text_of(message.get("content")), message.get("name"))
         if turn.role == "tool":
             awaiting_results = False
             if call := _answered_call(message, unanswered):
@@ -77,7 +77,7 @@ def read_turns(messages: Iterable[Message], budget: Budget) -> list[Turn]:
     return [merged(group) for group in groups]
 
 
-def _answered_call(message: Message, unanswered: dict[str, list[Call]]) -> Call | None:
+def _answered_call(message: Message, unanswered: dict[str, list[EarlierCall]]) -> EarlierCall | None:
     call_id = message.get("tool_call_id") or ""
     if not call_id and call_id not in unanswered and len(unanswered) == 1:
         (call_id,) = unanswered
@@ -89,10 +89,10 @@ def _answered_call(message: Message, unanswered: dict[str, list[Call]]) -> Call 
     return call
 
 
-def _read_call(call: dict[str, Any], budget: Budget) -> Call:
+def _read_call(call: dict[str, Any], budget: Budget) -> EarlierCall:
     budget.check()
     function = call["function"]
-    return Call(call.get("id") or "", function["name"], _read_arguments(function.get("arguments")))
+    return EarlierCall(call.get("id") or "", function["name"], _read_arguments(function.get("arguments")))
 
 
 def _read_arguments(arguments: Any) -> dict[str, Any]:

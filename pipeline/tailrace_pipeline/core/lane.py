@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tailrace_pipeline.core.ended import EndedStreams
-from tailrace_pipeline.core.output import Output
+from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.core.stream import Stream
 from tailrace_pipeline.text import Vocabulary
 from tailrace_runtime.codec import BadRecord, validate
@@ -40,11 +40,11 @@ _STALE = Failure(
 )
 
 
-class Lane:
+class LaneState:
     def __init__(self, vocabulary: Callable[[str], Vocabulary | None]) -> None:
         """`vocabulary` looks a model hash up."""
         self.streams: dict[str, Stream] = {}
-        self.out = Output()
+        self.out = LaneOutput()
         self._vocabulary = vocabulary
         self._ended = EndedStreams()
 
@@ -110,7 +110,7 @@ class Lane:
         if isinstance(entry, entries.Opened):
             if stream is None and entry.id not in self._ended.ids:
                 self._open(entry)
-        elif isinstance(entry, entries.Watched) and (stream is None or stream.history is None):
+        elif isinstance(entry, entries.Watched) and (stream is None or stream.kept_events is None):
             self.out.events[entry.lane].append((entry.id, UNNUMBERED, 0, "absent", None))
         elif stream is None or getattr(entry, "attempt", None) not in (None, stream.attempt):
             if isinstance(entry, entries.Accepted):

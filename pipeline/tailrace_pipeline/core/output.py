@@ -11,7 +11,7 @@ CleanRow: TypeAlias = tuple[str, int, int, str, Any]
 
 
 @dataclass(slots=True)
-class Output:
+class LaneOutput:
     # By `clean` lane. Streams hold on to these lists, so empty them and never replace them.
     events: defaultdict[int, list[CleanRow]] = field(default_factory=lambda: defaultdict(list))
     # Stream id, `clean` lane, and all its events.

@@ -5,7 +5,7 @@ from zlib import crc32
 
 from tailrace_pipeline.core.accounts import metrics_record, usage
 from tailrace_pipeline.core.choice import Choice, Diverged, describe_logprobs
-from tailrace_pipeline.core.output import Output
+from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.text import Vocabulary
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.clean import CANCELLED, UNNUMBERED, Event
@@ -13,7 +13,7 @@ from tailrace_schemas.job import pack_tokens
 from tailrace_schemas.snapshots import StreamState
 from tailrace_schemas.tokens import Failure, Opened
 
-_PLAIN_STATE = ("sequence", "attempt", "engine", "deaths", "broken", "accepted_t", "cached", "history")
+_PLAIN_STATE = ("sequence", "attempt", "engine", "deaths", "broken", "accepted_t", "cached")
 
 
 class Stream:
@@ -26,12 +26,15 @@ class Stream:
         "_vocabulary",
         "choices",
         "id",
+        "kept_events",
         "lanes",
         "opened",
         "over",
     )
 
-    def __init__(self, opened: Opened, clean_lane: int, vocabulary: Vocabulary | None, out: Output) -> None:
+    def __init__(
+        self, opened: Opened, clean_lane: int, vocabulary: Vocabulary | None, out: LaneOutput
+    ) -> None:
         """Without a vocabulary it has no choices, and can only be failed."""
         self.id, self.opened = opened.id, opened
         self.choices = (
@@ -46,7 +49,7 @@ class Stream:
         self.over = False
         self.accepted_t: float | None = None
         self.cached: dict[int, int] = {}
-        self.history: list[Event] | None = [] if opened.keep else None
+        self.kept_events: list[Event] | None = [] if opened.keep else None
         self.lanes = [clean_lane]
         self._own_sink = out.events[clean_lane]
         self._sinks = [self._own_sink]
@@ -84,7 +87,7 @@ class Stream:
                 choice.checksum = crc32(out.encode(), choice.checksum)
                 if choice.logprobs:
                     self._release_logprobs(choice)
-                if self.history is None:
+                if self.kept_events is None:
                     # `_emit`, for a stream that only its own gateway can read.
                     self._own_sink.append((self.id, self.sequence, choice.index, "text", out))
                     self.sequence += 1
@@ -140,9 +143,9 @@ class Stream:
 
     def watch(self, lane: int) -> None:
         """Says everything again in a `clean` lane, and keeps that lane informed."""
-        assert self.history is not None
+        assert self.kept_events is not None
         sink = self._out.events[lane]
-        sink.extend((self.id, sequence, *event) for sequence, event in enumerate(self.history))
+        sink.extend((self.id, sequence, *event) for sequence, event in enumerate(self.kept_events))
         if lane not in self.lanes:
             self.lanes.append(lane)
             self._sinks.append(sink)
@@ -152,6 +155,7 @@ class Stream:
             "opened": self.opened.model_dump(),
             "choices": [choice.state() for choice in self.choices],
             "lanes": self.lanes,
+            "history": self.kept_events,
             **{name: getattr(self, name) for name in _PLAIN_STATE},
         }
 
@@ -159,7 +163,7 @@ class Stream:
         """Returns whether today's machines agree with what the client was told."""
         for name in _PLAIN_STATE:
             setattr(self, name, getattr(state, name))
-        self.lanes = state.lanes
+        self.lanes, self.kept_events = state.lanes, state.history
         self._sinks = [self._out.events[lane] for lane in state.lanes]
         agreed = len(self.choices) == len(state.choices)
         for choice, choice_state in zip(self.choices, state.choices, strict=False):
@@ -179,8 +183,8 @@ class Stream:
         for sink in self._sinks:
             sink.append((self.id, self.sequence, choice, kind, payload))
         self.sequence += 1
-        if self.history is not None:
-            self.history.append((choice, kind, payload))
+        if self.kept_events is not None:
+            self.kept_events.append((choice, kind, payload))
 
     def _emit_pieces(self, choice: Choice, pieces: list[tuple[str, Any]]) -> None:
         if pieces:
@@ -209,8 +213,8 @@ class Stream:
     def _close(self, failure: Failure | None, t: float) -> None:
         self.over = True
         self._out.metrics.append(metrics_record(self, failure, t))
-        if self.history is not None:
-            self._out.results.append((self.id, self.lanes[0], self.history))
+        if self.kept_events is not None:
+            self._out.results.append((self.id, self.lanes[0], self.kept_events))
 
     def _command(self, fields: dict[str, Any]) -> None:
         if self.engine:

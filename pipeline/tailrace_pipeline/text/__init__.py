@@ -1,7 +1,7 @@
 """From token ids to content, reasoning and tool calls. Nothing here knows of Kafka, HTTP or clocks."""
 
 from tailrace_pipeline.text.machine import TextMachine, TokenMachine
-from tailrace_pipeline.text.output import Piece
+from tailrace_pipeline.text.pieces import Piece
 from tailrace_pipeline.text.result import fold, parse_text
 from tailrace_pipeline.text.vocabulary import Vocabulary
 

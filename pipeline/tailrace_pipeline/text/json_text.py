@@ -3,8 +3,8 @@
 import json
 from dataclasses import dataclass
 
-from tailrace_pipeline.text.output import Output
-from tailrace_pipeline.text.reader import Reader, Reading, Sink, markers
+from tailrace_pipeline.text.jail import Jail, Reading, Sink, markers
+from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import Spelling
 from tailrace_pipeline.text.values import is_json_object, is_unicode
 from tailrace_runtime.formats import Envelope
@@ -17,48 +17,48 @@ QUOTE, COLON, COMMA, OPEN, CLOSE = (markers(character) for character in '":,{}')
 PUNCTUATION = markers(*',:{}[]"')
 
 
-def json_value(reader: Reader, sink: Sink, ends: tuple[str, ...], visible: bool = False) -> Reading[bool]:
+def json_value(jail: Jail, sink: Sink, ends: tuple[str, ...], visible: bool = False) -> Reading[bool]:
     """Passes on one value. False if one of `ends`, outside any string, or the stream's end broke it off."""
     outside = markers(*'"{}[]', *ends)
     wanted, depth = markers(",", *outside.strings), 0
     while True:
-        found = yield from reader.until(wanted, sink, visible)
+        found = yield from jail.until(wanted, sink, visible)
         if len(found) != 1:
             return False
         if depth == 0 and found in ",}]":
             return True
-        sink(reader.take(1))
+        sink(jail.take(1))
         wanted = outside
         if found == '"':
-            while (found := (yield from reader.until(IN_STRING, sink, visible))) != '"':
+            while (found := (yield from jail.until(IN_STRING, sink, visible))) != '"':
                 if not found:
                     return False
-                sink(reader.take(2))
-            sink(reader.take(1))
+                sink(jail.take(2))
+            sink(jail.take(1))
         else:
             depth += 1 if found in "{[" else -1
         if depth == 0:
             return True
 
 
-def json_arguments(reader: Reader, out: Output, spelling: Spelling) -> Reading[None]:
+def json_arguments(jail: Jail, out: Pieces, spelling: Spelling) -> Reading[None]:
     """Arguments that stand alone, after a header."""
-    yield from reader.spaces()
+    yield from jail.spaces()
     ends = markers(*spelling.json_ends)
-    if (yield from reader.peek(ends)) or not (yield from reader.next_char()):
-        if not (reader.cut and reader.place == len(reader.text)):
+    if (yield from jail.peek(ends)) or not (yield from jail.next_char()):
+        if not (jail.cut and jail.place == len(jail.text)):
             out.arguments("{}")
         return
-    is_object = yield from reader.peek(OPEN)
-    if not (yield from json_value(reader, out.arguments, spelling.json_ends)) or not spelling.closers:
+    is_object = yield from jail.peek(OPEN)
+    if not (yield from json_value(jail, out.arguments, spelling.json_ends)) or not spelling.closers:
         return
     # Balanced too early, as in `{"a": 1}, "b": 2}`: the rest is broken arguments, not content.
-    if not is_object or (yield from reader.skip_to(PUNCTUATION)):
-        yield from reader.until(ends, out.arguments)
+    if not is_object or (yield from jail.skip_to(PUNCTUATION)):
+        yield from jail.until(ends, out.arguments)
 
 
 @dataclass
-class Head:
+class CallHead:
     """What was read of a call by the time that its name is known."""
 
     name: str
@@ -66,11 +66,11 @@ class Head:
     at_arguments: bool = False
 
 
-def _short_string(reader: Reader) -> Reading[str | None]:
-    if not (yield from reader.accept(QUOTE)):
+def _short_string(jail: Jail) -> Reading[str | None]:
+    if not (yield from jail.accept(QUOTE)):
         return None
-    raw = yield from reader.phrase(SHORT_STRING_END, MAX_NAME)
-    if raw is None or not (yield from reader.accept(QUOTE)):
+    raw = yield from jail.phrase(SHORT_STRING_END, MAX_NAME)
+    if raw is None or not (yield from jail.accept(QUOTE)):
         return None
     try:
         text: str = json.loads(f'"{raw}"')
@@ -79,85 +79,85 @@ def _short_string(reader: Reader) -> Reading[str | None]:
     return text if is_unicode(text) else None
 
 
-def _key(reader: Reader) -> Reading[str | None]:
-    key = yield from _short_string(reader)
-    if key is None or not (yield from reader.skip_to(COLON)):
+def _key(jail: Jail) -> Reading[str | None]:
+    key = yield from _short_string(jail)
+    if key is None or not (yield from jail.skip_to(COLON)):
         return None
-    reader.take(1)
-    yield from reader.spaces()
+    jail.take(1)
+    yield from jail.spaces()
     return key
 
 
 def envelope_head(
-    reader: Reader, spelling: Spelling, envelope: Envelope, offered: tuple[str, ...] | None
-) -> Reading[Head | None]:
+    jail: Jail, spelling: Spelling, envelope: Envelope, offered: tuple[str, ...] | None
+) -> Reading[CallHead | None]:
     """With `offered`, the object may as well be an answer: it is given up at the first sign of that."""
-    if not (yield from reader.accept(OPEN)):
+    if not (yield from jail.accept(OPEN)):
         return None
     name_keys = ("name", envelope.name_key)
     argument_keys = (*ARGUMENT_KEYS, envelope.arguments_key)
     likely = markers(*(f'"{key}"' for key in (*name_keys, *argument_keys, "type", "id")))
     name = arguments = None
     while True:
-        yield from reader.spaces()
-        if offered is not None and not (yield from reader.peek(likely)):
+        yield from jail.spaces()
+        if offered is not None and not (yield from jail.peek(likely)):
             return None
-        if not (key := (yield from _key(reader))):
+        if not (key := (yield from _key(jail))):
             return None
         if envelope.name_key is None or (name and key in argument_keys):
-            return Head(name or key, at_arguments=True)
+            return CallHead(name or key, at_arguments=True)
         if key in name_keys:
-            if offered is not None and not (yield from reader.peek(markers(*(f'"{n}"' for n in offered)))):
+            if offered is not None and not (yield from jail.peek(markers(*(f'"{n}"' for n in offered)))):
                 return None
-            if not (name := (yield from _short_string(reader))):
+            if not (name := (yield from _short_string(jail))):
                 return None
             if offered is None or arguments is not None:
-                return Head(name, arguments)
+                return CallHead(name, arguments)
         else:
             parts: list[str] = []
-            if not (yield from json_value(reader, parts.append, spelling.json_ends)):
+            if not (yield from json_value(jail, parts.append, spelling.json_ends)):
                 return None
             if key in argument_keys:
                 arguments = "".join(parts)
-        yield from reader.spaces()
-        yield from reader.accept(COMMA)
+        yield from jail.spaces()
+        yield from jail.accept(COMMA)
 
 
 def envelope_rest(
-    reader: Reader, out: Output, spelling: Spelling, envelope: Envelope, head: Head
+    jail: Jail, out: Pieces, spelling: Spelling, envelope: Envelope, head: CallHead
 ) -> Reading[None]:
     ends, written, whole = spelling.json_ends, head.at_arguments or head.arguments is not None, True
     if head.arguments is not None:
         out.arguments(_unwrapped(head.arguments))
     elif head.at_arguments:
-        whole = yield from _envelope_arguments(reader, out, ends)
-    while whole and (found := (yield from reader.skip_to(PUNCTUATION))) in (",", '"'):
+        whole = yield from _envelope_arguments(jail, out, ends)
+    while whole and (found := (yield from jail.skip_to(PUNCTUATION))) in (",", '"'):
         if found == ",":
-            reader.take(1)
+            jail.take(1)
             continue
-        with reader as start:
-            if (key := (yield from _key(reader))) is None and (yield from reader.next_char()):
-                reader.rewind(start)
+        with jail as start:
+            if (key := (yield from _key(jail))) is None and (yield from jail.next_char()):
+                jail.rewind(start)
         if key is None:
             break
         if not written and key in (*ARGUMENT_KEYS, envelope.arguments_key):
-            written, whole = True, (yield from _envelope_arguments(reader, out, ends))
+            written, whole = True, (yield from _envelope_arguments(jail, out, ends))
         else:
-            whole = yield from json_value(reader, len, ends)
+            whole = yield from json_value(jail, len, ends)
     if not written:
-        if (yield from reader.skip_to(markers("}", *ends))):
+        if (yield from jail.skip_to(markers("}", *ends))):
             out.arguments("{}")
         else:
-            yield from reader.until(markers(*ends), out.arguments)
+            yield from jail.until(markers(*ends), out.arguments)
     # Models often close one brace too many.
-    while (yield from reader.skip_to(CLOSE)):
-        reader.take(1)
+    while (yield from jail.skip_to(CLOSE)):
+        jail.take(1)
 
 
-def _envelope_arguments(reader: Reader, out: Output, ends: tuple[str, ...]) -> Reading[bool]:
-    if (yield from reader.next_char()) not in ('"', "n"):
-        return (yield from json_value(reader, out.arguments, ends))
-    whole = yield from json_value(reader, out.untyped.append, ends)
+def _envelope_arguments(jail: Jail, out: Pieces, ends: tuple[str, ...]) -> Reading[bool]:
+    if (yield from jail.next_char()) not in ('"', "n"):
+        return (yield from json_value(jail, out.arguments, ends))
+    whole = yield from json_value(jail, out.untyped.append, ends)
     out.arguments(_unwrapped("".join(out.untyped)))
     out.untyped.clear()
     return whole

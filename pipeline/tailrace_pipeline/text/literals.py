@@ -2,8 +2,8 @@
 
 import re
 
-from tailrace_pipeline.text.output import Output
-from tailrace_pipeline.text.reader import Reader, Reading, markers
+from tailrace_pipeline.text.jail import Jail, Reading, markers
+from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import Spelling
 from tailrace_pipeline.text.values import (
     CONSTANTS,
@@ -27,10 +27,8 @@ MAX_NUMBER = 256
 class LiteralArguments:
     """Works token by token, so that text which is no literal is passed on too, as broken JSON."""
 
-    def __init__(
-        self, reader: Reader, out: Output, spelling: Spelling, syntax: Literals, schema: Schema
-    ) -> None:
-        self.reader, self.out, self.syntax, self.schema = reader, out, syntax, schema
+    def __init__(self, jail: Jail, out: Pieces, spelling: Spelling, syntax: Literals, schema: Schema) -> None:
+        self.jail, self.out, self.syntax, self.schema = jail, out, syntax, schema
         self.ends = spelling.ends
         self.quotes = (syntax.quote,) if syntax.quote else PYTHON_QUOTES
         self.closers: list[str] = []  # In JSON, for each open container.
@@ -38,22 +36,22 @@ class LiteralArguments:
         self.key = ""
 
     def read(self) -> Reading[None]:
-        reader, emit = self.reader, self.out.arguments
+        jail, emit = self.jail, self.out.arguments
         openers = "{[" if self.syntax.quote else "{[("
         closers = "}]" if self.syntax.quote else "}])"
         wanted = markers(*openers, *closers, ",", ":", self.syntax.assign, *self.quotes, *self.ends)
-        if not (yield from reader.skip_to(markers(self.syntax.open))):
+        if not (yield from jail.skip_to(markers(self.syntax.open))):
             emit("{}")
             return
         comma = False  # Held back, because JSON has no trailing commas.
         while True:
-            yield from reader.spaces()
-            found = yield from reader.peek(wanted)
-            if found in self.ends or not (yield from reader.next_char()):
+            yield from jail.spaces()
+            found = yield from jail.peek(wanted)
+            if found in self.ends or not (yield from jail.next_char()):
                 emit("," * comma)
                 return
             if found and found in closers:
-                reader.take(1)
+                jail.take(1)
                 emit(self.closers.pop())
                 if not self.closers:
                     return
@@ -62,10 +60,10 @@ class LiteralArguments:
             emit(", " * comma)
             comma = found == ","
             if found in self.quotes:
-                yield from self._string(reader.take(len(found)))
+                yield from self._string(jail.take(len(found)))
             elif not found:
                 yield from self._word(openers + closers + ",")
-            elif reader.take(len(found)) in openers:
+            elif jail.take(len(found)) in openers:
                 brackets = "{}" if found == "{" or not self.closers else "[]"
                 emit(brackets[0])
                 self.closers.append(brackets[1])
@@ -83,10 +81,10 @@ class LiteralArguments:
         )
 
     def _word(self, punctuation: str) -> Reading[None]:
-        reader, out = self.reader, self.out
+        jail, out = self.jail, self.out
         assigns = (":", self.syntax.assign) if self.at_key else ()
         quotes = (self.syntax.quote,) if self.syntax.quote else ('"', "'")
-        found = yield from reader.until(
+        found = yield from jail.until(
             markers(*punctuation, *assigns, *quotes, *self.ends), out.untyped.append
         )
         word = "".join(out.untyped).strip()
@@ -102,17 +100,17 @@ class LiteralArguments:
             out.arguments(quoted(word) if is_string else word)
 
     def _string(self, opener: str) -> Reading[None]:
-        reader, out = self.reader, self.out
+        jail, out = self.jail, self.out
         value = Value(out.arguments, out.untyped, self._types() if self.syntax.quotes_any_type else STRING)
         quote = self.syntax.quote or opener.removeprefix("r")
         wanted = markers(quote) if self.syntax.quote else markers(quote, "\\")
-        while (found := (yield from reader.until(wanted, value.write))) == "\\":
-            reader.take(1)
+        while (found := (yield from jail.until(wanted, value.write))) == "\\":
+            jail.take(1)
             if quote == opener:
-                out.arguments((yield from _escape(reader)))
+                out.arguments((yield from _escape(jail)))
             else:
-                value.write("\\" + reader.take(len((yield from reader.next_char()))))
-        reader.take(len(found))
+                value.write("\\" + jail.take(len((yield from jail.next_char()))))
+        jail.take(len(found))
         value.close() if found else value.cut()
 
 
@@ -124,18 +122,18 @@ def _scalar(word: str) -> str | None:
     return CONSTANTS.get(word.lower())
 
 
-def _escape(reader: Reader) -> Reading[str]:
+def _escape(jail: Jail) -> Reading[str]:
     """What follows a backslash, as it stands in a JSON string. Python keeps an unknown escape as written."""
-    if digits := (yield from reader.run(OCTAL, 3)):
+    if digits := (yield from jail.run(OCTAL, 3)):
         return escaped(chr(int(digits, 8)))
-    written = reader.take(len((yield from reader.next_char())))
+    written = jail.take(len((yield from jail.next_char())))
     if written in SIMPLE_ESCAPES:
         return escaped(SIMPLE_ESCAPES[written])
     if written in HEX_DIGITS:
-        written += yield from reader.run(HEX, HEX_DIGITS[written])
+        written += yield from jail.run(HEX, HEX_DIGITS[written])
     elif written == "N":
-        written += yield from reader.run(CHARACTER_NAME, 100)
-        written += yield from reader.accept(markers("}"))
+        written += yield from jail.run(CHARACTER_NAME, 100)
+        written += yield from jail.accept(markers("}"))
     else:
         return escaped("\\" + written)
     decoded = python_as_json(f'"\\{written}"')

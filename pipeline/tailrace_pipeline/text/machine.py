@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Literal
 
 from tailrace_pipeline.text.detokenizer import detokenizer
-from tailrace_pipeline.text.output import Output, Piece
-from tailrace_pipeline.text.reader import Markers, Reader, Sink, markers
+from tailrace_pipeline.text.jail import Jail, Markers, Sink, markers
+from tailrace_pipeline.text.pieces import Piece, Pieces
 from tailrace_pipeline.text.spelling import plan_for
 from tailrace_pipeline.text.stops import Stops
-from tailrace_pipeline.text.turn import Turn
+from tailrace_pipeline.text.turn import TurnParser
 from tailrace_pipeline.text.vocabulary import Vocabulary
 from tailrace_schemas.job import Parsing
 
@@ -27,11 +27,11 @@ class _Machine:
         self._stops = Stops(parsing.stop, parsing.include_stop_str_in_output) if any(parsing.stop) else None
         plan = plan_for(parsing.tool_parser, parsing.reasoning_parser, bool(parsing.tools))
         call_ids = plan.tools.call_ids if plan.tools else "opaque"
-        self._out = Output(self._stops, seed, call_ids, parsing.earlier_calls)
+        self._out = Pieces(self._stops, seed, call_ids, parsing.earlier_calls)
         self._out.one_call = not parsing.parallel_tool_calls
-        self._reader = Reader()
-        self._turn = Turn(
-            self._reader, self._out, plan, {tool.name: tool.parameters for tool in parsing.tools}
+        self._jail = Jail()
+        self._turn = TurnParser(
+            self._jail, self._out, plan, {tool.name: tool.parameters for tool in parsing.tools}
         )
         self._program = self._turn.read(parsing.starts_in_reasoning)
         self._parses = bool(plan.tools or plan.reasoning)
@@ -49,12 +49,12 @@ class _Machine:
     def holding(self) -> bool:
         out, stops = self._out, self._stops
         return not self.done and bool(
-            self._reader.holding or out.newlines or out.untyped or (stops and stops.held)
+            self._jail.holding or out.newlines or out.untyped or (stops and stops.held)
         )
 
     def held(self) -> tuple[str, str]:
         """What the jail holds, and why."""
-        out, undecided = self._out, self._reader.held()
+        out, undecided = self._out, self._jail.held()
         if undecided.isspace():
             doubt = "whitespace, which may be only layout"
         else:
@@ -74,10 +74,10 @@ class _Machine:
 
     def finish(self, reason: Reason) -> list[Piece]:
         """Releases the jail. An aborted stream counts as cut off, as by the token limit."""
-        reader, out = self._reader, self._out
+        jail, out = self._jail, self._out
         cut = reason != "stop" and not self.done
-        if not (self.done or reader.ended):
-            reader.ended, reader.cut = True, cut
+        if not (self.done or jail.ended):
+            jail.ended, jail.cut = True, cut
             next(self._program, None)
         self._program.close()
         out.end_content()
@@ -90,8 +90,8 @@ class _Machine:
         return out.drain()
 
     def _read(self, text: str, hidden: bool = False) -> None:
-        if text and not (self.done or self._reader.ended):
-            self._reader.add(text, hidden)
+        if text and not (self.done or self._jail.ended):
+            self._jail.add(text, hidden)
             next(self._program)
             if self._out.done:
                 self.done = True
@@ -132,7 +132,7 @@ class TokenMachine(_Machine):
         self._is_quiet: Callable[[str], bool] = _never
         self._is_clear: Callable[[str], bool] = _never
         self._sink: Sink | None = None
-        self._choose_lane()
+        self._choose_path()
 
     def feed(self, token_id: int) -> str | list[Piece]:
         """A string is plain content, with the jail empty and the machine not done."""
@@ -188,7 +188,7 @@ class TokenMachine(_Machine):
         else:
             self._read(self._detokenizer.add(token_id))
         self.reasoning_tokens += (was_reasoning or self._turn.in_reasoning) and self._last_eos is None
-        self._choose_lane()
+        self._choose_path()
         pieces = self._out.drain()
         if len(pieces) == 1 and pieces[0][0] == "text" and not (self.done or self.holding):
             return str(pieces[0][1])
@@ -200,9 +200,9 @@ class TokenMachine(_Machine):
         elif self._parses:
             self._read(self._vocabulary.piece(token_id), hidden=True)
 
-    def _choose_lane(self) -> None:
+    def _choose_path(self) -> None:
         """While the parser only passes text on, tokens that cannot begin a marker bypass it."""
-        lane, stops = self._reader.lane, self._stops
+        lane, stops = self._jail.lane, self._stops
         busy = self.done or self._held_off or self._last_eos is not None or (stops and not stops.armed)
         if lane is None or busy or not self._detokenizer.idle or (stops and stops.tail):
             self._is_quiet = self._is_clear = _never

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tailrace_pipeline.text.machine import Reason, TextMachine
-from tailrace_pipeline.text.output import Piece
+from tailrace_pipeline.text.pieces import Piece
 from tailrace_schemas.job import Parsing
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from tailrace_pipeline.text.reader import markers
+from tailrace_pipeline.text.jail import markers
 from tailrace_runtime.formats import (
     INDEX,
     Envelope,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tailrace_pipeline.text.reader import markers
+from tailrace_pipeline.text.jail import markers
 
 
 class Stops:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tailrace_pipeline.text.calls import Calls
-from tailrace_pipeline.text.frames import read_header
-from tailrace_pipeline.text.json_text import QUOTE, Head, json_value
-from tailrace_pipeline.text.output import Output
-from tailrace_pipeline.text.reader import Markers, Reader, Reading, markers
+from tailrace_pipeline.text.calls import CallParser
+from tailrace_pipeline.text.headers import read_header
+from tailrace_pipeline.text.jail import Jail, Markers, Reading, markers
+from tailrace_pipeline.text.json_text import QUOTE, CallHead, json_value
+from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import Plan, Spelling, distinctive
 from tailrace_runtime.formats import Envelope, Frames, ReasoningFormat, Tagged
 
@@ -17,10 +17,10 @@ MAX_SEARCHED_AGAIN = 256
 NEWLINE = markers("\n")
 
 
-class Turn:
-    def __init__(self, reader: Reader, out: Output, plan: Plan, tools: Mapping[str, Any]) -> None:
-        self.reader, self.out, self.plan, self.tools = reader, out, plan, tools
-        self.calls = Calls(reader, out, tools)
+class TurnParser:
+    def __init__(self, jail: Jail, out: Pieces, plan: Plan, tools: Mapping[str, Any]) -> None:
+        self.jail, self.out, self.plan, self.tools = jail, out, plan, tools
+        self.calls = CallParser(jail, out, tools)
         self.in_reasoning = False
         self.doubt = ""  # What the text that is held back may turn out to be.
         self._openers = plan.by_opener
@@ -32,7 +32,7 @@ class Turn:
     def read(self, starts_in_reasoning: bool) -> Reading[None]:
         row = self.plan.reasoning
         if row and not row.splits:
-            if (yield from self.reader.next_char()):
+            if (yield from self.jail.next_char()):
                 self.out.content(row.open)
         elif row and row.frames:
             if starts_in_reasoning:
@@ -44,42 +44,42 @@ class Turn:
         yield from self._content()
 
     def _beginning(self, row: ReasoningFormat, in_reasoning: bool) -> Reading[None]:
-        reader = self.reader
+        jail = self.jail
         self.in_reasoning = in_reasoning
         lone_close = row.closers if row.lone_close and not in_reasoning else ()
-        found = yield from reader.skip_to(markers(*row.openers, *lone_close))
+        found = yield from jail.skip_to(markers(*row.openers, *lone_close))
         if found in row.openers:
-            reader.take(len(found))
+            jail.take(len(found))
         if found or in_reasoning:
             yield from self._reasoning(row)
-            yield from reader.spaces()
-        if row.answer_open and (found := (yield from reader.skip_to(markers(row.answer_open.strip())))):
-            reader.take(len(found))
+            yield from jail.spaces()
+        if row.answer_open and (found := (yield from jail.skip_to(markers(row.answer_open.strip())))):
+            jail.take(len(found))
             if row.answer_open.endswith("\n"):
-                yield from reader.accept(NEWLINE)
+                yield from jail.accept(NEWLINE)
             self._dropped = (*self._dropped, row.answer_close, row.answer_close.strip())
             yield from self._layout(self._content_markers())
 
     def _reasoning(self, row: ReasoningFormat) -> Reading[None]:
-        reader, out = self.reader, self.out
+        jail, out = self.jail, self.out
         yield from self._begin_reasoning(markers(*row.closers))
         wanted = markers(*row.closers, *self._openers)
-        while found := (yield from reader.until(wanted, out.reasoning, visible=True)):
+        while found := (yield from jail.until(wanted, out.reasoning, visible=True)):
             if found in row.closers:
-                reader.take(len(found))
+                jail.take(len(found))
                 break
-            draft = 0 if reader.offset < self._plain_until else (yield from self._draft())
+            draft = 0 if jail.offset < self._plain_until else (yield from self._draft())
             if draft is None:
                 self._ends_in_draft = True
                 break
-            out.reasoning(reader.take_visible(draft or len(found)))
+            out.reasoning(jail.take_visible(draft or len(found)))
         self.in_reasoning, out.newlines, self._plain_until = False, 0, 0
 
     def _begin_reasoning(self, closers: Markers) -> Reading[None]:
         self.in_reasoning = True
         self.out.end_content()
-        if not (yield from self.reader.skip_to(closers)):
-            while (yield from self.reader.accept(NEWLINE)):
+        if not (yield from self.jail.skip_to(closers)):
+            while (yield from self.jail.accept(NEWLINE)):
                 pass
 
     def _draft(self) -> Reading[int | None]:
@@ -87,24 +87,24 @@ class Turn:
 
         Otherwise their length if they are well formed, so that no marker in an argument closes the reasoning.
         """
-        reader, plan = self.reader, self.plan
-        trial = Calls(reader, Output(), self.tools)
+        jail, plan = self.jail, self.plan
+        trial = CallParser(jail, Pieces(), self.tools)
         openers = markers(*self._openers)
         ignored = markers(*plan.ignored, *(plan.tools.ignored if plan.tools else ()))
         self.doubt = "a call inside reasoning, which is real only if the turn ends with it"
-        with reader as start:
+        with jail as start:
             end = start
-            while (found := (yield from reader.skip_to(openers))) and (
+            while (found := (yield from jail.skip_to(openers))) and (
                 yield from trial.section(self._openers[found])
             ):
-                end = reader.offset
-            while found := (yield from reader.skip_to(ignored)):
-                reader.take(len(found))
-            yield from reader.spaces()
-            last = end > start and not (yield from reader.next_char()) and not reader.cut
-            reader.rewind(start)
+                end = jail.offset
+            while found := (yield from jail.skip_to(ignored)):
+                jail.take(len(found))
+            yield from jail.spaces()
+            last = end > start and not (yield from jail.next_char()) and not jail.cut
+            jail.rewind(start)
         self.doubt = ""
-        text = reader.text[reader.place : reader.place + end - start]
+        text = jail.text[jail.place : jail.place + end - start]
         closes = any(closer in text for closer in plan.closers)
         # A draft that was given up inside a raw value can run on to the end of the real call after it.
         raw = plan.tools is not None and isinstance(plan.tools.arguments, Tagged)
@@ -116,7 +116,7 @@ class Turn:
         return 0 if broken else end - start
 
     def _failed_up_to(self, furthest: int) -> int:
-        return furthest if furthest - self.reader.offset > MAX_SEARCHED_AGAIN else 0
+        return furthest if furthest - self.jail.offset > MAX_SEARCHED_AGAIN else 0
 
     def _content_markers(self) -> Markers:
         frames = self.plan.frames
@@ -124,20 +124,20 @@ class Turn:
         return markers(*self._openers, *self._dropped, *framing)
 
     def _content(self) -> Reading[None]:
-        reader, out, frames = self.reader, self.out, self.plan.frames
+        jail, out, frames = self.jail, self.out, self.plan.frames
         wanted = self._content_markers()
-        while found := (yield from reader.until(wanted, out.content, visible=True)):
+        while found := (yield from jail.until(wanted, out.content, visible=True)):
             if found in self._dropped or (frames and found in frames.ends):
-                reader.take(len(found))
-            elif reader.offset < self._plain_until:
-                out.content(reader.take_visible(len(found)))
+                jail.take(len(found))
+            elif jail.offset < self._plain_until:
+                out.content(jail.take_visible(len(found)))
                 continue
             elif found in self._openers:
                 if not (yield from self._section(found)):
                     continue
                 wanted = self._content_markers()
             elif not (frames and (yield from self._message(frames))):
-                out.content(reader.take_visible(len(found)))
+                out.content(jail.take_visible(len(found)))
                 continue
             elif self._in_answer:
                 continue
@@ -145,17 +145,17 @@ class Turn:
 
     def _layout(self, wanted: Markers) -> Reading[None]:
         """Drops whitespace between a marker and the next one."""
-        reader = self.reader
-        with reader as start:
-            if not (yield from reader.spaces()):
+        jail = self.jail
+        with jail as start:
+            if not (yield from jail.spaces()):
                 return
-            found = yield from reader.peek(wanted)
+            found = yield from jail.peek(wanted)
             if found in self._openers:
-                with reader as opener:
+                with jail as opener:
                     found = found if (yield from self.calls.opening(self._openers[found])) else ""
-                    reader.rewind(opener)
+                    jail.rewind(opener)
             if not (found or self._ends_in_draft):
-                reader.rewind(start)
+                jail.rewind(start)
 
     def _section(self, opener: str) -> Reading[bool]:
         plan, spellings = self.plan, self._openers[opener]
@@ -173,43 +173,43 @@ class Turn:
 
     def _false_opener(self, opener: str, spelling: Spelling) -> Reading[None]:
         """An object that is no call is an answer in JSON, and nothing inside it is a call either."""
-        reader, sink = self.reader, self.out.content
+        jail, sink = self.jail, self.out.content
         is_json = False
         if opener == "{" and isinstance(spelling.row.arguments, Envelope):
-            with reader as start:
-                reader.take(1)
-                is_json = bool((yield from reader.skip_to(QUOTE)))
-                reader.rewind(start)
+            with jail as start:
+                jail.take(1)
+                is_json = bool((yield from jail.skip_to(QUOTE)))
+                jail.rewind(start)
         if is_json:
             ends = distinctive(self._content_markers().strings)
-            yield from json_value(reader, sink, ends, visible=True)
+            yield from json_value(jail, sink, ends, visible=True)
         else:
-            sink(reader.take_visible(len(opener)))
+            sink(jail.take_visible(len(opener)))
 
     def _message(self, frames: Frames) -> Reading[bool]:
         """Reads a header and, unless it is content, its body. Reads nothing if there is no header here."""
-        reader, plan = self.reader, self.plan
-        with reader as start:
-            header = yield from read_header(reader, frames)
-            length = reader.offset - start
-            reader.rewind(start)
+        jail, plan = self.jail, self.plan
+        with jail as start:
+            header = yield from read_header(jail, frames)
+            length = jail.offset - start
+            jail.rewind(start)
         if header is None:
             return False
         kind, ends = header.kind(frames), markers(*plan.frame_ends)
         self._in_answer = kind == "content"
         if kind == "call" and not plan.framed:
-            self.out.content(reader.take_visible(length))
-            if (found := (yield from reader.until(ends, self.out.content, visible=True))) in frames.ends:
-                self.out.content(reader.take_visible(len(found)))
+            self.out.content(jail.take_visible(length))
+            if (found := (yield from jail.until(ends, self.out.content, visible=True))) in frames.ends:
+                self.out.content(jail.take_visible(len(found)))
             return True
-        reader.take(length)
+        jail.take(length)
         if kind == "reasoning":
             yield from self._reasoning_message()
         elif kind == "content":
-            yield from reader.skip_to(ends)
+            yield from jail.skip_to(ends)
         elif frames.names_call:
             name = header.recipient.removeprefix(frames.functions)
-            yield from self.calls.call(plan.spellings[0], Head(name, at_arguments=True))
+            yield from self.calls.call(plan.spellings[0], CallHead(name, at_arguments=True))
         elif (yield from self.calls.section(plan.spellings)):
             self._dropped = (*plan.ignored, *self.calls.owed)
         return True
@@ -217,5 +217,5 @@ class Turn:
     def _reasoning_message(self) -> Reading[None]:
         ends = markers(*self.plan.frame_ends)
         yield from self._begin_reasoning(ends)
-        yield from self.reader.until(ends, self.out.reasoning, visible=True)
+        yield from self.jail.until(ends, self.out.reasoning, visible=True)
         self.in_reasoning, self.out.newlines = False, 0

@@ -13,7 +13,7 @@ from aiokafka import errors
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import RETRY_INTERVAL_S, Cluster
-from tailrace_runtime.kafka.creation import Refusal, create_topic, replication_warning
+from tailrace_runtime.kafka.creation import NotCreated, create_topic, replication_warning
 from tailrace_runtime.kafka.oauth import TokenRefused
 from tailrace_runtime.kafka.topics import OPTIONAL, Topic
 from tailrace_runtime.service import Service
@@ -67,7 +67,7 @@ class _Search:
     def __init__(self, cluster: Cluster, create: bool) -> None:
         self._cluster, self._create = cluster, create
         # Why Kafka will not create a topic. An administrator still may, so the wait goes on.
-        self._refusals: dict[Topic, Refusal | None] = {}
+        self._refusals: dict[Topic, NotCreated | None] = {}
         self._tries: Counter[Topic] = Counter()
         self._empty_answers = 0
 

@@ -6,7 +6,7 @@ again, so an offset that a reader had reached may well exist and be another reco
 
 from zlib import crc32
 
-from tailrace_runtime.kafka.chunks import Record
+from tailrace_runtime.kafka.chunks import RawRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import Topic
@@ -17,7 +17,7 @@ CHECK_INTERVAL_S = 3
 OVERLAP_MS = 2000
 
 
-def bookmark(record: Record | None) -> Bookmark | None:
+def bookmark(record: RawRecord | None) -> Bookmark | None:
     if record is None or record.damaged:
         return None
     return Bookmark(offset=record.offset, timestamp=record.timestamp, checksum=crc32(record.value))
@@ -28,7 +28,7 @@ class LossCheck:
         self._reader = Reader(cluster, topic, lane, SMALL_FETCH_BYTES)
         self._earlier: Bookmark | None = None
 
-    def note(self, record: Record) -> None:
+    def note(self, record: RawRecord) -> None:
         """A record that was read. The first one gives the next check something older to look for."""
         if self._earlier is None:
             self._earlier = bookmark(record)

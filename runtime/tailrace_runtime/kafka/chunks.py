@@ -17,7 +17,7 @@ MAX_PARTIAL_VALUES = 256
 MAX_INTERLEAVED_BYTES = 512 << 20
 
 
-class Record(NamedTuple):
+class RawRecord(NamedTuple):
     """As Kafka holds it: a whole value, or a part. A `damaged` one failed its checksum, and is empty."""
 
     key: bytes
@@ -28,7 +28,7 @@ class Record(NamedTuple):
     damaged: bool = False
 
 
-class Message(NamedTuple):
+class WholeRecord(NamedTuple):
     """A whole value. `first` is the offset to read it from, and `offset` that of its last part."""
 
     key: bytes
@@ -64,13 +64,13 @@ def split(key: bytes | None, value: bytes, size: int = CHUNK_BYTES) -> Iterator[
         yield Outgoing(b"%s#%d%s" % (key or b"", index, cut), value[start : start + size], [header])
 
 
-def whole_key(record: Record) -> bytes:
+def whole_key(record: RawRecord) -> bytes:
     """The key of the value that the record holds, or holds a part of."""
     part = _part(record)
     return part.key if part else record.key
 
 
-def _part(record: Record) -> _Part | None:
+def _part(record: RawRecord) -> _Part | None:
     if not record.headers:
         return None
     try:
@@ -99,12 +99,12 @@ class Assembler:
         """The first offset of the oldest unfinished value."""
         return next((partial.first for partial in self._partial.values()), None)
 
-    def add(self, record: Record) -> Message | None:
+    def add(self, record: RawRecord) -> WholeRecord | None:
         self._bytes_seen += len(record.value)
         if self._partial:
             self._drop_abandoned()
         if not (part := _part(record)):
-            return Message(record.key, record.value, record.offset, record.offset, record.timestamp)
+            return WholeRecord(record.key, record.value, record.offset, record.offset, record.timestamp)
         partial = self._partial.setdefault((part.key, part.token), _Partial(record.offset, self._bytes_seen))
         if part.number not in partial.parts:
             partial.parts[part.number] = record.value
@@ -113,9 +113,9 @@ class Assembler:
             return None
         del self._partial[part.key, part.token]
         value = b"".join(data for _, data in sorted(partial.parts.items()))
-        return Message(part.key, value, record.offset, partial.first, record.timestamp)
+        return WholeRecord(part.key, value, record.offset, partial.first, record.timestamp)
 
-    def add_all(self, records: list[Record]) -> list[Message]:
+    def add_all(self, records: list[RawRecord]) -> list[WholeRecord]:
         return [message for record in records if (message := self.add(record))]
 
     def _drop_abandoned(self) -> None:

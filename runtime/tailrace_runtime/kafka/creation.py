@@ -16,13 +16,13 @@ _REFUSED_SETTING = (errors.PolicyViolationError, errors.InvalidConfigurationErro
 _CURES_ITSELF = (errors.InvalidReplicationFactorError, errors.RequestTimedOutError, errors.NotControllerError)
 
 
-class Refusal(NamedTuple):
+class NotCreated(NamedTuple):
     reason: str
     # False for what may pass, such as brokers that are not up yet.
     final: bool
 
 
-async def create_topic(cluster: Cluster, topic: Topic) -> Refusal | None:
+async def create_topic(cluster: Cluster, topic: Topic) -> NotCreated | None:
     spec = topic_spec(cluster.settings, topic, cluster.brokers)
     refusal = None
     # Each service words its refusals in its own way, so try rather than read them.
@@ -42,7 +42,7 @@ async def create_topic(cluster: Cluster, topic: Topic) -> Refusal | None:
                 )
         if error in (errors.NoError, errors.TopicAlreadyExistsError):
             return None
-        refusal = Refusal(f"creating it gave {error.message}: {message}", final=error not in _CURES_ITSELF)
+        refusal = NotCreated(f"creating it gave {error.message}: {message}", final=error not in _CURES_ITSELF)
         if error not in _REFUSED_SETTING:
             break
     return refusal

@@ -6,7 +6,7 @@ import logging
 from prometheus_client import Counter
 
 from tailrace_runtime.codec import encode
-from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.dead_letters import DeadLetter
@@ -18,7 +18,7 @@ for _topic in Topic:
     DEAD_LETTERS.labels(_topic)
 
 
-def set_aside(writer: Writer, topic: Topic, lane: int, message: Message, error: Exception) -> None:
+def set_aside(writer: Writer, topic: Topic, lane: int, message: WholeRecord, error: Exception) -> None:
     """The key says where the record lay, since several services may report the same one."""
     log.warning("Unreadable record in %s[%d] at offset %d: %r", topic, lane, message.first, error)
     DEAD_LETTERS.labels(topic).inc()

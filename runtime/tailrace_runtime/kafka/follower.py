@@ -12,7 +12,7 @@ from aiokafka import TopicPartition, errors
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck, bookmark
-from tailrace_runtime.kafka.chunks import Assembler, Message, Record
+from tailrace_runtime.kafka.chunks import Assembler, RawRecord, WholeRecord
 from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, TRANSIENT, park
 from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster, describe
 from tailrace_runtime.kafka.reader import FETCH_BYTES, UNREADABLE, Reader, as_records
@@ -36,7 +36,7 @@ class Follower:
         self._watching: asyncio.Task[None] | None = None
         self._assembler = Assembler()
         self._consumer: Any = None
-        self._last: Record | None = None
+        self._last: RawRecord | None = None
         self._began_ms = now_ms()
         # If the log was lost, the time up to which it had been read.
         self._lost_after_ms: float | None = None
@@ -63,7 +63,7 @@ class Follower:
         self._last = await reader.record_at(self.offset - 1) if self.offset else None
         self._answered_at = time.monotonic()
 
-    async def batches(self) -> AsyncIterator[list[Message]]:
+    async def batches(self) -> AsyncIterator[list[WholeRecord]]:
         """All that has come, each time. After a loss, a few values may come again."""
         try:
             while True:
@@ -76,7 +76,7 @@ class Follower:
             self._stop_watching()
             self._disconnect()
 
-    async def _next_records(self) -> list[Record]:
+    async def _next_records(self) -> list[RawRecord]:
         try:
             if self._lost_after_ms is not None:
                 await self._start_afresh(self._lost_after_ms)
@@ -96,7 +96,7 @@ class Follower:
             self._note_answer()
         return records
 
-    async def _poll(self) -> list[Record]:
+    async def _poll(self) -> list[RawRecord]:
         if self._consumer is None:
             await self._connect()
         try:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from aiokafka import TopicPartition, errors
 
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.chunks import Assembler, Message, Record
+from tailrace_runtime.kafka.chunks import Assembler, RawRecord, WholeRecord
 from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.topics import Topic
@@ -28,9 +28,9 @@ class Stamp(NamedTuple):
     timestamp: int
 
 
-def as_records(fetched: list[Any]) -> list[Record]:
+def as_records(fetched: list[Any]) -> list[RawRecord]:
     return [
-        Record(one.key or b"", one.value or b"", one.offset, one.timestamp, one.headers) for one in fetched
+        RawRecord(one.key or b"", one.value or b"", one.offset, one.timestamp, one.headers) for one in fetched
     ]
 
 
@@ -77,14 +77,14 @@ class Reader:
         found = await self.first_since(timestamp_ms)
         return found.offset if found else end
 
-    async def fetch(self) -> list[Message]:
+    async def fetch(self) -> list[WholeRecord]:
         """The values that the next records complete."""
         if not self.lag and await self.end_offset() <= self.offset:
             return []
         records = await self.fetch_records()
         return self._assembler.add_all(records)
 
-    async def fetch_records(self) -> list[Record]:
+    async def fetch_records(self) -> list[RawRecord]:
         """The next records. There are none only at the lane's end, or beyond it."""
         while True:
             try:
@@ -98,19 +98,19 @@ class Reader:
             if await self.end_offset() <= self.offset:
                 return []
 
-    async def until(self, end: int | None = None) -> AsyncIterator[list[Message]]:
+    async def until(self, end: int | None = None) -> AsyncIterator[list[WholeRecord]]:
         """Batches up to at least an offset; by default, the lane's present end."""
         if end is None:
             end = await self.end_offset()
         while self.offset < end and (records := await self.fetch_records()):
             yield self._assembler.add_all(records)
 
-    async def record_at(self, offset: int) -> Record | None:
+    async def record_at(self, offset: int) -> RawRecord | None:
         self.seek(offset)
         records = await self.fetch_records()
         return records[0] if records and records[0].offset == offset else None
 
-    async def read_at(self, offset: int) -> Message | None:
+    async def read_at(self, offset: int) -> WholeRecord | None:
         """The value that begins at an offset, or None if the lane no longer has it."""
         self.seek(offset)
         while records := await self.fetch_records():
@@ -139,7 +139,7 @@ class Reader:
                 failures += 1
                 await cluster.back_off(self.topic, error, failures)
 
-    async def _poll(self, consumer: Any) -> list[Record]:
+    async def _poll(self, consumer: Any) -> list[RawRecord]:
         consumer.resume(self._partition)
         self.met_damage = False
         try:
@@ -152,7 +152,7 @@ class Reader:
         self.offset, self.end = offset, consumer.highwater(self._partition) or self.end
         return records
 
-    async def _one_answer(self, consumer: Any, most: int | None = None) -> list[Record]:
+    async def _one_answer(self, consumer: Any, most: int | None = None) -> list[RawRecord]:
         """`getmany` gives nothing both when the broker had nothing and when it has not answered yet."""
         give_up_at = time.monotonic() + REQUEST_TIMEOUT_S
         heard_at = consumer.last_poll_timestamp(self._partition)
@@ -162,9 +162,9 @@ class Reader:
                 return as_records(fetched.get(self._partition, []))
         raise errors.RequestTimedOutError
 
-    async def _up_to_damage(self, consumer: Any) -> list[Record]:
+    async def _up_to_damage(self, consumer: Any) -> list[RawRecord]:
         """Fetches again, since the damage may have happened on the way, and unpacks record by record."""
-        records: list[Record] = []
+        records: list[RawRecord] = []
         consumer.seek(self._partition, self.offset)
         try:
             records += await self._one_answer(consumer, most=1)
@@ -174,5 +174,5 @@ class Reader:
             if not records:
                 log.warning("%s[%d] is damaged at offset %d: %r", *self._partition, self.offset, error)
                 # As an empty value it goes to the dead letters, and blocks nothing.
-                return [Record(b"", b"", self.offset, 0, damaged=True)]
+                return [RawRecord(b"", b"", self.offset, 0, damaged=True)]
         return records

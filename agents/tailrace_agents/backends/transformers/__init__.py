@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from tailrace_agents.backends.base import Backend, Generation, Outlet, Refusal
+from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
 from tailrace_agents.backends.common import check, in_thread
 from tailrace_runtime.settings import EngineSettings
 from tailrace_schemas.model_card import ModelCard
@@ -21,7 +21,7 @@ class TransformersBackend(Backend):
         super().__init__(settings, card, outlet)
         self._scheduler: Scheduler | None = None
         # None while `add` is still preparing the sequence.
-        self._running: dict[Generation, Sequence | None] = {}
+        self._running: dict[RunningChoice, Sequence | None] = {}
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
@@ -33,11 +33,11 @@ class TransformersBackend(Backend):
 
         folder = fetch_weights(self.settings)
 
-        from tailrace_agents.backends.transformers.model import Model
+        from tailrace_agents.backends.transformers.model import CausalModel
         from tailrace_agents.backends.transformers.scheduler import Scheduler
         from tailrace_agents.backends.transformers.sequence import Sequences
 
-        model = Model(folder, self.settings)
+        model = CausalModel(folder, self.settings)
         self._sequences = Sequences(self.card)
         return Scheduler(
             model,
@@ -46,7 +46,7 @@ class TransformersBackend(Backend):
             crashed=lambda error: loop.call_soon_threadsafe(self.outlet.crashed, error),
         )
 
-    async def add(self, generations: list[Generation]) -> None:
+    async def add(self, generations: list[RunningChoice]) -> None:
         assert self._scheduler
         check(generations, self.card)
         if options := generations[0].job.engine_options:
@@ -78,7 +78,7 @@ class TransformersBackend(Backend):
                 self.abort(generation)
                 self.outlet.end(generation, report.finish)
 
-    def abort(self, generation: Generation) -> None:
+    def abort(self, generation: RunningChoice) -> None:
         if sequence := self._running.pop(generation, None):
             sequence.done = True
 

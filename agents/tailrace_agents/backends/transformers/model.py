@@ -23,7 +23,7 @@ _MAX_FLOAT32_PARAMETERS = 2_000_000_000
 _DTYPES = {"half": "float16", "float": "float32"} | {n: n for n in ("auto", "float16", "bfloat16", "float32")}
 
 
-class Model:
+class CausalModel:
     def __init__(self, folder: Path, settings: EngineSettings) -> None:
         if settings.dtype not in _DTYPES:
             raise UserError(f"Unknown --dtype {settings.dtype}: use one of {', '.join(sorted(_DTYPES))}.")
@@ -58,9 +58,9 @@ class Model:
             cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
             torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // 2)))
 
-    def check(self) -> "Batch":
+    def check(self) -> "PaddedCaches":
         """Runs one token, and raises if the model cannot."""
-        batch = Batch(self)
+        batch = PaddedCaches(self)
         batch.forward([[0]])
         return batch
 
@@ -83,10 +83,10 @@ def _is_plain(cache: Any) -> bool:
     return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)
 
 
-class Batch:
+class PaddedCaches:
     """The attention caches of some sequences, padded on the left to one length."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: CausalModel) -> None:
         self._model = model
         self.cache: Any = None
         self._mask = torch.ones((1, 0), dtype=torch.long, device=model.device)
@@ -102,7 +102,7 @@ class Batch:
         logits, self.cache = self._model.run(ids, self._mask, self.cache)
         return logits
 
-    def extend(self, other: "Batch") -> None:
+    def extend(self, other: "PaddedCaches") -> None:
         length = max(self.length, other.length)
         mine, theirs = length - self.length, length - other.length
         for layer, added in zip(self.cache.layers, other.cache.layers, strict=True):

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tailrace_agents.backends.base import Generation, Refusal
+from tailrace_agents.backends.base import Refusal, RunningChoice
 from tailrace_agents.backends.common import engine_failure
-from tailrace_agents.backends.transformers.model import Batch, Model
+from tailrace_agents.backends.transformers.model import CausalModel, PaddedCaches
 from tailrace_agents.backends.transformers.sequence import Sequence
 from tailrace_agents.model_files.folders import first_line
 from tailrace_schemas.tokens import Failure, TokenLogprobs
@@ -23,7 +23,7 @@ _PREFILL_ON_GPU = 4096
 
 @dataclass(slots=True)
 class Report:
-    generation: Generation
+    generation: RunningChoice
     token: int | None = None
     logprobs: TokenLogprobs | None = None
     finish: Literal["stop", "length"] | None = None
@@ -34,14 +34,14 @@ class Report:
 class _Group:
     """Sequences that go through the model together, one per row of the batch."""
 
-    batch: Batch
+    batch: PaddedCaches
     sequences: list[Sequence] = field(default_factory=list)
 
 
 class Scheduler:
     def __init__(
         self,
-        model: Model,
+        model: CausalModel,
         max_running: int,
         stepped: Callable[[list[Report]], object],
         crashed: Callable[[BaseException], object],
@@ -131,7 +131,7 @@ class Scheduler:
 
     def _admit(self) -> _Group | None:
         if self._waiting and sum(len(group.sequences) for group in self._groups) < self._max_running:
-            return _Group(Batch(self._model), [self._waiting.pop(0)])
+            return _Group(PaddedCaches(self._model), [self._waiting.pop(0)])
         return None
 
     def _join(self, newcomer: _Group) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from tokenizers import Tokenizer
 
-from tailrace_agents.backends.base import Generation, Refusal
+from tailrace_agents.backends.base import Refusal, RunningChoice
 from tailrace_agents.backends.common import stop_ids, token_logprobs, tokens_left
 from tailrace_agents.grammar import Matchers
 from tailrace_agents.model_files.folders import first_line
@@ -29,7 +29,7 @@ class Sequences:
         self._tokenizer = Tokenizer.from_str(card.tokenizer_json)
         self._matchers = Matchers(card, self._tokenizer)
 
-    def prepare(self, generations: list[Generation]) -> list["Sequence"]:
+    def prepare(self, generations: list[RunningChoice]) -> list["Sequence"]:
         job = generations[0].job
         _check_ranges(job.sampling)
         bad_words = [tokens for word in job.sampling.bad_words for tokens in self._spellings(word)]
@@ -66,7 +66,7 @@ def _check_ranges(sampling: Sampling) -> None:
 
 class Sequence:
     def __init__(
-        self, generation: Generation, card: ModelCard, bad_words: list[list[int]], matcher: Any
+        self, generation: RunningChoice, card: ModelCard, bad_words: list[list[int]], matcher: Any
     ) -> None:
         self.generation = generation
         self.tokens = [*generation.prompt, *generation.generated]

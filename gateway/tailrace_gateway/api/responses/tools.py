@@ -17,7 +17,7 @@ from tailrace_schemas.api.responses import (
 _CALLABLE = ("function", "custom")
 
 
-class _Member(NamedTuple):
+class _ListedTool(NamedTuple):
     tool: ResponseTool
     name: str
     namespace: ResponseTool | None
@@ -122,7 +122,7 @@ def _flat(tool: ToolName) -> dict[str, Any]:
     return tool.model_dump(include={"type", "name", "namespace"}, exclude_none=True)
 
 
-def _members(tools: list[ResponseTool], param: str, namespace: ResponseTool | None) -> Iterator[_Member]:
+def _members(tools: list[ResponseTool], param: str, namespace: ResponseTool | None) -> Iterator[_ListedTool]:
     for index, tool in enumerate(tools):
         at = f"{param}[{index}]"
         if tool.type not in (*_CALLABLE, "namespace"):
@@ -130,14 +130,14 @@ def _members(tools: list[ResponseTool], param: str, namespace: ResponseTool | No
         if tool.name is None:
             raise invalid(f"{at}.name", f"`{at}.name` is required.", "missing_required_parameter")
         if tool.type != "namespace":
-            yield _Member(tool, tool.name, namespace, at)
+            yield _ListedTool(tool, tool.name, namespace, at)
         elif namespace is None:
             yield from _members(tool.tools or [], f"{at}.tools", tool)
         else:
             raise invalid(at, "A namespace cannot hold another.")
 
 
-def _offer(shown: str, member: _Member) -> Offer:
+def _offer(shown: str, member: _ListedTool) -> Offer:
     tool, description = member.tool, member.tool.description
     if group := member.namespace:
         # The namespace is described once, on its first tool.

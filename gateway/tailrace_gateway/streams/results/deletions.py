@@ -13,7 +13,7 @@ import time
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode, encode, validate
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.dead_letters import set_aside
 from tailrace_runtime.kafka.follower import Follower
@@ -130,7 +130,7 @@ class Deletions:
                     except BadRecord as error:
                         set_aside(self._writer, Topic.DELETIONS, 0, message, error)
 
-    def _take(self, message: Message) -> None:
+    def _take(self, message: WholeRecord) -> None:
         stream_id = message.key.decode(errors="replace")
         if message.key == COVERAGE_KEY:
             self._complete = validate(Coverage, decode(message.value)).complete

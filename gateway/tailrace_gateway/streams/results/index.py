@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 from cachetools import LRUCache
 
 from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck, bookmark
-from tailrace_runtime.kafka.chunks import Assembler, Message, Record, whole_key
+from tailrace_runtime.kafka.chunks import Assembler, RawRecord, WholeRecord, whole_key
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import FETCH_BYTES, SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import Topic
@@ -22,7 +22,7 @@ from tailrace_schemas.snapshots import Bookmark
 
 T = TypeVar("T")
 # By index and offset.
-RecordCache: TypeAlias = MutableMapping[tuple["LaneIndex", int], Record]
+RecordCache: TypeAlias = MutableMapping[tuple["LaneIndex", int], RawRecord]
 # Enough for what the fetches in flight bring.
 CACHE_BYTES = 4 << 20
 REQUESTS_IN_FLIGHT = 4
@@ -57,7 +57,7 @@ class LaneIndex:
             """
         )
 
-    async def find(self, key: bytes, since_ms: float, until_ms: float, end: int) -> Message | None:
+    async def find(self, key: bytes, since_ms: float, until_ms: float, end: int) -> WholeRecord | None:
         """The key's first whole value. Reads what it must of what lies between two times, up to `end`."""
         start: int | None = None
         tried: list[int] = []
@@ -88,7 +88,7 @@ class LaneIndex:
             self._checked_at = time.monotonic()
         return end
 
-    async def _assemble(self, key: bytes, offsets: list[int]) -> Message | None:
+    async def _assemble(self, key: bytes, offsets: list[int]) -> WholeRecord | None:
         assembler = Assembler()
         for offset in offsets:
             record = await self._record(offset)
@@ -116,8 +116,8 @@ class LaneIndex:
 
         return await self._share(("time", rounded), ask)
 
-    async def _record(self, offset: int) -> Record | None:
-        async def read() -> Record | None:
+    async def _record(self, offset: int) -> RawRecord | None:
+        async def read() -> RawRecord | None:
             # The fetch that had its turn before may have brought it.
             if record := self._cache.get((self, offset)):
                 return record
@@ -126,10 +126,10 @@ class LaneIndex:
 
         return self._cache.get((self, offset)) or await self._share(("record", offset), read)
 
-    async def _fetch(self, offset: int) -> list[Record]:
+    async def _fetch(self, offset: int) -> list[RawRecord]:
         return await self._share(("stretch", offset), lambda: self._read(offset, FETCH_BYTES))
 
-    async def _read(self, offset: int, size: int) -> list[Record]:
+    async def _read(self, offset: int, size: int) -> list[RawRecord]:
         reader = Reader(self._cluster, Topic.RESULTS, self.lane, size)
         reader.seek(offset)
         records = await reader.fetch_records()

@@ -8,7 +8,7 @@ from tailrace_gateway.streams.results.deletions import Deletions
 from tailrace_gateway.streams.results.index import LaneIndex, record_cache
 from tailrace_runtime.clock import CLOCK_SKEW_MS, now_ms
 from tailrace_runtime.codec import BadRecord, decode, encode, validate
-from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.dead_letters import set_aside
 from tailrace_runtime.kafka.topics import HOUR_MS, Topic
@@ -88,7 +88,7 @@ class Store:
 
     async def _find_start(
         self, index: LaneIndex, stream_id: str, created_ms: int, end: int
-    ) -> Message | None:
+    ) -> WholeRecord | None:
         key, until_ms = result_key(stream_id, "start"), created_ms + self._start_wait_ms + CLOCK_SKEW_MS
         for skew_ms in (USUAL_SKEW_MS, CLOCK_SKEW_MS):
             if message := await index.find(key, created_ms - skew_ms, until_ms, end):

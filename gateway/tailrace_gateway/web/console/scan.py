@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tailrace_runtime.codec import BadRecord, decode_frame
-from tailrace_runtime.kafka.chunks import Message
+from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 
@@ -51,7 +51,7 @@ class Scan:
         """The stream's next entries or events. A step comes with this stream's rows alone."""
         return [item for _, item in self._sift(await self._fetch())]
 
-    async def _fetch(self) -> list[Message]:
+    async def _fetch(self) -> list[WholeRecord]:
         if self._scanned_bytes > MAX_SCANNED_BYTES:
             raise TooFar
         await asyncio.sleep(MIN_REST_S + self._work_s * REST_PER_WORK)
@@ -59,7 +59,7 @@ class Scan:
         self._scanned_bytes += sum(len(message.value) for message in messages)
         return messages
 
-    def _sift(self, messages: list[Message]) -> list[tuple[Message, Any]]:
+    def _sift(self, messages: list[WholeRecord]) -> list[tuple[WholeRecord, Any]]:
         began = time.thread_time()
         found = [
             (message, item)

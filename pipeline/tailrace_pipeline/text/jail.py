@@ -53,8 +53,8 @@ def markers(*strings: str) -> Markers:
     return Markers(strings)
 
 
-class Reader:
-    """Inside `with reader as start`, what is read is kept, so that `rewind` can go back to it."""
+class Jail:
+    """Inside `with jail as start`, what is read is kept, so that `rewind` can go back to it."""
 
     def __init__(self) -> None:
         self.text = ""

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from tailrace_pipeline.text.jail import Jail, Reading, markers
 from tailrace_pipeline.text.json_text import MAX_NAME
-from tailrace_pipeline.text.reader import Reader, Reading, markers
 from tailrace_runtime.formats import Frames
 
 MAX_PARTS = 12
@@ -29,30 +29,30 @@ class Header:
         return "reasoning" if built_in else "call"
 
 
-def read_header(reader: Reader, frames: Frames) -> Reading[Header | None]:
+def read_header(jail: Jail, frames: Frames) -> Reading[Header | None]:
     """Its parts may come in any order. None if this is not a header."""
     header, previous = Header(), ""
     wanted = markers(frames.start, *frames.fields, *frames.bodies)
     for _ in range(MAX_PARTS):
-        yield from reader.spaces()
-        marker = yield from reader.accept(wanted)
+        yield from jail.spaces()
+        marker = yield from jail.accept(wanted)
         if marker in frames.bodies:
             header.body = marker
             return header
         if marker:
             previous = marker
             continue
-        if reader.only_begins(wanted):
-            reader.take(len(reader.text) - reader.place)
+        if jail.only_begins(wanted):
+            jail.take(len(jail.text) - jail.place)
             return header if previous else None
-        addressed = yield from reader.accept(markers(RECIPIENT))
+        addressed = yield from jail.accept(markers(RECIPIENT))
         # Before any marker, only a recipient or a tool's name can be told from plain text.
         if not (addressed or previous or frames.call_body):
             return None
-        word = yield from reader.run(WORD, MAX_NAME)
-        if not (yield from reader.next_char()):
+        word = yield from jail.run(WORD, MAX_NAME)
+        if not (yield from jail.next_char()):
             return header if previous and not addressed else None
-        if not word or (frames.call_body and not (yield from reader.peek(wanted))):
+        if not word or (frames.call_body and not (yield from jail.peek(wanted))):
             return None
         if addressed:
             header.recipient = word

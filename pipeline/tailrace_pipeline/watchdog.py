@@ -12,7 +12,7 @@ from tailrace_schemas.tokens import Cancelled, Failed, Failure, Fenced, StreamEn
 REPEAT_MS = 5000
 
 
-class Supervisor:
+class StreamWatchdog:
     def __init__(self, settings: PipelineSettings, roster: Roster) -> None:
         self._settings, self._roster = settings, roster
         self._decided_at: dict[tuple[str, int], float] = {}

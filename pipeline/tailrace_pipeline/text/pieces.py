@@ -21,7 +21,7 @@ def call_id(rule: str, seed: str, name: str, index: int, earlier_calls: int) -> 
     return letters[:9] if rule == "mistral" else f"call_{letters}"
 
 
-class Output:
+class Pieces:
     def __init__(
         self, stops: Stops | None = None, seed: str = "", call_ids: str = "opaque", earlier_calls: int = 0
     ) -> None:
