@@ -69,7 +69,8 @@ class FrameSender:
                 draft.before.append(
                     {"type": "step", "t": now_ms(), "engine": self._engine_id, "rows": draft.rows}
                 )
-            self._held.append((lane, entries := encode(draft.before + draft.after)))
+            entries = encode(draft.before + draft.after)
+            self._held.append((lane, entries))
             self._held_bytes += len(entries)
         if tokens := sum(draft.tokens for draft in drafts.values()):
             self.steps += 1

@@ -64,7 +64,8 @@ class LaneOutlet:
     def cached(self, generation: RunningChoice, count: int) -> None:
         # A prompt counts once, and only as its first choice found it in the first attempt to give tokens.
         prompt, sibling = divmod(generation.choice, generation.job.n)
-        if (lane := self.running.get(generation)) is not None and count and not sibling + generation.position:
+        is_first = sibling == 0 and generation.position == 0
+        if (lane := self.running.get(generation)) is not None and count and is_first:
             cached = entry("cached", generation.stream_id, generation.attempt, prompt=prompt, tokens=count)
             self.frames.draft(lane).before.append(cached)
 

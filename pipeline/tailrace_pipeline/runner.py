@@ -218,7 +218,8 @@ class LaneRunner:
         """Looks for what Faust would never get past: offsets without a record, and damaged batches."""
         reader, cursor = self._reader(), self._cursor
         while not self._awaited_models:
-            reader.seek(wanted := cursor.wanted)
+            wanted = cursor.wanted
+            reader.seek(wanted)
             if wanted >= await reader.end_offset():
                 return
             records = await reader.fetch_records()

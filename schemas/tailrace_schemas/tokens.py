@@ -1,6 +1,6 @@
 """The `tokens` topic: one ordered log of everything that decides a stream's fate."""
 
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from pydantic import Field
 
@@ -13,6 +13,17 @@ TokenLogprobs: TypeAlias = tuple[float, list[tuple[int, float]]]
 Row: TypeAlias = (
     tuple[str, int, int, int, list[int]] | tuple[str, int, int, int, list[int], list[TokenLogprobs]]
 )
+
+
+class StepRow(NamedTuple):
+    """A `Row` with names. Loops that run for every token index the row instead."""
+
+    id: str
+    attempt: int
+    choice: int
+    position: int
+    tokens: list[int]
+    logprobs: list[TokenLogprobs] | None = None
 
 
 class Entry(Model):

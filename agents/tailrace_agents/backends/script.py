@@ -61,7 +61,8 @@ class ScriptBackend(Backend):
         self._scripts.update(scripts)
         if options.step_ms not in self._batches:
             self._batches[options.step_ms] = {}
-            self._clocks.add(clock := asyncio.create_task(self._keep_time(options.step_ms)))
+            clock = asyncio.create_task(self._keep_time(options.step_ms))
+            self._clocks.add(clock)
             clock.add_done_callback(self._clocks.discard)
         self._batches[options.step_ms].update(scripts)
         if not options.step_ms:
@@ -107,19 +108,19 @@ class ScriptBackend(Backend):
         return _Script(tokens[:length], ending, options.tokens_per_step, options.step_ms)
 
     async def _keep_time(self, step_ms: float) -> None:
-        batch, loop = self._batches[step_ms], asyncio.get_running_loop()
+        scripts, loop = self._batches[step_ms], asyncio.get_running_loop()
         due = loop.time()
-        while batch:
+        while scripts:
             # A late step is not made up for, as it would not be on a GPU.
             due = max(due + step_ms / 1000, loop.time())
             await asyncio.sleep(due - loop.time())
             await self.outlet.room()
-            self._step(batch)
+            self._step(scripts)
         del self._batches[step_ms]
 
-    def _step(self, batch: dict[RunningChoice, _Script]) -> None:
+    def _step(self, scripts: dict[RunningChoice, _Script]) -> None:
         report = self.outlet.tokens
-        for generation, script in list(batch.items()):
+        for generation, script in list(scripts.items()):
             end = generation.position + script.per_step
             if tokens := script.tokens[generation.position : end]:
                 count = generation.job.sampling.logprobs

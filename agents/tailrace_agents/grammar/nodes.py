@@ -117,7 +117,8 @@ def check_repeats(source: str) -> None:
         if piece[0] in "{~" and (counts := re.findall(r"[0-9]+", piece)):
             last *= max(1, *(int(count[:12]) for count in counts))
         elif piece == "(":
-            groups.append(last := 1)
+            last = 1
+            groups.append(last)
         else:
             last = groups.pop() if piece == ")" and len(groups) > 1 else 1
         groups[-1] = max(groups[-1], last)

@@ -111,10 +111,8 @@ def _call(row: ToolFormat, tool: Tool) -> Node:
 def _answer(constraint: Constraint) -> Node | None:
     """None where the answer may be any text."""
     schema, subject = constraint.json_schema, _answer_subject(constraint)
-    if (
-        sum(part is not None for part in (schema, constraint.regex, constraint.choice, constraint.grammar))
-        > 1
-    ):
+    demands = (schema, constraint.regex, constraint.choice, constraint.grammar)
+    if len([demand for demand in demands if demand is not None]) > 1:
         raise Refusal(
             "Give only one of a JSON schema, a regex, a choice and a grammar.", "structured_outputs"
         )

@@ -159,5 +159,6 @@ class Selection:
     def _wants(self, record: RequestMetrics) -> bool:
         if not self._settings.admits(record):
             return False
-        self.left_out_replayed |= record.replayed and self._replayed == "exclude"
+        if record.replayed and self._replayed == "exclude":
+            self.left_out_replayed = True
         return self._replayed == "include" or record.replayed == (self._replayed == "only")

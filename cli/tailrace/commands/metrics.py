@@ -69,7 +69,9 @@ async def _follow(settings: MetricsSettings, kind: str, db: sqlite3.Connection, 
 
 
 async def _report(settings: MetricsSettings, kind: str, db: sqlite3.Connection, file: BinaryIO) -> None:
-    by = list(dict.fromkeys(settings.by)) or ["model"] * (kind == "table")
+    by = list(dict.fromkeys(settings.by))
+    if not by and kind == "table":
+        by = ["model"]
     selection = Selection(db, settings, replayed=not by)
     async with connect(settings, [Topic.METRICS]) as cluster:
         await selection.load(cluster)
@@ -85,7 +87,10 @@ async def _report(settings: MetricsSettings, kind: str, db: sqlite3.Connection, 
     file.flush()
     (requests,) = db.execute("SELECT count(*) FROM requests").fetchone()
     notes = [f"{count(requests, 'request')} {settings.filters()}".strip()]
-    notes += ["times are in ms"] * (kind == "table")
-    notes += ["replayed ones are left out"] * selection.left_out_replayed
-    notes += [f"{count(selection.unreadable, 'unreadable record')} skipped"] * bool(selection.unreadable)
+    if kind == "table":
+        notes.append("times are in ms")
+    if selection.left_out_replayed:
+        notes.append("replayed ones are left out")
+    if selection.unreadable:
+        notes.append(f"{count(selection.unreadable, 'unreadable record')} skipped")
     remark("; ".join(notes) + ".")

@@ -100,7 +100,8 @@ class Printer:
             if options.check:
                 recorded, replayed = (self._compared(recording, some) for some in (recording.events, events))
                 lines = difference(recorded, replayed, f"{where} ({recording.opened.id})")
-                self.changed += bool(lines)
+                if lines:
+                    self.changed += 1
                 if options.as_json:
                     _write(encode({**answer(recording, events), "changed": bool(lines)}) + b"\n")
                 elif lines:
@@ -116,7 +117,8 @@ class Printer:
             self._files.report(where, error)
 
     def _title(self, where: str, recording: Recording) -> str:
-        return "\n" * bool(self.streams) + f"# {recording.opened.id}, {recording.opened.model} ({where})"
+        heading = f"# {recording.opened.id}, {recording.opened.model} ({where})"
+        return f"\n{heading}" if self.streams else heading
 
     def _compared(self, recording: Recording, events: list[Event]) -> list[str]:
         if self._sse:

@@ -6,6 +6,7 @@ from typing import Any
 from tailrace.recordings.answers import quote
 from tailrace.recordings.player import Player
 from tailrace_schemas.clean import Event
+from tailrace_schemas.tokens import StepRow
 
 TOKEN_COLUMN = 20
 # Of a long value that is held, this much of the end is shown, so that the output stays linear.
@@ -33,15 +34,18 @@ def explain(player: Player) -> Iterator[str]:
 def _token_by_token(entry: dict[str, Any]) -> list[dict[str, Any]]:
     if entry["type"] != "step":
         return [entry]
-    *where, position, tokens = entry["rows"][0][:5]
-    return [{**entry, "rows": [[*where, position + place, [token]]]} for place, token in enumerate(tokens)]
+    row = StepRow(*entry["rows"][0])
+    return [
+        {**entry, "rows": [[row.id, row.attempt, row.choice, position, [token]]]}
+        for position, token in enumerate(row.tokens, row.position)
+    ]
 
 
 def _explain(player: Player, entry: dict[str, Any], jailed_at: dict[int, float]) -> Iterator[str]:
     stream, t = player.stream, entry["t"]
     assert stream is not None
-    row = entry["rows"][0] if entry["type"] == "step" else None
-    choice = stream.choices[row[2]] if row and row[2] < len(stream.choices) else None
+    row = StepRow(*entry["rows"][0]) if entry["type"] == "step" else None
+    choice = stream.choices[row.choice] if row and row.choice < len(stream.choices) else None
     had = len(choice.tokens) if choice else 0
     effects = list(filter(None, map(_sent, player.apply(entry))))
     for index in list(jailed_at):
@@ -49,15 +53,15 @@ def _explain(player: Player, entry: dict[str, Any], jailed_at: dict[int, float])
             effects.insert(0, f"jail lets go after {max(t - jailed_at.pop(index), 0):.1f} ms")
     if row and choice:
         if len(choice.tokens) == had:
-            why = "a stale attempt" if row[1] != stream.attempt else "a repeat, or out of turn"
+            why = "a stale attempt" if row.attempt != stream.attempt else "a repeat, or out of turn"
             effects.append(f"ignored: {'the choice has finished' if choice.finished else why}")
         elif choice.held_since is not None:
             jailed_at.setdefault(choice.index, t)
             held, why = choice.machine.held()
-            cut = "…" * (len(held) > SHOWN_CHARACTERS)
+            cut = "…" if len(held) > SHOWN_CHARACTERS else ""
             effects.append(f"jail holds {cut}{quote(held[-SHOWN_CHARACTERS:])}: {why}")
-        token = quote(player.vocabulary.token_bytes(row[4][0]).decode(errors="backslashreplace"))
-        what = f"{choice.index:>6} {row[4][0]:>6} {token:<{TOKEN_COLUMN}}"
+        token = quote(player.vocabulary.token_bytes(row.tokens[0]).decode(errors="backslashreplace"))
+        what = f"{choice.index:>6} {row.tokens[0]:>6} {token:<{TOKEN_COLUMN}}"
     else:
         reason = f": {entry['reason']}" if "reason" in entry else ""
         what = f"{entry.get('choice', '')!s:>6} {'':>6} {'(' + entry['type'] + reason + ')':<{TOKEN_COLUMN}}"

@@ -117,5 +117,6 @@ class Recording(Model):
             if isinstance(entry, Happening):
                 yield {**entry.model_dump(), "id": self.opened.id}
             else:
-                row = [self.opened.id, *entry[1 : 5 if entry[5] is None else 6]]
-                yield {"type": "step", "t": entry[0], "engine": None, "rows": [row]}
+                t, *step, logprobs = entry
+                row = [self.opened.id, *step] if logprobs is None else [self.opened.id, *step, logprobs]
+                yield {"type": "step", "t": t, "engine": None, "rows": [row]}

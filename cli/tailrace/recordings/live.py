@@ -46,15 +46,17 @@ def one_attempt(player: Player) -> Iterator[dict[str, Any]]:
         assert stream is not None
         t, kind, attempt = max(t, entry["t"]), entry["type"], stream.attempt
         if kind == "step":
-            row = entry["rows"][0]
-            had = [len(choice.tokens) for choice in stream.choices[row[2] : row[2] + 1]]
+            stream_id, _, index, *rest = entry["rows"][0]
+            choice = stream.choices[index] if index < len(stream.choices) else None
+            had = len(choice.tokens) if choice else 0
             player.apply(entry)
-            if had and len(stream.choices[row[2]].tokens) > had[0]:
-                yield {**entry, "rows": [[row[0], 0, *row[2:]]]}
+            if choice and len(choice.tokens) > had:
+                yield {**entry, "rows": [[stream_id, 0, index, *rest]]}
             continue
         events = player.apply(entry)
         if kind == "fenced" and events:
-            yield {"type": "failed", "t": t, "id": stream.id, "error": events[-1][2]}
+            _, _, error = events[-1]
+            yield {"type": "failed", "t": t, "id": stream.id, "error": error}
         elif kind != "fenced" and (events or (kind == "cached" and entry.get("attempt") == attempt)):
             yield {**entry, "attempt": 0, "engine": None}
     if stream:

@@ -116,5 +116,6 @@ def _token_ids(recording: Recording) -> set[int]:
     ids = set(recording.opened.parsing.stop_token_ids)
     for entry in recording.entries:
         if isinstance(entry, tuple):
-            ids.update(entry[4], (token for _, likeliest in entry[5] or () for token, _ in likeliest))
+            *_, tokens, logprobs = entry
+            ids.update(tokens, (token for _, likeliest in logprobs or () for token, _ in likeliest))
     return ids

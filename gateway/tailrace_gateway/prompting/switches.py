@@ -53,9 +53,10 @@ class Switches:
         variables: dict[str, Any] = {}
         # A template may have two names for one switch, and a hint must not outvote the other.
         if thinking is not None and not explicit.keys() & self._on_off.keys():
-            variables = {
-                name: pair[thinking] for name, pair in self._on_off.items() if pair[thinking] is not None
-            }
+            for name, (off, on) in self._on_off.items():
+                value = on if thinking else off
+                if value is not None:
+                    variables[name] = value
         if self._effort and (level := self._level(thinking, conversation.reasoning_effort)):
             variables[self._effort] = level
         if self._verbosity and conversation.verbosity:

@@ -1,16 +1,26 @@
 """A stream's usage, and its metrics record (`RequestMetrics`)."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from tailrace_pipeline.core.choice import Choice
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.clean import CANCELLED
-from tailrace_schemas.tokens import Failure
-
-if TYPE_CHECKING:
-    from tailrace_pipeline.core.stream import Stream
+from tailrace_schemas.tokens import Failure, Opened
 
 
-def usage(stream: "Stream") -> dict[str, int]:
+class Accountable(Protocol):
+    """What the accounts read of a stream."""
+
+    id: str
+    opened: Opened
+    choices: list[Choice]
+    cached: dict[int, int]
+    accepted_t: float | None
+    attempt: int
+    engine: str | None
+
+
+def usage(stream: Accountable) -> dict[str, int]:
     return {
         "prompt_tokens": stream.opened.prompt_tokens,
         "completion_tokens": sum(len(choice.tokens) for choice in stream.choices),
@@ -19,7 +29,7 @@ def usage(stream: "Stream") -> dict[str, int]:
     }
 
 
-def metrics_record(stream: "Stream", failure: Failure | None, t: float) -> dict[str, Any]:
+def metrics_record(stream: Accountable, failure: Failure | None, t: float) -> dict[str, Any]:
     opened, choices = stream.opened, stream.choices
     starts = {choice: choice.first_t for choice in choices if choice.first_t is not None}
     later_tokens = sum(max(len(choice.tokens) - choice.first_step, 0) for choice in starts)
@@ -29,7 +39,7 @@ def metrics_record(stream: "Stream", failure: Failure | None, t: float) -> dict[
         "request_id": stream.id,
         "model": opened.model,
         "api": opened.api,
-        "status": "completed" if not failure else "cancelled" if failure.code == CANCELLED else "failed",
+        "status": _status(failure),
         "finish_reason": choices[0].machine.finish_reason if choices and choices[0].finished else None,
         "error_code": failure.code if failure else None,
         "started_at_ms": opened.t,
@@ -51,6 +61,12 @@ def metrics_record(stream: "Stream", failure: Failure | None, t: float) -> dict[
         "traceparent": opened.traceparent,
         "replayed": opened.replayed,
     }
+
+
+def _status(failure: Failure | None) -> str:
+    if failure is None:
+        return "completed"
+    return "cancelled" if failure.code == CANCELLED else "failed"
 
 
 def _ms(span: float) -> float:

@@ -174,7 +174,8 @@ def _change(stream: Stream, entry: StreamEntry) -> None:
         case entries.Fenced() if stream.opened.request is None:
             stream.fail(_LOST, entry.t)
         case entries.Fenced():
-            stream.deaths += entry.reason != "left"
+            if entry.reason != "left":
+                stream.deaths += 1
             stream.move(entry.engine)
         case entries.Watched():
             stream.watch(entry.lane)

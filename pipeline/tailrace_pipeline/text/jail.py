@@ -62,7 +62,7 @@ class Jail:
         self.ended = False
         self.cut = False  # It ended, and not by the model's own choice.
         # Set while the parser only passes text on. Text without these markers may go straight to the sink.
-        self.lane: tuple[Markers, Sink] | None = None
+        self.passing: tuple[Markers, Sink] | None = None
         self._base = 0
         self._kept: list[str] = []
         self._starts: list[int] = []
@@ -190,9 +190,9 @@ class Jail:
             if found or self.ended:
                 return found or ""
             if not candidate and not self._starts:
-                self.lane = wanted, sink
+                self.passing = wanted, sink
             yield
-            self.lane = None
+            self.passing = None
 
     def phrase(self, wanted: Markers, limit: int) -> Reading[str | None]:
         """Reads up to a marker, which is left unread. None if there is none within the limit."""

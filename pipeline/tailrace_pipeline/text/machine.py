@@ -69,7 +69,7 @@ class _Machine:
             ("".join(out.untyped), "a value that needs its end to be given a type"),
             (undecided, self._turn.doubt or doubt),
         ]
-        parts = [] if self.done else [part for part in parts if part[0]]
+        parts = [] if self.done else [(text, reason) for text, reason in parts if text]
         return "".join(text for text, _ in parts), "; ".join(reason for _, reason in parts)
 
     def finish(self, reason: Reason) -> list[Piece]:
@@ -163,7 +163,8 @@ class TokenMachine(_Machine):
             self.done, self.stop_match, reason = False, self._stop_token, "stop"
         self._read(self._detokenizer.flush())
         pieces = super().finish(reason)
-        self.done |= self._stop_token is not None
+        if self._stop_token is not None:
+            self.done = True
         return pieces
 
     def _feed_slowly(self, token_id: int, text: str | None) -> str | list[Piece]:
@@ -172,7 +173,8 @@ class TokenMachine(_Machine):
         was_reasoning = self._turn.in_reasoning
         if self._stops:
             self._stops.armed = not self._held_off
-        self._held_off -= self._held_off > 0
+        if self._held_off > 0:
+            self._held_off -= 1
         if self._last_eos is not None:
             # More tokens came, so that one only closed a message.
             self._read_special(self._last_eos, hidden=True)
@@ -187,7 +189,8 @@ class TokenMachine(_Machine):
             self._read_special(token_id, self._hides)
         else:
             self._read(self._detokenizer.add(token_id))
-        self.reasoning_tokens += (was_reasoning or self._turn.in_reasoning) and self._last_eos is None
+        if (was_reasoning or self._turn.in_reasoning) and self._last_eos is None:
+            self.reasoning_tokens += 1
         self._choose_path()
         pieces = self._out.drain()
         if len(pieces) == 1 and pieces[0][0] == "text" and not (self.done or self.holding):
@@ -202,12 +205,12 @@ class TokenMachine(_Machine):
 
     def _choose_path(self) -> None:
         """While the parser only passes text on, tokens that cannot begin a marker bypass it."""
-        lane, stops = self._jail.lane, self._stops
+        passing, stops = self._jail.passing, self._stops
         busy = self.done or self._held_off or self._last_eos is not None or (stops and not stops.armed)
-        if lane is None or busy or not self._detokenizer.idle or (stops and stops.tail):
+        if passing is None or busy or not self._detokenizer.idle or (stops and stops.tail):
             self._is_quiet = self._is_clear = _never
             return
-        wanted, sink = lane
+        wanted, sink = passing
         is_content = sink == self._out.content
         if (watched := self._watched.get((wanted, is_content))) is None:
             stop_strings = stops.strings.strings if stops and is_content else ()

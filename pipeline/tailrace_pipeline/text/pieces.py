@@ -84,7 +84,8 @@ class Pieces:
 
     def end_call(self) -> None:
         if self.in_call:
-            self.malformed_calls += not is_json_object("".join(self._arguments))
+            if not is_json_object("".join(self._arguments)):
+                self.malformed_calls += 1
             self._arguments.clear()
             self.in_call = False
             self.done = self.one_call

@@ -55,7 +55,8 @@ class Clients:
         """Stops it in the background, since that can take as long as a request."""
         if client in self._open:
             self._open.remove(client)
-            self._stopping.add(task := asyncio.create_task(_stop(client)))
+            task = asyncio.create_task(_stop(client))
+            self._stopping.add(task)
             task.add_done_callback(self._stopping.discard)
 
     async def close(self) -> None:
@@ -71,7 +72,8 @@ class Clients:
             "metadata_max_age_ms": METADATA_AGE_S * 1000,
             "retry_backoff_ms": 50,
         }
-        self._open.add(client := kind(**self.login, **defaults | options))
+        client = kind(**self.login, **defaults | options)
+        self._open.add(client)
         try:
             await client.start()
         except BaseException:

@@ -152,7 +152,8 @@ class Outbox:
     def _take(self, room: int) -> None:
         """As many as fit, and at least one."""
         while self._waiting and (not self._sending or self._waiting[0].size <= room):
-            self._sending.append(parcel := self._waiting.popleft())
+            parcel = self._waiting.popleft()
+            self._sending.append(parcel)
             parcel.has_left = True
             room -= parcel.size
 

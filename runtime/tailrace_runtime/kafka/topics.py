@@ -96,11 +96,12 @@ def topic_spec(settings: KafkaSettings, topic: Topic, brokers: int) -> TopicSpec
 
 def acls(settings: KafkaSettings, role: str) -> list[dict[str, Any]]:
     """Reading or writing implies describing."""
+    granted = {"Read": READS[role], "Write": WRITES[role]}
     rules: list[dict[str, Any]] = [
         {
             "resource_type": "topic",
             "name": topic_name(settings, topic),
-            "operations": ["Read"] * (topic in READS[role]) + ["Write"] * (topic in WRITES[role]),
+            "operations": [operation for operation, topics in granted.items() if topic in topics],
         }
         for topic in topics_of(role)
     ]

@@ -72,7 +72,9 @@ def _only_shape(options: Generation, own: Shape | None) -> Shape | None:
             ("choice", outputs.choice, "structured_outputs.choice"),
             ("grammar", outputs.grammar, "structured_outputs.grammar"),
         ]
-    shapes = ([own] if own else []) + [Shape(*row) for row in asked if row[1] is not None]
+    shapes = ([own] if own else []) + [
+        Shape(kind, value, param) for kind, value, param in asked if value is not None
+    ]
     if len(shapes) > 1:
         raise invalid(shapes[1].param, f"Give either `{shapes[0].param}` or `{shapes[1].param}`, not both.")
     return shapes[0] if shapes else None

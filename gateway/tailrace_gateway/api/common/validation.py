@@ -34,12 +34,14 @@ def refuse(options: Mapping[str, Any], body: Mapping[str, Any], prefix: str = ""
 
 def _explain(errors: list[ErrorDetails], body: Mapping[str, Any]) -> ApiError:
     """Each branch of a union reports its own failure. The one that got furthest is the one meant."""
-    located = [(_path(error, body), error) for error in errors]
-    field = located[0][0][:1]
-    path, error = max(
-        (pair for pair in located if pair[0][:1] == field),
-        key=lambda pair: (len(pair[0]), not pair[1]["type"].endswith("_type"), len(pair[1]["loc"])),
-    )
+    field = _path(errors[0], body)[:1]
+
+    def progress(error: ErrorDetails) -> tuple[int, bool, int]:
+        had_right_type = not error["type"].endswith("_type")
+        return len(_path(error, body)), had_right_type, len(error["loc"])
+
+    error = max((error for error in errors if _path(error, body)[:1] == field), key=progress)
+    path = _path(error, body)
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in path)[1:]
     if error["type"] == "missing":
         return invalid(param, f"`{param}` is required.", "missing_required_parameter")

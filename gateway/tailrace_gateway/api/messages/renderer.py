@@ -118,7 +118,8 @@ class MessagesRenderer(Renderer):
 
     def _open(self, kind: str, payload: Any) -> bytes:
         self._index += 1
-        self._called |= kind == "call"
+        if kind == "call":
+            self._called = True
         self._kind = "arguments" if kind == "call" else kind
         self._before = _DELTA_START % (self._index, *_DELTAS[self._kind])
         return self._block_event("start", content_block=_block(kind, payload))

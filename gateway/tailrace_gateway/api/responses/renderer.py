@@ -1,6 +1,6 @@
 """Clean events as a response and its events. An event's `sequence_number` is its place in the stream."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from tailrace_gateway.api.common.choices import token_logprobs
 from tailrace_gateway.api.common.wire import encode, named_event
@@ -35,18 +35,32 @@ _ECHO_DEFAULTS: dict[str, Any] = {
     "prompt_cache_key": None,
 }
 
-# By item type: the stem of its delta and done events, and the field that the latter puts the whole text in.
+
+class _Streamed(NamedTuple):
+    """How an item's text is streamed: the stem of its delta and done events, and the latter's field."""
+
+    stem: str
+    field: str
+
+
+class _Part(NamedTuple):
+    """Where an item's text lies: the stem of the part's events, its index field, and the item's list."""
+
+    stem: str
+    index_field: str
+    list_field: str
+
+
 # Reasoning goes out as a summary, the one form that both OpenAI's SDK and Open Responses accept.
 _STREAMED = {
-    "message": ("output_text", "text"),
-    "reasoning": ("reasoning_summary_text", "text"),
-    "function_call": ("function_call_arguments", "arguments"),
-    "custom_tool_call": ("custom_tool_call_input", "input"),
+    "message": _Streamed("output_text", "text"),
+    "reasoning": _Streamed("reasoning_summary_text", "text"),
+    "function_call": _Streamed("function_call_arguments", "arguments"),
+    "custom_tool_call": _Streamed("custom_tool_call_input", "input"),
 }
-# By item type, if its text lies in a part: the stem of the part's events, its index field, and its list.
 _PARTS = {
-    "message": ("content_part", "content_index", "content"),
-    "reasoning": ("reasoning_summary_part", "summary_index", "summary"),
+    "message": _Part("content_part", "content_index", "content"),
+    "reasoning": _Part("reasoning_summary_part", "summary_index", "summary"),
 }
 
 
@@ -133,7 +147,7 @@ class ResponsesRenderer(Renderer):
         item = {"type": "function_call", "call_id": call["id"], "name": call["name"]}
         item |= self.head.view.get("calls", {}).get(call["name"], {})
         self._custom = CustomInput() if item["type"] == "custom_tool_call" else None
-        return self._open("arguments", item | {_STREAMED[item["type"]][1]: ""})
+        return self._open("arguments", item | {_STREAMED[item["type"]].field: ""})
 
     def _open(self, kind: str, item: Item) -> bytes:
         index, shape = len(self._output), item["type"]
@@ -142,9 +156,9 @@ class ResponsesRenderer(Renderer):
         self._where = {"item_id": self._item["id"], "output_index": index}
         events = self._event("output_item.added", output_index=index, item=self._item)
         if shape in _PARTS:
-            self._where[_PARTS[shape][1]] = 0
-            events += self._event(f"{_PARTS[shape][0]}.added", **self._where, part=self._part(""))
-        name = b"response.%b.delta" % _STREAMED[shape][0].encode()
+            self._where[_PARTS[shape].index_field] = 0
+            events += self._event(f"{_PARTS[shape].stem}.added", **self._where, part=self._part(""))
+        name = b"response.%b.delta" % _STREAMED[shape].stem.encode()
         fields = self._where | {"logprobs": []} if kind == "text" else self._where
         self._template = b'event: %b\ndata: {"type":"%b","sequence_number":%%d,%b,"delta":%%b}\n\n' % (
             name,
@@ -184,10 +198,10 @@ class ResponsesRenderer(Renderer):
         if "name" in item:
             more["name"] = item["name"]
         events += self._event(f"{stem}.done", **self._where, **{field: text}, **more)
-        if item["type"] in _PARTS:
-            stem, _, field = _PARTS[item["type"]]
-            item[field] = [self._part(text)]
-            events += self._event(f"{stem}.done", **self._where, part=item[field][0])
+        if place := _PARTS.get(item["type"]):
+            part = self._part(text)
+            item[place.list_field] = [part]
+            events += self._event(f"{place.stem}.done", **self._where, part=part)
         else:
             item[field] = text
         self._output.append(item)

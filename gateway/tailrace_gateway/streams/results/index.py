@@ -8,7 +8,7 @@ import asyncio
 import sqlite3
 import time
 from collections.abc import Callable, Coroutine, Hashable, MutableMapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from cachetools import LRUCache
 
@@ -30,6 +30,11 @@ REQUESTS_IN_FLIGHT = 4
 TIME_STEP_MS = 1000
 
 
+class _Stretch(NamedTuple):
+    start: int
+    end: int
+
+
 def record_cache() -> RecordCache:
     return LRUCache(CACHE_BYTES, getsizeof=lambda record: min(len(record.value) + 500, CACHE_BYTES))
 
@@ -39,8 +44,8 @@ class LaneIndex:
         self._cluster, self.lane, self._cache = cluster, lane, cache
         # The lane's end, or None if Kafka has lost records of the lane, which makes this index worthless.
         self.present_end = SharedCall(self._present_end)
-        # Where each begins and ends, in order.
-        self._stretches: list[tuple[int, int]] = []
+        # What has been read, in order.
+        self._stretches: list[_Stretch] = []
         self._offsets_by_time: LRUCache[int, int] = LRUCache(4096)
         self._in_flight: dict[Hashable, asyncio.Task[Any]] = {}
         self._turns = asyncio.Semaphore(REQUESTS_IN_FLIGHT)
@@ -144,10 +149,10 @@ class LaneIndex:
         return records
 
     def _note_read(self, start: int, end: int) -> None:
-        merged: list[tuple[int, int]] = []
-        for stretch in sorted([*self._stretches, (start, end)]):
-            if merged and stretch[0] <= merged[-1][1]:
-                merged[-1] = (merged[-1][0], max(merged[-1][1], stretch[1]))
+        merged: list[_Stretch] = []
+        for stretch in sorted([*self._stretches, _Stretch(start, end)]):
+            if merged and stretch.start <= merged[-1].end:
+                merged[-1] = _Stretch(merged[-1].start, max(merged[-1].end, stretch.end))
             else:
                 merged.append(stretch)
         self._stretches = merged
