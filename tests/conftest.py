@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.api.helpers import http_client
 from tests.harness import Broker, Stack
 from tests.harness.models import make_script_model
 from tests.harness.processes import LOG_FILES
@@ -38,6 +39,12 @@ def stack(broker, script_model, tmp_path_factory):
         stack.add_pipeline()
         stack.add_gateway()
         yield stack.wait_ready()
+
+
+@pytest.fixture(scope="session")
+def http(stack):
+    with http_client(stack.url) as client:
+        yield client
 
 
 @pytest.fixture

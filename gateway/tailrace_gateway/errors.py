@@ -18,6 +18,8 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.message, self.param, self.code = status, message, param, code
         self.retry_after = retry_after or (1 if status in (429, 503) else None)
+        # Of the stream that it ended, if there was one yet.
+        self.stream_id: str | None = None
 
     @classmethod
     def from_failure(cls, failure: Failure) -> "ApiError":

@@ -4,13 +4,7 @@ from functools import cache, partial
 import pytest
 from jsonschema import Draft202012Validator
 
-from tests.api.helpers import anthropic_client, http_client, openai_client, sent
-
-
-@pytest.fixture(scope="package")
-def http(stack):
-    with http_client(stack.url) as client:
-        yield client
+from tests.api.helpers import anthropic_client, openai_client, sent
 
 
 @pytest.fixture(scope="package")

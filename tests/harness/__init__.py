@@ -5,6 +5,7 @@ Fixtures (tests/conftest.py):
     broker        one Kafka for the whole run: `.address`. Never stop it; start your own `Broker` for that.
     stack         one gateway, pipeline and `script` engine for the whole run. The model is `m`, with the
                   hermes and qwen3 parsers. Never stop its processes.
+    http          an httpx client of that stack's gateway.
     new_stack     an empty `Stack` on the shared broker, with topics of its own, closed after the test.
     script_model  a weightless model folder: SmolLM2's tokenizer, a template with tools and thinking.
     shared        the folder `../shared`; skips the test where that is absent.

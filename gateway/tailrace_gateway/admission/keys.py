@@ -70,17 +70,20 @@ class Keyring:
         self._anyone = None if entries else Allowance(None)
         # By digest, so that the time a lookup takes says nothing about a key.
         self._by_digest: dict[bytes, Allowance] = {}
-        by_name: dict[str, Allowance] = {}
+        self._by_name: dict[str | None, Allowance] = {None: self._anyone} if self._anyone else {}
         for name, entry in entries:
             key = entry.key.get_secret_value().strip()
             if not key or _digest(key) in self._by_digest:
                 raise UserError(f"The API key {name!r} is empty, or the same as another.")
             allowance = Allowance(name, entry.max_concurrent_requests, entry.tokens_per_minute)
-            self._by_digest[_digest(key)] = by_name.setdefault(name, allowance)
+            self._by_digest[_digest(key)] = self._by_name.setdefault(name, allowance)
 
     @property
     def open_to_all(self) -> bool:
         return self._anyone is not None
+
+    def allowance(self, key_name: str | None) -> Allowance:
+        return self._by_name[key_name]
 
     def identify(self, headers: Mapping[str, str]) -> Allowance:
         if self._anyone:

@@ -1,17 +1,15 @@
-"""The HTTP APIs. Each maps its requests onto an `Order`, and clean events onto its answers."""
+"""The APIs. Each maps its requests onto an `Order`, and clean events onto its answers. None knows HTTP."""
 
 from tailrace_gateway.api import chat, completions, messages, models, responses, streams, tokenize
 from tailrace_gateway.api.chat.renderer import ChatRenderer
 from tailrace_gateway.api.common.errors import error_body
-from tailrace_gateway.api.completions import CompletionsRenderer
+from tailrace_gateway.api.completions.renderer import CompletionsRenderer
 from tailrace_gateway.api.messages.renderer import MessagesRenderer
 from tailrace_gateway.api.responses.renderer import ResponsesRenderer
-from tailrace_gateway.ports import Renderer
-from tailrace_gateway.web.reference import reference_routes
+from tailrace_gateway.types import Renderer
 
 _APIS = (chat, completions, responses, messages, streams, models, tokenize)
 OPERATIONS = [operation for api in _APIS for operation in api.OPERATIONS]
-ROUTES = [operation.route() for operation in OPERATIONS] + reference_routes(OPERATIONS)
 RENDERERS: dict[str, type[Renderer]] = {
     "chat": ChatRenderer,
     "completions": CompletionsRenderer,
@@ -19,4 +17,4 @@ RENDERERS: dict[str, type[Renderer]] = {
     "messages": MessagesRenderer,
 }
 
-__all__ = ["RENDERERS", "ROUTES", "error_body"]
+__all__ = ["OPERATIONS", "RENDERERS", "error_body"]

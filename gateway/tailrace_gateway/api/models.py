@@ -3,37 +3,34 @@
 import time
 from typing import Any
 
-from aiohttp import web
-
-from tailrace_gateway.api.common.operations import Operation
-from tailrace_gateway.api.common.wire import json_response
-from tailrace_gateway.ports import CORE, ServedModel
+from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome
+from tailrace_gateway.types import ServedModel
 from tailrace_schemas.api.models import ModelInfo, ModelList
 
 # Clients demand a time of creation, and a model's files have none.
 _STARTED = int(time.time())
 
 
-async def list_models(request: web.Request) -> web.Response:
+async def list_models(inquiry: Inquiry) -> Outcome:
     """List the models that are served."""
-    models = sorted(await request.app[CORE].models(), key=lambda model: model.name)
-    page: dict[str, Any] = {"object": "list", "data": [_info(request, model) for model in models]}
-    if _from_anthropic(request):
+    models = sorted(inquiry.hub.catalog.models(), key=lambda model: model.name)
+    page: dict[str, Any] = {"object": "list", "data": [_info(inquiry, model) for model in models]}
+    if _from_anthropic(inquiry):
         first, last = (models[0].name, models[-1].name) if models else (None, None)
         page |= {"has_more": False, "first_id": first, "last_id": last}
-    return json_response(page)
+    return page
 
 
-async def retrieve_model(request: web.Request) -> web.Response:
+async def retrieve_model(inquiry: Inquiry) -> Outcome:
     """Describe one model."""
-    return json_response(_info(request, await request.app[CORE].model(request.match_info["model"])))
+    return _info(inquiry, await inquiry.hub.catalog.model(inquiry.path["model"]))
 
 
-def _from_anthropic(request: web.Request) -> bool:
-    return "anthropic-version" in request.headers
+def _from_anthropic(inquiry: Inquiry) -> bool:
+    return "anthropic-version" in inquiry.headers
 
 
-def _info(request: web.Request, model: ServedModel) -> dict[str, Any]:
+def _info(inquiry: Inquiry, model: ServedModel) -> dict[str, Any]:
     info = {
         "id": model.name,
         "object": "model",
@@ -41,7 +38,7 @@ def _info(request: web.Request, model: ServedModel) -> dict[str, Any]:
         "owned_by": "tailrace",
         "max_model_len": model.card.max_model_len,
     }
-    if _from_anthropic(request):
+    if _from_anthropic(inquiry):
         info |= {
             "type": "model",
             "display_name": model.name,

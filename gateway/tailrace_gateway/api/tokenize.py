@@ -2,15 +2,12 @@
 
 import asyncio
 
-from aiohttp import web
-
 from tailrace_gateway.api.chat.conversation import read_chat
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome
 from tailrace_gateway.api.common.sampling import check_token_ids
 from tailrace_gateway.api.common.validation import parse
-from tailrace_gateway.api.common.wire import json_response
-from tailrace_gateway.ports import CORE, Core, ServedModel
+from tailrace_gateway.types import ServedModel
 from tailrace_schemas.api.tokenize import (
     Detokenized,
     DetokenizeRequest,
@@ -23,33 +20,29 @@ from tailrace_schemas.job import TokenIds
 _NAMES_AT_ONCE = 4096
 
 
-async def tokenize(request: web.Request) -> web.Response:
+async def tokenize(inquiry: Inquiry) -> Outcome:
     """Turn text, or a conversation as chat would render it, into token ids."""
-    core = request.app[CORE]
-    body, tenant = await core.body(request), core.tenant(request)
+    body, tenant = inquiry.body, inquiry.caller.key_name
     asked = parse(TokenizeText, body) if body.get("messages") is None else parse(TokenizeChat, body)
-    model = await _model(core, asked.model)
+    model = await _model(inquiry, asked.model)
     if isinstance(asked, TokenizeChat):
         tokens = (await model.prompter.chat(read_chat(asked, body)[0], tenant)).tokens
     else:
         tokens = await model.prompter.text(asked.prompt, asked.add_special_tokens is not False, tenant)
-    return json_response(
-        {
-            "count": len(tokens),
-            "max_model_len": model.card.max_model_len,
-            "tokens": tokens.tolist(),
-            "token_strs": await _names(model, tokens) if asked.return_token_strs else None,
-        }
-    )
+    return {
+        "count": len(tokens),
+        "max_model_len": model.card.max_model_len,
+        "tokens": tokens.tolist(),
+        "token_strs": await _names(model, tokens) if asked.return_token_strs else None,
+    }
 
 
-async def detokenize(request: web.Request) -> web.Response:
+async def detokenize(inquiry: Inquiry) -> Outcome:
     """Turn token ids into text."""
-    core = request.app[CORE]
-    asked = parse(DetokenizeRequest, await core.body(request))
-    model = await _model(core, asked.model)
+    asked = parse(DetokenizeRequest, inquiry.body)
+    model = await _model(inquiry, asked.model)
     check_token_ids(asked.tokens, model.card, "tokens")
-    return json_response({"prompt": await model.prompter.decode(asked.tokens)})
+    return {"prompt": await model.prompter.decode(asked.tokens)}
 
 
 async def _names(model: ServedModel, tokens: TokenIds) -> list[str]:
@@ -60,10 +53,10 @@ async def _names(model: ServedModel, tokens: TokenIds) -> list[str]:
     return names
 
 
-async def _model(core: Core, name: str | None) -> ServedModel:
+async def _model(inquiry: Inquiry, name: str | None) -> ServedModel:
     if name is not None:
-        return await core.model(name)
-    models = await core.models()
+        return await inquiry.hub.catalog.model(name)
+    models = inquiry.hub.catalog.models()
     if len({model.hash for model in models}) != 1:
         raise invalid("model", "`model` is required unless just one is served.", "missing_required_parameter")
     return models[0]

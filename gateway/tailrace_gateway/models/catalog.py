@@ -6,8 +6,8 @@ import time
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.models.routing import Router
-from tailrace_gateway.ports import ServedModel
 from tailrace_gateway.prompting import Prompter
+from tailrace_gateway.types import ServedModel
 from tailrace_runtime.cards import fetch_card
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.roster import Roster

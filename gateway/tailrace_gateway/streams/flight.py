@@ -20,7 +20,7 @@ from tailrace_schemas.clean import CANCELLED
 from tailrace_schemas.ids import member_lane
 from tailrace_schemas.job import Job
 from tailrace_schemas.requests import Generate
-from tailrace_schemas.results import Start, result_key
+from tailrace_schemas.results import Head, Start, result_key
 from tailrace_schemas.tokens import (
     NOT_STARTED,
     RECORDS_LOST,
@@ -61,7 +61,7 @@ def seconds_left(deadline_ms: float) -> float:
 
 
 @dataclass(frozen=True)
-class Shared:
+class Wiring:
     """What all flights share."""
 
     settings: GatewaySettings
@@ -81,26 +81,28 @@ class _NoRoom(Exception):
 
 
 class Flight:
-    def __init__(self, shared: Shared, opened: Opened, tokens_lane: int, allowance: Allowance) -> None:
+    def __init__(self, wiring: Wiring, opened: Opened, head: Head, allowance: Allowance) -> None:
         """Counts against the key and the engine until `close`."""
         assert opened.engine is not None
         allowance.begin(opened.prompt_tokens)
-        shared.router.count(opened.engine, opened.choices)
-        self._shared, self._lane, self._allowance, self._engine = (
-            shared,
-            tokens_lane,
+        wiring.router.count(opened.engine, opened.choices)
+        self._wiring, self._lane, self._allowance, self._engine = (
+            wiring,
+            member_lane(opened.engine),
             allowance,
             opened.engine,
         )
-        self.opened = opened
-        self.subscription = shared.inbox.subscribe(opened.id)
+        self.opened, self.head = opened, head
+        # Whether the caller is told the id before the stream ends.
+        self.introduced = False
+        self.subscription = wiring.inbox.subscribe(opened.id)
         self.subscription.on_lost = self._give_up_as_lost
         self._in_lane = self._called_off = False
         self._parcels: list[Parcel] = []
 
     async def submit(self, job: Job, start: Start | None, *, in_background: bool) -> None:
         """Returns once an engine has accepted the job, or the log holds a background one."""
-        subscription, wait_s = self.subscription, start_wait(self._shared.settings)
+        subscription, wait_s = self.subscription, start_wait(self._wiring.settings)
         # A little before this gateway gives up, so that an engine that is just in time is also heard in time.
         start_by = min(now_ms() + (wait_s - DEADLINE_MARGIN_S) * 1000, self.opened.deadline)
         try:
@@ -108,14 +110,14 @@ class Flight:
                 if start:
                     # First, or a stream could run, and be billed, although its client gets an error.
                     key = result_key(self.opened.id, "start")
-                    await self._write(Topic.RESULTS, self._shared.inbox.lane, encode(start), key)
+                    await self._write(Topic.RESULTS, self._wiring.inbox.lane, encode(start), key)
                 lane = member_lane(self._engine)
                 record = encode(Generate(opened=self.opened, job=job, start_by=start_by))
                 offset = await self._write(Topic.REQUESTS, lane, record, self._engine.encode())
                 self.opened.request = Pointer(lane=lane, offset=offset)
                 if in_background:
                     self._append()
-                    await self._shared.writer.flush(Topic.TOKENS)
+                    await self._wiring.writer.flush(Topic.TOKENS)
                     return
                 while not (subscription.next or subscription.last):
                     await subscription.wait(OPEN_AFTER_S)
@@ -176,8 +178,8 @@ class Flight:
         opened, last = self.opened, self.subscription.last
         ending = last[2] if last and isinstance(last[2], dict) else {}
         tokens = ending.get("usage", {}).get("completion_tokens", 0)
-        self._shared.inbox.unsubscribe(self.subscription)
-        self._shared.router.count(self._engine, -opened.choices)
+        self._wiring.inbox.unsubscribe(self.subscription)
+        self._wiring.router.count(self._engine, -opened.choices)
         self._allowance.end(tokens)
         duration_ms = now_ms() - opened.t
         instruments.DURATION.observe(opened.model, duration_ms / 1000)
@@ -194,10 +196,10 @@ class Flight:
         }
         log.info("Request ended", extra={"fields": fields})
 
-    def leave(self, *, introduced: bool) -> None:
+    def leave(self) -> None:
         """The client has gone. A stream goes on without it only if it asked for that, and knows the id."""
         # Events that the gateway made up for its own reader have not ended the stream in the log.
-        if not (self.opened.detached and introduced) and not self.ended_in_log:
+        if not (self.opened.detached and self.introduced) and not self.ended_in_log:
             self.cancel("client_disconnected")
 
     @property
@@ -211,11 +213,11 @@ class Flight:
 
     async def _write(self, topic: Topic, lane: int, value: bytes, key: bytes) -> int:
         """When the request's task is cancelled, what has not left is withdrawn."""
-        shared = self._shared
+        wiring = self._wiring
         # A value that exceeds the bound by itself may still go when nothing else waits.
-        if shared.backlog and shared.backlog + len(value) > shared.settings.max_unsent_bytes:
+        if wiring.backlog and wiring.backlog + len(value) > wiring.settings.max_unsent_bytes:
             raise _NoRoom
-        writer = shared.bulk_writer if len(value) > LARGE_REQUEST_BYTES else shared.writer
+        writer = wiring.bulk_writer if len(value) > LARGE_REQUEST_BYTES else wiring.writer
         self._parcels.append(parcel := writer.post(topic, lane, value, key))
         assert parcel.written is not None
         return await parcel.written
@@ -237,6 +239,6 @@ class Flight:
         if not (self._in_lane or self.subscription.next):
             entries, self._in_lane = (self.opened, *entries), True
         if entries:
-            self._shared.writer.add_to_frame(
+            self._wiring.writer.add_to_frame(
                 Topic.TOKENS, self._lane, encode([entry.model_dump() for entry in entries])
             )

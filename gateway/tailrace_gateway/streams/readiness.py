@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tailrace_gateway.models.catalog import Catalog
-from tailrace_gateway.streams.flight import Shared
+from tailrace_gateway.streams.flight import Wiring
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.topics import Topic
@@ -20,7 +20,7 @@ class Readiness:
     cluster: Cluster
     presence: Presence
     catalog: Catalog
-    shared: Shared
+    wiring: Wiring
     clean: Follower
 
     def why_not(self) -> str | None:
@@ -38,7 +38,7 @@ class Readiness:
         for topic in _NEEDED:
             if problem := self.cluster.problem(topic):
                 return problem
-        writers = (self.shared.writer, self.shared.bulk_writer)
+        writers = (self.wiring.writer, self.wiring.bulk_writer)
         return self.clean.why_stuck() or next(filter(None, (one.why_stuck(_NEEDED) for one in writers)), None)
 
     def _why_no_pipeline(self, engines: list[Heartbeat]) -> str | None:

@@ -1,28 +1,28 @@
 """Round every request: the key, the limit on requests, errors in the API's shape, and headers."""
 
 import logging
+import re
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
 from tailrace_gateway import instruments
-from tailrace_gateway.admission.keys import Allowance, Keyring
 from tailrace_gateway.api import error_body
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.types import Caller
 from tailrace_gateway.web.bodies import Bodies
-from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import encode
-from tailrace_runtime.settings import GatewaySettings
 
 log = logging.getLogger("tailrace.gateway")
-ALLOWANCE = web.RequestKey("allowance", Allowance)
-ARRIVED_MS = web.RequestKey("arrived_ms", float)
+CALLER = web.RequestKey("caller", Caller)
 STREAM_ID = web.RequestKey("stream_id", str)
 _BEGUN = web.RequestKey("begun", bool)
 # They hold no user's data, and need no key.
 PUBLIC = frozenset({"/", "/docs", "/openapi.json", "/health", "/ready", "/metrics"})
 MAX_REQUEST_ID = 256
 CLIENT_CLOSED = 499
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 def client_request_id(request: web.Request) -> str | None:
@@ -31,16 +31,15 @@ def client_request_id(request: web.Request) -> str | None:
 
 
 class Door:
-    def __init__(self, settings: GatewaySettings, keyring: Keyring, bodies: Bodies) -> None:
-        self._settings, self._keyring, self._bodies = settings, keyring, bodies
+    def __init__(self, hub: Hub, bodies: Bodies) -> None:
+        self._hub, self._settings, self._bodies = hub, hub.settings, bodies
         self.open_requests = 0
-        self.joined = self.closing = False
+        self.closing = False
 
     @web.middleware
     async def middleware(
         self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        request[ARRIVED_MS] = now_ms()
         self.open_requests += 1
         try:
             if request.method == "OPTIONS" and self._origin(request):
@@ -49,6 +48,8 @@ class Door:
                 self._admit(request)
             return await handler(request)
         except ApiError as error:
+            if error.stream_id:
+                request[STREAM_ID] = error.stream_id
             return _error(request, error)
         except web.HTTPError as error:
             message = f"{error.reason}: {request.method} {request.raw_path[:200]!a}."
@@ -84,8 +85,13 @@ class Door:
 
     def _admit(self, request: web.Request) -> None:
         """Before the body is read, so that a refusal costs little. Cancelling must work on a full gateway."""
-        request[ALLOWANCE] = self._keyring.identify(request.headers)
-        if not self.joined:
+        traceparent = request.headers.get("traceparent", "").strip().lower()
+        request[CALLER] = Caller(
+            key_name=self._hub.keyring.identify(request.headers).name,
+            request_id=client_request_id(request),
+            traceparent=traceparent if _TRACEPARENT.fullmatch(traceparent) else None,
+        )
+        if not self._hub.has_joined:
             raise ApiError(503, "The gateway is still waiting for Kafka.", code="unavailable")
         cancels = request.method == "DELETE" or request.path.endswith("/cancel")
         if self.open_requests > self._settings.max_concurrent_requests * (2 if cancels else 1):

@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 from aiohttp import HttpVersion11, web
 
-from tailrace_gateway.ports import Renderer
 from tailrace_gateway.streams.inbox import Subscription
+from tailrace_gateway.types import Renderer
 from tailrace_runtime.settings import GatewaySettings
 from tailrace_schemas.tokens import Failure
 

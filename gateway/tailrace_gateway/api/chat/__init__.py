@@ -1,22 +1,25 @@
 """`/v1/chat/completions`."""
 
-from aiohttp import web
+from typing import Any
 
 from tailrace_gateway.api.chat.conversation import read_chat
 from tailrace_gateway.api.common.choices import choices_view
 from tailrace_gateway.api.common.constraints import response_format_shape
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.common.operations import Inquiry, Operation
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order
 from tailrace_gateway.api.common.validation import parse
-from tailrace_gateway.ports import CORE
+from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.types import Caller, Order
 from tailrace_schemas.api.chat import ChatCompletion, ChatRequest
 
 
-async def create_chat_completion(request: web.Request) -> web.StreamResponse:
+async def create_chat_completion(inquiry: Inquiry) -> Order:
     """Answer a conversation."""
-    core = request.app[CORE]
-    body = await core.body(request)
+    return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
+
+
+async def prepare(body: dict[str, Any], caller: Caller, hub: Hub) -> Order:
     asked = parse(ChatRequest, body)
     if asked.top_logprobs and not asked.logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
@@ -31,14 +34,14 @@ async def create_chat_completion(request: web.Request) -> web.StreamResponse:
         shape=response_format_shape(asked.response_format),
         toolbox=toolbox,
     )
-    model = await core.model(asked.model)
-    prompt = await model.prompter.chat(conversation, cache_owner(core.tenant(request), asked))
+    model = await hub.catalog.model(asked.model)
+    prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
     order = await chat_order(draft, model, conversation.messages, prompt)
     order.n = asked.n or 1
     order.view = choices_view(asked, bool(asked.logprobs))
     if asked.include_reasoning is False:
         order.view["hide_reasoning"] = True
-    return await core.answer(request, order)
+    return order
 
 
 OPERATIONS = [

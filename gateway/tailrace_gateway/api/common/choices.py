@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from tailrace_gateway.api.common.errors import event_error, openai_error
 from tailrace_gateway.api.common.wire import data_event, encode
-from tailrace_gateway.ports import Renderer
+from tailrace_gateway.types import Renderer
 from tailrace_schemas.api.generation import ChoicesGeneration
 from tailrace_schemas.clean import Event
 from tailrace_schemas.results import Head

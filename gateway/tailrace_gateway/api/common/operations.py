@@ -1,10 +1,38 @@
 """One description of each route serves both the router and the OpenAPI document."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
-from aiohttp import web
 from pydantic import BaseModel
+
+from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.streams.results.store import Stored
+from tailrace_gateway.types import Caller, Order
+
+
+@dataclass(frozen=True, slots=True)
+class Inquiry:
+    """One request, as its operation sees it."""
+
+    caller: Caller
+    hub: Hub
+    # Empty for an operation that takes none.
+    body: dict[str, Any]
+    path: Mapping[str, str]
+    query: Mapping[str, str]
+    headers: Mapping[str, str]
+
+
+class Replay(NamedTuple):
+    """A kept stream to send as SSE, live or finished, without its first `skip` SSE events."""
+
+    stored: Stored
+    skip: int
+
+
+# A JSON answer, an order to start, or a stream to send.
+Outcome: TypeAlias = dict[str, Any] | Order | Replay
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,7 +40,7 @@ class Operation:
     method: str
     path: str
     # Its name is the operation's id, and its docstring the summary.
-    handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+    handler: Callable[[Inquiry], Awaitable[Outcome]]
     # The JSON of a success, if it can answer with JSON.
     result: type[BaseModel] | None
     # The shapes that the body may have.
@@ -20,6 +48,3 @@ class Operation:
     query: type[BaseModel] | None = None
     streams: bool = False
     headers: tuple[str, ...] = ()
-
-    def route(self) -> web.RouteDef:
-        return web.route(self.method, self.path, self.handler)

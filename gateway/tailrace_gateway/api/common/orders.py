@@ -7,8 +7,8 @@ from typing import Any
 from tailrace_gateway.api.common.constraints import Shape, constraint_for
 from tailrace_gateway.api.common.sampling import fit_prompt, sampling_for
 from tailrace_gateway.api.common.tools import Toolbox
-from tailrace_gateway.ports import Order, ServedModel
 from tailrace_gateway.prompting import Prompt
+from tailrace_gateway.types import Order, ServedModel
 from tailrace_schemas.api.generation import Generation
 from tailrace_schemas.job import Parsing, TokenIds
 

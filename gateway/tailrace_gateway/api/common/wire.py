@@ -3,7 +3,6 @@
 from typing import Any
 
 import orjson
-from aiohttp import web
 
 
 def encode(value: Any) -> bytes:
@@ -24,7 +23,3 @@ def data_event(value: dict[str, Any]) -> bytes:
 
 def named_event(value: dict[str, Any]) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (value["type"].encode(), encode(value))
-
-
-def json_response(value: dict[str, Any]) -> web.Response:
-    return web.Response(body=orjson.dumps(value), content_type="application/json")

@@ -1,21 +1,24 @@
 """Anthropic's `/v1/messages`."""
 
-from aiohttp import web
+from typing import Any
 
 from tailrace_gateway.api.common.constraints import Shape
-from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, strings
 from tailrace_gateway.api.common.validation import parse
-from tailrace_gateway.api.common.wire import json_response
 from tailrace_gateway.api.messages.conversation import read_messages
-from tailrace_gateway.ports import CORE
+from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.types import Caller, Order
 from tailrace_schemas.api.messages import CountTokensRequest, Message, MessagesRequest, TokenCount
 
 
-async def create_message(request: web.Request) -> web.StreamResponse:
+async def create_message(inquiry: Inquiry) -> Order:
     """Answer a conversation, in Anthropic's format."""
-    core = request.app[CORE]
-    asked = parse(MessagesRequest, await core.body(request))
+    return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
+
+
+async def prepare(body: dict[str, Any], caller: Caller, hub: Hub) -> Order:
+    asked = parse(MessagesRequest, body)
     conversation, toolbox = read_messages(asked)
     draft = Draft(
         api="messages",
@@ -27,24 +30,23 @@ async def create_message(request: web.Request) -> web.StreamResponse:
         toolbox=toolbox,
         stop=strings(asked.stop_sequences),
     )
-    model = await core.model(asked.model)
-    prompt = await model.prompter.chat(conversation, cache_owner(core.tenant(request), asked))
+    model = await hub.catalog.model(asked.model)
+    prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
     order = await chat_order(draft, model, conversation.messages, prompt)
     order.user = asked.user or (asked.metadata.user_id if asked.metadata else None)
     order.view = {
         "hide_reasoning": asked.thinking is not None and asked.thinking.display == "omitted",
         "fills_context": order.sampling.max_tokens < (asked.max_tokens or 0),
     }
-    return await core.answer(request, order)
+    return order
 
 
-async def count_tokens(request: web.Request) -> web.Response:
+async def count_tokens(inquiry: Inquiry) -> Outcome:
     """Count the tokens of the prompt that the same request for a message would get."""
-    core = request.app[CORE]
-    asked = parse(CountTokensRequest, await core.body(request))
-    model = await core.model(asked.model)
-    prompt = await model.prompter.chat(read_messages(asked)[0], core.tenant(request))
-    return json_response({"input_tokens": len(prompt.tokens)})
+    asked = parse(CountTokensRequest, inquiry.body)
+    model = await inquiry.hub.catalog.model(asked.model)
+    prompt = await model.prompter.chat(read_messages(asked)[0], inquiry.caller.key_name)
+    return {"input_tokens": len(prompt.tokens)}
 
 
 def _shape(asked: MessagesRequest) -> Shape | None:

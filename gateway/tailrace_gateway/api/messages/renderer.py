@@ -7,7 +7,7 @@ import orjson
 
 from tailrace_gateway.api.common.errors import anthropic_error, event_error
 from tailrace_gateway.api.common.wire import encode, named_event
-from tailrace_gateway.ports import Renderer
+from tailrace_gateway.types import Renderer
 from tailrace_schemas.clean import Event
 from tailrace_schemas.results import Head
 

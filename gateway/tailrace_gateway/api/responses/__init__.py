@@ -1,15 +1,12 @@
 """`/v1/responses`."""
 
-from aiohttp import web
-
 from tailrace_gateway.api.common.errors import invalid, quoted
-from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome, Replay
 from tailrace_gateway.api.common.validation import parse
-from tailrace_gateway.api.common.wire import json_response
 from tailrace_gateway.api.responses.create import create_response
 from tailrace_gateway.api.responses.history import find, input_items
 from tailrace_gateway.api.responses.renderer import ResponsesRenderer
-from tailrace_gateway.ports import CORE, Stored
+from tailrace_gateway.streams.results.store import Stored
 from tailrace_schemas.api.responses import (
     DeletedResponse,
     InputItemsQuery,
@@ -20,34 +17,34 @@ from tailrace_schemas.api.responses import (
 )
 
 
-async def retrieve_response(request: web.Request) -> web.StreamResponse:
+async def retrieve_response(inquiry: Inquiry) -> Outcome:
     """Get a stored response, or stream its events, live or finished."""
-    query = parse(RetrieveQuery, dict(request.query))
-    stored = await find(request, request.match_info["id"])
+    query = parse(RetrieveQuery, dict(inquiry.query))
+    stored = await _find(inquiry)
     if query.stream:
-        return await request.app[CORE].follow(request, stored, query.starting_after + 1)
+        return Replay(stored, query.starting_after + 1)
     return _whole(stored)
 
 
-async def delete_response(request: web.Request) -> web.Response:
+async def delete_response(inquiry: Inquiry) -> Outcome:
     """Delete a stored response, and cancel it if it still runs."""
-    stored = await find(request, request.match_info["id"])
-    await request.app[CORE].delete(stored)
-    return json_response({"id": stored.start.head.id, "object": "response", "deleted": True})
+    stored = await _find(inquiry)
+    await inquiry.hub.kept.delete(stored)
+    return {"id": stored.start.head.id, "object": "response", "deleted": True}
 
 
-async def cancel_response(request: web.Request) -> web.Response:
+async def cancel_response(inquiry: Inquiry) -> Outcome:
     """Cancel a background response. One that has ended stays as it is."""
-    stored = await find(request, request.match_info["id"])
+    stored = await _find(inquiry)
     if not stored.start.background:
         raise invalid("id", "Only a background response can be cancelled. For others, close the connection.")
-    return _whole(await request.app[CORE].cancel(stored))
+    return _whole(await inquiry.hub.kept.cancel(stored))
 
 
-async def list_input_items(request: web.Request) -> web.Response:
+async def list_input_items(inquiry: Inquiry) -> Outcome:
     """List the items that a response was made from, those of earlier turns included."""
-    query = parse(InputItemsQuery, dict(request.query))
-    items = input_items(await find(request, request.match_info["id"]))
+    query = parse(InputItemsQuery, dict(inquiry.query))
+    items = input_items(await _find(inquiry))
     if query.order == "desc":
         items.reverse()
     if query.after:
@@ -58,25 +55,27 @@ async def list_input_items(request: web.Request) -> web.Response:
     page = items[: query.limit]
     # OpenAI's SDK demands strings here, also for an empty page.
     first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
-    return json_response(
-        {
-            "object": "list",
-            "data": page,
-            "first_id": first,
-            "last_id": last,
-            "has_more": len(items) > len(page),
-        }
-    )
+    return {
+        "object": "list",
+        "data": page,
+        "first_id": first,
+        "last_id": last,
+        "has_more": len(items) > len(page),
+    }
 
 
-async def compact_response(request: web.Request) -> web.Response:
+async def compact_response(inquiry: Inquiry) -> Outcome:
     """Always a 400: compaction is not supported."""
     raise invalid(None, "Compaction is not supported. Shorten `input`, or set `truncation`.", "unsupported")
 
 
-def _whole(stored: Stored) -> web.Response:
+async def _find(inquiry: Inquiry) -> Stored:
+    return await find(inquiry.path["id"], inquiry.caller, inquiry.hub)
+
+
+def _whole(stored: Stored) -> Outcome:
     events = [(0, "start", None)] if stored.events is None else stored.events
-    return json_response(ResponsesRenderer(stored.start.head).whole(events))
+    return ResponsesRenderer(stored.start.head).whole(events)
 
 
 OPERATIONS = [

@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from aiohttp import web
-
 from tailrace_gateway.api.common.constraints import ANY_OBJECT, Shape
 from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.operations import Inquiry
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.responses.history import gather_items
 from tailrace_gateway.api.responses.items import Item, chat_messages
 from tailrace_gateway.api.responses.tools import Catalogue
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.ports import CORE, ServedModel
 from tailrace_gateway.prompting import Conversation, Prompt
+from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.types import Caller, Order, ServedModel
 from tailrace_schemas.api.responses import ResponseRequest, TextFormat, TextOptions
 from tailrace_schemas.job import Sampling
 
@@ -36,13 +36,16 @@ _ECHOED = {
 _NEAREST_EFFORT = {"minimal": "low", "max": "xhigh"}
 
 
-async def create_response(request: web.Request) -> web.StreamResponse:
+async def create_response(inquiry: Inquiry) -> Order:
     """Create a response."""
-    core = request.app[CORE]
-    asked = parse(ResponseRequest, await core.body(request))
+    return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
+
+
+async def prepare(body: dict[str, Any], caller: Caller, hub: Hub) -> Order:
+    asked = parse(ResponseRequest, body)
     catalogue = Catalogue(asked)
-    model = await core.model(asked.model)
-    items = await gather_items(request, asked)
+    model = await hub.catalog.model(asked.model)
+    items = await gather_items(asked, caller, hub)
     if not items and not asked.instructions:
         raise invalid("input", "`input` is required.", "missing_required_parameter")
     wants_logprobs = asked.top_logprobs or "message.output_text.logprobs" in (asked.include or ())
@@ -56,7 +59,7 @@ async def create_response(request: web.Request) -> web.StreamResponse:
         shape=_shape(asked.text.format if asked.text else None),
         toolbox=catalogue.toolbox,
     )
-    prompts = _Prompts(asked, catalogue, model, cache_owner(core.tenant(request), asked))
+    prompts = _Prompts(asked, catalogue, model, cache_owner(caller.key_name, asked))
     if asked.truncation == "auto":
         items = await prompts.fitting(items)
     conversation = prompts.conversation(items)
@@ -66,7 +69,7 @@ async def create_response(request: web.Request) -> web.StreamResponse:
     order.store, order.background = asked.store is not False, bool(asked.background)
     if order.store or order.background:
         order.context = {"input": items}
-    return await core.answer(request, order)
+    return order
 
 
 class _Prompts:

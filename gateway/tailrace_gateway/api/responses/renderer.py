@@ -6,7 +6,7 @@ from tailrace_gateway.api.common.choices import token_logprobs
 from tailrace_gateway.api.common.wire import encode, named_event
 from tailrace_gateway.api.responses.custom_input import CustomInput
 from tailrace_gateway.api.responses.items import Item, item_id, output_text
-from tailrace_gateway.ports import Renderer
+from tailrace_gateway.types import Renderer
 from tailrace_schemas.clean import CANCELLED, Event
 from tailrace_schemas.results import Head
 

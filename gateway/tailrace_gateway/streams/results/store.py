@@ -2,8 +2,8 @@
 
 import asyncio
 import math
+from dataclasses import dataclass
 
-from tailrace_gateway.ports import Stored
 from tailrace_gateway.streams.results.deletions import Deletions
 from tailrace_gateway.streams.results.index import LaneIndex, record_cache
 from tailrace_runtime.clock import CLOCK_SKEW_MS, now_ms
@@ -13,12 +13,20 @@ from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.dead_letters import set_aside
 from tailrace_runtime.kafka.topics import HOUR_MS, Topic
 from tailrace_runtime.kafka.writer import Writer
+from tailrace_schemas.clean import Event
 from tailrace_schemas.ids import StreamAddress, stream_address
 from tailrace_schemas.results import Deleted, Result, Start, result_key
 
 # The time in an id and that of its first record nearly always agree this well.
 USUAL_SKEW_MS = 1000
 FORGET_INTERVAL_S = 60
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    start: Start
+    # All its events, or None while it runs.
+    events: list[Event] | None
 
 
 class Store:

@@ -2,24 +2,24 @@
 
 from aiohttp import web
 
-from tailrace_gateway.api.common.wire import json_response
-from tailrace_gateway.models.catalog import Catalog
-from tailrace_gateway.ports import CORE
+from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.web.console.document import serve_page
 from tailrace_gateway.web.console.inspector import Inspector
-from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.roster import Roster
+from tailrace_gateway.web.door import CALLER
+from tailrace_gateway.web.routes import json_response
 
 _ROLES = ("engine", "pipeline", "gateway")
 _SHOWN = {"id", "role", "state", "lanes", "streams", "names", "backend", "capacity"}
 
 
-def console_routes(cluster: Cluster, roster: Roster, catalog: Catalog) -> list[web.RouteDef]:
+def console_routes(hub: Hub) -> list[web.RouteDef]:
+    cluster, roster, catalog = hub.cluster, hub.roster, hub.catalog
+
     async def describe_cluster(request: web.Request) -> web.Response:
         beats = [beat for role in _ROLES for beat in sorted(roster.alive(role), key=lambda beat: beat.id)]
         response = json_response(
             {
-                "key_name": request.app[CORE].tenant(request),
+                "key_name": request[CALLER].key_name,
                 "hearing": roster.hearing,
                 "lanes": cluster.lanes,
                 "models": sorted(model.name for model in catalog.models()),
@@ -32,5 +32,5 @@ def console_routes(cluster: Cluster, roster: Roster, catalog: Catalog) -> list[w
     return [
         web.get("/", serve_page),
         web.get("/console/cluster", describe_cluster),
-        web.get("/console/streams/{id}", Inspector(cluster, catalog).inspect, allow_head=False),
+        web.get("/console/streams/{id}", Inspector(hub).inspect, allow_head=False),
     ]

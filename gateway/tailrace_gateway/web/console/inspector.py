@@ -10,13 +10,13 @@ from typing import Any
 from aiohttp import web
 
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.models.catalog import Catalog
-from tailrace_gateway.ports import CORE
 from tailrace_gateway.prompting import Prompter
+from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.types import Caller
 from tailrace_gateway.web.console.scan import Scan, TooFar
 from tailrace_gateway.web.console.timeline import Timeline
+from tailrace_gateway.web.door import CALLER
 from tailrace_runtime.codec import BadRecord, encode, validate
-from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.ids import StreamAddress, stream_address
@@ -42,8 +42,8 @@ _SHOWN: dict[str, Any] = {
 
 
 class Inspector:
-    def __init__(self, cluster: Cluster, catalog: Catalog) -> None:
-        self._cluster, self._catalog = cluster, catalog
+    def __init__(self, hub: Hub) -> None:
+        self._hub, self._cluster, self._catalog = hub, hub.cluster, hub.catalog
         self._running: Counter[str | None] = Counter()
 
     async def inspect(self, request: web.Request) -> web.StreamResponse:
@@ -51,7 +51,7 @@ class Inspector:
         address = stream_address(stream_id)
         if not address or max(address.tokens_lane, address.clean_lane) >= self._cluster.lanes:
             raise _not_found()
-        with self._turn(request.app[CORE].tenant(request)):
+        with self._turn(request[CALLER].key_name):
             # Small fetches, because each is unpacked and searched in one turn of the event loop.
             tokens = Scan(
                 Reader(self._cluster, Topic.TOKENS, address.tokens_lane, SMALL_FETCH_BYTES), stream_id
@@ -59,7 +59,7 @@ class Inspector:
             clean = Scan(Reader(self._cluster, Topic.CLEAN, address.clean_lane, SMALL_FETCH_BYTES), stream_id)
             try:
                 async with asyncio.timeout(FIND_TIMEOUT_S):
-                    opened = await _find(request, address, tokens)
+                    opened = await _find(request[CALLER], self._hub, address, tokens)
                     await clean.rewind(address.created_ms, lambda event: event[1] == 0)
             except (TimeoutError, TooFar):
                 message = "The stream could not be found in time. `tailrace record` has no such limit."
@@ -82,15 +82,14 @@ class Inspector:
             self._running[tenant] -= 1
 
 
-async def _find(request: web.Request, address: StreamAddress, tokens: Scan) -> Opened:
-    core = request.app[CORE]
+async def _find(caller: Caller, hub: Hub, address: StreamAddress, tokens: Scan) -> Opened:
     entry = await tokens.rewind(address.created_ms, lambda entry: entry.get("type") == "opened")
     try:
         opened = validate(Opened, entry)
     except BadRecord:
         raise _not_found() from None
     # Deleting a stored response leaves its tokens in the log.
-    if opened.key_name != core.tenant(request) or (opened.keep and not await core.stored(request, opened.id)):
+    if opened.key_name != caller.key_name or (opened.keep and not await hub.kept.find(opened.id, caller)):
         raise _not_found()
     return opened
 

@@ -1,0 +1,58 @@
+"""Clean events as a text completion."""
+
+from typing import Any, ClassVar
+
+from tailrace_gateway.api.common.choices import ChoicesRenderer, token_logprobs
+from tailrace_gateway.api.common.wire import encode
+from tailrace_schemas.clean import Event
+from tailrace_schemas.results import Head
+
+
+class CompletionsRenderer(ChoicesRenderer):
+    chunk_object = whole_object = "text_completion"
+    nothing: ClassVar[dict[str, Any]] = {"text": ""}
+
+    def __init__(self, head: Head) -> None:
+        super().__init__(head)
+        self._before = [b'%b{"index":%d,"text":' % (self._start, index) for index in range(head.choices)]
+        self._after = b',"logprobs":null,"finish_reason":null}' + self._end
+        self._offsets: dict[int, int] = {}
+
+    def opening(self) -> bytes:
+        echoes = ((choice, self._echo(choice)) for choice in range(self.head.choices))
+        return b"".join(self._chunk(choice, {"text": echo}) for choice, echo in echoes if echo)
+
+    def render(self, choice: int, kind: str, payload: Any) -> bytes:
+        if kind != "text":
+            return self._render_shared(choice, kind, payload)
+        if self._held:
+            return self._chunk(choice, {"text": payload})
+        return b"%b%b%b" % (self._before[choice], encode(payload), self._after)
+
+    def _echo(self, choice: int) -> str:
+        prompts: list[str] = self.head.view.get("echo", [])
+        return prompts[choice * len(prompts) // self.head.choices] if prompts else ""
+
+    def _logprobs(self, choice: int, entries: list[dict[str, Any]]) -> dict[str, Any]:
+        offsets = []
+        for entry in entries:
+            offsets.append(self._offsets.get(choice, 0))
+            self._offsets[choice] = offsets[-1] + len(entry["token"])
+        shown = token_logprobs(entries, self._token_ids)
+        return {
+            "tokens": [entry["token"] for entry in shown],
+            "token_logprobs": [entry["logprob"] for entry in shown],
+            # The sampled token is always among them, as at OpenAI.
+            "top_logprobs": [
+                {top["token"]: top["logprob"] for top in (*entry["top_logprobs"], entry)} for entry in shown
+            ],
+            "text_offset": offsets,
+        }
+
+    def _whole_choice(self, index: int, events: list[Event]) -> dict[str, Any]:
+        self._offsets.pop(index, None)
+        choice = super()._whole_choice(index, events)
+        return choice | {"text": self._echo(index) + choice["text"]}
+
+    def _fold(self, events: list[Event]) -> dict[str, Any]:
+        return {"text": "".join(payload for _, kind, payload in events if kind == "text")}

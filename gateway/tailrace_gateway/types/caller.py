@@ -1,0 +1,15 @@
+"""Who asks, over any transport."""
+
+from dataclasses import dataclass, field
+
+from tailrace_runtime.clock import now_ms
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    # None on a gateway without keys.
+    key_name: str | None = None
+    arrived_ms: float = field(default_factory=now_ms)
+    # The caller's own name for the request, and its W3C trace context. Both go into the metrics and logs.
+    request_id: str | None = None
+    traceparent: str | None = None

@@ -1,0 +1,63 @@
+"""What every API turns its requests into."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tailrace_gateway.types.served_model import ServedModel
+from tailrace_schemas.job import Constraint, Job, Parsing, Sampling, TokenIds, pack_tokens
+
+
+@dataclass(slots=True)
+class Order:
+    """A checked request, in the terms of no API."""
+
+    api: str
+    id_prefix: str
+    model: ServedModel
+    prompts: list[TokenIds]
+    sampling: Sampling
+    parsing: Parsing
+    stream: bool
+    n: int = 1
+    constraint: Constraint | None = None
+    engine_options: dict[str, Any] = field(default_factory=dict)
+    priority: int = 0
+    cache_salt: str | None = None
+    # Features that its engine must have. Name one for each field of the job that older engines would ignore.
+    needs: list[str] = field(default_factory=list)
+    user: str | None = None
+    # The same for every turn of one conversation, so that they reach one engine and its prefix cache.
+    # Without it, the start of the prompt serves.
+    conversation: str | None = None
+    # JSON that comes back to the renderer as `Head.view`, on whichever gateway renders the stream.
+    view: dict[str, Any] = field(default_factory=dict)
+    # Keep it, with the JSON in `context`, for later lookups.
+    store: bool = False
+    context: dict[str, Any] = field(default_factory=dict)
+    # Keep it, go on without the client, and answer as soon as the log holds it.
+    background: bool = False
+    # Keep it, number its SSE events, and go on without the client.
+    resumable: bool = False
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+    @property
+    def is_detached(self) -> bool:
+        return self.resumable or self.background
+
+    @property
+    def is_kept(self) -> bool:
+        return self.is_detached or self.store
+
+    def job(self) -> Job:
+        return Job(
+            prompts=[pack_tokens(prompt) for prompt in self.prompts],
+            n=self.n,
+            sampling=self.sampling,
+            constraint=self.constraint,
+            engine_options=self.engine_options,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+        )

@@ -1,0 +1,30 @@
+"""How an API turns a stream into its answer."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from tailrace_schemas.clean import Event
+from tailrace_schemas.results import Head
+
+
+class Renderer(ABC):
+    """Turns one stream's clean events into an API's answer. A pure function of the head and the events."""
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+
+    def opening(self) -> bytes:
+        """SSE events that precede all others and need no clean event."""
+        return b""
+
+    @abstractmethod
+    def render(self, choice: int, kind: str, payload: Any) -> bytes:
+        """Zero or more SSE events, each ending in a blank line. Unknown kinds give none."""
+
+    @abstractmethod
+    def keep_alive(self) -> bytes:
+        """What to send on a quiet stream. It changes no state."""
+
+    @abstractmethod
+    def whole(self, events: list[Event]) -> dict[str, Any]:
+        """The body of a non-streaming answer. A background answer that still runs has no events."""

@@ -1,0 +1,72 @@
+"""The gateway's HTTP server."""
+
+import logging
+import socket
+
+from aiohttp import web
+
+from tailrace_gateway import instruments
+from tailrace_gateway.api import OPERATIONS
+from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.web.bodies import Bodies
+from tailrace_gateway.web.console import console_routes
+from tailrace_gateway.web.door import Door
+from tailrace_gateway.web.reference import reference_routes
+from tailrace_gateway.web.routes import ApiRoutes
+from tailrace_runtime.status import listen, status_routes
+
+log = logging.getLogger("tailrace.gateway")
+
+
+class WebServer:
+    def __init__(self, hub: Hub) -> None:
+        self._hub, self._settings = hub, hub.settings
+        self._bodies = Bodies(hub.settings.max_body_bytes)
+        self._door = Door(hub, self._bodies)
+        self._runner = web.AppRunner(
+            self._app(), access_log=None, handler_cancellation=True, shutdown_timeout=0.5
+        )
+        instruments.READY.set_function(lambda: self._why_not_ready() is None)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._door.open_requests > 0
+
+    async def start(self) -> None:
+        await self._runner.setup()
+        listener = self._listen()
+        await web.SockSite(self._runner, listener, backlog=4096).start()
+        log.info("Gateway on http://%s:%d", *listener.getsockname()[:2])
+        if self._hub.keyring.open_to_all and self._settings.host not in ("127.0.0.1", "::1", "localhost"):
+            log.warning("No API key is set, so anyone who reaches this port can use it")
+
+    async def stop_listening(self) -> None:
+        """Requests on open connections are still answered."""
+        self._door.closing = True
+        for site in self._runner.sites:
+            await site.stop()
+
+    async def close(self) -> None:
+        await self._runner.cleanup()
+
+    def _why_not_ready(self) -> str | None:
+        return "draining" if self._door.closing else self._hub.why_not_ready()
+
+    def _app(self) -> web.Application:
+        app = web.Application(middlewares=[self._door.middleware])
+        app.on_response_prepare.append(self._door.on_prepare)
+        api = ApiRoutes(self._hub, self._bodies)
+        app.add_routes([api.route(operation) for operation in OPERATIONS])
+        app.add_routes(reference_routes(OPERATIONS))
+        app.add_routes(status_routes(self._why_not_ready))
+        app.add_routes(console_routes(self._hub))
+        return app
+
+    def _listen(self) -> socket.socket:
+        listener = listen(self._settings.host, self._settings.port, "--port")
+        # Connections inherit these. They end those whose client has vanished, or never reads its last bytes.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            timeout_ms = min(int(self._settings.stall_timeout * 1000), (1 << 31) - 1)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+        return listener
