@@ -1,11 +1,10 @@
 """Records to bytes and back."""
 
-import json
 from typing import Any, TypeVar
 
-import orjson
 from pydantic import BaseModel, ValidationError
 
+from tailrace_runtime.json.values import dumps, loads
 from tailrace_schemas.base import VERSION
 
 M = TypeVar("M", bound=BaseModel)
@@ -16,19 +15,13 @@ class BadRecord(Exception):
 
 
 def encode(value: Any) -> bytes:
-    if isinstance(value, BaseModel):
-        value = value.model_dump()
-    try:
-        return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)
-    except TypeError:
-        # A client's schema may hold integers beyond the 64 bits that orjson writes.
-        return json.dumps(value, separators=(",", ":")).encode()
+    return dumps(value.model_dump() if isinstance(value, BaseModel) else value)
 
 
 def decode(value: bytes) -> dict[str, Any]:
     try:
-        record = orjson.loads(value)
-    except orjson.JSONDecodeError as error:
+        record = loads(value)
+    except ValueError as error:
         raise BadRecord(f"not JSON: {error}") from None
     if not isinstance(record, dict):
         raise BadRecord("not a JSON object")

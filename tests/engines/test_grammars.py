@@ -269,11 +269,11 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
-        ({"type": "nope"}, "not a valid JSON Schema at /type"),
+        ({"type": "nope"}, "not a valid JSON Schema: at $.type"),
         ({"type": "array", "uniqueItems": True}, "`uniqueItems` cannot be enforced"),
         ({"not": {"type": "string"}}, "`not` cannot be enforced"),
         ({"$ref": "other.json"}, "does not point into the schema"),
-        ({"$ref": "#/$defs/gone"}, "points at nothing"),
+        ({"$ref": "#/$defs/gone"}, "does not point into the schema"),
         ({"$ref": "#"}, "stands for itself"),
         ({"allOf": [{"$ref": "#"}], "type": "object"}, "nested too deeply"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "cannot be used"),

@@ -20,6 +20,7 @@ from tailrace_agents.backends.common import (
 from tailrace_agents.grammar import StructuralTags
 from tailrace_agents.model_files.folders import first_line
 from tailrace_agents.model_files.upstream import ask_upstream, upstream_headers, upstream_url
+from tailrace_runtime.json.values import dumps
 from tailrace_runtime.settings import EngineSettings
 from tailrace_schemas.model_card import ModelCard
 
@@ -105,7 +106,7 @@ class UpstreamBackend(Backend):
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        data = orjson.dumps(body | fixed, option=orjson.OPT_NON_STR_KEYS)
+        data = dumps(body | fixed)
         async with self._session.post(
             f"{self._url}/v1/completions", data=data, allow_redirects=False
         ) as answer:

@@ -6,12 +6,11 @@ tool that is not strict, left out.
 """
 
 from typing import Any
-from urllib.parse import unquote
-
-from jsonschema import Draft202012Validator, validators
-from jsonschema.exceptions import best_match
 
 from tailrace_agents.grammar.nodes import MAX_REPEATS, Unenforceable, anchored, check_repeats
+from tailrace_runtime.json.references import resolve
+from tailrace_runtime.json.schema_check import schema_fault
+from tailrace_runtime.json.values import fits_64_bits
 
 Schema = dict[str, Any]
 
@@ -40,7 +39,8 @@ _MAX_MULTIPLE = 1000
 
 def simplify(schema: Schema, *, strict: bool) -> Schema:
     """Each subschema becomes `{}`, a `$ref` into `$defs`, an `anyOf`, an `enum`, or a single `type`."""
-    _check(schema)
+    if fault := schema_fault(schema, enforced=False):
+        raise Unenforceable(f"it is not a valid JSON Schema: {fault}")
     rewriter = _Rewriter(schema, strict)
     simple = rewriter.rewrite(schema, 0)
     return simple | ({"$defs": rewriter.definitions} if rewriter.definitions else {})
@@ -49,14 +49,6 @@ def simplify(schema: Schema, *, strict: bool) -> Schema:
 def type_of(value: Any) -> str:
     kinds = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
     return kinds.get(type(value), "null")
-
-
-def _check(schema: Schema) -> None:
-    stated = isinstance(schema.get("$schema"), str)
-    dialect = validators.validator_for(schema, Draft202012Validator) if stated else Draft202012Validator
-    if error := best_match(dialect(dialect.META_SCHEMA).iter_errors(schema)):
-        where = "/".join(map(str, error.absolute_path))
-        raise Unenforceable(f"it is not a valid JSON Schema at /{where}: {error.message[:200]}")
 
 
 class _Rewriter:
@@ -102,15 +94,8 @@ class _Rewriter:
             raise Unenforceable(f"{what} cannot be enforced")
 
     def _resolve(self, reference: str) -> Any:
-        if reference != "#" and not reference.startswith("#/"):
-            raise Unenforceable(f"the `$ref` {reference[:200]!r} does not point into the schema")
-        target: Any = self._root
-        try:
-            for step in unquote(reference).split("/")[1:]:
-                key = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(key) if isinstance(target, list) else key]
-        except (LookupError, TypeError, ValueError):
-            raise Unenforceable(f"the `$ref` {reference[:200]!r} points at nothing") from None
+        if (target := resolve(self._root, reference)) is None:
+            raise Unenforceable(f"the `$ref` {reference!r:.200} does not point into the schema")
         return target
 
     def _reference(self, reference: str) -> Schema:
@@ -216,6 +201,10 @@ class _Rewriter:
             # Draft 4 has a flag beside the bound.
             if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
                 schema[exclusive] = schema.pop(bound)
+        for bound in schema.keys() & _BOUNDS:
+            # Schema generators write these for wide integers. Grammar libraries read them only as doubles.
+            if isinstance(schema[bound], int) and not fits_64_bits(schema[bound]):
+                schema[bound] = float(schema[bound])
         if step := schema.get("multipleOf"):
             if isinstance(step, int) and step <= _MAX_MULTIPLE and not schema.keys() & _BOUNDS:
                 return schema | {"type": "integer"}

@@ -1,6 +1,5 @@
 """Finds a model's files: in a folder of the user's, or through the Hugging Face cache."""
 
-import codecs
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,23 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.text_files import read_text
 
 
 def first_line(error: BaseException) -> str:
     """Enough of a library's error to stand in one sentence."""
     lines = str(error).strip().splitlines()
     return lines[0].strip().rstrip(".")[:400] if lines else type(error).__name__
-
-
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        return data.decode(encoding).replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -10,9 +10,10 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tailrace_agents.model_files.folders import first_line, read_json, read_text
+from tailrace_agents.model_files.folders import first_line, read_json
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.text_files import read_text
 
 log = logging.getLogger(__name__)
 

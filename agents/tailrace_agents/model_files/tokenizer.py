@@ -6,9 +6,10 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
-from tailrace_agents.model_files.folders import fetch, first_line, read_json, read_text
+from tailrace_agents.model_files.folders import fetch, first_line, read_json
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.text_files import read_text
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _OTHER_VOCABULARIES = ("*.model", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json", "added_tokens.json")

@@ -1,7 +1,6 @@
 """`tailrace parse`: model text in and the parsed answer out, on the pipeline's own machines."""
 
 import argparse
-import io
 import json
 import sys
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from pydantic import Field, ValidationError
 
 from tailrace_pipeline.text import parse_text
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.text_files import json_lines
 from tailrace_schemas.base import Model
 from tailrace_schemas.job import Parsing, Tool
 
@@ -102,10 +102,7 @@ def _tool(function: Any) -> Tool:
 def _lines(path: str) -> Iterator[str]:
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
-            assert isinstance(file, io.BufferedReader)
-            encoding = json.detect_encoding(file.peek(4)[:4])
-            errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-            text = io.TextIOWrapper(file, encoding, errors)
+            text = json_lines(file)
             while line := text.readline(MAX_LINE):
                 if len(line) == MAX_LINE:
                     raise UserError(f"{path}: a line is longer than {MAX_LINE:,} characters.")

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import orjson
-
 from tailrace.analytics.output import remark
 from tailrace.recordings.format import FORMAT, VERSION, Recording
 from tailrace_runtime.codec import BadRecord, validate
+from tailrace_runtime.json.values import loads
+from tailrace_runtime.text_files import json_lines
 
 MAX_LINE = 256 << 20
 SUFFIXES = (".jsonl", ".jsonl.gz")
@@ -85,8 +85,7 @@ class Files:
 def _open(path: str) -> Iterator[io.TextIOWrapper]:
     with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as raw:
         file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        encoding = json.detect_encoding(file.peek(4)[:4])
-        with io.TextIOWrapper(file, encoding, "surrogateescape" if "8" in encoding else "replace") as text:
+        with json_lines(file) as text:
             yield text
 
 
@@ -95,12 +94,14 @@ def _parse(line: str) -> Recording:
         raise BadRecord(f"the line is longer than {MAX_LINE:,} characters")
     try:
         # Files that were joined have a byte order mark where each began.
-        value = orjson.loads(line.removeprefix("\ufeff").encode())
+        value = loads(line.removeprefix("\ufeff").encode())
     except UnicodeError:
         raise BadRecord("the line is not UTF-8") from None
-    except orjson.JSONDecodeError as error:
+    except json.JSONDecodeError as error:
         problem = "not JSON" if line.endswith("\n") else "cut off, or not JSON"
         raise BadRecord(f"the line is {problem} ({error.msg}, at column {error.pos + 1})") from None
+    except ValueError as error:
+        raise BadRecord(f"the line is not JSON ({error})") from None
     if not isinstance(value, dict) or value.get("format") != FORMAT:
         raise BadRecord("the line is not a stream that `tailrace record` wrote")
     if value.get("v") != VERSION:

@@ -10,12 +10,11 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import orjson
-
 from tailrace.analytics.log import scan
 from tailrace.recordings.sequence import Sequence
 from tailrace_runtime.clock import CLOCK_SKEW_MS
 from tailrace_runtime.codec import BadRecord, decode, decode_frame, encode, validate
+from tailrace_runtime.json.values import loads
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import Reader
@@ -66,7 +65,7 @@ async def gather(cluster: Cluster, db: sqlite3.Connection, ids: Iterable[str]) -
             gathered = Gathered(stream_id, stream.sequence)
             query = "SELECT part, value FROM pieces WHERE stream = ? ORDER BY rowid"
             for part, value in db.execute(query, (stream.number,)):
-                getattr(gathered, part).append(orjson.loads(value))
+                getattr(gathered, part).append(loads(value))
             yield gathered
         db.execute("DELETE FROM pieces")
 

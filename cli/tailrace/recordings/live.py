@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import orjson
-
 from tailrace.analytics.log import in_time
 from tailrace.recordings.files import Files, Found
 from tailrace.recordings.format import Recording
@@ -25,6 +23,7 @@ from tailrace_runtime.cards import publish_card
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode_frame, encode
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.json.values import loads
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.topics import Topic
@@ -128,9 +127,7 @@ class LivePlayer:
 
         async def play_one(where: bytes, recording: Recording, entries: bytes, model_hash: str) -> None:
             renamed = self._rename(recording, model_hash)
-            on_end(
-                where.decode(), renamed, await self._send(renamed, recording.opened.t, orjson.loads(entries))
-            )
+            on_end(where.decode(), renamed, await self._send(renamed, recording.opened.t, loads(entries)))
             self._room.release()
 
         async with asyncio.TaskGroup() as playing:
@@ -141,7 +138,7 @@ class LivePlayer:
                 await asyncio.sleep((due - now_ms()) / 1000)
                 await self._room.acquire()
                 playing.create_task(
-                    play_one(where, Recording.model_validate(orjson.loads(line)), entries, hashes[place])
+                    play_one(where, Recording.model_validate(loads(line)), entries, hashes[place])
                 )
 
     async def _publish(self, subset: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
 from tailrace_gateway.errors import ApiError
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import GatewaySettings
+from tailrace_runtime.text_files import read_text
 
 # A key in base 64 may end in `=`, and is not a name for that.
 _NAMED = re.compile(r"([\w.@-]{1,64})=([^=].*)")
@@ -112,11 +113,7 @@ def _from_flag(text: str) -> tuple[str, KeyEntry]:
 
 def _read_file(path: Path) -> list[tuple[str, KeyEntry]]:
     try:
-        data = path.read_bytes()
-        utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-        tables = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
-    except OSError as error:
-        raise UserError(f"Cannot read the API keys in {path}: {error.strerror}.") from None
+        tables = tomllib.loads(read_text(path))
     except ValueError as error:
         raise UserError(f"{path} is not TOML: {error}.") from None
     if not tables:

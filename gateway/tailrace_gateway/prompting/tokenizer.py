@@ -14,6 +14,7 @@ import tokenizers
 
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.fast import fast_twin
+from tailrace_runtime.json.values import well_formed
 from tailrace_schemas.job import TokenIds
 
 # It would start a thread for every core, only to encode batches of one.
@@ -21,7 +22,6 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 _MAX_CUT_TOKENS = 16
 _DECODE_STEP = 2048
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 
 
@@ -47,11 +47,9 @@ class Tokenizer:
 
     def encode(self, text: str) -> TokenIds:
         try:
-            return self._encode(text)
+            return self._encode(well_formed(text))
         except Exception as error:  # The reference raises nothing narrower.
-            if not _SURROGATE.search(text):
-                raise Untokenizable(str(error)) from None
-        return self.encode(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+            raise Untokenizable(str(error)) from None
 
     def _encode(self, text: str) -> TokenIds:
         if self.is_fast:

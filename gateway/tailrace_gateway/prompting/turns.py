@@ -1,13 +1,12 @@
 """A history in one canonical form, however the client spelled it."""
 
-import json
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.conversation import Message
+from tailrace_runtime.json.values import loads, well_formed
 
 
 @dataclass(slots=True)
@@ -100,16 +99,9 @@ def _read_arguments(arguments: Any) -> dict[str, Any]:
     value = arguments
     if isinstance(arguments, str):
         try:
-            # Not orjson, which rounds integers beyond 64 bits.
-            value = json.loads(arguments.strip() or "{}", parse_float=_finite, strict=False)
-        except (ValueError, RecursionError):
+            value = loads(well_formed(arguments).strip().encode() or b"{}", lenient=True)
+        except ValueError:
             value = arguments
     if value is None:
         return {}
     return value if isinstance(value, dict) else {"raw_arguments": arguments}
-
-
-def _finite(text: str) -> float:
-    if math.isinf(number := float(text)):
-        raise ValueError(text)
-    return number

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from tailrace_pipeline.text.jail import Jail, Reading, Sink, markers
 from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import Spelling
-from tailrace_pipeline.text.values import is_json_object, is_unicode
+from tailrace_pipeline.text.values import is_json_object
 from tailrace_runtime.formats import Envelope
+from tailrace_runtime.json.values import is_well_formed
 
 MAX_NAME = 256
 ARGUMENT_KEYS = ("arguments", "parameters", "args")
@@ -76,7 +77,7 @@ def _short_string(jail: Jail) -> Reading[str | None]:
         text: str = json.loads(f'"{raw}"')
     except ValueError:
         return None
-    return text if is_unicode(text) else None
+    return text if is_well_formed(text) else None
 
 
 def _key(jail: Jail) -> Reading[str | None]:
@@ -171,4 +172,4 @@ def _unwrapped(arguments: str) -> str:
         inner = json.loads(arguments) if arguments.startswith('"') else ""
     except ValueError:
         return arguments
-    return inner if is_json_object(inner) and is_unicode(inner) else arguments
+    return inner if is_json_object(inner) and is_well_formed(inner) else arguments

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterator
 from json.encoder import encode_basestring
 from typing import Any
 
+from tailrace_runtime.json.references import resolve
+from tailrace_runtime.json.values import arguments_text
+
 MAX_SUBSCHEMAS = 256
 STRING = frozenset({"string"})
 NON_STRINGS = frozenset({"null", "integer", "number", "boolean", "object", "array"})
@@ -32,7 +35,7 @@ class Schema:
             if isinstance(node, dict) and id(node) not in seen:
                 seen.add(id(node))
                 self._nodes.append(node)
-                pending.append(self._target(node.get("$ref")))
+                pending.append(resolve(root, node.get("$ref")))
                 for keyword in ("anyOf", "oneOf", "allOf"):
                     pending.extend(_listed(node.get(keyword)))
 
@@ -58,16 +61,6 @@ class Schema:
         listings = (node.get("properties") for node in self._nodes)
         return [listing[key] for listing in listings if isinstance(listing, dict) and key in listing]
 
-    def _target(self, reference: Any) -> Any:
-        if not isinstance(reference, str) or not reference.startswith("#"):
-            return None
-        node = self._root
-        for step in reference.split("/")[1:]:
-            if isinstance(node, list):
-                node = {str(index): item for index, item in enumerate(node)}
-            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-        return node
-
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
@@ -87,16 +80,6 @@ def _types_of(node: dict[str, Any]) -> Iterator[str]:
 def escaped(text: str) -> str:
     """As it stands inside a JSON string."""
     return quoted(text)[1:-1]
-
-
-def dumped(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-    return text if is_unicode(text) else json.dumps(value)
-
-
-def is_unicode(text: str) -> bool:
-    """Escapes can spell half a surrogate pair, which UTF-8 cannot carry."""
-    return re.search("[\ud800-\udfff]", text) is None
 
 
 def _reject(constant: str) -> None:
@@ -123,7 +106,7 @@ def python_as_json(text: str) -> str | None:
     """Reads a literal. Nothing is evaluated."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return dumped(ast.literal_eval(text))
+            return arguments_text(ast.literal_eval(text))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
         return None
 

@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import orjson
-
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.json_schemas import check_schema, is_regex
+from tailrace_gateway.api.common.json_schemas import check_schema
 from tailrace_gateway.api.common.tools import Toolbox
 from tailrace_gateway.api.common.validation import refuse
+from tailrace_runtime.json.schema_check import is_regex
+from tailrace_runtime.json.values import dumps, loads
 from tailrace_schemas.api.generation import Generation, ResponseFormat, StructuredOutputs
 from tailrace_schemas.job import Constraint
 
@@ -94,9 +94,9 @@ async def _checked(shape: Shape | None) -> Shape | None:
 
 def _schema_from_text(text: str, param: str) -> dict[str, Any]:
     try:
-        schema = orjson.loads(text)
-        orjson.dumps(schema)  # It reads deeper nesting than it writes.
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        schema = loads(text.encode())
+        dumps([[[[schema]]]])  # Deeper nesting is read than can be written into a record.
+    except (ValueError, TypeError):
         schema = None
     if not isinstance(schema, dict):
         raise invalid(param, f"`{param}` is not a JSON object.", "invalid_json_schema")

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import orjson
+from tailrace_runtime.json.values import dumps
 
 
 def encode(value: Any) -> bytes:
     """JSON that is one line for every client: some also split at these three characters."""
-    data = orjson.dumps(value)
+    data = dumps(value)
     if data.isascii():
         return data
     return (

@@ -1,13 +1,11 @@
 """Clean events as an Anthropic message."""
 
-import re
 from typing import Any
-
-import orjson
 
 from tailrace_gateway.api.common.errors import anthropic_error, event_error
 from tailrace_gateway.api.common.wire import encode, named_event
 from tailrace_gateway.types import Renderer
+from tailrace_runtime.json.values import dumps, loads
 from tailrace_schemas.clean import Event
 from tailrace_schemas.results import Head
 
@@ -28,7 +26,6 @@ _NO_DETAILS = dict.fromkeys(["container", "stop_details"])
 _NO_USAGE_DETAILS = dict.fromkeys(
     ["cache_creation", "inference_geo", "output_tokens_details", "server_tool_use", "service_tier"]
 )
-_LONG_NUMBER = re.compile(r"\d{19}")
 
 
 class MessagesRenderer(Renderer):
@@ -155,11 +152,8 @@ def _filled(block: dict[str, Any], text: str) -> dict[str, Any]:
 def _input(arguments: str) -> Any:
     """`input` must be an object, so broken or cut-off arguments are passed on inside one."""
     try:
-        value = orjson.loads(arguments or "{}")
-        orjson.dumps([[[[value]]]])  # It reads deeper nesting than it writes.
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        value = loads(arguments.encode() or b"{}")
+        dumps([[[[value]]]])  # Deeper nesting is read than can be written into the answer.
+    except (ValueError, TypeError):
         value = None
-    if not isinstance(value, dict):
-        return {"INVALID_JSON": arguments}
-    # Integers beyond 64 bits were read as floats; the text itself is exact.
-    return orjson.Fragment(arguments) if _LONG_NUMBER.search(arguments) else value
+    return value if isinstance(value, dict) else {"INVALID_JSON": arguments}

@@ -1,7 +1,8 @@
 """The model calls a custom tool with {"input": "..."}, and the client gets the bare text."""
 
-import json
 import re
+
+from tailrace_runtime.json.values import loads
 
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 _LONGEST_OPENING = 256
@@ -16,12 +17,11 @@ _COMPLETE = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])++|\\.', re.DOTALL)
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _unescape(match: re.Match[str]) -> str:
     try:
-        return _SURROGATE.sub("\ufffd", json.loads(f'"{match[0]}"'))
+        return str(loads(f'"{match[0]}"'.encode()))
     except ValueError:
         return match[0]
 
@@ -58,11 +58,11 @@ class CustomInput:
         if self._state in ("string", "closed"):
             return written
         try:
-            arguments = json.loads(written, strict=False)
-        except (ValueError, RecursionError):
+            arguments = loads(written.encode(), lenient=True)
+        except ValueError:
             return written
         if isinstance(arguments, dict):
             values = [arguments["input"]] if "input" in arguments else list(arguments.values())
             if len(values) == 1 and isinstance(values[0], str):
-                return _SURROGATE.sub("\ufffd", values[0])
+                return values[0]
         return written

@@ -4,10 +4,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import orjson
-
 from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
 from tailrace_gateway.api.common.content import texts_of
+from tailrace_runtime.json.values import dumps
 from tailrace_schemas.api.responses import (
     CallOutputItem,
     CustomCallItem,
@@ -120,7 +119,7 @@ def _assistant(turn: list[Item], shown_name: Callable[[str, str | None], str]) -
             thoughts.append(_text(item.get("content") or item["summary"]))
         else:
             custom = item["type"] == "custom_tool_call"
-            arguments = orjson.dumps({"input": item["input"]}).decode() if custom else item["arguments"]
+            arguments = dumps({"input": item["input"]}).decode() if custom else item["arguments"]
             calls.append(
                 tool_call(item["call_id"], shown_name(item["name"], item.get("namespace")), arguments)
             )

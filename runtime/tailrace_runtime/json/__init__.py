@@ -1,0 +1,1 @@
+"""JSON as every service reads, writes and checks it."""
