@@ -1,6 +1,9 @@
 """An error that a client is told about."""
 
-from tailrace_schemas.tokens import Failure
+from tailrace_schemas.clean import cancellation
+from tailrace_schemas.tokens import GATEWAY_LOST, Failure
+
+_GATEWAY_LOST = cancellation(GATEWAY_LOST)
 
 
 class ApiError(Exception):
@@ -23,4 +26,12 @@ class ApiError(Exception):
 
     @classmethod
     def from_failure(cls, failure: Failure) -> "ApiError":
+        # The log has it as cancelled, since nobody was left to read it. But the client did not ask for that.
+        if failure == _GATEWAY_LOST:
+            return cls(500, "The gateway that held this stream was lost.", code=GATEWAY_LOST)
         return cls(failure.status, failure.message, param=failure.param, code=failure.code)
+
+    def as_failure(self) -> Failure:
+        return Failure(
+            code=self.code or "gateway_error", message=self.message, status=self.status, param=self.param
+        )

@@ -5,6 +5,9 @@ from prometheus_client import Counter, Gauge
 from tailrace_runtime.instruments import BulkHistogram
 
 RESPONSES = Counter("tailrace_http_responses", "HTTP responses begun.", ["route", "status"])
+REFUSALS = Counter(
+    "tailrace_refusals", "Requests that were answered with an error.", ["key_name", "status", "code"]
+)
 STREAMS = Gauge("tailrace_gateway_streams", "Streams that this gateway started, and that have not ended.")
 MEMBERS = Gauge("tailrace_live_members", "Processes whose heartbeats this gateway hears.", ["role"])
 READY = Gauge("tailrace_gateway_ready", "1 while this gateway would serve a request.")

@@ -1,5 +1,6 @@
 """A gateway's process."""
 
+from tailrace_gateway.offload import favour_the_loop
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.web.server import WebServer
 from tailrace_runtime.errors import UserError
@@ -12,6 +13,7 @@ async def serve(service: Service, settings: GatewaySettings) -> None:
         raise UserError(
             "--request-timeout must be shorter than --retention-hours, or streams could not recover."
         )
+    favour_the_loop()
     hub = Hub(service, settings)
     server = WebServer(hub)
     # First, so that `/health` answers while Kafka does not.

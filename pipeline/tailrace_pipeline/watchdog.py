@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tailrace_pipeline.core.stream import Stream
 from tailrace_runtime.roster import Roster
 from tailrace_runtime.settings import PipelineSettings
-from tailrace_schemas.tokens import Cancelled, Failed, Failure, Fenced, StreamEntry
+from tailrace_schemas.tokens import GATEWAY_LOST, Cancelled, Failed, Failure, Fenced, StreamEntry
 
 # How long to wait for a decision to come back before making it again.
 REPEAT_MS = 5000
@@ -44,7 +44,7 @@ class StreamWatchdog:
                 stream, now, 504, "deadline_exceeded", "The request did not finish before its deadline."
             )
         if not opened.detached and self._is_dead(opened.gateway):
-            return Cancelled(t=now, id=stream.id, reason="gateway_lost")
+            return Cancelled(t=now, id=stream.id, reason=GATEWAY_LOST)
         if (stream.broken or self._is_dead(stream.engine)) and self._roster.hearing:
             return self._rehome(stream, now)
         return None

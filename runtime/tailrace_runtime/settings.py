@@ -99,6 +99,11 @@ class GatewaySettings(ServiceSettings):
     )
     max_concurrent_requests: int = Field(default=4096, ge=1, description="Beyond this a request gets 429.")
     max_body_bytes: int = Field(default=32 << 20, ge=1024, description="Largest request body.")
+    max_held_bytes: int | None = Field(
+        default=None,
+        ge=1 << 20,
+        description="Memory for all requests and answers (default: 32 largest bodies, at least 1 GiB).",
+    )
 
 
 class EngineSettings(WorkerSettings):

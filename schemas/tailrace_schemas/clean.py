@@ -29,6 +29,11 @@ UNNUMBERED = -1
 CANCELLED = "cancelled"
 
 
+def cancellation(reason: str) -> Failure:
+    """What the `error` event of a cancelled stream says. Recordings hold these words, so they stay."""
+    return Failure(code=CANCELLED, message=f"The request was cancelled ({reason}).", status=499)
+
+
 class Call(Model):
     index: int
     id: str

@@ -51,6 +51,8 @@ NOT_STARTED = Failure(
     message="The request did not start in time: Kafka, the pipeline or the engine is down.",
     status=503,
 )
+# The reason of a `cancelled` entry that no client asked for.
+GATEWAY_LOST = "gateway_lost"
 RECORDS_LOST = Failure(code="events_lost", message="Kafka has lost part of this stream.")
 
 

@@ -139,8 +139,18 @@ async def test_a_full_engine_refuses(guarded):
 async def test_only_allowed_origins_may_call_from_a_browser(guarded):
     async with session(guarded.url) as client:
         for origin, allowed in ((ORIGIN, ORIGIN), ("https://other.example", None)):
-            async with client.options(CHAT, headers={"Origin": origin}) as response:
+            asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+            async with client.options(CHAT, headers={"Origin": origin, **asking}) as response:
                 assert response.headers.get("Access-Control-Allow-Origin") == allowed
+            for key, status in (("sk-secret-ada", 200), ("sk-wrong", 401)):
+                headers = {"Origin": origin, "x-api-key": key, "X-Request-Id": "mine"}
+                async with client.post(CHAT, json=chat(stream=True), headers=headers) as response:
+                    assert (response.status, response.headers.get("Access-Control-Allow-Origin")) == (
+                        status,
+                        allowed,
+                    )
+                    exposed = response.headers.get("Access-Control-Expose-Headers", "")
+                    assert ("X-Request-Id" in exposed) == bool(allowed)
 
 
 async def test_no_key_is_written_to_kafka_or_a_log(guarded):

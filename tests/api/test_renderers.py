@@ -24,13 +24,17 @@ def renderer_for(api):
     return RENDERERS[api](Head(id="100%b", api=api, model='"m" 100%d', created=1, prompt_tokens=9))
 
 
+def whole(renderer):
+    return json.loads(b"".join(renderer.whole([EVENTS])))
+
+
 @pytest.mark.parametrize("api", RENDERERS)
 def test_keep_alives_folding_and_unknown_kinds_leave_a_stream_as_it_is(api):
     plain, disturbed = renderer_for(api), renderer_for(api)
     stream = disturbed.opening()
     for event in EVENTS:
         disturbed.keep_alive()
-        assert disturbed.whole(EVENTS) == plain.whole(EVENTS)
+        assert whole(disturbed) == whole(plain)
         stream += disturbed.render(0, "from_a_later_release", {}) + disturbed.render(*event)
     assert stream == plain.opening() + b"".join(plain.render(*event) for event in EVENTS)
     data = [line[6:] for line in stream.decode().splitlines() if line.startswith("data: {")]
@@ -38,7 +42,7 @@ def test_keep_alives_folding_and_unknown_kinds_leave_a_stream_as_it_is(api):
 
 
 def test_each_api_counts_cached_tokens_its_own_way():
-    usage = {api: renderer_for(api).whole(EVENTS)["usage"] for api in RENDERERS}
+    usage = {api: whole(renderer_for(api))["usage"] for api in RENDERERS}
     assert (usage["chat"]["prompt_tokens"], usage["chat"]["prompt_tokens_details"]["cached_tokens"]) == (9, 4)
     responses, messages = usage["responses"], usage["messages"]
     assert (responses["input_tokens"], responses["input_tokens_details"]["cached_tokens"]) == (9, 4)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tailrace.analytics.log import scan
-from tailrace.recordings.sequence import Sequence
 from tailrace_runtime.clock import CLOCK_SKEW_MS
 from tailrace_runtime.codec import BadRecord, decode, decode_frame, encode, validate
+from tailrace_runtime.events import EventCursor
 from tailrace_runtime.json.values import loads
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
@@ -38,7 +38,7 @@ _UNREADABLE = (BadRecord, LookupError, TypeError, ValueError)
 class _Wanted:
     number: int
     address: StreamAddress
-    sequence: Sequence = field(default_factory=Sequence)
+    cursor: EventCursor = field(default_factory=EventCursor)
     opened: bool = False
     kept: bool = False
 
@@ -48,7 +48,7 @@ class Gathered:
     """Whatever the log has of a stream, as JSON values."""
 
     id: str
-    sequence: Sequence
+    cursor: EventCursor
     opened: list[Any] = field(default_factory=list)
     start: list[Any] = field(default_factory=list)
     entries: list[Any] = field(default_factory=list)
@@ -62,7 +62,7 @@ async def gather(cluster: Cluster, db: sqlite3.Connection, ids: Iterable[str]) -
     for wanted in _passes(ids):
         await _Pass(cluster, db, wanted).run()
         for stream_id, stream in wanted.items():
-            gathered = Gathered(stream_id, stream.sequence)
+            gathered = Gathered(stream_id, stream.cursor)
             query = "SELECT part, value FROM pieces WHERE stream = ? ORDER BY rowid"
             for part, value in db.execute(query, (stream.number,)):
                 getattr(gathered, part).append(loads(value))
@@ -93,7 +93,7 @@ class _Pass:
     async def run(self) -> None:
         """`clean` goes first, so that the tokens behind each of its events are in the log."""
         await self._read(Topic.CLEAN, self._take_events, lambda stream: True)
-        await self._read(Topic.TOKENS, self._take_entries, lambda stream: stream.sequence.last is not None)
+        await self._read(Topic.TOKENS, self._take_entries, lambda stream: stream.cursor.last is not None)
         await self._read(Topic.RESULTS, self._take_start, lambda stream: stream.kept)
 
     async def _read(
@@ -128,10 +128,11 @@ class _Pass:
     def _take_events(self, message: WholeRecord) -> None:
         for row in decode_frame(message.value, "events"):
             try:
-                if (stream := self._here.get(row[0])) and stream.sequence.takes(row):
-                    self._keep(stream, "events", row[2:])
-                    if stream.sequence.last:
-                        self._awaited.discard(row[0])
+                stream_id, number, choice, kind, payload = row
+                if (stream := self._here.get(stream_id)) and stream.cursor.takes(number, kind, payload):
+                    self._keep(stream, "events", (choice, kind, payload))
+                    if stream.cursor.last:
+                        self._awaited.discard(stream_id)
             except _UNREADABLE:
                 continue
 
@@ -160,7 +161,7 @@ class _Pass:
         if stream.opened:
             self._keep(stream, "entries", entry)
             # The last event bears the time of the entry that caused it.
-            if stream.sequence.last and t == stream.sequence.last["t"]:
+            if stream.cursor.last and t == stream.cursor.last.payload["t"]:
                 self._awaited.discard(stream_id)
 
     def _take_start(self, message: WholeRecord) -> None:

@@ -16,13 +16,13 @@ from tailrace.analytics.log import in_time
 from tailrace.recordings.files import Files, Found
 from tailrace.recordings.format import Recording
 from tailrace.recordings.player import Player, closing_entries, with_vocabularies
-from tailrace.recordings.sequence import Sequence
 from tailrace.recordings.vocabularies import JoinedVocabularies
 from tailrace_pipeline.text.vocabulary import MAX_TOKEN_ID
 from tailrace_runtime.cards import publish_card
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode_frame, encode
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.events import EventCursor
 from tailrace_runtime.json.values import loads
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
@@ -65,7 +65,7 @@ def one_attempt(player: Player) -> Iterator[dict[str, Any]]:
 
 @dataclass
 class _Heard:
-    sequence: Sequence = field(default_factory=Sequence)
+    cursor: EventCursor = field(default_factory=EventCursor)
     events: list[Event] = field(default_factory=list)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -189,10 +189,12 @@ class LivePlayer:
         async for messages in clean.batches():
             for message in messages:
                 with contextlib.suppress(BadRecord, LookupError, TypeError, ValueError):
-                    for row in decode_frame(message.value, "events"):
-                        if (heard := self._heard.get(row[0])) and heard.sequence.takes(row):
-                            heard.events.append((row[2], row[3], row[4]))
-                            if heard.sequence.last:
+                    for stream_id, number, choice, kind, payload in decode_frame(message.value, "events"):
+                        if (heard := self._heard.get(stream_id)) and heard.cursor.takes(
+                            number, kind, payload
+                        ):
+                            heard.events.append((choice, kind, payload))
+                            if heard.cursor.last:
                                 heard.ended.set()
 
 

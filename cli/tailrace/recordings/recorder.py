@@ -102,12 +102,12 @@ class Recorder:
 
 
 def _check_whole(gathered: Gathered) -> None:
-    sequence = gathered.sequence
-    if (sequence.last and not gathered.opened) or (sequence.gap and not sequence.last):
+    cursor = gathered.cursor
+    if (cursor.last and not gathered.opened) or (cursor.gap and not cursor.last):
         raise Unrecordable("is only partly in the log, as when retention has removed its start")
-    if not sequence.last:
+    if not cursor.last:
         raise Unrecordable(
-            "has not ended yet" if sequence.next else "is not in the log: it has expired, or has not begun"
+            "has not ended yet" if cursor.next else "is not in the log: it has expired, or has not begun"
         )
 
 

@@ -1,15 +1,14 @@
-"""API keys and their limits. Only a key's name ever leaves this module."""
+"""API keys. Only a key's name ever leaves this module."""
 
 import hashlib
-import math
 import re
-import time
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import SecretStr, ValidationError
 
+from tailrace_gateway.admission.allowance import Allowance, KeyLimits, Pools
 from tailrace_gateway.errors import ApiError
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import GatewaySettings
@@ -19,76 +18,33 @@ from tailrace_runtime.text_files import read_text
 _NAMED = re.compile(r"([\w.@-]{1,64})=([^=].*)")
 
 
-class KeyEntry(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class KeyEntry(KeyLimits):
     key: SecretStr
-    max_concurrent_requests: int | None = Field(default=None, ge=1)
-    tokens_per_minute: int | None = Field(default=None, ge=1)
-
-
-class Allowance:
-    """What one key may still use on this gateway. Output is charged at its end, which can leave a debt."""
-
-    def __init__(
-        self, name: str | None, concurrent: int | None = None, per_minute: int | None = None
-    ) -> None:
-        self.name = name
-        self._concurrent, self._per_minute = concurrent, per_minute
-        self._open = 0
-        self._tokens, self._counted_at = float(per_minute or 0), time.monotonic()
-
-    def check(self) -> None:
-        if self._concurrent and self._open >= self._concurrent:
-            message = f"This API key may have {self._concurrent} requests running at once."
-            raise ApiError(429, message, code="rate_limit_exceeded")
-        if self._per_minute and (tokens := self._charge(0)) <= 0:
-            message = f"This API key has used its {self._per_minute} tokens per minute."
-            wait = max(math.ceil(-tokens * 60 / self._per_minute), 1)
-            raise ApiError(429, message, code="rate_limit_exceeded", retry_after=wait)
-
-    def begin(self, prompt_tokens: int) -> None:
-        self.check()
-        self._open += 1
-        self._charge(prompt_tokens)
-
-    def end(self, completion_tokens: int) -> None:
-        self._open -= 1
-        self._charge(completion_tokens)
-
-    def _charge(self, tokens: int) -> float:
-        if self._per_minute:
-            now = time.monotonic()
-            refilled = self._tokens + (now - self._counted_at) * self._per_minute / 60
-            self._tokens, self._counted_at = min(refilled, self._per_minute) - tokens, now
-        return self._tokens
 
 
 class Keyring:
     def __init__(self, settings: GatewaySettings) -> None:
         entries = _read_file(settings.api_keys_file) if settings.api_keys_file else []
         entries += [_from_flag(key.get_secret_value()) for key in settings.api_key]
-        self._anyone = None if entries else Allowance(None)
+        self.open_to_all = not entries
+        pools = Pools(settings, has_several_keys=len({name for name, _ in entries}) > 1)
+        self._by_name: dict[str | None, Allowance] = {}
+        if self.open_to_all:
+            self._by_name[None] = Allowance(None, KeyLimits(), pools)
         # By digest, so that the time a lookup takes says nothing about a key.
         self._by_digest: dict[bytes, Allowance] = {}
-        self._by_name: dict[str | None, Allowance] = {None: self._anyone} if self._anyone else {}
         for name, entry in entries:
             key = entry.key.get_secret_value().strip()
             if not key or _digest(key) in self._by_digest:
                 raise UserError(f"The API key {name!r} is empty, or the same as another.")
-            allowance = Allowance(name, entry.max_concurrent_requests, entry.tokens_per_minute)
-            self._by_digest[_digest(key)] = self._by_name.setdefault(name, allowance)
-
-    @property
-    def open_to_all(self) -> bool:
-        return self._anyone is not None
+            self._by_digest[_digest(key)] = self._by_name.setdefault(name, Allowance(name, entry, pools))
 
     def allowance(self, key_name: str | None) -> Allowance:
         return self._by_name[key_name]
 
     def identify(self, headers: Mapping[str, str]) -> Allowance:
-        if self._anyone:
-            return self._anyone
+        if self.open_to_all:
+            return self._by_name[None]
         scheme, _, token = headers.get("Authorization", "").partition(" ")
         offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         for key in offered:

@@ -1,9 +1,9 @@
 """`/v1/streams`: resumes and cancels what was started with `Tailrace-Resumable`."""
 
-from tailrace_gateway.api.common.errors import invalid, quoted
+from tailrace_gateway.api.common.errors import event_error, invalid, quoted
 from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome, Replay
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.streams.results.store import Stored
+from tailrace_gateway.streams.results.stored import Stored
 from tailrace_schemas.api.streams import EndedStream
 from tailrace_schemas.clean import CANCELLED
 
@@ -13,15 +13,17 @@ async def resume_stream(inquiry: Inquiry) -> Outcome:
     last = inquiry.headers.get("Last-Event-ID", "").strip()
     if last and not (last.isascii() and last.isdigit() and len(last) <= 18):
         raise invalid("Last-Event-ID", f"`Last-Event-ID` is the number in an `id:` line, not {quoted(last)}.")
-    return Replay(await _find(inquiry), int(last) + 1 if last else 0)
+    stored = await _find(inquiry)
+    inquiry.caller.hold_memory(stored.footprint)
+    return Replay(stored, int(last) + 1 if last else 0)
 
 
 async def cancel_stream(inquiry: Inquiry) -> Outcome:
     """Cancel a resumable stream. What it said so far can still be read."""
     stored = await inquiry.hub.kept.cancel(await _find(inquiry))
     status = "completed"
-    if stored.events and stored.events[-1][1] == "error":
-        status = "cancelled" if stored.events[-1][2]["code"] == CANCELLED else "failed"
+    if stored.last and stored.last.is_error:
+        status = "cancelled" if event_error(stored.last.payload).code == CANCELLED else "failed"
     return {"id": stored.start.head.id, "object": "stream", "status": status}
 
 

@@ -7,6 +7,7 @@ from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome
 from tailrace_gateway.api.common.sampling import check_token_ids
 from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.offload import offload
 from tailrace_gateway.types import ServedModel
 from tailrace_schemas.api.tokenize import (
     Detokenized,
@@ -22,11 +23,16 @@ _NAMES_AT_ONCE = 4096
 
 async def tokenize(inquiry: Inquiry) -> Outcome:
     """Turn text, or a conversation as chat would render it, into token ids."""
-    body, tenant = inquiry.body, inquiry.caller.key_name
-    asked = parse(TokenizeText, body) if body.get("messages") is None else parse(TokenizeChat, body)
+    (body, footprint), tenant = inquiry.body, inquiry.caller.key_name
+    asked: TokenizeText | TokenizeChat
+    if body.get("messages") is None:
+        asked = await offload(footprint, parse, TokenizeText, body)
+    else:
+        asked = await offload(footprint, parse, TokenizeChat, body)
     model = await _model(inquiry, asked.model)
     if isinstance(asked, TokenizeChat):
-        tokens = (await model.prompter.chat(read_chat(asked, body)[0], tenant)).tokens
+        conversation, _ = await offload(footprint, read_chat, asked, body)
+        tokens = (await model.prompter.chat(conversation, tenant)).tokens
     else:
         tokens = await model.prompter.text(asked.prompt, asked.add_special_tokens is not False, tenant)
     return {
@@ -39,7 +45,7 @@ async def tokenize(inquiry: Inquiry) -> Outcome:
 
 async def detokenize(inquiry: Inquiry) -> Outcome:
     """Turn token ids into text."""
-    asked = parse(DetokenizeRequest, inquiry.body)
+    asked = await offload(inquiry.body.footprint, parse, DetokenizeRequest, inquiry.body.fields)
     model = await _model(inquiry, asked.model)
     check_token_ids(asked.tokens, model.card, "tokens")
     return {"prompt": await model.prompter.decode(asked.tokens)}

@@ -1,5 +1,6 @@
 """Picks an engine: the conversation's own, for its prefix cache, unless that one is overloaded."""
 
+import sys
 from collections import Counter
 from hashlib import blake2b
 
@@ -9,6 +10,11 @@ from tailrace_schemas.heartbeats import Heartbeat
 # An engine is overloaded when it is this far ahead of the least loaded: so many choices, and such a share.
 SLACK_CHOICES = 8
 SLACK_SHARE = 0.25
+
+
+def capacity(engine: Heartbeat) -> int:
+    """An engine that names none has no limit."""
+    return engine.capacity or sys.maxsize
 
 
 class Router:
@@ -27,13 +33,17 @@ class Router:
         """Beats are a second old, so our own share is counted here."""
         return max(engine.streams - self._own_at_beat.get(engine.id, 0), 0) + self._own[engine.id]
 
+    def free(self, engines: list[Heartbeat]) -> int:
+        """How many more choices they have room for."""
+        return sum(max(capacity(engine) - self.load(engine), 0) for engine in engines)
+
     def choose(self, engines: list[Heartbeat], conversation: bytes, choices: int) -> Heartbeat:
         """Every gateway ranks the engines alike for a conversation, so they need share no state."""
         loads = {engine.id: self.load(engine) for engine in engines}
         with_room = [
             engine
             for engine in engines
-            if not engine.capacity or not loads[engine.id] or loads[engine.id] + choices <= engine.capacity
+            if not loads[engine.id] or loads[engine.id] + choices <= capacity(engine)
         ]
         if not with_room:
             raise ApiError(429, "Every engine for this model is full; try again shortly.", code="overloaded")

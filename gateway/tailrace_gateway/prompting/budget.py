@@ -1,21 +1,17 @@
-"""Keeps long work off the event loop, through which the tokens of every open stream pass."""
+"""Prepares a prompt on the event loop if that is quick, and else in a thread, within a bound."""
 
-import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.offload import in_thread
 
 T = TypeVar("T")
 
 INLINE_SECONDS = 0.002
 MAX_SECONDS = 20.0
 _SLICE_SECONDS = 0.0005
-
-# Not the loop's default executor: long prompts must not queue ahead of its name look-ups.
-_WORKERS = ThreadPoolExecutor(2, "prompt")
 
 
 class TooLongForLoop(Exception):
@@ -30,7 +26,8 @@ class Budget:
     def __init__(self, *, inline: bool = False) -> None:
         now = time.monotonic()
         self.inline = inline
-        self._deadline = now + MAX_SECONDS
+        # In the thread's CPU time, so that a busy gateway does not blame the prompt.
+        self._deadline = time.thread_time() + MAX_SECONDS
         self._next_stop = now + (INLINE_SECONDS if inline else _SLICE_SECONDS)
 
     def check(self) -> None:
@@ -38,9 +35,9 @@ class Budget:
             return
         if self.inline:
             raise TooLongForLoop
-        if self._next_stop > self._deadline:
+        if time.thread_time() > self._deadline:
             raise ApiError(400, f"Preparing this prompt took more than {MAX_SECONDS:g} s.", param="messages")
-        # The loop takes the GIL anew for each socket, and would wait 5 ms each time for a busy thread.
+        # The loop then runs without a contest for the GIL.
         time.sleep(_SLICE_SECONDS / 2)
         self._next_stop = time.monotonic() + _SLICE_SECONDS
 
@@ -56,4 +53,4 @@ async def run(work: Callable[[Budget], T]) -> T:
         return work(Budget(inline=True))
     except TooLongForLoop:
         pass
-    return await asyncio.get_running_loop().run_in_executor(_WORKERS, lambda: work(Budget()))
+    return await in_thread(lambda: work(Budget()))

@@ -3,24 +3,22 @@
 import asyncio
 import contextlib
 import logging
-from dataclasses import dataclass
+from collections import defaultdict
 
 from tailrace_gateway import instruments
-from tailrace_gateway.admission.keys import Allowance
+from tailrace_gateway.admission.allowance import Allowance
+from tailrace_gateway.admission.pools import Hold
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.models.routing import Router
-from tailrace_gateway.streams.inbox import Inbox
+from tailrace_gateway.streams.event_log import EventLog
+from tailrace_gateway.streams.feed import Feed, Subscription
+from tailrace_gateway.streams.records import OpeningRecords
+from tailrace_gateway.streams.wiring import Wiring
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.codec import encode
 from tailrace_runtime.kafka.outbox import Parcel, Refused
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_runtime.kafka.writer import Writer
-from tailrace_runtime.settings import GatewaySettings
-from tailrace_schemas.clean import CANCELLED
+from tailrace_schemas.clean import Event, cancellation
 from tailrace_schemas.ids import member_lane
-from tailrace_schemas.job import Job
-from tailrace_schemas.requests import Generate
-from tailrace_schemas.results import Head, Start, result_key
+from tailrace_schemas.results import Head, result_key
 from tailrace_schemas.tokens import (
     NOT_STARTED,
     RECORDS_LOST,
@@ -35,45 +33,11 @@ from tailrace_schemas.tokens import (
 log = logging.getLogger("tailrace.gateway")
 # If no engine has opened the stream by then, the gateway does, so that the pipeline can look after it.
 OPEN_AFTER_S = 1
-# On top of the time that finding another engine may take.
-START_MARGIN_S = 20
-# The pipeline's own verdict on a deadline gets this long to arrive.
-DEADLINE_MARGIN_S = 2
 LAST_WORD_S = 15
-LARGE_REQUEST_BYTES = 256 << 10
-DEADLINE = Failure(
-    code="deadline_exceeded", message="The request did not finish before its deadline.", status=504
-)
 _REFUSED = Failure(code="kafka_refused", message="Kafka refused the request; the gateway's log says why.")
 _BACKLOG_FULL = Failure(
     code="unavailable", message="Too much is waiting to be written to Kafka; try again shortly.", status=503
 )
-
-
-def start_wait(settings: GatewaySettings) -> float:
-    """The seconds after which a request that has not started fails."""
-    return settings.heartbeat_timeout + settings.engine_wait + START_MARGIN_S
-
-
-def seconds_left(deadline_ms: float) -> float:
-    """Until the gateway enforces a deadline itself."""
-    return (deadline_ms - now_ms()) / 1000 + DEADLINE_MARGIN_S
-
-
-@dataclass(frozen=True)
-class Wiring:
-    """What all flights share."""
-
-    settings: GatewaySettings
-    inbox: Inbox
-    router: Router
-    writer: Writer
-    # For large records, which would hold the others up.
-    bulk_writer: Writer
-
-    @property
-    def backlog(self) -> int:
-        return self.writer.backlog + self.bulk_writer.backlog
 
 
 class _NoRoom(Exception):
@@ -81,46 +45,42 @@ class _NoRoom(Exception):
 
 
 class Flight:
-    def __init__(self, wiring: Wiring, opened: Opened, head: Head, allowance: Allowance) -> None:
+    def __init__(
+        self, wiring: Wiring, opened: Opened, head: Head, allowance: Allowance, memory: Hold
+    ) -> None:
         """Counts against the key and the engine until `close`."""
         assert opened.engine is not None
-        allowance.begin(opened.prompt_tokens)
-        wiring.router.count(opened.engine, opened.choices)
-        self._wiring, self._lane, self._allowance, self._engine = (
-            wiring,
-            member_lane(opened.engine),
-            allowance,
-            opened.engine,
-        )
-        self.opened, self.head = opened, head
+        self._wiring, self._allowance, self._engine = wiring, allowance, opened.engine
+        self.opened, self.head, self.head_bytes = opened, head, 0
+        self.feed = Feed(opened.id, opened.deadline, memory, keeps_all=opened.keep)
+        self.feed.owner = self
+        self.subscription = Subscription(self.feed)
         # Whether the caller is told the id before the stream ends.
         self.introduced = False
-        self.subscription = wiring.inbox.subscribe(opened.id)
-        self.subscription.on_lost = self._give_up_as_lost
-        self._in_lane = self._called_off = False
-        self._parcels: list[Parcel] = []
+        self._in_lane = self._called_off = self._has_written = False
+        self._writing: Parcel | None = None
+        wiring.inbox.use(self.feed)
+        self._count(1)
 
-    async def submit(self, job: Job, start: Start | None, *, in_background: bool) -> None:
+    async def submit(self, records: OpeningRecords, *, in_background: bool) -> None:
         """Returns once an engine has accepted the job, or the log holds a background one."""
-        subscription, wait_s = self.subscription, start_wait(self._wiring.settings)
-        # A little before this gateway gives up, so that an engine that is just in time is also heard in time.
-        start_by = min(now_ms() + (wait_s - DEADLINE_MARGIN_S) * 1000, self.opened.deadline)
+        feed, wiring = self.feed, self._wiring
+        self.head_bytes = records.head_bytes
         try:
-            async with asyncio.timeout(min(wait_s, self.check())):
-                if start:
+            async with asyncio.timeout(min(wiring.start_wait_s, feed.enforce_deadline())):
+                if records.start:
                     # First, or a stream could run, and be billed, although its client gets an error.
                     key = result_key(self.opened.id, "start")
-                    await self._write(Topic.RESULTS, self._wiring.inbox.lane, encode(start), key)
+                    await self._write(Topic.RESULTS, wiring.inbox.lane, records.start, key)
                 lane = member_lane(self._engine)
-                record = encode(Generate(opened=self.opened, job=job, start_by=start_by))
-                offset = await self._write(Topic.REQUESTS, lane, record, self._engine.encode())
+                offset = await self._write(Topic.REQUESTS, lane, records.request, self._engine.encode())
                 self.opened.request = Pointer(lane=lane, offset=offset)
                 if in_background:
                     self._append()
-                    await self._wiring.writer.flush(Topic.TOKENS)
+                    await wiring.writer.flush(Topic.TOKENS)
                     return
-                while not (subscription.next or subscription.last):
-                    await subscription.wait(OPEN_AFTER_S)
+                while not feed.next:
+                    await self.subscription.wait(OPEN_AFTER_S)
                     self._append()
         except TimeoutError:
             self.give_up(NOT_STARTED)
@@ -129,58 +89,72 @@ class Flight:
             self.give_up(_REFUSED)
         except _NoRoom:
             self._drop(_BACKLOG_FULL)
-        if subscription.last and subscription.last[1] == "error" and len(subscription.pending) == 1:
-            raise ApiError.from_failure(Failure.model_validate(subscription.last[2]))
+        if feed.next == 1:
+            self._raise_if_failed()
         instruments.START.observe(self.opened.model, (now_ms() - self.opened.t) / 1000)
 
-    def check(self) -> float:
-        """Enforces the deadline, should the pipeline not. Returns the seconds left."""
-        left = seconds_left(self.opened.deadline)
-        if left <= 0:
-            self.give_up(DEADLINE)
-        return left
+    async def gather(self) -> list[EventLog]:
+        """Waits for the end, and returns each choice's events. Raises `ApiError` if the stream fails."""
+        subscription, logs = self.subscription, [EventLog() for _ in range(self.opened.choices)]
+
+        def sort(events: list[Event]) -> bool:
+            by_choice: defaultdict[int, list[Event]] = defaultdict(list)
+            for event in events:
+                choice, _, _ = event
+                if choice in range(len(logs)):
+                    by_choice[choice].append(event)
+            self.feed.hold(sum(logs[choice].add(own) for choice, own in by_choice.items()))
+            return True
+
+        subscription.sink = sort
+        try:
+            while not subscription.is_over:
+                if subscription.is_behind:
+                    sort(subscription.catch_up())
+                else:
+                    await subscription.wait(self.feed.enforce_deadline())
+        finally:
+            subscription.skip_all()
+        self._raise_if_failed()
+        return logs
 
     def give_up(self, failure: Failure) -> None:
-        if not self.subscription.last:
+        if not self.feed.last:
             self._called_off = True
+            if failure == RECORDS_LOST:
+                # So that a pipeline that no longer knows the stream still accounts for it.
+                self._append(self.opened)
             self._append(Failed(t=now_ms(), id=self.opened.id, error=failure))
-            self.subscription.fail(failure)
+            self.feed.fail(failure)
 
-    def cancel(self, reason: str) -> None:
+    def leave(self) -> None:
+        """The client has gone. A stream goes on without it only if it asked for that, and knows the id."""
+        self.subscription.skip_all()
+        ended_in_kafka = self.feed.last is not None and not self.feed.failed_here
+        if ended_in_kafka or (self.opened.detached and self.introduced):
+            return
         if not self._has_left:
-            self._drop(Failure(code=CANCELLED, message=f"The request was cancelled ({reason}).", status=499))
+            self.feed.fail(cancellation("client_disconnected"))
         elif not self._called_off:
             self._called_off = True
-            self._append(Cancelled(t=now_ms(), id=self.opened.id, reason=reason))
-
-    async def until_end(self) -> None:
-        subscription = self.subscription
-        subscription.on_events = lambda: subscription.wake() if subscription.last else None
-        while not subscription.last:
-            await subscription.wait(self.check())
+            self._append(Cancelled(t=now_ms(), id=self.opened.id, reason="client_disconnected"))
 
     async def see_out(self) -> None:
-        """After the client has gone: waits for the end, to charge the key and free its place."""
-        subscription = self.subscription
-
-        def discard() -> None:
-            subscription.pending.clear()
-            if subscription.last:
-                subscription.wake()
-
-        subscription.on_events = discard
+        """After `leave`: waits for the end, to charge the key and free its place."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LAST_WORD_S if self._called_off else None):
-                while not subscription.last:
-                    await subscription.wait(self.check())
+                while not self.feed.last:
+                    await self.subscription.wait(self.feed.enforce_deadline())
 
     def close(self) -> None:
-        opened, last = self.opened, self.subscription.last
-        ending = last[2] if last and isinstance(last[2], dict) else {}
+        opened, last = self.opened, self.feed.last
+        ending = last.payload if last and isinstance(last.payload, dict) else {}
         tokens = ending.get("usage", {}).get("completion_tokens", 0)
-        self._wiring.inbox.unsubscribe(self.subscription)
-        self._wiring.router.count(self._engine, -opened.choices)
-        self._allowance.end(tokens)
+        self.subscription.close()
+        self.feed.owner = None
+        self._wiring.inbox.release(self.feed)
+        self._count(-1)
+        self._allowance.charge(tokens)
         duration_ms = now_ms() - opened.t
         instruments.DURATION.observe(opened.model, duration_ms / 1000)
         fields = {
@@ -196,49 +170,45 @@ class Flight:
         }
         log.info("Request ended", extra={"fields": fields})
 
-    def leave(self) -> None:
-        """The client has gone. A stream goes on without it only if it asked for that, and knows the id."""
-        # Events that the gateway made up for its own reader have not ended the stream in the log.
-        if not (self.opened.detached and self.introduced) and not self.ended_in_log:
-            self.cancel("client_disconnected")
-
-    @property
-    def ended_in_log(self) -> bool:
-        return self.subscription.last is not None and not self.subscription.failed_here
-
     @property
     def _has_left(self) -> bool:
         """Whether Kafka may know of the stream."""
-        return any(parcel.has_left for parcel in self._parcels)
+        return self._has_written or (self._writing is not None and self._writing.has_left)
+
+    def _count(self, streams: int) -> None:
+        choices = streams * self.opened.choices
+        self._allowance.streams.change(streams)
+        self._allowance.choices[self.opened.model_hash] += choices
+        self._wiring.router.count(self._engine, choices)
+
+    def _raise_if_failed(self) -> None:
+        if (last := self.feed.last) and last.is_error:
+            raise ApiError.from_failure(Failure.model_validate(last.payload))
 
     async def _write(self, topic: Topic, lane: int, value: bytes, key: bytes) -> int:
         """When the request's task is cancelled, what has not left is withdrawn."""
-        wiring = self._wiring
-        # A value that exceeds the bound by itself may still go when nothing else waits.
-        if wiring.backlog and wiring.backlog + len(value) > wiring.settings.max_unsent_bytes:
+        if not (writer := self._wiring.writer_for(len(value), self._allowance)):
             raise _NoRoom
-        writer = wiring.bulk_writer if len(value) > LARGE_REQUEST_BYTES else wiring.writer
-        self._parcels.append(parcel := writer.post(topic, lane, value, key))
+        self._writing = parcel = writer.post(topic, lane, value, key)
         assert parcel.written is not None
-        return await parcel.written
+        self._allowance.unsent_bytes += len(value)
+        try:
+            offset = await parcel.written
+        finally:
+            self._allowance.unsent_bytes -= len(value)
+        self._has_written, self._writing = True, None
+        return offset
 
     def _drop(self, failure: Failure) -> None:
         """Ends the stream, and adds nothing to Kafka unless part of it is there."""
         if self._has_left:
             self.give_up(failure)
         else:
-            self.subscription.fail(failure)
-
-    def _give_up_as_lost(self) -> None:
-        """With `opened` again, so that a pipeline that no longer knows the stream still accounts for it."""
-        self._append(self.opened)
-        self.give_up(RECORDS_LOST)
+            self.feed.fail(failure)
 
     def _append(self, *entries: Entry) -> None:
         """To the stream's lane, after `opened` unless that is known to be there."""
-        if not (self._in_lane or self.subscription.next):
+        if not (self._in_lane or self.feed.has_heard):
             entries, self._in_lane = (self.opened, *entries), True
         if entries:
-            self._wiring.writer.add_to_frame(
-                Topic.TOKENS, self._lane, encode([entry.model_dump() for entry in entries])
-            )
+            self._wiring.append(self.feed.address.tokens_lane, *entries)

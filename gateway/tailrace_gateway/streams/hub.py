@@ -8,7 +8,6 @@ from tailrace_gateway import instruments
 from tailrace_gateway.admission.keys import Keyring
 from tailrace_gateway.models.catalog import Catalog
 from tailrace_gateway.models.routing import Router
-from tailrace_gateway.streams.flight import Wiring, start_wait
 from tailrace_gateway.streams.inbox import Inbox
 from tailrace_gateway.streams.kept import KeptStreams
 from tailrace_gateway.streams.losses import Losses
@@ -16,6 +15,7 @@ from tailrace_gateway.streams.readiness import Readiness
 from tailrace_gateway.streams.results.deletions import Deletions
 from tailrace_gateway.streams.results.store import Store
 from tailrace_gateway.streams.starter import Streams
+from tailrace_gateway.streams.wiring import Wiring
 from tailrace_runtime.instruments import BACKLOG, LAG
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import Cluster
@@ -39,11 +39,11 @@ class Hub:
         writer, bulk_writer, router = Writer(cluster), Writer(cluster), Router()
         self._wiring = Wiring(settings, Inbox(writer), router, writer, bulk_writer)
         self._deletions = Deletions(cluster, writer, presence)
-        self._store = Store(cluster, writer, self._deletions, start_wait(settings))
+        self._store = Store(cluster, writer, self._deletions, self._wiring.start_wait_s)
         self._readiness: Readiness | None = None
         self.catalog = Catalog(settings, cluster, presence.roster, router)
         self.streams = Streams(service, self._wiring, presence, self.keyring)
-        self.kept = KeptStreams(self._wiring, self._store)
+        self.kept = KeptStreams(self._wiring, self._store, self.keyring)
         presence.listeners += [router.on_beat, self.catalog.on_beat, self._deletions.on_beat]
         presence.features = self._deletions.features
 

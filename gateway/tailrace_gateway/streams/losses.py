@@ -6,13 +6,14 @@ loss may be in `clean`, so a gateway looks after its own streams too.
 
 import asyncio
 import contextlib
-import sys
 
-from tailrace_gateway.streams.inbox import Inbox, Subscription
+from tailrace_gateway.streams.feed import Feed
+from tailrace_gateway.streams.inbox import Inbox
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.topics import Topic
+from tailrace_schemas.tokens import RECORDS_LOST
 
 # For the pipeline's own verdict, which has the stream's true usage, or for a sign that all is well.
 GRACE_S = 10
@@ -25,13 +26,13 @@ class Losses:
 
     def on_clean_lost(self) -> None:
         """A stream that goes on shows any gap by its numbers. One whose end was lost only falls silent."""
-        for subscription in self._inbox.subscriptions():
-            self._suspect(subscription)
+        for feed in self._inbox.feeds.values():
+            self._suspect(feed)
 
     async def watch_tokens(self) -> None:
         while True:
             await asyncio.sleep(CHECK_INTERVAL_S)
-            lanes = {subscription.address.tokens_lane for subscription in self._inbox.subscriptions()}
+            lanes = {feed.address.tokens_lane for feed in self._inbox.feeds.values()}
             self._checks = {
                 lane: self._checks.get(lane) or LossCheck(self._cluster, Topic.TOKENS, lane) for lane in lanes
             }
@@ -46,20 +47,19 @@ class Losses:
                 self._on_tokens_lost(lane, lost.timestamp)
 
     def _on_tokens_lost(self, lane: int, lost_record_ms: int) -> None:
-        for subscription in self._inbox.subscriptions():
-            if subscription.address.tokens_lane != lane:
+        for feed in self._inbox.feeds.values():
+            if feed.address.tokens_lane != lane:
                 continue
-            if subscription.address.created_ms <= lost_record_ms and subscription.next:
-                # An engine may generate the lost part again, differently. So from now on every numbered
-                # event is a repeat, and only an error outside the count gets through.
-                subscription.next = sys.maxsize
-            self._suspect(subscription)
+            if feed.address.created_ms <= lost_record_ms and feed.next:
+                # An engine may generate the lost part again, differently.
+                feed.distrust_numbers()
+            self._suspect(feed)
 
-    def _suspect(self, subscription: Subscription) -> None:
-        had = subscription.next
+    def _suspect(self, feed: Feed) -> None:
+        had = feed.next
 
         def judge() -> None:
-            if subscription.next == had and not subscription.last and self._inbox.has(subscription):
-                subscription.on_lost()
+            if feed.next == had and not feed.last and self._inbox.feeds.get(feed.id) is feed:
+                feed.give_up(RECORDS_LOST)
 
         asyncio.get_running_loop().call_later(GRACE_S, judge)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tailrace_gateway.models.catalog import Catalog
-from tailrace_gateway.streams.flight import Wiring
+from tailrace_gateway.streams.wiring import Wiring
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.topics import Topic

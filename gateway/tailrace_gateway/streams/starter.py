@@ -1,18 +1,27 @@
-"""Starts streams: admits an order, picks its engine, and writes it to Kafka."""
+"""Starts streams: picks an order's engine, admits it, and writes it to Kafka."""
 
+from tailrace_gateway.admission.allowance import USUAL_MAX_BODY_BYTES
 from tailrace_gateway.admission.keys import Keyring
+from tailrace_gateway.admission.pools import Hold
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.streams.flight import Flight, Wiring
+from tailrace_gateway.models.routing import capacity
+from tailrace_gateway.offload import offload
+from tailrace_gateway.streams.feed import DEADLINE_MARGIN_S
+from tailrace_gateway.streams.flight import Flight
+from tailrace_gateway.streams.records import OpeningRecords, head_of, opening_records
+from tailrace_gateway.streams.wiring import Wiring
 from tailrace_gateway.types import Caller, Order
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
 from tailrace_schemas.heartbeats import Heartbeat
 from tailrace_schemas.ids import StreamAddress, member_lane, new_stream_id
-from tailrace_schemas.results import Head, Start
+from tailrace_schemas.results import Head
 from tailrace_schemas.tokens import Failure, Opened
 
 PROMPT_START_TOKENS = 64
+# A pipeline worker has all of a kept stream's events in memory, and in each of its snapshots.
+MAX_KEPT_LOGPROBS = 1 << 22
 _SHUTTING_DOWN = Failure(code="shutting_down", message="The gateway is shutting down.", status=503)
 
 
@@ -24,17 +33,21 @@ class Streams:
 
     async def start(self, order: Order, caller: Caller) -> Flight:
         """Returns once an engine has accepted the job, or the log holds a background one. Then `leave`."""
-        if len(self.flights) >= self._settings.max_concurrent_requests:
-            raise ApiError(429, "The gateway is full; try again shortly.", code="overloaded")
-        engine = self._route(order)
-        address = StreamAddress(int(now_ms()), member_lane(engine.id), self._wiring.inbox.lane)
-        opened = self._opened(order, caller, new_stream_id(order.id_prefix, address), engine)
-        head = _head(order, opened)
-        flight = Flight(self._wiring, opened, head, self._keyring.allowance(caller.key_name))
-        self.flights.add(flight)
+        _check_kept_size(order)
+        self._keyring.allowance(caller.key_name).streams.check(1)
+        engines = self._engines(order)
+        engine = self._wiring.router.choose(engines, _routing_key(order), order.choices)
+        opened = self._opened(order, caller, engine)
+        head = head_of(order, opened)
+        # A little before this gateway gives up, so that an engine that is just in time is also heard in time.
+        start_by = min(now_ms() + (self._wiring.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
+        max_start_bytes = 2 * max(self._settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
+        records = await offload(
+            order.footprint, opening_records, order, opened, head, start_by, max_start_bytes
+        )
+        flight = self._admit(opened, head, records, engines)
         try:
-            start = _start(order, opened, head) if opened.keep else None
-            await flight.submit(order.job(), start, in_background=order.background)
+            await flight.submit(records, in_background=order.background)
         except BaseException as error:
             self.leave(flight)
             if isinstance(error, ApiError):
@@ -46,7 +59,7 @@ class Streams:
     def leave(self, flight: Flight) -> None:
         """Its caller has what it wants, or has gone."""
         flight.leave()
-        if flight.subscription.last:
+        if flight.feed.last:
             self._close(flight)
         else:
             self._service.spawn(flight.see_out()).add_done_callback(lambda _: self._close(flight))
@@ -57,10 +70,33 @@ class Streams:
             if not flight.opened.detached:
                 flight.give_up(_SHUTTING_DOWN)
 
-    def _opened(self, order: Order, caller: Caller, stream_id: str, engine: Heartbeat) -> Opened:
+    def _admit(self, opened: Opened, head: Head, records: OpeningRecords, engines: list[Heartbeat]) -> Flight:
+        """Nothing waits between the checks and the counts, so no other order gets in between."""
+        allowance = self._keyring.allowance(opened.key_name)
+        allowance.streams.check(1)
+        remembered = records.head_bytes + records.schema_bytes
+        allowance.memory.check(remembered)
+        free = self._wiring.router.free(engines)
+        allowance.check_choices(opened.model_hash, opened.choices, free, sum(map(capacity, engines)))
+        allowance.pay_for_request(opened.prompt_tokens, records.size)
+        flight = Flight(self._wiring, opened, head, allowance, Hold(allowance.memory, remembered))
+        self.flights.add(flight)
+        return flight
+
+    def _engines(self, order: Order) -> list[Heartbeat]:
+        roster, model = self._presence.roster, order.model
+        if engines := roster.engines(model.name, model.hash, order.needs):
+            return engines
+        if roster.engines(model.name, model.hash):
+            message = f"No engine for this model has all that the request needs: {', '.join(order.needs)}."
+            raise ApiError(400, message, code="unsupported_feature")
+        raise ApiError(503, "The last engine for this model has just left; try again.", code="no_engine")
+
+    def _opened(self, order: Order, caller: Caller, engine: Heartbeat) -> Opened:
+        address = StreamAddress(int(now_ms()), member_lane(engine.id), self._wiring.inbox.lane)
         return Opened(
             t=caller.arrived_ms,
-            id=stream_id,
+            id=new_stream_id(order.id_prefix, address),
             api=order.api,
             model=order.model.name,
             model_hash=order.model.hash,
@@ -80,44 +116,25 @@ class Streams:
             traceparent=caller.traceparent,
         )
 
-    def _route(self, order: Order) -> Heartbeat:
-        roster, model = self._presence.roster, order.model
-        engines = roster.engines(model.name, model.hash, order.needs)
-        if not engines and roster.engines(model.name, model.hash):
-            message = f"No engine for this model has all that the request needs: {', '.join(order.needs)}."
-            raise ApiError(400, message, code="unsupported_feature")
-        if not engines:
-            raise ApiError(503, "The last engine for this model has just left; try again.", code="no_engine")
-        key = (
-            order.conversation.encode()
-            if order.conversation
-            else order.prompts[0][:PROMPT_START_TOKENS].tobytes()
-        )
-        return self._wiring.router.choose(engines, key, order.choices)
-
     def _close(self, flight: Flight) -> None:
         self.flights.remove(flight)
         flight.close()
 
 
-def _head(order: Order, opened: Opened) -> Head:
-    return Head(
-        id=opened.id,
-        api=order.api,
-        model=opened.model,
-        created=int(opened.t / 1000),
-        prompt_tokens=opened.prompt_tokens,
-        choices=opened.choices,
-        view=order.view,
-    )
+def _routing_key(order: Order) -> bytes:
+    if order.conversation:
+        return order.conversation.encode()
+    return order.prompts[0][:PROMPT_START_TOKENS].tobytes()
 
 
-def _start(order: Order, opened: Opened, head: Head) -> Start:
-    return Start(
-        head=head,
-        deadline=opened.deadline,
-        key_name=opened.key_name,
-        resumable=order.resumable,
-        background=order.background,
-        context=order.context,
-    )
+def _check_kept_size(order: Order) -> None:
+    """One choice is bounded by the model's context, which the operator has chosen."""
+    sampling = order.sampling
+    if not order.is_kept or order.choices == 1 or sampling.logprobs is None:
+        return
+    if (most := order.choices * sampling.max_tokens * (sampling.logprobs + 1)) > MAX_KEPT_LOGPROBS:
+        message = (
+            f"A resumable stream of several choices may have {MAX_KEPT_LOGPROBS} logprobs, and this one "
+            f"could have {most}. Lower `max_tokens`, `n` or the number of alternatives."
+        )
+        raise ApiError(400, message, param="max_tokens", code="invalid_value")

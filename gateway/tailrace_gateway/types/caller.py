@@ -1,5 +1,6 @@
 """Who asks, over any transport."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tailrace_runtime.clock import now_ms
@@ -13,3 +14,5 @@ class Caller:
     # The caller's own name for the request, and its W3C trace context. Both go into the metrics and logs.
     request_id: str | None = None
     traceparent: str | None = None
+    # Counts bytes against the key until the request ends. Raises `ApiError` if they are too many.
+    hold_memory: Callable[[int], None] = lambda size: None

@@ -1,6 +1,7 @@
 """How an API turns a stream into its answer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tailrace_schemas.clean import Event
@@ -26,5 +27,9 @@ class Renderer(ABC):
         """What to send on a quiet stream. It changes no state."""
 
     @abstractmethod
-    def whole(self, events: list[Event]) -> dict[str, Any]:
-        """The body of a non-streaming answer. A background answer that still runs has no events."""
+    def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
+        """The JSON of an answer that is not streamed, in pieces, so that a huge one is never all in memory.
+
+        It takes each choice's events. The stream's own are the first choice's. A background answer that has
+        not begun has none.
+        """

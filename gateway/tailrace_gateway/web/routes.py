@@ -1,76 +1,105 @@
 """Carries the APIs' operations over HTTP."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 
 from tailrace_gateway.api import RENDERERS
-from tailrace_gateway.api.common.operations import Inquiry, Operation, Replay
+from tailrace_gateway.api.common.operations import Fold, Inquiry, JsonBody, Operation, Replay
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.streams.flight import DEADLINE, seconds_left
+from tailrace_gateway.streams.feed import Subscription
+from tailrace_gateway.streams.flight import Flight
 from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.types import Caller, Order
-from tailrace_gateway.web.bodies import Bodies
-from tailrace_gateway.web.door import CALLER, STREAM_ID
-from tailrace_gateway.web.sse import EventStream
+from tailrace_gateway.types import Order
+from tailrace_gateway.web.answers import send_json
+from tailrace_gateway.web.bodies import read_body
+from tailrace_gateway.web.door import CALLER, MEMORY, STREAM_ID
+from tailrace_gateway.web.sse import SSE_HEADERS, EventStream
 from tailrace_runtime.codec import encode
-from tailrace_schemas.tokens import Failure
+from tailrace_schemas.results import Head
+
+
+class _Started(NamedTuple):
+    """All that is still needed of an order once its stream runs."""
+
+    flight: Flight
+    stream: bool
+    background: bool
+    resumable: bool
 
 
 class ApiRoutes:
-    def __init__(self, hub: Hub, bodies: Bodies) -> None:
-        self._hub, self._bodies = hub, bodies
+    def __init__(self, hub: Hub) -> None:
+        self._hub, self._settings = hub, hub.settings
 
     def route(self, operation: Operation) -> web.RouteDef:
         return web.route(operation.method, operation.path, partial(self._handle, operation))
 
     async def _handle(self, operation: Operation, request: web.Request) -> web.StreamResponse:
-        body = await self._bodies.read(request) if operation.bodies else {}
-        caller = request[CALLER]
+        outcome = await self._perform(operation, request)
+        if isinstance(outcome, _Started):
+            # The body and the order are gone, and the stream counts what it keeps of them.
+            request[MEMORY].release()
+            try:
+                return await self._answer(request, outcome)
+            finally:
+                self._hub.streams.leave(outcome.flight)
+        if isinstance(outcome, Replay):
+            return await self._replay(request, outcome)
+        if isinstance(outcome, Fold):
+            return await self._fold(request, outcome)
+        text = encode(outcome)
+        return await send_json(
+            request, iter([text]), len(text), request[CALLER], self._settings.stall_timeout
+        )
+
+    async def _perform(
+        self, operation: Operation, request: web.Request
+    ) -> dict[str, Any] | Replay | Fold | _Started:
+        caller, body = request[CALLER], JsonBody({})
+        if operation.bodies:
+            body = await read_body(request, self._settings.max_body_bytes, caller.hold_memory)
         outcome = await operation.handler(
             Inquiry(caller, self._hub, body, request.match_info, request.query, request.headers)
         )
-        if isinstance(outcome, Order):
-            return await self._run(request, outcome, caller)
-        if isinstance(outcome, Replay):
-            return await self._replay(request, outcome)
-        return json_response(outcome)
+        if not isinstance(outcome, Order):
+            return outcome
+        outcome.resumable = _wants_resumable(request)
+        flight = await self._hub.streams.start(outcome, caller)
+        return _Started(flight, outcome.stream, outcome.background, outcome.resumable)
 
-    async def _run(self, request: web.Request, order: Order, caller: Caller) -> web.StreamResponse:
-        order.resumable = _wants_resumable(request)
-        flight = await self._hub.streams.start(order, caller)
-        subscription = flight.subscription
-        try:
-            request[STREAM_ID] = flight.head.id
-            renderer = RENDERERS[order.api](flight.head)
-            if order.stream:
-                stream = EventStream(subscription, renderer, self._hub.settings, numbered=order.resumable)
-                return await stream.send(request, flight.check)
-            if order.background:
-                return json_response(renderer.whole([]))
-            await flight.until_end()
-            if subscription.last and subscription.last[1] == "error":
-                raise ApiError.from_failure(Failure.model_validate(subscription.last[2]))
-            return json_response(renderer.whole(subscription.pending))
-        finally:
-            self._hub.streams.leave(flight)
+    async def _answer(self, request: web.Request, started: _Started) -> web.StreamResponse:
+        flight = started.flight
+        request[STREAM_ID] = flight.head.id
+        if started.stream:
+            return await self._stream(request, flight.head, flight.subscription, numbered=started.resumable)
+        if started.background:
+            return await self._fold(request, Fold(flight.head, [[]], flight.head_bytes))
+        choices = await flight.gather()
+        # Each choice may echo its prompt.
+        size = sum(flight.head_bytes + events.json_bytes for events in choices)
+        return await self._fold(request, Fold(flight.head, choices, size))
+
+    async def _fold(self, request: web.Request, fold: Fold) -> web.StreamResponse:
+        pieces = RENDERERS[fold.head.api](fold.head).whole(fold.choices)
+        return await send_json(request, pieces, fold.size, request[CALLER], self._settings.stall_timeout)
 
     async def _replay(self, request: web.Request, replay: Replay) -> web.StreamResponse:
         start = replay.stored.start
         request[STREAM_ID] = start.head.id
+        if request.method == "HEAD":
+            return web.Response(headers=SSE_HEADERS)
         async with self._hub.kept.follow(replay.stored) as subscription:
+            return await self._stream(request, start.head, subscription, start.resumable, replay.skip)
 
-            def check() -> float:
-                if (left := seconds_left(start.deadline)) <= 0:
-                    subscription.fail(DEADLINE)
-                return left
-
-            renderer = RENDERERS[start.head.api](start.head)
-            stream = EventStream(
-                subscription, renderer, self._hub.settings, numbered=start.resumable, skip=replay.skip
-            )
-            return await stream.send(request, check)
+    async def _stream(
+        self, request: web.Request, head: Head, subscription: Subscription, numbered: bool, skip: int = 0
+    ) -> web.StreamResponse:
+        stream = EventStream(
+            request, request[CALLER], subscription, RENDERERS[head.api](head), self._settings
+        )
+        return await stream.send(numbered=numbered, skip=skip)
 
 
 def _wants_resumable(request: web.Request) -> bool:
@@ -78,7 +107,3 @@ def _wants_resumable(request: web.Request) -> bool:
     if value not in ("true", "false", "1", "0"):
         raise ApiError(400, "`Tailrace-Resumable` is `true` or `false`.", param="Tailrace-Resumable")
     return value in ("true", "1")
-
-
-def json_response(body: dict[str, Any]) -> web.Response:
-    return web.Response(body=encode(body), content_type="application/json")

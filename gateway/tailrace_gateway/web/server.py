@@ -3,12 +3,12 @@
 import logging
 import socket
 
+import aiohttp_cors
 from aiohttp import web
 
 from tailrace_gateway import instruments
 from tailrace_gateway.api import OPERATIONS
 from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.web.bodies import Bodies
 from tailrace_gateway.web.console import console_routes
 from tailrace_gateway.web.door import Door
 from tailrace_gateway.web.reference import reference_routes
@@ -21,8 +21,7 @@ log = logging.getLogger("tailrace.gateway")
 class WebServer:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._settings = hub, hub.settings
-        self._bodies = Bodies(hub.settings.max_body_bytes)
-        self._door = Door(hub, self._bodies)
+        self._door = Door(hub)
         self._runner = web.AppRunner(
             self._app(), access_log=None, handler_cancellation=True, shutdown_timeout=0.5
         )
@@ -55,11 +54,13 @@ class WebServer:
     def _app(self) -> web.Application:
         app = web.Application(middlewares=[self._door.middleware])
         app.on_response_prepare.append(self._door.on_prepare)
-        api = ApiRoutes(self._hub, self._bodies)
+        api = ApiRoutes(self._hub)
         app.add_routes([api.route(operation) for operation in OPERATIONS])
         app.add_routes(reference_routes(OPERATIONS))
         app.add_routes(status_routes(self._why_not_ready))
         app.add_routes(console_routes(self._hub))
+        if self._settings.allowed_origins:
+            _allow_browsers(app, self._settings.allowed_origins)
         return app
 
     def _listen(self) -> socket.socket:
@@ -70,3 +71,11 @@ class WebServer:
             timeout_ms = min(int(self._settings.stall_timeout * 1000), (1 << 31) - 1)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
         return listener
+
+
+def _allow_browsers(app: web.Application, origins: list[str]) -> None:
+    """After `on_prepare` is set, since it exposes the headers that a response has by then."""
+    allowed = aiohttp_cors.ResourceOptions(allow_headers="*", expose_headers="*", max_age=600)
+    cors = aiohttp_cors.setup(app, defaults=dict.fromkeys(origins, allowed))
+    for route in list(app.router.routes()):
+        cors.add(route)

@@ -1,97 +1,131 @@
 """Writes one stream to one client.
 
 While the client keeps up, the inbox's loop writes straight to the socket, and the request's own task sleeps.
-When it does not, at most one stream's events wait unrendered, and the task writes them as there is room.
+When it does not, the events wait in the feed's log, and the task writes them as there is room.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from functools import partial
 
 from aiohttp import HttpVersion11, web
 
-from tailrace_gateway.streams.inbox import Subscription
-from tailrace_gateway.types import Renderer
+from tailrace_gateway.offload import in_thread
+from tailrace_gateway.streams.feed import Subscription, error_event
+from tailrace_gateway.types import Caller, Renderer
+from tailrace_gateway.web.answers import unless_stalled
 from tailrace_runtime.settings import GatewaySettings
+from tailrace_schemas.clean import Event
 from tailrace_schemas.tokens import Failure
 
 log = logging.getLogger("tailrace.gateway")
+SSE_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 BUFFERED_BYTES = 64 << 10
-EVENTS_PER_WRITE = 512
-_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+# The most that the inbox's loop renders for one stream at a time, for all its readers together.
+EVENTS_PER_DELIVERY = 512
+# A response's last events repeat all that it has said. Beyond this, a stream is rendered in a thread.
+LONG_STREAM_BYTES = 16 << 20
+LARGE_WRITE_BYTES = 1 << 20
+FIRST_EVENTS_BYTES = 2048
 _UNRENDERABLE = Failure(code="gateway_error", message="The gateway could not render this stream.")
+# However many readers are behind, one catches up a little in each turn of the event loop.
+_catching_up = asyncio.Lock()
 
 
 class EventStream:
     def __init__(
         self,
+        request: web.Request,
+        caller: Caller,
         subscription: Subscription,
         renderer: Renderer,
         settings: GatewaySettings,
-        *,
-        numbered: bool = False,
-        skip: int = 0,
     ) -> None:
-        self._subscription, self._renderer, self._settings = subscription, renderer, settings
-        self._numbered, self._skip = numbered, skip
-        self._count = 0
-        self._wrote_at = time.monotonic()
-        self.response = web.StreamResponse(headers=_HEADERS)
-
-    async def send(self, request: web.Request, check: Callable[[], float]) -> web.StreamResponse:
-        """`check` may end the subscription, and says in how many seconds it wants to be called again."""
-        subscription = self._subscription
-        await self.response.prepare(request)
-        if (transport := request.transport) is None:
+        if request.transport is None:
             raise ConnectionResetError
-        self._transport, self._chunked = transport, request.version >= HttpVersion11
+        self._request, self._transport, self._caller = request, request.transport, caller
+        self._subscription, self._renderer, self._settings = subscription, renderer, settings
+        self._chunked = request.version >= HttpVersion11
+        self._numbered, self._skip = False, 0
+        self._count = self._rendered_bytes = 0
+        self._broken = False
+        self._wrote_at = time.monotonic()
+
+    async def send(self, *, numbered: bool, skip: int) -> web.StreamResponse:
+        """Leaves out the first `skip` SSE events."""
+        self._numbered, self._skip = numbered, skip
+        subscription, response = self._subscription, web.StreamResponse(headers=SSE_HEADERS)
+        await self._open(response)
+        subscription.sink = self._take
         try:
-            self._write(self._frame(self._renderer.opening()))
-            subscription.on_events = self._flush
-            self._flush()
-            while subscription.pending or not subscription.last:
-                wake_in = check()
-                if subscription.pending:
-                    async with asyncio.timeout(self._settings.stall_timeout):
-                        await request.writer.drain()
-                    await asyncio.sleep(0)
-                    self._flush()
-                else:
+            if subscription.feed.log.json_bytes < FIRST_EVENTS_BYTES:
+                # A new stream's first token does not queue behind readers of old ones.
+                self._write(self._render(subscription.catch_up()))
+            while not (subscription.is_over or self._broken):
+                wake_in = subscription.feed.enforce_deadline()
+                if subscription.is_behind:
+                    await self._catch_up()
+                elif not subscription.feed.last:
                     await subscription.wait(min(wake_in, self._keep_alive()))
-                if transport.is_closing():
+                if self._transport.is_closing():
                     raise ConnectionResetError
-            async with asyncio.timeout(self._settings.stall_timeout):
-                await self.response.write_eof()
-        except TimeoutError:
-            transport.abort()
-            raise ConnectionResetError from None
         finally:
-            subscription.on_events = subscription.wake
-        return self.response
+            subscription.skip_all()
+        async with unless_stalled(self._request, self._settings.stall_timeout):
+            await response.write_eof()
+        return response
 
-    def _flush(self) -> None:
-        subscription = self._subscription
-        events = subscription.pending
-        if events and self._transport.get_write_buffer_size() <= BUFFERED_BYTES:
-            render = self._renderer.render
-            try:
-                if len(events) == 1:
-                    data = render(*events.pop())
-                else:
-                    data = b"".join([render(*event) for event in events[:EVENTS_PER_WRITE]])
-                    del events[:EVENTS_PER_WRITE]
-            except Exception:
-                log.exception("Cannot render a stream", extra={"fields": {"request_id": subscription.id}})
-                events.clear()
-                subscription.last = None
-                subscription.fail(_UNRENDERABLE)
-                data = render(*events.pop())
-            self._write(self._frame(data) if self._numbered or self._skip else data)
-        if events or subscription.last:
-            subscription.wake()
+    async def _open(self, response: web.StreamResponse) -> None:
+        opening = self._renderer.opening()
+        self._rendered_bytes = len(opening)
+        self._hold(opening)
+        await response.prepare(self._request)
+        self._write(self._number(opening))
 
-    def _frame(self, data: bytes) -> bytes:
+    def _take(self, events: list[Event]) -> bool:
+        """The subscription's sink. This runs for every frame of every stream."""
+        if (
+            self._transport.get_write_buffer_size() > BUFFERED_BYTES
+            or len(events) * len(self._subscription.feed.subscriptions) > EVENTS_PER_DELIVERY
+            or self._rendered_bytes > LONG_STREAM_BYTES
+        ):
+            return False
+        self._write(self._render(events))
+        if self._broken:
+            self._subscription.wake()
+        return True
+
+    async def _catch_up(self) -> None:
+        async with unless_stalled(self._request, self._settings.stall_timeout):
+            await self._request.writer.drain()
+        if self._rendered_bytes > LONG_STREAM_BYTES:
+            data = await in_thread(partial(self._render, self._subscription.catch_up()))
+            self._hold(data)
+            self._write(data)
+            return
+        async with _catching_up:
+            await asyncio.sleep(0)
+            data = self._render(self._subscription.catch_up())
+            self._write(data)
+        self._hold(data)
+
+    def _render(self, events: list[Event]) -> bytes:
+        if self._broken:
+            return b""
+        render = self._renderer.render
+        try:
+            data = render(*events[0]) if len(events) == 1 else b"".join([render(*event) for event in events])
+        except Exception:
+            log.exception(
+                "Cannot render a stream", extra={"fields": {"request_id": self._subscription.feed.id}}
+            )
+            self._broken = True
+            data = render(*error_event(_UNRENDERABLE))
+        self._rendered_bytes += len(data)
+        return self._number(data)
+
+    def _number(self, data: bytes) -> bytes:
         """Numbers SSE events, and leaves out those that the client has had."""
         if not (self._numbered or self._skip):
             return data
@@ -103,6 +137,11 @@ class EventStream:
             if number >= self._skip
         )
 
+    def _hold(self, data: bytes) -> None:
+        """Only the events that echo the request or repeat the answer are this large."""
+        if len(data) > LARGE_WRITE_BYTES:
+            self._caller.hold_memory(len(data))
+
     def _keep_alive(self) -> float:
         """Returns the seconds until the next one is due."""
         if (due_in := self._wrote_at + self._settings.keep_alive - time.monotonic()) > 0.001:
@@ -112,6 +151,7 @@ class EventStream:
         return self._settings.keep_alive
 
     def _write(self, data: bytes) -> None:
+        # An empty chunk would end the response.
         if data and not self._transport.is_closing():
             self._transport.write(b"%x\r\n%s\r\n" % (len(data), data) if self._chunked else data)
             self._wrote_at = time.monotonic()

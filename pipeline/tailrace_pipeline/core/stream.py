@@ -8,7 +8,7 @@ from tailrace_pipeline.core.choice import Choice, Diverged, describe_logprobs
 from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.text import Vocabulary
 from tailrace_schemas.base import VERSION
-from tailrace_schemas.clean import CANCELLED, UNNUMBERED, Event
+from tailrace_schemas.clean import UNNUMBERED, Event, cancellation
 from tailrace_schemas.job import pack_tokens
 from tailrace_schemas.snapshots import StreamState
 from tailrace_schemas.tokens import Failure, Opened
@@ -128,7 +128,7 @@ class Stream:
         self._close(failure, t)
 
     def cancel(self, reason: str, t: float) -> None:
-        self.fail(Failure(code=CANCELLED, message=f"The request was cancelled ({reason}).", status=499), t)
+        self.fail(cancellation(reason), t)
         self._out.metrics[-1]["error_code"] = reason
 
     def move(self, engine: str) -> None:

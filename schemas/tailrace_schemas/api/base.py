@@ -13,6 +13,7 @@ MAX_STOP_LENGTH = 1024
 MAX_LOGPROBS = 20
 MAX_LISTED_TOKENS = 1024
 MAX_SCHEMA_BYTES = 256 << 10
+MAX_ALL_SCHEMAS_BYTES = 4 << 20
 MAX_INT32 = 2**31 - 1
 MAX_INT64 = 2**63 - 1
 
@@ -21,6 +22,9 @@ class Body(BaseModel):
     """Part of a request. Unknown fields are ignored, and null means absent."""
 
     model_config = ConfigDict(extra="ignore", strict=True, allow_inf_nan=False, protected_namespaces=())
+
+    def model_post_init(self, context: Any, /) -> None:
+        """Only while Python code runs can a thread that validates a huge body give way to the event loop."""
 
 
 class Reply(BaseModel):
@@ -31,6 +35,17 @@ class Reply(BaseModel):
 
 def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def at_most(entries: int) -> BeforeValidator:
+    """pydantic checks the length of an object last, after it has made an error for each bad entry."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > entries:
+            raise ValueError(f"Object should have at most {entries} entries, not {len(value)}")
+        return value
+
+    return BeforeValidator(check)
 
 
 # JSON has one kind of number, and some clients write 256 as 256.0.

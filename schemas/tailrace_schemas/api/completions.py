@@ -14,7 +14,7 @@ class CompletionRequest(ChoicesGeneration):
         | Items[TokenId]
         | Annotated[Items[str], Field(max_length=MAX_CHOICES)]
         | Annotated[Items[Items[TokenId]], Field(max_length=MAX_CHOICES)]
-    ) = Field(description="Text or token ids, or a batch of either.")
+    ) = Field(description="Text or token ids, or a list of either.")
     max_tokens: TokenLimit | None = None
     logprobs: LogprobCount | None = None
     echo: bool | None = None

@@ -20,6 +20,7 @@ from tailrace_schemas.api.base import (
     Reply,
     Stop,
     TokenId,
+    at_most,
 )
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -60,7 +61,9 @@ class Generation(Body):
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
     seed: Annotated[int, Field(ge=-MAX_INT64 - 1, le=MAX_INT64)] | None = None
-    logit_bias: Annotated[dict[str, Bias], Field(max_length=MAX_LISTED_TOKENS)] | None = None
+    logit_bias: (
+        Annotated[dict[str, Bias], Field(max_length=MAX_LISTED_TOKENS), at_most(MAX_LISTED_TOKENS)] | None
+    ) = None
     allowed_token_ids: Annotated[Items[TokenId], Field(min_length=1, max_length=1 << 20)] | None = None
     bad_words: Annotated[Items[Name], Field(max_length=MAX_LISTED_TOKENS)] | None = None
     min_tokens: Annotated[int, Field(ge=0, le=MAX_INT32), WHOLE] | None = None

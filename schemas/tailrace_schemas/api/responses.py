@@ -16,6 +16,7 @@ from tailrace_schemas.api.base import (
     Name,
     Reply,
     TokenLimit,
+    at_most,
 )
 from tailrace_schemas.api.chat import Content
 from tailrace_schemas.api.generation import CachedTokens, Effort, Generation, ReasoningTokens, Verbosity
@@ -48,7 +49,7 @@ class ResponseTool(Flat):
     parameters: JsonSchema | None = None
     strict: bool | None = None
     format: CustomToolFormat | None = None
-    tools: "Annotated[list[ResponseTool], Field(max_length=MAX_TOOLS)] | None" = None
+    tools: "Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)] | None" = None
 
 
 class ToolName(Flat):
@@ -184,7 +185,7 @@ class ResponseRequest(Generation):
     truncation: Literal["auto", "disabled"] | None = None
     store: bool | None = None
     background: bool | None = None
-    metadata: Annotated[dict[str, Label], Field(max_length=64)] | None = None
+    metadata: Annotated[dict[str, Label], Field(max_length=64), at_most(64)] | None = None
     safety_identifier: Label | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 

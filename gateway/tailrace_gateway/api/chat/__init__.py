@@ -6,9 +6,11 @@ from tailrace_gateway.api.chat.conversation import read_chat
 from tailrace_gateway.api.common.choices import choices_view
 from tailrace_gateway.api.common.constraints import response_format_shape
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.operations import Inquiry, Operation
+from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order
 from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.offload import offload
+from tailrace_gateway.prompting import Conversation
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller, Order
 from tailrace_schemas.api.chat import ChatCompletion, ChatRequest
@@ -19,7 +21,20 @@ async def create_chat_completion(inquiry: Inquiry) -> Order:
     return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
 
 
-async def prepare(body: dict[str, Any], caller: Caller, hub: Hub) -> Order:
+async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
+    asked, conversation, draft = await offload(body.footprint, _read, body.fields)
+    model = await hub.catalog.model(asked.model)
+    prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
+    order = await chat_order(draft, model, conversation.messages, prompt)
+    order.n = asked.n or 1
+    order.view = choices_view(asked, bool(asked.logprobs))
+    if asked.include_reasoning is False:
+        order.view["hide_reasoning"] = True
+    order.footprint = body.footprint
+    return order
+
+
+def _read(body: dict[str, Any]) -> tuple[ChatRequest, Conversation, Draft]:
     asked = parse(ChatRequest, body)
     if asked.top_logprobs and not asked.logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
@@ -34,14 +49,7 @@ async def prepare(body: dict[str, Any], caller: Caller, hub: Hub) -> Order:
         shape=response_format_shape(asked.response_format),
         toolbox=toolbox,
     )
-    model = await hub.catalog.model(asked.model)
-    prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
-    order = await chat_order(draft, model, conversation.messages, prompt)
-    order.n = asked.n or 1
-    order.view = choices_view(asked, bool(asked.logprobs))
-    if asked.include_reasoning is False:
-        order.view["hide_reasoning"] = True
-    return order
+    return asked, conversation, draft
 
 
 OPERATIONS = [

@@ -1,5 +1,6 @@
 """Clean events as a chat completion."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from tailrace_gateway.api.common.choices import ChoicesRenderer, token_logprobs
@@ -8,15 +9,19 @@ from tailrace_schemas.clean import Event
 from tailrace_schemas.results import Head
 
 
-def _without_reasoning(events: list[Event]) -> list[Event]:
-    kept: list[Event] = []
+def _without_reasoning(events: Iterable[Event]) -> Iterator[Event]:
+    """And without its logprobs, which come just before it."""
+    logprobs: list[Event] = []
     for event in events:
-        if event[1] == "reasoning":
-            while kept and kept[-1][1] == "logprobs":
-                kept.pop()
-        elif event[1] in ("text", "call", "arguments", "logprobs", "finish"):
-            kept.append(event)
-    return kept
+        _, kind, _ = event
+        if kind == "logprobs":
+            logprobs.append(event)
+        elif kind == "reasoning":
+            logprobs = []
+        elif kind != "jail":
+            yield from (*logprobs, event)
+            logprobs = []
+    yield from logprobs
 
 
 class ChatRenderer(ChoicesRenderer):
@@ -69,10 +74,10 @@ class ChatRenderer(ChoicesRenderer):
     def _logprobs(self, choice: int, entries: list[dict[str, Any]]) -> dict[str, Any]:
         return {"content": token_logprobs(entries, self._token_ids)}
 
-    def _whole_choice(self, index: int, events: list[Event]) -> dict[str, Any]:
+    def _whole_choice(self, index: int, events: Iterable[Event]) -> tuple[dict[str, Any], Any]:
         return super()._whole_choice(index, _without_reasoning(events) if self._hide_reasoning else events)
 
-    def _fold(self, events: list[Event]) -> dict[str, Any]:
+    def _fold(self, choice: int, events: list[Event]) -> dict[str, Any]:
         text, reasoning = [], []
         calls: list[tuple[dict[str, Any], list[str]]] = []
         for _, kind, payload in events:
@@ -81,7 +86,8 @@ class ChatRenderer(ChoicesRenderer):
             elif kind == "reasoning":
                 reasoning.append(payload)
             elif kind == "arguments":
-                calls[-1][1].append(payload)
+                _, pieces = calls[-1]
+                pieces.append(payload)
             elif kind == "call":
                 calls.append((payload, []))
         content = "".join(text) if text or not calls else None

@@ -1,13 +1,16 @@
 """What chat and completions share: an answer made of choices, streamed as bare `data:` events."""
 
 from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
+
+import orjson
 
 from tailrace_gateway.api.common.errors import event_error, openai_error
 from tailrace_gateway.api.common.wire import data_event, encode
 from tailrace_gateway.types import Renderer
 from tailrace_schemas.api.generation import ChoicesGeneration
-from tailrace_schemas.clean import Event
+from tailrace_schemas.clean import TERMINAL, Event
 from tailrace_schemas.results import Head
 
 _DONE = b"data: [DONE]\n\n"
@@ -62,10 +65,11 @@ class ChoicesRenderer(Renderer):
         self._finished: set[int] = set()
 
     @abstractmethod
-    def _logprobs(self, choice: int, entries: list[dict[str, Any]]) -> dict[str, Any]: ...
+    def _logprobs(self, choice: int, entries: list[dict[str, Any]]) -> dict[str, list[Any]]:
+        """The choice's next logprobs, as the API's lists."""
 
     @abstractmethod
-    def _fold(self, events: list[Event]) -> dict[str, Any]:
+    def _fold(self, choice: int, events: list[Event]) -> dict[str, Any]:
         """What one choice's events add up to, without its logprobs and finish reason."""
 
     def keep_alive(self) -> bytes:
@@ -76,22 +80,38 @@ class ChoicesRenderer(Renderer):
         fields = {"index": choice, **self.nothing, "logprobs": None, "finish_reason": None}
         return self._start + encode(fields) + self._end
 
-    def whole(self, events: list[Event]) -> dict[str, Any]:
-        by_choice: list[list[Event]] = [[] for _ in range(self.head.choices)]
+    def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
         usage = None
-        for event in events:
-            if event[1] in ("done", "error"):
-                usage = _usage(event[2]["usage"])
-            elif 0 <= event[0] < len(by_choice):
-                by_choice[event[0]].append(event)
-        choices = [self._whole_choice(index, own) for index, own in enumerate(by_choice)]
-        return self._envelope(self.whole_object) | {"choices": choices, "usage": usage}
+        yield b'%b,"choices":[' % encode(self._envelope(self.whole_object))[:-1]
+        for index, events in enumerate(choices):
+            choice, ending = self._whole_choice(index, events)
+            if ending:
+                usage = _usage(ending["usage"])
+            yield b"," + encode(choice) if index else encode(choice)
+        yield b'],"usage":%b}' % encode(usage)
 
-    def _whole_choice(self, index: int, events: list[Event]) -> dict[str, Any]:
-        entries = [entry for _, kind, payload in events if kind == "logprobs" for entry in payload]
-        reason = next((payload["reason"] for _, kind, payload in reversed(events) if kind == "finish"), None)
-        logprobs = self._logprobs(index, entries) if entries or self.head.view.get("logprobs") else None
-        return {"index": index, **self._fold(events), "logprobs": logprobs, "finish_reason": reason}
+    def _whole_choice(self, index: int, events: Iterable[Event]) -> tuple[dict[str, Any], Any]:
+        """With the payload of the stream's last event, if that is among the choice's."""
+        said: list[Event] = []
+        reason = ending = None
+        # The items of each list in `logprobs`. They are encoded as they come, to save memory.
+        logprobs: dict[str, list[bytes]] = {field: [] for field in self._logprobs(index, [])}
+        for _, kind, payload in events:
+            if kind == "logprobs" and payload:
+                for field, items in self._logprobs(index, payload).items():
+                    logprobs[field].append(encode(items)[1:-1])
+            elif kind == "finish":
+                reason = payload["reason"]
+            elif kind in TERMINAL:
+                ending = payload
+            else:
+                said.append((index, kind, payload))
+        choice = {"index": index, **self._fold(index, said), "logprobs": None, "finish_reason": reason}
+        if any(logprobs.values()) or self.head.view.get("logprobs"):
+            choice["logprobs"] = {
+                field: orjson.Fragment(b"[%b]" % b",".join(items)) for field, items in logprobs.items()
+            }
+        return choice, ending
 
     def _envelope(self, kind: str) -> dict[str, Any]:
         return {"id": self.head.id, "object": kind, "created": self.head.created, "model": self.head.model}

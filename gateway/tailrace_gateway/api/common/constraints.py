@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.json_schemas import check_schema
+from tailrace_gateway.api.common.json_schemas import check_regex, check_schema, check_size
 from tailrace_gateway.api.common.tools import Toolbox
 from tailrace_gateway.api.common.validation import refuse
-from tailrace_runtime.json.schema_check import is_regex
 from tailrace_runtime.json.values import dumps, loads
 from tailrace_schemas.api.generation import Generation, ResponseFormat, StructuredOutputs
 from tailrace_schemas.job import Constraint
@@ -33,11 +32,12 @@ def response_format_shape(asked: ResponseFormat | None) -> Shape | None:
     return Shape("json_schema", asked.json_schema.schema_, "response_format.json_schema.schema")
 
 
-async def constraint_for(
-    options: Generation, shape: Shape | None, toolbox: Toolbox, has_tool_format: bool
-) -> Constraint | None:
+async def constraint_for(shape: Shape | None, toolbox: Toolbox, has_tool_format: bool) -> Constraint | None:
     """None where nothing must be enforced. Raises for a bad schema."""
-    shape = await _checked(_only_shape(options, shape))
+    if shape and shape.kind == "regex":
+        await check_regex(shape.value, shape.param)
+    elif shape and shape.kind == "json_schema":
+        await check_schema(shape.value, shape.param, enforced=True)
     if toolbox.needs_grammar() and not has_tool_format:
         raise invalid(
             "tool_choice", "This model is served without a tool-call parser, so calls cannot be enforced."
@@ -56,7 +56,8 @@ async def constraint_for(
     return constraint
 
 
-def _only_shape(options: Generation, own: Shape | None) -> Shape | None:
+def only_shape(options: Generation, own: Shape | None) -> Shape | None:
+    """The one demand, whether it came in the API's own field or in one of vLLM's."""
     asked = [
         ("json_schema", options.guided_json, "guided_json"),
         ("regex", options.guided_regex, "guided_regex"),
@@ -77,18 +78,13 @@ def _only_shape(options: Generation, own: Shape | None) -> Shape | None:
     ]
     if len(shapes) > 1:
         raise invalid(shapes[1].param, f"Give either `{shapes[0].param}` or `{shapes[1].param}`, not both.")
-    return shapes[0] if shapes else None
-
-
-async def _checked(shape: Shape | None) -> Shape | None:
-    if shape is None:
+    if not shapes:
         return None
-    if shape.kind == "regex" and not is_regex(shape.value):
-        raise invalid(shape.param, f"`{shape.param}` is not a valid regular expression.")
+    (shape,) = shapes
     if shape.kind == "json_schema":
         if isinstance(shape.value, str):
             shape = shape._replace(value=_schema_from_text(shape.value, shape.param))
-        await check_schema(shape.value, shape.param, enforced=True)
+        check_size(shape.value, shape.param)
     return shape
 
 

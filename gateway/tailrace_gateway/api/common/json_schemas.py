@@ -1,29 +1,72 @@
-"""Checks the JSON Schemas in a request before an engine sees them. Nothing is ever fetched."""
+"""Checks a request's JSON Schemas and patterns before an engine sees them.
+
+Twenty kilobytes of pattern can take a quarter of a minute to compile, with the GIL held. So all but the
+smallest checks run in another process, which is killed when its time is up.
+"""
 
 import asyncio
 import hashlib
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from cachetools import LRUCache
 
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_runtime.json.schema_check import schema_fault
+from tailrace_gateway.offload import TooCostly, in_process
+from tailrace_runtime.json.schema_check import is_regex, schema_fault
 from tailrace_runtime.json.values import dumps
 from tailrace_schemas.api.base import MAX_SCHEMA_BYTES
 
-_REMEMBERED = 8192
-# Agents send the same tools on every turn, and checking one takes about a millisecond.
-_passed: dict[tuple[bytes, bool], None] = {}
+T = TypeVar("T")
+# Without patterns, a schema of this size takes a few milliseconds.
+SMALL_SCHEMA_BYTES = 2048
+# A check gets one second, and one more for each so many bytes.
+BYTES_PER_CPU_SECOND = 64 << 10
+# Agents send the same tools on every turn.
+_passed: LRUCache[bytes, bool] = LRUCache(8192)
+
+
+def check_size(schema: dict[str, Any], param: str) -> int:
+    """Returns its bytes."""
+    if (size := len(dumps(schema))) > MAX_SCHEMA_BYTES:
+        raise invalid(param, f"`{param}` has {size} bytes; a schema may have {MAX_SCHEMA_BYTES}.")
+    return size
 
 
 async def check_schema(schema: dict[str, Any], param: str, *, enforced: bool) -> None:
-    """An enforced schema becomes a grammar, so its references and patterns must be usable too."""
+    """After `check_size`."""
     text = dumps(schema)
-    if len(text) > MAX_SCHEMA_BYTES:
-        raise invalid(param, f"`{param}` has {len(text)} bytes; a schema may have {MAX_SCHEMA_BYTES}.")
-    key = hashlib.blake2b(text, digest_size=16).digest(), enforced
-    if key in _passed:
+    key = _key("enforced" if enforced else "shown", text)
+    if _passed.get(key):
         return
-    if fault := await asyncio.to_thread(schema_fault, schema, enforced=enforced):
+    check = partial(schema_fault, schema, enforced=enforced)
+    if len(text) <= SMALL_SCHEMA_BYTES and not (enforced and b'"pattern' in text):
+        # A request may have hundreds of them.
+        await asyncio.sleep(0)
+        fault = check()
+    else:
+        fault = await _apart(check, len(text), param)
+    if fault:
         raise invalid(param, f"`{param}` is not a valid JSON Schema: {fault}.", "invalid_json_schema")
-    _passed[key] = None
-    if len(_passed) > _REMEMBERED:
-        del _passed[next(iter(_passed))]
+    _passed[key] = True
+
+
+async def check_regex(pattern: str, param: str) -> None:
+    key = _key("regex", pattern.encode())
+    if not (_passed.get(key) or await _apart(partial(is_regex, pattern), len(pattern), param)):
+        raise invalid(param, f"`{param}` is not a valid regular expression.")
+    _passed[key] = True
+
+
+async def _apart(check: Callable[[], T], size: int, param: str) -> T:
+    seconds = 1 + size // BYTES_PER_CPU_SECOND
+    try:
+        return await in_process(check, seconds)
+    except TooCostly:
+        message = f"`{param}` is too complex: checking it takes more than {seconds} s, or too much memory."
+        raise invalid(param, message) from None
+
+
+def _key(kind: str, text: bytes) -> bytes:
+    return hashlib.blake2b(text, digest_size=16, person=kind.encode()).digest()

@@ -1,14 +1,22 @@
 """One description of each route serves both the router and the OpenAPI document."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from pydantic import BaseModel
 
 from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.streams.results.store import Stored
+from tailrace_gateway.streams.results.stored import Stored
 from tailrace_gateway.types import Caller, Order
+from tailrace_schemas.clean import Event
+from tailrace_schemas.results import Head
+
+
+class JsonBody(NamedTuple):
+    fields: dict[str, Any]
+    # About the bytes of memory that it takes. Work on a large one goes to a thread.
+    footprint: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +26,7 @@ class Inquiry:
     caller: Caller
     hub: Hub
     # Empty for an operation that takes none.
-    body: dict[str, Any]
+    body: JsonBody
     path: Mapping[str, str]
     query: Mapping[str, str]
     headers: Mapping[str, str]
@@ -31,8 +39,18 @@ class Replay(NamedTuple):
     skip: int
 
 
+class Fold(NamedTuple):
+    """A stream's events to send as one JSON answer."""
+
+    head: Head
+    # Each choice's events.
+    choices: Sequence[Iterable[Event]]
+    # Of all those, in bytes.
+    size: int = 0
+
+
 # A JSON answer, an order to start, or a stream to send.
-Outcome: TypeAlias = dict[str, Any] | Order | Replay
+Outcome: TypeAlias = dict[str, Any] | Order | Replay | Fold
 
 
 @dataclass(frozen=True, slots=True)

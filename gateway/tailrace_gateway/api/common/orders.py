@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace_gateway.api.common.constraints import Shape, constraint_for
+from tailrace_gateway.api.common.constraints import Shape, constraint_for, only_shape
 from tailrace_gateway.api.common.sampling import fit_prompt, sampling_for
 from tailrace_gateway.api.common.tools import Toolbox
 from tailrace_gateway.prompting import Prompt
@@ -28,6 +28,10 @@ class Draft:
     toolbox: Toolbox = field(default_factory=Toolbox)
     stop: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.shape = only_shape(self.options, self.shape)
+        self.toolbox.check_sizes()
+
 
 def strings(value: str | list[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else value or []
@@ -43,7 +47,7 @@ async def text_order(draft: Draft, model: ServedModel, prompts: list[TokenIds]) 
     options, card = draft.options, model.card
     prompts = [fit_prompt(tokens, options, draft.max_tokens, card, draft.prompt_param) for tokens in prompts]
     sampling = sampling_for(options, draft.max_tokens, draft.logprobs, card, max(map(len, prompts)))
-    constraint = await constraint_for(options, draft.shape, draft.toolbox, card.tool_parser is not None)
+    constraint = await constraint_for(draft.shape, draft.toolbox, card.tool_parser is not None)
     if constraint is not None:
         constraint.chat = constraint.may_reason = False
     return Order(

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tailrace_gateway.api.common.errors import invalid, quoted
-from tailrace_gateway.api.common.json_schemas import check_schema
-from tailrace_schemas.api.base import MAX_TOOLS
+from tailrace_gateway.api.common.json_schemas import check_schema, check_size
+from tailrace_schemas.api.base import MAX_ALL_SCHEMAS_BYTES, MAX_TOOLS
 from tailrace_schemas.job import Tool
 
 
@@ -60,6 +60,16 @@ class Toolbox:
             if self.forced:
                 raise invalid("tool_choice", "`tool_choice` demands a call, but there is no tool to call.")
             self.mode = "none"
+
+    def check_sizes(self) -> None:
+        """The schemas go to every pipeline worker that has the stream, and into each of its snapshots."""
+        total = sum(
+            check_size(offer.function.get("parameters") or {}, offer.param) for offer in self.visible()
+        )
+        if total > MAX_ALL_SCHEMAS_BYTES:
+            raise invalid(
+                "tools", f"The tools' schemas have {total} bytes, and may have {MAX_ALL_SCHEMAS_BYTES}."
+            )
 
     @property
     def forced(self) -> bool:

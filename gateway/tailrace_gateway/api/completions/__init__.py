@@ -1,64 +1,88 @@
 """`/v1/completions`."""
 
+import asyncio
 from array import array
 from typing import Any, cast
 
 from tailrace_gateway.api.common.choices import choices_view
 from tailrace_gateway.api.common.constraints import response_format_shape
 from tailrace_gateway.api.common.errors import invalid, unsupported
-from tailrace_gateway.api.common.operations import Inquiry, Operation
+from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation
 from tailrace_gateway.api.common.orders import Draft, cache_owner, text_order
 from tailrace_gateway.api.common.sampling import check_token_ids
 from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.offload import offload
 from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.types import Caller, Order
+from tailrace_gateway.types import Caller, Order, ServedModel
 from tailrace_schemas.api.base import MAX_CHOICES
 from tailrace_schemas.api.completions import Completion, CompletionRequest
 from tailrace_schemas.job import TokenIds
 
 # Each prompt is echoed `n` times, so a small request could otherwise ask for gigabytes.
 MAX_ECHOED_TOKENS = 4 << 20
+MAX_ECHOED_CHARS = 32 << 20
 
 
 async def create_completion(inquiry: Inquiry) -> Order:
-    """Continue one prompt, or each of a batch."""
+    """Continue one prompt, or each of several."""
     return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
 
 
-async def prepare(body: dict[str, Any], caller: Caller, hub: Hub) -> Order:
+async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
+    asked, draft = await offload(body.footprint, _read, body.fields)
+    model = await hub.catalog.model(asked.model)
+    sent = _prompts(asked)
+    prompts = [await _tokens(prompt, asked, model, caller) for prompt in sent]
+    order = await text_order(draft, model, prompts)
+    order.n = asked.n or 1
+    order.view = choices_view(asked, asked.logprobs is not None)
+    if asked.echo:
+        order.view["echo"] = await _echoes(sent, prompts, order)
+    order.footprint = body.footprint
+    return order
+
+
+def _read(body: dict[str, Any]) -> tuple[CompletionRequest, Draft]:
     asked = parse(CompletionRequest, body)
-    batch, n = _batch(asked), asked.n or 1
-    if len(batch) * n > MAX_CHOICES:
-        raise invalid("n", f"{len(batch)} prompts times `n` make more than {MAX_CHOICES} choices.")
+    if (count := len(_prompts(asked))) * (asked.n or 1) > MAX_CHOICES:
+        raise invalid("n", f"{count} prompts times `n` make more than {MAX_CHOICES} choices.")
     if asked.echo and asked.logprobs is not None:
         raise unsupported(
             "echo", "`echo` with `logprobs` asks for the prompt's logprobs, which are not supported."
         )
-    model = await hub.catalog.model(asked.model)
-    prompts: list[TokenIds] = []
-    for prompt in batch:
-        if isinstance(prompt, str):
-            special = asked.add_special_tokens is not False
-            prompts.append(await model.prompter.text(prompt, special, cache_owner(caller.key_name, asked)))
-        else:
-            check_token_ids(prompt, model.card, "prompt")
-            prompts.append(array("I", prompt))
     shape = response_format_shape(asked.response_format)
-    draft = Draft("completions", "cmpl-", asked, "prompt", asked.max_tokens, asked.logprobs, shape)
-    order = await text_order(draft, model, prompts)
-    order.n = n
-    order.view = choices_view(asked, asked.logprobs is not None)
-    if asked.echo:
-        if n * sum(map(len, order.prompts)) > MAX_ECHOED_TOKENS:
-            raise invalid("echo", f"`echo` would repeat more than {MAX_ECHOED_TOKENS} tokens.")
-        order.view["echo"] = [
-            sent if isinstance(sent, str) and len(kept) == len(tokens) else await model.prompter.decode(kept)
-            for sent, tokens, kept in zip(batch, prompts, order.prompts, strict=True)
-        ]
-    return order
+    return asked, Draft("completions", "cmpl-", asked, "prompt", asked.max_tokens, asked.logprobs, shape)
 
 
-def _batch(asked: CompletionRequest) -> list[str | list[int]]:
+async def _tokens(
+    prompt: str | list[int], asked: CompletionRequest, model: ServedModel, caller: Caller
+) -> TokenIds:
+    # Each is quick enough for the event loop, but there may be a thousand.
+    await asyncio.sleep(0)
+    if isinstance(prompt, str):
+        special = asked.add_special_tokens is not False
+        return await model.prompter.text(prompt, special, cache_owner(caller.key_name, asked))
+    check_token_ids(prompt, model.card, "prompt")
+    return array("I", prompt)
+
+
+async def _echoes(sent: list[str | list[int]], prompts: list[TokenIds], order: Order) -> list[str]:
+    """As they were sent, unless they were ids or have been truncated."""
+    if order.n * sum(map(len, order.prompts)) > MAX_ECHOED_TOKENS:
+        raise invalid("echo", f"`echo` would repeat more than {MAX_ECHOED_TOKENS} tokens.")
+    echoes, length = [], 0
+    for prompt, tokens, kept in zip(sent, prompts, order.prompts, strict=True):
+        await asyncio.sleep(0)
+        is_whole = isinstance(prompt, str) and len(kept) == len(tokens)
+        echo = str(prompt) if is_whole else await order.model.prompter.decode(kept)
+        echoes.append(echo)
+        length += order.n * len(echo)
+        if length > MAX_ECHOED_CHARS:
+            raise invalid("echo", f"`echo` would repeat more than {MAX_ECHOED_CHARS} characters.")
+    return echoes
+
+
+def _prompts(asked: CompletionRequest) -> list[str | list[int]]:
     prompt = asked.prompt
     single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
     return cast(list[str | list[int]], [prompt] if single else prompt)

@@ -1,5 +1,6 @@
 """Clean events as a text completion."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from tailrace_gateway.api.common.choices import ChoicesRenderer, token_logprobs
@@ -49,10 +50,11 @@ class CompletionsRenderer(ChoicesRenderer):
             "text_offset": offsets,
         }
 
-    def _whole_choice(self, index: int, events: list[Event]) -> dict[str, Any]:
+    def _whole_choice(self, index: int, events: Iterable[Event]) -> tuple[dict[str, Any], Any]:
         self._offsets.pop(index, None)
-        choice = super()._whole_choice(index, events)
-        return choice | {"text": self._echo(index) + choice["text"]}
+        return super()._whole_choice(index, events)
 
-    def _fold(self, events: list[Event]) -> dict[str, Any]:
-        return {"text": "".join(payload for _, kind, payload in events if kind == "text")}
+    def _fold(self, choice: int, events: list[Event]) -> dict[str, Any]:
+        return {
+            "text": self._echo(choice) + "".join(payload for _, kind, payload in events if kind == "text")
+        }

@@ -3,10 +3,12 @@
 from typing import Any
 
 from tailrace_gateway.api.common.constraints import Shape
-from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome
+from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation, Outcome
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, strings
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.messages.conversation import read_messages
+from tailrace_gateway.offload import offload
+from tailrace_gateway.prompting import Conversation
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller, Order
 from tailrace_schemas.api.messages import CountTokensRequest, Message, MessagesRequest, TokenCount
@@ -17,7 +19,21 @@ async def create_message(inquiry: Inquiry) -> Order:
     return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
 
 
-async def prepare(body: dict[str, Any], caller: Caller, hub: Hub) -> Order:
+async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
+    asked, conversation, draft = await offload(body.footprint, _read, body.fields)
+    model = await hub.catalog.model(asked.model)
+    prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
+    order = await chat_order(draft, model, conversation.messages, prompt)
+    order.user = asked.user or (asked.metadata.user_id if asked.metadata else None)
+    order.view = {
+        "hide_reasoning": asked.thinking is not None and asked.thinking.display == "omitted",
+        "fills_context": order.sampling.max_tokens < (asked.max_tokens or 0),
+    }
+    order.footprint = body.footprint
+    return order
+
+
+def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
     asked = parse(MessagesRequest, body)
     conversation, toolbox = read_messages(asked)
     draft = Draft(
@@ -30,22 +46,16 @@ async def prepare(body: dict[str, Any], caller: Caller, hub: Hub) -> Order:
         toolbox=toolbox,
         stop=strings(asked.stop_sequences),
     )
-    model = await hub.catalog.model(asked.model)
-    prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
-    order = await chat_order(draft, model, conversation.messages, prompt)
-    order.user = asked.user or (asked.metadata.user_id if asked.metadata else None)
-    order.view = {
-        "hide_reasoning": asked.thinking is not None and asked.thinking.display == "omitted",
-        "fills_context": order.sampling.max_tokens < (asked.max_tokens or 0),
-    }
-    return order
+    return asked, conversation, draft
 
 
 async def count_tokens(inquiry: Inquiry) -> Outcome:
     """Count the tokens of the prompt that the same request for a message would get."""
-    asked = parse(CountTokensRequest, inquiry.body)
+    body = inquiry.body
+    asked = await offload(body.footprint, parse, CountTokensRequest, body.fields)
+    conversation, _ = await offload(body.footprint, read_messages, asked)
     model = await inquiry.hub.catalog.model(asked.model)
-    prompt = await model.prompter.chat(read_messages(asked)[0], inquiry.caller.key_name)
+    prompt = await model.prompter.chat(conversation, inquiry.caller.key_name)
     return {"input_tokens": len(prompt.tokens)}
 
 

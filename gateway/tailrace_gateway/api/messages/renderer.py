@@ -1,5 +1,6 @@
 """Clean events as an Anthropic message."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tailrace_gateway.api.common.errors import anthropic_error, event_error
@@ -65,12 +66,14 @@ class MessagesRenderer(Renderer):
             return named_event(anthropic_error(event_error(payload)))
         return b""
 
-    def whole(self, events: list[Event]) -> dict[str, Any]:
+    def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
+        (events,) = choices
         blocks: list[tuple[dict[str, Any], list[str]]] = []
         open_kind, usage, stop = None, None, {}
         for _, kind, payload in events:
             if kind == open_kind:
-                blocks[-1][1].append(payload)
+                _, pieces = blocks[-1]
+                pieces.append(payload)
             elif kind in self._shown:
                 blocks.append((_block(kind, payload), [] if kind == "call" else [payload]))
                 open_kind = "arguments" if kind == "call" else kind
@@ -78,7 +81,8 @@ class MessagesRenderer(Renderer):
                 stop = self._stop_fields(payload, any(block["type"] == "tool_use" for block, _ in blocks))
             elif kind in ("done", "error"):
                 usage = payload["usage"]
-        return self._message([_filled(block, "".join(pieces)) for block, pieces in blocks], usage) | stop
+        content = [_filled(block, "".join(pieces)) for block, pieces in blocks]
+        yield encode(self._message(content, usage) | stop)
 
     def _message(self, content: list[dict[str, Any]], usage: dict[str, int] | None) -> dict[str, Any]:
         return {

@@ -1,12 +1,14 @@
 """`/v1/responses`."""
 
+from typing import Any
+
 from tailrace_gateway.api.common.errors import invalid, quoted
-from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome, Replay
+from tailrace_gateway.api.common.operations import Fold, Inquiry, Operation, Outcome, Replay
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.responses.create import create_response
 from tailrace_gateway.api.responses.history import find, input_items
-from tailrace_gateway.api.responses.renderer import ResponsesRenderer
-from tailrace_gateway.streams.results.store import Stored
+from tailrace_gateway.offload import offload
+from tailrace_gateway.streams.results.stored import Stored
 from tailrace_schemas.api.responses import (
     DeletedResponse,
     InputItemsQuery,
@@ -20,7 +22,7 @@ from tailrace_schemas.api.responses import (
 async def retrieve_response(inquiry: Inquiry) -> Outcome:
     """Get a stored response, or stream its events, live or finished."""
     query = parse(RetrieveQuery, dict(inquiry.query))
-    stored = await _find(inquiry)
+    stored = await _find_to_read(inquiry)
     if query.stream:
         return Replay(stored, query.starting_after + 1)
     return _whole(stored)
@@ -28,14 +30,14 @@ async def retrieve_response(inquiry: Inquiry) -> Outcome:
 
 async def delete_response(inquiry: Inquiry) -> Outcome:
     """Delete a stored response, and cancel it if it still runs."""
-    stored = await _find(inquiry)
+    stored = await find(inquiry.path["id"], inquiry.caller, inquiry.hub)
     await inquiry.hub.kept.delete(stored)
     return {"id": stored.start.head.id, "object": "response", "deleted": True}
 
 
 async def cancel_response(inquiry: Inquiry) -> Outcome:
     """Cancel a background response. One that has ended stays as it is."""
-    stored = await _find(inquiry)
+    stored = await find(inquiry.path["id"], inquiry.caller, inquiry.hub)
     if not stored.start.background:
         raise invalid("id", "Only a background response can be cancelled. For others, close the connection.")
     return _whole(await inquiry.hub.kept.cancel(stored))
@@ -44,7 +46,12 @@ async def cancel_response(inquiry: Inquiry) -> Outcome:
 async def list_input_items(inquiry: Inquiry) -> Outcome:
     """List the items that a response was made from, those of earlier turns included."""
     query = parse(InputItemsQuery, dict(inquiry.query))
-    items = input_items(await _find(inquiry))
+    stored = await _find_to_read(inquiry)
+    return await offload(stored.footprint, _page_of_items, stored, query)
+
+
+def _page_of_items(stored: Stored, query: InputItemsQuery) -> dict[str, Any]:
+    items = input_items(stored)
     if query.order == "desc":
         items.reverse()
     if query.after:
@@ -69,13 +76,14 @@ async def compact_response(inquiry: Inquiry) -> Outcome:
     raise invalid(None, "Compaction is not supported. Shorten `input`, or set `truncation`.", "unsupported")
 
 
-async def _find(inquiry: Inquiry) -> Stored:
-    return await find(inquiry.path["id"], inquiry.caller, inquiry.hub)
+async def _find_to_read(inquiry: Inquiry) -> Stored:
+    stored = await find(inquiry.path["id"], inquiry.caller, inquiry.hub)
+    inquiry.caller.hold_memory(stored.footprint)
+    return stored
 
 
 def _whole(stored: Stored) -> Outcome:
-    events = [(0, "start", None)] if stored.events is None else stored.events
-    return ResponsesRenderer(stored.start.head).whole(events)
+    return Fold(stored.start.head, [stored.events or [(0, "start", None)]], stored.size)
 
 
 OPERATIONS = [

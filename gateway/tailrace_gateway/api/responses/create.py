@@ -4,13 +4,14 @@ from typing import Any
 
 from tailrace_gateway.api.common.constraints import ANY_OBJECT, Shape
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.operations import Inquiry
+from tailrace_gateway.api.common.operations import Inquiry, JsonBody
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.responses.history import gather_items
 from tailrace_gateway.api.responses.items import Item, chat_messages
 from tailrace_gateway.api.responses.tools import Catalogue
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.offload import offload
 from tailrace_gateway.prompting import Conversation, Prompt
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller, Order, ServedModel
@@ -41,13 +42,29 @@ async def create_response(inquiry: Inquiry) -> Order:
     return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
 
 
-async def prepare(body: dict[str, Any], caller: Caller, hub: Hub) -> Order:
-    asked = parse(ResponseRequest, body)
-    catalogue = Catalogue(asked)
+async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
+    asked, catalogue, draft = await offload(body.footprint, _read, body.fields)
     model = await hub.catalog.model(asked.model)
-    items = await gather_items(asked, caller, hub)
+    items, footprint = await gather_items(asked, body.footprint, caller, hub)
     if not items and not asked.instructions:
         raise invalid("input", "`input` is required.", "missing_required_parameter")
+    prompts = _Prompts(asked, catalogue, model, cache_owner(caller.key_name, asked), footprint)
+    if asked.truncation == "auto":
+        items = await prompts.fitting(items)
+    conversation = await prompts.conversation(items)
+    order = await chat_order(draft, model, conversation.messages, await prompts.render(conversation))
+    order.user = asked.user or asked.safety_identifier
+    order.view = {"echo": _echo(asked, catalogue, order.sampling), "calls": catalogue.calls()}
+    order.store, order.background = asked.store is not False, bool(asked.background)
+    if order.store or order.background:
+        order.context = {"input": items}
+    order.footprint = footprint
+    return order
+
+
+def _read(body: dict[str, Any]) -> tuple[ResponseRequest, Catalogue, Draft]:
+    asked = parse(ResponseRequest, body)
+    catalogue = Catalogue(asked)
     wants_logprobs = asked.top_logprobs or "message.output_text.logprobs" in (asked.include or ())
     draft = Draft(
         api="responses",
@@ -59,30 +76,27 @@ async def prepare(body: dict[str, Any], caller: Caller, hub: Hub) -> Order:
         shape=_shape(asked.text.format if asked.text else None),
         toolbox=catalogue.toolbox,
     )
-    prompts = _Prompts(asked, catalogue, model, cache_owner(caller.key_name, asked))
-    if asked.truncation == "auto":
-        items = await prompts.fitting(items)
-    conversation = prompts.conversation(items)
-    order = await chat_order(draft, model, conversation.messages, await prompts.render(conversation))
-    order.user = asked.user or asked.safety_identifier
-    order.view = {"echo": _echo(asked, catalogue, order.sampling), "calls": catalogue.calls()}
-    order.store, order.background = asked.store is not False, bool(asked.background)
-    if order.store or order.background:
-        order.context = {"input": items}
-    return order
+    return asked, catalogue, draft
 
 
 class _Prompts:
     def __init__(
-        self, asked: ResponseRequest, catalogue: Catalogue, model: ServedModel, tenant: str | None
+        self,
+        asked: ResponseRequest,
+        catalogue: Catalogue,
+        model: ServedModel,
+        tenant: str | None,
+        footprint: int,
     ) -> None:
         self._asked, self._catalogue, self._model, self._tenant = asked, catalogue, model, tenant
+        self._footprint = footprint
 
-    def conversation(self, items: list[Item]) -> Conversation:
+    async def conversation(self, items: list[Item]) -> Conversation:
         asked = self._asked
         messages = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
         conversation = Conversation(
-            messages=messages + chat_messages(items, self._catalogue.shown_name),
+            messages=messages
+            + await offload(self._footprint, chat_messages, items, self._catalogue.shown_name),
             tools=self._catalogue.toolbox.shown(),
             template_kwargs=asked.chat_template_kwargs or {},
             reasoning_effort=asked.reasoning.effort if asked.reasoning else None,
@@ -123,7 +137,8 @@ class _Prompts:
 
     async def _fits(self, items: list[Item], room: int) -> bool:
         try:
-            return len((await self.render(self.conversation(items))).tokens) <= room
+            prompt = await self.render(await self.conversation(items))
+            return len(prompt.tokens) <= room
         except ApiError as error:
             if error.code != "context_length_exceeded":
                 raise

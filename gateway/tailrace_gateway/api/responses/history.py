@@ -4,14 +4,20 @@ Each response keeps all of its input, earlier turns included. So continuing one 
 works after the turns before it were deleted or have expired.
 """
 
+import asyncio
+from collections.abc import Container
+from typing import NamedTuple
+
 from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.api.responses.items import Item, message_item, response_of, stored_item, with_ids
 from tailrace_gateway.api.responses.renderer import ResponsesRenderer
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.offload import offload
 from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.streams.results.store import Stored
+from tailrace_gateway.streams.results.stored import INFLATION, Stored
 from tailrace_gateway.types import Caller
-from tailrace_schemas.api.responses import ItemReference, ResponseRequest
+from tailrace_runtime.json.values import dumps
+from tailrace_schemas.api.responses import InputItem, ItemReference, ResponseRequest
 
 MAX_REFERENCED_RESPONSES = 1024
 
@@ -29,49 +35,87 @@ def input_items(stored: Stored) -> list[Item]:
     return with_ids(stored.start.context["input"], stored.start.head.id)
 
 
-async def gather_items(asked: ResponseRequest, caller: Caller, hub: Hub) -> list[Item]:
+class History(NamedTuple):
+    items: list[Item]
+    # About the bytes of memory that they take, with the request's own.
+    footprint: int
+
+
+async def gather_items(asked: ResponseRequest, body_footprint: int, caller: Caller, hub: Hub) -> History:
+    earlier = _EarlierItems(caller, hub)
     items: list[Item] = []
     if asked.previous_response_id:
-        items = await _all_items(asked.previous_response_id, caller, hub, "previous_response_id")
+        items = await earlier.read(asked.previous_response_id, "previous_response_id")
     if isinstance(asked.input, str):
-        return [*items, message_item("user", [asked.input])]
-    references = _References(caller, hub)
-    for index, item in enumerate(asked.input or ()):
-        if isinstance(item, ItemReference):
-            items.append(await references.resolve(item.id, f"input[{index}].id"))
-        elif stored := stored_item(item, f"input[{index}]"):
-            items.append(stored)
+        items.append(message_item("user", [asked.input]))
+    elif asked.input:
+        wanted = await offload(body_footprint, _references, asked.input)
+        found: dict[str, Item] = {}
+        for response_id, params in wanted.items():
+            first_param = next(iter(params.values()))
+            found |= {item["id"]: item for item in await earlier.read(response_id, first_param, params)}
+        items += await offload(body_footprint, _own_items, asked.input, found)
+    return History(items, body_footprint + earlier.footprint)
+
+
+class _EarlierItems:
+    """Reads items from stored responses, and counts them against the caller's key."""
+
+    def __init__(self, caller: Caller, hub: Hub) -> None:
+        self._caller, self._hub = caller, hub
+        self.footprint = 0
+
+    async def read(self, response_id: str, param: str, only: Container[str] | None = None) -> list[Item]:
+        stored = await find(response_id, self._caller, self._hub, param)
+        if not stored.last:
+            raise invalid(param, f"The response {quoted(response_id)} is still running.")
+        items, footprint = await offload(stored.size, _history_of, stored, only)
+        self._caller.hold_memory(footprint)
+        self.footprint += footprint
+        # There may be a thousand responses, each too small for a thread.
+        await asyncio.sleep(0)
+        return items
+
+
+def _history_of(stored: Stored, only: Container[str] | None) -> History:
+    events = ((choice, kind, payload) for choice, kind, payload in stored.events or () if kind != "logprobs")
+    items = [*input_items(stored), *ResponsesRenderer(stored.start.head).response_after(events)["output"]]
+    if only is not None:
+        items = [item for item in items if item["id"] in only]
+    return History(items, len(dumps(items)) * INFLATION)
+
+
+def _references(sent: list[InputItem]) -> dict[str, dict[str, str]]:
+    """By response: the ids of its items that are referred to, each with the field that does so."""
+    wanted: dict[str, dict[str, str]] = {}
+    for index, item in enumerate(sent):
+        if not isinstance(item, ItemReference):
+            continue
+        param = f"input[{index}].id"
+        if not (response_id := response_of(item.id)):
+            raise _no_item(item.id, param)
+        params = wanted.setdefault(response_id, {})
+        # Repeats would let a small request spell out a huge prompt.
+        if item.id in params:
+            raise invalid(param, f"The item {quoted(item.id)} is referred to twice.")
+        if len(wanted) > MAX_REFERENCED_RESPONSES:
+            raise invalid(param, f"Items may come from {MAX_REFERENCED_RESPONSES} responses at most.")
+        params[item.id] = param
+    return wanted
+
+
+def _own_items(sent: list[InputItem], referred: dict[str, Item]) -> list[Item]:
+    items = []
+    for index, item in enumerate(sent):
+        if not isinstance(item, ItemReference):
+            if stored := stored_item(item, f"input[{index}]"):
+                items.append(stored)
+        elif item.id in referred:
+            items.append(referred[item.id])
+        else:
+            raise _no_item(item.id, f"input[{index}].id")
     return items
 
 
-async def _all_items(response_id: str, caller: Caller, hub: Hub, param: str) -> list[Item]:
-    stored = await find(response_id, caller, hub, param)
-    if stored.events is None:
-        raise invalid(param, f"The response {quoted(response_id)} is still running.")
-    return [*input_items(stored), *ResponsesRenderer(stored.start.head).whole(stored.events)["output"]]
-
-
-class _References:
-    def __init__(self, caller: Caller, hub: Hub) -> None:
-        self._caller, self._hub = caller, hub
-        self._read: set[str] = set()
-        self._items: dict[str, Item] = {}
-        self._used: set[str] = set()
-
-    async def resolve(self, item_id: str, param: str) -> Item:
-        # Repeats would let a small request spell out a huge prompt.
-        if item_id in self._used:
-            raise invalid(param, f"The item {quoted(item_id)} is referred to twice.")
-        self._used.add(item_id)
-        response_id = response_of(item_id)
-        if response_id and response_id not in self._read:
-            self._read.add(response_id)
-            if len(self._read) > MAX_REFERENCED_RESPONSES:
-                raise invalid(param, f"Items may come from {MAX_REFERENCED_RESPONSES} responses at most.")
-            items = await _all_items(response_id, self._caller, self._hub, param)
-            self._items |= {item["id"]: item for item in items if response_of(item["id"]) == response_id}
-        if item_id not in self._items:
-            raise ApiError(
-                404, f"No stored item has the id {quoted(item_id)}.", param=param, code="item_not_found"
-            )
-        return self._items[item_id]
+def _no_item(item_id: str, param: str) -> ApiError:
+    return ApiError(404, f"No stored item has the id {quoted(item_id)}.", param=param, code="item_not_found")

@@ -48,7 +48,7 @@ def with_ids(items: list[Item], response_id: str) -> list[Item]:
     return list(named.values())
 
 
-def output_text(text: str, logprobs: list[dict[str, Any]]) -> dict[str, Any]:
+def output_text(text: str, logprobs: list[Any]) -> dict[str, Any]:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
 

@@ -1,8 +1,12 @@
 """Clean events as a response and its events. An event's `sequence_number` is its place in the stream."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import orjson
+
 from tailrace_gateway.api.common.choices import token_logprobs
+from tailrace_gateway.api.common.errors import event_error
 from tailrace_gateway.api.common.wire import encode, named_event
 from tailrace_gateway.api.responses.custom_input import CustomInput
 from tailrace_gateway.api.responses.items import Item, item_id, output_text
@@ -79,7 +83,8 @@ class ResponsesRenderer(Renderer):
         self._item: Item = {}
         self._where: dict[str, Any] = {}
         self._pieces: list[str] = []
-        self._logprobs: list[dict[str, Any]] = []
+        # Encoded, since they wait for the end of the item, and would take ten times the memory.
+        self._logprobs: list[orjson.Fragment] = []
         self._custom: CustomInput | None = None
         self._template = b""
 
@@ -114,7 +119,11 @@ class ResponsesRenderer(Renderer):
             return self._close("incomplete") + self._end(kind, payload)
         return b""
 
-    def whole(self, events: list[Event]) -> dict[str, Any]:
+    def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
+        (events,) = choices
+        yield encode(self.response_after(events))
+
+    def response_after(self, events: Iterable[Event]) -> dict[str, Any]:
         folded = ResponsesRenderer(self.head)
         for event in events:
             folded.render(*event)
@@ -172,7 +181,7 @@ class ResponsesRenderer(Renderer):
             held, self._held = self._held, []
             if self._kind == "text":
                 self._pieces.append(text)
-                self._logprobs += held
+                self._logprobs += [orjson.Fragment(encode(entry)) for entry in held]
                 return self._event("output_text.delta", **self._where, logprobs=held, delta=text)
         if not text:
             return b""
@@ -216,14 +225,14 @@ class ResponsesRenderer(Renderer):
         elif kind == "done":
             self._status = "incomplete"
             self._ending["incomplete_details"] = {"reason": "max_output_tokens"}
-        elif payload["code"] == CANCELLED:
+        elif (error := event_error(payload)).code == CANCELLED:
             # No event is named after this status, and clients wait for a last one that they know.
             self._status = "cancelled"
             return self._state("incomplete")
         else:
             self._status = "failed"
-            code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(payload.get("status", 500))
-            self._ending["error"] = {"code": code or "server_error", "message": payload["message"]}
+            code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status)
+            self._ending["error"] = {"code": code or "server_error", "message": error.message}
         return self._state(self._status)
 
 

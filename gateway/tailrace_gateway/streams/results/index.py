@@ -62,16 +62,23 @@ class LaneIndex:
             """
         )
 
-    async def find(self, key: bytes, since_ms: float, until_ms: float, end: int) -> WholeRecord | None:
+    async def find(
+        self, key: bytes, since_ms: float, until_ms: float, end: int, hold_memory: Callable[[int], None]
+    ) -> WholeRecord | None:
         """The key's first whole value. Reads what it must of what lies between two times, up to `end`."""
         start: int | None = None
-        tried: list[int] = []
+        assembler = Assembler()
+        tried: set[int] = set()
         finished = False
         while True:
-            if (offsets := self._offsets(key)) != tried:
-                tried = offsets
-                if message := await self._assemble(key, offsets):
-                    return message
+            if offsets := [offset for offset in self._offsets(key) if offset not in tried]:
+                tried.update(offsets)
+                for offset in offsets:
+                    record = await self._record(offset)
+                    if record and whole_key(record) == key:
+                        hold_memory(len(record.value))
+                        if whole := assembler.add(record):
+                            return whole
             elif start is None:
                 start = await self._offset_at(since_ms, end)
             elif finished or (position := self._first_unread(start)) >= end:
@@ -92,14 +99,6 @@ class LaneIndex:
                 return None
             self._checked_at = time.monotonic()
         return end
-
-    async def _assemble(self, key: bytes, offsets: list[int]) -> WholeRecord | None:
-        assembler = Assembler()
-        for offset in offsets:
-            record = await self._record(offset)
-            if record and whole_key(record) == key and (message := assembler.add(record)):
-                return message
-        return None
 
     def _offsets(self, key: bytes) -> list[int]:
         rows = self._db.execute("SELECT offset FROM records WHERE key = ? ORDER BY offset", (key,))

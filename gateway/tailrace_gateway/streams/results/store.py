@@ -2,31 +2,39 @@
 
 import asyncio
 import math
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
+from weakref import WeakValueDictionary
 
+from tailrace_gateway.offload import offload
 from tailrace_gateway.streams.results.deletions import Deletions
 from tailrace_gateway.streams.results.index import LaneIndex, record_cache
+from tailrace_gateway.streams.results.stored import INFLATION, Stored, from_start, with_result
 from tailrace_runtime.clock import CLOCK_SKEW_MS, now_ms
-from tailrace_runtime.codec import BadRecord, decode, encode, validate
+from tailrace_runtime.codec import BadRecord, encode
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.dead_letters import set_aside
 from tailrace_runtime.kafka.topics import HOUR_MS, Topic
 from tailrace_runtime.kafka.writer import Writer
-from tailrace_schemas.clean import Event
 from tailrace_schemas.ids import StreamAddress, stream_address
-from tailrace_schemas.results import Deleted, Result, Start, result_key
+from tailrace_schemas.results import Deleted, result_key
 
 # The time in an id and that of its first record nearly always agree this well.
 USUAL_SKEW_MS = 1000
 FORGET_INTERVAL_S = 60
+# A key's record between two times.
+_Find: TypeAlias = Callable[[bytes, float, float], Awaitable[WholeRecord | None]]
 
 
-@dataclass(frozen=True, slots=True)
-class Stored:
-    start: Start
-    # All its events, or None while it runs.
-    events: list[Event] | None
+@dataclass
+class _Lookups:
+    """Of one stream. They take turns, so that the first reads its records for all."""
+
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    found: Stored | None = None
 
 
 class Store:
@@ -37,6 +45,8 @@ class Store:
         self._start_wait_ms = start_wait_s * 1000
         self._lanes: dict[int, LaneIndex] = {}
         self._cache = record_cache()
+        self._lookups: WeakValueDictionary[str, _Lookups] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[str, Stored] = WeakValueDictionary()
 
     async def delete(self, stream_id: str) -> None:
         if address := self._address(stream_id):
@@ -44,8 +54,8 @@ class Store:
             await self._deletions.add(stream_id)
             await self._writer.write(Topic.RESULTS, address.clean_lane, encode(Deleted()), key)
 
-    async def get(self, stream_id: str) -> Stored | None:
-        """Sees whatever was acknowledged before the call."""
+    async def get(self, stream_id: str, hold_memory: Callable[[int], None]) -> Stored | None:
+        """Sees whatever was acknowledged before the call. `hold_memory` hears of each record that is read."""
         if not (address := self._address(stream_id)):
             return None
         (index, end), deletions_known = await asyncio.gather(
@@ -53,23 +63,24 @@ class Store:
         )
         if self._deletions.has(stream_id):
             return None
-        if not (message := await self._find_start(index, stream_id, address.created_ms, end)):
-            return None
-        since_ms = min(address.created_ms, message.timestamp) - USUAL_SKEW_MS
-        deleted_key = result_key(stream_id, "deleted")
-        if not deletions_known and await index.find(deleted_key, since_ms, math.inf, end):
-            return None
-        try:
-            start = validate(Start, decode(message.value))
+        find = partial(index.find, end=end, hold_memory=hold_memory)
+        lookups = self._lookups.setdefault(stream_id, _Lookups())
+        async with lookups.turn:
+            stored = self._in_use.get(stream_id) or await self._read_start(stream_id, address, find)
+            if stored is None:
+                return None
+            since_ms = min(address.created_ms, stored.written_ms) - USUAL_SKEW_MS
+            if not deletions_known and await find(result_key(stream_id, "deleted"), since_ms, math.inf):
+                return None
             # A pipeline that was down may write the result late, but not after its tokens have expired.
-            until_ms = start.deadline + self._cluster.settings.retention_hours * HOUR_MS
-            if not (result := await index.find(result_key(stream_id, "result"), since_ms, until_ms, end)):
-                return Stored(start, None)
-            message = result
-            return Stored(start, validate(Result, decode(message.value)).events)
-        except BadRecord as error:
-            set_aside(self._writer, Topic.RESULTS, address.clean_lane, message, error)
-            return None
+            until_ms = stored.start.deadline + self._cluster.settings.retention_hours * HOUR_MS
+            if not stored.last and (
+                result := await find(result_key(stream_id, "result"), since_ms, until_ms)
+            ):
+                stored = await self._decode(address, result, partial(with_result, stored, result.value))
+            if stored:
+                self._in_use[stream_id] = lookups.found = stored
+            return stored
 
     async def run(self) -> None:
         while True:
@@ -94,11 +105,20 @@ class Store:
             if self._lanes.get(lane) is index:
                 del self._lanes[lane]
 
-    async def _find_start(
-        self, index: LaneIndex, stream_id: str, created_ms: int, end: int
-    ) -> WholeRecord | None:
-        key, until_ms = result_key(stream_id, "start"), created_ms + self._start_wait_ms + CLOCK_SKEW_MS
+    async def _read_start(self, stream_id: str, address: StreamAddress, find: _Find) -> Stored | None:
+        until_ms = address.created_ms + self._start_wait_ms + CLOCK_SKEW_MS
         for skew_ms in (USUAL_SKEW_MS, CLOCK_SKEW_MS):
-            if message := await index.find(key, created_ms - skew_ms, until_ms, end):
-                return message
+            if record := await find(result_key(stream_id, "start"), address.created_ms - skew_ms, until_ms):
+                return await self._decode(
+                    address, record, partial(from_start, record.value, record.timestamp)
+                )
         return None
+
+    async def _decode(
+        self, address: StreamAddress, record: WholeRecord, decode: Callable[[], Stored]
+    ) -> Stored | None:
+        try:
+            return await offload(len(record.value) * INFLATION, decode)
+        except BadRecord as error:
+            set_aside(self._writer, Topic.RESULTS, address.clean_lane, record, error)
+            return None

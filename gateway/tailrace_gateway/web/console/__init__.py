@@ -3,10 +3,10 @@
 from aiohttp import web
 
 from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.web.answers import json_response
 from tailrace_gateway.web.console.document import serve_page
 from tailrace_gateway.web.console.inspector import Inspector
 from tailrace_gateway.web.door import CALLER
-from tailrace_gateway.web.routes import json_response
 
 _ROLES = ("engine", "pipeline", "gateway")
 _SHOWN = {"id", "role", "state", "lanes", "streams", "names", "backend", "capacity"}

@@ -4,8 +4,9 @@ from collections import Counter
 from typing import Any
 
 from tailrace_runtime.codec import BadRecord, validate
+from tailrace_runtime.events import EventCursor
 from tailrace_schemas import tokens as entries
-from tailrace_schemas.clean import TERMINAL, UNNUMBERED, Done, Finish
+from tailrace_schemas.clean import TERMINAL, Done, Finish
 
 MAX_TOKENS = 20_000
 MAX_EVENTS = 40_000
@@ -20,7 +21,8 @@ class Timeline:
         # Entries other than steps, and a `dropped` one for tokens that did not count.
         self.marks: list[dict[str, Any]] = []
         self.events: list[list[Any]] = []
-        self._attempt = self._sequence = self._seen = 0
+        self._cursor = EventCursor()
+        self._attempt = self._seen = 0
         self._broken = self._over = False
         self._positions: Counter[int] = Counter()
         self._ended: set[int] = set()
@@ -30,7 +32,7 @@ class Timeline:
 
     @property
     def cut(self) -> bool:
-        return self._seen > MAX_TOKENS or self._sequence > MAX_EVENTS
+        return self._seen > MAX_TOKENS or self._cursor.next > MAX_EVENTS
 
     @property
     def wants_entries(self) -> bool:
@@ -43,7 +45,7 @@ class Timeline:
 
     @property
     def wants_events(self) -> bool:
-        return self._total is None and self._sequence <= MAX_EVENTS
+        return not self._cursor.last and self._cursor.next <= MAX_EVENTS
 
     @property
     def wants_more(self) -> bool:
@@ -67,9 +69,9 @@ class Timeline:
             self._change(entry)
 
     def add_event(self, row: list[Any]) -> None:
-        _, sequence, choice, kind, payload = row[:5]
-        if not self.wants_events or (
-            sequence != self._sequence and (sequence, kind) != (UNNUMBERED, "error")
+        _, number, choice, kind, payload = row[:5]
+        if not (
+            self.wants_events and isinstance(number, int) and self._cursor.takes(number, str(kind), payload)
         ):
             return
         try:
@@ -79,12 +81,11 @@ class Timeline:
                 self._total = validate(Done, payload).usage.completion_tokens
         except (BadRecord, TypeError):
             return
-        self._sequence += 1
         if kind != "logprobs":
             self.events.append([choice, kind, payload])
 
     def _add_row(self, row: entries.Row, t: float) -> None:
-        _, attempt, choice, position, tokens = row[:5]
+        _, attempt, choice, position, tokens, _ = entries.StepRow(*row)
         expected, current = self._positions[choice], attempt == self._attempt
         if choice in self._ended or (current and position < expected):
             return

@@ -1,0 +1,78 @@
+"""A stream's events, kept compactly for readers who come late or read slowly.
+
+Decoded, a token with its logprobs takes some ten kilobytes. Here it takes a few hundred bytes, once for all
+readers, and each of them decodes one small block at a time.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import cramjam
+
+from tailrace_runtime.json.values import dumps, loads
+from tailrace_schemas.clean import Event
+
+BLOCK_BYTES = 16 << 10
+# So that a block is never much larger than that.
+_EVENTS_AT_ONCE = 16
+
+
+class Place(NamedTuple):
+    block: int
+    # In the block's JSON, so it holds when the block is compressed.
+    offset: int
+
+
+START = Place(0, 0)
+
+
+class EventLog:
+    __slots__ = ("_blocks", "_open", "json_bytes")
+
+    def __init__(self) -> None:
+        self._blocks: list[bytes] = []
+        # The JSON of the newest events, each followed by a comma.
+        self._open = bytearray()
+        self.json_bytes = 0
+
+    @property
+    def end(self) -> Place:
+        return Place(len(self._blocks), len(self._open))
+
+    def add(self, events: Sequence[Event]) -> int:
+        """Returns the bytes of the blocks that this has filled."""
+        filled = 0
+        for start in range(0, len(events), _EVENTS_AT_ONCE):
+            items = dumps(events[start : start + _EVENTS_AT_ONCE])[1:-1] + b","
+            self._open += items
+            self.json_bytes += len(items)
+            if len(self._open) >= BLOCK_BYTES:
+                block = bytes(cramjam.zstd.compress(self._open, level=1))
+                self._blocks.append(block)
+                self._open = bytearray()
+                filled += len(block)
+        return filled
+
+    def read(self, place: Place) -> tuple[list[Event], Place]:
+        """The events from there to the end of their block, and the place after them."""
+        if place.block < len(self._blocks):
+            items, after = (
+                bytes(cramjam.zstd.decompress(self._blocks[place.block])),
+                Place(place.block + 1, 0),
+            )
+        else:
+            items, after = bytes(self._open), self.end
+        return loads(b"[%b]" % items[place.offset : -1]), after
+
+    def forget(self, place: Place) -> int:
+        """Frees the block at a place that nobody will read again, and returns its bytes."""
+        if place.block >= len(self._blocks):
+            return 0
+        block, self._blocks[place.block] = self._blocks[place.block], b""
+        return len(block)
+
+    def __iter__(self) -> Iterator[Event]:
+        place = START
+        while place != self.end:
+            events, place = self.read(place)
+            yield from events

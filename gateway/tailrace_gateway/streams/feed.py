@@ -1,0 +1,173 @@
+"""One stream's events at this gateway, and its readers."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from typing import Protocol
+
+from tailrace_gateway.admission.pools import Hold
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.streams.event_log import START, EventLog, Place
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.events import EventCursor
+from tailrace_schemas.clean import UNNUMBERED, Event, Usage
+from tailrace_schemas.ids import stream_address
+from tailrace_schemas.tokens import RECORDS_LOST, Failure
+
+# The pipeline's own verdict on a deadline gets this long to arrive.
+DEADLINE_MARGIN_S = 2
+DEADLINE = Failure(
+    code="deadline_exceeded", message="The request did not finish before its deadline.", status=504
+)
+
+
+def error_event(failure: Failure) -> Event:
+    """One that this gateway makes up. Only the pipeline knows the usage."""
+    return 0, "error", {**failure.model_dump(), "usage": dict.fromkeys(Usage.model_fields, 0), "t": now_ms()}
+
+
+class Owner(Protocol):
+    def give_up(self, failure: Failure) -> None: ...
+
+
+class Feed(EventCursor):
+    """Events go straight to the readers who keep up, and into the log for the others."""
+
+    def __init__(self, stream_id: str, deadline_ms: float, memory: Hold, *, keeps_all: bool) -> None:
+        """Without `keeps_all` it has one reader, and keeps only what that one has yet to read."""
+        super().__init__()
+        address = stream_address(stream_id)
+        assert address is not None
+        self.id, self.address, self.memory, self.keeps_all = stream_id, address, memory, keeps_all
+        self._deadline_ms = deadline_ms
+        self.log = EventLog()
+        self.subscriptions: list[Subscription] = []
+        # Taken from the lane, and not yet delivered.
+        self.arrived: list[Event] = []
+        # Another gateway started the stream, so the pipeline is asked to say its events again.
+        self.is_joining = False
+        self.asked_ms = 0.0
+        # The pipeline has answered that the stream is not open.
+        self.is_absent = False
+        # Its last event was made up here, so the stream may still run.
+        self.failed_here = False
+        # The flight that started it, if that is at this gateway. It can end the stream in Kafka too.
+        self.owner: Owner | None = None
+
+    @property
+    def has_heard(self) -> bool:
+        """Whether any of its events came from the pipeline."""
+        return self.next > (1 if self.failed_here else 0)
+
+    def give_up(self, failure: Failure) -> None:
+        if self.owner:
+            self.owner.give_up(failure)
+        else:
+            self.fail(failure)
+
+    def pass_over(self, kind: str) -> None:
+        """Hears of a row that it did not take. Nearly always that is a repeat."""
+        if kind == "absent":
+            self.is_absent = True
+            for subscription in self.subscriptions:
+                subscription.wake()
+        elif self.gap and not self.is_joining:
+            self.fail(RECORDS_LOST)
+
+    def distrust_numbers(self) -> None:
+        """From now on every numbered event is a repeat, and only an error outside the count gets through."""
+        self.next = sys.maxsize
+
+    def fail(self, failure: Failure) -> None:
+        """Ends the stream for the readers at this gateway alone."""
+        choice, kind, payload = error_event(failure)
+        if self.takes(UNNUMBERED, kind, payload):
+            self.failed_here = True
+            self.arrived.append((choice, kind, payload))
+            self.deliver()
+
+    def enforce_deadline(self) -> float:
+        """Should the pipeline not. Returns the seconds left."""
+        left = (self._deadline_ms - now_ms()) / 1000 + DEADLINE_MARGIN_S
+        if left <= 0:
+            self.give_up(DEADLINE)
+        return left
+
+    def deliver(self) -> None:
+        """This runs for every frame of every stream."""
+        events, self.arrived = self.arrived, []
+        wanted_later = self.keeps_all
+        for subscription in self.subscriptions:
+            if subscription.place is None and not subscription.sink(events):
+                subscription.place = self.log.end
+            if subscription.place is not None:
+                wanted_later = True
+                subscription.wake()
+            elif self.last:
+                subscription.wake()
+        if wanted_later:
+            self.hold(self.log.add(events))
+
+    def hold(self, size: int) -> None:
+        """Counts memory against the stream's key, and ends the stream if that is too much."""
+        if not size:
+            return
+        try:
+            self.memory.grow(size)
+        except ApiError as error:
+            # Not at once: this may be the middle of a delivery.
+            asyncio.get_running_loop().call_soon(self.give_up, error.as_failure())
+
+
+class Subscription:
+    """One reader's way through a feed: each event once, in order."""
+
+    __slots__ = ("_waiter", "feed", "place", "sink")
+
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+        # Where the reader is in the feed's log, or None while it keeps up.
+        self.place: Place | None = START
+        # Gets new events while the reader keeps up. If it returns False, the reader has fallen behind.
+        self.sink: Callable[[list[Event]], bool] = lambda events: False
+        self._waiter: asyncio.Future[None] | None = None
+        feed.subscriptions.append(self)
+
+    @property
+    def is_behind(self) -> bool:
+        return self.place is not None
+
+    @property
+    def is_over(self) -> bool:
+        return self.feed.last is not None and not self.is_behind
+
+    def catch_up(self) -> list[Event]:
+        """The next few events that it has missed."""
+        feed, place = self.feed, self.place
+        assert place is not None
+        events, after = feed.log.read(place)
+        self.place = None if after == feed.log.end else after
+        if not feed.keeps_all:
+            feed.memory.shrink(feed.log.forget(place))
+        return events
+
+    def skip_all(self) -> None:
+        """For a reader that waits only for the end."""
+        self.place, self.sink = None, lambda events: True
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    async def wait(self, seconds: float) -> None:
+        """Until it falls behind or the stream ends, or for that long."""
+        loop = asyncio.get_running_loop()
+        self._waiter = loop.create_future()
+        timer = loop.call_later(max(seconds, 0.001), self.wake)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+
+    def close(self) -> None:
+        self.feed.subscriptions.remove(self)
