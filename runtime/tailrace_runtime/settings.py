@@ -104,6 +104,9 @@ class GatewaySettings(ServiceSettings):
         ge=1 << 20,
         description="Memory for all requests and answers (default: 32 largest bodies, at least 1 GiB).",
     )
+    trust_special_tokens: bool = Field(
+        default=False, description="Let the text of users and tools open and close turns of the prompt."
+    )
 
 
 class EngineSettings(WorkerSettings):

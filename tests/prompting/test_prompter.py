@@ -21,7 +21,7 @@ from tests.prompting.vocabularies import random_text, trained
 HELLO = [say("user", "Hello")]
 
 
-def make(templates=None, **fields):
+def make(templates=None, trusting=False, **fields):
     defaults = {
         "tokenizer_json": trained("smollm"),
         "eos_token_ids": [2],
@@ -29,14 +29,16 @@ def make(templates=None, **fields):
         "max_model_len": 4096,
     }
     templates = {"default": CHATML} if templates is None else templates
-    return Prompter(ModelCard(chat_templates=templates, **defaults | fields))
+    return Prompter(ModelCard(chat_templates=templates, **defaults | fields), trust_special_tokens=trusting)
 
 
 @cache
 def smollm():
     path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
     source = Path(path).read_text(encoding="utf-8")
-    return make(tokenizer_json=source, max_model_len=1 << 20), tokenizers.Tokenizer.from_str(source)
+    return make(trusting=True, tokenizer_json=source, max_model_len=1 << 20), tokenizers.Tokenizer.from_str(
+        source
+    )
 
 
 async def text_of(prompter, conversation):

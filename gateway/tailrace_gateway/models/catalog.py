@@ -72,7 +72,11 @@ class Catalog:
         try:
             if not (card := await fetch_card(self._cluster, model_hash)):
                 raise LookupError("It is not on the models topic.")
-            self._loaded[model_hash] = card, await asyncio.to_thread(Prompter, card)
+            trust = self._settings.trust_special_tokens
+            self._loaded[model_hash] = (
+                card,
+                await asyncio.to_thread(Prompter, card, trust_special_tokens=trust),
+            )
         except Exception:
             log.exception("Cannot load model %r", model_hash)
             await asyncio.sleep(RELOAD_S)

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting.budget import Budget
@@ -180,3 +181,29 @@ def find_dialect(template: ChatTemplate, tool_parser: str | None, call_ids: str)
 def sample(template: ChatTemplate, dialect: Dialect) -> str:
     """A prompt with a turn of every kind."""
     return _Prober(template).render(dialect, [_SYSTEM, *_ROUND, _ANSWER, _AGAIN], _TOOLS)
+
+
+class TurnSamples(NamedTuple):
+    """Prompts, and parts of prompts, that show how a template opens and closes turns."""
+
+    question: str
+    without_tools: str
+    after_answer: str
+    ending_in_call: str
+    before_result: str
+    after_result: str
+
+
+def turn_samples(template: ChatTemplate, dialect: Dialect) -> TurnSamples:
+    render = partial(_Prober(template).render, dialect)
+    answered = render([_ASK, _ANSWER], [], add_generation_prompt=False)
+    talk = render([_SYSTEM, _DEVELOPER, _ASK, _ANSWER, _LATE_SYSTEM, _AGAIN], []) + render([_ASK], [])
+    before_result, _, after_result = render(_ROUND, _TOOLS).partition(_ROUND[-1]["content"])
+    return TurnSamples(
+        question=render([_ASK], [], add_generation_prompt=False),
+        without_tools=talk + answered,
+        after_answer=answered.partition(_ANSWER["content"])[2],
+        ending_in_call=render(_ROUND[:-1], _TOOLS, add_generation_prompt=False),
+        before_result=before_result,
+        after_result=after_result,
+    )

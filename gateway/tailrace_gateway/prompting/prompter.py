@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.prompting.budget import run
+from tailrace_gateway.prompting.budget import Budget, run
 from tailrace_gateway.prompting.chat import ChatFormat
 from tailrace_gateway.prompting.conversation import Conversation, Prompt
 from tailrace_gateway.prompting.encoder import CACHE_BYTES, Encoder, TooManyTokens
 from tailrace_gateway.prompting.template import ChatTemplate
 from tailrace_gateway.prompting.tokenizer import Tokenizer, Untokenizable, release_free_memory
+from tailrace_gateway.prompting.turn_tokens import TurnGuard
 from tailrace_runtime.formats import reasoning_state
 from tailrace_schemas.job import TokenIds
 from tailrace_schemas.model_card import ModelCard
@@ -24,7 +25,9 @@ MIN_TOKEN_LIMIT = 1 << 18
 class Prompter:
     """Bad input raises `ApiError` with status 400. The constructor blocks: call it in a thread."""
 
-    def __init__(self, card: ModelCard, cache_bytes: int = CACHE_BYTES) -> None:
+    def __init__(
+        self, card: ModelCard, cache_bytes: int = CACHE_BYTES, *, trust_special_tokens: bool = False
+    ) -> None:
         self._card = card
         self._formats: dict[str, ChatFormat] = {}
         self._why_no_chat = (
@@ -39,6 +42,11 @@ class Prompter:
                 self._why_no_chat = error.message
         sample = "".join(self._formats[name].sample for name in sorted(self._formats))
         self._tokenizer = Tokenizer(card.tokenizer_json, sample)
+        self._guards: dict[str, TurnGuard] = {}
+        if not trust_special_tokens:
+            eos_tokens = self.token_strings(card.eos_token_ids)
+            for name, chat in self._formats.items():
+                self._guards[name] = TurnGuard(chat, self._tokenizer.added_tokens, eos_tokens)
         release_free_memory()
         self._encoder = Encoder(self._tokenizer, max(2 * card.max_model_len, MIN_TOKEN_LIMIT), cache_bytes)
 
@@ -47,7 +55,7 @@ class Prompter:
         if name not in self._formats:
             raise ApiError(400, self._why_no_chat, param="model")
         try:
-            text = await run(partial(self._formats[name].render, conversation))
+            text = await run(partial(self._render, name, conversation))
         except RecursionError:
             raise ApiError(400, "A tool or a call is nested too deeply.", param="messages") from None
         tokens = await self._encode(text, conversation.add_special_tokens, tenant, "messages")
@@ -72,6 +80,11 @@ class Prompter:
             return [self._tokenizer.token(token_id) for token_id in token_ids]
         except OverflowError:
             raise _no_such_token() from None
+
+    def _render(self, name: str, conversation: Conversation, budget: Budget) -> str:
+        if guard := self._guards.get(name):
+            conversation = guard.guarded(conversation, budget)
+        return self._formats[name].render(conversation, budget)
 
     async def _encode(self, text: str, add_special_tokens: bool, tenant: str | None, param: str) -> TokenIds:
         try:

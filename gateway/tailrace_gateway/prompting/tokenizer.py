@@ -20,6 +20,8 @@ from tailrace_schemas.job import TokenIds
 # It would start a thread for every core, only to encode batches of one.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
+# No token reaches across it, and it gives none. No client's text can hold such halves of surrogate pairs.
+BREAK = "\udfde\udfdf"
 _MAX_CUT_TOKENS = 16
 _DECODE_STEP = 2048
 _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
@@ -37,6 +39,7 @@ class Tokenizer:
         reference.no_truncation()
         reference.no_padding()
         added = list(reference.get_added_tokens_decoder().values())
+        self.added_tokens: list[str] = [token.content for token in added]
         normalizes = _normalizes(reference)
         # Where a prompt may be cut, so that its pieces' ids add up to its own.
         self.cut_tokens = _cut_tokens(added, normalizes, sample_prompt)
@@ -46,10 +49,19 @@ class Tokenizer:
         self._library = reference if fast is None else fast
 
     def encode(self, text: str) -> TokenIds:
+        first, *others = map(well_formed, text.split(BREAK))
         try:
-            return self._encode(well_formed(text))
+            tokens = self._encode(first)
+            for other in others:
+                tokens += self._encode_in_mid_line(other)
+            return tokens
         except Exception as error:  # The reference raises nothing narrower.
             raise Untokenizable(str(error)) from None
+
+    def _encode_in_mid_line(self, text: str) -> TokenIds:
+        """SentencePiece puts a space before a text that stands first, so another line goes there."""
+        lead, tokens = self._encode("a\n"), self._encode("a\n" + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._encode(text)
 
     def _encode(self, text: str) -> TokenIds:
         if self.is_fast:
