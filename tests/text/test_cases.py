@@ -15,6 +15,14 @@ def read(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
+def implied_finish(case):
+    """For cases that state none. They have no stop strings."""
+    assert not case["request"].get("stop")
+    if case["finish"] == "length":
+        return "length"
+    return "tool_calls" if case["expect"]["tool_calls"] else "stop"
+
+
 def check(case, tidy=str, splits=None):
     result = parse(Line(**case).parsing(), "".join(case["chunks"]), case["finish"], splits)
     expected = case["expect"]
@@ -23,7 +31,7 @@ def check(case, tidy=str, splits=None):
     assert calls_of(result) == [(call["name"], call["arguments"]) for call in expected["tool_calls"]], case[
         "id"
     ]
-    assert result["finish_reason"] == expected.get("finish_reason", result["finish_reason"]), case["id"]
+    assert result["finish_reason"] == (expected.get("finish_reason") or implied_finish(case)), case["id"]
 
 
 @pytest.mark.parametrize("case", read(Path(__file__).with_name("cases.jsonl")), ids=lambda case: case["id"])
@@ -62,6 +70,13 @@ def test_the_command_answers_every_line_and_goes_on_after_a_bad_one():
     for answer, cause in zip(errors, list(lines.values())[1:], strict=True):
         assert cause in answer["error"]
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.parametrize("given", [b"", b"model text\n{}\n"])
+def test_the_command_fails_if_it_could_read_no_line(given):
+    done = command(given=given)
+    assert done.returncode == 2 and b"No line could be read" in done.stderr
+    assert len(done.stdout.splitlines()) == len(given.splitlines())
 
 
 def test_the_command_reads_files_as_editors_save_them(tmp_path):

@@ -63,12 +63,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """A line that cannot be parsed is answered with an error, and the next one is read."""
+    any_parsed = False
     for path in args.files or ["-"]:
         for line in _lines(path):
-            text = json.dumps(answer(line), ensure_ascii=False)
+            result = answer(line)
+            if "error" not in result:
+                any_parsed = True
+            text = json.dumps(result, ensure_ascii=False)
             # Half a surrogate pair has no UTF-8, and its backslash escape is also its JSON.
             sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
             sys.stdout.buffer.flush()
+    if not any_parsed:
+        raise UserError('No line could be read. Each must be a JSON object with "chunks".')
     return 0
 
 
