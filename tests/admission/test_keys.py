@@ -54,6 +54,9 @@ async def test_a_request_needs_a_key(guarded, key):
         assert (status, body["type"], body["error"]["type"]) == (401, "error", "authentication_error")
         assert (await call(client, "GET", "/v1/models"))[0] == 401
         assert (await call(client, "GET", "/ready"))[0] == 200
+        _, document = await call(client, "GET", "/openapi.json")
+        assert document["security"] == [{"bearer": []}, {"key": []}]
+        assert document["paths"]["/ready"]["get"]["security"] == []
 
 
 @pytest.mark.parametrize(

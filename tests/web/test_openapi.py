@@ -7,8 +7,9 @@ import sys
 import pytest
 from jsonschema import Draft202012Validator
 
-from tests.api.helpers import APIS, CHAT_TIDE, CLAUDE_TIDE, THINK_SAY_CALL, body_for
+from tests.api.helpers import APIS, CHAT_TIDE, CLAUDE_TIDE, THINK_SAY_CALL, body_for, sent, sse
 from tests.api.test_requests import CASES
+from tests.harness import wait_for
 
 # Left to chance, hardly a request would name the model, and each that did would fill the context.
 HOOKS = """
@@ -28,10 +29,10 @@ def document(http):
     return http.get("/openapi.json").json()
 
 
-def check(document, value, part):
-    Draft202012Validator(
-        part["content"]["application/json"]["schema"] | {"components": document["components"]}
-    ).validate(value)
+def check(document, value, part, kind="application/json"):
+    Draft202012Validator(part["content"][kind]["schema"] | {"components": document["components"]}).validate(
+        value
+    )
 
 
 def test_good_requests_fit_the_document(document):
@@ -50,11 +51,46 @@ def test_answers_and_errors_fit_the_document(document, http, path):
     check(document, http.post(path, json={}).json(), answers["4XX"])
 
 
-def test_the_docs_page_is_complete_and_needs_nothing_else(document, http):
-    page = http.get("/docs").text
-    assert all(f" {path}</code>" in page for path in document["paths"])
-    links = set(re.findall(r'(?:href|src)="([^"]*)"', page))
-    assert links - {f"#{name}" for name in re.findall(r' id="([^"]*)"', page)} == {"openapi.json"}
+@pytest.mark.parametrize("path", APIS)
+@pytest.mark.parametrize("fail_after", [None, 30])
+def test_stream_events_fit_the_document(document, http, path, fail_after):
+    answer = document["paths"][path]["post"]["responses"]["200"]
+    tools = [CLAUDE_TIDE if path == "/v1/messages" else CHAT_TIDE]
+    options = {"text": THINK_SAY_CALL, "fail_after": fail_after, "step_ms": 1}
+    logprobs = {"logprobs": 1} if path == "/v1/completions" else {"logprobs": True, "top_logprobs": 1}
+    body = body_for(path, 99, tools=tools, engine_options=options, stream=True, **logprobs)
+    with http.stream("POST", path, json=body | {"stream_options": {"include_usage": True}}) as response:
+        events = [event.json for event in sse(response) if event.data != "[DONE]"]
+    assert len(events) > 10 and ("engine failed" in str(events[-1])) == bool(fail_after)
+    for event in events:
+        check(document, event, answer, "text/event-stream")
+
+
+@pytest.mark.parametrize(
+    ("path", "schema"), [("/v1/chat/completions", "ChatRequest"), ("/v1/completions", "CompletionRequest")]
+)
+def test_a_default_or_a_null_changes_nothing(document, http, stack, path, schema):
+    fields = document["components"]["schemas"][schema]["properties"]
+    defaults = {name: field["default"] for name, field in fields.items() if "default" in field}
+    assert (defaults["n"], defaults["stream"], defaults["temperature"]) == (1, False, 1)
+    jobs = []
+    for extra in ({}, defaults, dict.fromkeys(defaults)):
+        body = extra | body_for(path)
+        check(document, body, document["paths"][path]["post"]["requestBody"])
+        jobs.append(sent(stack, http, http.post(path, json=body).json()["id"]))
+    assert jobs[0] == jobs[1] == jobs[2]
+
+
+def test_the_viewer_shows_every_route_and_loads_only_from_the_gateway(document, stack, browser):
+    browser.get(f"{stack.url}/docs")
+    routes = wait_for(lambda: browser.find_elements("css selector", ".opblock-summary-path"))
+    assert {route.get_attribute("data-path") for route in routes} == set(document["paths"])
+    routes[0].click()
+    wait_for(lambda: "messages" in browser.find_element("css selector", ".opblock.is-open").text)
+    assert browser.find_elements("css selector", "button.authorize")
+    loaded = browser.execute_script("return performance.getEntriesByType('resource').map(one => one.name)")
+    assert loaded and all(address.startswith(f"{stack.url}/") for address in loaded)
+    assert [line for line in browser.get_log("browser") if line["level"] == "SEVERE"] == []
 
 
 def test_schemathesis_finds_no_server_error(stack, tmp_path):

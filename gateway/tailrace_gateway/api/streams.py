@@ -4,6 +4,7 @@ from tailrace_gateway.api.common.errors import event_error, invalid, quoted
 from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome, Replay
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.streams.results.stored import Stored
+from tailrace_schemas.api.events import ANY_EVENTS
 from tailrace_schemas.api.streams import EndedStream
 from tailrace_schemas.clean import CANCELLED
 
@@ -37,6 +38,6 @@ async def _find(inquiry: Inquiry) -> Stored:
 
 
 OPERATIONS = [
-    Operation("GET", "/v1/streams/{id}", resume_stream, None, streams=True, headers=("Last-Event-ID",)),
+    Operation("GET", "/v1/streams/{id}", resume_stream, None, events=ANY_EVENTS, headers=("Last-Event-ID",)),
     Operation("DELETE", "/v1/streams/{id}", cancel_stream, EndedStream),
 ]

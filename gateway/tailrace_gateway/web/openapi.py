@@ -43,10 +43,10 @@ class _Generator(GenerateJsonSchema):
         return {"anyOf": super().tagged_union_schema(schema)["oneOf"]}
 
 
-def openapi_document(operations: Sequence[Operation]) -> dict[str, Any]:
+def openapi_document(operations: Sequence[Operation], *, needs_key: bool) -> dict[str, Any]:
     models: list[type[BaseModel]] = [OpenAiError, AnthropicError]
     for operation in operations:
-        models += [*operation.bodies, *([operation.result] if operation.result else [])]
+        models += [*operation.bodies, *operation.events, *([operation.result] if operation.result else [])]
     pairs: list[tuple[type[BaseModel], JsonSchemaMode]] = [(model, "validation") for model in models]
     _, definitions = models_json_schema(
         pairs, ref_template="#/components/schemas/{model}", schema_generator=_Generator
@@ -57,22 +57,34 @@ def openapi_document(operations: Sequence[Operation]) -> dict[str, Any]:
         paths.setdefault(path, {})[operation.method.lower()] = _operation(operation)
     for path, summary in _STATUS_ROUTES.items():
         answers = {"default": {"description": summary}}
-        paths[path] = {"get": {"operationId": path[1:], "summary": summary, "responses": answers}}
+        paths[path] = {
+            "get": {"operationId": path[1:], "summary": summary, "security": [], "responses": answers}
+        }
     return {
         "openapi": "3.1.0",
         "info": {
             "title": "Tailrace",
             "version": version("tailrace"),
             "description": "OpenAI's and Anthropic's APIs, with streams that any gateway can resume. "
-            "Null means absent, and unknown fields are ignored.",
+            "Null means absent, and unknown fields are ignored. "
+            "The schema of a `text/event-stream` is that of each event's `data`.",
         },
         "paths": paths,
-        "security": [{}, {"bearer": []}, {"key": []}],
+        "security": [{"bearer": []}, {"key": []}, *([] if needs_key else [{}])],
         "components": {
             "schemas": definitions["$defs"],
             "securitySchemes": {
-                "bearer": {"type": "http", "scheme": "bearer"},
-                "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+                "bearer": {
+                    "type": "http",
+                    "scheme": "bearer",
+                    "description": "An API key, as OpenAI's clients send it.",
+                },
+                "key": {
+                    "type": "apiKey",
+                    "in": "header",
+                    "name": "x-api-key",
+                    "description": "The same, as Anthropic's clients do.",
+                },
             },
         },
     }
@@ -83,14 +95,18 @@ def _reference(model: type[BaseModel]) -> dict[str, str]:
 
 
 def _json(*models: type[BaseModel]) -> dict[str, Any]:
+    return {"application/json": {"schema": _one_of(models)}}
+
+
+def _one_of(models: Sequence[type[BaseModel]]) -> dict[str, Any]:
     references = [_reference(model) for model in models]
-    return {"application/json": {"schema": references[0] if len(models) == 1 else {"anyOf": references}}}
+    return references[0] if len(models) == 1 else {"anyOf": references}
 
 
 def _operation(operation: Operation) -> dict[str, Any]:
     content = _json(operation.result) if operation.result else {}
-    if operation.streams:
-        content["text/event-stream"] = {}
+    if operation.events:
+        content["text/event-stream"] = {"schema": _one_of(operation.events)}
     error = _json(AnthropicError if operation.path.startswith("/v1/messages") else OpenAiError)
     described: dict[str, Any] = {
         "operationId": operation.handler.__name__,

@@ -56,7 +56,7 @@ class WebServer:
         app.on_response_prepare.append(self._door.on_prepare)
         api = ApiRoutes(self._hub)
         app.add_routes([api.route(operation) for operation in OPERATIONS])
-        app.add_routes(reference_routes(OPERATIONS))
+        app.add_routes(reference_routes(OPERATIONS, needs_key=not self._hub.keyring.open_to_all))
         app.add_routes(status_routes(self._why_not_ready))
         app.add_routes(console_routes(self._hub))
         if self._settings.allowed_origins:

@@ -37,6 +37,11 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def absent_means(value: Any, description: str | None = None) -> Any:
+    """An optional field that is None when absent or null. The OpenAPI document shows what that stands for."""
+    return Field(default=None, description=description, json_schema_extra={"default": value})
+
+
 def at_most(entries: int) -> BeforeValidator:
     """pydantic checks the length of an object last, after it has made an error for each bad entry."""
 

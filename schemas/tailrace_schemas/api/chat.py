@@ -14,6 +14,7 @@ from tailrace_schemas.api.base import (
     Name,
     Reply,
     TokenLimit,
+    absent_means,
 )
 from tailrace_schemas.api.generation import (
     ChoicesGeneration,
@@ -63,7 +64,7 @@ class Function(Body):
     name: Name
     description: str | None = None
     parameters: JsonSchema | None = None
-    strict: bool | None = None
+    strict: bool | None = absent_means(False)
 
 
 class ChatTool(Body):
@@ -103,24 +104,24 @@ class ChatPrompt(Body):
         Literal["none", "auto", "required"]
         | Annotated[NamedToolChoice | AllowedToolsChoice, Field(discriminator="type")]
         | None
-    ) = None
-    parallel_tool_calls: bool | None = None
+    ) = absent_means("auto")
+    parallel_tool_calls: bool | None = absent_means(True)
     reasoning_effort: Effort | None = None
     thinking: bool | Thinking | None = None
     verbosity: Verbosity | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = absent_means(True)
+    continue_final_message: bool | None = absent_means(False)
+    add_special_tokens: bool | None = absent_means(False)
     documents: Items[dict[str, Any]] | None = None
 
 
 class ChatRequest(ChoicesGeneration, ChatPrompt):
     max_completion_tokens: TokenLimit | None = None
     max_tokens: TokenLimit | None = None
-    logprobs: bool | None = None
-    top_logprobs: LogprobCount | None = None
-    include_reasoning: bool | None = None
+    logprobs: bool | None = absent_means(False)
+    top_logprobs: LogprobCount | None = absent_means(0)
+    include_reasoning: bool | None = absent_means(True)
 
     refused: ClassVar[dict[str, Any]] = ChoicesGeneration.refused | {
         "audio": None,

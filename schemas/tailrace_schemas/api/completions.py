@@ -4,7 +4,15 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from tailrace_schemas.api.base import MAX_CHOICES, Items, LogprobCount, Reply, TokenId, TokenLimit
+from tailrace_schemas.api.base import (
+    MAX_CHOICES,
+    Items,
+    LogprobCount,
+    Reply,
+    TokenId,
+    TokenLimit,
+    absent_means,
+)
 from tailrace_schemas.api.generation import ChoicesGeneration, CompletionUsage
 
 
@@ -17,8 +25,8 @@ class CompletionRequest(ChoicesGeneration):
     ) = Field(description="Text or token ids, or a list of either.")
     max_tokens: TokenLimit | None = None
     logprobs: LogprobCount | None = None
-    echo: bool | None = None
-    add_special_tokens: bool | None = None
+    echo: bool | None = absent_means(False)
+    add_special_tokens: bool | None = absent_means(True)
 
     refused: ClassVar[dict[str, Any]] = ChoicesGeneration.refused | {"suffix": None}
 

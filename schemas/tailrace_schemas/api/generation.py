@@ -20,6 +20,7 @@ from tailrace_schemas.api.base import (
     Reply,
     Stop,
     TokenId,
+    absent_means,
     at_most,
 )
 
@@ -29,6 +30,7 @@ Penalty: TypeAlias = Annotated[float, Field(ge=-2, le=2)]
 Bias: TypeAlias = Annotated[float, Field(ge=-100, le=100)]
 GrammarText: TypeAlias = Annotated[str, Field(min_length=1, max_length=MAX_SCHEMA_BYTES)]
 Choices: TypeAlias = Annotated[Items[Label], Field(min_length=1, max_length=4096)]
+_OR_THE_MODELS = "The model's generation config may set another default."
 
 
 class StructuredOutputs(Body):
@@ -52,36 +54,36 @@ class StructuredOutputs(Body):
 
 class Generation(Body):
     model: Name
-    stream: bool | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1, le=MAX_INT32), WHOLE] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+    stream: bool | None = absent_means(False)
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = absent_means(1, _OR_THE_MODELS)
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = absent_means(1, _OR_THE_MODELS)
+    top_k: Annotated[int, Field(ge=-1, le=MAX_INT32), WHOLE] | None = absent_means(0, _OR_THE_MODELS)
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = absent_means(0, _OR_THE_MODELS)
+    presence_penalty: Penalty | None = absent_means(0)
+    frequency_penalty: Penalty | None = absent_means(0)
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = absent_means(1, _OR_THE_MODELS)
     seed: Annotated[int, Field(ge=-MAX_INT64 - 1, le=MAX_INT64)] | None = None
     logit_bias: (
         Annotated[dict[str, Bias], Field(max_length=MAX_LISTED_TOKENS), at_most(MAX_LISTED_TOKENS)] | None
     ) = None
     allowed_token_ids: Annotated[Items[TokenId], Field(min_length=1, max_length=1 << 20)] | None = None
     bad_words: Annotated[Items[Name], Field(max_length=MAX_LISTED_TOKENS)] | None = None
-    min_tokens: Annotated[int, Field(ge=0, le=MAX_INT32), WHOLE] | None = None
+    min_tokens: Annotated[int, Field(ge=0, le=MAX_INT32), WHOLE] | None = absent_means(0)
     stop: Stop | None = None
     stop_token_ids: Annotated[Items[TokenId], Field(max_length=MAX_LISTED_TOKENS)] | None = None
-    include_stop_str_in_output: bool | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = absent_means(False)
+    ignore_eos: bool | None = absent_means(False)
+    skip_special_tokens: bool | None = absent_means(True)
     truncate_prompt_tokens: Annotated[int, Field(ge=-1, le=MAX_INT64), WHOLE] | None = Field(
         default=None, description="Keep this many tokens of the prompt; -1 for as many as fit."
     )
-    truncation_side: Literal["left", "right"] | None = None
+    truncation_side: Literal["left", "right"] | None = absent_means("left")
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonSchema | GrammarText | None = None
     guided_regex: GrammarText | None = None
     guided_choice: Choices | None = None
     guided_grammar: GrammarText | None = None
-    priority: Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64), WHOLE] | None = None
+    priority: Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64), WHOLE] | None = absent_means(0)
     cache_salt: Label | None = None
     prompt_cache_key: Label | None = Field(
         default=None, description="Requests that share it prefer one engine."
@@ -127,17 +129,17 @@ class ResponseFormat(Body):
 
 
 class StreamOptions(Body):
-    include_usage: bool | None = None
+    include_usage: bool | None = absent_means(False)
 
 
 class ChoicesGeneration(Generation):
     """What chat and completions share."""
 
-    n: Annotated[int, Field(ge=1, le=MAX_N), WHOLE] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_N), WHOLE] | None = absent_means(1)
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
-    return_tokens_as_token_ids: bool | None = Field(
-        default=None, description="Write the tokens in logprobs as `token_id:N`."
+    return_tokens_as_token_ids: bool | None = absent_means(
+        False, "Write the tokens in logprobs as `token_id:N`."
     )
 
     refused: ClassVar[dict[str, Any]] = {k: v for k, v in Generation.refused.items() if k != "n"}

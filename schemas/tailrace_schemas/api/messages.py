@@ -1,6 +1,6 @@
 """Anthropic's `/v1/messages`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
@@ -15,6 +15,7 @@ from tailrace_schemas.api.base import (
     Reply,
     Stop,
     TokenLimit,
+    absent_means,
 )
 from tailrace_schemas.api.chat import Thinking
 from tailrace_schemas.api.generation import Effort, Generation
@@ -31,7 +32,7 @@ class Block(Body):
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
     content: "str | Items[Block] | dict[str, Any] | None" = None
-    is_error: bool | None = None
+    is_error: bool | None = absent_means(False)
     tool_name: str | None = None
     source: dict[str, Any] | str | None = None
 
@@ -48,13 +49,13 @@ class MessagesTool(Body):
     name: Name | None = None
     description: str | None = None
     input_schema: JsonSchema | None = None
-    strict: bool | None = None
+    strict: bool | None = absent_means(False)
 
 
 class MessagesToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"]
     name: Name | None = None
-    disable_parallel_tool_use: bool | None = None
+    disable_parallel_tool_use: bool | None = absent_means(False)
 
 
 class MessagesThinking(Thinking):
@@ -95,6 +96,11 @@ class MessagesRequest(Generation, CountTokensRequest):
     metadata: Metadata | None = None
 
 
+StopReason: TypeAlias = Literal[
+    "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"
+]
+
+
 class TextBlock(Reply):
     type: Literal["text"]
     text: str
@@ -126,9 +132,7 @@ class Message(Reply):
     role: Literal["assistant"]
     model: str
     content: list[TextBlock | ThinkingBlock | ToolUseBlock]
-    stop_reason: Literal[
-        "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"
-    ]
+    stop_reason: StopReason
     stop_sequence: str | None
     usage: MessageUsage
 

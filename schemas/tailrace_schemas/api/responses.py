@@ -16,6 +16,7 @@ from tailrace_schemas.api.base import (
     Name,
     Reply,
     TokenLimit,
+    absent_means,
     at_most,
 )
 from tailrace_schemas.api.chat import Content
@@ -47,7 +48,7 @@ class ResponseTool(Flat):
     name: Name | None = None
     description: str | None = None
     parameters: JsonSchema | None = None
-    strict: bool | None = None
+    strict: bool | None = absent_means(False)
     format: CustomToolFormat | None = None
     tools: "Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)] | None" = None
 
@@ -172,8 +173,8 @@ class ResponseRequest(Generation):
     instructions: str | None = None
     previous_response_id: Label | None = None
     tools: Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = absent_means("auto")
+    parallel_tool_calls: bool | None = absent_means(True)
     max_tool_calls: Annotated[int, Field(ge=1, le=MAX_INT32)] | None = Field(
         default=None, description="Limits hosted tools, of which there are none."
     )
@@ -181,10 +182,10 @@ class ResponseRequest(Generation):
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     include: Items[str] | None = None
-    top_logprobs: LogprobCount | None = None
-    truncation: Literal["auto", "disabled"] | None = None
-    store: bool | None = None
-    background: bool | None = None
+    top_logprobs: LogprobCount | None = absent_means(0)
+    truncation: Literal["auto", "disabled"] | None = absent_means("disabled")
+    store: bool | None = absent_means(True)
+    background: bool | None = absent_means(False)
     metadata: Annotated[dict[str, Label], Field(max_length=64), at_most(64)] | None = None
     safety_identifier: Label | None = None
     chat_template_kwargs: dict[str, Any] | None = None

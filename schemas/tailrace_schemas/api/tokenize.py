@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from tailrace_schemas.api.base import Body, Items, Name, Reply, TokenId
+from tailrace_schemas.api.base import Body, Items, Name, Reply, TokenId, absent_means
 from tailrace_schemas.api.chat import ChatPrompt
 
 
@@ -14,12 +14,12 @@ class TokenizerRequest(Body):
 
 class TokenizeText(TokenizerRequest):
     prompt: str
-    add_special_tokens: bool | None = None
-    return_token_strs: bool | None = None
+    add_special_tokens: bool | None = absent_means(True)
+    return_token_strs: bool | None = absent_means(False)
 
 
 class TokenizeChat(TokenizerRequest, ChatPrompt):
-    return_token_strs: bool | None = None
+    return_token_strs: bool | None = absent_means(False)
 
     refused: ClassVar[dict[str, Any]] = {"chat_template": None}
 

@@ -14,6 +14,7 @@ from tailrace_gateway.prompting import Conversation
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller, Order
 from tailrace_schemas.api.chat import ChatCompletion, ChatRequest
+from tailrace_schemas.api.events import CHAT_EVENTS
 
 
 async def create_chat_completion(inquiry: Inquiry) -> Order:
@@ -59,7 +60,7 @@ OPERATIONS = [
         create_chat_completion,
         ChatCompletion,
         (ChatRequest,),
-        streams=True,
+        events=CHAT_EVENTS,
         headers=("Tailrace-Resumable",),
     )
 ]

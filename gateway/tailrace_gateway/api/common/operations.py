@@ -64,5 +64,6 @@ class Operation:
     # The shapes that the body may have.
     bodies: tuple[type[BaseModel], ...] = ()
     query: type[BaseModel] | None = None
-    streams: bool = False
+    # The shapes that its server-sent events may have, if it streams.
+    events: tuple[type[BaseModel], ...] = ()
     headers: tuple[str, ...] = ()

@@ -16,6 +16,7 @@ from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller, Order, ServedModel
 from tailrace_schemas.api.base import MAX_CHOICES
 from tailrace_schemas.api.completions import Completion, CompletionRequest
+from tailrace_schemas.api.events import COMPLETION_EVENTS
 from tailrace_schemas.job import TokenIds
 
 # Each prompt is echoed `n` times, so a small request could otherwise ask for gigabytes.
@@ -95,7 +96,7 @@ OPERATIONS = [
         create_completion,
         Completion,
         (CompletionRequest,),
-        streams=True,
+        events=COMPLETION_EVENTS,
         headers=("Tailrace-Resumable",),
     )
 ]

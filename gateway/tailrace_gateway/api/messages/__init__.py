@@ -11,6 +11,7 @@ from tailrace_gateway.offload import offload
 from tailrace_gateway.prompting import Conversation
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller, Order
+from tailrace_schemas.api.events import MESSAGE_EVENTS
 from tailrace_schemas.api.messages import CountTokensRequest, Message, MessagesRequest, TokenCount
 
 
@@ -74,7 +75,7 @@ OPERATIONS = [
         create_message,
         Message,
         (MessagesRequest,),
-        streams=True,
+        events=MESSAGE_EVENTS,
         headers=("Tailrace-Resumable",),
     ),
     Operation("POST", "/v1/messages/count_tokens", count_tokens, TokenCount, (CountTokensRequest,)),

@@ -9,6 +9,7 @@ from tailrace_gateway.api.responses.create import create_response
 from tailrace_gateway.api.responses.history import find, input_items
 from tailrace_gateway.offload import offload
 from tailrace_gateway.streams.results.stored import Stored
+from tailrace_schemas.api.events import RESPONSE_EVENTS
 from tailrace_schemas.api.responses import (
     DeletedResponse,
     InputItemsQuery,
@@ -87,9 +88,11 @@ def _whole(stored: Stored) -> Outcome:
 
 
 OPERATIONS = [
-    Operation("POST", "/v1/responses", create_response, Response, (ResponseRequest,), streams=True),
+    Operation("POST", "/v1/responses", create_response, Response, (ResponseRequest,), events=RESPONSE_EVENTS),
     Operation("POST", "/v1/responses/compact", compact_response, None),
-    Operation("GET", "/v1/responses/{id}", retrieve_response, Response, query=RetrieveQuery, streams=True),
+    Operation(
+        "GET", "/v1/responses/{id}", retrieve_response, Response, query=RetrieveQuery, events=RESPONSE_EVENTS
+    ),
     Operation("DELETE", "/v1/responses/{id}", delete_response, DeletedResponse),
     Operation("POST", "/v1/responses/{id}/cancel", cancel_response, Response),
     Operation("GET", "/v1/responses/{id}/input_items", list_input_items, ItemList, query=InputItemsQuery),
