@@ -7,6 +7,7 @@ import asyncio
 import resource
 import signal
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -22,7 +23,9 @@ P = ParamSpec("P")
 
 # Work on less data than this takes a few milliseconds at most.
 LARGE_BYTES = 256 << 10
-PROCESS_MEMORY_BYTES = 192 << 20
+PROCESS_MEMORY_BYTES = 128 << 20
+NOTICEABLE_S = 0.02
+LONGEST_REST_S = 0.1
 
 _key_name: ContextVar[str | None] = ContextVar("key_name", default=None)
 
@@ -72,7 +75,12 @@ async def offload(size: int, work: Callable[P, T], /, *args: P.args, **kwargs: P
     """Runs work on `size` bytes of data: at once if those are few, else in a thread."""
     if size <= LARGE_BYTES:
         return work(*args, **kwargs)
-    return await in_thread(partial(work, *args, **kwargs))
+    began = time.monotonic()
+    result = await in_thread(partial(work, *args, **kwargs))
+    # The work may have held the GIL throughout. The streams catch up before the request's next step does too.
+    if (took := time.monotonic() - began) > NOTICEABLE_S:
+        await asyncio.sleep(min(took, LONGEST_REST_S))
+    return result
 
 
 async def in_thread(work: Callable[[], T]) -> T:

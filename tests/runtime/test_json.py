@@ -1,6 +1,7 @@
 """The one policy for JSON, and the one way to check a schema and follow its references."""
 
 import json
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from tailrace_agents.grammar.schemas import simplify
 from tailrace_pipeline.text import parse_text
 from tailrace_runtime.codec import decode, encode
+from tailrace_runtime.json import extent
 from tailrace_runtime.json.references import resolve
 from tailrace_runtime.json.schema_check import schema_fault
 from tailrace_runtime.json.values import dumps, loads, well_formed
@@ -77,3 +79,25 @@ def test_a_parser_types_a_value_behind_an_escaped_reference():
 def test_an_engine_takes_what_a_gateway_accepts(schema, simple):
     assert schema_fault(schema, enforced=True) is None
     assert simplify(schema, strict=True).items() >= simple.items()
+
+
+def count_of(value):
+    """Containers and strings, keys included, and the depth."""
+    if not isinstance(value, dict | list):
+        return int(isinstance(value, str)), 0
+    inner = [count_of(item) for item in ([*value, *value.values()] if isinstance(value, dict) else value)]
+    return 1 + sum(count for count, _ in inner), 1 + max((depth for _, depth in inner), default=0)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(
+    st.recursive(
+        st.integers() | st.text('a"\\[]{},.e'),
+        lambda inner: st.lists(inner) | st.dictionaries(st.text('"\\]'), inner),
+    ),
+    st.integers(1, 9),
+)
+def test_an_extent_ignores_what_strings_hold_wherever_its_slices_end(value, slice_bytes):
+    with mock.patch.object(extent, "_SLICE_BYTES", slice_bytes):
+        found = extent.Extent().add(json.dumps(value).encode())
+    assert (found.heavy_values, found.depth) == count_of(value)

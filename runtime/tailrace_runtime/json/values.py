@@ -30,12 +30,21 @@ def loads(data: bytes, *, lenient: bool = False) -> Any:
         except orjson.JSONDecodeError as error:
             if not lenient and "surrogate" not in error.msg:
                 raise
+    return loads_slowly(data, lenient=lenient)
+
+
+def loads_slowly(data: bytes, *, lenient: bool = False) -> Any:
+    """The same. It runs Python code all along, so a thread that uses it lets the event loop run."""
     try:
-        text = data.decode()
         value = json.loads(
-            text, parse_constant=_refuse, parse_float=_float, parse_int=_int, strict=not lenient
+            data.decode(),
+            object_hook=lambda members: members,
+            parse_constant=_refuse,
+            parse_float=_float,
+            parse_int=_int,
+            strict=not lenient,
         )
-        return _mended(value)
+        return _mended(value) if b"\\ud" in data or b"\\uD" in data else value
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
