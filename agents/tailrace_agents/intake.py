@@ -44,7 +44,7 @@ class Intake:
     async def read(self, handle: Callable[[WholeRecord], None]) -> None:
         """`handle` raises `BadRecord` for what it cannot read."""
         own_key, lane = self._presence.id.encode(), self._follower.lane
-        async for messages in self._follower.batches():
+        async for messages in self._follower.fetched():
             for message in messages:
                 if message.key not in (own_key, b""):
                     self._check_address(message, lane)

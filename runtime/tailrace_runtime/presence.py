@@ -104,7 +104,7 @@ class Presence:
     async def _listen(self) -> None:
         follower = Follower(self._cluster, Topic.HEARTBEATS, 0)
         await follower.seek(self._reader.offset)
-        async for messages in follower.batches():
+        async for messages in follower.fetched():
             self._hear(messages)
 
     def _hear(self, messages: list[WholeRecord]) -> None:

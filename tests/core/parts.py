@@ -55,7 +55,7 @@ class Writer:
     backlog = 0
 
     def __init__(self, topics):
-        self._topics, self._waiting = topics, defaultdict(deque)
+        self._topics, self._waiting, self._stuck = topics, defaultdict(deque), set()
 
     def send(self, topic, lane, value, key=None, *, then=None):
         self._waiting[topic].append(Parcel(value, key, on_written=then))
@@ -79,7 +79,10 @@ class Writer:
     def write_some(self):
         rng = self._topics.rng
         for topic in sorted(self._waiting):
-            queue = self._waiting[topic]
+            # Topics fail apart, and for a while.
+            if rng.random() < (0.1 if topic in self._stuck else 0.03):
+                self._stuck ^= {topic}
+            queue = () if topic in self._stuck else self._waiting[topic]
             for _ in range(min(len(queue), rng.choice([0, 1, 5, 30]))):
                 parcel = queue.popleft()
                 if parcel.withdrawn:

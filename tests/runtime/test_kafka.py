@@ -71,9 +71,9 @@ async def until(condition):
 
 async def follow(follower, last):
     values = []
-    async with contextlib.aclosing(follower.batches()) as batches:
+    async with contextlib.aclosing(follower.fetched()) as fetched:
         while last not in values:
-            values += [message.value for message in await anext(batches)]
+            values += [message.value for message in await anext(fetched)]
     return values
 
 

@@ -115,7 +115,7 @@ class Selection:
 
         async def forward(follower: Follower) -> None:
             try:
-                async for messages in follower.batches():
+                async for messages in follower.fetched():
                     await arrived.put((follower.lane, messages))
             except Exception as error:
                 await arrived.put(error)

@@ -186,7 +186,7 @@ class LivePlayer:
         return self._heard.pop(opened.id).events
 
     async def _listen(self, clean: Follower) -> None:
-        async for messages in clean.batches():
+        async for messages in clean.fetched():
             for message in messages:
                 with contextlib.suppress(BadRecord, LookupError, TypeError, ValueError):
                     for stream_id, number, choice, kind, payload in decode_frame(message.value, "events"):

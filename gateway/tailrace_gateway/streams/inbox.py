@@ -33,7 +33,7 @@ class Inbox:
             feed.memory.release()
 
     async def run(self, follower: Follower) -> None:
-        async for records in follower.batches():
+        async for records in follower.fetched():
             self.take(records)
 
     def take(self, records: Iterable[WholeRecord]) -> None:

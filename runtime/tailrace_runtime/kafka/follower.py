@@ -57,13 +57,13 @@ class Follower:
         return self._cluster.problem(self.topic, self.lane) or f"cannot read {self._partition.topic}: {cause}"
 
     async def seek(self, offset: int | None = None) -> None:
-        """Before `batches`. By default, to the lane's present end."""
+        """Before `fetched`. By default, to the lane's present end."""
         reader = Reader(self._cluster, self.topic, self.lane)
         self.offset = await reader.end_offset() if offset is None else offset
         self._last = await reader.record_at(self.offset - 1) if self.offset else None
         self._answered_at = time.monotonic()
 
-    async def batches(self) -> AsyncIterator[list[WholeRecord]]:
+    async def fetched(self) -> AsyncIterator[list[WholeRecord]]:
         """All that has come, each time. After a loss, a few values may come again."""
         try:
             while True:

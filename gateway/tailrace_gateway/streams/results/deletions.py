@@ -122,7 +122,7 @@ class Deletions:
         return True
 
     async def _follow(self) -> None:
-        async for messages in self._follower.batches():
+        async for messages in self._follower.fetched():
             with self._db:
                 for message in messages:
                     try:
