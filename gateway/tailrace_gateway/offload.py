@@ -23,6 +23,8 @@ P = ParamSpec("P")
 
 # Work on less data than this takes a few milliseconds at most.
 LARGE_BYTES = 256 << 10
+# A long string is only copied and searched, which is so many times quicker.
+TEXT_SPEEDUP = 8
 PROCESS_MEMORY_BYTES = 128 << 20
 NOTICEABLE_S = 0.02
 LONGEST_REST_S = 0.1

@@ -23,15 +23,15 @@ _NAMES_AT_ONCE = 4096
 
 async def tokenize(inquiry: Inquiry) -> Outcome:
     """Turn text, or a conversation as chat would render it, into token ids."""
-    (body, footprint), tenant = inquiry.body, inquiry.caller.key_name
+    (body, weight), tenant = inquiry.body, inquiry.caller.key_name
     asked: TokenizeText | TokenizeChat
     if body.get("messages") is None:
-        asked = await offload(footprint, parse, TokenizeText, body)
+        asked = await offload(weight, parse, TokenizeText, body)
     else:
-        asked = await offload(footprint, parse, TokenizeChat, body)
+        asked = await offload(weight, parse, TokenizeChat, body)
     model = await _model(inquiry, asked.model)
     if isinstance(asked, TokenizeChat):
-        conversation, _ = await offload(footprint, read_chat, asked, body)
+        conversation, _ = await offload(weight, read_chat, asked, body)
         tokens = (await model.prompter.chat(conversation, tenant)).tokens
     else:
         tokens = await model.prompter.text(asked.prompt, asked.add_special_tokens is not False, tenant)
@@ -45,7 +45,7 @@ async def tokenize(inquiry: Inquiry) -> Outcome:
 
 async def detokenize(inquiry: Inquiry) -> Outcome:
     """Turn token ids into text."""
-    asked = await offload(inquiry.body.footprint, parse, DetokenizeRequest, inquiry.body.fields)
+    asked = await offload(inquiry.body.weight, parse, DetokenizeRequest, inquiry.body.fields)
     model = await _model(inquiry, asked.model)
     check_token_ids(asked.tokens, model.card, "tokens")
     return {"prompt": await model.prompter.decode(asked.tokens)}

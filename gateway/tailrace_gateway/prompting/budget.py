@@ -12,7 +12,6 @@ T = TypeVar("T")
 INLINE_SECONDS = 0.002
 MAX_SECONDS = 20.0
 _SLICE_SECONDS = 0.0005
-_LONGEST_PAUSE_SECONDS = 0.01
 
 
 class TooLongForLoop(Exception):
@@ -32,14 +31,14 @@ class Budget:
         self._next_stop = now + (INLINE_SECONDS if inline else _SLICE_SECONDS)
 
     def check(self) -> None:
-        if (overdue := time.monotonic() - self._next_stop) < 0:
+        if time.monotonic() < self._next_stop:
             return
         if self.inline:
             raise TooLongForLoop
         if time.thread_time() > self._deadline:
             raise ApiError(400, f"Preparing this prompt took more than {MAX_SECONDS:g} s.", param="messages")
-        # The loop then runs without a contest for the GIL, and for longer after a long step.
-        time.sleep(min((_SLICE_SECONDS + overdue) / 2, _LONGEST_PAUSE_SECONDS))
+        # The loop then runs without a contest for the GIL.
+        time.sleep(_SLICE_SECONDS / 2)
         self._next_stop = time.monotonic() + _SLICE_SECONDS
 
     def need_thread(self) -> None:

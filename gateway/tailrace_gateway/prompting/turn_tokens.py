@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tailrace_gateway.offload import LARGE_BYTES
+from tailrace_gateway.offload import LARGE_BYTES, TEXT_SPEEDUP
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.chat import ChatFormat
 from tailrace_gateway.prompting.conversation import Conversation, Message
@@ -48,7 +48,7 @@ class TurnGuard:
 
     def _broken(self, text: str, budget: Budget) -> str:
         """The same object, if it has no such token."""
-        if len(text) > LARGE_BYTES:
+        if len(text) > LARGE_BYTES * TEXT_SPEEDUP:
             budget.need_thread()
         # Where the template takes a word out, the text on its two sides may join into a token.
         bare = text

@@ -108,7 +108,7 @@ def _read_arguments(arguments: Any, all_arguments: Extent, budget: Budget) -> di
             budget.need_thread()
         text = well_formed(arguments).strip().encode()
         # To the limits on a body, all this was one string.
-        if excess := all_arguments.add(text).excess:
+        if excess := all_arguments.begin_text().add(text).excess:
             raise ApiError(400, f"The arguments of the earlier calls hold {excess}.", param="messages")
         with suppress(ValueError):
             value = loads(text or b"{}", lenient=True)

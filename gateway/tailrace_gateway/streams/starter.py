@@ -42,9 +42,7 @@ class Streams:
         # A little before this gateway gives up, so that an engine that is just in time is also heard in time.
         start_by = min(now_ms() + (self._wiring.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
         max_start_bytes = 2 * max(self._settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
-        records = await offload(
-            order.footprint, opening_records, order, opened, head, start_by, max_start_bytes
-        )
+        records = await offload(order.weight, opening_records, order, opened, head, start_by, max_start_bytes)
         flight = self._admit(opened, head, records, engines)
         try:
             await flight.submit(records, in_background=order.background)

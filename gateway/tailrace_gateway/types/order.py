@@ -38,8 +38,8 @@ class Order:
     background: bool = False
     # Keep it, number its SSE events, and go on without the client.
     resumable: bool = False
-    # About the bytes of memory that it was made from.
-    footprint: int = 0
+    # For `offload`: that of the body and the history that it was made from.
+    weight: int = 0
 
     @property
     def choices(self) -> int:

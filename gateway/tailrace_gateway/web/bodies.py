@@ -9,27 +9,26 @@ from aiohttp import web
 
 from tailrace_gateway.api.common.operations import JsonBody
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.offload import offload
+from tailrace_gateway.offload import TEXT_SPEEDUP, offload
 from tailrace_runtime.json.extent import Extent
 from tailrace_runtime.json.values import loads, loads_slowly
 
 MAX_DEPTH = 64
+CHUNK_BYTES = 128 << 10
 READ_TIMEOUT_S = 60
 # orjson holds the GIL for some tens of milliseconds to build so many.
 MOST_VALUES_AT_ONCE = 1 << 16
 
 
 async def read_body(request: web.Request, max_bytes: int, hold_memory: Callable[[int], None]) -> JsonBody:
-    text = await _receive(request, max_bytes, hold_memory)
-    extent = await offload(len(text), Extent().add, text)
-    if extent.excess:
-        raise _too_large(f"The request body holds {extent.excess}.")
-    hold_memory(extent.footprint - len(text))
-    fields = await offload(extent.footprint, parse_body, text, extent.heavy_values)
+    extent = Extent()
+    text = await _receive(request, max_bytes, extent, hold_memory)
+    weight = extent.footprint - extent.size + extent.size // TEXT_SPEEDUP
+    fields = await offload(weight, parse_body, text, extent.heavy_values)
     # Only now, since the depth of what is no JSON means nothing.
     if extent.depth > MAX_DEPTH:
         raise _invalid(f"The request body is nested more than {MAX_DEPTH} deep.")
-    return JsonBody(fields, extent.footprint)
+    return JsonBody(fields, weight)
 
 
 def parse_body(text: bytes, heavy_values: int = 0) -> dict[str, Any]:
@@ -43,24 +42,32 @@ def parse_body(text: bytes, heavy_values: int = 0) -> dict[str, Any]:
     return body
 
 
-async def _receive(request: web.Request, max_bytes: int, hold_memory: Callable[[int], None]) -> bytes:
+async def _receive(
+    request: web.Request, max_bytes: int, extent: Extent, hold_memory: Callable[[int], None]
+) -> bytes:
+    """Measures it as it comes, so that too much is refused before any of it is built."""
     too_long = f"The request body is over {max_bytes} bytes."
     if (request.content_length or 0) > max_bytes:
         raise _too_large(too_long)
-    chunks, size = [], 0
+    chunks = []
     try:
         async with asyncio.timeout(READ_TIMEOUT_S):
-            while chunk := await request.content.readany():
-                size += len(chunk)
-                if size > max_bytes:
+            while chunk := await request.content.read(CHUNK_BYTES):
+                held = extent.footprint
+                if extent.add(chunk).size > max_bytes:
                     raise _too_large(too_long)
-                hold_memory(len(chunk))
+                if extent.excess:
+                    raise _too_large(f"The request body holds {extent.excess}.")
+                hold_memory(extent.footprint - held)
                 chunks.append(chunk)
+                if len(chunk) == CHUNK_BYTES:
+                    # More is waiting, so the next read would not let others run.
+                    await asyncio.sleep(0)
     except TimeoutError:
         raise ApiError(408, f"The request body did not arrive within {READ_TIMEOUT_S} s.") from None
     except web.RequestPayloadError:
         raise _invalid("The request body is damaged, or does not match its Content-Encoding.") from None
-    return await offload(size, b"".join, chunks)
+    return await offload(extent.size // TEXT_SPEEDUP, b"".join, chunks)
 
 
 def _too_large(message: str) -> ApiError:

@@ -4,7 +4,6 @@ Bytes say little: three of them make a list of sixty, and a parser cannot be int
 """
 
 from array import array
-from dataclasses import dataclass
 from itertools import accumulate
 
 # Twice a prompt of a million token ids.
@@ -17,15 +16,14 @@ _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
-@dataclass(slots=True)
 class Extent:
-    """Of all the texts that were added. The counts are exact enough for limits, and no more."""
+    """Of all that was added. The counts are exact enough for limits, and no more."""
 
-    size: int = 0
-    values: int = 0
-    # Keys, and values other than integers and nulls. They cost more at every later step.
-    heavy_values: int = 0
-    depth: int = 0
+    def __init__(self) -> None:
+        self.size = self.values = self.depth = 0
+        # Keys, and values other than integers and nulls. They cost more at every later step.
+        self.heavy_values = 0
+        self.begin_text()
 
     @property
     def footprint(self) -> int:
@@ -39,32 +37,38 @@ class Extent:
             return f"more than {MAX_HEAVY_VALUES} JSON keys and values other than integers"
         return f"more than {MAX_VALUES} JSON values" if self.values > MAX_VALUES else None
 
-    def add(self, text: bytes) -> "Extent":
-        """Stops once it is over a limit. Works in slices, between which a thread lets the event loop run."""
-        self.size += len(text)
-        quotes, depth, open_escape = 0, 0, b""
-        for start in range(0, len(text), _SLICE_BYTES):
-            piece = open_escape + text[start : start + _SLICE_BYTES]
-            # Without these two escapes, every quote opens or closes a string.
-            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-            open_escape = b"\\" if piece.endswith(b"\\") else b""
-            parts = piece.split(b'"')
-            # After an odd number of quotes, the first part lies inside a string.
-            structure = b"".join(parts[quotes % 2 :: 2])
-            strings = (quotes + len(parts) - 1) // 2 - quotes // 2
-            quotes += len(parts) - 1
-            depth = self._count(structure, strings, depth)
-            if self.excess:
-                break
+    def begin_text(self) -> "Extent":
+        """Forgets a string or a bracket that the text before has left open."""
+        self._quotes, self._open_brackets, self._open_escape = 0, 0, b""
         return self
 
-    def _count(self, structure: bytes, strings: int, depth: int) -> int:
-        """Takes what lies outside strings, and returns the depth at its end."""
+    def add(self, more: bytes) -> "Extent":
+        """Takes the text's next bytes, in slices, between which a thread lets the event loop run."""
+        self.size += len(more)
+        for start in range(0, len(more), _SLICE_BYTES):
+            if self.excess:
+                break
+            self._count(self._outside_strings(more[start : start + _SLICE_BYTES]))
+        return self
+
+    def _outside_strings(self, piece: bytes) -> bytes:
+        """Counts the strings as it drops them."""
+        piece = self._open_escape + piece
+        if b"\\" in piece:
+            # Without these two escapes, every quote opens or closes a string.
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._open_escape = b"\\" if piece.endswith(b"\\") else b""
+        parts, quotes_before = piece.split(b'"'), self._quotes
+        self._quotes += len(parts) - 1
+        self.heavy_values += self._quotes // 2 - quotes_before // 2
+        # After an odd number of quotes, the first part lies inside a string.
+        return b"".join(parts[quotes_before % 2 :: 2])
+
+    def _count(self, structure: bytes) -> None:
         steps = structure.translate(_DEPTH_STEPS, _NOT_BRACKETS)
         containers = steps.count(1)
         fractions_and_booleans = len(structure) - len(structure.translate(None, b".eE"))
         self.values += structure.count(b",") + containers
-        self.heavy_values += containers + strings + fractions_and_booleans
-        depths = list(accumulate(array("b", steps), initial=depth))
-        self.depth = max(self.depth, max(depths))
-        return depths[-1]
+        self.heavy_values += containers + fractions_and_booleans
+        depths = list(accumulate(array("b", steps), initial=self._open_brackets))
+        self.depth, self._open_brackets = max(self.depth, max(depths)), depths[-1]

@@ -23,7 +23,7 @@ async def create_chat_completion(inquiry: Inquiry) -> Order:
 
 
 async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
-    asked, conversation, draft = await offload(body.footprint, _read, body.fields)
+    asked, conversation, draft = await offload(body.weight, _read, body.fields)
     model = await hub.catalog.model(asked.model)
     prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
     order = await chat_order(draft, model, conversation.messages, prompt)
@@ -31,7 +31,7 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     order.view = choices_view(asked, bool(asked.logprobs))
     if asked.include_reasoning is False:
         order.view["hide_reasoning"] = True
-    order.footprint = body.footprint
+    order.weight = body.weight
     return order
 
 

@@ -15,8 +15,8 @@ from tailrace_schemas.results import Head
 
 class JsonBody(NamedTuple):
     fields: dict[str, Any]
-    # About the bytes of memory that it takes. Work on a large one goes to a thread.
-    footprint: int = 0
+    # For `offload`: about the bytes that each step on it works through.
+    weight: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,7 @@ async def create_completion(inquiry: Inquiry) -> Order:
 
 
 async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
-    asked, draft = await offload(body.footprint, _read, body.fields)
+    asked, draft = await offload(body.weight, _read, body.fields)
     model = await hub.catalog.model(asked.model)
     sent = _prompts(asked)
     prompts = [await _tokens(prompt, asked, model, caller) for prompt in sent]
@@ -39,7 +39,7 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     order.view = choices_view(asked, asked.logprobs is not None)
     if asked.echo:
         order.view["echo"] = await _echoes(sent, prompts, order)
-    order.footprint = body.footprint
+    order.weight = body.weight
     return order
 
 

@@ -21,7 +21,7 @@ async def create_message(inquiry: Inquiry) -> Order:
 
 
 async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
-    asked, conversation, draft = await offload(body.footprint, _read, body.fields)
+    asked, conversation, draft = await offload(body.weight, _read, body.fields)
     model = await hub.catalog.model(asked.model)
     prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
     order = await chat_order(draft, model, conversation.messages, prompt)
@@ -30,7 +30,7 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
         "hide_reasoning": asked.thinking is not None and asked.thinking.display == "omitted",
         "fills_context": order.sampling.max_tokens < (asked.max_tokens or 0),
     }
-    order.footprint = body.footprint
+    order.weight = body.weight
     return order
 
 
@@ -53,8 +53,8 @@ def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
 async def count_tokens(inquiry: Inquiry) -> Outcome:
     """Count the tokens of the prompt that the same request for a message would get."""
     body = inquiry.body
-    asked = await offload(body.footprint, parse, CountTokensRequest, body.fields)
-    conversation, _ = await offload(body.footprint, read_messages, asked)
+    asked = await offload(body.weight, parse, CountTokensRequest, body.fields)
+    conversation, _ = await offload(body.weight, read_messages, asked)
     model = await inquiry.hub.catalog.model(asked.model)
     prompt = await model.prompter.chat(conversation, inquiry.caller.key_name)
     return {"input_tokens": len(prompt.tokens)}

@@ -43,12 +43,12 @@ async def create_response(inquiry: Inquiry) -> Order:
 
 
 async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
-    asked, catalogue, draft = await offload(body.footprint, _read, body.fields)
+    asked, catalogue, draft = await offload(body.weight, _read, body.fields)
     model = await hub.catalog.model(asked.model)
-    items, footprint = await gather_items(asked, body.footprint, caller, hub)
+    items, weight = await gather_items(asked, body.weight, caller, hub)
     if not items and not asked.instructions:
         raise invalid("input", "`input` is required.", "missing_required_parameter")
-    prompts = _Prompts(asked, catalogue, model, cache_owner(caller.key_name, asked), footprint)
+    prompts = _Prompts(asked, catalogue, model, cache_owner(caller.key_name, asked), weight)
     if asked.truncation == "auto":
         items = await prompts.fitting(items)
     conversation = await prompts.conversation(items)
@@ -58,7 +58,7 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     order.store, order.background = asked.store is not False, bool(asked.background)
     if order.store or order.background:
         order.context = {"input": items}
-    order.footprint = footprint
+    order.weight = weight
     return order
 
 
@@ -86,17 +86,16 @@ class _Prompts:
         catalogue: Catalogue,
         model: ServedModel,
         tenant: str | None,
-        footprint: int,
+        weight: int,
     ) -> None:
         self._asked, self._catalogue, self._model, self._tenant = asked, catalogue, model, tenant
-        self._footprint = footprint
+        self._weight = weight
 
     async def conversation(self, items: list[Item]) -> Conversation:
         asked = self._asked
         messages = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
         conversation = Conversation(
-            messages=messages
-            + await offload(self._footprint, chat_messages, items, self._catalogue.shown_name),
+            messages=messages + await offload(self._weight, chat_messages, items, self._catalogue.shown_name),
             tools=self._catalogue.toolbox.shown(),
             template_kwargs=asked.chat_template_kwargs or {},
             reasoning_effort=asked.reasoning.effort if asked.reasoning else None,

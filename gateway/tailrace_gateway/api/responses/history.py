@@ -37,11 +37,11 @@ def input_items(stored: Stored) -> list[Item]:
 
 class History(NamedTuple):
     items: list[Item]
-    # About the bytes of memory that they take, with the request's own.
-    footprint: int
+    # For `offload`. Of stored items, it is also about the bytes of memory that they take.
+    weight: int
 
 
-async def gather_items(asked: ResponseRequest, body_footprint: int, caller: Caller, hub: Hub) -> History:
+async def gather_items(asked: ResponseRequest, body_weight: int, caller: Caller, hub: Hub) -> History:
     earlier = _EarlierItems(caller, hub)
     items: list[Item] = []
     if asked.previous_response_id:
@@ -49,13 +49,13 @@ async def gather_items(asked: ResponseRequest, body_footprint: int, caller: Call
     if isinstance(asked.input, str):
         items.append(message_item("user", [asked.input]))
     elif asked.input:
-        wanted = await offload(body_footprint, _references, asked.input)
+        wanted = await offload(body_weight, _references, asked.input)
         found: dict[str, Item] = {}
         for response_id, params in wanted.items():
             first_param = next(iter(params.values()))
             found |= {item["id"]: item for item in await earlier.read(response_id, first_param, params)}
-        items += await offload(body_footprint, _own_items, asked.input, found)
-    return History(items, body_footprint + earlier.footprint)
+        items += await offload(body_weight, _own_items, asked.input, found)
+    return History(items, body_weight + earlier.weight)
 
 
 class _EarlierItems:
@@ -63,15 +63,15 @@ class _EarlierItems:
 
     def __init__(self, caller: Caller, hub: Hub) -> None:
         self._caller, self._hub = caller, hub
-        self.footprint = 0
+        self.weight = 0
 
     async def read(self, response_id: str, param: str, only: Container[str] | None = None) -> list[Item]:
         stored = await find(response_id, self._caller, self._hub, param)
         if not stored.last:
             raise invalid(param, f"The response {quoted(response_id)} is still running.")
-        items, footprint = await offload(stored.size, _history_of, stored, only)
-        self._caller.hold_memory(footprint)
-        self.footprint += footprint
+        items, weight = await offload(stored.size, _history_of, stored, only)
+        self._caller.hold_memory(weight)
+        self.weight += weight
         # There may be a thousand responses, each too small for a thread.
         await asyncio.sleep(0)
         return items
