@@ -1,6 +1,5 @@
 """A history in one canonical form, however the client spelled it."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,11 +52,11 @@ def text_of(content: str | list[dict[str, Any]] | None) -> str:
     return "\n".join(part["text"] for part in content) if isinstance(content, list) else content or ""
 
 
-def read_turns(messages: Iterable[Message], budget: Budget) -> list[HistoryTurn]:
+def read_turns(messages: list[Message], budget: Budget) -> list[HistoryTurn]:
     groups: list[list[HistoryTurn]] = []
     unanswered: dict[str, list[EarlierCall]] = {}
     awaiting_results = False
-    all_arguments = Extent()
+    _check_arguments(messages, budget)
     for message in messages:
         budget.check()
         turn = HistoryTurn(message["role"], text_of(message.get("content")), message.get("name"))
@@ -68,7 +67,7 @@ def read_turns(messages: Iterable[Message], budget: Budget) -> list[HistoryTurn]
                 continue
         elif turn.role == "assistant":
             turn.reasoning = message.get("reasoning_content") or ""
-            turn.calls = [_read_call(call, all_arguments, budget) for call in message.get("tool_calls") or ()]
+            turn.calls = [_read_call(call, budget) for call in message.get("tool_calls") or ()]
             # Some clients give every call the same id. Then results go to the newest turn, in its order.
             for call in reversed(turn.calls):
                 unanswered.setdefault(call.id, []).append(call)
@@ -93,25 +92,32 @@ def _answered_call(message: Message, unanswered: dict[str, list[EarlierCall]]) -
     return call
 
 
-def _read_call(call: dict[str, Any], all_arguments: Extent, budget: Budget) -> EarlierCall:
+def _check_arguments(messages: list[Message], budget: Budget) -> None:
+    """To the limits on a body, they were mere strings. All are measured before any is built."""
+    extent = Extent()
+    for message in messages:
+        for call in message.get("tool_calls") or ():
+            budget.check()
+            if isinstance(arguments := call["function"].get("arguments"), str):
+                if len(arguments) > LARGE_BYTES:
+                    budget.need_thread()
+                if excess := extent.begin_text().add(well_formed(arguments).encode()).excess:
+                    problem = f"The arguments of the earlier calls hold {excess}."
+                    raise ApiError(400, problem, param="messages")
+
+
+def _read_call(call: dict[str, Any], budget: Budget) -> EarlierCall:
     budget.check()
     function = call["function"]
-    arguments = _read_arguments(function.get("arguments"), all_arguments, budget)
-    return EarlierCall(call.get("id") or "", function["name"], arguments)
+    return EarlierCall(call.get("id") or "", function["name"], _read_arguments(function.get("arguments")))
 
 
-def _read_arguments(arguments: Any, all_arguments: Extent, budget: Budget) -> dict[str, Any]:
+def _read_arguments(arguments: Any) -> dict[str, Any]:
     """Templates take objects apart, so text that is no JSON object is kept whole under one key."""
     value = arguments
     if isinstance(arguments, str):
-        if len(arguments) > LARGE_BYTES:
-            budget.need_thread()
-        text = well_formed(arguments).strip().encode()
-        # To the limits on a body, all this was one string.
-        if excess := all_arguments.begin_text().add(text).excess:
-            raise ApiError(400, f"The arguments of the earlier calls hold {excess}.", param="messages")
         with suppress(ValueError):
-            value = loads(text or b"{}", lenient=True)
+            value = loads(well_formed(arguments).strip().encode() or b"{}", lenient=True)
     if value is None:
         return {}
     return value if isinstance(value, dict) else {"raw_arguments": arguments}

@@ -17,22 +17,23 @@ MAX_DEPTH = 64
 CHUNK_BYTES = 128 << 10
 READ_TIMEOUT_S = 60
 # orjson holds the GIL for some tens of milliseconds to build so many.
-MOST_VALUES_AT_ONCE = 1 << 16
+MOST_HEAVY_VALUES_AT_ONCE = 1 << 16
+MOST_VALUES_AT_ONCE = 1 << 19
 
 
 async def read_body(request: web.Request, max_bytes: int, hold_memory: Callable[[int], None]) -> JsonBody:
     extent = Extent()
     text = await _receive(request, max_bytes, extent, hold_memory)
     weight = extent.footprint - extent.size + extent.size // TEXT_SPEEDUP
-    fields = await offload(weight, parse_body, text, extent.heavy_values)
+    is_huge = extent.heavy_values > MOST_HEAVY_VALUES_AT_ONCE or extent.values > MOST_VALUES_AT_ONCE
+    fields = await offload(weight, parse_body, text, loads_slowly if is_huge else loads)
     # Only now, since the depth of what is no JSON means nothing.
     if extent.depth > MAX_DEPTH:
         raise _invalid(f"The request body is nested more than {MAX_DEPTH} deep.")
     return JsonBody(fields, weight)
 
 
-def parse_body(text: bytes, heavy_values: int = 0) -> dict[str, Any]:
-    parse = loads if heavy_values <= MOST_VALUES_AT_ONCE else loads_slowly
+def parse_body(text: bytes, parse: Callable[[bytes], Any] = loads) -> dict[str, Any]:
     try:
         body = parse(text.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
