@@ -12,7 +12,7 @@ ERRORS = Counter("tailrace_request_errors", "Requests that have failed.", ["mode
 TOKENS = Counter("tailrace_tokens", "Tokens of the requests that have ended.", ["model", "kind"])
 TOOL_CALLS = Counter("tailrace_tool_calls", "Tool calls.", ["model"])
 MALFORMED_CALLS = Counter(
-    "tailrace_malformed_tool_calls", "Calls with broken or cut-off arguments.", ["model"]
+    "tailrace_malformed_tool_calls", "Calls that were broken, cut off or had a slip.", ["model"]
 )
 MIGRATIONS = Counter("tailrace_migrations", "Streams handed to another engine.", ["reason"])
 SNAPSHOTS = Counter("tailrace_pipeline_snapshots", "Snapshots written and committed.")

@@ -8,6 +8,7 @@
 | `call`      | `Call`                    | A tool call begins.                                  |
 | `arguments` | string                    | JSON text, added to the choice's latest call.        |
 | `logprobs`  | list of `Logprob`         | Belong to the choice's next event.                   |
+| `tokens`    | list of `Token`           | The same, where ids are wanted without logprobs.     |
 | `jail`      | `Jail`                    | For debugging: the jail began to hold text, or let go. |
 | `finish`    | `Finish`                  | The choice is complete.                              |
 | `done`      | `Done`                    | Last: every choice is complete.                      |
@@ -24,6 +25,7 @@ from tailrace_schemas.tokens import Failure
 
 # Choice, kind, payload. Payloads are plain JSON values, which the models below describe.
 Event: TypeAlias = tuple[int, str, Any]
+Part: TypeAlias = Literal["text", "reasoning", "other"]
 TERMINAL = frozenset({"done", "error"})
 UNNUMBERED = -1
 CANCELLED = "cancelled"
@@ -47,7 +49,16 @@ class Alternative(Model):
     logprob: float
 
 
-class Logprob(Alternative):
+class Token(Model):
+    token_id: int
+    part: Part | None = Field(
+        default=None,
+        description="What it wrote: content, reasoning with its markers, or neither. "
+        "The first release does not say.",
+    )
+
+
+class Logprob(Alternative, Token):
     top_logprobs: list[Alternative]
 
 

@@ -23,7 +23,9 @@ class RequestMetrics(Record):
     cached_tokens: int
     reasoning_tokens: int
     tool_calls: int
-    malformed_tool_calls: int = Field(description="Calls whose arguments were broken or cut off.")
+    malformed_tool_calls: int = Field(
+        description="Calls that were broken, cut off, or read in spite of a slip."
+    )
     queue_ms: float | None = Field(description="From the start until an engine accepted it.")
     ttft_ms: float | None = Field(description="From the start until the engine's first token.")
     duration_ms: float

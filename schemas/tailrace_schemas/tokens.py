@@ -75,6 +75,7 @@ class Opened(StreamEntry):
     request: Pointer | None = Field(default=None, description="Where the job lies in `requests`.")
     detached: bool = Field(default=False, description="It goes on without its client and its gateway.")
     keep: bool = Field(default=False, description="Its events can be asked for again, and get a result.")
+    lists_tokens: bool = Field(default=False, description="Its events give token ids, even without logprobs.")
     view: dict[str, bool] = Field(
         default_factory=dict, description="The API's switches that are on, for replay."
     )

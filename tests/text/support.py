@@ -14,6 +14,7 @@ from tailrace_runtime.formats import (
     Tagged,
     markers_of,
     reasoning_in_force,
+    slips_of,
     tool_format,
 )
 from tailrace_schemas.job import Parsing, Tool
@@ -248,7 +249,7 @@ def fragments(tool_parser, reasoning_parser):
     ]
     found += ["STOP", "ST", "analysis", "\n\n", "<![CDATA[", "]]>", "\\ud800", "'''", "item"]
     row = tool_format(tool_parser)
-    for spelling in (row, *row.variants):
+    for spelling in (row, *row.variants, *slips_of(row)):
         for value in (*vars(spelling).values(), *vars(spelling.arguments).values()):
             if isinstance(value, str) and value:
                 found += [value, *markers_of(value)]

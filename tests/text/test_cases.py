@@ -34,7 +34,10 @@ def check(case, tidy=str, splits=None):
     assert result["finish_reason"] == (expected.get("finish_reason") or implied_finish(case)), case["id"]
 
 
-@pytest.mark.parametrize("case", read(Path(__file__).with_name("cases.jsonl")), ids=lambda case: case["id"])
+CASES = [case for name in ("cases.jsonl", "slips.jsonl") for case in read(Path(__file__).with_name(name))]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_faults_that_users_of_other_servers_reported(case):
     check(case)
 

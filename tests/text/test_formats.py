@@ -76,6 +76,23 @@ def test_reasoning_is_split_from_the_answer(row):
     assert reasoning_state(row.name, None, row.open + "Earlier turns") == (False, True)
 
 
+@pytest.mark.parametrize("row", [row for row in reasoning_formats() if row.splits], ids=lambda row: row.name)
+def test_a_message_that_is_continued_inside_its_open_block_starts_in_reasoning(row):
+    def state(template, written):
+        return reasoning_state(row.name, None, f"User: {row.open}? Assistant:{template}{written}", written)
+
+    assert state("", row.open + "First") == state(row.open, "First") == (True, True)
+    assert state("", "First") == state(row.open, f"First{row.close}Then") == (False, False)
+
+
+def test_vllms_names():
+    tools = {"musespark": "muse", "ripple": "hermes", "zaya_xml": "zaya", "plamo3": "plamo3"}
+    assert {name: tool_format(name).name for name in tools} == tools
+    for name in ("holo2", "minicpmv", "ripple", "zaya"):
+        assert parse(parsing(None, name), "<think>a</think>b")["reasoning"] == "a"
+    assert detect_formats("<|plamo:begin_think:plamo|><|plamo:begin_tool_requests:plamo|>") == ("plamo3",) * 2
+
+
 def test_no_name_means_two_rows():
     for rows, find in ((tool_formats(), tool_format), (reasoning_formats(), reasoning_format)):
         assert all(find(name) is row for row in rows for name in (row.name, *row.aliases))

@@ -146,3 +146,17 @@ def test_a_real_models_tokens():
         results.append(run(TokenMachine(vocabulary, options, ""), ids))
     assert results[-1]["reasoning"] == "You can use the following tools to get the weather in Paris."
     assert (results[-1]["content"], calls_of(results[-1])) == ("", [("get_weather", {"city": "Paris"})])
+
+
+@pytest.mark.parametrize("parser", [None, "mistral"])
+def test_a_stop_string_matches_a_hidden_special_token(parser):
+    def seen(text, stop, **fields):
+        result = feed(text, parsing(parser, stop=[stop], **fields))
+        return result["content"], result["stop"]
+
+    assert seen("a<pad>b", "<pad>") == ("a", "<pad>")
+    assert seen("a\n<pad>user", "\n<pad>user") == ("a", "\n<pad>user")
+    assert seen("a\n<pad>user", "\n<pad>user", include_stop_str_in_output=True) == ("a\nuser", "\n<pad>user")
+    assert seen("a\n<pad>usual<pad>", "<pad>user") == ("a\nusual", None)
+    assert seen("a<pad>b", "pad") == ("ab", None)
+    assert seen("xa<pad>b", "ab") == ("x", "ab")

@@ -55,12 +55,20 @@ class _TooDeep(Unenforceable):
 def arguments_grammar(row: formats.ToolFormat, schema: Schema) -> Node:
     syntax, definitions = row.arguments, schema.get("$defs", {})
     if isinstance(syntax, formats.Tagged):
-        return _Tagged(syntax, row.call_close, definitions).arguments(schema)
+        return _Tagged(syntax, _call_ends(row), definitions).arguments(schema)
     if isinstance(syntax, formats.Nested):
         return _Nested(syntax, definitions).arguments(schema)
     if isinstance(syntax, formats.Literals):
         return _Literals(syntax, definitions).arguments(schema)
     return JsonValue(schema)
+
+
+def _call_ends(row: formats.ToolFormat) -> tuple[str, ...]:
+    """A call with no closer of its own ends with its message."""
+    reasoning = formats.reasoning_in_force(None, row.name)
+    if row.call_close or not (reasoning and reasoning.frames):
+        return formats.markers_of(row.call_close)[:1]
+    return (*reasoning.frames.ends, reasoning.frames.start)
 
 
 # The definitions, and "" for a value of any type, that a subschema lies within.
@@ -199,12 +207,11 @@ def _raw_string(schema: Schema, closer: str, padding: str = "", avoid: tuple[str
 
 
 class _Tagged(_Writer):
-    def __init__(self, syntax: formats.Tagged, call_close: str, definitions: Schema) -> None:
+    def __init__(self, syntax: formats.Tagged, call_ends: tuple[str, ...], definitions: Schema) -> None:
         super().__init__(definitions)
         self._syntax = syntax
-        # A reader that forgives a missing closer takes these for the end of a value.
-        ends = (syntax.key_open, *formats.markers_of(call_close)[:1])
-        self._avoid = ends if syntax.may_omit_value_close else ()
+        # The parser forgives a missing closer, so it may take these for the end of a value.
+        self._avoid = (syntax.key_open.removesuffix('"'), *call_ends)
 
     def top(self, schema: Schema, path: Path) -> Node:
         return self.members(schema, path, self._member)

@@ -70,7 +70,9 @@ class Calls:
 
     def amid_text(self) -> Node:
         """Any text, in which whatever opens a call must go on to be a valid one."""
-        others = tuple(dict.fromkeys(filter(None, map(_opener, self._row.variants))))
+        # The slips of a format with no marker hold its calls as they are, so they need no ban of their own.
+        slips = () if self._row.bare else formats.slips_of(self._row)
+        others = tuple(dict.fromkeys(filter(None, map(_opener, (*self._row.variants, *slips)))))
         if self._row.bare:
             return self._instead_of_text(others)
         opener = _opener(self._row)

@@ -166,7 +166,9 @@ def _framed(constraint: Constraint, row: ReasoningFormat, answer: Node | None, c
     assert row.frames
     frames = row.frames
     end = next((marker for marker in frames.ends if row.close.startswith(marker)), row.close)
-    body = Prose(end, tuple(marker for marker in (frames.start, *frames.ends) if marker not in end))
+    # The parser takes a header inside a body for the start of the next message.
+    framing = (frames.start, *frames.ends, *frames.bodies)
+    body = Prose(end, tuple(marker for marker in framing if marker not in end))
     restart = row.close.removeprefix(end)
     in_answer = not (constraint.may_reason or constraint.starts_in_reasoning)
     header = "" if in_answer else row.answer_open
@@ -178,7 +180,7 @@ def _framed(constraint: Constraint, row: ReasoningFormat, answer: Node | None, c
         elif calls:
             then_calls = seq(body, optional(seq(restart, calls.alone())))
             options = options[in_answer:]  # There, an empty answer and then calls is the same text.
-            options.append(seq(header, either(Prose(None, (frames.start, end)), then_calls)))
+            options.append(seq(header, either(Prose(None, (frames.start, end, *frames.bodies)), then_calls)))
     if constraint.starts_in_reasoning:
         return seq(body, restart, either(*options))
     if in_answer:

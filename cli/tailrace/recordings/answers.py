@@ -72,7 +72,9 @@ def facts(recording: Recording, events: list[Event], *, call_ids: bool) -> list[
             lines.append(f"{name} call {quote(call['name'])}: {quote(call['arguments'])}")
         for _, kind, payload in own:
             if kind == "logprobs":
-                lines += [f"{name} logprobs: {quote(token)}" for token in payload]
+                # A recording of the first release does not say which part a token wrote.
+                told = ({key: value for key, value in token.items() if key != "part"} for token in payload)
+                lines += [f"{name} logprobs: {quote(token)}" for token in told]
             elif kind == "call" and call_ids:
                 lines.append(f"{name} call id: {quote(payload['id'])}")
         ends = (payload for _, kind, payload in own if kind == "finish")

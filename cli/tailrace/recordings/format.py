@@ -21,6 +21,7 @@ PAYLOADS: dict[str, Any] = {
     **dict.fromkeys(("text", "reasoning", "arguments"), str),
     "call": clean.Call,
     "logprobs": list[clean.Logprob],
+    "tokens": list[clean.Token],
     "jail": clean.Jail,
     "finish": clean.Finish,
     "done": clean.Done,

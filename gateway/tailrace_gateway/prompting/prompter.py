@@ -12,6 +12,7 @@ from tailrace_gateway.prompting.encoder import CACHE_BYTES, Encoder, TooManyToke
 from tailrace_gateway.prompting.template import ChatTemplate
 from tailrace_gateway.prompting.tokenizer import Tokenizer, Untokenizable, release_free_memory
 from tailrace_gateway.prompting.turn_tokens import TurnGuard
+from tailrace_gateway.prompting.turns import text_of
 from tailrace_runtime.formats import reasoning_state
 from tailrace_schemas.job import TokenIds
 from tailrace_schemas.model_card import ModelCard
@@ -59,8 +60,11 @@ class Prompter:
         except RecursionError:
             raise ApiError(400, "A tool or a call is nested too deeply.", param="messages") from None
         tokens = await self._encode(text, conversation.add_special_tokens, tenant, "messages")
+        continued = (
+            text_of(conversation.messages[-1]["content"]) if conversation.continue_final_message else ""
+        )
         starts_in_reasoning, may_reason = reasoning_state(
-            self._card.reasoning_parser, self._card.tool_parser, text
+            self._card.reasoning_parser, self._card.tool_parser, text, continued
         )
         calls = sum(len(message.get("tool_calls") or ()) for message in conversation.messages)
         return Prompt(tokens, starts_in_reasoning, may_reason, calls)

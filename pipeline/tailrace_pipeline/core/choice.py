@@ -29,7 +29,7 @@ class Choice:
         self.checksum = 0
         # Why the machine was told to finish.
         self.finished: Any = None
-        # Of tokens that have led to no event yet.
+        # Of the last tokens, which have gone with no event yet. Only their ids, if no more is wanted.
         self.logprobs: list[dict[str, Any]] = []
         self.first_t: float | None = None
         self.first_step = 0
@@ -53,11 +53,16 @@ class Choice:
     def restore(self, state: ChoiceState) -> None:
         """Feeds the machine silently. Counts are restored even if it raises `Diverged`."""
         tokens, feed = unpack_tokens(state.tokens), self.machine.feed
-        for token in tokens:
+        reported = len(tokens) - len(state.logprobs)
+        for token in tokens[:reported]:
             if isinstance(out := feed(token), str):
                 self.checksum = crc32(out.encode(), self.checksum)
             else:
                 self.note(out)
+        for token in tokens[reported:]:
+            self.note(self.machine.feed_attributed(token))
+        if self.machine.attribution:
+            self.machine.attribution.drain()
         if state.finished:
             self.note(self.machine.finish(state.finished))
         same = self.checksum == state.checksum and (state.finished or not self.machine.done)

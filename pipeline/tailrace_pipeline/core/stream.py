@@ -6,9 +6,9 @@ from zlib import crc32
 from tailrace_pipeline.core.accounts import metrics_record, usage
 from tailrace_pipeline.core.choice import Choice, Diverged, describe_logprobs
 from tailrace_pipeline.core.output import LaneOutput
-from tailrace_pipeline.text import Vocabulary
+from tailrace_pipeline.text import Piece, Vocabulary
 from tailrace_schemas.base import VERSION
-from tailrace_schemas.clean import UNNUMBERED, Event, cancellation
+from tailrace_schemas.clean import UNNUMBERED, Event, Part, cancellation
 from tailrace_schemas.job import pack_tokens
 from tailrace_schemas.snapshots import StreamState
 from tailrace_schemas.tokens import Failure, Opened
@@ -20,6 +20,7 @@ class Stream:
     __slots__ = (
         *_PLAIN_STATE,
         "_gaps",
+        "_lists_tokens",
         "_out",
         "_own_sink",
         "_sinks",
@@ -54,6 +55,7 @@ class Stream:
         self._own_sink = out.events[clean_lane]
         self._sinks = [self._own_sink]
         self._vocabulary: Any = vocabulary
+        self._lists_tokens = opened.lists_tokens
         self._out, self._gaps = out, out.gaps[opened.model]
 
     def accept(self, t: float) -> None:
@@ -78,15 +80,19 @@ class Stream:
         choice.last_t = t
         machine = choice.machine
         logprobs = iter(row[5]) if len(row) > 5 and row[5] else None
+        out: str | list[Piece]
         for token in tokens:
             choice.tokens.append(token)
             if logprobs:
                 choice.logprobs.append(describe_logprobs(self._vocabulary, token, next(logprobs)))
-            out = machine.feed(token)
+                out = machine.feed_attributed(token)
+            elif self._lists_tokens:
+                choice.logprobs.append({"token_id": token})
+                out = machine.feed_attributed(token)
+            else:
+                out = machine.feed(token)
             if isinstance(out, str):
                 choice.checksum = crc32(out.encode(), choice.checksum)
-                if choice.logprobs:
-                    self._release_logprobs(choice)
                 if self.kept_events is None:
                     # `_emit`, for a stream that only its own gateway can read.
                     self._own_sink.append((self.id, self.sequence, choice.index, "text", out))
@@ -121,8 +127,7 @@ class Stream:
             if not choice.finished:
                 choice.time_jail(t, False)
                 if release:
-                    self._emit_pieces(choice, choice.machine.finish("abort"))
-                    self._release_logprobs(choice)
+                    self._empty_jail(choice, "abort")
         self._command({"type": "abort"})
         self._emit(0, "error", {**failure.model_dump(), "usage": usage(self), "t": t})
         self._close(failure, t)
@@ -186,22 +191,28 @@ class Stream:
         if self.kept_events is not None:
             self.kept_events.append((choice, kind, payload))
 
-    def _emit_pieces(self, choice: Choice, pieces: list[tuple[str, Any]]) -> None:
-        if pieces:
-            choice.note(pieces)
-            self._release_logprobs(choice)
-            for kind, payload in pieces:
-                self._emit(choice.index, kind, payload)
+    def _emit_pieces(self, choice: Choice, pieces: list[Piece]) -> None:
+        choice.note(pieces)
+        attribution = choice.machine.attribution
+        leaving = attribution.drain() if attribution else []
+        for number, (kind, payload) in enumerate(pieces):
+            if number < len(leaving):
+                self._emit_tokens(choice, leaving[number])
+            self._emit(choice.index, kind, payload)
 
-    def _release_logprobs(self, choice: Choice) -> None:
-        if choice.logprobs:
-            self._emit(choice.index, "logprobs", choice.logprobs)
-            choice.logprobs = []
+    def _emit_tokens(self, choice: Choice, parts: list[Part]) -> None:
+        if entries := [entry | {"part": part} for entry, part in zip(choice.logprobs, parts, strict=False)]:
+            del choice.logprobs[: len(entries)]
+            self._emit(choice.index, "logprobs" if "logprob" in entries[0] else "tokens", entries)
+
+    def _empty_jail(self, choice: Choice, reason: Literal["stop", "length", "abort"]) -> None:
+        self._emit_pieces(choice, choice.machine.finish(reason))
+        if attribution := choice.machine.attribution:
+            self._emit_tokens(choice, attribution.rest())
 
     def _finish(self, choice: Choice, reason: Literal["stop", "length"], t: float) -> None:
         machine = choice.machine
-        self._emit_pieces(choice, machine.finish(reason))
-        self._release_logprobs(choice)
+        self._empty_jail(choice, reason)
         choice.time_jail(t, False)
         choice.finished = reason
         finish = {"reason": machine.finish_reason, "stop": machine.stop_match, "tokens": len(choice.tokens)}

@@ -1,6 +1,7 @@
 """The header of a message, in families whose turn is a series of messages."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,20 +20,29 @@ class Header:
     recipient: str = ""
     body: str = ""  # The marker that ended the header. Empty if the stream did.
 
-    def kind(self, frames: Frames) -> Literal["reasoning", "content", "call"]:
+    def kind(self, frames: Frames, offered: Container[str]) -> Literal["reasoning", "content", "call"]:
         if {self.recipient or self.channel, self.body} & set(frames.reasoning):
             return "reasoning"
         if self.body != frames.call_body and self.recipient in ("", *frames.content):
             return "content"
         # A message to a built-in tool, such as a browser, is part of the model's own working.
         built_in = frames.functions and not re.match(re.escape(frames.functions) + ".", self.recipient)
-        return "reasoning" if built_in else "call"
+        return "reasoning" if built_in and self.recipient not in offered else "call"
+
+
+def header_starts(frames: Frames) -> tuple[str, ...]:
+    """What a header may begin with, where the markers that should precede it are missing."""
+    if frames.fields or frames.call_body:
+        return (*frames.fields[:1], *frames.bodies)
+    return (RECIPIENT, *frames.bodies)
 
 
 def read_header(jail: Jail, frames: Frames) -> Reading[Header | None]:
     """Its parts may come in any order. None if this is not a header."""
     header, previous = Header(), ""
     wanted = markers(frames.start, *frames.fields, *frames.bodies)
+    yield from jail.spaces()
+    yield from jail.accept(markers(frames.role))
     for _ in range(MAX_PARTS):
         yield from jail.spaces()
         marker = yield from jail.accept(wanted)

@@ -15,6 +15,12 @@ Reading: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
 SPACES = re.compile(r"[ \t\r\n]*")
+# What may stand between a marker and its double: its own padding, or the quote of its attribute.
+BETWEEN_DOUBLES = re.compile(r'["\n]*')
+
+
+class Hidden(str):
+    """The text of a special token that the client is not to see."""
 
 
 class Markers:
@@ -79,12 +85,16 @@ class Jail:
         self.text = self.text[self.place :] + chunk
         self.place = 0
         if hidden:
-            end = self._base + len(self.text)
-            self._hidden.append((end - len(chunk), end))
+            self._hidden.append((self.end - len(chunk), self.end))
 
     @property
     def offset(self) -> int:
         return self._base + self.place
+
+    @property
+    def end(self) -> int:
+        """The offset of the next text to arrive."""
+        return self._base + len(self.text)
 
     @property
     def holding(self) -> bool:
@@ -93,7 +103,7 @@ class Jail:
     def held(self) -> str:
         start = self._starts[0] if self._starts else self.offset
         whole = "".join(self._kept) + self.text
-        return whole[len(whole) - (self._base + len(self.text) - start) :]
+        return whole[len(whole) - (self.end - start) :]
 
     def __enter__(self) -> int:
         self._starts.append(self.offset)
@@ -118,18 +128,27 @@ class Jail:
         self.place += length
         return self.text[self.place - length : self.place]
 
-    def take_visible(self, length: int) -> str:
-        if not self._hidden:
-            return self.take(length)
-        end, hidden, parts = self.offset + length, self._hidden, []
+    def pass_on(self, length: int, sink: Sink) -> None:
+        """Gives content or reasoning to its sink. A special token goes by itself, as `Hidden` text."""
+        end, hidden = self.offset + length, self._hidden
         while hidden and hidden[0][0] < end:
             start, stop = hidden[0]
-            parts.append(self.take(max(0, start - self.offset)))
-            self.place += max(0, min(stop, end) - self.offset)
+            if start > self.offset:
+                sink(self.take(start - self.offset))
+            if min(stop, end) > self.offset:
+                sink(Hidden(self.take(min(stop, end) - self.offset)))
             if stop > end:
                 break
             hidden.popleft()
-        return "".join(parts) + self.take(end - self.offset)
+        if end > self.offset:
+            sink(self.take(end - self.offset))
+
+    def looking(self, reading: Reading[T]) -> Reading[T]:
+        """Looks ahead: whatever it reads is left unread."""
+        with self as start:
+            result = yield from reading
+            self.rewind(start)
+        return result
 
     def next_char(self) -> Reading[str]:
         """Leaves it unread. Empty at the end."""
@@ -172,21 +191,37 @@ class Jail:
                 self.rewind(start)
         return found
 
+    def skip_doubles(self, marker: str) -> Reading[bool]:
+        """Reads repeats of the marker that was just read. Returns whether there were any."""
+        wanted, first = markers(marker), self.offset
+        while True:
+            with self as start:
+                yield from self.run(BETWEEN_DOUBLES, 2)
+                if not (yield from self.accept(wanted)):
+                    self.rewind(start)
+                    return start > first
+
+    def at_normal_end(self) -> Reading[bool]:
+        """The model has ended its turn here."""
+        return not (yield from self.next_char()) and not self.cut
+
     def only_begins(self, wanted: Markers) -> bool:
         """The stream has ended here, or part of the way through one of the markers."""
         return self.ended and wanted.at(self.text, self.place, False) is None
 
     def until(self, wanted: Markers, sink: Sink, visible: bool = False) -> Reading[str]:
         """Passes text on as it comes, up to a marker, which is left unread. Returns "" at the end."""
-        take = self.take_visible if visible else self.take
         while True:
             text = self.text
             found: str | None = ""
             candidate = wanted.next_candidate(text, self.place)
             while candidate and (found := wanted.at(text, candidate.start(), self.ended)) == "":
                 candidate = wanted.next_candidate(text, candidate.end())
-            if passed := take((candidate.start() if candidate else len(text)) - self.place):
-                sink(passed)
+            length = (candidate.start() if candidate else len(text)) - self.place
+            if visible and self._hidden:
+                self.pass_on(length, sink)
+            elif length:
+                sink(self.take(length))
             if found or self.ended:
                 return found or ""
             if not candidate and not self._starts:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tailrace_pipeline.text.jail import Jail, Reading, Sink, markers
 from tailrace_pipeline.text.pieces import Pieces
-from tailrace_pipeline.text.spelling import Spelling
+from tailrace_pipeline.text.spelling import Spelling, tags_among
 from tailrace_pipeline.text.values import is_json_object
 from tailrace_runtime.formats import Envelope
 from tailrace_runtime.json.values import is_well_formed
@@ -31,15 +31,32 @@ def json_value(jail: Jail, sink: Sink, ends: tuple[str, ...], visible: bool = Fa
         sink(jail.take(1))
         wanted = outside
         if found == '"':
-            while (found := (yield from jail.until(IN_STRING, sink, visible))) != '"':
-                if not found:
-                    return False
-                sink(jail.take(2))
-            sink(jail.take(1))
+            if not (yield from _rest_of_string(jail, sink, ends, visible)):
+                return False
         else:
             depth += 1 if found in "{[" else -1
         if depth == 0:
             return True
+
+
+def _rest_of_string(jail: Jail, sink: Sink, ends: tuple[str, ...], visible: bool) -> Reading[bool]:
+    """False if it is never closed. In an answer, which is `visible`, no marker ends a string."""
+    wanted = IN_STRING if visible else markers(*IN_STRING.strings, *tags_among(ends))
+    while (found := (yield from jail.until(wanted, sink, visible))) != '"':
+        if not found:
+            return False
+        if found not in IN_STRING.strings and (yield from jail.looking(_next_quote_opens(jail))):
+            return False
+        sink(jail.take(len(found) if found in IN_STRING.strings else 1))
+    sink(jail.take(1))
+    return True
+
+
+def _next_quote_opens(jail: Jail) -> Reading[bool]:
+    """No JSON has a letter right after a string. So that quote is another call's, and ours is missing."""
+    if (yield from jail.phrase(IN_STRING, MAX_NAME)) is None or not (yield from jail.accept(QUOTE)):
+        return False
+    return (yield from jail.next_char()).isalpha()
 
 
 def json_arguments(jail: Jail, out: Pieces, spelling: Spelling) -> Reading[None]:
@@ -65,6 +82,8 @@ class CallHead:
     name: str
     arguments: str | None = None  # Written before the name.
     at_arguments: bool = False
+    ended_by: str = ""  # The marker that was read last, if the arguments follow it.
+    slipped: bool = False
 
 
 def _short_string(jail: Jail) -> Reading[str | None]:
@@ -97,7 +116,8 @@ def envelope_head(
         return None
     name_keys = ("name", envelope.name_key)
     argument_keys = (*ARGUMENT_KEYS, envelope.arguments_key)
-    likely = markers(*(f'"{key}"' for key in (*name_keys, *argument_keys, "type", "id")))
+    keys = (*name_keys, *argument_keys, "type", "id", envelope.index_key) if envelope.name_key else offered
+    likely = markers(*(f'"{key}"' for key in keys or () if key))
     name = arguments = None
     while True:
         yield from jail.spaces()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
+from tailrace_pipeline.text.attribution import Attribution
 from tailrace_pipeline.text.detokenizer import detokenizer
 from tailrace_pipeline.text.jail import Jail, Markers, Sink, markers
 from tailrace_pipeline.text.pieces import Piece, Pieces
@@ -34,7 +35,6 @@ class _Machine:
             self._jail, self._out, plan, {tool.name: tool.parameters for tool in parsing.tools}
         )
         self._program = self._turn.read(parsing.starts_in_reasoning)
-        self._parses = bool(plan.tools or plan.reasoning)
         next(self._program)
 
     @property
@@ -92,6 +92,8 @@ class _Machine:
     def _read(self, text: str, hidden: bool = False) -> None:
         if text and not (self.done or self._jail.ended):
             self._jail.add(text, hidden)
+            if self._out.attribution:
+                self._out.attribution.add_text()
             next(self._program)
             if self._out.done:
                 self.done = True
@@ -141,9 +143,22 @@ class TokenMachine(_Machine):
             if self._sink is None:
                 return text
             self._sink(text)
-            self.reasoning_tokens += self._turn.in_reasoning
+            if self._turn.in_reasoning:
+                self.reasoning_tokens += 1
             return self._out.drain()
         return self._feed_slowly(token_id, text)
+
+    def feed_attributed(self, token_id: int) -> list[Piece]:
+        """The same, and `attribution` then tells which tokens go with each piece."""
+        if self._out.attribution is None:
+            self._out.attribution = Attribution(self._jail, len(self._stops.held) if self._stops else 0)
+        self._out.attribution.add_token()
+        fed = self._feed_slowly(token_id, self._texts.get(token_id))
+        return [("text", fed)] if isinstance(fed, str) else fed
+
+    @property
+    def attribution(self) -> Attribution | None:
+        return self._out.attribution
 
     @property
     def holding(self) -> bool:
@@ -200,7 +215,7 @@ class TokenMachine(_Machine):
     def _read_special(self, token_id: int, hidden: bool) -> None:
         if not hidden:
             self._read(self._detokenizer.add(token_id))
-        elif self._parses:
+        else:
             self._read(self._vocabulary.piece(token_id), hidden=True)
 
     def _choose_path(self) -> None:

@@ -6,6 +6,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, TypeAlias
 
+from tailrace_pipeline.text.attribution import Attribution
+from tailrace_pipeline.text.jail import Hidden
 from tailrace_pipeline.text.stops import Stops
 from tailrace_pipeline.text.values import is_json_object
 
@@ -30,12 +32,15 @@ class Pieces:
         self.done = False
         self.one_call = False
         self.calls = 0
-        self.malformed_calls = 0
+        self.broken_calls = 0  # Their arguments are no JSON object.
+        self.malformed_calls = 0  # Those, and the calls that were read in spite of a slip.
+        self.attribution: Attribution | None = None
         self.in_call = False
         self.newlines = 0  # At the end of the reasoning so far: layout, unless more reasoning follows.
         self.untyped: list[str] = []  # A value that waits for its end to be given a type.
         self._ids = call_ids, seed, earlier_calls
         self._arguments: list[str] = []
+        self._last_malformed = 0
 
     def drain(self) -> list[Piece]:
         pieces, self.pieces = self.pieces, []
@@ -50,22 +55,36 @@ class Pieces:
     def content(self, text: str) -> None:
         if self.done:
             return
+        is_hidden = type(text) is Hidden
+        if self.attribution and not is_hidden:
+            self.attribution.wrote_content(len(text))
         if self.stops:
             text = self.stops.feed(text)
             self.done = self.stops.match is not None
+        elif is_hidden:
+            return
         if text:
-            self.pieces.append(("text", text))
+            self._add("text", text)
 
     def end_content(self) -> None:
         """A stop string cannot span a call or reasoning."""
         if self.stops and (text := self.stops.release()):
-            self.pieces.append(("text", text))
+            self._add("text", text)
 
     def reasoning(self, text: str) -> None:
+        if type(text) is Hidden:
+            return
         if (words := text.rstrip("\n")) and not self.done:
-            self.pieces.append(("reasoning", "\n" * self.newlines + words if self.newlines else words))
+            if self.attribution:
+                self.attribution.wrote_reasoning()
+            self._add("reasoning", "\n" * self.newlines + words if self.newlines else words)
             self.newlines = 0
         self.newlines += len(text) - len(words)
+
+    def reasoned_since(self, offset: int) -> None:
+        """What was read since then is reasoning, or its markers and layout."""
+        if self.attribution:
+            self.attribution.wrote_reasoning(offset)
 
     def begin_call(self, name: str) -> None:
         if self.done:
@@ -73,19 +92,31 @@ class Pieces:
         self.end_content()
         rule, seed, earlier_calls = self._ids
         identity = call_id(rule, seed, name, self.calls, earlier_calls)
-        self.pieces.append(("call", {"index": self.calls, "id": identity, "name": name}))
+        self._add("call", {"index": self.calls, "id": identity, "name": name})
         self.calls += 1
         self.in_call = True
 
     def arguments(self, text: str) -> None:
         if text and self.in_call:
-            self.pieces.append(("arguments", text))
+            self._add("arguments", text)
             self._arguments.append(text)
+
+    def slip(self) -> None:
+        """Counts the latest call as malformed, once."""
+        if self._last_malformed < self.calls and not self.done:
+            self._last_malformed = self.calls
+            self.malformed_calls += 1
 
     def end_call(self) -> None:
         if self.in_call:
             if not is_json_object("".join(self._arguments)):
-                self.malformed_calls += 1
+                self.broken_calls += 1
+                self.slip()
             self._arguments.clear()
             self.in_call = False
             self.done = self.one_call
+
+    def _add(self, kind: str, payload: Any) -> None:
+        self.pieces.append((kind, payload))
+        if self.attribution:
+            self.attribution.note_piece(kind, len(payload))

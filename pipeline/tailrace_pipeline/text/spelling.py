@@ -15,6 +15,7 @@ from tailrace_runtime.formats import (
     ToolFormat,
     markers_of,
     reasoning_in_force,
+    slips_of,
     tool_format,
 )
 
@@ -22,6 +23,11 @@ from tailrace_runtime.formats import (
 def distinctive(strings: tuple[str, ...]) -> tuple[str, ...]:
     """Leaves out punctuation, which means nothing away from its place."""
     return tuple(string for string in strings if len(string) > 2)
+
+
+def tags_among(strings: tuple[str, ...]) -> tuple[str, ...]:
+    """Also leaves out code fences, which prose has too."""
+    return tuple(string for string in distinctive(strings) if string.strip("`"))
 
 
 def key_opener(row: ToolFormat) -> str:
@@ -38,12 +44,11 @@ def key_opener(row: ToolFormat) -> str:
 
 
 class Spelling:
-    """One way to write calls: a row, or one of its variants."""
+    """One way to write calls: a row, or one of its variants or slips."""
 
-    def __init__(
-        self, row: ToolFormat, reasoning_closers: tuple[str, ...], frame_ends: tuple[str, ...]
-    ) -> None:
-        self.row = row
+    def __init__(self, row: ToolFormat, plan: "Plan", is_slip: bool = False) -> None:
+        self.row, self.is_slip = row, is_slip
+        self.frame_ends, self.any_closer = plan.frame_ends, plan.any_closer
         # A name in an attribute may be quoted in any way, so its quote is no part of the marker.
         self.name_is_attribute = row.call_open.endswith('"')
         self.section_open = markers_of(row.section_open)
@@ -55,9 +60,9 @@ class Spelling:
         self.key_open = key_opener(row)
         self.opener = (*self.section_open, *self.call_open, "{")[0]
         # Whatever shows that a call is over, even if its arguments or some closers are missing.
-        self.closers = distinctive((*self.call_close, *self.section_close, *frame_ends))
+        self.closers = distinctive((*self.call_close, *self.section_close, *plan.frame_ends))
         self.openers = distinctive((*self.section_open[:1], *self.call_open[:1]))
-        self.ends = (*self.closers, *self.openers, *row.ignored, *reasoning_closers)
+        self.ends = (*self.closers, *self.openers, *row.ignored, *plan.closers)
         self.after_value = markers(self.key_open, *self.closers, *self.openers)
         padded = tuple("\n" + closer for closer in self.closers if "\n" + closer in row.call_close)
         self.json_ends = (*self.ends, *padded)
@@ -74,7 +79,12 @@ class Plan:
         self.frame_ends = (*frames.ends, frames.start) if frames else ()
         self.framed = bool(tools and frames and tools.reasoning)
         rows = (tools, *tools.variants) if tools else ()
-        self.spellings = [Spelling(row, self.closers, self.frame_ends) for row in rows]
+        slips = slips_of(tools) if tools else ()
+        closers = (markers_of(row.call_close) + markers_of(row.section_close) for row in (*rows, *slips))
+        self.any_closer = markers(*(closer for some in closers for closer in tags_among(some)))
+        self.spellings = [Spelling(row, self) for row in rows] + [Spelling(row, self, True) for row in slips]
+        # DeepSeek V3.1's name stands where V3 has the word `function`, so the longer opening is tried first.
+        self.spellings.sort(key=lambda spelling: -len(spelling.call_open))
         self.by_opener: dict[str, list[Spelling]] = {}
         for spelling in () if self.framed else self.spellings:
             for opener in {spelling.opener, spelling.row.lead + spelling.opener}:
@@ -83,12 +93,12 @@ class Plan:
         self._resumed: dict[Spelling, Spelling] = {}
 
     def inside_section(self, spelling: Spelling) -> Spelling:
-        """The spelling of further calls, after prose has interrupted a section."""
+        """The spelling of further calls, after prose or a slip has interrupted a section."""
+        if not spelling.section_open:
+            return spelling
         if spelling not in self._resumed:
-            row = replace(spelling.row, section_open="")
-            self._resumed[spelling] = (
-                Spelling(row, self.closers, self.frame_ends) if spelling.section_open else spelling
-            )
+            row = replace(spelling.row, section_open="", bare=not distinctive(spelling.call_open))
+            self._resumed[spelling] = Spelling(row, self)
         return self._resumed[spelling]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tailrace_pipeline.text.jail import markers
+from tailrace_pipeline.text.jail import Hidden, markers
 
 
 class Stops:
@@ -14,28 +14,48 @@ class Stops:
         self.armed = True
         self.match: str | None = None
         self.tail = ""  # The end of the content, where that may begin a stop string.
+        self._hidden: list[range] = []  # Where special tokens lie in the tail.
 
     @property
     def held(self) -> str:
         """A match that would be shown anyway needs no holding back."""
-        return "" if self._include else self.tail
+        return "" if self._include else self._visible(self.tail, 0, len(self.tail))
 
     def feed(self, new: str) -> str:
         """Returns the text that can be shown."""
         old = len(self.tail)
+        if type(new) is Hidden:
+            # Any other special token must not part the visible text around it.
+            if not any(new in stop for stop in self.strings.strings):
+                return ""
+            self._hidden.append(range(old, old + len(new)))
         text = self.tail + new
-        shown = old if self._include else 0
+        start = old if self._include else 0
         if self.armed and (ends := self._matches(text, old)):
             end, self.match = min(ends, key=lambda match: (match[0], -len(match[1])))
-            self.tail = ""
-            return text[shown : end if self._include else end - len(self.match)]
+            shown = self._visible(text, start, end if self._include else end - len(self.match))
+            self.release()
+            return shown
         keep = self._first_open_start(text)
+        shown = self._visible(text, start, len(text) if self._include else keep)
         self.tail = text[keep:]
-        return text[shown:] if self._include else text[:keep]
+        if self._hidden:
+            self._hidden = [range(at.start - keep, at.stop - keep) for at in self._hidden if at.stop > keep]
+        return shown
 
     def release(self) -> str:
-        held, self.tail = self.held, ""
+        held = self.held
+        self.tail, self._hidden = "", []
         return held
+
+    def _visible(self, text: str, start: int, end: int) -> str:
+        if not self._hidden:
+            return text[start:end]
+        parts = []
+        for token in self._hidden:
+            parts.append(text[start : max(min(token.start, end), start)])
+            start = max(start, token.stop)
+        return "".join(parts) + text[start:end]
 
     def _matches(self, text: str, old: int) -> list[tuple[int, str]]:
         """Only those that end in the new text: an older one was held off."""

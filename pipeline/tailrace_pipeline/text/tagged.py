@@ -1,20 +1,20 @@
 """Arguments with a tag each and raw text for values, rewritten as JSON while they come."""
 
 import re
+from collections.abc import Callable
 
 from tailrace_pipeline.text.jail import Jail, Reading, markers
-from tailrace_pipeline.text.json_text import MAX_NAME, OPEN, json_arguments, json_value
+from tailrace_pipeline.text.json_text import MAX_NAME, OPEN, CallHead, json_arguments, json_value
 from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import Spelling
 from tailrace_pipeline.text.values import NON_STRINGS, STRING, Schema, Value, escaped, quoted
-from tailrace_runtime.formats import Nested, Tagged, markers_of
+from tailrace_runtime.formats import Tagged, markers_of
 
 MAX_TAG = 4 * MAX_NAME
-MAX_DEPTH = 64
 ATTRIBUTE = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^\s"']+))(.*)""", re.DOTALL)
 STATED_TYPE = re.compile(r"""\b(?:string|type)=["']?(\w+)""")
 CDATA_OPEN, CDATA_CLOSE = "<![CDATA[", "]]>"
-TAG_END = markers(">")
+KEY = re.compile(r"[\w.$-]*")
 
 
 def attribute(text: str, escapes: bool) -> tuple[str, str]:
@@ -26,8 +26,19 @@ def attribute(text: str, escapes: bool) -> tuple[str, str]:
 
 
 class TaggedArguments:
-    def __init__(self, jail: Jail, out: Pieces, spelling: Spelling, tags: Tagged, schema: Schema) -> None:
+    def __init__(
+        self,
+        jail: Jail,
+        out: Pieces,
+        spelling: Spelling,
+        tags: Tagged,
+        schema: Schema,
+        another_call: Callable[[], Reading[CallHead | None]],
+    ) -> None:
         self.jail, self.out, self.spelling, self.tags, self.schema = jail, out, spelling, tags, schema
+        self.another_call = another_call
+        self.key_closers = markers_of(tags.key_close)
+        self.is_attribute = tags.key_open.endswith('"')
         self.seen: set[str] = set()
 
     def read(self) -> Reading[None]:
@@ -39,8 +50,9 @@ class TaggedArguments:
         while True:
             yield from jail.spaces()
             found = yield from jail.peek(wanted)
-            if found == spelling.key_open:
+            if found == spelling.key_open or (not found and (yield from jail.looking(self._is_new_key()))):
                 if not (yield from self._argument()):
+                    yield from jail.until(markers(*spelling.ends), out.arguments)
                     return
             elif found or jail.only_begins(markers(*spelling.closers)):
                 # A normal stop after a whole argument counts as the closer.
@@ -69,11 +81,18 @@ class TaggedArguments:
 
     def _argument(self) -> Reading[bool]:
         """False if the arguments break off in it."""
-        jail, out = self.jail, self.out
-        jail.take(len(self.spelling.key_open))
+        jail, out, key_open = self.jail, self.out, self.spelling.key_open
+        if not (yield from jail.accept(markers(key_open))) or (yield from jail.skip_doubles(key_open)):
+            out.slip()
         out.arguments(", " if self.seen else "{")
-        if (found := (yield from self._key())) is None:
-            return False
+        with jail as start:
+            if (found := (yield from self._attribute_key() if self.is_attribute else self._key())) is None:
+                length = jail.offset - start
+                jail.rewind(start)
+                out.arguments(
+                    '"' + escaped(jail.take(length).partition(self.key_closers[0])[0].lstrip("\"'"))
+                )
+                return False
         key, types = found
         self.seen.add(key)
         out.arguments(quoted(key) + ": ")
@@ -82,123 +101,132 @@ class TaggedArguments:
         value.close() if closed else value.cut()
         return closed
 
+    def _inside_tag(self, *ends: str) -> Reading[tuple[str, str]]:
+        """The text, and which of `ends` closed it: none, if a marker from elsewhere came first."""
+        others = (self.spelling.key_open, self.tags.value_close, *self.spelling.closers)
+        text = yield from self.jail.phrase(markers(*ends, *others), MAX_TAG)
+        if text is None or (yield from self.jail.peek(markers(*ends, *others))) not in ends:
+            return text or "", ""
+        return text, (yield from self.jail.accept(markers(*ends)))
+
     def _key(self) -> Reading[tuple[str, frozenset[str]] | None]:
-        jail, tags = self.jail, self.tags
-        closers = markers_of(tags.key_close)
-        is_attribute = tags.key_open.endswith('"')
-        tag_end = closers[-1].removeprefix('"')
+        jail, (key_close, *value_open) = self.jail, self.key_closers
+        # With no tag to open the value, a line break can stand in for the end of the key's.
+        text, end = yield from self._inside_tag(key_close, *value_open or ["\n"])
+        key = text.strip()
+        if not end or (end == "\n" and not self.schema.lists(key)):
+            return None
+        if end == "\n":
+            jail.rewind(jail.offset - 1)
+        if end != key_close:
+            self.out.slip()
+        elif value_open and not (yield from self._open_value(value_open[0])):
+            return None
+        return key, self.schema.member(key).types()
+
+    def _open_value(self, opener: str) -> Reading[bool]:
+        """False if the stream ends first. K2 Horizon puts a type before it, which is passed over."""
+        jail = self.jail
         with jail as start:
-            text = yield from jail.phrase(markers(tag_end, *self.spelling.closers), MAX_TAG)
-            if text is None or not (yield from jail.accept(markers(tag_end))):
-                length = jail.offset - start
-                jail.rewind(start)
-                written = jail.take(length).partition(closers[0])[0].lstrip("\"'")
-                self.out.arguments('"' + escaped(written))
-                return None
-        if not is_attribute:
-            key = text.partition(closers[0])[0].strip()
-            return key, self.schema.member(key).types()
-        key, rest = attribute(text, tags.escaped_attributes)
-        if tags.typed_key_close and (stated := STATED_TYPE.search(rest)):
+            between, end = yield from self._inside_tag(opener)
+            if end:
+                if self.key_closers[0] in between or (yield from jail.skip_doubles(opener)):
+                    self.out.slip()
+                return True
+            if not (yield from jail.next_char()) and jail.cut:
+                return False
+            jail.rewind(start)
+        self.out.slip()
+        yield from jail.accept(markers(self.tags.gap))
+        return True
+
+    def _attribute_key(self) -> Reading[tuple[str, frozenset[str]] | None]:
+        text, end = yield from self._inside_tag(self.key_closers[-1].removeprefix('"'))
+        key, rest = attribute(text, self.tags.escaped_attributes)
+        if not (end and key):
+            return None
+        if self.tags.typed_key_close and (stated := STATED_TYPE.search(rest)):
             return key, STRING if stated[1].lower() in ("true", "string") else NON_STRINGS
         return key, self.schema.member(key).types()
+
+    def _is_new_key(self) -> Reading[bool]:
+        """Reads up to a key's closer: a property with no value yet, or any word if none is listed."""
+        jail = self.jail
+        if self.is_attribute:
+            yield from jail.accept(markers('"', "'"))
+        key = yield from jail.run(KEY, MAX_NAME)
+        if not key or key in self.seen or not (self.schema.lists(key) or not self.schema.keys()):
+            return False
+        closers = ('"', "'", ">") if self.is_attribute else self.key_closers
+        return bool((yield from jail.peek(markers(*closers))))
 
     def _value(self, value: Value) -> Reading[bool]:
         """Reads to the value's closing tag. A tag that the rest does not bear out is part of the value."""
         jail, tags, spelling = self.jail, self.tags, self.spelling
         padded = yield from jail.accept(markers(tags.padding))
         closers = {tags.value_close, tags.padding + tags.value_close}
+        followers = (spelling.key_open, *(spelling.call_close[:1] or spelling.frame_ends))
+        slips = {gap + follower for follower in followers for gap in ("", "\n", "\n\n" if padded else "")}
         if tags.cdata and (yield from jail.accept(markers(CDATA_OPEN))):
-            closers = {CDATA_CLOSE + tags.value_close}
-        slips = list(spelling.call_close[:1])
-        if tags.may_omit_value_close:
-            slips.append(spelling.key_open)
-        slips = [gap + slip for slip in slips for gap in (("\n",) if padded else ("\n", ""))]
-        wanted = markers(*sorted(closers), *slips)
+            closers, slips = {CDATA_CLOSE + tags.value_close}, set()
+        wanted = markers(*sorted(closers | slips), *spelling.openers)
+        # Tags that stayed in the value: after an opener it quotes the format, and else a closer overran.
+        quotes = overran = False
         while found := (yield from jail.until(wanted, value.write)):
-            with jail as start:
-                jail.take(len(found))
-                if found in closers:
-                    yield from jail.spaces()
-                    if (yield from jail.peek(spelling.after_value)) or jail.only_begins(spelling.after_value):
-                        return True
-                    slipped = False
-                else:
-                    slipped = yield from self._shows_slip(found)
-                jail.rewind(start)
-            if slipped:
-                return True
+            if found in closers:
+                if (yield from self._closes(found, may_be_doubled=not quotes)):
+                    return True
+            elif found in slips:
+                if (yield from jail.looking(self._shows_missing_closer(found))):
+                    self.out.slip()
+                    return True
+            elif (yield from jail.looking(self._is_next_call(overran))):
+                return False
+            if found in spelling.openers or found.endswith(spelling.key_open):
+                quotes = True
+            elif not quotes:
+                overran = True
             value.write(jail.take(len(found)))
         return False
 
-    def _shows_slip(self, found: str) -> Reading[bool]:
-        """The closing tag was left out if another property of the tool follows, or the call's whole end."""
+    def _closes(self, closer: str, may_be_doubled: bool) -> Reading[bool]:
+        """Reads the closer if the next argument or the call's end follows it."""
+        jail, follows = self.jail, self.spelling.after_value
+        with jail as start:
+            jail.take(len(closer))
+            doubled = may_be_doubled and (yield from jail.skip_doubles(self.tags.value_close))
+            yield from jail.spaces()
+            if (
+                (yield from jail.peek(follows))
+                or jail.only_begins(follows)
+                or (yield from jail.looking(self._is_new_key()))
+            ):
+                if doubled:
+                    self.out.slip()
+                return True
+            jail.rewind(start)
+        return False
+
+    def _shows_missing_closer(self, found: str) -> Reading[bool]:
+        """It was left out if another argument follows, or the call's whole end."""
         jail, spelling = self.jail, self.spelling
+        jail.take(len(found))
         if found.endswith(spelling.key_open):
-            key = yield from jail.phrase(markers(self.tags.key_close, "\n"), MAX_NAME)
-            return key is not None and key not in self.seen and self.schema.lists(key)
+            return (yield from self._is_new_key())
         for closer in (*spelling.call_close[1:], *spelling.section_close):
             jail.take(len((yield from jail.skip_to(markers(closer)))))
         yield from jail.spaces()
-        if self.tags.may_omit_value_close and (yield from jail.peek(markers(*spelling.openers))):
+        if (yield from jail.peek(markers(*spelling.frame_ends, spelling.row.end_of_turn))):
             return True
-        return not (yield from jail.next_char()) and not jail.cut
+        if (yield from jail.peek(markers(*spelling.openers))):
+            return bool((yield from self.another_call()))
+        return (yield from jail.at_normal_end())
 
-
-class NestedArguments:
-    """The schema types the leaves, and tells an array from an object."""
-
-    def __init__(self, jail: Jail, out: Pieces, spelling: Spelling, tags: Nested) -> None:
-        self.jail, self.out, self.spelling, self.tags = jail, out, spelling, tags
-        self.opening, self.closing = tags.prefix + "<", tags.prefix + "</"
-        self.any_tag = markers(self.opening, self.closing)
-
-    def read(self, schema: Schema, depth: int = 0) -> Reading[bool]:
-        """Reads children up to their parent's closing tag. False if the arguments break off."""
-        jail, out, count, brackets, empty = self.jail, self.out, 0, "{}", "{}"
-        while True:
-            yield from jail.spaces()
-            found = yield from jail.peek(self.any_tag)
-            if found != self.opening:
-                if found or (jail.only_begins(self.any_tag) and not jail.cut and depth == 0):
-                    out.arguments(brackets[1] if count else empty)
-                    return True
-                if not (yield from jail.until(self.any_tag, out.arguments)):
-                    return False
-                empty = ""
-                continue
-            jail.take(len(found))
-            if (key := (yield from jail.phrase(TAG_END, MAX_NAME))) is None:
-                return False
-            jail.take(1)
-            if not count and depth and key == self.tags.item and not schema.lists(key):
-                brackets = "{}" if schema.types() & {"object", "array"} == {"object"} else "[]"
-            out.arguments((", " if count else brackets[0]) + (quoted(key) + ": " if brackets == "{}" else ""))
-            inner = schema.member(key) if brackets == "{}" else schema.element(count)
-            count += 1
-            if not (yield from self._child(f"{self.closing}{key}>", inner, depth)):
-                return False
-
-    def _child(self, closer: str, schema: Schema, depth: int) -> Reading[bool]:
-        jail, out, types = self.jail, self.out, schema.types()
-        with jail as start:
-            found = "" if types == STRING else (yield from jail.skip_to(self.any_tag))
-            jail.rewind(start)
-        empty = next((text for kind, text in _EMPTY if kind in types and "string" not in types), None)
-        if found == self.opening and depth < MAX_DEPTH:
-            if not (yield from self.read(schema, depth + 1)):
-                return False
-        elif found == self.closing and empty:
-            yield from jail.spaces()
-            out.arguments(empty)
-        else:
-            value = Value(out.arguments, out.untyped, types)
-            if not (yield from jail.until(markers(closer, *self.spelling.closers), value.write)):
-                value.cut()
-                return False
-            value.close()
-        yield from jail.accept(markers(closer))
-        return True
-
-
-_EMPTY = (("array", "[]"), ("object", "{}"), ("null", "null"))
+    def _is_next_call(self, overran: bool) -> Reading[bool]:
+        """A string may quote a call. But one with arguments would put them under this call's keys."""
+        jail, spelling = self.jail, self.spelling
+        if not (yield from self.another_call()):
+            return False
+        for marker in spelling.name_close:
+            jail.take(len((yield from jail.skip_to(markers(marker)))))
+        return overran or bool((yield from jail.skip_to(markers(spelling.key_open))))

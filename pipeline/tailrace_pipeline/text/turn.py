@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from tailrace_pipeline.text.calls import CallParser
-from tailrace_pipeline.text.headers import read_header
+from tailrace_pipeline.text.headers import Header, header_starts, read_header
 from tailrace_pipeline.text.jail import Jail, Markers, Reading, markers
 from tailrace_pipeline.text.json_text import QUOTE, CallHead, json_value
 from tailrace_pipeline.text.pieces import Pieces
-from tailrace_pipeline.text.spelling import Plan, Spelling, distinctive
+from tailrace_pipeline.text.spelling import Plan, Spelling, distinctive, tags_among
 from tailrace_runtime.formats import Envelope, Frames, ReasoningFormat, Tagged
 
 # Text behind a false opener is searched again for a true one, but only if it is this short: that keeps the
@@ -28,6 +28,7 @@ class TurnParser:
         self._plain_until = 0  # Openers before this offset are known to be text.
         self._ends_in_draft = False  # The rest of the turn is calls, and the end of their reasoning.
         self._in_answer = False  # The last header opened a body of content.
+        self._reasoning_ended_at: int | None = None  # If the last message was reasoning.
 
     def read(self, starts_in_reasoning: bool) -> Reading[None]:
         row = self.plan.reasoning
@@ -36,7 +37,7 @@ class TurnParser:
                 self.out.content(row.open)
         elif row and row.frames:
             if starts_in_reasoning:
-                yield from self._reasoning_message()
+                yield from self._reasoning_message(row.frames, 0)
             else:
                 yield from self._message(row.frames)
         elif row:
@@ -53,6 +54,7 @@ class TurnParser:
         if found or in_reasoning:
             yield from self._reasoning(row)
             yield from jail.spaces()
+            self.out.reasoned_since(0)
         if row.answer_open and (found := (yield from jail.skip_to(markers(row.answer_open.strip())))):
             jail.take(len(found))
             if row.answer_open.endswith("\n"):
@@ -71,8 +73,9 @@ class TurnParser:
             draft = 0 if jail.offset < self._plain_until else (yield from self._draft())
             if draft is None:
                 self._ends_in_draft = True
+                self._dropped = (*self._dropped, *row.closers)
                 break
-            out.reasoning(jail.take_visible(draft or len(found)))
+            jail.pass_on(draft or len(found), out.reasoning)
         self.in_reasoning, out.newlines, self._plain_until = False, 0, 0
 
     def _begin_reasoning(self, closers: Markers) -> Reading[None]:
@@ -83,14 +86,14 @@ class TurnParser:
                 pass
 
     def _draft(self) -> Reading[int | None]:
-        """Tries calls out on the side, and reads nothing. None if they are real: the turn ends with them.
+        """Tries calls out on the side, and reads nothing. None if they are real: only closers follow them.
 
         Otherwise their length if they are well formed, so that no marker in an argument closes the reasoning.
         """
         jail, plan = self.jail, self.plan
         trial = CallParser(jail, Pieces(), self.tools)
         openers = markers(*self._openers)
-        ignored = markers(*plan.ignored, *(plan.tools.ignored if plan.tools else ()))
+        ignored = markers(*plan.closers, *plan.ignored, *(plan.tools.ignored if plan.tools else ()))
         self.doubt = "a call inside reasoning, which is real only if the turn ends with it"
         with jail as start:
             end = start
@@ -101,7 +104,7 @@ class TurnParser:
             while found := (yield from jail.skip_to(ignored)):
                 jail.take(len(found))
             yield from jail.spaces()
-            last = end > start and not (yield from jail.next_char()) and not jail.cut
+            last = end > start and (yield from jail.at_normal_end())
             jail.rewind(start)
         self.doubt = ""
         text = jail.text[jail.place : jail.place + end - start]
@@ -109,7 +112,7 @@ class TurnParser:
         # A draft that was given up inside a raw value can run on to the end of the real call after it.
         raw = plan.tools is not None and isinstance(plan.tools.arguments, Tagged)
         ran_on = closes and raw and max(map(text.count, openers.strings)) > trial.out.calls
-        broken = ran_on or trial.out.malformed_calls > 0
+        broken = ran_on or trial.out.broken_calls > 0
         if last and not (broken and (closes or trial.owed)):
             return None
         self._plain_until = max(end, self._failed_up_to(trial.furthest))
@@ -120,7 +123,7 @@ class TurnParser:
 
     def _content_markers(self) -> Markers:
         frames = self.plan.frames
-        framing = (*self.plan.frame_ends, *frames.fields[:1], *frames.bodies) if frames else ()
+        framing = (*self.plan.frame_ends, *header_starts(frames)) if frames else ()
         return markers(*self._openers, *self._dropped, *framing)
 
     def _content(self) -> Reading[None]:
@@ -129,15 +132,22 @@ class TurnParser:
         while found := (yield from jail.until(wanted, out.content, visible=True)):
             if found in self._dropped or (frames and found in frames.ends):
                 jail.take(len(found))
+                if found in self.plan.closers:
+                    out.reasoned_since(jail.offset - len(found))
+                elif frames and found in frames.ends and (yield from self._has_bare_header(frames)):
+                    yield from self._message(frames)
+                    if self._in_answer:
+                        continue
             elif jail.offset < self._plain_until:
-                out.content(jail.take_visible(len(found)))
+                jail.pass_on(len(found), out.content)
                 continue
             elif found in self._openers:
-                if not (yield from self._section(found)):
-                    continue
+                is_call = yield from self._section(found)
                 wanted = self._content_markers()
-            elif not (frames and (yield from self._message(frames))):
-                out.content(jail.take_visible(len(found)))
+                if not is_call:
+                    continue
+            elif not (frames and (yield from self._message(frames, found == frames.start))):
+                jail.pass_on(len(found), out.content)
                 continue
             elif self._in_answer:
                 continue
@@ -158,18 +168,32 @@ class TurnParser:
                 jail.rewind(start)
 
     def _section(self, opener: str) -> Reading[bool]:
-        plan, spellings = self.plan, self._openers[opener]
+        jail, spellings = self.jail, self._openers[opener]
         spelling = yield from self.calls.section(spellings)
         if spelling is None:
             self._plain_until = self._failed_up_to(self.calls.furthest)
+            for spelling in spellings:
+                is_list = len(spelling.section_open) > 1 and not (spelling.call_open or spelling.row.bare)
+                if is_list and jail.text.startswith("".join(spelling.section_open), jail.place):
+                    self._stay_in_section(spelling)
             yield from self._false_opener(opener, spellings[0])
             return False
-        owed = tuple(marker for marker in distinctive(tuple(self.calls.owed)) if marker.strip("`"))
+        owed = tags_among(tuple(self.calls.owed))
         self._dropped = tuple(dict.fromkeys((*self._dropped, *spelling.row.ignored, *owed)))
-        self._openers = plan.by_opener
-        if set(owed) & set(spelling.section_close) and distinctive(spelling.call_open):
-            self._openers = {spelling.call_open[0]: [plan.inside_section(spelling)], **plan.by_opener}
+        self._openers = self.plan.by_opener
+        if set(self.calls.owed) & set(spelling.section_close[-1:]):
+            self._stay_in_section(spelling)
         return True
+
+    def _stay_in_section(self, spelling: Spelling) -> None:
+        """Its closer has not come, so further calls of it may."""
+        inside = self.plan.inside_section(spelling)
+        if inside.call_open or isinstance(inside.row.arguments, Envelope):
+            openers = [inside.opener]
+        else:
+            openers = [name + inside.key_open for name in self.tools]
+        known = self.plan.by_opener
+        self._openers = known | {opener: [inside, *known.get(opener, ())] for opener in openers}
 
     def _false_opener(self, opener: str, spelling: Spelling) -> Reading[None]:
         """An object that is no call is an answer in JSON, and nothing inside it is a call either."""
@@ -184,38 +208,65 @@ class TurnParser:
             ends = distinctive(self._content_markers().strings)
             yield from json_value(jail, sink, ends, visible=True)
         else:
-            sink(jail.take_visible(len(opener)))
+            jail.pass_on(len(opener), sink)
 
-    def _message(self, frames: Frames) -> Reading[bool]:
+    def _header(self, frames: Frames) -> Reading[tuple[Header | None, int]]:
+        """The header that stands here, and its length. Reads nothing."""
+        with self.jail as start:
+            header = yield from read_header(self.jail, frames)
+            length = self.jail.offset - start
+            self.jail.rewind(start)
+        return header, length
+
+    def _has_bare_header(self, frames: Frames) -> Reading[bool]:
+        """Where no start marker announces a header, only a whole one counts."""
+        header, _ = yield from self._header(frames)
+        return bool(header and header.body)
+
+    def _message(self, frames: Frames, is_announced: bool = True) -> Reading[bool]:
         """Reads a header and, unless it is content, its body. Reads nothing if there is no header here."""
-        jail, plan = self.jail, self.plan
-        with jail as start:
-            header = yield from read_header(jail, frames)
-            length = jail.offset - start
-            jail.rewind(start)
-        if header is None:
+        jail, out, plan = self.jail, self.out, self.plan
+        header, length = yield from self._header(frames)
+        if header is None or not (header.body or is_announced or frames.fields):
             return False
-        kind, ends = header.kind(frames), markers(*plan.frame_ends)
+        kind, ends = header.kind(frames, self.tools), markers(*plan.frame_ends)
         self._in_answer = kind == "content"
         if kind == "call" and not plan.framed:
-            self.out.content(jail.take_visible(length))
-            if (found := (yield from jail.until(ends, self.out.content, visible=True))) in frames.ends:
-                self.out.content(jail.take_visible(len(found)))
+            jail.pass_on(length, out.content)
+            if (found := (yield from jail.until(ends, out.content, visible=True))) in frames.ends:
+                jail.pass_on(len(found), out.content)
             return True
+        start = jail.offset
         jail.take(length)
         if kind == "reasoning":
-            yield from self._reasoning_message()
+            yield from self._reasoning_message(frames, start)
         elif kind == "content":
+            if self._reasoning_ended_at is not None:
+                out.reasoned_since(self._reasoning_ended_at)
             yield from jail.skip_to(ends)
         elif frames.names_call:
             name = header.recipient.removeprefix(frames.functions)
-            yield from self.calls.call(plan.spellings[0], CallHead(name, at_arguments=True))
+            slipped = not header.recipient.startswith(frames.functions)
+            head = CallHead(name, at_arguments=True, ended_by=header.body, slipped=slipped)
+            yield from self.calls.call(plan.spellings[0], head)
         elif (yield from self.calls.section(plan.spellings)):
             self._dropped = (*plan.ignored, *self.calls.owed)
+        if kind != "reasoning":
+            self._reasoning_ended_at = None
         return True
 
-    def _reasoning_message(self) -> Reading[None]:
-        ends = markers(*self.plan.frame_ends)
-        yield from self._begin_reasoning(ends)
-        yield from self.jail.until(ends, self.out.reasoning, visible=True)
-        self.in_reasoning, self.out.newlines = False, 0
+    def _reasoning_message(self, frames: Frames, start: int) -> Reading[None]:
+        jail, out, ends = self.jail, self.out, self.plan.frame_ends
+        yield from self._begin_reasoning(markers(*ends))
+        wanted = markers(*ends, *header_starts(frames))
+        while (found := (yield from jail.until(wanted, out.reasoning, visible=True))) and found not in ends:
+            header, _ = yield from self._header(frames)
+            # A body marker alone is too little to end reasoning on, unless it is all that a header has.
+            if header and header.body and (header.channel or header.recipient or frames.call_body):
+                break
+            jail.pass_on(len(found), out.reasoning)
+        with jail as end:
+            jail.take(len(found) if found in frames.ends else 0)
+            out.reasoned_since(start)
+            jail.rewind(end)
+        self.in_reasoning, out.newlines, self._reasoning_ended_at = False, 0, end

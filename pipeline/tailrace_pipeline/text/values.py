@@ -46,6 +46,10 @@ class Schema:
     def lists(self, key: str) -> bool:
         return bool(self._properties(key))
 
+    def keys(self) -> list[str]:
+        listings = (node.get("properties") for node in self._nodes)
+        return [key for listing in listings if isinstance(listing, dict) for key in listing]
+
     def member(self, key: str) -> "Schema":
         nodes = self._properties(key) or [node.get("additionalProperties") for node in self._nodes]
         return Schema(nodes, self._root)
@@ -102,11 +106,18 @@ def is_json_object(text: str) -> bool:
     return text.lstrip().startswith("{") and is_json(text)
 
 
+class _SetsAsLists(ast.NodeTransformer):
+    """JSON has no sets, and a built one would lose the order in which it was written."""
+
+    def visit_Set(self, node: ast.Set) -> ast.AST:
+        return self.generic_visit(ast.List(node.elts))
+
+
 def python_as_json(text: str) -> str | None:
     """Reads a literal. Nothing is evaluated."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return arguments_text(ast.literal_eval(text))
+            return arguments_text(ast.literal_eval(_SetsAsLists().visit(ast.parse(text, mode="eval"))))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError, OverflowError):
         return None
 
@@ -117,10 +128,10 @@ def typed(text: str, types: frozenset[str]) -> str | None:
     if constant := CONSTANTS.get(text.lower()):
         return constant if ("null" if constant == "null" else "boolean") in types else None
     if text[:1] in ("{", "[", "("):
-        if ("object" if text[0] == "{" else "array") not in types:
+        if not types & {"object", "array"}:
             return None
         found = text if is_json(text) else python_as_json(text)
-        return found if found and found[0] == text[0].replace("(", "[") else None
+        return found if found and {"{": "object", "[": "array"}.get(found[0]) in types else None
     if "string" not in types and (loose := re.fullmatch(r"(?:\+|(-))?(?:0(?=[0-9]))*+([0-9]\S*)", text)):
         text = (loose[1] or "") + loose[2]
     if not (number := NUMBER.fullmatch(text)):
@@ -135,7 +146,7 @@ def typed(text: str, types: frozenset[str]) -> str | None:
 class Value:
     """Writes one raw value as JSON. It streams from the moment that it can only be a string."""
 
-    def __init__(self, emit: Callable[[str], None], waiting: list[str], types: frozenset[str]) -> None:
+    def __init__(self, emit: Callable[[str], object], waiting: list[str], types: frozenset[str]) -> None:
         self._emit = emit
         self._waiting = waiting
         self._types = types or STRING

@@ -24,6 +24,7 @@ from tailrace_runtime.formats.rows import (
     joined,
     markers_of,
 )
+from tailrace_runtime.formats.slips import slips_of
 
 __all__ = [
     "CALL_ID",
@@ -45,6 +46,7 @@ __all__ = [
     "reasoning_formats",
     "reasoning_in_force",
     "reasoning_state",
+    "slips_of",
     "tool_format",
     "tool_formats",
 ]

@@ -11,6 +11,7 @@ TOOL_SIGNATURES = (
     ("kimi_k3", "<|open|>", "<|sep|>"),
     ("inkling", "<|content_invoke_tool_json|>"),
     ("muse", "atem:invoke"),
+    ("plamo3", "<|plamo:begin_tool_request"),
     ("beam", "rfl:parameter"),
     ("openai", "<|channel|>", "<|message|>"),
     ("gemma4", "<|tool_call>"),
@@ -61,6 +62,7 @@ REASONING_SIGNATURES = (
     ("gemma4", "<|channel>thought"),
     ("kimi", "◁think▷"),
     ("seed_oss", "<seed:think>"),
+    ("plamo3", "<|plamo:begin_think"),
     ("cohere_command4", "<|START_THINKING|>"),
     ("apertus", "<|inner_prefix|>"),
     ("k2_horizon", "<ifm|think"),
@@ -103,11 +105,22 @@ def detect_formats(template_source: str, rendered_sample: str = "") -> tuple[str
     return tools, reasoning or _first(text, (*_added(ReasoningFormat), *others, *plain))
 
 
-def reasoning_state(reasoning_parser: str | None, tool_parser: str | None, prompt: str) -> tuple[bool, bool]:
-    """Whether the output starts inside reasoning, and whether it may hold reasoning at all."""
+def reasoning_state(
+    reasoning_parser: str | None, tool_parser: str | None, prompt: str, continued: str = ""
+) -> tuple[bool, bool]:
+    """Whether the output starts inside reasoning, and whether it may hold reasoning at all.
+
+    `continued` is the text of the assistant's message that the model is to go on with, if any.
+    """
     row = reasoning_in_force(reasoning_parser, tool_parser)
     if row is None:
         return False, False
+    if written := continued.strip():
+        before = prompt.rstrip().removesuffix(written)[-PROMPT_TAIL:].rstrip()
+        opened = written.startswith(row.openers) or before.endswith(row.openers)
+        closers = (*row.frames.ends, row.frames.start) if row.frames else row.closers
+        is_open = opened and not any(closer in written for closer in closers)
+        return is_open, is_open
     tail = prompt[-PROMPT_TAIL:].rstrip()
     if tail.endswith(row.openers):
         return True, True

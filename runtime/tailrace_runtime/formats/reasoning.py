@@ -52,9 +52,9 @@ _harmony = ReasoningFormat(
 )
 
 REASONING_FORMATS = (
-    _think("qwen3", "qwen3-thinking", "mimo", "olmo3", padded=True),
+    _think("qwen3", "qwen3-thinking", "mimo", "olmo3", "ripple", "zaya", padded=True),
     _think("deepseek_r1", padded=True),
-    _think("deepseek_v3", "deepseek_v31", "deepseek_v3_1", "deepseek_v32", "deepseek_v3_2"),
+    _think("deepseek_v3", "deepseek_v31", "deepseek_v3_1", "deepseek_v32", "deepseek_v3_2", "holo2"),
     _think("deepseek_v4", "deepseek_v41"),
     _think("glm45", "glm47", "poolside_v1", "ling3"),
     _think("kimi_k2", "kimi_k25"),
@@ -63,6 +63,11 @@ REASONING_FORMATS = (
     _think("nemotron_v3", "nemotron_3", "granite_thinking_parser", padded=True),
     _think("nemotron_deci", "nemotron_nano", padded=True),
     _think("step3", "step3p5", "step5", padded=True),
+    _think(
+        "minicpmv",
+        padded=True,
+        ignored=tuple(f"<{bar}reserved_{number}{bar}>" for number in range(12, 16) for bar in ("", "|")),
+    ),
     _think("granite33", answer_open="<response>", answer_close="</response>"),
     _think("ernie45", padded=True, answer_open="<response>\n", answer_close="\n</response>"),
     _think("hunyuan_a13b", padded=True, answer_open="<answer>\n", answer_close="\n</answer>"),
@@ -70,6 +75,7 @@ REASONING_FORMATS = (
     ReasoningFormat(name="mistral", open="[THINK]", close="[/THINK]"),
     ReasoningFormat(name="gemma4", open="<|channel>thought\n", close="\n<channel|>"),
     ReasoningFormat(name="kimi", open="◁think▷", close="◁/think▷"),
+    ReasoningFormat(name="plamo3", open="<|plamo:begin_think:plamo|>", close="<|plamo:end_think:plamo|>"),
     ReasoningFormat(name="seed_oss", open="<seed:think>", close="</seed:think>"),
     ReasoningFormat(
         name="apertus", aliases=("apertus2509",), open="<|inner_prefix|>", close="<|inner_suffix|>"
@@ -110,7 +116,7 @@ REASONING_FORMATS = (
     replace(_harmony, name="beam", aliases=(), frames=_CHANNELS),
     ReasoningFormat(
         name="muse",
-        aliases=("muse_glimmer",),
+        aliases=("muse_glimmer", "musespark"),
         open=" to=self<|message|>",
         close="<|eom|><|start|>assistant",
         answer_open=" to=user<|message|>",

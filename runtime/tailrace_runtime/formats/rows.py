@@ -74,7 +74,7 @@ class Tagged:
     typed_key_close: tuple[tuple[str, str], ...] = ()
     cdata: bool = False  # A value may be wrapped in a CDATA section.
     escaped_attributes: bool = False  # Names and keys write `&` and `"` as `&amp;` and `&quot;`.
-    may_omit_value_close: bool = False
+    may_omit_value_close: bool = False  # Has no effect: a missing closer is forgiven in every format.
     whole: tuple[str, str] | None = None  # An element that holds all the arguments as one JSON object.
 
 
@@ -130,6 +130,7 @@ class ToolFormat:
     reasoning: str | None = None  # The reasoning format that frames or wraps everything this family writes.
     ignored: tuple[str, ...] = ()  # Markers that are dropped after a call.
     variants: tuple["ToolFormat", ...] = ()  # Other spellings: read, never written.
+    slips: tuple["ToolFormat", ...] = ()  # Misspellings beyond those of `slips.py`: read, and counted.
     signature: tuple[str, ...] = ()  # Strings that together identify a chat template.
 
 

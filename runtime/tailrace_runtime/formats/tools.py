@@ -25,6 +25,12 @@ def _also(row: ToolFormat, *changes: dict[str, Any]) -> ToolFormat:
     return replace(row, variants=(*row.variants, *(replace(plain, **change) for change in changes)))
 
 
+def _slipping(row: ToolFormat, *changes: dict[str, Any]) -> ToolFormat:
+    """The same for misspellings."""
+    plain = replace(row, variants=(), slips=())
+    return replace(row, slips=(*row.slips, *(replace(plain, **change) for change in changes)))
+
+
 def _block(name: str, opener: str, closer: str, **fields: Any) -> ToolFormat:
     fields = {"arguments": Envelope(), "separator": "\n", **fields}
     return ToolFormat(name=name, call_open=opener, call_close=closer, **fields)
@@ -43,7 +49,7 @@ _hermes = _block(
     "hermes",
     "<tool_call>\n",
     "\n</tool_call>",
-    aliases=("qwen", "qwen25", "qwen3_json", "granite4", "ernie45"),
+    aliases=("qwen", "qwen25", "qwen3_json", "granite4", "ernie45", "ripple"),
     variants=(_array("hermes", "<tool_call>", "</tool_call>"),),
 )
 _PYTHON = Literals(open="(", close=")", assign="=", comma=", ")
@@ -89,7 +95,7 @@ _ENVELOPES = (
     replace(_array("phi4_mini_json", "", aliases=("phi4",)), section_open="functools["),
     _array("nemotron_deci", "<TOOLCALL>", "</TOOLCALL>"),
     _array("jamba", "<tool_calls>", "</tool_calls>", aliases=("hunyuan_a13b",)),
-    _array("xlam", "", bare=True),
+    _array("xlam", "", bare=True, variants=(_array("xlam", "[TOOL_CALLS]"), *_hermes.variants)),
     _array(
         "apertus",
         "<|tools_prefix|>",
@@ -144,14 +150,31 @@ _kimi = ToolFormat(
     section_close="<|tool_calls_section_end|>",
     call_ids="kimi",
 )
+
+
+def _plamo(word: str) -> str:
+    return f"<|plamo:{word}:plamo|>"
+
+
 _HEADERS = (
     *(
         replace(form, variants=tuple(other for other in _mistral_forms if other is not form))
         for form in _mistral_forms[:3]
     ),
-    _also(_deepseek, {"section_open": ""}),
-    _also(_deepseek_v3, {"section_open": ""}),
-    _also(
+    replace(_deepseek, slips=(_deepseek_v3, replace(_deepseek, section_open=""))),
+    replace(_deepseek_v3, slips=(replace(_deepseek, bare=True), replace(_deepseek_v3, section_open=""))),
+    ToolFormat(
+        name="plamo3",
+        section_open=_plamo("begin_tool_requests"),
+        call_open=joined(_plamo("begin_tool_request"), _plamo("begin_tool_name")),
+        name_close=joined(
+            _plamo("end_tool_name"), _plamo("begin_tool_arguments"), "<|plamo:constrain|>json<|plamo:msg|>"
+        ),
+        arguments=Json(),
+        call_close=joined(_plamo("end_tool_arguments"), _plamo("end_tool_request")),
+        section_close=_plamo("end_tool_requests"),
+    ),
+    _slipping(
         _kimi,
         {"section_open": "<|tool_call_section_begin|>", "section_close": "<|tool_call_section_end|>"},
         {"section_open": ""},
@@ -167,17 +190,13 @@ def _function(name: str, tag: str, padding: str, *aliases: str) -> ToolFormat:
         aliases=aliases,
         call_open=f"<{tag}>\n<function=",
         name_close=">\n",
-        arguments=Tagged(
-            key_open="<parameter=",
-            key_close=">",
-            padding=padding,
-            value_close="</parameter>",
-            may_omit_value_close=True,
-        ),
+        arguments=Tagged(key_open="<parameter=", key_close=">", padding=padding, value_close="</parameter>"),
         call_close=f"</function>\n</{tag}>",
         separator="\n",
     )
-    return _also(row, {"call_open": "<function=", "bare": True})
+    if tag == "tool_call":
+        return row
+    return _slipping(row, {"call_open": "<tool_call>\n<function=", "call_close": "</function>\n</tool_call>"})
 
 
 def _arg_key(name: str, gap: str, *aliases: str, prefix: str = "", suffix: str = "") -> ToolFormat:
@@ -233,6 +252,12 @@ def _dsml(name: str, section: str, *aliases: str, prefix: str = "｜DSML｜") ->
     )
 
 
+_DSML = (
+    _dsml("deepseek_v32", "function_calls", "deepseekv32", "deepseek_v3_2"),
+    _dsml("deepseek_v4", "tool_calls", "deepseekv4"),
+    _dsml("deepseek_v41", "calls", "deepseekv41", "deepseek_v4_1", prefix="｜DSML｜ "),
+)
+
 _M3 = "]<]minimax[>["
 _TAGGED = (
     _function(
@@ -243,7 +268,7 @@ _TAGGED = (
     ),
     _function("mimo", "tool_call", ""),
     _function("seed_oss", "seed:tool_call", ""),
-    _function("zaya", "zyphra_tool_call", "\n", "zyphra_xml"),
+    _function("zaya", "zyphra_tool_call", "\n", "zyphra_xml", "zaya_xml"),
     _arg_key("glm45", "\n", "glm", "ling3"),
     _arg_key("glm47", "", "poolside_v1"),
     replace(hunyuan("hy_v3", ":opensource"), aliases=("hunyuan",)),
@@ -253,9 +278,7 @@ _TAGGED = (
         {"arguments": Envelope(), "name_close": ""},
     ),
     _invoke("minimax_m2", "minimax:tool_call"),
-    _dsml("deepseek_v32", "function_calls", "deepseekv32", "deepseek_v3_2"),
-    _dsml("deepseek_v4", "tool_calls", "deepseekv4"),
-    _dsml("deepseek_v41", "calls", "deepseekv41", "deepseek_v4_1", prefix="｜DSML｜ "),
+    *(replace(row, slips=tuple(other for other in _DSML if other is not row)) for row in _DSML),
     _also(
         _invoke("dots", "dots_function_call"),
         {"arguments": Envelope(), "call_open": "", "name_close": "", "call_close": ""},
@@ -318,9 +341,10 @@ def _gemma(name: str, opener: str, closer: str, quote: str, quotes_any_type: boo
     syntax = Literals(
         open="{", close="}", assign=":", comma=",", quote=quote, quotes_any_type=quotes_any_type
     )
-    return ToolFormat(
+    row = ToolFormat(
         name=name, call_open=joined(opener, "call:"), arguments=syntax, call_close=closer, ignored=(end,)
     )
+    return _slipping(row, {"call_open": joined(opener, ":")})
 
 
 _LITERALS = (
@@ -372,7 +396,7 @@ _FRAMED = (
         reasoning="beam",
     ),
     replace(
-        _invoke("muse", "atem:function_calls", "muse_glimmer", prefix="atem:"),
+        _invoke("muse", "atem:function_calls", "muse_glimmer", "musespark", prefix="atem:"),
         frame_open=f" to={NAME}<|message|>",
         frame_separator="<|eom|><|start|>assistant",
         end_of_turn="<|eot|>",

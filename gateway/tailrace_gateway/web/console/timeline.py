@@ -81,7 +81,7 @@ class Timeline:
                 self._total = validate(Done, payload).usage.completion_tokens
         except (BadRecord, TypeError):
             return
-        if kind != "logprobs":
+        if kind not in ("logprobs", "tokens"):
             self.events.append([choice, kind, payload])
 
     def _add_row(self, row: entries.Row, t: float) -> None:

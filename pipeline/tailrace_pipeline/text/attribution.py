@@ -1,0 +1,92 @@
+"""Finds what each token wrote, so that its logprobs go with the right part of the answer."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from tailrace_pipeline.text.jail import Jail
+from tailrace_schemas.clean import Part
+
+
+@dataclass(slots=True)
+class _Token:
+    # Its offsets in the jail. Part of a character has no text yet, and counts as the next character.
+    start: int
+    end: int
+    # Where its text begins in the content, if any of it is content.
+    content_at: int | None = None
+    is_reasoning: bool = False
+
+
+class Attribution:
+    """Tokens leave in order, each with the piece that shows what it wrote, or with a later one."""
+
+    def __init__(self, jail: Jail, content_held: int) -> None:
+        self._jail = jail
+        self._tokens: deque[_Token] = deque()
+        # Characters of content so far. Those that may begin a stop string are not shown yet.
+        self._written, self._shown = content_held, 0
+        self._last_kind = ""
+        self._leaving: list[list[Part]] = []
+
+    def add_token(self) -> None:
+        self._tokens.append(_Token(self._jail.end, self._jail.end + 1))
+
+    def add_text(self) -> None:
+        """What the jail just got belongs to the newest token."""
+        if self._tokens:
+            self._tokens[-1].end = max(self._tokens[-1].end, self._jail.end)
+
+    def wrote_content(self, length: int) -> None:
+        """So much of what the jail has just let go."""
+        start = self._jail.offset - length
+        for token in self._tokens:
+            if token.start >= self._jail.offset:
+                break
+            if token.end > start and token.content_at is None:
+                token.content_at = self._written + max(token.start - start, 0)
+        self._written += length
+
+    def wrote_reasoning(self, start: int = 0) -> None:
+        """From that offset to where the jail has been read, markers included."""
+        for token in self._tokens:
+            if token.start >= self._jail.offset:
+                break
+            if token.end > start:
+                token.is_reasoning = True
+
+    def note_piece(self, kind: str, length: int = 0) -> None:
+        # Neighbours of one kind become one piece.
+        if kind != self._last_kind or kind == "call":
+            self._leaving.append([])
+        self._last_kind = kind
+        if kind == "text":
+            self._shown += length
+        for _ in range(self._count_shown() if kind == "text" else self._count_read()):
+            self._leaving[-1].append(self._part(self._tokens.popleft()))
+
+    def drain(self) -> list[list[Part]]:
+        """For each piece since the last call, the parts of the tokens that leave with it."""
+        leaving, self._leaving, self._last_kind = self._leaving, [], ""
+        return leaving
+
+    def rest(self) -> list[Part]:
+        """At the end: the tokens that no piece took along."""
+        return [self._part(self._tokens.popleft()) for _ in range(len(self._tokens))]
+
+    def _count_shown(self) -> int:
+        count = 0
+        for number, token in enumerate(self._tokens, 1):
+            if token.start >= self._jail.offset:
+                break
+            if self._part(token) == "text":
+                count = number
+        return count
+
+    def _count_read(self) -> int:
+        unread = (number for number, token in enumerate(self._tokens) if token.end > self._jail.offset)
+        return next(unread, len(self._tokens))
+
+    def _part(self, token: _Token) -> Part:
+        if token.content_at is not None and token.content_at < self._shown:
+            return "text"
+        return "reasoning" if token.is_reasoning else "other"
