@@ -8,7 +8,9 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Literal
 
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
+from tailrace_agents.backends.common import tokenizer_of
 from tailrace_agents.outlet import LaneOutlet, entry
+from tailrace_agents.thinking import ThinkingWatch
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode, validate
 from tailrace_runtime.kafka.chunks import WholeRecord
@@ -43,6 +45,7 @@ class Agent:
         self._starting = 0
         self._leaving = False
         outlet.on_failure = self._abort
+        outlet.on_cut = self._go_on
 
     @property
     def busy(self) -> bool:
@@ -147,6 +150,8 @@ class Agent:
         self, request: Generate, attempt: int, lane: int, generated: Mapping[int, Sequence[int]]
     ) -> None:
         stream_id, job = request.opened.id, request.job
+        card = self._backend.card
+        tokenizer = await asyncio.to_thread(tokenizer_of, card) if job.thinking else None
         if self._leaving or attempt <= self._aborted.get(stream_id, -1):
             return
         # A worker of a release that knows nothing of `needs` may have moved the stream here.
@@ -157,15 +162,36 @@ class Agent:
         unfinished = []
         for choice, tokens in generated.items():
             generation = RunningChoice(stream_id, attempt, choice, job, prompts[choice // job.n], tokens)
-            self._outlet.begin(generation, lane)
-            if reason := self._already_ended(generation):
-                self._outlet.end(generation, reason)
-            else:
+            if tokenizer:
+                generation.watch = ThinkingWatch.of(job, choice, card, tokenizer, tokens)
+            if self._enter(generation, lane):
                 unfinished.append(generation)
         if unfinished:
-            await self._backend.add(unfinished)
+            await self._add(unfinished)
         self._outlet.frames.draft(lane).before.append(entry("accepted", stream_id, attempt, engine=self._id))
-        for generation in unfinished:
+
+    def _go_on(self, cut: RunningChoice, lane: int, tokens: list[int]) -> None:
+        """The same attempt goes on from these tokens. The back end is in mid-report, so it hears later."""
+        successor = RunningChoice(cut.stream_id, cut.attempt, cut.choice, cut.job, cut.prompt, tokens)
+        has_more = self._enter(successor, lane)
+
+        async def replace() -> None:
+            self._backend.abort(cut)
+            if has_more:
+                await self._add([successor])
+
+        self._launch(cut.stream_id, cut.attempt, lane, replace())
+
+    def _enter(self, generation: RunningChoice, lane: int) -> bool:
+        """Returns whether it has anything left to generate."""
+        self._outlet.begin(generation, lane)
+        if reason := self._already_ended(generation):
+            self._outlet.end(generation, reason)
+        return reason is None
+
+    async def _add(self, generations: list[RunningChoice]) -> None:
+        await self._backend.add(generations)
+        for generation in generations:
             # An abort may have come while the back end was adding it.
             if generation not in self._outlet.running:
                 self._backend.abort(generation)

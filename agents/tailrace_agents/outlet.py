@@ -6,6 +6,7 @@ from typing import Any, Literal
 from prometheus_client import Counter
 
 from tailrace_agents.backends.base import RunningChoice
+from tailrace_agents.backends.common import certain_logprobs
 from tailrace_agents.frames import FrameSender
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.kafka.writer import Writer
@@ -23,6 +24,8 @@ class LaneOutlet:
         self.running: dict[RunningChoice, int] = {}
         self.by_stream: dict[str, list[RunningChoice]] = {}
         self.on_failure: Callable[[str, int], None] = lambda stream_id, attempt: None
+        # Gets a choice that was forgotten at the end of its thinking budget, its lane, and all its tokens.
+        self.on_cut: Callable[[RunningChoice, int, list[int]], None] = lambda generation, lane, tokens: None
         self._signs_of_life = 0
 
     @property
@@ -53,6 +56,8 @@ class LaneOutlet:
     ) -> None:
         if (lane := self.running.get(generation)) is None or not token_ids:
             return
+        if generation.watch and self._cut(generation, lane, token_ids, logprobs):
+            return
         row = (generation.stream_id, generation.attempt, generation.choice, generation.position, token_ids)
         draft = self.frames.draft(lane)
         if not generation.position:
@@ -60,6 +65,26 @@ class LaneOutlet:
         generation.position += len(token_ids)
         draft.rows.append(row if logprobs is None else (*row, logprobs))
         draft.tokens += len(token_ids)
+
+    def _cut(
+        self, generation: RunningChoice, lane: int, token_ids: list[int], logprobs: list[TokenLogprobs] | None
+    ) -> bool:
+        """Closes the reasoning, if these tokens go beyond its budget."""
+        watch = generation.watch
+        assert watch
+        cut = watch.take(token_ids)
+        if watch.is_over:
+            generation.watch = None
+        if cut is None:
+            return False
+        sampling = generation.job.sampling
+        closer = cut.closer[: sampling.max_tokens - len(watch.tokens)]
+        if logprobs is not None:
+            logprobs = logprobs[: cut.kept] + certain_logprobs(closer, sampling.logprobs or 0)
+        self.tokens(generation, token_ids[: cut.kept] + closer, logprobs)
+        self.forget(generation)
+        self.on_cut(generation, lane, watch.tokens + closer)
+        return True
 
     def cached(self, generation: RunningChoice, count: int) -> None:
         # A prompt counts once, and only as its first choice found it in the first attempt to give tokens.

@@ -20,7 +20,7 @@ COMMANDS = {
     "replay": "Run a recording through today's parsers.",
     "metrics": "Follow, summarise or export the metrics topic.",
 }
-PASS_UNKNOWN_FLAGS_TO_VLLM = {"up", "engine"}
+TAKE_VLLM_FLAGS = {"up", "engine"}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -37,14 +37,16 @@ def main(argv: list[str] | None = None) -> int:
         if argv[:1] == [name]:
             module = importlib.import_module(f"tailrace.commands.{name}")
             module.add_arguments(command)
-    args, unknown = parser.parse_known_args(argv)
-    if unknown and args.command not in PASS_UNKNOWN_FLAGS_TO_VLLM:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    args.unknown = unknown
     try:
+        if argv[:1] and argv[0] in TAKE_VLLM_FLAGS:
+            argv = [argv[0], *module.translate_flags(argv[1:])]
+        args, unknown = parser.parse_known_args(argv)
+        if unknown and args.command not in TAKE_VLLM_FLAGS:
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        args.unknown = unknown
         return int(module.run(args))
     except UserError as error:
-        print(f"tailrace {args.command}: {error}", file=sys.stderr)
+        print(f"tailrace {argv[0]}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -1,6 +1,7 @@
 """Turns settings models into flags and `TAILRACE_<OPTION>` environment variables, and back."""
 
 import argparse
+import json
 import os
 import shlex
 from collections.abc import Collection, Mapping
@@ -28,7 +29,7 @@ def add_options(parser: argparse.ArgumentParser, *models: type[Settings], skip: 
         if name in skip:
             continue
         text = (field.description or "").replace("%", "%%")
-        if field.default not in (None, [], False) and not field.is_required():
+        if field.default not in (None, [], {}, False) and not field.is_required():
             text = f"{text.removesuffix('.')} (default: {field.default})."
         kind: dict[str, Any] = {"metavar": name.rsplit("_", 1)[-1].upper()}
         if field.annotation is bool:
@@ -47,7 +48,7 @@ def read_options(model: type[S], args: argparse.Namespace, environ: Mapping[str,
         if (given := getattr(args, name, None)) is not None:
             values[name] = given
         elif text := environ.get(variable(name), "").strip():
-            values[name] = _split(name, text) if get_origin(field.annotation) is list else text
+            values[name] = split_variable(name, text) if get_origin(field.annotation) is list else text
     if "engine_args" in model.model_fields and getattr(args, "unknown", None):
         values["engine_args"] = [*values.get("engine_args", []), *args.unknown]
     try:
@@ -56,7 +57,7 @@ def read_options(model: type[S], args: argparse.Namespace, environ: Mapping[str,
         problem = error.errors()[0]
         name = str(problem["loc"][0]) if problem["loc"] else ""
         where = f"{flag(name)} ({variable(name)}): " if name else ""
-        raise UserError(f"{where}{problem['msg']}.") from None
+        raise UserError(f"{where}{problem['msg'].removeprefix('Value error, ')}.") from None
 
 
 def as_environment(settings: Settings) -> dict[str, str]:
@@ -65,13 +66,15 @@ def as_environment(settings: Settings) -> dict[str, str]:
     def text(value: Any) -> str:
         if isinstance(value, list):
             return shlex.join(map(text, value))
+        if isinstance(value, dict):
+            return json.dumps(value)
         return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
 
     given = {name: getattr(settings, name) for name in settings.model_fields_set}
     return {variable(name): text(value) for name, value in given.items() if value is not None}
 
 
-def _split(name: str, text: str) -> list[str]:
+def split_variable(name: str, text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:

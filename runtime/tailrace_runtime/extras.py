@@ -14,6 +14,8 @@ def install_command(extra: str) -> str:
         origin = {}
     url = origin.get("url", "")
     if "vcs_info" in origin:
+        # The pip that comes with Python 3.11 refuses a URL without a host behind a name.
+        url = url.replace("file:///", "file://localhost/", 1)
         target = [f"tailrace[{extra}] @ {origin['vcs_info']['vcs']}+{url}@{origin['vcs_info']['commit_id']}"]
     elif url.startswith("file:"):
         editable = ["-e"] if origin.get("dir_info", {}).get("editable") else []

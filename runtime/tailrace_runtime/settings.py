@@ -1,13 +1,37 @@
 """Every option of every service. The command line and the environment variables derive from these."""
 
+import json
+import re
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
 
 from tailrace_schemas.ids import MAX_LANES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# The context length that lets vLLM take the longest one that fits its memory.
+AUTO_LENGTH = -1
+_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+
+
+def _context_length(value: Any) -> Any:
+    """As vLLM spells it: `32k` is 32,000 and `32K` is 32,768."""
+    text = str(value).strip()
+    if text.lower() == "auto":
+        return AUTO_LENGTH
+    if text in ("0", "1"):
+        raise ValueError("a context has at least 2 tokens")
+    short = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kmgKMG])", text)
+    return int(Decimal(short[1]) * _MULTIPLES[short[2]]) if short else value
+
+
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+JsonOption: TypeAlias = Annotated[dict[str, Any], BeforeValidator(_from_json)]
 
 
 class Settings(BaseModel):
@@ -117,6 +141,14 @@ class EngineSettings(WorkerSettings):
     served_model_name: list[str] = Field(default=[], description="Names for clients (default: --model).")
     revision: str | None = Field(default=None, description="Branch, tag or commit of the model.")
     tokenizer: str | None = Field(default=None, description="Where the tokenizer is, if not with the model.")
+    tokenizer_revision: str | None = Field(
+        default=None, description="Branch, tag or commit of the tokenizer."
+    )
+    tokenizer_mode: str = Field(
+        default="auto", description="As in vLLM: `mistral`, `deepseek_v32`, `deepseek_v4`, `kimi_k3` or `hf`."
+    )
+    hf_token: SecretStr | None = Field(default=None, description="For gated models (default: HF_TOKEN).")
+    download_dir: str | None = Field(default=None, description="For models (default: Hugging Face's cache).")
     tool_call_parser: str | None = Field(
         default=None, description="Tool format, or `none` (default: read from the chat template)."
     )
@@ -124,16 +156,32 @@ class EngineSettings(WorkerSettings):
         default=None, description="Reasoning format, or `none` (default: read from the chat template)."
     )
     chat_template: str | None = Field(default=None, description="A Jinja file, or the template itself.")
-    generation_config: Literal["auto", "vllm"] = Field(
-        default="auto", description="`auto` takes sampling defaults from the model, `vllm` neutral ones."
+    default_chat_template_kwargs: JsonOption = Field(
+        default={}, description="JSON: variables of the chat template, for requests that do not set them."
     )
-    max_model_len: int | None = Field(
-        default=None, ge=2, description="Context length (default: the model's)."
+    generation_config: str = Field(
+        default="auto",
+        description="Sampling defaults: `auto` for the model's, `vllm` for neutral ones, or a folder.",
     )
+    override_generation_config: JsonOption = Field(
+        default={}, description="JSON: changes to those. Its `max_new_tokens` also bounds every answer."
+    )
+    max_model_len: Annotated[
+        Annotated[int, Field(ge=AUTO_LENGTH)] | None, BeforeValidator(_context_length)
+    ] = Field(default=None, description="Context length, such as 8192, 32K or auto (default: the model's).")
+    max_logprobs: int = Field(default=20, ge=-1, description="Most alternatives for a token; -1 for 1,024.")
     max_num_seqs: int | None = Field(default=None, ge=1, description="Largest batch.")
+    max_held_tokens: int | None = Field(
+        default=None, ge=1, description="Tokens in the transformers engine's cache (default: by free memory)."
+    )
     max_queue: int = Field(default=4096, ge=1, description="Most choices running or waiting; then 429.")
     progress_timeout: float = Field(
         default=60, gt=0, description="Seconds with work and no progress after which the engine exits."
+    )
+    grammar_timeout: float = Field(
+        default=30,
+        gt=0,
+        description="Seconds that an idle vLLM may compile a grammar; then its request fails.",
     )
     frame_interval: float = Field(
         default=0.025, ge=0, le=1, description="Least seconds between a busy engine's frames of tokens."

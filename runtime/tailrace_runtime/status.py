@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from tailrace_runtime.errors import UserError
@@ -15,19 +16,27 @@ from tailrace_runtime.settings import WorkerSettings
 log = logging.getLogger("tailrace")
 
 
-def status_routes(why_not_ready: Callable[[], str | None]) -> list[web.RouteDef]:
-    async def health(_: web.Request) -> web.Response:
-        return web.json_response({"status": "alive"})
-
+def readiness_handler(why_not_ready: Callable[[], str | None]) -> Handler:
     async def ready(_: web.Request) -> web.Response:
         if reason := why_not_ready():
             return web.json_response({"status": "not ready", "reason": reason}, status=503)
         return web.json_response({"status": "ready"})
 
+    return ready
+
+
+def status_routes(why_not_ready: Callable[[], str | None]) -> list[web.RouteDef]:
+    async def health(_: web.Request) -> web.Response:
+        return web.json_response({"status": "alive"})
+
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    return [web.get("/health", health), web.get("/ready", ready), web.get("/metrics", metrics)]
+    return [
+        web.get("/health", health),
+        web.get("/ready", readiness_handler(why_not_ready)),
+        web.get("/metrics", metrics),
+    ]
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:

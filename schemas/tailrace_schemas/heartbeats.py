@@ -4,6 +4,12 @@ from pydantic import Field
 
 from tailrace_schemas.base import Record
 
+# Features of an engine: it obeys `Job.thinking`, and `Constraint.structural_tag`.
+THINKING_BUDGET = "thinking_budget"
+STRUCTURAL_TAGS = "structural_tags"
+# Of a pipeline worker: it obeys `Opened.lists_tokens`.
+LISTS_TOKENS = "lists_tokens"
+
 
 class Heartbeat(Record):
     id: str

@@ -64,9 +64,26 @@ class Constraint(Model):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = Field(default=None, description="Lark or EBNF, as the engine reads it.")
+    structural_tag: dict[str, Any] | None = Field(
+        default=None, description="The `format` of one of xgrammar's."
+    )
     chat: bool = Field(default=True, description="False for raw completions: no reasoning, no headers.")
     starts_in_reasoning: bool = False
     may_reason: bool = Field(default=True, description="False where the prompt has closed the reasoning.")
+
+    @property
+    def demands(self) -> list[Any]:
+        """Those that are made on the answer's text. More than one is an error."""
+        demands = (self.json_schema, self.regex, self.choice, self.grammar, self.structural_tag)
+        return [demand for demand in demands if demand is not None]
+
+
+class ThinkingLimit(Model):
+    """The engine closes the reasoning for a model that has not done so itself."""
+
+    tokens: int = Field(ge=0, description="The most between the opener and the closer.")
+    starts_in_reasoning: list[bool] = Field(description="For each prompt.")
+    may_call: bool = Field(default=False, description="Tools are offered.")
 
 
 class Job(Model):
@@ -76,6 +93,7 @@ class Job(Model):
     n: int = Field(default=1, ge=1)
     sampling: Sampling
     constraint: Constraint | None = None
+    thinking: ThinkingLimit | None = None
     engine_options: dict[str, Any] = Field(default_factory=dict)
     priority: int = 0
     cache_salt: str | None = None

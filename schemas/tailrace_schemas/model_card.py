@@ -31,8 +31,13 @@ class ModelCard(Record):
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     sampling_defaults: dict[str, Any] = Field(
-        default={}, description="Defaults from generation_config.json, under the field names of `Sampling`."
+        default={}, description="Defaults from generation_config.json, under the names of request fields."
     )
+    template_defaults: dict[str, Any] = Field(
+        default={}, description="Variables of the chat template, for requests that do not set them."
+    )
+    max_tokens_ceiling: int | None = Field(default=None, description="No answer is longer, whatever it asks.")
+    max_logprobs: int = Field(default=20, description="The most alternatives for one token.")
     vocabulary_subset: dict[str, Any] | None = Field(
         default=None, description="Stands in for the tokenizer in the card of a replayed recording."
     )

@@ -188,6 +188,9 @@ def test_tokenize_gives_the_prompt_that_chat_sends(client, http, job):
         {"chat_template_kwargs": {"enable_thinking": False}},
         {"reasoning_effort": "none"},
         {"thinking": {"type": "disabled"}},
+        {"reasoning": {"effort": "none"}},
+        {"reasoning": {"enabled": False}},
+        {"enable_thinking": False},
     ],
 )
 def test_thinking_can_be_switched_off(http, switch):

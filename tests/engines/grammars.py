@@ -104,8 +104,8 @@ class _Xgrammar(_Grammar):
         words = map(family.tokenizer.id_to_token, range(family.size))
         vocabulary = [letters.get(word) or word.encode() for word in words]
         info = xgrammar.TokenizerInfo(vocabulary, xgrammar.VocabType.RAW, stop_token_ids=[family.eos])
-        tag = StructuralTags(family.card, xgrammar).build(constraint)["structural_tag"]
-        compiled = xgrammar.GrammarCompiler(info, max_threads=1).compile_structural_tag(tag)
+        ((kind, source),) = StructuralTags(family.card, xgrammar).build(constraint).items()
+        compiled = getattr(xgrammar.GrammarCompiler(info, max_threads=1), f"compile_{kind}")(source)
         self._matcher = xgrammar.GrammarMatcher(compiled)
         self._mask = xgrammar.allocate_token_bitmask(1, family.size)
         self.reset = self._matcher.reset

@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 
 from tailrace.ports import free_port
+from tailrace_agents.backends import upstream
 from tailrace_agents.backends.base import Refusal
 from tailrace_schemas.job import Constraint, Tool
 from tests.engines import cpu_vllm
@@ -69,6 +70,13 @@ def engine(request, tmp_path_factory):
 def model(engine):
     if engine.name == "script":
         pytest.skip("the script engine has no model to sample from")
+    return engine
+
+
+@pytest.fixture
+def on_vllm(engine):
+    if engine.name not in ("vllm", "upstream"):
+        pytest.skip("it is about vLLM")
     return engine
 
 
@@ -230,6 +238,55 @@ def test_json_and_a_required_call(model):
     jsonschema.validate(call["arguments"], CITY)
 
 
+def test_a_special_token_cannot_pass_for_text(on_vllm):
+    start = on_vllm.encode("<|im_start|>")[0]
+    heard = on_vllm.run([1, 5], constraint=Constraint(regex=".{12}"), logit_bias={start: 100}, max_tokens=2)
+    assert start not in heard.tokens
+
+
+def test_a_structural_tag(on_vllm):
+    content = {"type": "regex", "pattern": "[0-9]{2}"}
+    tag = Constraint(structural_tag={"type": "tag", "begin": "<n>", "content": content, "end": "</n>"})
+    assert re.fullmatch("<n>[0-9]{2}</n>", on_vllm.text(on_vllm.run([1, 5], constraint=tag, max_tokens=12)))
+    with pytest.raises(Refusal):
+        on_vllm.run([1, 5], constraint=Constraint(structural_tag={"type": "nope"}))
+
+
+def test_free_text_before_a_call_goes_on_under_its_grammar(model):
+    constraint = Constraint(tools=[Tool(name="look_up", parameters=CITY, strict=True)])
+    heard = model.run(model.ask(CAPITAL), constraint=constraint, generated=model.encode("The capital of"))
+    assert model.text(heard) == " France is Paris."
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"allowed_token_ids": [*range(1025)]},
+        {"stop_token_ids": [*range(10, 138)], "min_tokens": 1},
+        {"bad_words": [f"{number} " + "x y " * 60 for number in range(10)]},
+    ],
+    ids=lambda job: next(iter(job)),
+)
+def test_what_would_kill_the_gpu_sampler_is_refused(on_vllm, job):
+    with pytest.raises(Refusal, match="vLLM takes") as refused:
+        on_vllm.run([1, 5], **job)
+    assert (refused.value.failure.status, refused.value.failure.param) == (400, next(iter(job)))
+
+
+def test_a_slow_grammar_fails_alone_and_is_no_hang(on_vllm, monkeypatch):
+    monkeypatch.setattr(on_vllm.backend._clock, "_timeout", 0.3)
+    monkeypatch.setattr(upstream, "_WATCH_SECONDS", 0.2)
+    monkeypatch.setattr(upstream, "_VERDICT_SECONDS", 0.2)
+    strings = {f"s{length}": {"type": "string", "maxLength": length} for length in range(60, 100)}
+    schema = {"type": "object", "properties": strings, "required": list(strings)}
+    before = on_vllm.signs_of_life
+    (slow,) = on_vllm.add(on_vllm.make([1, 5], constraint=Constraint(json_schema=schema)))
+    failure = on_vllm.finish(slow).failure
+    assert (failure.status, "too complex" in failure.message) == (400, True)
+    assert on_vllm.signs_of_life > before
+    assert on_vllm.text(on_vllm.run(on_vllm.ask(CAPITAL))) == ANSWER
+
+
 def test_a_grammar_is_taken_up_midway_or_refused(model):
     job = {"constraint": Constraint(choice=["one two three", "zero"]), "generated": model.encode("one")}
     if model.name == "transformers":
@@ -295,6 +352,7 @@ def test_death_is_a_crash_and_fails_no_stream(engine):
     (running,) = endless(engine)
     engine.wait_for_tokens(running)
     for process in [engine.server] if engine.server else multiprocessing.active_children():
-        process.kill()
+        # An engine core answers SIGTERM by aborting every request.
+        process.kill() if engine.server else process.terminate()
     wait_for(lambda: engine.crash, "the crash")
     assert engine.heard[running].failure is None

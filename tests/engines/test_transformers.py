@@ -103,6 +103,61 @@ def test_a_stream_that_breaks_the_model_harms_no_other(engine, monkeypatch, faul
     assert engine.finish(good).tokens == expected
 
 
+def watch_batches(engine, monkeypatch, fails=lambda rows: False):
+    """The rows and the length of every step from now on."""
+    import torch
+
+    model, shapes = engine.backend._scheduler._model, []
+    run = model.run
+
+    def watched(tokens, mask, cache):
+        if fails(len(tokens)):
+            raise torch.OutOfMemoryError("out of memory")
+        shapes.append(tuple(mask.shape))
+        return run(tokens, mask, cache)
+
+    monkeypatch.setattr(model, "run", watched)
+    return shapes
+
+
+def run_together(engine, count, length):
+    choices = engine.add(engine.make([5, 6], n=count, max_tokens=length, ignore_eos=True))
+    return [engine.finish(choice).tokens for choice in choices]
+
+
+def test_streams_batch_again_after_memory_ran_out(engine, monkeypatch):
+    (expected,) = run_together(engine, 1, 40)
+    failures = iter([True])
+    shapes = watch_batches(engine, monkeypatch, lambda rows: rows == 3 and next(failures, False))
+    assert run_together(engine, 3, 40) == [expected] * 3
+    assert next(failures, None) is None
+    assert sum(rows == 3 for rows, _ in shapes) > 20
+
+
+def test_a_batch_that_never_fits_is_seldom_tried(engine, monkeypatch):
+    (expected,), tries = run_together(engine, 1, 100), []
+    watch_batches(engine, monkeypatch, lambda rows: rows > 1 and not tries.append(rows))
+    assert run_together(engine, 2, 100) == [expected] * 2
+    assert 1 < len(tries) <= 5
+
+
+def test_streams_are_admitted_by_their_tokens(llama, monkeypatch):
+    with Driver(engine="transformers", model=llama, max_held_tokens=400) as engine:
+        shapes = watch_batches(engine, monkeypatch)
+        run_together(engine, 40, 8)
+        assert max(rows for rows, _ in shapes) == 40
+        shapes.clear()
+        (expected, *others) = run_together(engine, 3, 150)
+        assert max(rows for rows, _ in shapes) == 2 and others == [expected] * 2
+
+        # Streams that write more than was expected give way, and lose nothing. One alone may be of any length.
+        monkeypatch.setattr("tailrace_agents.backends.transformers.groups.EXPECTED_TOKENS", 10)
+        shapes.clear()
+        assert run_together(engine, 4, 150) == [expected] * 4
+        assert 380 < max(rows * length for rows, length in shapes) <= 404
+        assert len(run_together(engine, 1, 420)[0]) == 420
+
+
 def test_a_model_that_always_fails_is_a_crash(llama, monkeypatch):
     with Driver(engine="transformers", model=llama) as engine:
         monkeypatch.setattr(engine.backend._scheduler._model, "run", lambda *_: 1 / 0)

@@ -64,6 +64,13 @@ def engine(server, monkeypatch):
         yield driver
 
 
+def test_an_abort_that_nobody_asked_for_moves_the_stream(server, engine):
+    server.events = [TOKEN, {"choices": [{"token_ids": [], "finish_reason": "abort"}]}]
+    (generation,) = engine.add(engine.make([5]))
+    assert "shutting down" in str(wait_for(lambda: engine.crash))
+    assert engine.heard[generation].failure is None
+
+
 def test_names_and_length_come_from_the_server(server):
     settings = EngineSettings(**server.options)
     assert (served_names(settings), load_card(settings).max_model_len) == (["a", "b"], 300)

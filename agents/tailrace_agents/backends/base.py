@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from tailrace_agents.thinking import ThinkingWatch
 from tailrace_runtime.settings import EngineSettings
+from tailrace_schemas.heartbeats import THINKING_BUDGET
 from tailrace_schemas.job import Job, TokenIds
 from tailrace_schemas.model_card import ModelCard
 from tailrace_schemas.tokens import Failure, TokenLogprobs
@@ -34,6 +36,8 @@ class RunningChoice:
     generated: Sequence[int] = ()
     # Tokens so far, those of earlier attempts included. The outlet advances it.
     position: int = field(init=False)
+    # For the outlet, while the reasoning may still outrun a budget.
+    watch: ThinkingWatch | None = None
 
     def __post_init__(self) -> None:
         self.position = len(self.generated)
@@ -76,7 +80,8 @@ class Outlet(Protocol):
 
 class Backend(ABC):
     # What its heartbeats list. It gets only streams whose `needs` are among them.
-    features: frozenset[str] = frozenset()
+    # The agent keeps to a thinking budget for any back end.
+    features: frozenset[str] = frozenset({THINKING_BUDGET})
 
     def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
         self.settings, self.card, self.outlet = settings, card, outlet

@@ -1,10 +1,13 @@
-"""What the back ends with a real model share."""
+"""What the back ends share."""
 
 import asyncio
 import concurrent.futures
+import functools
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from tokenizers import Tokenizer
 
 from tailrace_agents.backends.base import Refusal, RunningChoice
 from tailrace_schemas.model_card import ModelCard
@@ -29,6 +32,14 @@ async def in_thread(work: Callable[[], T]) -> T:
 
     threading.Thread(target=run, name="load", daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+def tokenizer_of(card: ModelCard) -> Tokenizer:
+    """Blocks the first time."""
+    return _read_tokenizer(card.tokenizer_json)
+
+
+_read_tokenizer = functools.lru_cache(1)(Tokenizer.from_str)
 
 
 def check(generations: list[RunningChoice], card: ModelCard) -> None:
@@ -68,30 +79,20 @@ def stop_ids(generation: RunningChoice, card: ModelCard) -> list[int]:
     return sorted({*sampling.stop_token_ids, *(() if sampling.ignore_eos else card.eos_token_ids)})
 
 
-def vllm_sampling(generation: RunningChoice, card: ModelCard) -> dict[str, Any]:
-    """The options that `SamplingParams` and vLLM's HTTP API name alike. None is left to a default."""
-    sampling = generation.job.sampling
-    left = tokens_left(generation, card)
-    return sampling.model_dump() | {
-        "max_tokens": left,
-        "min_tokens": min(max(sampling.min_tokens - len(generation.generated), 0), left),
-        # A seed plus the choice's number may pass the largest that vLLM takes.
-        "seed": None if generation.seed is None else (generation.seed + 2**63) % 2**64 - 2**63,
-        "stop_token_ids": stop_ids(generation, card),
-        "logit_bias": sampling.logit_bias or None,
-    }
+def bad_word_spellings(word: str, card: ModelCard) -> list[list[int]]:
+    """At the start of a text, and after a space. Blocks."""
+    tokenizer = tokenizer_of(card)
+    bare, spaced = (
+        tokenizer.encode(lead + word.lstrip(), add_special_tokens=False).ids for lead in ("", " ")
+    )
+    if not bare:
+        raise Refusal("bad_words holds an empty word.", "bad_words")
+    return [bare, spaced]
 
 
-def check_for_vllm(generations: list[RunningChoice], card: ModelCard) -> None:
-    check(generations, card)
-    job = generations[0].job
-    if job.constraint and any(generation.generated for generation in generations):
-        message = "The engine was lost, and vLLM cannot take up a grammar midway. Send the request again."
-        raise Refusal(message, status=503, code="engine_lost")
-    # These would let a client point the engine's connectors at other hosts.
-    for key in ("kv_transfer_params", "ec_transfer_params"):
-        if key in job.engine_options:
-            raise Refusal(f"engine_options.{key} is not supported.", "engine_options")
+def certain_logprobs(tokens: list[int], alternatives: int) -> list[TokenLogprobs]:
+    """Of tokens that no model has chosen."""
+    return [(0.0, [(token, 0.0)] if alternatives else []) for token in tokens]
 
 
 def token_logprobs(token: int, seen: dict[int, float], count: int) -> TokenLogprobs:

@@ -7,10 +7,14 @@ from itertools import cycle, islice
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from tokenizers import Tokenizer
 
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
-from tailrace_schemas.tokens import Failure, TokenLogprobs
+from tailrace_agents.backends.common import certain_logprobs, tokenizer_of
+from tailrace_agents.reasoning import after_closer
+from tailrace_agents.thinking import ThinkingWatch
+from tailrace_runtime.formats import reasoning_in_force
+from tailrace_schemas.heartbeats import STRUCTURAL_TAGS
+from tailrace_schemas.tokens import Failure
 
 FILLER = (
     "Below the wheel the water leaves by a narrow channel, and runs on under the willows to the river. "
@@ -39,8 +43,10 @@ class _Script:
 
 
 class ScriptBackend(Backend):
+    features = Backend.features | {STRUCTURAL_TAGS}
+
     async def start(self) -> None:
-        self._tokenizer = await asyncio.to_thread(Tokenizer.from_str, self.card.tokenizer_json)
+        self._tokenizer = await asyncio.to_thread(tokenizer_of, self.card)
         self._encode_short = functools.lru_cache(256)(self._encode)
         self._filler = self._encode(FILLER.rstrip()), self._encode(" " + FILLER.rstrip())
         self._scripts: dict[RunningChoice, _Script] = {}
@@ -87,10 +93,21 @@ class ScriptBackend(Backend):
             await asyncio.to_thread(self._encode, text) if len(text) > LONG_TEXT else self._encode_short(text)
         )
 
+    def _within_budget(self, generation: RunningChoice, said: list[int]) -> list[int]:
+        """Like a model, it leaves its thought when the agent closes the reasoning, and answers."""
+        watch = ThinkingWatch.of(generation.job, generation.choice, self.card, self._tokenizer)
+        row = reasoning_in_force(self.card.reasoning_parser, self.card.tool_parser)
+        if not (watch and row and (cut := watch.take(said))):
+            return said
+        rest = self._tokenizer.decode(said[cut.kept :], skip_special_tokens=False)
+        return said[: cut.kept] + cut.closer + self._encode((after_closer(row, rest) or rest).lstrip())
+
     async def _write(self, generation: RunningChoice, options: ScriptOptions) -> _Script:
         """The whole output, ended where a real engine would end it."""
         sampling = generation.job.sampling
         said = await self._said(generation.choice, options)
+        if said and generation.job.thinking:
+            said = self._within_budget(generation, said)
         first, again = self._filler
         endless = said is None or sampling.ignore_eos
         tokens = list(said if said is not None else first)
@@ -124,7 +141,7 @@ class ScriptBackend(Backend):
             end = generation.position + script.per_step
             if tokens := script.tokens[generation.position : end]:
                 count = generation.job.sampling.logprobs
-                report(generation, tokens, None if count is None else _certain(tokens, count))
+                report(generation, tokens, None if count is None else certain_logprobs(tokens, count))
             if end >= len(script.tokens):
                 self.abort(generation)
                 if script.ending == "fail":
@@ -134,7 +151,3 @@ class ScriptBackend(Backend):
                     self.outlet.fail(generation, failure)
                 else:
                     self.outlet.end(generation, script.ending)
-
-
-def _certain(tokens: list[int], alternatives: int) -> list[TokenLogprobs]:
-    return [(0.0, [(token, 0.0)] if alternatives else []) for token in tokens]

@@ -10,11 +10,12 @@ import aiohttp
 import orjson
 
 from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
-from tailrace_agents.backends.common import (
+from tailrace_agents.backends.common import engine_failure, in_thread, token_logprobs
+from tailrace_agents.backends.vllm_jobs import (
+    GrammarClock,
     check_for_vllm,
-    engine_failure,
-    in_thread,
-    token_logprobs,
+    needs_preparing,
+    prepare,
     vllm_sampling,
 )
 from tailrace_agents.grammar import StructuralTags
@@ -22,6 +23,7 @@ from tailrace_agents.model_files.folders import first_line
 from tailrace_agents.model_files.upstream import ask_upstream, upstream_headers, upstream_url
 from tailrace_runtime.json.values import dumps
 from tailrace_runtime.settings import EngineSettings
+from tailrace_schemas.heartbeats import STRUCTURAL_TAGS
 from tailrace_schemas.model_card import ModelCard
 
 # vLLM answers 200 and only then checks a request, so a refusal is its first event. One comes at once,
@@ -36,15 +38,22 @@ _BROKEN = (aiohttp.ClientError, TimeoutError)
 _SIGNS_OF_WORK = re.compile(
     rb"^vllm:(?:generation_tokens_total|prompt_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE
 )
+_SOME_RUNNING = re.compile(rb"^vllm:num_requests_running\{.*\} [1-9]", re.MULTILINE)
+_SOME_DEFERRED = re.compile(
+    rb'^vllm:num_requests_waiting_by_reason\{.*reason="deferred".*\} [1-9]', re.MULTILINE
+)
 
 
 class UpstreamBackend(Backend):
+    features = Backend.features | {STRUCTURAL_TAGS}
+
     def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
         super().__init__(settings, card, outlet)
         self._url = upstream_url(settings)
         self._session: aiohttp.ClientSession | None = None
         self._streams: dict[RunningChoice, asyncio.Task[None] | None] = {}
         self._watcher: asyncio.Task[None] | None = None
+        self._clock = GrammarClock(settings.grammar_timeout)
         self._heard = False
         self._obeys_grammars = False
         self._probing = asyncio.Lock()
@@ -63,19 +72,21 @@ class UpstreamBackend(Backend):
 
     async def add(self, generations: list[RunningChoice]) -> None:
         check_for_vllm(generations, self.card)
-        constraint = generations[0].job.constraint
         loop = asyncio.get_running_loop()
         self._streams.update(dict.fromkeys(generations))
         verdicts: list[asyncio.Future[Refusal | None]] = []
         begun = asyncio.Event()
         try:
-            grammar = await asyncio.to_thread(self._tags.build, constraint) if constraint else None
-            if grammar:
+            grammars = {}
+            if needs_preparing(generations):
+                grammars = await asyncio.to_thread(prepare, generations, self.card, self._tags)
+            if any(grammars.values()):
                 await self._check_grammars()
             for generation in generations:
                 if generation in self._streams:
                     verdicts.append(loop.create_future())
-                    relay = self._relay(generation, self._body(generation, grammar), verdicts[-1], begun)
+                    body = self._body(generation, grammars.get(generation))
+                    relay = self._relay(generation, body, verdicts[-1], begun)
                     self._streams[generation] = asyncio.create_task(relay)
             if verdicts:
                 await asyncio.wait(verdicts, timeout=_VERDICT_SECONDS)
@@ -134,6 +145,10 @@ class UpstreamBackend(Backend):
                         verdict.set_result(None)
                         await begun.wait()
                     reason = self._report(generation, event) or reason
+            if reason == "abort":
+                # Nobody here asked for that. The server aborts all its requests when it gets a signal.
+                self.outlet.crashed(ConnectionError(f"The upstream at {self._url} is shutting down."))
+                return
             if reason not in ("stop", "length"):
                 raise aiohttp.ClientPayloadError(f"it ended the stream with `{reason or 'no reason'}`")
             self.outlet.end(generation, reason)
@@ -235,10 +250,18 @@ class UpstreamBackend(Backend):
             if self._streams:
                 with contextlib.suppress(*_BROKEN):
                     async with self._session.get(f"{self._url}/metrics", timeout=_PROBE) as answer:
-                        now = _SIGNS_OF_WORK.findall(await answer.read())
-                    if before is not None and now != before:
+                        metrics = await answer.read()
+                    now = _SIGNS_OF_WORK.findall(metrics)
+                    self._time_grammars(metrics)
+                    if self._clock.is_running or (before is not None and now != before):
                         self.outlet.progress()
                     before = now
+
+    def _time_grammars(self, metrics: bytes) -> None:
+        only_compiles = _SOME_DEFERRED.search(metrics) and not _SOME_RUNNING.search(metrics)
+        for generation in self._clock.tick(self._streams if only_compiles else (), _WATCH_SECONDS):
+            self.abort(generation)
+            self.outlet.fail(generation, self._clock.failure)
 
     def abort(self, generation: RunningChoice) -> None:
         # vLLM aborts a request whose connection closes.

@@ -4,22 +4,24 @@ import asyncio
 import itertools
 import logging
 import os
-from typing import Any, NoReturn
+from typing import Any
 
 from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
-from tailrace_agents.backends.common import (
+from tailrace_agents.backends.common import engine_failure, in_thread, token_logprobs
+from tailrace_agents.backends.orphans import Reaper
+from tailrace_agents.backends.vllm_config import engine_config
+from tailrace_agents.backends.vllm_jobs import (
+    GrammarClock,
     check_for_vllm,
-    engine_failure,
-    in_thread,
-    token_logprobs,
+    needs_preparing,
+    prepare,
     vllm_sampling,
 )
-from tailrace_agents.backends.orphans import Reaper
 from tailrace_agents.grammar import StructuralTags
-from tailrace_agents.model_files.card import sampling_defaults
 from tailrace_agents.model_files.folders import first_line
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
+from tailrace_schemas.heartbeats import STRUCTURAL_TAGS
 from tailrace_schemas.model_card import ModelCard
 
 log = logging.getLogger(__name__)
@@ -28,33 +30,10 @@ _WATCH_SECONDS = 0.25
 _SHUTDOWN_SECONDS = 5
 
 
-def engine_arguments(settings: EngineSettings) -> Any:
-    """vLLM's `AsyncEngineArgs`, read by its own parser."""
-    from vllm import AsyncEngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    def refuse(message: str) -> NoReturn:
-        raise UserError(f"Bad option for vLLM: {message.rstrip('.')}.")
-
-    words = ["--trust-remote-code"] if settings.trust_remote_code else []
-    for name in (
-        "model",
-        "revision",
-        "tokenizer",
-        "dtype",
-        "max_model_len",
-        "max_num_seqs",
-        "generation_config",
-    ):
-        if (value := getattr(settings, name)) is not None:
-            words += [f"--{name.replace('_', '-')}", os.path.expanduser(str(value))]
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="tailrace engine", add_help=False))
-    parser.error = refuse
-    return AsyncEngineArgs.from_cli_args(parser.parse_args([*words, *settings.engine_args]))
-
-
 class VllmBackend(Backend):
     """Takes outputs straight from vLLM's output handler, with no task or queue per stream."""
+
+    features = Backend.features | {STRUCTURAL_TAGS}
 
     def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
         super().__init__(settings, card, outlet)
@@ -65,8 +44,11 @@ class VllmBackend(Backend):
         self._running: dict[RunningChoice, str | None] = {}
         self._step: list[tuple[RunningChoice, Any]] = []
         self._aborted: list[str] = []
+        self._clock = GrammarClock(settings.grammar_timeout)
+        # At the last step, the scheduler had nothing to run, and held a request back.
+        self._only_compiles = False
         self._wake = asyncio.Event()
-        self._watcher: asyncio.Task[None] | None = None
+        self._watchers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         # Forking is unsafe here: the agent already has threads.
@@ -80,18 +62,12 @@ class VllmBackend(Backend):
         finally:
             loading.cancel()
         self._engine, self._tags = loading.result()
-        config = self._engine.model_config
-        learned = {
-            "max_model_len": config.max_model_len,
-            "sampling_defaults": sampling_defaults(config.get_diff_sampling_param()),
-        }
-        self.card = self.card.model_copy(update=learned)
-        self._watcher = asyncio.create_task(self._watch())
+        self.card = self.card.model_copy(update={"max_model_len": self._engine.model_config.max_model_len})
+        self._watchers = [asyncio.create_task(self._watch()), asyncio.create_task(self._time_grammars())]
 
     def _load(self) -> tuple[Any, StructuralTags]:
-        arguments = engine_arguments(self.settings)
-
         import xgrammar
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
         from vllm.v1.metrics.loggers import StatLoggerBase
 
@@ -101,13 +77,18 @@ class VllmBackend(Backend):
             "log_engine_initialized": lambda _: None,
             "record": lambda _, scheduler_stats, *__, **___: self._stepped(scheduler_stats),
         }
-        # Under `auto`, one odd grammar can tie the engine to a library that takes no structural tags.
-        if arguments.structured_outputs_config.backend == "auto":
-            arguments.structured_outputs_config.backend = "xgrammar"
         try:
-            engine = AsyncLLM.from_engine_args(
-                arguments, stat_loggers=[type("Steps", (StatLoggerBase,), hooks)]
+            arguments, config = engine_config(self.settings)
+            engine = AsyncLLM.from_vllm_config(
+                config,
+                usage_context=UsageContext.OPENAI_API_SERVER,
+                stat_loggers=[type("Steps", (StatLoggerBase,), hooks)],
+                enable_log_requests=arguments.enable_log_requests,
+                aggregate_engine_logging=arguments.aggregate_engine_logging,
+                disable_log_stats=arguments.disable_log_stats,
             )
+        except UserError:
+            raise
         except Exception as error:
             reason = error.errors()[0]["msg"].rstrip(".") if hasattr(error, "errors") else first_line(error)
             raise UserError(f"vLLM could not start {self.settings.model}: {reason}.") from error
@@ -121,9 +102,11 @@ class VllmBackend(Backend):
         self._running.update(dict.fromkeys(generations))
         collectors = {}
         try:
-            grammar = await asyncio.to_thread(self._tags.build, job.constraint) if job.constraint else None
+            grammars = {}
+            if needs_preparing(generations):
+                grammars = await asyncio.to_thread(prepare, generations, self.card, self._tags)
             for generation in generations:
-                collectors[generation] = await self._submit(generation, grammar)
+                collectors[generation] = await self._submit(generation, grammars.get(generation))
         except BaseException as error:
             for generation in generations:
                 self._running.pop(generation, None)
@@ -175,8 +158,10 @@ class VllmBackend(Backend):
 
     def _stepped(self, stats: Any) -> None:
         # The scheduler also steps, to no effect, while all its requests are waiting for something.
-        if stats is not None and stats.num_running_reqs:
-            self.outlet.progress()
+        if stats is not None:
+            self._only_compiles = bool(stats.num_skipped_waiting_reqs and not stats.num_running_reqs)
+            if stats.num_running_reqs:
+                self.outlet.progress()
         self._flush()
 
     def _flush(self) -> None:
@@ -205,6 +190,9 @@ class VllmBackend(Backend):
             self._running.pop(generation, None)
             if reason in ("stop", "length"):
                 self.outlet.end(generation, reason)
+            elif reason == "abort":
+                # Not one of ours, which are no longer running. The core aborts all when it gets a signal.
+                self.outlet.crashed(RuntimeError("vLLM's engine core is shutting down."))
             else:
                 self.outlet.fail(generation, engine_failure(f"vLLM ended the request with `{reason}`."))
 
@@ -233,10 +221,19 @@ class VllmBackend(Backend):
         except Exception as error:
             self.outlet.crashed(error)
 
+    async def _time_grammars(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            for generation in self._clock.tick(self._running if self._only_compiles else (), _WATCH_SECONDS):
+                self.abort(generation)
+                self.outlet.fail(generation, self._clock.failure)
+            if self._clock.is_running:
+                self.outlet.progress()
+
     async def stop(self) -> None:
         self._running.clear()
-        if self._watcher:
-            self._watcher.cancel()
+        for watcher in self._watchers:
+            watcher.cancel()
         if self._engine is not None:
             if self._engine.output_handler:
                 self._engine.output_handler.cancel()

@@ -98,6 +98,11 @@ class Calls:
         )
 
 
+def call_openers(row: formats.ToolFormat) -> list[str]:
+    """Every marker that the parser takes for the start of a call."""
+    return list(filter(None, map(_opener, (row, *row.variants, *formats.slips_of(row)))))
+
+
 def _opener(row: formats.ToolFormat) -> str:
     markers = formats.markers_of(row.section_open or row.call_open)
     return markers[0] if markers else ""

@@ -17,6 +17,7 @@ from tailrace_agents.grammar.nodes import (
     Repeat,
     Seq,
     Source,
+    Tag,
     Unenforceable,
     exactly,
 )
@@ -127,6 +128,8 @@ class _Lark:
                 return f"%json {json.dumps(node.schema | {'x-guidance': _JSON_OPTIONS})}"
             case Source():
                 return self._source(node.text, name)
+            case Tag():
+                raise Unenforceable("only vLLM enforces a structural tag")
         assert_never(node)
 
     def _terminal(self, name: str, body: str) -> str:

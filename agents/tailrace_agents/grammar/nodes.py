@@ -53,7 +53,14 @@ class Source:
     text: str
 
 
-Node: TypeAlias = str | Seq | Or | Repeat | Prose | Regex | JsonValue | Source
+@dataclass(frozen=True, eq=False)
+class Tag:
+    """The `format` of a client's own structural tag, which only xgrammar reads."""
+
+    format: dict[str, Any]
+
+
+Node: TypeAlias = str | Seq | Or | Repeat | Prose | Regex | JsonValue | Source | Tag
 
 
 class Unenforceable(Exception):

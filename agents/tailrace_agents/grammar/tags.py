@@ -2,11 +2,11 @@
 
 import json
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, assert_never
 
-from tokenizers import Tokenizer
-
+from tailrace_agents.backends.base import Refusal, RunningChoice
+from tailrace_agents.backends.common import tokenizer_of
 from tailrace_agents.grammar import matchers
 from tailrace_agents.grammar.nodes import (
     MAX_INDENT,
@@ -18,8 +18,10 @@ from tailrace_agents.grammar.nodes import (
     Repeat,
     Seq,
     Source,
+    Tag,
     Unenforceable,
 )
+from tailrace_agents.grammar.resuming import remainder
 from tailrace_agents.grammar.turn import compile_turn
 from tailrace_runtime.formats import reasoning_in_force
 from tailrace_schemas.job import Constraint
@@ -42,28 +44,48 @@ class StructuralTags:
         """vLLM's `structured_outputs`."""
         return self._cached(constraint.model_dump_json())
 
+    def build_for(self, generation: RunningChoice) -> dict[str, str] | None:
+        """For what the choice has still to write."""
+        constraint = generation.job.constraint
+        if constraint and generation.generated:
+            output = tokenizer_of(self._card).decode(list(generation.generated), skip_special_tokens=False)
+            if not (constraint := remainder(constraint, self._card, output)):
+                message = (
+                    "The engine was lost, and vLLM cannot take up a grammar midway. Send the request again."
+                )
+                raise Refusal(message, status=503, code="engine_lost")
+        return self.build(constraint) if constraint else None
+
     def probe(self) -> tuple[list[int], dict[str, str], str]:
         """A prompt that opens reasoning, and a grammar, with the one text that obeys it."""
         row = reasoning_in_force(self._card.reasoning_parser, self._card.tool_parser)
-        prompt = Tokenizer.from_str(self._card.tokenizer_json).encode(row.open if row else "<think>").ids
-        return prompt, self._compile(_PROBE), _PROBE
+        prompt = tokenizer_of(self._card).encode(row.open if row else "<think>").ids
+        return prompt, self._compile(_PROBE, is_checked=False), _PROBE
 
-    def _build(self, constraint: str) -> dict[str, str]:
-        return compile_turn(Constraint.model_validate_json(constraint), self._card, self._compile)
+    def _build(self, text: str) -> dict[str, str]:
+        constraint = Constraint.model_validate_json(text)
+        compile_node = partial(self._compile, is_checked=constraint.structural_tag is None)
+        return compile_turn(constraint, self._card, compile_node)
 
-    def _compile(self, node: Node) -> dict[str, str]:
+    def _compile(self, node: Node, is_checked: bool) -> dict[str, str]:
+        """`is_checked` says whether llguidance can judge the node."""
         if isinstance(node, Source) and not self._xgrammar:
             return {"grammar": node.text}
         try:
             tag = json.dumps({"type": "structural_tag", "format": _TagWriter(self._xgrammar).format(node)})
-            if self._xgrammar:
-                self._xgrammar.Grammar.from_structural_tag(tag)
+            grammar = self._xgrammar.Grammar.from_structural_tag(tag) if self._xgrammar else None
         except (RuntimeError, ValueError) as error:
             # Its messages start with a time and a place in its own source.
             said = re.sub(r"\[[\d:]+\] \S+:\d+: ", "", str(error).strip().split("\n")[0])
             raise Unenforceable(said[:300]) from None
-        if not self._xgrammar:
+        if is_checked and not self._xgrammar:
             matchers.check(node)
+        # Under a structural tag, vLLM lets special tokens pass for text. Only markers need that.
+        if isinstance(node, Regex) and not node.until:
+            return {"regex": node.pattern}
+        if isinstance(node, JsonValue | Source) and self._xgrammar:
+            # Not as `json`, for which vLLM puts no bound on whitespace.
+            return {"grammar": str(grammar)}
         return {"structural_tag": tag}
 
 
@@ -99,6 +121,8 @@ class _TagWriter:
                 }
             case Source():
                 return {"type": "grammar", "grammar": self._ebnf(node.text)}
+            case Tag():
+                return node.format
         assert_never(node)
 
     def _then(self, first: dict[str, Any], text: str | None) -> dict[str, Any]:

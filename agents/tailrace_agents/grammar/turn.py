@@ -1,17 +1,19 @@
 """The grammar of a whole turn: room for reasoning, then an answer or calls."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tailrace_agents.backends.base import Refusal
 from tailrace_agents.grammar.calls import Calls, call_grammar
 from tailrace_agents.grammar.nodes import (
     GAP,
+    MAX_REPEATS,
     JsonValue,
     Node,
     Prose,
     Regex,
     Source,
+    Tag,
     Unenforceable,
     check_repeats,
     either,
@@ -89,6 +91,8 @@ def _tool_subject(tool: Tool) -> tuple[str, str]:
 def _answer_subject(constraint: Constraint) -> tuple[str, str]:
     if constraint.json_schema is not None:
         return "The JSON schema", "response_format"
+    if constraint.structural_tag is not None:
+        return "The structural tag", "structured_outputs"
     name = (
         "regex" if constraint.regex is not None else "choice" if constraint.choice is not None else "grammar"
     )
@@ -111,14 +115,15 @@ def _call(row: ToolFormat, tool: Tool) -> Node:
 def _answer(constraint: Constraint) -> Node | None:
     """None where the answer may be any text."""
     schema, subject = constraint.json_schema, _answer_subject(constraint)
-    demands = (schema, constraint.regex, constraint.choice, constraint.grammar)
-    if len([demand for demand in demands if demand is not None]) > 1:
+    if len(constraint.demands) > 1:
         raise Refusal(
             "Give only one of a JSON schema, a regex, a choice and a grammar.", "structured_outputs"
         )
     _blaming(subject, lambda: check_repeats(constraint.regex or constraint.grammar or ""))
     if schema is not None:
         return JsonValue(_blaming(subject, lambda: simplify(schema, strict=True)))
+    if (tag := constraint.structural_tag) is not None:
+        return Tag(_blaming(subject, lambda: _bounded(tag)))
     if constraint.regex is not None:
         pattern = unanchored(constraint.regex)
         return Regex(pattern) if pattern else ""
@@ -127,6 +132,23 @@ def _answer(constraint: Constraint) -> Node | None:
     if constraint.choice is not None:
         return either(*constraint.choice)
     return None if constraint.grammar is None else Source(constraint.grammar)
+
+
+def _bounded(part: Any) -> Any:
+    """Part of a structural tag, held to the limits that schemas and grammars have outside one."""
+    if isinstance(part, list):
+        return [_bounded(each) for each in part]
+    if not isinstance(part, dict):
+        return part
+    bounded = {}
+    for key, value in part.items():
+        if key in ("pattern", "grammar") and isinstance(value, str):
+            check_repeats(value)
+        elif key in ("min", "max") and isinstance(value, int | float) and value > MAX_REPEATS:
+            raise Unenforceable(f"it repeats something more than {MAX_REPEATS:,} times")
+        is_schema = key == "json_schema" and isinstance(value, dict)
+        bounded[key] = simplify(value, strict=True) if is_schema else _bounded(value)
+    return bounded
 
 
 def _turn(constraint: Constraint, card: ModelCard, answer: Node | None, calls: Calls | None) -> Node:

@@ -3,18 +3,21 @@
 import logging
 from typing import Any
 
-from tailrace_agents.model_files.folders import fetch, read_json
+from tailrace_agents.model_files.folders import ModelSource, read_json
+from tailrace_agents.model_files.generation import generation_config, max_tokens_ceiling, sampling_defaults
 from tailrace_agents.model_files.templates import choose_parsers, load_templates
 from tailrace_agents.model_files.tokenizer import load_tokenizer, read_tokenizer_config
 from tailrace_agents.model_files.upstream import ask_upstream
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.settings import AUTO_LENGTH, EngineSettings
+from tailrace_schemas.api.base import MAX_LOGPROBS
 from tailrace_schemas.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 
 SMALL_FILES = (
     "config.json",
+    "params.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -36,16 +39,6 @@ _LENGTH_KEYS = (
 _UNKNOWN_LENGTH = 2048
 # For these kinds of RoPE scaling, the config's length already includes the factor.
 _SCALED_ROPES = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
-_SAMPLING_KEYS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "max_new_tokens",
-)
 
 
 def served_names(settings: EngineSettings) -> list[str]:
@@ -60,7 +53,7 @@ def load_card(settings: EngineSettings) -> ModelCard:
     if settings.engine != "upstream":
         return _read_card(settings)
     served = ask_upstream(settings)
-    limits = [limit for limit in (served.max_model_len, settings.max_model_len) if limit]
+    limits = [limit for limit in (served.max_model_len, settings.max_model_len) if limit and limit > 0]
     update: dict[str, Any] = {"max_model_len": min(limits, default=None)}
     if "model" in settings.model_fields_set:
         return _read_card(settings.model_copy(update=update))
@@ -72,24 +65,27 @@ def load_card(settings: EngineSettings) -> ModelCard:
 
 
 def _read_card(settings: EngineSettings) -> ModelCard:
-    folder = fetch(settings.model, settings.revision, SMALL_FILES)
-    tokenizer_folder = fetch(settings.tokenizer, None, SMALL_FILES) if settings.tokenizer else folder
-    outer = read_json(folder / "config.json")
+    model, vocabulary = ModelSource.of_model(settings), ModelSource.of_tokenizer(settings)
+    folder = model.fetch(SMALL_FILES)
+    tokenizer_folder = folder if vocabulary == model else vocabulary.fetch(SMALL_FILES)
+    # Mistral's own format has the second.
+    outer = read_json(folder / "config.json") or read_json(folder / "params.json")
     # A model that also takes images nests the config of its language model.
     config = outer | (
         outer.get("text_config") or outer.get("llm_config") or outer.get("language_config") or {}
     )
     generation = read_json(folder / "generation_config.json")
+    chosen = generation_config(generation, settings)
     tokenizer_config = read_tokenizer_config(tokenizer_folder)
 
     tokenizer, special = load_tokenizer(tokenizer_folder, tokenizer_config, outer.get("model_type"), settings)
-    templates = load_templates(tokenizer_folder, tokenizer_config, settings.chat_template)
+    templates = load_templates(tokenizer_folder, tokenizer_config, outer.get("architectures") or [], settings)
     if not templates:
         log.warning("%s has no chat template: chat requests need --chat-template.", settings.model)
     tool_parser, reasoning_parser = choose_parsers(templates, special, settings)
 
     own_eos = tokenizer.token_to_id(special["eos_token"]) if "eos_token" in special else None
-    eos = [own_eos, *(source.get("eos_token_id") for source in (generation, outer, config))]
+    eos = [own_eos, *(source.get("eos_token_id") for source in (generation, outer, config, chosen))]
     vocab_size = config.get("vocab_size") or max(tokenizer.get_vocab().values()) + 1
     return ModelCard(
         tokenizer_json=tokenizer.to_str(),
@@ -100,20 +96,11 @@ def _read_card(settings: EngineSettings) -> ModelCard:
         max_model_len=_context_length(config, tokenizer_config, settings),
         tool_parser=tool_parser,
         reasoning_parser=reasoning_parser,
-        sampling_defaults=sampling_defaults(generation) if settings.generation_config == "auto" else {},
+        sampling_defaults=sampling_defaults(chosen),
+        template_defaults=settings.default_chat_template_kwargs,
+        max_tokens_ceiling=max_tokens_ceiling(chosen, settings),
+        max_logprobs=settings.max_logprobs if 0 <= settings.max_logprobs < MAX_LOGPROBS else MAX_LOGPROBS,
     )
-
-
-def sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
-    """As in vLLM, `do_sample` is not read."""
-    defaults = {
-        key: generation_config[key] for key in _SAMPLING_KEYS if generation_config.get(key) is not None
-    }
-    if "max_new_tokens" in defaults:
-        defaults["max_tokens"] = defaults.pop("max_new_tokens")
-    if "top_k" in defaults:
-        defaults["top_k"] = max(defaults["top_k"], 0)
-    return defaults
 
 
 def _token_ids(values: list[Any], vocab_size: int) -> list[int]:
@@ -131,7 +118,7 @@ def _context_length(
     kind = rope.get("rope_type") or rope.get("type")
     if kind and kind not in _SCALED_ROPES and "gemma3" not in config.get("model_type", ""):
         stated *= rope.get("factor") or 1
-    if settings.max_model_len:
+    if settings.max_model_len and settings.max_model_len != AUTO_LENGTH:
         # vLLM has options that stretch a context, and checks the length itself.
         if stated and settings.max_model_len > stated and settings.engine == "transformers":
             raise UserError(

@@ -1,13 +1,17 @@
-"""Finds a model's files: in a folder of the user's, or through the Hugging Face cache."""
+"""Finds a model's files: in a folder of the user's, through the Hugging Face cache, or in object storage."""
 
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.settings import EngineSettings
 from tailrace_runtime.text_files import read_text
+
+_OBJECT_STORES = ("s3://", "gs://", "az://")
 
 
 def first_line(error: BaseException) -> str:
@@ -29,18 +33,63 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def fetch(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The folder that holds those of the model's files that match the patterns."""
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return folder
-    if name.startswith(("/", ".", "~")) or folder.exists():
-        raise UserError(f"The model {name} is not a folder.")
+@dataclass(frozen=True)
+class ModelSource:
+    """A folder, a name on Hugging Face, or a place in object storage."""
 
-    from huggingface_hub import snapshot_download, utils
+    name: str
+    revision: str | None
+    settings: EngineSettings
 
-    with _hub_errors(name, revision), _quiet(utils):
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    @classmethod
+    def of_model(cls, settings: EngineSettings) -> "ModelSource":
+        return cls(settings.model, settings.revision, settings)
+
+    @classmethod
+    def of_tokenizer(cls, settings: EngineSettings) -> "ModelSource":
+        name = settings.tokenizer or settings.model
+        revision = settings.revision if name == settings.model else None
+        return cls(name, settings.tokenizer_revision or revision, settings)
+
+    @property
+    def cache_dir(self) -> Path | None:
+        return Path(self.settings.download_dir).expanduser() if self.settings.download_dir else None
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        """The folder that holds those of the files that match the patterns."""
+        if self.name.lower().startswith(_OBJECT_STORES):
+            return self._pull(patterns)
+        folder = Path(self.name).expanduser()
+        if folder.is_dir():
+            return folder
+        if self.name.startswith(("/", ".", "~")) or folder.exists():
+            raise UserError(f"The model {self.name} is not a folder.")
+
+        from huggingface_hub import snapshot_download, utils
+
+        token = self.settings.hf_token
+        with _hub_errors(self.name, self.revision), _quiet(utils):
+            folder = snapshot_download(
+                self.name,
+                revision=self.revision,
+                allow_patterns=list(patterns),
+                token=token.get_secret_value() if token else None,
+                cache_dir=self.cache_dir,
+            )
+        return Path(folder)
+
+    def _pull(self, patterns: Sequence[str]) -> Path:
+        """Into the folder in which vLLM keeps its own copy of the small files."""
+        if self.settings.engine not in ("vllm", "upstream"):
+            raise UserError(f"Only vLLM reads {self.name}: use --engine vllm, or copy the model to a folder.")
+        try:
+            from vllm.transformers_utils.runai_utils import ObjectStorageModel
+
+            copy = ObjectStorageModel(url=self.name)
+            copy.pull_files(self.name, allow_pattern=[f"*/{pattern}" for pattern in patterns])
+        except Exception as error:  # Each store's client has errors of its own.
+            raise UserError(f"Cannot download the model {self.name}: {first_line(error)}.") from None
+        return Path(copy.dir)
 
 
 @contextmanager

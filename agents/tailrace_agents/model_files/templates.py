@@ -10,7 +10,8 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tailrace_agents.model_files.folders import first_line, read_json
+from tailrace_agents.model_files.conversion import tekken_template, wants_tekken
+from tailrace_agents.model_files.folders import ModelSource, first_line, read_json
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
 from tailrace_runtime.text_files import read_text
@@ -20,13 +21,29 @@ log = logging.getLogger(__name__)
 # The gateway describes tools in this format to a model whose template has no format of its own.
 FALLBACK_TOOL_FORMAT = "hermes"
 
+# The templates in `bundled/`, under vLLM's names for tokenizer modes, with the architectures that need them.
+_BUNDLED = {
+    "deepseek_v32": ("DeepseekV32ForCausalLM",),
+    "deepseek_v4": ("DeepseekV4ForCausalLM", "DeepseekV4ForConditionalGeneration"),
+    "kimi_k3": ("KimiK3ForConditionalGeneration",),
+}
+# vLLM's name for the parser that the model's own files describe.
+_OWN_PARSER = "hf"
+
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(?:end)?generation\s*[-+]?%\}")
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
 _TOOL = {"type": "function", "function": {"name": "book", "description": "Books.", "parameters": _SCHEMA}}
 
 
-def load_templates(folder: Path, tokenizer_config: dict[str, Any], override: str | None) -> dict[str, str]:
-    templates = {"default": _read_override(override)} if override else _find(folder, tokenizer_config)
+def load_templates(
+    folder: Path, tokenizer_config: dict[str, Any], architectures: list[str], settings: EngineSettings
+) -> dict[str, str]:
+    if override := settings.chat_template:
+        templates = {"default": _read_override(override)}
+    elif settings.tokenizer_mode in _BUNDLED or wants_tekken(settings):
+        templates = _stand_in(architectures, settings)
+    else:
+        templates = _find(folder, tokenizer_config) or _stand_in(architectures, settings)
     for source in templates.values():
         try:
             _environment().parse(_GENERATION_TAG.sub("", source))
@@ -45,11 +62,17 @@ def choose_parsers(
     source = templates.get("tool_use") or templates.get("default") or ""
     tool, reasoning = detect_formats(source, _render_sample(source, special_tokens))
     tool_origin = reasoning_origin = "from the chat template"
+    for flag, named, found in (
+        ("--tool-call-parser", settings.tool_call_parser, tool),
+        ("--reasoning-parser", settings.reasoning_parser, reasoning),
+    ):
+        if named == _OWN_PARSER and found is None:
+            raise UserError(f"{flag} {_OWN_PARSER}: the model's files show no format that Tailrace knows.")
     if tool is None:
         tool, tool_origin = FALLBACK_TOOL_FORMAT, "the chat template has no tool format"
-    if settings.tool_call_parser:
+    if settings.tool_call_parser and settings.tool_call_parser != _OWN_PARSER:
         tool, tool_origin = settings.tool_call_parser, "from --tool-call-parser"
-    if settings.reasoning_parser:
+    if settings.reasoning_parser and settings.reasoning_parser != _OWN_PARSER:
         reasoning, reasoning_origin = settings.reasoning_parser, "from --reasoning-parser"
     try:
         tool = None if tool.lower() == "none" else tool_format(tool).name
@@ -61,6 +84,16 @@ def choose_parsers(
         *(tool or "none", tool_origin, reasoning or "none", reasoning_origin),
     )
     return tool, reasoning
+
+
+def _stand_in(architectures: list[str], settings: EngineSettings) -> dict[str, str]:
+    """For a model whose prompt vLLM writes in Python."""
+    by_architecture = (mode for mode, names in _BUNDLED.items() if set(names) & set(architectures))
+    mode = settings.tokenizer_mode if settings.tokenizer_mode in _BUNDLED else next(by_architecture, None)
+    if mode:
+        return {"default": read_text(Path(__file__).with_name("bundled") / f"{mode}.jinja")}
+    derived = tekken_template(ModelSource.of_tokenizer(settings))
+    return {"default": derived} if derived else {}
 
 
 def _read_override(value: str) -> str:

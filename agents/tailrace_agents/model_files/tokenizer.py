@@ -1,18 +1,17 @@
 """A tokenizer.json that encodes as transformers' AutoTokenizer does, without importing transformers."""
 
-import importlib.util
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
-from tailrace_agents.model_files.folders import fetch, first_line, read_json
+from tailrace_agents.model_files.conversion import convert_tokenizer, wants_tekken
+from tailrace_agents.model_files.folders import first_line, read_json
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
 from tailrace_runtime.text_files import read_text
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_OTHER_VOCABULARIES = ("*.model", "*.tiktoken", "vocab.*", "merges.txt", "tekken.json", "added_tokens.json")
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
@@ -36,7 +35,7 @@ def load_tokenizer(
 ) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and its named special tokens."""
     path = folder / "tokenizer.json"
-    if path.exists():
+    if path.exists() and not wants_tekken(settings):
         try:
             tokenizer = Tokenizer.from_str(read_text(path))
         except UserError:
@@ -48,7 +47,8 @@ def load_tokenizer(
             _apply_class(tokenizer, config)
         _add_tokens(tokenizer, config, named)
     else:
-        tokenizer, named = _convert(settings)
+        tokenizer, named_by_class = convert_tokenizer(settings, config)
+        named = special_tokens(named_by_class)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer, named
@@ -91,24 +91,3 @@ def _add_tokens(tokenizer: Tokenizer, config: dict[str, Any], named: dict[str, s
     texts = [*named.values(), *(map(_content, extra) if isinstance(extra, list) else ())]
     present = {*known, *(token.content for token in tokens)}
     tokenizer.add_special_tokens([text for text in dict.fromkeys(texts) if text and text not in present])
-
-
-def _convert(settings: EngineSettings) -> tuple[Tokenizer, dict[str, str]]:
-    name = settings.tokenizer or settings.model
-    code = ("*.py",) if settings.trust_remote_code else ()
-    folder = fetch(name, None if settings.tokenizer else settings.revision, _OTHER_VOCABULARIES + code)
-    advice = "name a model or folder that has one with --tokenizer"
-    if not any(any(folder.glob(pattern)) for pattern in _OTHER_VOCABULARIES):
-        raise UserError(f"{name} has no tokenizer.json: {advice}.")
-    if importlib.util.find_spec("transformers") is None:
-        raise UserError(f"{name} has no tokenizer.json: install transformers to convert it, or {advice}.")
-
-    from transformers import AutoTokenizer
-
-    try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
-        # Through JSON, because a tokenizer with parts written in Python cannot be published.
-        tokenizer = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-    except Exception as error:
-        raise UserError(f"Cannot convert the tokenizer of {name} ({first_line(error)}): {advice}.") from None
-    return tokenizer, special_tokens(loaded.special_tokens_map)

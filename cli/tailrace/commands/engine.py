@@ -3,6 +3,7 @@
 import argparse
 
 from tailrace.options import add_options, read_options
+from tailrace.vllm_flags import translate
 from tailrace_agents.main import serve
 from tailrace_runtime.service import run_service
 from tailrace_runtime.settings import EngineSettings
@@ -10,6 +11,10 @@ from tailrace_runtime.settings import EngineSettings
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, EngineSettings)
+
+
+def translate_flags(words: list[str]) -> list[str]:
+    return translate(words, [EngineSettings])
 
 
 def run(args: argparse.Namespace) -> int:

@@ -20,6 +20,7 @@ from tailrace.children import TAILRACE, TemporaryFolder
 from tailrace.options import add_options, as_environment, read_options
 from tailrace.ports import free_port, is_listening, require_free
 from tailrace.supervisor import Child, StartFailed, Supervisor, say
+from tailrace.vllm_flags import translate
 from tailrace_agents.backends import choose_backend
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import wait_for_topics
@@ -44,9 +45,15 @@ class UpSettings(EmbeddedSettings):
     )
 
 
+_MODELS = (GatewaySettings, EngineSettings, PipelineSettings, UpSettings)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    models = (GatewaySettings, EngineSettings, PipelineSettings, UpSettings)
-    add_options(parser, *models, skip={"status_host", "status_port"})
+    add_options(parser, *_MODELS, skip={"status_host", "status_port"})
+
+
+def translate_flags(words: list[str]) -> list[str]:
+    return translate(words, _MODELS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -56,6 +63,8 @@ def run(args: argparse.Namespace) -> int:
     require_free(gateway.host, gateway.port)
     backend, _ = choose_backend(engine)
     _check_kafka(up, gateway)
+    if os.environ.get("VLLM_API_KEY") and not (gateway.api_key or gateway.api_keys_file):
+        say("VLLM_API_KEY is not read, so no key is asked for. Set TAILRACE_API_KEY.")
 
     with closing(TemporaryFolder()) as scratch:
         brokers, kafka = _kafka(up, scratch.path)

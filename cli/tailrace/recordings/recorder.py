@@ -58,8 +58,10 @@ class Recorder:
         return encode(line) + b"\n"
 
     def _view(self, view: dict[str, Any]) -> dict[str, Any]:
-        """Completions echoes its prompts. Responses echoes instructions, tool descriptions and who asked."""
+        """A view may repeat prompts. Responses echoes instructions, tool descriptions and who asked."""
         view = dict(view)
+        if not self._prompts:
+            view.pop("prompts", None)
         echo = view.pop("echo", None)
         if isinstance(echo, dict):
             view["echo"] = {name: value for name, value in echo.items() if self._may_echo(name, value)}

@@ -1,6 +1,7 @@
 """API keys. Only a key's name ever leaves this module."""
 
 import hashlib
+import logging
 import re
 import tomllib
 from collections.abc import Mapping
@@ -14,8 +15,10 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import GatewaySettings
 from tailrace_runtime.text_files import read_text
 
+log = logging.getLogger("tailrace.gateway")
 # A key in base 64 may end in `=`, and is not a name for that.
 _NAMED = re.compile(r"([\w.@-]{1,64})=([^=].*)")
+_NEXT_IN_A_LIST = re.compile(r",\s*([\w.@-]{1,64}=[^=]|$)")
 
 
 class KeyEntry(KeyLimits):
@@ -60,6 +63,11 @@ def _digest(key: str) -> bytes:
 
 
 def _from_flag(text: str) -> tuple[str, KeyEntry]:
+    advice = "Separate keys with spaces, as in TAILRACE_API_KEY='a=KEY b=KEY'."
+    if _NAMED.fullmatch(text) and _NEXT_IN_A_LIST.search(text):
+        raise UserError(f"--api-key (TAILRACE_API_KEY) has keys with commas between them. {advice}")
+    if "," in text:
+        log.warning("An API key has a comma in it, and counts as one key. %s", advice)
     if named := _NAMED.fullmatch(text):
         return named[1], KeyEntry(key=SecretStr(named[2]))
     # The same on every gateway, and too slow to compute for guessing a weak key from it.

@@ -1,9 +1,8 @@
-"""`/tokenize` and `/detokenize`."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`."""
 
 import asyncio
 
 from tailrace_gateway.api.chat.conversation import read_chat
-from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome
 from tailrace_gateway.api.common.sampling import check_token_ids
 from tailrace_gateway.api.common.validation import parse
@@ -14,6 +13,8 @@ from tailrace_schemas.api.tokenize import (
     DetokenizeRequest,
     TokenizeChat,
     Tokenized,
+    TokenizerInfo,
+    TokenizerRequest,
     TokenizeText,
 )
 from tailrace_schemas.job import TokenIds
@@ -29,7 +30,7 @@ async def tokenize(inquiry: Inquiry) -> Outcome:
         asked = await offload(weight, parse, TokenizeText, body)
     else:
         asked = await offload(weight, parse, TokenizeChat, body)
-    model = await _model(inquiry, asked.model)
+    model = await inquiry.hub.catalog.model(asked.model)
     if isinstance(asked, TokenizeChat):
         conversation, _ = await offload(weight, read_chat, asked, body)
         tokens = (await model.prompter.chat(conversation, tenant)).tokens
@@ -46,9 +47,21 @@ async def tokenize(inquiry: Inquiry) -> Outcome:
 async def detokenize(inquiry: Inquiry) -> Outcome:
     """Turn token ids into text."""
     asked = await offload(inquiry.body.weight, parse, DetokenizeRequest, inquiry.body.fields)
-    model = await _model(inquiry, asked.model)
+    model = await inquiry.hub.catalog.model(asked.model)
     check_token_ids(asked.tokens, model.card, "tokens")
     return {"prompt": await model.prompter.decode(asked.tokens)}
+
+
+async def tokenizer_info(inquiry: Inquiry) -> Outcome:
+    """Tell a model's special tokens and chat template."""
+    card = (await inquiry.hub.catalog.model(parse(TokenizerRequest, dict(inquiry.query)).model)).card
+    return {
+        **card.special_tokens,
+        # The class of transformers that reads a tokenizer.json as it stands.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_max_length": card.max_model_len,
+        "chat_template": card.chat_templates.get("default"),
+    }
 
 
 async def _names(model: ServedModel, tokens: TokenIds) -> list[str]:
@@ -59,16 +72,8 @@ async def _names(model: ServedModel, tokens: TokenIds) -> list[str]:
     return names
 
 
-async def _model(inquiry: Inquiry, name: str | None) -> ServedModel:
-    if name is not None:
-        return await inquiry.hub.catalog.model(name)
-    models = inquiry.hub.catalog.models()
-    if len({model.hash for model in models}) != 1:
-        raise invalid("model", "`model` is required unless just one is served.", "missing_required_parameter")
-    return models[0]
-
-
 OPERATIONS = [
     Operation("POST", "/tokenize", tokenize, Tokenized, (TokenizeText, TokenizeChat)),
     Operation("POST", "/detokenize", detokenize, Detokenized, (DetokenizeRequest,)),
+    Operation("GET", "/tokenizer_info", tokenizer_info, TokenizerInfo, query=TokenizerRequest),
 ]

@@ -44,8 +44,9 @@ class Catalog:
     def models(self) -> list[ServedModel]:
         return [model for name in self._name_seen_at if (model := self._available(name))]
 
-    async def model(self, name: str) -> ServedModel:
+    async def model(self, name: str | None) -> ServedModel:
         """Waits a while for a model whose engines have all gone, or whose tokenizer is still loading."""
+        name = self._only_name() if name is None else name
         give_up_at = time.monotonic() + self._settings.engine_wait
         while not (model := self._available(name)):
             if not self._name_seen_at:
@@ -59,6 +60,14 @@ class Catalog:
                 raise ApiError(503, message, code="no_engine")
             await asyncio.sleep(0.1)
         return model
+
+    def _only_name(self) -> str:
+        """One model may have several names."""
+        models = self.models()
+        if len({model.hash for model in models}) > 1:
+            message = "`model` is required unless just one is served."
+            raise ApiError(400, message, param="model", code="missing_required_parameter")
+        return models[0].name if models else next(iter(self._name_seen_at), "")
 
     def _available(self, name: str) -> ServedModel | None:
         """During an upgrade one name can have two hashes. The least loaded engine's is used."""

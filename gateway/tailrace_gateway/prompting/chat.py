@@ -1,6 +1,8 @@
 """From a conversation to the text of its prompt."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting.budget import Budget
@@ -18,11 +20,15 @@ _GREETING = [{"role": "user", "content": "Hello"}]
 class ChatFormat:
     """A template, with what probing found out about it."""
 
-    def __init__(self, template: ChatTemplate, tool_parser: str | None) -> None:
+    def __init__(
+        self, template: ChatTemplate, tool_parser: str | None, defaults: Mapping[str, Any] | None = None
+    ) -> None:
         self.template = template
         self.dialect = find_dialect(template, tool_parser, tool_format(tool_parser or "hermes").call_ids)
         self.sample = sample(template, self.dialect)
-        self._switches = Switches(template, template_input(_GREETING, [], self.dialect, Budget()))
+        self._switches = Switches(
+            template, template_input(_GREETING, [], self.dialect, Budget()), defaults or {}
+        )
 
     def render(self, conversation: Conversation, budget: Budget) -> str:
         self._check(conversation)

@@ -13,7 +13,7 @@ from tailrace_gateway.prompting.template import ChatTemplate
 from tailrace_gateway.prompting.tokenizer import Tokenizer, Untokenizable, release_free_memory
 from tailrace_gateway.prompting.turn_tokens import TurnGuard
 from tailrace_gateway.prompting.turns import text_of
-from tailrace_runtime.formats import reasoning_state
+from tailrace_runtime.formats import reasoning_in_force, reasoning_state
 from tailrace_schemas.job import TokenIds
 from tailrace_schemas.model_card import ModelCard
 
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 # Text beyond the context is still tokenized, to be counted or truncated: up to this, or twice the context.
 MIN_TOKEN_LIMIT = 1 << 18
+# More than any opener of reasoning takes.
+_TAIL_TOKENS = 64
 
 
 class Prompter:
@@ -30,6 +32,8 @@ class Prompter:
         self, card: ModelCard, cache_bytes: int = CACHE_BYTES, *, trust_special_tokens: bool = False
     ) -> None:
         self._card = card
+        # Whether the model has markers for reasoning.
+        self.reasons = reasoning_in_force(card.reasoning_parser, card.tool_parser) is not None
         self._formats: dict[str, ChatFormat] = {}
         self._why_no_chat = (
             "This model has no chat template. Use /v1/completions, or start its engine with --chat-template."
@@ -37,7 +41,7 @@ class Prompter:
         for name in card.chat_templates.keys() & {"default", "tool_use"}:
             try:
                 template = ChatTemplate(card.chat_templates[name], card.special_tokens)
-                self._formats[name] = ChatFormat(template, card.tool_parser)
+                self._formats[name] = ChatFormat(template, card.tool_parser, card.template_defaults)
             except ApiError as error:
                 log.warning("%s", error.message)
                 self._why_no_chat = error.message
@@ -71,6 +75,12 @@ class Prompter:
 
     async def text(self, text: str, add_special_tokens: bool, tenant: str | None) -> TokenIds:
         return await self._encode(text, add_special_tokens, tenant, "prompt")
+
+    async def ends_in_reasoning(self, tokens: TokenIds) -> bool:
+        """Of a prompt that the client has rendered itself."""
+        tail = await self.decode(tokens[-_TAIL_TOKENS:])
+        starts_in_reasoning, _ = reasoning_state(self._card.reasoning_parser, self._card.tool_parser, tail)
+        return starts_in_reasoning
 
     async def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         try:

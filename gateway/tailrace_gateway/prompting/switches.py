@@ -1,11 +1,12 @@
 """Maps a request's hints about reasoning onto the variables that its template has."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting.conversation import Conversation
-from tailrace_gateway.prompting.template import ChatTemplate
+from tailrace_gateway.prompting.template import RESERVED, ChatTemplate
 
 # A variable's value for thinking off, and for on. None leaves the template's default.
 _ON_OFF: dict[str, tuple[Any, Any]] = {
@@ -22,8 +23,12 @@ _OFF_LEVELS = ("none", "no_think")
 
 
 class Switches:
-    def __init__(self, template: ChatTemplate, probe: dict[str, Any]) -> None:
-        """`probe` holds the variables of a conversation that the template can render."""
+    def __init__(self, template: ChatTemplate, probe: dict[str, Any], defaults: Mapping[str, Any]) -> None:
+        """`probe` holds the variables of a conversation that the template can render.
+
+        `defaults` are the operator's values. A request's hints and its own variables both beat them.
+        """
+        self._defaults = {name: value for name, value in defaults.items() if name not in RESERVED}
 
         def render(**switch: Any) -> str | None:
             with suppress(ApiError):
@@ -50,9 +55,12 @@ class Switches:
     def variables(self, conversation: Conversation) -> dict[str, Any]:
         explicit = conversation.template_kwargs
         thinking = _thinking(conversation)
-        variables: dict[str, Any] = {}
+        variables = dict(self._defaults)
+        is_explicit = bool(explicit.keys() & self._on_off.keys())
+        if is_explicit or thinking is not None:
+            variables = {name: value for name, value in variables.items() if name not in self._on_off}
         # A template may have two names for one switch, and a hint must not outvote the other.
-        if thinking is not None and not explicit.keys() & self._on_off.keys():
+        if thinking is not None and not is_explicit:
             for name, (off, on) in self._on_off.items():
                 value = on if thinking else off
                 if value is not None:

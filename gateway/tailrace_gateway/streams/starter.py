@@ -14,7 +14,7 @@ from tailrace_gateway.types import Caller, Order
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
-from tailrace_schemas.heartbeats import Heartbeat
+from tailrace_schemas.heartbeats import LISTS_TOKENS, Heartbeat
 from tailrace_schemas.ids import StreamAddress, member_lane, new_stream_id
 from tailrace_schemas.results import Head
 from tailrace_schemas.tokens import Failure, Opened
@@ -35,6 +35,8 @@ class Streams:
         """Returns once an engine has accepted the job, or the log holds a background one. Then `leave`."""
         _check_kept_size(order)
         self._keyring.allowance(caller.key_name).streams.check(1)
+        self._check_pipelines(order)
+        order.needs += self._granted_wishes(order)
         engines = self._engines(order)
         engine = self._wiring.router.choose(engines, _routing_key(order), order.choices)
         opened = self._opened(order, caller, engine)
@@ -81,6 +83,17 @@ class Streams:
         self.flights.add(flight)
         return flight
 
+    def _check_pipelines(self, order: Order) -> None:
+        if not order.lists_tokens:
+            return
+        if any(LISTS_TOKENS not in beat.features for beat in self._presence.roster.alive("pipeline")):
+            message = "Token ids and continuous usage need a newer release of every pipeline worker."
+            raise ApiError(400, message, code="unsupported_feature")
+
+    def _granted_wishes(self, order: Order) -> list[str]:
+        roster, model = self._presence.roster, order.model
+        return [wish for wish in order.wishes if roster.engines(model.name, model.hash, [*order.needs, wish])]
+
     def _engines(self, order: Order) -> list[Heartbeat]:
         roster, model = self._presence.roster, order.model
         if engines := roster.engines(model.name, model.hash, order.needs):
@@ -107,10 +120,11 @@ class Streams:
             gateway=self._presence.id,
             detached=order.is_detached,
             keep=order.is_kept,
+            lists_tokens=order.lists_tokens,
             view={name: True for name, value in order.view.items() if value is True},
             key_name=caller.key_name,
             user=order.user,
-            x_request_id=caller.request_id,
+            x_request_id=caller.request_id or order.request_id,
             traceparent=caller.traceparent,
         )
 

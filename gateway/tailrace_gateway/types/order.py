@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tailrace_gateway.types.served_model import ServedModel
-from tailrace_schemas.job import Constraint, Job, Parsing, Sampling, TokenIds, pack_tokens
+from tailrace_schemas.job import Constraint, Job, Parsing, Sampling, ThinkingLimit, TokenIds, pack_tokens
 
 
 @dataclass(slots=True)
@@ -20,12 +20,19 @@ class Order:
     stream: bool
     n: int = 1
     constraint: Constraint | None = None
+    thinking: ThinkingLimit | None = None
+    # Its clean events must tell which tokens wrote them.
+    lists_tokens: bool = False
     engine_options: dict[str, Any] = field(default_factory=dict)
     priority: int = 0
     cache_salt: str | None = None
     # Features that its engine must have. Name one for each field of the job that older engines would ignore.
     needs: list[str] = field(default_factory=list)
+    # Features to add to those, if an engine has them.
+    wishes: list[str] = field(default_factory=list)
     user: str | None = None
+    # The caller's own name for it, where the transport carries none.
+    request_id: str | None = None
     # The same for every turn of one conversation, so that they reach one engine and its prefix cache.
     # Without it, the start of the prompt serves.
     conversation: str | None = None
@@ -59,6 +66,7 @@ class Order:
             n=self.n,
             sampling=self.sampling,
             constraint=self.constraint,
+            thinking=self.thinking,
             engine_options=self.engine_options,
             priority=self.priority,
             cache_salt=self.cache_salt,

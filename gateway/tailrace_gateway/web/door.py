@@ -24,7 +24,20 @@ MEMORY = web.RequestKey("memory", Hold)
 STREAM_ID = web.RequestKey("stream_id", str)
 _BEGUN = web.RequestKey("begun", bool)
 # They hold no user's data, and need no key.
-PUBLIC = frozenset({"/", "/docs", "/docs/{file}", "/openapi.json", "/health", "/ready", "/metrics"})
+PUBLIC = frozenset(
+    {
+        "/",
+        "/docs",
+        "/docs/{file}",
+        "/openapi.json",
+        "/health",
+        "/ready",
+        "/metrics",
+        "/ping",
+        "/version",
+        "/load",
+    }
+)
 CLIENT_CLOSED = 499
 
 
@@ -62,7 +75,8 @@ class Door:
 
     async def on_prepare(self, request: web.Request, response: web.StreamResponse) -> None:
         if request_id := client_request_id(request) or request.get(STREAM_ID):
-            response.headers["X-Request-Id"] = request_id
+            # OpenAI's SDK reads the first, and Anthropic's the second.
+            response.headers["X-Request-Id"] = response.headers["request-id"] = request_id
         if self.closing:
             response.force_close()
             response.headers["Connection"] = "close"
@@ -104,6 +118,9 @@ def _refuse(request: web.Request, error: ApiError) -> web.Response:
     response = json_response(error_body(request.path, error), error.status)
     if error.retry_after:
         response.headers["Retry-After"] = str(error.retry_after)
+    if error.code == "too_many_attempts":
+        # Both SDKs repeat a request that got a 500, and this one has already cost several engines.
+        response.headers["x-should-retry"] = "false"
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -30,7 +30,10 @@ _ERRORS = {
 _STATUS_ROUTES = {
     "/health": "Answers 200 while the process lives.",
     "/ready": "Answers 200 once a request would be served, else 503.",
+    "/ping": "The same as `/ready`, under SageMaker's name.",
     "/metrics": "Prometheus metrics.",
+    "/version": "Tailrace's release, as `version`.",
+    "/load": "The streams that this gateway has open, as `server_load`.",
 }
 
 

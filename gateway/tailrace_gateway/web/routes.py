@@ -1,5 +1,7 @@
 """Carries the APIs' operations over HTTP."""
 
+import re
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ from tailrace_gateway.web.door import CALLER, MEMORY, STREAM_ID
 from tailrace_gateway.web.sse import SSE_HEADERS, EventStream
 from tailrace_runtime.codec import encode
 from tailrace_schemas.results import Head
+
+_PRIORITY = re.compile(r"[-+]?[0-9]{1,18}")
 
 
 class _Started(NamedTuple):
@@ -65,7 +69,7 @@ class ApiRoutes:
         )
         if not isinstance(outcome, Order):
             return outcome
-        outcome.resumable = _wants_resumable(request)
+        _obey_headers(outcome, request.headers)
         flight = await self._hub.streams.start(outcome, caller)
         return _Started(flight, outcome.stream, outcome.background, outcome.resumable)
 
@@ -102,8 +106,11 @@ class ApiRoutes:
         return await stream.send(numbered=numbered, skip=skip)
 
 
-def _wants_resumable(request: web.Request) -> bool:
-    value = request.headers.get("Tailrace-Resumable", "false").strip().lower()
-    if value not in ("true", "false", "1", "0"):
+def _obey_headers(order: Order, headers: Mapping[str, str]) -> None:
+    resumable = headers.get("Tailrace-Resumable", "false").strip().lower()
+    if resumable not in ("true", "false", "1", "0"):
         raise ApiError(400, "`Tailrace-Resumable` is `true` or `false`.", param="Tailrace-Resumable")
-    return value in ("true", "1")
+    order.resumable = resumable in ("true", "1")
+    # As in vLLM, it beats the body's, and counts only if it is a number.
+    if _PRIORITY.fullmatch(priority := headers.get("X-Vllm-Priority", "")):
+        order.priority = int(priority)

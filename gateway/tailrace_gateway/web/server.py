@@ -11,6 +11,7 @@ from tailrace_gateway.api import OPERATIONS
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.web.console import console_routes
 from tailrace_gateway.web.door import Door
+from tailrace_gateway.web.probes import probe_routes
 from tailrace_gateway.web.reference import reference_routes
 from tailrace_gateway.web.routes import ApiRoutes
 from tailrace_runtime.status import listen, status_routes
@@ -58,6 +59,7 @@ class WebServer:
         app.add_routes([api.route(operation) for operation in OPERATIONS])
         app.add_routes(reference_routes(OPERATIONS, needs_key=not self._hub.keyring.open_to_all))
         app.add_routes(status_routes(self._why_not_ready))
+        app.add_routes(probe_routes(self._hub, self._why_not_ready))
         app.add_routes(console_routes(self._hub))
         if self._settings.allowed_origins:
             _allow_browsers(app, self._settings.allowed_origins)

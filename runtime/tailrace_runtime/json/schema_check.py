@@ -37,6 +37,9 @@ def _meta_schema() -> dict[str, Any]:
 
 
 _META_SCHEMA = _meta_schema()
+_NEVER_NULL = _META_SCHEMA["properties"].keys() - {"default", "const"}
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not")
 
 
 def schema_fault(schema: dict[str, Any], *, enforced: bool) -> str | None:
@@ -56,6 +59,21 @@ def schema_fault(schema: dict[str, Any], *, enforced: bool) -> str | None:
     if error.validator == "format" and error.validator_value in _COMPLAINTS:
         message = f"{error.instance!r:.200} {_COMPLAINTS[error.validator_value]}"
     return f"at {error.json_path[:200]}, {message}"
+
+
+def without_null_keywords(schema: Any) -> Any:
+    """A copy, in which a keyword that cannot be null is absent instead. It need not be a valid schema."""
+    if isinstance(schema, list):
+        return [without_null_keywords(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copied = {}
+    for keyword, value in schema.items():
+        if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            copied[keyword] = {name: without_null_keywords(each) for name, each in value.items()}
+        elif value is not None or keyword not in _NEVER_NULL:
+            copied[keyword] = without_null_keywords(value) if keyword in _SUBSCHEMAS else value
+    return copied
 
 
 def is_regex(pattern: object) -> bool:

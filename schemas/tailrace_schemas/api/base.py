@@ -10,8 +10,10 @@ MAX_TOOLS = 512
 MAX_MESSAGES = 65536
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
-MAX_LOGPROBS = 20
+# A model's engines set its own limit, which is usually 20.
+MAX_LOGPROBS = 1024
 MAX_LISTED_TOKENS = 1024
+MAX_LABEL_LENGTH = 1024
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_ALL_SCHEMAS_BYTES = 4 << 20
 MAX_INT32 = 2**31 - 1
@@ -53,6 +55,10 @@ def at_most(entries: int) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def _label_or_none(value: Any) -> Any:
+    return value[:MAX_LABEL_LENGTH] if isinstance(value, str) else None
+
+
 # JSON has one kind of number, and some clients write 256 as 256.0.
 WHOLE = BeforeValidator(_whole)
 
@@ -62,7 +68,9 @@ Items: TypeAlias = Annotated[list[T], Field(fail_fast=True)]
 JsonObject: TypeAlias = dict[str, Any]
 JsonSchema: TypeAlias = dict[str, Any]
 Name: TypeAlias = Annotated[str, Field(min_length=1, max_length=256)]
-Label: TypeAlias = Annotated[str, Field(max_length=1024)]
+Label: TypeAlias = Annotated[str, Field(max_length=MAX_LABEL_LENGTH)]
+# It changes no answer, so a value that does not fit is not worth a refusal.
+LooseLabel: TypeAlias = Annotated[str | None, BeforeValidator(_label_or_none)]
 TokenId: TypeAlias = Annotated[int, Field(ge=0, le=MAX_INT32)]
 TokenLimit: TypeAlias = Annotated[int, Field(ge=1, le=MAX_INT64), WHOLE]
 LogprobCount: TypeAlias = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), WHOLE]

@@ -20,17 +20,19 @@ from tailrace_schemas.api.generation import (
     ChoicesGeneration,
     CompletionUsage,
     Effort,
+    ThinkingBudget,
     TokenLogprob,
     Verbosity,
 )
 
 
 class ContentPart(Body):
-    """Only text is supported: images, audio and files are refused."""
+    """Text, or an assistant's `thinking`. Images, audio and files are refused, except in a tool's result."""
 
     type: str = Field(examples=["text"])
     text: str | None = None
     refusal: str | None = None
+    thinking: "Content | None" = None
 
 
 Content: TypeAlias = str | Items[ContentPart | str]
@@ -47,19 +49,6 @@ class ChatToolCall(Body):
     function: CalledFunction
 
 
-class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
-    name: str | None = None
-    refusal: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: Items[ChatToolCall] | None = None
-    tool_call_id: str | None = None
-    audio: None = Field(default=None, description="Not supported.")
-    function_call: None = Field(default=None, description="Not supported: use `tool_calls`.")
-
-
 class Function(Body):
     name: Name
     description: str | None = None
@@ -70,6 +59,20 @@ class Function(Body):
 class ChatTool(Body):
     type: Literal["function"] = "function"
     function: Function
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Items[ChatToolCall] | None = None
+    tool_call_id: str | None = None
+    audio: None = Field(default=None, description="Not supported.")
+    function_call: CalledFunction | None = Field(default=None, description="Older form of `tool_calls`.")
+    tools: Any = Field(default=None, description="In a system or developer message: more tools to offer.")
 
 
 class FunctionName(Body):
@@ -93,6 +96,20 @@ class AllowedToolsChoice(Body):
 
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: ThinkingBudget | None = Field(default=None, description="Reasoning is closed after these.")
+
+
+class ChatReasoning(Body):
+    """As OpenRouter has it."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    exclude: bool | None = absent_means(False, "Leaves reasoning out of the answer.")
+    max_tokens: ThinkingBudget | None = None
+
+
+class MoreTools(Body):
+    tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)]
 
 
 class ChatPrompt(Body):
@@ -106,7 +123,15 @@ class ChatPrompt(Body):
         | None
     ) = absent_means("auto")
     parallel_tool_calls: bool | None = absent_means(True)
+    functions: Annotated[Items[Function], Field(max_length=MAX_TOOLS)] | None = Field(
+        default=None, description="Older form of `tools`. The answer then has a `function_call`."
+    )
+    function_call: Literal["none", "auto"] | FunctionName | None = Field(
+        default=None, description="Older form of `tool_choice`."
+    )
     reasoning_effort: Effort | None = None
+    reasoning: bool | ChatReasoning | None = None
+    enable_thinking: bool | None = None
     thinking: bool | Thinking | None = None
     verbosity: Verbosity | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -127,10 +152,11 @@ class ChatRequest(ChoicesGeneration, ChatPrompt):
         "audio": None,
         "modalities": ["text"],
         "web_search_options": None,
-        "functions": None,
-        "function_call": "none",
         "echo": None,
     }
+
+
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "function_call"]
 
 
 class AnsweredFunction(Reply):
@@ -151,6 +177,7 @@ class AnsweredMessage(Reply):
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[AnsweredCall] | None = None
+    function_call: AnsweredFunction | None = None
 
 
 class ChatLogprobs(Reply):
@@ -161,7 +188,8 @@ class ChatChoice(Reply):
     index: int
     message: AnsweredMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: FinishReason
+    token_ids: list[int] | None = None
 
 
 class ChatCompletion(Reply):
@@ -171,3 +199,4 @@ class ChatCompletion(Reply):
     model: str
     choices: list[ChatChoice]
     usage: CompletionUsage
+    prompt_token_ids: list[int] | None = None

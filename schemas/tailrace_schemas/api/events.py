@@ -5,10 +5,10 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tailrace_schemas.api.base import Reply
-from tailrace_schemas.api.chat import ChatLogprobs
+from tailrace_schemas.api.chat import ChatLogprobs, FinishReason
 from tailrace_schemas.api.completions import CompletionLogprobs
 from tailrace_schemas.api.errors import AnthropicError, OpenAiError
-from tailrace_schemas.api.generation import CompletionUsage, TokenLogprob
+from tailrace_schemas.api.generation import CompletionUsage, TokenLogprob, UsageSoFar
 from tailrace_schemas.api.messages import (
     Message,
     MessageUsage,
@@ -38,21 +38,24 @@ class ChatDelta(Reply):
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[CallDelta] | None = None
+    function_call: FunctionDelta | None = None
 
 
 class ChatChunkChoice(Reply):
     index: int
     delta: ChatDelta
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: FinishReason | None
+    token_ids: list[int] | None = None
 
 
 class Chunk(Reply):
     id: str
     created: int
     model: str
-    usage: CompletionUsage | None = Field(
-        default=None, description="In the last chunk, with `include_usage`."
+    usage: CompletionUsage | UsageSoFar | None = Field(
+        default=None,
+        description="In the last chunk with `include_usage`; in all with `continuous_usage_stats`.",
     )
 
 
@@ -61,6 +64,7 @@ class ChatChunk(Chunk):
 
     object: Literal["chat.completion.chunk"]
     choices: list[ChatChunkChoice]
+    prompt_token_ids: list[int] | None = Field(default=None, description="Only in the first chunk.")
 
 
 class CompletionChunkChoice(Reply):
@@ -68,6 +72,8 @@ class CompletionChunkChoice(Reply):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"] | None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = Field(default=None, description="Only in a choice's first chunk.")
 
 
 class CompletionChunk(Chunk):

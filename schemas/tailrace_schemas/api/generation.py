@@ -16,6 +16,7 @@ from tailrace_schemas.api.base import (
     JsonObject,
     JsonSchema,
     Label,
+    LooseLabel,
     Name,
     Reply,
     Stop,
@@ -27,9 +28,10 @@ from tailrace_schemas.api.base import (
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity: TypeAlias = Literal["low", "medium", "high"]
 Penalty: TypeAlias = Annotated[float, Field(ge=-2, le=2)]
-Bias: TypeAlias = Annotated[float, Field(ge=-100, le=100)]
+ThinkingBudget: TypeAlias = Annotated[int, Field(ge=-1, le=MAX_INT32), WHOLE]
 GrammarText: TypeAlias = Annotated[str, Field(min_length=1, max_length=MAX_SCHEMA_BYTES)]
 Choices: TypeAlias = Annotated[Items[Label], Field(min_length=1, max_length=4096)]
+ONLY_MODEL = "May be left out while only one model is served."
 _OR_THE_MODELS = "The model's generation config may set another default."
 
 
@@ -43,9 +45,9 @@ class StructuredOutputs(Body):
     regex: GrammarText | None = None
     choice: Choices | None = None
     grammar: GrammarText | None = None
+    structural_tag: JsonObject | GrammarText | None = None
 
     refused: ClassVar[dict[str, Any]] = {
-        "structural_tag": None,
         "whitespace_pattern": None,
         "disable_any_whitespace": None,
         "disable_additional_properties": None,
@@ -53,7 +55,7 @@ class StructuredOutputs(Body):
 
 
 class Generation(Body):
-    model: Name
+    model: Name | None = Field(default=None, description=ONLY_MODEL)
     stream: bool | None = absent_means(False)
     temperature: Annotated[float, Field(ge=0, le=2)] | None = absent_means(1, _OR_THE_MODELS)
     top_p: Annotated[float, Field(ge=0, le=1)] | None = absent_means(1, _OR_THE_MODELS)
@@ -64,11 +66,14 @@ class Generation(Body):
     repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = absent_means(1, _OR_THE_MODELS)
     seed: Annotated[int, Field(ge=-MAX_INT64 - 1, le=MAX_INT64)] | None = None
     logit_bias: (
-        Annotated[dict[str, Bias], Field(max_length=MAX_LISTED_TOKENS), at_most(MAX_LISTED_TOKENS)] | None
-    ) = None
+        Annotated[dict[str, float], Field(max_length=MAX_LISTED_TOKENS), at_most(MAX_LISTED_TOKENS)] | None
+    ) = Field(default=None, description="A bias beyond 100 or -100 counts as that.")
     allowed_token_ids: Annotated[Items[TokenId], Field(min_length=1, max_length=1 << 20)] | None = None
     bad_words: Annotated[Items[Name], Field(max_length=MAX_LISTED_TOKENS)] | None = None
     min_tokens: Annotated[int, Field(ge=0, le=MAX_INT32), WHOLE] | None = absent_means(0)
+    thinking_token_budget: ThinkingBudget | None = absent_means(
+        -1, "Reasoning is closed after this many tokens; -1 for no limit."
+    )
     stop: Stop | None = None
     stop_token_ids: Annotated[Items[TokenId], Field(max_length=MAX_LISTED_TOKENS)] | None = None
     include_stop_str_in_output: bool | None = absent_means(False)
@@ -88,8 +93,12 @@ class Generation(Body):
     prompt_cache_key: Label | None = Field(
         default=None, description="Requests that share it prefer one engine."
     )
+    session_id: LooseLabel = Field(default=None, description="vLLM's name for `prompt_cache_key`.")
     user: Label | None = None
+    safety_identifier: LooseLabel = Field(default=None, description="Newer name of `user`.")
+    request_id: LooseLabel = Field(default=None, description="Stands in for the header `X-Request-Id`.")
     engine_options: JsonObject | None = Field(default=None, description="Goes to the engine untouched.")
+    vllm_xargs: JsonObject | None = Field(default=None, description="vLLM's name for `engine_options`.")
 
     # Options that would change the answer and that Tailrace lacks, each with the value that changes nothing.
     # Null, false and empty values change nothing either.
@@ -102,17 +111,17 @@ class Generation(Body):
         "prompt_logprobs": None,
         "logprob_token_ids": None,
         "prompt_embeds": None,
-        "thinking_token_budget": -1,
         "repetition_detection": None,
         "watermarking": None,
         "moderation": None,
         "chat_template": None,
         "lora_request": None,
         "kv_transfer_params": None,
-        "vllm_xargs": None,
+        "ec_transfer_params": None,
         "return_token_ids": None,
         "return_token_offsets": None,
         "return_prompt_text": None,
+        "return_weight_versions": None,
     }
 
 
@@ -124,12 +133,18 @@ class JsonSchemaFormat(Body):
 
 
 class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
+    format: JsonObject | None = Field(default=None, description="Of a structural tag, in xgrammar's terms.")
+    structures: Items[JsonObject] | None = Field(default=None, description="Of an older structural tag.")
+    triggers: Items[str] | None = Field(default=None, description="Of an older structural tag.")
 
 
 class StreamOptions(Body):
     include_usage: bool | None = absent_means(False)
+    continuous_usage_stats: bool | None = absent_means(
+        False, "With `include_usage`, every chunk counts its choice's tokens so far."
+    )
 
 
 class ChoicesGeneration(Generation):
@@ -142,7 +157,11 @@ class ChoicesGeneration(Generation):
         False, "Write the tokens in logprobs as `token_id:N`."
     )
 
-    refused: ClassVar[dict[str, Any]] = {k: v for k, v in Generation.refused.items() if k != "n"}
+    return_token_ids: bool | None = absent_means(False, "Adds `token_ids` and `prompt_token_ids`.")
+
+    refused: ClassVar[dict[str, Any]] = {
+        name: neutral for name, neutral in Generation.refused.items() if name not in ("n", "return_token_ids")
+    }
 
 
 class CachedTokens(Reply):
@@ -153,10 +172,13 @@ class ReasoningTokens(Reply):
     reasoning_tokens: int
 
 
-class CompletionUsage(Reply):
+class UsageSoFar(Reply):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+
+
+class CompletionUsage(UsageSoFar):
     prompt_tokens_details: CachedTokens
     completion_tokens_details: ReasoningTokens
 

@@ -1,6 +1,6 @@
 """Anthropic's `/v1/messages`."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from pydantic import Field
 
@@ -18,11 +18,11 @@ from tailrace_schemas.api.base import (
     absent_means,
 )
 from tailrace_schemas.api.chat import Thinking
-from tailrace_schemas.api.generation import Effort, Generation
+from tailrace_schemas.api.generation import ONLY_MODEL, Effort, Generation
 
 
 class Block(Body):
-    """`text`, `thinking`, `tool_use`, `tool_result`, or a `document` of plain text. Images are refused."""
+    """`text`, `thinking`, `tool_use`, `tool_result`, or a `document` of plain text."""
 
     type: str = Field(examples=["text"])
     text: str | None = None
@@ -77,7 +77,7 @@ class Metadata(Body):
 
 
 class CountTokensRequest(Body):
-    model: Name
+    model: Name | None = Field(default=None, description=ONLY_MODEL)
     messages: Annotated[Items[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: str | Items[Block] | None = None
     tools: Annotated[Items[MessagesTool], Field(max_length=MAX_TOOLS)] | None = None
@@ -94,6 +94,10 @@ class MessagesRequest(Generation, CountTokensRequest):
         default=None, description="Older name of `output_config.format`."
     )
     metadata: Metadata | None = None
+
+    refused: ClassVar[dict[str, Any]] = Generation.refused | dict.fromkeys(
+        ["mcp_servers", "container", "compaction", "thread"]
+    )
 
 
 StopReason: TypeAlias = Literal[

@@ -117,8 +117,27 @@ class AdditionalTools(Item):
     tools: Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)]
 
 
+class AgentMessage(Item):
+    """What another agent has told this one. The model reads it as a user's message."""
+
+    type: Literal["agent_message"]
+    author: Label | None = None
+    content: Content
+
+
+class TimeReminder(Item):
+    type: Literal["current_time_reminder"]
+    current_time: Label
+
+
+class CompactionItem(Item):
+    """Earlier turns that only the provider who encrypted them can read. A note takes their place."""
+
+    type: Literal["compaction"]
+
+
 class HostedItem(Item):
-    """What a hosted tool did on another server. It is left out of the prompt, as those tools are."""
+    """What one of OpenAI's own tools did. It is left out of the prompt, as those tools are."""
 
     type: Literal[
         "web_search_call",
@@ -127,6 +146,28 @@ class HostedItem(Item):
         "image_generation_call",
         "tool_search_call",
         "mcp_list_tools",
+        "mcp_call",
+        "mcp_approval_request",
+        "mcp_approval_response",
+        "computer_call",
+        "computer_call_output",
+        "local_shell_call",
+        "local_shell_call_output",
+        "shell_call",
+        "shell_call_output",
+        "apply_patch_call",
+        "apply_patch_call_output",
+        "clock_call",
+        "clock_call_output",
+        "video_metadata_call",
+        "video_metadata_call_output",
+        "video_read_call",
+        "video_read_call_output",
+        "multi_agent_call",
+        "multi_agent_call_output",
+        "program",
+        "program_output",
+        "reasoning_deadline",
     ]
 
 
@@ -144,6 +185,9 @@ InputItem: TypeAlias = Annotated[
     | CallOutputItem
     | ItemReference
     | AdditionalTools
+    | AgentMessage
+    | TimeReminder
+    | CompactionItem
     | HostedItem,
     Field(discriminator="type"),
     BeforeValidator(_typed),
@@ -187,11 +231,17 @@ class ResponseRequest(Generation):
     store: bool | None = absent_means(True)
     background: bool | None = absent_means(False)
     metadata: Annotated[dict[str, Label], Field(max_length=64), at_most(64)] | None = None
-    safety_identifier: Label | None = None
+    include_reasoning: bool | None = absent_means(True)
     chat_template_kwargs: dict[str, Any] | None = None
 
     refused: ClassVar[dict[str, Any]] = Generation.refused | dict.fromkeys(
-        ["conversation", "prompt", "context_management"]
+        [
+            "conversation",
+            "prompt",
+            "context_management",
+            "previous_input_messages",
+            "enable_response_messages",
+        ]
     )
 
 

@@ -1,15 +1,16 @@
-"""`/tokenize` and `/detokenize`, as vLLM has them."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`, as vLLM has them."""
 
 from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from tailrace_schemas.api.base import Body, Items, Name, Reply, TokenId, absent_means
 from tailrace_schemas.api.chat import ChatPrompt
+from tailrace_schemas.api.generation import ONLY_MODEL
 
 
 class TokenizerRequest(Body):
-    model: Name | None = Field(default=None, description="May be left out while only one model is served.")
+    model: Name | None = Field(default=None, description=ONLY_MODEL)
 
 
 class TokenizeText(TokenizerRequest):
@@ -37,3 +38,13 @@ class DetokenizeRequest(TokenizerRequest):
 
 class Detokenized(Reply):
     prompt: str
+
+
+class TokenizerInfo(Reply):
+    """It also has the model's special tokens, such as `eos_token`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    tokenizer_class: str
+    model_max_length: int
+    chat_template: str | None

@@ -9,10 +9,11 @@ from tailrace_runtime.settings import EngineSettings
 from tailrace_schemas.model_card import ModelCard
 
 if TYPE_CHECKING:
-    from tailrace_agents.backends.transformers.scheduler import Report, Scheduler
+    from tailrace_agents.backends.transformers.scheduler import Scheduler
     from tailrace_agents.backends.transformers.sequence import Sequence
+    from tailrace_agents.backends.transformers.step import Report
 
-_MAX_NUM_SEQS = 32
+_MAX_NUM_SEQS = 256
 _STOP_SECONDS = 10
 
 

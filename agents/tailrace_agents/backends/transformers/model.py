@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch.nn.functional import pad
 from transformers import AutoModelForCausalLM, DynamicCache
@@ -19,6 +20,8 @@ from tailrace_runtime.settings import EngineSettings
 log = logging.getLogger(__name__)
 
 _MAX_FLOAT32_PARAMETERS = 2_000_000_000
+# Of the free memory. The rest is for the copies that a step makes of the cache, and for activations.
+_CACHE_SHARE = 0.4
 # vLLM's names beside torch's.
 _DTYPES = {"half": "float16", "float": "float32"} | {n: n for n in ("auto", "float16", "bfloat16", "float32")}
 
@@ -42,8 +45,22 @@ class CausalModel:
             self.can_batch = self._takes_positions and _is_plain(self.check().cache)
         except Exception as error:
             raise UserError(f"transformers cannot run {settings.model}: {first_line(error)}.") from error
+        self.capacity = settings.max_held_tokens or self._tokens_that_fit()
         how = "" if self.can_batch else " Its cache cannot be batched, so streams take turns."
-        log.info("Loaded %s on %s as %s.%s", settings.model, self.device, self._model.dtype, how)
+        log.info(
+            "Loaded %s on %s as %s, with room for %d tokens.%s",
+            *(settings.model, self.device, self._model.dtype, self.capacity, how),
+        )
+
+    def _tokens_that_fit(self) -> int:
+        if self.device.type in ("cpu", "mps"):
+            free = psutil.virtual_memory().available
+        else:
+            free, _ = torch.accelerator.get_memory_info()
+        layers = getattr(self.check().cache, "layers", ())
+        tensors = [getattr(layer, part, None) for layer in layers for part in ("keys", "values")]
+        token_bytes = sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        return int(free * _CACHE_SHARE / max(token_bytes, 1))
 
     def _wants_float32(self) -> bool:
         """A CPU with no instructions for bfloat16 reads a prompt several times faster in float32."""
@@ -75,7 +92,7 @@ class CausalModel:
         output = self._model(
             input_ids=tokens, attention_mask=mask, past_key_values=cache, use_cache=True, **options
         )
-        return output.logits[:, -1].float().cpu(), output.past_key_values
+        return output.logits[:, -1].float(), output.past_key_values
 
 
 def _is_plain(cache: Any) -> bool:

@@ -4,38 +4,23 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
 
-from tailrace_agents.backends.base import Refusal, RunningChoice
+import torch
+
 from tailrace_agents.backends.common import engine_failure
+from tailrace_agents.backends.transformers.groups import Group, expected_length
 from tailrace_agents.backends.transformers.model import CausalModel, PaddedCaches
 from tailrace_agents.backends.transformers.sequence import Sequence
+from tailrace_agents.backends.transformers.step import Report, advance
 from tailrace_agents.model_files.folders import first_line
-from tailrace_schemas.tokens import Failure, TokenLogprobs
 
 log = logging.getLogger(__name__)
 
 # Prompt tokens per step: how long a newcomer holds up the running streams.
 _PREFILL_ON_CPU = 256
 _PREFILL_ON_GPU = 4096
-
-
-@dataclass(slots=True)
-class Report:
-    generation: RunningChoice
-    token: int | None = None
-    logprobs: TokenLogprobs | None = None
-    finish: Literal["stop", "length"] | None = None
-    failure: Failure | None = None
-
-
-@dataclass(eq=False)
-class _Group:
-    """Sequences that go through the model together, one per row of the batch."""
-
-    batch: PaddedCaches
-    sequences: list[Sequence] = field(default_factory=list)
+# After a failed batch. It doubles with each failure, so that a batch that is too large is seldom tried.
+_STEPS_APART = 8
 
 
 class Scheduler:
@@ -53,8 +38,8 @@ class Scheduler:
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
         self._waiting: list[Sequence] = []
-        self._prefilling: _Group | None = None
-        self._groups: list[_Group] = []
+        self._prefilling: Group | None = None
+        self._groups: list[Group] = []
         self._reports: list[Report] = []
 
     def start(self) -> None:
@@ -88,24 +73,44 @@ class Scheduler:
         while not self._inbox.empty():
             self._waiting += self._inbox.get()
         alive = (sequence for sequence in self._waiting if not sequence.done)
-        self._waiting = sorted(alive, key=lambda sequence: sequence.generation.job.priority)
+        self._waiting = sorted(alive, key=_priority)
 
     def _decode(self) -> None:
+        self._make_room()
         for group in list(self._groups):
-            rows = [row for row, sequence in enumerate(group.sequences) if not sequence.done]
-            if not rows:
-                self._groups.remove(group)
-                continue
             try:
-                if len(rows) < len(group.sequences):
-                    group.sequences = [group.sequences[row] for row in rows]
-                    group.batch.keep(rows)
-                logits = group.batch.forward([sequence.tokens[-1:] for sequence in group.sequences])
+                if self._keep(group, [sequence for sequence in group.sequences if not sequence.done]):
+                    logits = group.batch.forward([sequence.tokens[-1:] for sequence in group.sequences])
+                    self._reports += advance(group.sequences, logits)
             except Exception as error:
                 self._recover(group, error)
-                continue
-            for sequence, row in zip(group.sequences, logits, strict=True):
-                self._sample(sequence, row)
+        # Those that have just ended their time apart.
+        for group in list(self._groups):
+            first = group.sequences[0]
+            if len(group.sequences) == 1 and len(first.tokens) == first.apart_until and group in self._groups:
+                self._groups.remove(group)
+                self._join(group)
+
+    def _keep(self, group: Group, kept: list[Sequence]) -> bool:
+        """Returns whether the group is still there."""
+        if not kept:
+            self._groups.remove(group)
+        elif len(kept) < len(group.sequences):
+            rows = [group.sequences.index(sequence) for sequence in kept]
+            group.sequences = kept
+            group.batch.keep(rows)
+        return bool(kept)
+
+    def _make_room(self) -> None:
+        """Of the least urgent sequences, the newest waits again. It will read its tokens anew."""
+        while sum(group.held for group in self._groups) > self._model.capacity and self._running > 1:
+            places = [(sequence, group) for group in self._groups for sequence in group.sequences]
+            last, group = max(reversed(places), key=lambda place: (place[0].done, _priority(place[0])))
+            self._waiting.insert(0, last)
+            try:
+                self._keep(group, [sequence for sequence in group.sequences if sequence is not last])
+            except Exception as error:
+                self._recover(group, error)
 
     def _prefill(self) -> None:
         budget = self._prefill_tokens
@@ -119,63 +124,72 @@ class Scheduler:
             budget -= len(chunk)
             try:
                 logits = group.batch.forward([chunk])
+                if group.batch.length < len(sequence.tokens):
+                    self._prefilling = group
+                    continue
+                self._reports += advance([sequence], logits)
             except Exception as error:
                 self._recover(group, error)
                 continue
-            if group.batch.length < len(sequence.tokens):
-                self._prefilling = group
-                continue
-            self._sample(sequence, logits[0])
             if not sequence.done:
                 self._join(group)
 
-    def _admit(self) -> _Group | None:
-        if self._waiting and sum(len(group.sequences) for group in self._groups) < self._max_running:
-            return _Group(PaddedCaches(self._model), [self._waiting.pop(0)])
-        return None
+    @property
+    def _running(self) -> int:
+        return sum(len(group.sequences) for group in self._groups)
 
-    def _join(self, newcomer: _Group) -> None:
-        if self._model.can_batch and not newcomer.sequences[0].alone:
-            for group in self._groups:
-                if not group.sequences[0].alone and _fits(group, newcomer):
-                    group.sequences += newcomer.sequences
-                    try:
-                        group.batch.extend(newcomer.batch)
-                    except Exception as error:
-                        self._recover(group, error)
-                    return
+    @property
+    def _room(self) -> int:
+        return self._model.capacity - sum(group.expected for group in self._groups)
+
+    def _admit(self) -> Group | None:
+        """In order, so that small ones cannot starve a large one. An idle engine tries any."""
+        if not self._waiting:
+            return None
+        first = self._waiting[0]
+        if self._groups and (
+            self._running >= self._max_running
+            or expected_length(first) > self._room
+            or first.needs_all_memory
+            or self._groups[0].sequences[0].needs_all_memory
+        ):
+            return None
+        return Group(PaddedCaches(self._model), [self._waiting.pop(0)])
+
+    def _join(self, newcomer: Group) -> None:
+        room = max(self._room - newcomer.expected, 0)
+        for group in self._groups if self._model.can_batch else ():
+            if (cost := group.cost_of_taking(newcomer)) is not None and cost <= room:
+                group.sequences += newcomer.sequences
+                try:
+                    group.batch.extend(newcomer.batch)
+                except Exception as error:
+                    self._recover(group, error)
+                return
         self._groups.append(newcomer)
 
-    def _sample(self, sequence: Sequence, logits: Any) -> None:
-        report = Report(sequence.generation)
-        try:
-            report.token, report.logprobs, report.finish = sequence.advance(logits)
-        except Refusal as refusal:
-            report.failure = refusal.failure
-        except Exception as error:
-            log.exception("Sampling failed.")
-            report.failure = engine_failure(f"Sampling failed: {first_line(error)}.")
-        if report.finish or report.failure:
-            sequence.done = True
-        self._reports.append(report)
-
-    def _recover(self, group: _Group, error: Exception) -> None:
-        """The cache is spoilt. Its sequences start again one by one, so that only a culprit fails."""
+    def _recover(self, group: Group, error: Exception) -> None:
+        """The cache is spoilt. Its sequences start again, apart for a while, so that only a culprit fails."""
         log.warning("The model failed on %d streams: %s.", len(group.sequences), first_line(error))
         if group in self._groups:
             self._groups.remove(group)
         group.batch.cache = None
+        is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        # Its frames hold the tensors of the failed step.
+        error.__traceback__ = None
         self._model.check()  # If this fails too, the device is lost, and so is the engine.
-        for sequence in group.sequences:
-            if len(group.sequences) > 1:
-                sequence.alone = True
-                self._waiting.insert(0, sequence)
-            else:
-                failure = engine_failure(f"The model failed: {first_line(error)}.")
-                self._reports.append(Report(sequence.generation, failure=failure))
+        if len(group.sequences) > 1:
+            for sequence in group.sequences:
+                sequence.apart_until = len(sequence.tokens) + (_STEPS_APART << sequence.failures)
+                sequence.failures += 1
+            self._waiting[:0] = group.sequences
+        elif is_memory and self._groups:
+            group.sequences[0].needs_all_memory = True
+            self._waiting[:0] = group.sequences
+        else:
+            failure = engine_failure(f"The model failed: {first_line(error)}.")
+            self._reports.append(Report(group.sequences[0].generation, failure=failure))
 
 
-def _fits(group: _Group, newcomer: _Group) -> bool:
-    """Padding costs memory and time, so a very long prompt does not join short ones, nor the reverse."""
-    shorter, longer = sorted((group.batch.length, newcomer.batch.length))
-    return longer <= 2 * shorter + 1024
+def _priority(sequence: Sequence) -> int:
+    return sequence.generation.job.priority

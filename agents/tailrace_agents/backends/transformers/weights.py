@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from tailrace_agents.model_files.folders import fetch, read_json
+from tailrace_agents.model_files.folders import ModelSource, read_json
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
 
@@ -18,23 +18,25 @@ _REPORT_SECONDS = 2
 def fetch_weights(settings: EngineSettings) -> Path:
     log.info("Loading %s.", settings.model)
     code = ["*.py"] if settings.trust_remote_code else []
-    with _showing_progress(settings.model):
+    source = ModelSource.of_model(settings)
+    with _showing_progress(source):
         for name in ("model.safetensors", "pytorch_model.bin"):
             index = f"{name}.index.json"
-            folder = fetch(settings.model, settings.revision, ["config.json", name, index, *code])
+            folder = source.fetch(["config.json", name, index, *code])
             if (folder / name).exists():
                 return folder
             if shards := sorted(set(read_json(folder / index).get("weight_map", {}).values())):
-                return fetch(settings.model, settings.revision, shards)
+                return source.fetch(shards)
     raise UserError(f"{settings.model} has no weights that transformers reads, such as model.safetensors.")
 
 
 @contextlib.contextmanager
-def _showing_progress(model: str) -> Iterator[None]:
+def _showing_progress(source: ModelSource) -> Iterator[None]:
     """As lines of the log: the hub's own bar counts bytes only on a terminal, which an engine seldom has."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    blobs = Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "blobs")
+    model = source.name
+    blobs = Path(source.cache_dir or HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "blobs")
     done = threading.Event()
 
     def report() -> None:

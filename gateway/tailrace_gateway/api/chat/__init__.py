@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tailrace_gateway.api.chat.conversation import read_chat
-from tailrace_gateway.api.common.choices import choices_view
+from tailrace_gateway.api.chat.conversation import read_chat, reasoning_options
+from tailrace_gateway.api.common.choices import show_choices
 from tailrace_gateway.api.common.constraints import response_format_shape
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation
@@ -27,10 +27,11 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     model = await hub.catalog.model(asked.model)
     prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
     order = await chat_order(draft, model, conversation.messages, prompt)
-    order.n = asked.n or 1
-    order.view = choices_view(asked, bool(asked.logprobs))
-    if asked.include_reasoning is False:
+    show_choices(order, asked)
+    if asked.include_reasoning is False or reasoning_options(asked).exclude:
         order.view["hide_reasoning"] = True
+    if asked.functions:
+        order.view["function_call"] = True
     order.weight = body.weight
     return order
 
@@ -49,6 +50,7 @@ def _read(body: dict[str, Any]) -> tuple[ChatRequest, Conversation, Draft]:
         logprobs=(asked.top_logprobs or 0) if asked.logprobs else None,
         shape=response_format_shape(asked.response_format),
         toolbox=toolbox,
+        thinking_budget=reasoning_options(asked).max_tokens,
     )
     return asked, conversation, draft
 

@@ -1,12 +1,13 @@
-"""Reads a chat request's messages and tools."""
+"""Reads a chat request's messages."""
 
 from typing import Any
 
-from tailrace_gateway.api.common.content import text_of
+from tailrace_gateway.api.chat.tools import chat_toolbox
+from tailrace_gateway.api.common.content import text_of, thinking_of
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.tools import Offer, Toolbox
+from tailrace_gateway.api.common.tools import Toolbox
 from tailrace_gateway.prompting import Conversation
-from tailrace_schemas.api.chat import AllowedToolsChoice, ChatMessage, ChatPrompt, NamedToolChoice, Thinking
+from tailrace_schemas.api.chat import ChatMessage, ChatPrompt, ChatReasoning, Thinking
 
 
 def tool_call(call_id: str | None, name: str, arguments: str | dict[str, Any] | None) -> dict[str, Any]:
@@ -32,36 +33,64 @@ def read_chat(asked: ChatPrompt, body: dict[str, Any]) -> tuple[Conversation, To
             "continue_final_message",
             "`continue_final_message` and `add_generation_prompt` exclude each other.",
         )
-    toolbox = _toolbox(asked, body)
+    toolbox = chat_toolbox(asked, body)
     conversation = Conversation(
-        messages=[_message(message, index) for index, message in enumerate(asked.messages)],
+        messages=_messages(asked.messages),
         tools=toolbox.shown(),
         template_kwargs=asked.chat_template_kwargs or {},
         add_generation_prompt=not continues and asked.add_generation_prompt is not False,
         continue_final_message=continues,
         add_special_tokens=bool(asked.add_special_tokens),
         documents=asked.documents or None,
-        reasoning_effort=asked.reasoning_effort,
-        thinking=asked.thinking.type != "disabled"
-        if isinstance(asked.thinking, Thinking)
-        else asked.thinking,
+        reasoning_effort=asked.reasoning_effort or reasoning_options(asked).effort,
+        thinking=reasoning_options(asked).enabled,
         verbosity=asked.verbosity,
     )
     return conversation, toolbox
 
 
-def _message(message: ChatMessage, index: int) -> dict[str, Any]:
-    content = message.content
+def reasoning_options(asked: ChatPrompt) -> ChatReasoning:
+    """All of the providers' ways to ask for reasoning, as one."""
+    nested = (
+        asked.reasoning
+        if isinstance(asked.reasoning, ChatReasoning)
+        else ChatReasoning(enabled=asked.reasoning)
+    )
+    thinking, budget = asked.thinking, nested.max_tokens
+    if isinstance(thinking, Thinking):
+        budget = budget if thinking.budget_tokens is None else thinking.budget_tokens
+        thinking = thinking.type != "disabled"
+    switches = (thinking, asked.enable_thinking, nested.enabled)
+    enabled = next((switch for switch in switches if switch is not None), None)
+    return nested.model_copy(update={"enabled": enabled, "max_tokens": budget})
+
+
+def _messages(sent: list[ChatMessage]) -> list[dict[str, Any]]:
+    messages = []
+    # The older calls have no ids. A result there answers the latest one.
+    function_call_id = None
+    for index, message in enumerate(sent):
+        written = _message(message, f"messages[{index}].content")
+        if message.role == "assistant" and (called := message.function_call) and not message.tool_calls:
+            function_call_id = f"call_{index}"
+            written["tool_calls"] = [tool_call(function_call_id, called.name, called.arguments)]
+        elif message.role == "function":
+            written |= {"role": "tool", "tool_call_id": function_call_id}
+        messages.append(written)
+    return messages
+
+
+def _message(message: ChatMessage, param: str) -> dict[str, Any]:
+    content, is_result = message.content, message.role in ("tool", "function")
+    if content is None and not (message.role == "assistant" or is_result or message.tools):
+        raise invalid(param, f"`{param}` is required.", "missing_required_parameter")
     if not isinstance(content, str):
-        param = f"messages[{index}].content"
-        if content is None and message.role not in ("assistant", "tool"):
-            raise invalid(param, f"`{param}` is required.", "missing_required_parameter")
-        content = message.refusal if content is None else text_of(content, param)
+        content = message.refusal if content is None else text_of(content, param, is_result=is_result)
     result: dict[str, Any] = {"role": message.role, "content": content}
     if message.name is not None:
         result["name"] = message.name
     if message.role == "assistant":
-        if reasoning := message.reasoning_content or message.reasoning:
+        if reasoning := message.reasoning_content or message.reasoning or thinking_of(message.content, param):
             result["reasoning_content"] = reasoning
         if message.tool_calls:
             result["tool_calls"] = [
@@ -70,19 +99,3 @@ def _message(message: ChatMessage, index: int) -> dict[str, Any]:
     elif message.role == "tool" and message.tool_call_id is not None:
         result["tool_call_id"] = message.tool_call_id
     return result
-
-
-def _toolbox(asked: ChatPrompt, body: dict[str, Any]) -> Toolbox:
-    offers = []
-    for index, tool in enumerate(asked.tools or ()):
-        # Templates print a tool as JSON, so its keys keep the client's order.
-        sent, checked = body["tools"][index]["function"], vars(tool.function)
-        function = {key: checked[key] for key in sent if checked.get(key) is not None}
-        offers.append(Offer(function, f"tools[{index}].function.parameters", bool(tool.function.strict)))
-    choice, parallel = asked.tool_choice, asked.parallel_tool_calls is not False
-    if isinstance(choice, NamedToolChoice):
-        return Toolbox(offers, "named", [choice.function.name], parallel)
-    if isinstance(choice, AllowedToolsChoice):
-        names = [tool.function.name for tool in choice.allowed_tools.tools]
-        return Toolbox(offers, choice.allowed_tools.mode, names, parallel)
-    return Toolbox(offers, choice or "auto", None, parallel)

@@ -3,25 +3,32 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from tailrace_gateway.api.common.choices import ChoicesRenderer, token_logprobs
+from tailrace_gateway.api.common.choices import LISTS, ChoicesRenderer, token_logprobs
 from tailrace_gateway.api.common.wire import encode
 from tailrace_schemas.clean import Event
 from tailrace_schemas.results import Head
 
 
+def _not_reasoning(tokens: list[dict[str, Any]], before_reasoning: bool) -> list[dict[str, Any]]:
+    """In events of the first release a token has no `part`, and belongs to the event that follows it."""
+    unsaid = "reasoning" if before_reasoning else "other"
+    return [token for token in tokens if token.get("part", unsaid) != "reasoning"]
+
+
 def _without_reasoning(events: Iterable[Event]) -> Iterator[Event]:
-    """And without its logprobs, which come just before it."""
-    logprobs: list[Event] = []
+    """And without its tokens."""
+    held: list[Event] = []
     for event in events:
         _, kind, _ = event
-        if kind == "logprobs":
-            logprobs.append(event)
-        elif kind == "reasoning":
-            logprobs = []
+        if kind in LISTS:
+            held.append(event)
         elif kind != "jail":
-            yield from (*logprobs, event)
-            logprobs = []
-    yield from logprobs
+            for choice, list_kind, tokens in held:
+                yield choice, list_kind, _not_reasoning(tokens, kind == "reasoning")
+            held = []
+            if kind != "reasoning":
+                yield event
+    yield from held
 
 
 class ChatRenderer(ChoicesRenderer):
@@ -32,16 +39,26 @@ class ChatRenderer(ChoicesRenderer):
     def __init__(self, head: Head) -> None:
         super().__init__(head)
         self._hide_reasoning = bool(head.view.get("hide_reasoning"))
+        # The request had the older `functions`, and gets the answer that goes with those.
+        self._is_older = bool(head.view.get("function_call"))
         self._before = [b'%b{"index":%d,"delta":{' % (self._start, index) for index in range(head.choices)]
         self._after = b'},"logprobs":null,"finish_reason":null}' + self._end
         self._latest_call: dict[int, int] = {}
 
     def opening(self) -> bytes:
-        return b"".join(before + b'"role":"assistant","content":""' + self._after for before in self._before)
+        if not self._is_detailed:
+            return b"".join(
+                before + b'"role":"assistant","content":""' + self._after for before in self._before
+            )
+        role = {"delta": {"role": "assistant", "content": ""}}
+        first, *others = (self._chunk(choice, role) for choice in range(self.head.choices))
+        if prompt_ids := self._prompt_ids(0):
+            first = b"%b,%b\n\n" % (first.removesuffix(b"}\n\n"), encode(prompt_ids)[1:])
+        return b"".join([first, *others])
 
     def render(self, choice: int, kind: str, payload: Any) -> bytes:
         if kind == "text":
-            if self._held:
+            if self._held or self._is_detailed:
                 return self._chunk(choice, {"delta": {"content": payload}})
             return b'%b"content":%b%b' % (self._before[choice], encode(payload), self._after)
         if kind == "reasoning":
@@ -49,27 +66,41 @@ class ChatRenderer(ChoicesRenderer):
         if kind == "arguments":
             return self._arguments(choice, payload)
         if kind == "call":
+            if self._is_older:
+                return self._chunk(choice, {"delta": {"function_call": _call(payload, "")["function"]}})
             self._latest_call[choice] = payload["index"]
             call = {"index": payload["index"], **_call(payload, "")}
             return self._chunk(choice, {"delta": {"tool_calls": [call]}})
-        return self._render_shared(choice, kind, payload)
+        events = self._render_shared(choice, kind, payload)
+        if self._hide_reasoning and kind in LISTS:
+            self._held[choice] = _not_reasoning(self._held[choice], before_reasoning=False)
+        return events
 
     def _reasoning(self, choice: int, text: str) -> bytes:
         if self._hide_reasoning:
-            self._held.pop(choice, None)
+            if others := _not_reasoning(self._held.pop(choice, []), before_reasoning=True):
+                self._held[choice] = others
             return b""
-        if self._held:
+        if self._held or self._is_detailed:
             return self._chunk(choice, {"delta": {"reasoning_content": text, "reasoning": text}})
         data = encode(text)
         return b'%b"reasoning_content":%b,"reasoning":%b%b' % (self._before[choice], data, data, self._after)
 
     def _arguments(self, choice: int, text: str) -> bytes:
+        if self._is_older:
+            return self._chunk(choice, {"delta": {"function_call": {"arguments": text}}})
         index = self._latest_call[choice]
-        if self._held:
+        if self._held or self._is_detailed:
             call = {"index": index, "function": {"arguments": text}}
             return self._chunk(choice, {"delta": {"tool_calls": [call]}})
         template = b'%b"tool_calls":[{"index":%d,"function":{"arguments":%b}}]%b'
         return template % (self._before[choice], index, encode(text), self._after)
+
+    def _about_all_choices(self) -> dict[str, Any]:
+        return self._prompt_ids(0)
+
+    def _finish_reason(self, reason: str) -> str:
+        return "function_call" if self._is_older and reason == "tool_calls" else reason
 
     def _logprobs(self, choice: int, entries: list[dict[str, Any]]) -> dict[str, Any]:
         return {"content": token_logprobs(entries, self._token_ids)}
@@ -94,8 +125,11 @@ class ChatRenderer(ChoicesRenderer):
         message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
         if reasoning:
             message["reasoning_content"] = message["reasoning"] = "".join(reasoning)
-        if calls:
-            message["tool_calls"] = [_call(call, "".join(pieces)) for call, pieces in calls]
+        made = [_call(call, "".join(pieces)) for call, pieces in calls]
+        if made and self._is_older:
+            message["function_call"] = made[0]["function"]
+        elif made:
+            message["tool_calls"] = made
         return {"message": message}
 
 

@@ -1,29 +1,45 @@
 """What chat and completions share: an answer made of choices, streamed as bare `data:` events."""
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import orjson
 
-from tailrace_gateway.api.common.errors import event_error, openai_error
+from tailrace_gateway.api.common.errors import event_error, invalid, openai_error
 from tailrace_gateway.api.common.wire import data_event, encode
-from tailrace_gateway.types import Renderer
-from tailrace_schemas.api.generation import ChoicesGeneration
+from tailrace_gateway.types import Order, Renderer
+from tailrace_schemas.api.generation import ChoicesGeneration, StreamOptions
 from tailrace_schemas.clean import TERMINAL, Event
+from tailrace_schemas.job import pack_tokens, unpack_tokens
 from tailrace_schemas.results import Head
 
 _DONE = b"data: [DONE]\n\n"
+# Each prompt is repeated `n` times, so a small request could otherwise ask for gigabytes.
+MAX_ECHOED_TOKENS = 4 << 20
+# The kinds of clean event that list tokens.
+LISTS = ("logprobs", "tokens")
 
 
-def choices_view(options: ChoicesGeneration, logprobs: bool) -> dict[str, Any]:
-    """Only what differs from the defaults."""
-    view = {
-        "include_usage": options.stream_options and options.stream_options.include_usage,
-        "logprobs": logprobs,
+def show_choices(order: Order, options: ChoicesGeneration) -> None:
+    """Tells the order what its answer must show. The view has only what differs from the defaults."""
+    order.n = options.n or 1
+    streaming = options.stream_options or StreamOptions()
+    switches = {
+        "include_usage": streaming.include_usage,
+        "continuous_usage": order.stream and streaming.include_usage and streaming.continuous_usage_stats,
+        "logprobs": order.sampling.logprobs is not None,
         "token_ids": options.return_tokens_as_token_ids,
+        "return_token_ids": options.return_token_ids,
     }
-    return {key: True for key, value in view.items() if value}
+    order.view = {key: True for key, value in switches.items() if value}
+    order.lists_tokens = bool(switches["continuous_usage"] or options.return_token_ids)
+    if options.return_token_ids:
+        if order.api == "completions" and order.n * sum(map(len, order.prompts)) > MAX_ECHOED_TOKENS:
+            message = f"`return_token_ids` would repeat more than {MAX_ECHOED_TOKENS} tokens of prompt."
+            raise invalid("return_token_ids", message)
+        order.view["prompts"] = [pack_tokens(prompt) for prompt in order.prompts]
 
 
 def token_logprobs(entries: list[dict[str, Any]], as_ids: bool = False) -> list[dict[str, Any]]:
@@ -58,9 +74,14 @@ class ChoicesRenderer(Renderer):
         super().__init__(head)
         self._include_usage = bool(head.view.get("include_usage"))
         self._token_ids = bool(head.view.get("token_ids"))
+        self._returns_ids = bool(head.view.get("return_token_ids"))
+        self._counts_tokens = bool(head.view.get("continuous_usage"))
+        # Such chunks cannot be put together from ready bytes.
+        self._is_detailed = self._returns_ids or self._counts_tokens
+        self._tokens_so_far: Counter[int] = Counter()
         self._start = b'data: %b,"choices":[' % encode(self._envelope(self.chunk_object))[:-1]
         self._end = b'],"usage":null}\n\n' if self._include_usage else b"]}\n\n"
-        # Logprobs that wait for their choice's next event.
+        # Tokens, perhaps with logprobs, that wait for their choice's next event.
         self._held: dict[int, list[dict[str, Any]]] = {}
         self._finished: set[int] = set()
 
@@ -78,11 +99,11 @@ class ChoicesRenderer(Renderer):
         if choice is None:
             return b""
         fields = {"index": choice, **self.nothing, "logprobs": None, "finish_reason": None}
-        return self._start + encode(fields) + self._end
+        return self._start + encode(fields) + self._chunk_end(choice)
 
     def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
         usage = None
-        yield b'%b,"choices":[' % encode(self._envelope(self.whole_object))[:-1]
+        yield b'%b,"choices":[' % encode(self._envelope(self.whole_object) | self._about_all_choices())[:-1]
         for index, events in enumerate(choices):
             choice, ending = self._whole_choice(index, events)
             if ending:
@@ -93,15 +114,19 @@ class ChoicesRenderer(Renderer):
     def _whole_choice(self, index: int, events: Iterable[Event]) -> tuple[dict[str, Any], Any]:
         """With the payload of the stream's last event, if that is among the choice's."""
         said: list[Event] = []
+        token_ids: list[int] = []
         reason = ending = None
         # The items of each list in `logprobs`. They are encoded as they come, to save memory.
         logprobs: dict[str, list[bytes]] = {field: [] for field in self._logprobs(index, [])}
         for _, kind, payload in events:
-            if kind == "logprobs" and payload:
-                for field, items in self._logprobs(index, payload).items():
-                    logprobs[field].append(encode(items)[1:-1])
+            if kind in LISTS:
+                if self._returns_ids:
+                    token_ids += [entry["token_id"] for entry in payload]
+                if kind == "logprobs" and payload:
+                    for field, items in self._logprobs(index, payload).items():
+                        logprobs[field].append(encode(items)[1:-1])
             elif kind == "finish":
-                reason = payload["reason"]
+                reason = self._finish_reason(payload["reason"])
             elif kind in TERMINAL:
                 ending = payload
             else:
@@ -111,23 +136,50 @@ class ChoicesRenderer(Renderer):
             choice["logprobs"] = {
                 field: orjson.Fragment(b"[%b]" % b",".join(items)) for field, items in logprobs.items()
             }
+        if self._returns_ids:
+            choice["token_ids"] = token_ids
         return choice, ending
+
+    def _about_all_choices(self) -> dict[str, Any]:
+        """More fields for the top of a whole answer."""
+        return {}
+
+    def _finish_reason(self, reason: str) -> str:
+        return reason
+
+    def _prompt_ids(self, choice: int) -> dict[str, list[int]]:
+        """The field that repeats the choice's prompt, if that is wanted. A recording may lack the prompts."""
+        if not (prompts := self.head.view.get("prompts")):
+            return {}
+        return {
+            "prompt_token_ids": unpack_tokens(prompts[choice * len(prompts) // self.head.choices]).tolist()
+        }
 
     def _envelope(self, kind: str) -> dict[str, Any]:
         return {"id": self.head.id, "object": kind, "created": self.head.created, "model": self.head.model}
 
     def _chunk(self, choice: int, fields: dict[str, Any], finish_reason: str | None = None) -> bytes:
-        held = self._held.pop(choice, None)
-        logprobs = self._logprobs(choice, held) if held else None
+        held = self._held.pop(choice, [])
+        logprobs = self._logprobs(choice, held) if held and "logprob" in held[0] else None
         body = {"index": choice, **fields, "logprobs": logprobs, "finish_reason": finish_reason}
-        return self._start + encode(body) + self._end
+        if self._returns_ids:
+            body["token_ids"] = [entry["token_id"] for entry in held]
+        return self._start + encode(body) + self._chunk_end(choice)
+
+    def _chunk_end(self, choice: int) -> bytes:
+        if not self._counts_tokens:
+            return self._end
+        prompt, written = self.head.prompt_tokens, self._tokens_so_far[choice]
+        usage = {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+        return b'],"usage":%b}\n\n' % encode(usage)
 
     def _render_shared(self, choice: int, kind: str, payload: Any) -> bytes:
-        if kind == "logprobs":
+        if kind in LISTS:
             self._held.setdefault(choice, []).extend(payload)
+            self._tokens_so_far[choice] += len(payload)
         elif kind == "finish":
             self._finished.add(choice)
-            return self._chunk(choice, self.nothing, payload["reason"])
+            return self._chunk(choice, self.nothing, self._finish_reason(payload["reason"]))
         elif kind == "done":
             if not self._include_usage:
                 return _DONE

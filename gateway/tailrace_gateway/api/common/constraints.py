@@ -27,6 +27,8 @@ def response_format_shape(asked: ResponseFormat | None) -> Shape | None:
         return None
     if asked.type == "json_object":
         return Shape("json_schema", ANY_OBJECT, "response_format")
+    if asked.type == "structural_tag":
+        return Shape("structural_tag", asked.model_dump(exclude_none=True), "response_format")
     if asked.json_schema is None:
         raise invalid("response_format.json_schema", "`response_format.json_schema` is required.")
     return Shape("json_schema", asked.json_schema.schema_, "response_format.json_schema.schema")
@@ -72,6 +74,7 @@ def only_shape(options: Generation, own: Shape | None) -> Shape | None:
             ("regex", outputs.regex, "structured_outputs.regex"),
             ("choice", outputs.choice, "structured_outputs.choice"),
             ("grammar", outputs.grammar, "structured_outputs.grammar"),
+            ("structural_tag", outputs.structural_tag, "structured_outputs.structural_tag"),
         ]
     shapes = ([own] if own else []) + [
         Shape(kind, value, param) for kind, value, param in asked if value is not None
@@ -81,11 +84,35 @@ def only_shape(options: Generation, own: Shape | None) -> Shape | None:
     if not shapes:
         return None
     (shape,) = shapes
-    if shape.kind == "json_schema":
+    if shape.kind in ("json_schema", "structural_tag"):
         if isinstance(shape.value, str):
             shape = shape._replace(value=_schema_from_text(shape.value, shape.param))
         check_size(shape.value, shape.param)
+    if shape.kind == "structural_tag":
+        shape = shape._replace(value=_tag_format(shape.value, shape.param))
     return shape
+
+
+def _tag_format(tag: dict[str, Any], param: str) -> dict[str, Any]:
+    """The older form lists `structures`, each a JSON Schema between two markers. Engines check the rest."""
+    if isinstance(whole := tag.get("format"), dict):
+        return whole
+    try:
+        tags = [
+            {
+                "type": "tag",
+                "begin": structure["begin"],
+                "content": {"type": "json_schema", "json_schema": structure.get("schema") or {}},
+                "end": structure["end"],
+            }
+            for structure in tag["structures"]
+        ]
+        return {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags}
+    except (KeyError, TypeError):
+        message = (
+            f"`{param}` needs a `format`, or `triggers` and `structures` that have a `begin` and an `end`."
+        )
+        raise invalid(param, message) from None
 
 
 def _schema_from_text(text: str, param: str) -> dict[str, Any]:

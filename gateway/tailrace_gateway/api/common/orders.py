@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tailrace_gateway.api.common.constraints import Shape, constraint_for, only_shape
+from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.sampling import fit_prompt, sampling_for
+from tailrace_gateway.api.common.thinking import limit_thinking
 from tailrace_gateway.api.common.tools import Toolbox
 from tailrace_gateway.prompting import Prompt
 from tailrace_gateway.types import Order, ServedModel
 from tailrace_schemas.api.generation import Generation
-from tailrace_schemas.job import Parsing, TokenIds
+from tailrace_schemas.heartbeats import STRUCTURAL_TAGS
+from tailrace_schemas.job import Constraint, Parsing, TokenIds
+from tailrace_schemas.model_card import ModelCard
 
 
 @dataclass(slots=True)
@@ -27,6 +31,8 @@ class Draft:
     shape: Shape | None = None
     toolbox: Toolbox = field(default_factory=Toolbox)
     stop: list[str] = field(default_factory=list)
+    # The API's own limit on reasoning. Unlike `thinking_token_budget`, it goes unenforced where it must.
+    thinking_budget: int | None = None
 
     def __post_init__(self) -> None:
         self.shape = only_shape(self.options, self.shape)
@@ -45,6 +51,9 @@ def cache_owner(tenant: str | None, options: Generation) -> str | None:
 async def text_order(draft: Draft, model: ServedModel, prompts: list[TokenIds]) -> Order:
     """An order with no parsers: all of its output is content."""
     options, card = draft.options, model.card
+    if (draft.logprobs or 0) > card.max_logprobs:
+        param = "logprobs" if draft.api == "completions" else "top_logprobs"
+        raise invalid(param, f"`{param}` may be {card.max_logprobs} at most for this model.")
     prompts = [fit_prompt(tokens, options, draft.max_tokens, card, draft.prompt_param) for tokens in prompts]
     sampling = sampling_for(options, draft.max_tokens, draft.logprobs, card, max(map(len, prompts)))
     constraint = await constraint_for(draft.shape, draft.toolbox, card.tool_parser is not None)
@@ -62,15 +71,27 @@ async def text_order(draft: Draft, model: ServedModel, prompts: list[TokenIds]) 
             min_tokens=sampling.min_tokens,
             stop_token_ids=sampling.stop_token_ids,
             ignore_eos=sampling.ignore_eos,
-            skip_special_tokens=options.skip_special_tokens is not False,
+            skip_special_tokens=_skips_special_tokens(options, card, constraint),
         ),
         stream=bool(options.stream),
         constraint=constraint,
-        engine_options=options.engine_options or {},
+        engine_options=(options.vllm_xargs or {}) | (options.engine_options or {}),
+        needs=[STRUCTURAL_TAGS] if constraint and constraint.structural_tag is not None else [],
         priority=options.priority or 0,
         cache_salt=options.cache_salt or None,
-        user=options.user,
+        user=options.user or options.safety_identifier,
+        request_id=options.request_id,
+        conversation=options.prompt_cache_key or options.session_id,
     )
+
+
+def _skips_special_tokens(options: Generation, card: ModelCard, constraint: Constraint | None) -> bool:
+    """A grammar may take a special token for its text. Hiding that would break the answer's shape."""
+    if constraint and constraint.demands:
+        return False
+    if options.skip_special_tokens is not None:
+        return options.skip_special_tokens
+    return card.sampling_defaults.get("skip_special_tokens") is not False
 
 
 async def chat_order(
@@ -78,7 +99,7 @@ async def chat_order(
 ) -> Order:
     """An order whose output is read for reasoning and calls."""
     order = await text_order(draft, model, [prompt.tokens])
-    order.conversation = draft.options.prompt_cache_key or _opening_digest(messages)
+    order.conversation = order.conversation or _opening_digest(messages)
     parsing, toolbox = order.parsing, draft.toolbox
     parsing.tool_parser = model.card.tool_parser
     parsing.reasoning_parser = model.card.reasoning_parser
@@ -92,6 +113,8 @@ async def chat_order(
         constraint.chat = True
         constraint.starts_in_reasoning = prompt.starts_in_reasoning
         constraint.may_reason = prompt.may_reason
+    if prompt.may_reason or not model.prompter.reasons:
+        limit_thinking(order, draft.options, [prompt.starts_in_reasoning], draft.thinking_budget)
     return order
 
 

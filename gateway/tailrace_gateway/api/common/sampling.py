@@ -7,6 +7,7 @@ from tailrace_schemas.api.generation import Generation
 from tailrace_schemas.job import Sampling, TokenIds
 from tailrace_schemas.model_card import ModelCard
 
+_MAX_BIAS = 100.0
 _COPIED = (
     "min_tokens",
     "temperature",
@@ -62,10 +63,14 @@ def sampling_for(
         if (value := getattr(options, name)) is not None:
             values[name] = value
     room = card.max_model_len - prompt_length
-    values["max_tokens"] = min(limit or values.get("max_tokens") or room, room)
+    values["max_tokens"] = min(
+        limit or values.get("max_tokens") or room, card.max_tokens_ceiling or room, room
+    )
     values["logprobs"] = logprobs
     if options.logit_bias:
-        values["logit_bias"] = {_token_id(key): bias for key, bias in options.logit_bias.items()}
+        values["logit_bias"] = {
+            _token_id(key): min(max(bias, -_MAX_BIAS), _MAX_BIAS) for key, bias in options.logit_bias.items()
+        }
     sampling = Sampling(**values)
 
     if sampling.min_tokens > sampling.max_tokens:

@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.api.common.json_schemas import check_schema, check_size
-from tailrace_schemas.api.base import MAX_ALL_SCHEMAS_BYTES, MAX_TOOLS
+from tailrace_runtime.json.schema_check import without_null_keywords
+from tailrace_runtime.json.values import dumps
+from tailrace_schemas.api.base import MAX_ALL_SCHEMAS_BYTES, MAX_SCHEMA_BYTES, MAX_TOOLS
 from tailrace_schemas.job import Tool
 
 
@@ -60,6 +62,11 @@ class Toolbox:
             if self.forced:
                 raise invalid("tool_choice", "`tool_choice` demands a call, but there is no tool to call.")
             self.mode = "none"
+        for offer in self.visible():
+            # Some clients write every empty list of a schema as null.
+            schema = offer.function.get("parameters")
+            if schema and len(text := dumps(schema)) <= MAX_SCHEMA_BYTES and b":null" in text:
+                offer.function["parameters"] = without_null_keywords(schema)
 
     def check_sizes(self) -> None:
         """The schemas go to every pipeline worker that has the stream, and into each of its snapshots."""

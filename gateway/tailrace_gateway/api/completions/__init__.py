@@ -4,12 +4,13 @@ import asyncio
 from array import array
 from typing import Any, cast
 
-from tailrace_gateway.api.common.choices import choices_view
+from tailrace_gateway.api.common.choices import MAX_ECHOED_TOKENS, show_choices
 from tailrace_gateway.api.common.constraints import response_format_shape
 from tailrace_gateway.api.common.errors import invalid, unsupported
 from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation
 from tailrace_gateway.api.common.orders import Draft, cache_owner, text_order
 from tailrace_gateway.api.common.sampling import check_token_ids
+from tailrace_gateway.api.common.thinking import limit_thinking
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.offload import offload
 from tailrace_gateway.streams.hub import Hub
@@ -19,8 +20,6 @@ from tailrace_schemas.api.completions import Completion, CompletionRequest
 from tailrace_schemas.api.events import COMPLETION_EVENTS
 from tailrace_schemas.job import TokenIds
 
-# Each prompt is echoed `n` times, so a small request could otherwise ask for gigabytes.
-MAX_ECHOED_TOKENS = 4 << 20
 MAX_ECHOED_CHARS = 32 << 20
 
 
@@ -35,8 +34,9 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     sent = _prompts(asked)
     prompts = [await _tokens(prompt, asked, model, caller) for prompt in sent]
     order = await text_order(draft, model, prompts)
-    order.n = asked.n or 1
-    order.view = choices_view(asked, asked.logprobs is not None)
+    show_choices(order, asked)
+    if asked.thinking_token_budget is not None:
+        limit_thinking(order, asked, [await model.prompter.ends_in_reasoning(ids) for ids in order.prompts])
     if asked.echo:
         order.view["echo"] = await _echoes(sent, prompts, order)
     order.weight = body.weight

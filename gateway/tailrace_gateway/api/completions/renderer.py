@@ -20,13 +20,17 @@ class CompletionsRenderer(ChoicesRenderer):
         self._offsets: dict[int, int] = {}
 
     def opening(self) -> bytes:
-        echoes = ((choice, self._echo(choice)) for choice in range(self.head.choices))
-        return b"".join(self._chunk(choice, {"text": echo}) for choice, echo in echoes if echo)
+        chunks = []
+        for choice in range(self.head.choices):
+            echo, prompt_ids = self._echo(choice), self._prompt_ids(choice)
+            if echo or prompt_ids:
+                chunks.append(self._chunk(choice, {"text": echo, **prompt_ids}))
+        return b"".join(chunks)
 
     def render(self, choice: int, kind: str, payload: Any) -> bytes:
         if kind != "text":
             return self._render_shared(choice, kind, payload)
-        if self._held:
+        if self._held or self._is_detailed:
             return self._chunk(choice, {"text": payload})
         return b"%b%b%b" % (self._before[choice], encode(payload), self._after)
 
@@ -55,6 +59,5 @@ class CompletionsRenderer(ChoicesRenderer):
         return super()._whole_choice(index, events)
 
     def _fold(self, choice: int, events: list[Event]) -> dict[str, Any]:
-        return {
-            "text": self._echo(choice) + "".join(payload for _, kind, payload in events if kind == "text")
-        }
+        text = "".join(payload for _, kind, payload in events if kind == "text")
+        return {"text": self._echo(choice) + text, **self._prompt_ids(choice)}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tailrace_gateway.api.common.constraints import Shape
+from tailrace_gateway.api.common.errors import unsupported
 from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation, Outcome
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, strings
 from tailrace_gateway.api.common.validation import parse
@@ -25,7 +26,7 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     model = await hub.catalog.model(asked.model)
     prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
     order = await chat_order(draft, model, conversation.messages, prompt)
-    order.user = asked.user or (asked.metadata.user_id if asked.metadata else None)
+    order.user = order.user or (asked.metadata.user_id if asked.metadata else None)
     order.view = {
         "hide_reasoning": asked.thinking is not None and asked.thinking.display == "omitted",
         "fills_context": order.sampling.max_tokens < (asked.max_tokens or 0),
@@ -36,6 +37,7 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
 
 def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
     asked = parse(MessagesRequest, body)
+    _refuse_search(asked)
     conversation, toolbox = read_messages(asked)
     draft = Draft(
         api="messages",
@@ -46,8 +48,19 @@ def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
         shape=_shape(asked),
         toolbox=toolbox,
         stop=strings(asked.stop_sequences),
+        thinking_budget=asked.thinking.budget_tokens if asked.thinking else None,
     )
     return asked, conversation, draft
+
+
+def _refuse_search(asked: MessagesRequest) -> None:
+    """Such a request is a search, and its client would show the model's own words as the results."""
+    if asked.tool_choice and asked.tool_choice.type == "none":
+        return
+    if asked.tools and all((tool.type or "").startswith("web_search") for tool in asked.tools):
+        raise unsupported(
+            "tools", "Web search is the only tool offered, and this server cannot search the web."
+        )
 
 
 async def count_tokens(inquiry: Inquiry) -> Outcome:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
-from tailrace_gateway.api.common.content import not_text
+from tailrace_gateway.api.common.content import not_text, note_for
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.tools import Offer, Toolbox
 from tailrace_gateway.prompting import Conversation
@@ -12,7 +12,7 @@ from tailrace_schemas.api.messages import Block, CountTokensRequest
 # Claude Code changes this block with every request, which would defeat the engines' prefix caches.
 _BILLING_HEADER = "x-anthropic-billing-header"
 # What only Anthropic's servers can read or have done.
-_SKIPPED = ("redacted_thinking", "server_tool_use")
+_SKIPPED = ("redacted_thinking", "server_tool_use", "mcp_tool_use", "container_upload", "fallback")
 
 
 def read_messages(asked: CountTokensRequest) -> tuple[Conversation, Toolbox]:
@@ -53,24 +53,28 @@ def _system(content: str | list[Block], param: str) -> str:
     return "\n".join(text for text in _texts(content, param) if not text.startswith(_BILLING_HEADER))
 
 
-def _texts(content: str | list[Block] | dict[str, Any] | None, param: str) -> list[str]:
+def _texts(
+    content: str | list[Block] | dict[str, Any] | None, param: str, is_result: bool = False
+) -> list[str]:
     if isinstance(content, dict):
         raise invalid(param, f"`{param}` must be text or a list of blocks.")
     if content is None or isinstance(content, str):
         return [content] if content else []
-    return [_text(block, f"{param}[{index}]") for index, block in enumerate(content)]
+    return [_text(block, f"{param}[{index}]", is_result) for index, block in enumerate(content)]
 
 
-def _text(block: Block, param: str) -> str:
+def _text(block: Block, param: str, is_result: bool = False) -> str:
     if block.type == "text":
         return _required(block.text, f"{param}.text")
     if block.type == "tool_reference":
         return _required(block.tool_name, f"{param}.tool_name")
-    if block.type == "search_result":
+    if block.type in ("search_result", "compaction"):
         return "\n".join(_texts(block.content, f"{param}.content"))
     source = block.source if block.type == "document" and isinstance(block.source, dict) else {}
     if source.get("type") == "text" and isinstance(text := source.get("data"), str):
         return text
+    if is_result:
+        return note_for(block.type, param)
     raise not_text(block.type, param)
 
 
@@ -80,15 +84,20 @@ def _required(value: str | None, param: str) -> str:
     return value
 
 
+def _is_skipped(block: Block) -> bool:
+    return block.type in _SKIPPED or block.type.endswith("_tool_result")
+
+
 def _user(blocks: list[Block], param: str) -> list[dict[str, Any]]:
     """Results become tool messages, which must follow their calls directly."""
     results, texts = [], []
     for index, block in enumerate(blocks):
         at = f"{param}[{index}]"
         if block.type != "tool_result":
-            texts.append(_text(block, at))
+            if not _is_skipped(block):
+                texts.append(_text(block, at))
             continue
-        output = "\n".join(_texts(block.content, f"{at}.content"))
+        output = "\n".join(_texts(block.content, f"{at}.content", is_result=True))
         if block.is_error and "error" not in output[:40].lower():
             output = f"Error: {output}"
         call_id = _required(block.tool_use_id, f"{at}.tool_use_id")
@@ -106,7 +115,7 @@ def _assistant(blocks: list[Block], param: str) -> list[dict[str, Any]]:
             calls.append(
                 tool_call(_required(block.id, f"{at}.id"), _required(block.name, f"{at}.name"), block.input)
             )
-        elif block.type not in _SKIPPED and not block.type.endswith("_tool_result"):
+        elif not _is_skipped(block):
             texts.append(_text(block, at))
     return [assistant_message(texts, thoughts, calls)]
 

@@ -140,11 +140,10 @@ def _block(kind: str, payload: Any) -> dict[str, Any]:
     if kind == "call":
         call = {"id": payload["id"], "name": payload["name"], "input": {}, "caller": {"type": "direct"}}
         return {"type": "tool_use", **call}
-    return (
-        {"type": "text", "text": "", "citations": None}
-        if kind == "text"
-        else {"type": "thinking", "thinking": "", "signature": ""}
-    )
+    if kind == "text":
+        # Without `citations`: Vercel's AI SDK takes a list there, or nothing, but not null.
+        return {"type": "text", "text": ""}
+    return {"type": "thinking", "thinking": "", "signature": ""}
 
 
 def _filled(block: dict[str, Any], text: str) -> dict[str, Any]:

@@ -53,8 +53,9 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
         items = await prompts.fitting(items)
     conversation = await prompts.conversation(items)
     order = await chat_order(draft, model, conversation.messages, await prompts.render(conversation))
-    order.user = asked.user or asked.safety_identifier
     order.view = {"echo": _echo(asked, catalogue, order.sampling), "calls": catalogue.calls()}
+    if asked.include_reasoning is False:
+        order.view["hide_reasoning"] = True
     order.store, order.background = asked.store is not False, bool(asked.background)
     if order.store or order.background:
         order.context = {"input": items}

@@ -8,12 +8,15 @@ from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
 from tailrace_gateway.api.common.content import texts_of
 from tailrace_runtime.json.values import dumps
 from tailrace_schemas.api.responses import (
+    AgentMessage,
     CallOutputItem,
+    CompactionItem,
     CustomCallItem,
     FunctionCallItem,
     InputItem,
     MessageItem,
     ReasoningItem,
+    TimeReminder,
 )
 
 Item = dict[str, Any]
@@ -26,6 +29,7 @@ _PREFIXES = {
     "custom_tool_call": "ctc",
     "custom_tool_call_output": "ctco",
 }
+_COMPACTED = "[Earlier turns were left out, because only the provider that compacted them can read them.]"
 _ITEM_ID = re.compile(r"[a-z]+_([a-z2-7]{32})[io]\d+")
 
 
@@ -69,7 +73,7 @@ def stored_item(item: InputItem, param: str) -> Item | None:
         if texts := texts_of(item.content, f"{param}.content"):
             stored["content"] = [_part("reasoning_text", text) for text in texts]
     elif isinstance(item, CallOutputItem):
-        texts = texts_of(item.output, f"{param}.output")
+        texts = texts_of(item.output, f"{param}.output", is_result=True)
         output = (
             item.output if isinstance(item.output, str) else [_part("input_text", text) for text in texts]
         )
@@ -81,6 +85,13 @@ def stored_item(item: InputItem, param: str) -> Item | None:
         }
     elif isinstance(item, CustomCallItem):
         stored = item.model_dump(exclude_none=True) | {"status": "completed"}
+    elif isinstance(item, AgentMessage):
+        sender = [f"Message from the agent {item.author}:"] if item.author else []
+        stored = message_item("user", sender + texts_of(item.content, f"{param}.content", is_result=True))
+    elif isinstance(item, TimeReminder):
+        stored = message_item("system", [f"The time is now {item.current_time}."])
+    elif isinstance(item, CompactionItem):
+        stored = message_item("user", [_COMPACTED])
     else:
         return None
     if item.id:

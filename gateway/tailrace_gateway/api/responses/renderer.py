@@ -101,12 +101,15 @@ class ResponsesRenderer(Renderer):
         if kind == "text":
             return self._close() + self._open_message() + self._delta(payload)
         if kind == "reasoning":
+            if self.head.view.get("hide_reasoning"):
+                self._held = []
+                return b""
             return self._close() + self._open(kind, {"type": kind, "summary": []}) + self._delta(payload)
         if kind == "call":
             self._held = []
             return self._close() + self._open_call(payload)
         if kind == "logprobs":
-            self._held += token_logprobs(payload)
+            self._held += token_logprobs([entry for entry in payload if entry.get("part", "text") == "text"])
         elif kind == "start" and self._status == "queued":
             self._status = "in_progress"
             return self._state("in_progress")

@@ -1,0 +1,69 @@
+"""Builds vLLM's configuration from Tailrace's settings, as `vllm serve` builds it from the same flags."""
+
+import json
+import os
+from typing import Any, NoReturn
+
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.settings import EngineSettings
+
+# Options that both have. Tailrace reads them, and passes them on.
+_SHARED = (
+    "model",
+    "revision",
+    "tokenizer",
+    "tokenizer_revision",
+    "tokenizer_mode",
+    "download_dir",
+    "dtype",
+    "max_model_len",
+    "max_num_seqs",
+    "max_logprobs",
+    "generation_config",
+)
+
+
+def engine_config(settings: EngineSettings) -> tuple[Any, Any]:
+    """vLLM's `AsyncEngineArgs`, and the `VllmConfig` that they make."""
+    from vllm.usage.usage_lib import UsageContext
+
+    arguments = engine_arguments(settings)
+    # Under `auto`, one odd grammar can tie the engine to a library that takes no structural tags.
+    if arguments.structured_outputs_config.backend == "auto":
+        arguments.structured_outputs_config.backend = "xgrammar"
+    # Only a server gets the batch sizes that suit its GPU.
+    return arguments, arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def engine_arguments(settings: EngineSettings) -> Any:
+    """Read by vLLM's own parser."""
+    from vllm import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> NoReturn:
+        raise UserError(f"Bad option for vLLM: {message.rstrip('.')}.")
+
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="tailrace engine", add_help=False))
+    parser.error = refuse
+    words = [word for word in settings.engine_args if not _negates_plain_switch(word, parser)]
+    return AsyncEngineArgs.from_cli_args(parser.parse_args([*_shared_words(settings), *words]))
+
+
+def _negates_plain_switch(word: str, parser: Any) -> bool:
+    """A config file's `false` becomes `--no-FLAG`, which some switches that are off anyway lack."""
+    if not word.startswith("--no-"):
+        return False
+    _, unknown = parser.parse_known_args([word])
+    return bool(unknown) and parser.get_default(word.removeprefix("--no-").replace("-", "_")) is False
+
+
+def _shared_words(settings: EngineSettings) -> list[str]:
+    words = ["--trust-remote-code"] if settings.trust_remote_code else []
+    for name in _SHARED:
+        if (value := getattr(settings, name)) is not None:
+            words.append(f"--{name.replace('_', '-')}={os.path.expanduser(str(value))}")
+    if settings.override_generation_config:
+        words += ["--override-generation-config", json.dumps(settings.override_generation_config)]
+    if settings.hf_token:
+        words += ["--hf-token", settings.hf_token.get_secret_value()]
+    return words

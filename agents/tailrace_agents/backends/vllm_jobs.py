@@ -1,0 +1,103 @@
+"""What `vllm` and `upstream` share: a job in vLLM's terms, and the jobs that vLLM would not survive."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from tailrace_agents.backends.base import Refusal, RunningChoice
+from tailrace_agents.backends.common import bad_word_spellings, check, stop_ids, tokens_left
+from tailrace_agents.grammar import StructuralTags
+from tailrace_schemas.job import Sampling
+from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.tokens import Failure
+
+# The sizes of the GPU sampler's tables. vLLM accepts a request beyond one, and then its engine core dies.
+MAX_ALLOWED_TOKEN_IDS = 1024
+MAX_LOGIT_BIASES = 1024
+MAX_STOP_TOKEN_IDS = 128
+MAX_BAD_WORD_TOKENS = 1024
+
+
+def vllm_sampling(generation: RunningChoice, card: ModelCard) -> dict[str, Any]:
+    """The options that `SamplingParams` and vLLM's HTTP API name alike. None is left to a default."""
+    sampling = generation.job.sampling
+    left = tokens_left(generation, card)
+    return sampling.model_dump() | {
+        "max_tokens": left,
+        "min_tokens": min(max(sampling.min_tokens - len(generation.generated), 0), left),
+        # A seed plus the choice's number may pass the largest that vLLM takes.
+        "seed": None if generation.seed is None else (generation.seed + 2**63) % 2**64 - 2**63,
+        "stop_token_ids": stop_ids(generation, card),
+        "logit_bias": sampling.logit_bias or None,
+    }
+
+
+def check_for_vllm(generations: list[RunningChoice], card: ModelCard) -> None:
+    check(generations, card)
+    job = generations[0].job
+    sampling = job.sampling
+    _check_count(len(sampling.allowed_token_ids or ()), MAX_ALLOWED_TOKEN_IDS, "allowed_token_ids")
+    _check_count(len(sampling.logit_bias), MAX_LOGIT_BIASES, "logit_bias")
+    if sampling.min_tokens:
+        ends = {*sampling.stop_token_ids, *card.eos_token_ids}
+        _check_count(
+            len(ends), MAX_STOP_TOKEN_IDS, "stop_token_ids", " with min_tokens, the model's own included"
+        )
+    # These would let a client point the engine's connectors at other hosts.
+    for key in ("kv_transfer_params", "ec_transfer_params"):
+        if key in job.engine_options:
+            raise Refusal(f"engine_options.{key} is not supported.", "engine_options")
+
+
+def needs_preparing(generations: list[RunningChoice]) -> bool:
+    job = generations[0].job
+    return bool(job.constraint or job.sampling.bad_words)
+
+
+def prepare(
+    generations: list[RunningChoice], card: ModelCard, tags: StructuralTags
+) -> dict[RunningChoice, dict[str, str] | None]:
+    """The checks that block, and each choice's grammar."""
+    _check_bad_words(generations[0].job.sampling, card)
+    return {generation: tags.build_for(generation) for generation in generations}
+
+
+def _check_bad_words(sampling: Sampling, card: ModelCard) -> None:
+    count = 0
+    for word in sampling.bad_words:
+        bare, spaced = bad_word_spellings(word, card)
+        # vLLM keeps the second spelling only in this case.
+        count += len(bare) * (2 if len(spaced) == len(bare) and spaced[0] != bare[0] else 1)
+    most = int(os.environ.get("VLLM_MAX_BAD_WORDS_TOTAL_TOKENS", MAX_BAD_WORD_TOKENS))
+    _check_count(count, most, "bad_words")
+
+
+def _check_count(count: int, most: int, param: str, when: str = "") -> None:
+    if count > most:
+        raise Refusal(f"vLLM takes {most} tokens in {param}{when}, and this has {count}.", param)
+
+
+class GrammarClock:
+    """Times the grammars that vLLM compiles while it has nothing to run, which would look like a hang.
+
+    vLLM does not tell when one is ready. On a busy engine it may just be queued, so no time counts there.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._seconds: dict[RunningChoice, float] = {}
+        message = f"The grammar is too complex: vLLM did not compile it within {timeout:g} s."
+        self.failure = Failure(code="invalid_request", message=message, status=400)
+
+    def tick(self, waiting: Iterable[RunningChoice], seconds: float) -> list[RunningChoice]:
+        """Of all choices in an engine that only compiles, those whose time is up."""
+        self._seconds = {
+            generation: self._seconds.get(generation, 0) + seconds
+            for generation in waiting
+            if generation.job.constraint and generation.position == len(generation.generated)
+        }
+        return [generation for generation, spent in self._seconds.items() if spent > self._timeout]
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._seconds)

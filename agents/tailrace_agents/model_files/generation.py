@@ -1,0 +1,59 @@
+"""A model's defaults for sampling, as vLLM derives them."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tailrace_agents.model_files.folders import read_json
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.settings import EngineSettings
+from tailrace_schemas.job import Sampling
+
+_KEYS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "max_new_tokens",
+    "skip_special_tokens",
+)
+
+
+def generation_config(models_own: dict[str, Any], settings: EngineSettings) -> dict[str, Any]:
+    """The one that the options choose, with their changes."""
+    chosen = models_own if settings.generation_config == "auto" else {}
+    if _names_folder(settings):
+        path = Path(settings.generation_config).expanduser() / "generation_config.json"
+        if not path.exists():
+            raise UserError(f"--generation-config is `auto`, `vllm` or a folder, and there is no {path}.")
+        chosen = read_json(path)
+    return chosen | settings.override_generation_config
+
+
+def sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """As in vLLM, `do_sample` is not read."""
+    defaults = {key: config[key] for key in _KEYS if config.get(key) is not None}
+    if "max_new_tokens" in defaults:
+        defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    try:
+        checked = Sampling(**{"max_tokens": 1} | defaults)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(f"The generation config's {problem['loc'][0]} is wrong: {problem['msg']}.") from None
+    if "top_k" in defaults:
+        defaults["top_k"] = max(checked.top_k, 0)
+    return defaults
+
+
+def max_tokens_ceiling(config: dict[str, Any], settings: EngineSettings) -> int | None:
+    """The model's own `max_new_tokens` is only a default. One that the operator sets is a limit too."""
+    operators = config if _names_folder(settings) else settings.override_generation_config
+    return operators.get("max_new_tokens")
+
+
+def _names_folder(settings: EngineSettings) -> bool:
+    return settings.generation_config not in ("auto", "vllm")

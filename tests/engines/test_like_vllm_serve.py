@@ -1,0 +1,180 @@
+"""Tailrace beside vLLM's own code. These tests notice what a new release of vLLM adds or changes."""
+
+import argparse
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tailrace.options import add_options, read_options
+from tailrace.vllm_flags import translate
+from tailrace.vllm_server_options import HARMLESS, why_refused
+from tailrace_agents.backends import vllm_jobs
+from tailrace_agents.model_files import load_card
+from tailrace_runtime.settings import EngineSettings, GatewaySettings
+from tailrace_schemas.api import chat, completions, generation, messages, responses
+from tests.engines import cpu_vllm
+from tests.engines.driver import needs
+from tests.harness.models import SMALL_MODEL
+
+needs("vllm")
+pytestmark = pytest.mark.timeout(cpu_vllm.START_SECONDS)
+
+# Accepted, and without effect on what the model says.
+HARMLESS_FIELDS = {
+    # For images and experts' routing, which are refused or not reported.
+    *(
+        "media_io_kwargs",
+        "mm_processor_kwargs",
+        "mm_payload",
+        "return_mm_kwargs",
+        "routed_experts_prompt_start",
+    ),
+    # Tailrace never puts spaces between special tokens. Nor does vLLM, with a tokenizer.json.
+    "spaces_between_special_tokens",
+    # How the answer is cut into chunks, billed or cached.
+    *("stream_interval", "service_tier", "prompt_cache_options", "prompt_cache_retention"),
+}
+OURS = {
+    "chat": chat.ChatRequest,
+    "completions": completions.CompletionRequest,
+    "responses": responses.ResponseRequest,
+    "messages": messages.MessagesRequest,
+    "stream_options": generation.StreamOptions,
+    "structured_outputs": generation.StructuredOutputs,
+}
+FLAGS = [
+    *("--max_model_len", "1K", "--max-logprobs", "50", "--tokenizer-mode", "hf", "--seed", "3"),
+    *(
+        "--override-generation-config.max_new_tokens",
+        "77",
+        "--override-generation-config.skip_special_tokens",
+        "false",
+    ),
+]
+
+
+def settings_from(words):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    add_options(parser, EngineSettings)
+    args, args.unknown = parser.parse_known_args(translate(words, [EngineSettings], {}))
+    return read_options(EngineSettings, args, {})
+
+
+def flat(value, path=""):
+    if not dataclasses.is_dataclass(value):
+        return {path: repr(value)}
+    fields = dataclasses.fields(value)
+    return {
+        key: text
+        for one in fields
+        for key, text in flat(getattr(value, one.name, None), f"{path}.{one.name}").items()
+    }
+
+
+def look_at_vllm(config_file):
+    """In a process of its own, since vLLM picks its platform when it is imported."""
+    from vllm import AsyncEngineArgs, envs
+    from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.entrypoints.generate.base.protocol import StreamOptions
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+    from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+    from vllm.sampling_params import StructuredOutputsParams
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from vllm.v1.worker.gpu.sample import logit_bias
+
+    from tailrace_agents.backends.vllm_config import engine_config
+
+    parser = FlexibleArgumentParser()
+    serve = ServeSubcommand().subparser_init(parser.add_subparsers())
+    words = ["--config", config_file, *FLAGS]
+    arguments = AsyncEngineArgs.from_cli_args(parser.parse_args(["serve", *words]))
+    theirs = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    engine_flags = {action.dest for action in AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())._actions}
+    return {
+        "theirs": flat(theirs),
+        "ours": flat(engine_config(settings_from(words))[1]),
+        "defaults": theirs.model_config.get_diff_sampling_param(),
+        "server_flags": sorted({action.dest for action in serve._actions} - engine_flags),
+        "limits": [
+            logit_bias.MAX_NUM_ALLOWED_TOKEN_IDS,
+            logit_bias.MAX_NUM_LOGIT_BIAS_TOKENS,
+            logit_bias.MAX_NUM_STOP_TOKEN_IDS,
+            envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS,
+        ],
+        "fields": {
+            "chat": list(ChatCompletionRequest.model_fields),
+            "completions": list(CompletionRequest.model_fields),
+            "responses": list(ResponsesRequest.model_fields),
+            "messages": list(AnthropicMessagesRequest.model_fields),
+            "stream_options": list(StreamOptions.model_fields),
+            "structured_outputs": [
+                one.name for one in dataclasses.fields(StructuredOutputsParams) if one.init
+            ],
+        },
+    }
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory, repository):
+    folder = tmp_path_factory.mktemp("serve")
+    config = folder / "serve.yaml"
+    switches = "enable-prefix-caching: false\ndisable-log-stats: false\nenable-auto-tool-choice: true"
+    config.write_text(f"model: {SMALL_MODEL}\ndtype: float32\ntool-call-parser: hermes\n{switches}\n")
+    command = [sys.executable, "-m", "tests.engines.test_like_vllm_serve", config, folder / "seen.json"]
+    result = subprocess.run(
+        command, cwd=repository, env=os.environ | cpu_vllm.ENVIRONMENT, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-4000:]
+    return json.loads((folder / "seen.json").read_text()) | {"words": ["--config", str(config), *FLAGS]}
+
+
+def test_the_same_flags_give_the_same_engine(vllm):
+    ours, theirs = vllm["ours"], vllm["theirs"]
+    differing = {key for key in theirs if ours[key] != theirs[key]}
+    # The first is made anew for each engine, and the second is Tailrace's choice.
+    assert differing == {".instance_id", ".structured_outputs_config.backend"}
+    assert len(theirs) > 300 and theirs[".model_config.model"] == repr(SMALL_MODEL)
+
+
+def test_the_card_has_vllms_defaults(vllm):
+    card = load_card(settings_from(vllm["words"]))
+    assert card.sampling_defaults == vllm["defaults"] == {"max_tokens": 77, "skip_special_tokens": False}
+    assert (card.max_tokens_ceiling, card.max_model_len, card.max_logprobs) == (77, 1024, 50)
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_every_field_is_honoured_refused_or_harmless(vllm, name):
+    model = OURS[name]
+    known = {field.alias or key for key, field in model.model_fields.items()} | set(
+        getattr(model, "refused", ())
+    )
+    assert vllm["fields"][name]
+    assert set(vllm["fields"][name]) - known - HARMLESS_FIELDS == set()
+
+
+def test_every_flag_of_the_server_is_honoured_explained_or_harmless(vllm):
+    ours = {*EngineSettings.model_fields, *GatewaySettings.model_fields, "config", "model_tag"}
+    others = [name.replace("_", "-") for name in vllm["server_flags"] if name not in ours]
+    assert len(others) > 20
+    assert [name for name in others if name not in HARMLESS and not why_refused(name)] == []
+
+
+def test_the_limits_of_the_gpu_sampler(vllm):
+    assert vllm["limits"] == [
+        vllm_jobs.MAX_ALLOWED_TOKEN_IDS,
+        vllm_jobs.MAX_LOGIT_BIASES,
+        vllm_jobs.MAX_STOP_TOKEN_IDS,
+        vllm_jobs.MAX_BAD_WORD_TOKENS,
+    ]
+
+
+if __name__ == "__main__":
+    Path(sys.argv[2]).write_text(json.dumps(look_at_vllm(sys.argv[1])))
