@@ -21,14 +21,12 @@ def tokenizer(script_model):
 
 @pytest.fixture(scope="module")
 def vocabulary(tokenizer):
-    return Vocabulary.from_card(card("qwen3", tokenizer.to_str()))
+    return Vocabulary(tokenizer.to_str(), [2])
 
 
-def card(reasoning, tokenizer_json=""):
+def card(reasoning):
     fields = {"eos_token_ids": [2], "vocab_size": 49156, "max_model_len": 99}
-    return ModelCard(
-        tokenizer_json=tokenizer_json, reasoning_parser=reasoning, tool_parser="hermes", **fields
-    )
+    return ModelCard(tokenizer_json="", reasoning_parser=reasoning, tool_parser="hermes", **fields)
 
 
 def cut_at(budget, row, tokenizer, text, starts_inside=False):

@@ -150,7 +150,7 @@ def test_streams_are_admitted_by_their_tokens(llama, monkeypatch):
         (expected, *others) = run_together(engine, 3, 150)
         assert max(rows for rows, _ in shapes) == 2 and others == [expected] * 2
 
-        # Streams that write more than was expected give way, and lose nothing. One alone may be of any length.
+        # Streams that write more than was expected give way, and lose nothing. A lone one has no limit.
         monkeypatch.setattr("tailrace_agents.backends.transformers.groups.EXPECTED_TOKENS", 10)
         shapes.clear()
         assert run_together(engine, 4, 150) == [expected] * 4

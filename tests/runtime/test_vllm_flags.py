@@ -61,8 +61,8 @@ def test_a_bad_config_file(tmp_path, content, message):
 
 def test_vllms_spellings_reach_our_settings():
     line = """org/model --served_model_name a --reasoning_parser=qwen3 -tp 2 --hf_token secret
-        --default-chat-template-kwargs.enable_thinking false --enable-auto-tool-choice --uvicorn-log-level info
-        --speculative_config.num_speculative_tokens 3"""
+        --default-chat-template-kwargs.enable_thinking false --enable-auto-tool-choice
+        --uvicorn-log-level info --speculative_config.num_speculative_tokens 3"""
     settings = read(line, TAILRACE_ENGINE_ARGS="--tokenizer_mode mistral")
     assert (settings.model, settings.served_model_name, settings.reasoning_parser) == (
         "org/model",
