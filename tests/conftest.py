@@ -1,5 +1,6 @@
 """Fixtures for all tests. `tests.harness` describes them."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,8 @@ from tests.harness.processes import LOG_FILES
 
 SHOWN_LOG_BYTES = 6000
 LOG_SIZES = pytest.StashKey[dict]()
+# Java's optimising compiler would cost these short-lived brokers more CPU than it saves them.
+os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,8 @@ from tailrace_schemas.model_card import ModelCard
 
 # An opener that has not come within these will not come.
 _OPENER_TOKENS = 32
+# A character that is begun at the end of the budget may be finished with so many.
+_CHARACTER_TOKENS = 3
 
 
 class Cut(NamedTuple):
@@ -59,6 +61,9 @@ class ThinkingWatch:
             self.is_over = len(self.tokens) >= _OPENER_TOKENS
             return None
         end = max(self._start + self._limit.tokens, before)
+        latest = self._start + self._limit.tokens + _CHARACTER_TOKENS
+        while end < min(len(self.tokens), latest) and self._text(self._start, end).endswith("\ufffd"):
+            end += 1
         if len(self.tokens) <= end:
             return None
         self.is_over = True

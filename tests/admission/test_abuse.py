@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 
 import psutil
 import pytest
@@ -155,7 +156,9 @@ async def test_an_answer_that_outgrows_the_gateways_memory_ends_alone(new_stack,
     new_stack.add_pipeline()
     new_stack.add_gateway("--max-held-bytes", 1 << 20)
     async with session(new_stack.wait_ready().url) as client, client.post(CHAT, json=endless()) as other:
-        status, answer = await call(client, "POST", CHAT, abuses.wide(100_000, step_ms=1))
+        # Random tokens compress badly, so that few of them fill the memory.
+        said = {"token_ids": random.Random(0).choices(range(100, 49_000), k=3000), "step_ms": 10}
+        status, answer = await call(client, "POST", CHAT, abuses.wide(3000, engine_options=said))
         assert status == 429 and "in memory" in answer["error"]["message"]
         assert new_stack.metrics_record(choices=128)["status"] == "failed"
         assert other.status == 200 and b"error" not in await other.content.readany()

@@ -180,3 +180,15 @@ def test_a_bad_keys_file_names_the_cause_and_no_key(tmp_path, text, complaint):
     with pytest.raises(UserError, match=complaint) as caught:
         Keyring(GatewaySettings(api_keys_file=path))
     assert "sk-secret" not in str(caught.value)
+
+
+def test_named_keys_with_commas_between_them_are_a_mistake():
+    with pytest.raises(UserError, match="commas between them") as caught:
+        Keyring(GatewaySettings(api_key=["a=sk-1,b=sk-2"]))
+    assert "sk-1" not in str(caught.value)
+
+
+def test_a_key_may_have_a_comma_but_is_warned_of(caplog):
+    keyring = Keyring(GatewaySettings(api_key=["a=sk-1,sk-2"]))
+    assert keyring.identify({"x-api-key": "sk-1,sk-2"}) is keyring.allowance("a")
+    assert "counts as one key" in caplog.text and "sk-1" not in caplog.text

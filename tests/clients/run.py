@@ -4,7 +4,7 @@
     python -m tests.clients.run [NAME ...]
 
 The model calls a tool that reads a note, and the client must send the note's text back and print the answer.
-The two agents also open a PNG on the way. They have the settings of docs/clients.md, and an empty home folder.
+The two agents also open a PNG. They have the settings of docs/clients.md, and an empty home folder.
 """
 
 import argparse

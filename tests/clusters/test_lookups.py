@@ -51,7 +51,17 @@ async def lengthen(stack):
 
 @pytest.mark.parametrize("different", [1, 100])
 async def test_clients_that_come_together_share_their_round_trips(near, distant, different):
-    texts = {store(near.url, f"Number {number}."): f"Number {number}." for number in range(different)}
+    # All at once, since a lookup asks Kafka where each second begins.
+    texts = {}
+    async with session(near.url) as client:
+
+        async def store_one(text):
+            _, stored = await call(
+                client, "POST", "/v1/responses", {"input": "Go.", "engine_options": {"text": text}}
+            )
+            texts[stored["id"]] = text
+
+        await asyncio.gather(*(store_one(f"Number {number}.") for number in range(different)))
     gateway = far_gateway(near, distant)
     distant.round_trip_s = 0.05
     ids = list(texts) * (100 // different)

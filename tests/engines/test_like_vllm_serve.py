@@ -123,14 +123,18 @@ def look_at_vllm(config_file):
 
 
 @pytest.fixture(scope="module")
-def vllm(tmp_path_factory, repository):
+def vllm(tmp_path_factory, pytestconfig):
     folder = tmp_path_factory.mktemp("serve")
     config = folder / "serve.yaml"
     switches = "enable-prefix-caching: false\ndisable-log-stats: false\nenable-auto-tool-choice: true"
     config.write_text(f"model: {SMALL_MODEL}\ndtype: float32\ntool-call-parser: hermes\n{switches}\n")
     command = [sys.executable, "-m", "tests.engines.test_like_vllm_serve", config, folder / "seen.json"]
     result = subprocess.run(
-        command, cwd=repository, env=os.environ | cpu_vllm.ENVIRONMENT, capture_output=True, text=True
+        command,
+        cwd=pytestconfig.rootpath,
+        env=os.environ | cpu_vllm.ENVIRONMENT,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stderr[-4000:]
     return json.loads((folder / "seen.json").read_text()) | {"words": ["--config", str(config), *FLAGS]}
@@ -140,7 +144,10 @@ def test_the_same_flags_give_the_same_engine(vllm):
     ours, theirs = vllm["ours"], vllm["theirs"]
     differing = {key for key in theirs if ours[key] != theirs[key]}
     # The first is made anew for each engine, and the second is Tailrace's choice.
-    assert differing == {".instance_id", ".structured_outputs_config.backend"}
+    expected = {".instance_id", ".structured_outputs_config.backend"}
+    # `vllm serve` overlooks the file's `false`.
+    assert ours[".cache_config.enable_prefix_caching"] == "False"
+    assert differing - {".cache_config.enable_prefix_caching"} == expected
     assert len(theirs) > 300 and theirs[".model_config.model"] == repr(SMALL_MODEL)
 
 

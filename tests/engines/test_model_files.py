@@ -13,9 +13,11 @@ from tokenizers import Tokenizer, models, normalizers, processors, trainers
 from tailrace_agents import backends
 from tailrace_agents.backends import choose_backend
 from tailrace_agents.model_files import load_card
+from tailrace_gateway.api.common.sampling import sampling_for
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.extras import install_command
 from tailrace_runtime.settings import EngineSettings
+from tailrace_schemas.api.generation import Generation
 from tests.engines.driver import needs
 from tests.harness.models import SMALL_MODEL
 from tests.harness.processes import environment
@@ -187,6 +189,22 @@ def test_ends_and_sampling_defaults(folder):
     assert card(folder).eos_token_ids == [2, 5, 7]
     assert card(folder).sampling_defaults == {"temperature": 0.6, "top_k": 0, "max_tokens": 9}
     assert card(folder, generation_config="vllm").sampling_defaults == {}
+
+
+def test_only_the_operators_limit_is_a_ceiling(folder):
+    write(folder, generation_config={"max_new_tokens": 9})
+    assert card(folder).max_tokens_ceiling is None
+    for options in (
+        {"generation_config": str(folder)},
+        {"override_generation_config": {"max_new_tokens": 9}},
+    ):
+        limits = (
+            sampling_for(Generation(), asked, None, card(folder, **options), 1).max_tokens
+            for asked in (5, 50)
+        )
+        assert list(limits) == [5, 9]
+    with pytest.raises(UserError, match="a folder, and there is no"):
+        card(folder, generation_config=str(folder / "absent"))
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,11 @@ CHANCES = {5: 0.4, 700: 0.25, 6: 0.15, 300: 0.1, 999: 0.06, 256: 0.04}
 
 
 def drawn(scores, options, seeds):
+    import torch
+
     from tailrace_agents.backends.transformers.sampler import Draw, draw_tokens
 
+    scores = scores.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     draws = [Draw(Sampling(max_tokens=1, **each), seed, 0) for each, seed in zip(options, seeds, strict=True)]
     return [result.token for result in draw_tokens(scores, draws)]
 

@@ -1,5 +1,6 @@
 """Engines die, freeze and run out."""
 
+import openai
 import pytest
 
 from tailrace_runtime.kafka.chunks import CHUNK_BYTES
@@ -72,10 +73,13 @@ def impatient(broker, script_model, tmp_path_factory):
 
 
 def test_a_request_that_keeps_killing_engines_is_given_up(impatient):
-    with Clients(impatient) as clients:
-        call = clients.start(filler(5), step_ms=30_000).wait()
-    assert call.end == "too_many_attempts"
-    assert impatient.metrics_record(call.id)["attempts"] == 2
+    client = openai.OpenAI(base_url=f"{impatient.url}/v1", api_key="unused")
+    with pytest.raises(openai.InternalServerError, match="given up after 2 engines"):
+        client.completions.create(
+            model="m", prompt="Hi", user="fatal", extra_body={"engine_options": {"step_ms": 30_000}}
+        )
+    assert impatient.metrics_record(user="fatal")["attempts"] == 2
+    # The SDK has not sent it again, so one engine is left.
     wait_for(lambda: sorted(str(engine.returncode) for engine in impatient.engines) == ["1", "1", "None"])
 
 

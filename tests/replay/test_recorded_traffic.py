@@ -76,6 +76,16 @@ def test_prompts_and_identities_are_saved_only_on_request(traffic, cli):
     assert json.dumps(USER) in identities and PROMPT not in identities and INSTRUCTIONS not in identities
 
 
+def test_a_prompt_that_is_returned_as_ids_is_saved_only_on_request(stack, http, cli):
+    answer = http.post(
+        "/v1/completions", json={"prompt": "Hi", "max_tokens": 2, "return_token_ids": True}
+    ).json()
+    stack.metrics_record(answer["id"])
+    for flags in ([], ["--prompts"]):
+        (line,) = cli("record", answer["id"], *flags, *stack.kafka_flags).lines
+        assert ("prompts" in json.loads(line)["view"]) == bool(flags)
+
+
 def test_streams_are_chosen_by_outcome_key_and_limit(traffic, cli):
     def chosen(*flags):
         lines = cli("record", *flags, *traffic.stack.kafka_flags).lines

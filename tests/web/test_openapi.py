@@ -17,7 +17,7 @@ import schemathesis
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
-    if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
+    if isinstance(case.body, dict):
         case.body |= {"model": "m", "engine_options": {"text": "At dawn."}}
         if case.body.get("ignore_eos") or case.body.get("min_tokens"):
             case.body |= dict.fromkeys(["max_tokens", "max_completion_tokens", "max_output_tokens"], 8)
