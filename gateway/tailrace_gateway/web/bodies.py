@@ -19,13 +19,18 @@ READ_TIMEOUT_S = 60
 # orjson holds the GIL for some tens of milliseconds to build so many.
 MOST_HEAVY_VALUES_AT_ONCE = 1 << 16
 MOST_VALUES_AT_ONCE = 1 << 19
+MOST_BYTES_AT_ONCE = 8 << 20
 
 
 async def read_body(request: web.Request, max_bytes: int, hold_memory: Callable[[int], None]) -> JsonBody:
     extent = Extent()
     text = await _receive(request, max_bytes, extent, hold_memory)
     weight = extent.footprint - extent.size + extent.size // TEXT_SPEEDUP
-    is_huge = extent.heavy_values > MOST_HEAVY_VALUES_AT_ONCE or extent.values > MOST_VALUES_AT_ONCE
+    is_huge = (
+        extent.heavy_values > MOST_HEAVY_VALUES_AT_ONCE
+        or extent.values > MOST_VALUES_AT_ONCE
+        or extent.size > MOST_BYTES_AT_ONCE
+    )
     fields = await offload(weight, parse_body, text, loads_slowly if is_huge else loads)
     # Only now, since the depth of what is no JSON means nothing.
     if extent.depth > MAX_DEPTH:
