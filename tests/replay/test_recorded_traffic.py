@@ -77,9 +77,9 @@ def test_prompts_and_identities_are_saved_only_on_request(traffic, cli):
 
 
 def test_a_prompt_that_is_returned_as_ids_is_saved_only_on_request(stack, http, cli):
-    answer = http.post(
-        "/v1/completions", json={"prompt": "Hi", "max_tokens": 2, "return_token_ids": True}
-    ).json()
+    """Only a kept stream has it in the log."""
+    body = {"prompt": "Hi", "max_tokens": 2, "return_token_ids": True}
+    answer = http.post("/v1/completions", json=body, headers={"Tailrace-Resumable": "true"}).json()
     stack.metrics_record(answer["id"])
     for flags in ([], ["--prompts"]):
         (line,) = cli("record", answer["id"], *flags, *stack.kafka_flags).lines
