@@ -1,6 +1,6 @@
 """A fuzz target for the text machines. It needs `pip install atheris`:
 
-    python -m tests.text.fuzz -max_total_time=120 -max_len=120
+    python -m tests.text.fuzz -runs=1000000 -max_len=40
 
 Add what it finds to test_rules.py.
 """
@@ -8,20 +8,21 @@ Add what it finds to test_rules.py.
 import sys
 from inspect import isfunction
 
+from tailrace_pipeline.text import TextMachine, TokenMachine
 from tailrace_runtime.formats import reasoning_formats, tool_formats
-from tests.text.support import fragments, parse, parsing, write_calls
+from tests.text.support import as_tokens, fragments, parsing, run, write_calls
 
 REASONING = [None, *(row.name for row in reasoning_formats())]
 
 
 def check(data):
-    """Three bytes choose formats and options. Each further byte is a marker, a fragment or a character."""
-    if len(data) < 3:
+    """Four bytes choose formats, options and chunks. Each other is a marker, a fragment or a character."""
+    if len(data) < 4:
         return
     tools = tool_formats()
     tool, reasoning, flags = tools[data[0] % len(tools)], REASONING[data[1] % len(REASONING)], data[2]
     pieces = fragments(tool.name, reasoning)
-    text = "".join(pieces[byte % len(pieces)] if byte < 224 else chr(byte * 7 % 256) for byte in data[3:])
+    text = "".join(pieces[byte % len(pieces)] if byte < 224 else chr(byte * 7 % 256) for byte in data[4:])
     if flags & 32:
         # Starting from inside a good call gets to the arguments sooner.
         call = write_calls(tool, [("note", {"count": 1, "place": {"grid": [2]}, "text": "a"})])
@@ -35,7 +36,15 @@ def check(data):
         stop=["STOP", "\n\n"] if flags & 4 else [],
         include_stop_str_in_output=bool(flags & 8),
     )
-    result = parse(options, text, "length" if flags & 16 else "stop", splits=())
+    finish, size = "length" if flags & 16 else "stop", 1 + data[3] % 64
+    result = run(TextMachine(options), [text], finish)
+    # One way of chunking for each input, since trying all would leave time for few inputs.
+    chunks = [text[at : at + size] for at in range(0, len(text), size)]
+    if flags & 128:
+        vocabulary, ids = as_tokens(chunks)
+        assert run(TokenMachine(vocabulary, options, ""), ids, finish) == result
+    else:
+        assert run(TextMachine(options), chunks, finish) == result
     if not (result["tool_calls"] or reasoning or options.stop or tool.reasoning):
         assert result["content"] == text
 
