@@ -13,8 +13,9 @@ from tailrace_schemas.deletions import Coverage
 from tailrace_schemas.heartbeats import Heartbeat
 from tailrace_schemas.metrics import RequestMetrics
 from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.queue import Claim, Owner, Progress, ServedName, WorkOrder
 from tailrace_schemas.requests import Abort, Generate, Retry
-from tailrace_schemas.results import Deleted, Result, Start
+from tailrace_schemas.results import Begun, Deleted, Result, Start
 from tailrace_schemas.snapshots import Snapshot
 from tailrace_schemas.tokens import TokensFrame
 
@@ -24,10 +25,13 @@ MODELS: dict[str, Any] = {
     "clean": CleanFrame,
     "metrics": RequestMetrics,
     "results-start": Start,
+    "results-begun": Begun,
     "results-result": Result,
     "results-deleted": Deleted,
     "deletions-deleted": Deleted,
     "deletions-coverage": Coverage,
+    "queue": Owner | WorkOrder | Claim | Progress,
+    "model-names": ServedName,
     "snapshots": Snapshot,
     "models": ModelCard,
     "heartbeats": Heartbeat,

@@ -1,4 +1,4 @@
-"""The pipeline's Prometheus metrics. Replayed streams are left out of them."""
+"""The pipeline's Prometheus metrics. Replayed streams are left out of them, and queued ones of the times."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,6 +41,8 @@ def observe(record: dict[str, Any]) -> None:
         TOKENS.labels(model, kind).inc(max(record[f"{kind}_tokens"], 0))
     TOOL_CALLS.labels(model).inc(record["tool_calls"])
     MALFORMED_CALLS.labels(model).inc(record["malformed_tool_calls"])
+    if record["service_tier"] == "batch":
+        return
     for field, histogram in _SPANS.items():
         if record[field] is not None:
             histogram.observe(model, record[field] / 1000)

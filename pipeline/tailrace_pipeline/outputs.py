@@ -14,7 +14,7 @@ from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.settings import PipelineSettings
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.ids import member_lane
-from tailrace_schemas.results import result_key
+from tailrace_schemas.results import Begun, result_key
 
 # Few enough that a piece seldom exceeds a record.
 EVENTS_PER_PIECE = 2048
@@ -35,6 +35,9 @@ class Outputs:
 
     def write_clean(self, out: LaneOutput) -> None:
         """A kept stream's last events wait for its result, so that whoever has them can look it up."""
+        for stream_id, clean_lane in out.begun:
+            self.writer.send(Topic.RESULTS, clean_lane, encode(Begun()), result_key(stream_id, "begun"))
+        out.begun.clear()
         if out.results:
             held = _take_rows(out, {stream_id for stream_id, _, _ in out.results})
             for stream_id, clean_lane, events in out.results:

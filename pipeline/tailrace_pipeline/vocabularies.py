@@ -45,7 +45,11 @@ class Vocabularies:
 
     def missing(self, entries: list[Any]) -> set[str]:
         """The models of the streams that these entries open, where they are still loading."""
-        named = [entry.get("model_hash") for entry in entries if isinstance(entry, dict)]
+        named = [
+            entry.get("model_hash")
+            for entry in entries
+            if isinstance(entry, dict) and not entry.get("failure")
+        ]
         return {name for name in named if isinstance(name, str) and not self.want(name).done()}
 
     async def need(self, model_hash: str) -> None:

@@ -39,7 +39,7 @@ class StreamWatchdog:
 
     def _judge(self, stream: Stream, now: float) -> StreamEntry | None:
         opened = stream.opened
-        if now >= opened.deadline:
+        if now >= _deadline(stream):
             return _failed(
                 stream, now, 504, "deadline_exceeded", "The request did not finish before its deadline."
             )
@@ -63,11 +63,21 @@ class StreamWatchdog:
             self._moved[engine] += len(stream.choices)
             fence = {"reason": "left" if left else "gap" if stream.broken else "died", "engine": engine}
             return Fenced.model_validate({"t": now, "id": stream.id, "attempt": stream.attempt, **fence})
+        # With other engines under its model's name, its own kind has been replaced, and will not be back.
+        if stream.opened.queued and (serving or not self._roster.engines(stream.opened.model)):
+            return None
         since = self._orphaned_at[stream.id] = self._orphaned_before.get(stream.id, now)
         if now - since >= self._settings.engine_wait * 1000:
             message = f"The engine was lost, and no other came within {self._settings.engine_wait:g} s."
             return _failed(stream, now, 503, "no_engine", message)
         return None
+
+
+def _deadline(stream: Stream) -> float:
+    opened = stream.opened
+    if opened.timeout_s is None or stream.accepted_t is None:
+        return opened.deadline
+    return min(opened.deadline, stream.accepted_t + opened.timeout_s * 1000)
 
 
 def _failed(stream: Stream, now: float, status: int, code: str, message: str) -> Failed:

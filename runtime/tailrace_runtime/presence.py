@@ -24,7 +24,7 @@ from tailrace_schemas.ids import new_member_id
 
 class Presence:
     def __init__(self, service: Service, cluster: Cluster, role: str) -> None:
-        self._service, self._cluster, self._role = service, cluster, role
+        self._service, self._cluster, self.role = service, cluster, role
         self._timeout = service.settings.heartbeat_timeout
         # A producer of its own, so that beats never wait behind other records. It gives up on a silent
         # broker early, or this process would be back so much later than others that it would seem dead.
@@ -49,19 +49,19 @@ class Presence:
     @property
     def is_first(self) -> bool:
         """Of the living in its role. That one does the chores that need doing only once."""
-        return min((beat.id for beat in self.roster.alive(self._role)), default=None) == self.id
+        return min((beat.id for beat in self.roster.alive(self.role)), default=None) == self.id
 
     async def claim_lane(self) -> int:
         """Takes the emptiest lane. Where several start at once, the topic's order settles who gets it."""
         await self._catch_up()
         for tries_left in reversed(range(self._cluster.lanes)):
-            self.lane = self.roster.emptiest_lane(self._role, self._cluster.lanes)
-            self.id = new_member_id(self._role, self.lane)
+            self.lane = self.roster.emptiest_lane(self.role, self._cluster.lanes)
+            self.id = new_member_id(self.role, self.lane)
             claim = await self._writer.write(Topic.HEARTBEATS, 0, self._beat("starting"))
             async for messages in self._reader.until(claim):
                 self._hear([message for message in messages if message.offset < claim])
             self._reader.seek(claim)
-            emptiest = self.roster.emptiest_lane(self._role, self._cluster.lanes, without=self.id)
+            emptiest = self.roster.emptiest_lane(self.role, self._cluster.lanes, without=self.id)
             if emptiest == self.lane or not tries_left:
                 break
             self._writer.send(Topic.HEARTBEATS, 0, self._beat("gone"))
@@ -87,7 +87,7 @@ class Presence:
 
     def _beat(self, state: str) -> bytes:
         fields = {"lanes": [self.lane], "features": self.features(), **self._describe()}
-        return encode(Heartbeat(id=self.id, role=self._role, t=now_ms(), state=state, **fields))
+        return encode(Heartbeat(id=self.id, role=self.role, t=now_ms(), state=state, **fields))
 
     async def _beat_on(self) -> None:
         while self._state not in ("gone", "crashed"):

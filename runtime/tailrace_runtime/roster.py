@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tailrace_schemas.heartbeats import Heartbeat
 
 BEATS_PER_TIMEOUT = 5
+_CLEAN_READERS = ("gateway", "dispatcher")
 
 
 @dataclass(slots=True)
@@ -82,7 +83,10 @@ class Roster:
 
     def emptiest_lane(self, role: str, lanes: int, *, without: str = "") -> int:
         """The lowest of the least used, since Kafka deals lanes to the pipeline's workers in turn."""
-        used = Counter(lane for beat in self.alive(role) if beat.id != without for lane in beat.lanes)
+        rivals = [
+            beat for one in (_CLEAN_READERS if role in _CLEAN_READERS else [role]) for beat in self.alive(one)
+        ]
+        used = Counter(lane for beat in rivals if beat.id != without for lane in beat.lanes)
         return min(range(lanes), key=used.__getitem__)
 
     def _silence(self, member_id: str) -> float:

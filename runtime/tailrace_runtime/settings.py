@@ -110,17 +110,18 @@ class PipelineSettings(WorkerSettings):
     max_attempts: int = Field(default=3, ge=1, description="Engine deaths after which a request fails.")
 
 
-class GatewaySettings(ServiceSettings):
-    host: str = Field(default="127.0.0.1", description="Address to listen on.")
-    port: int = Field(default=8000, ge=0, le=65535, description="Port to listen on.")
+class StreamSettings(ServiceSettings):
+    """Of those that start streams: gateways and dispatchers."""
+
     api_key: list[SecretStr] = Field(default=[], description="API keys, each KEY or NAME=KEY.")
     api_keys_file: Path | None = Field(default=None, description="TOML file of named keys and their limits.")
-    allowed_origins: list[str] = Field(default=[], description="Origins that browsers may call from, or *.")
-    request_timeout: float = Field(default=3600, gt=0, description="A stream's deadline, in seconds.")
-    keep_alive: float = Field(default=15, gt=0, description="Seconds of quiet before a keep-alive event.")
-    stall_timeout: float = Field(
-        default=60, gt=0, description="Seconds after which a client that reads nothing is disconnected."
+    shared_limits: bool = Field(default=False, description="Count a key's limits across all gateways.")
+    files_url: str | None = Field(
+        default=None,
+        pattern=r"^(file:///|s3://).",
+        description="For files and batches: file:///FOLDER or s3://BUCKET/PREFIX.",
     )
+    request_timeout: float = Field(default=3600, gt=0, description="A stream's deadline, in seconds.")
     max_concurrent_requests: int = Field(default=4096, ge=1, description="Beyond this a request gets 429.")
     max_body_bytes: int = Field(default=32 << 20, ge=1024, description="Largest request body.")
     max_held_bytes: int | None = Field(
@@ -130,6 +131,22 @@ class GatewaySettings(ServiceSettings):
     )
     trust_special_tokens: bool = Field(
         default=False, description="Let the text of users and tools open and close turns of the prompt."
+    )
+
+
+class GatewaySettings(StreamSettings):
+    host: str = Field(default="127.0.0.1", description="Address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="Port to listen on.")
+    allowed_origins: list[str] = Field(default=[], description="Origins that browsers may call from, or *.")
+    keep_alive: float = Field(default=15, gt=0, description="Seconds of quiet before a keep-alive event.")
+    stall_timeout: float = Field(
+        default=60, gt=0, description="Seconds after which a client that reads nothing is disconnected."
+    )
+
+
+class DispatcherSettings(StreamSettings, WorkerSettings):
+    queued_models: list[str] = Field(
+        default=[], description="Names for which work may wait although no engine has served them yet."
     )
 
 

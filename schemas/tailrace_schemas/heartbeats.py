@@ -2,25 +2,50 @@
 
 from pydantic import Field
 
-from tailrace_schemas.base import Record
+from tailrace_schemas.base import Model, Record
 
 # Features of an engine: it obeys `Job.thinking`, and `Constraint.structural_tag`.
 THINKING_BUDGET = "thinking_budget"
 STRUCTURAL_TAGS = "structural_tags"
 # Of a pipeline worker: it obeys `Opened.lists_tokens`.
 LISTS_TOKENS = "lists_tokens"
+# Of a pipeline worker: it obeys the fields of `Opened` that queued work has. Of a dispatcher: it takes work.
+QUEUE = "queue"
+
+
+class KeyUse(Model):
+    """What an API key has used through one process."""
+
+    running: int
+    choices: int
+    requests: int = Field(description="Since the process started.")
+    tokens: int = Field(description="Since the process started.")
+    requests_left: float = Field(description="Of its limit per minute, as that process sees it.")
+    tokens_left: float
+
+
+class Backlog(Model):
+    key_name: str | None
+    model: str = Field(description="Empty where it is not known yet, or is no model's name.")
+    requests: int = Field(description="Those that have not ended.")
 
 
 class Heartbeat(Record):
     id: str
-    role: str = Field(description="`engine`, `gateway` or `pipeline`.")
+    role: str = Field(description="`engine`, `gateway`, `pipeline` or `dispatcher`.")
     t: float
     state: str = Field(default="up", description="`starting`, `up`, `draining`, `gone` or `crashed`.")
     lanes: list[int] = Field(default=[], description="The lanes that it reads.")
     streams: int = Field(default=0, description="Open streams; for an engine, running choices.")
-    names: list[str] = Field(default=[], description="An engine's served model names.")
+    names: list[str] = Field(
+        default=[], description="An engine's model names, or those that a dispatcher takes work for."
+    )
     model_hash: str | None = None
     backend: str | None = None
     capacity: int | None = Field(default=None, description="Choices that an engine takes, queue included.")
     stuck: str | None = Field(default=None, description="What keeps its streams from going on, if anything.")
     features: list[str] = Field(default=[], description="What it can do that not every such process can.")
+    slots: int | None = Field(default=None, description="Choices that an engine runs at once.")
+    queued: int = Field(default=0, description="Of an engine's choices, those that yield to the others.")
+    keys: dict[str, KeyUse] = Field(default={}, description="By name, with `--shared-limits`.")
+    backlog: list[Backlog] = Field(default=[], description="What waits at a dispatcher.")

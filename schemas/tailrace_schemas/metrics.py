@@ -39,3 +39,8 @@ class RequestMetrics(Record):
     x_request_id: str | None
     traceparent: str | None
     replayed: bool = Field(description="Played from a recording: bill nobody.")
+    service_tier: Literal["default", "batch"] = Field(
+        default="default", description="`batch` if it was queued."
+    )
+    batch_id: str | None = None
+    custom_id: str | None = Field(default=None, description="Of a batch's line, or of a submission.")

@@ -1,4 +1,4 @@
-"""The `results` topic: kept streams. Keys are `<id>/start`, `<id>/result` and `<id>/deleted`."""
+"""The `results` topic: kept streams. Keys are `<id>/start`, `/begun`, `/result` and `/deleted`."""
 
 from typing import Any, Literal
 
@@ -28,6 +28,13 @@ class Start(Record):
     resumable: bool = Field(default=False, description="It came with `Tailrace-Resumable`.")
     background: bool = False
     context: dict[str, Any] = Field(default={}, description="What the API keeps, such as the input items.")
+    queued: dict[str, Any] | None = Field(
+        default=None, description="Of a response that waits for a dispatcher: its request, without the input."
+    )
+
+
+class Begun(Record):
+    """Written by the pipeline when an engine has begun a response that was queued."""
 
 
 class Result(Record):
@@ -42,5 +49,5 @@ class Deleted(Record):
     """Hides the stream from the APIs."""
 
 
-def result_key(stream_id: str, part: Literal["start", "result", "deleted"]) -> bytes:
+def result_key(stream_id: str, part: Literal["start", "begun", "result", "deleted"]) -> bytes:
     return f"{stream_id}/{part}".encode()

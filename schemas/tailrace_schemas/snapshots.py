@@ -49,3 +49,4 @@ class Snapshot(Record):
     streams: list[StreamState]
     ended: list[str] = Field(description="Streams that ended lately, and must not be opened again.")
     horizon: float = Field(description="Nor must any that began at or before this time.")
+    ended_at: dict[str, float] = Field(default={}, description="Of those in `ended` that were `renewed`.")

@@ -54,6 +54,8 @@ NOT_STARTED = Failure(
 # The reason of a `cancelled` entry that no client asked for.
 GATEWAY_LOST = "gateway_lost"
 RECORDS_LOST = Failure(code="events_lost", message="Kafka has lost part of this stream.")
+# Shuts a stream that a dispatcher has claimed and may not have started. It gets no metrics record.
+ABANDONED = Failure(code="abandoned", message="The stream was given up before it was opened.", status=503)
 
 
 class Opened(StreamEntry):
@@ -84,6 +86,17 @@ class Opened(StreamEntry):
     x_request_id: str | None = None
     traceparent: str | None = None
     replayed: bool = False
+    weight: float = Field(default=1, gt=0, description="Its key's share of a busy engine.")
+    queued: bool = Field(
+        default=False, description="It yields to other streams, and waits for an engine until its deadline."
+    )
+    timeout_s: float | None = Field(default=None, description="Another deadline, from when it is accepted.")
+    renewed: float | None = Field(
+        default=None, description="When a stream whose id was given out earlier left the queue."
+    )
+    failure: Failure | None = Field(default=None, description="It never ran, and ends at once with this.")
+    batch_id: str | None = None
+    custom_id: str | None = None
 
 
 class Accepted(StreamEntry):

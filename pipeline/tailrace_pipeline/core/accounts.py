@@ -60,6 +60,9 @@ def metrics_record(stream: Accountable, failure: Failure | None, t: float) -> di
         "x_request_id": opened.x_request_id,
         "traceparent": opened.traceparent,
         "replayed": opened.replayed,
+        "service_tier": "batch" if opened.queued else "default",
+        "batch_id": opened.batch_id,
+        "custom_id": opened.custom_id,
     }
 
 

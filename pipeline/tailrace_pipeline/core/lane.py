@@ -69,10 +69,11 @@ class LaneState:
             "streams": [stream.state() for stream in self.streams.values()],
             "ended": list(self._ended.ids),
             "horizon": self._ended.horizon,
+            "ended_at": self._ended.times,
         }
 
     def restore_ended(self, snapshot: Snapshot) -> None:
-        self._ended = EndedStreams(snapshot.ended, snapshot.horizon)
+        self._ended = EndedStreams(snapshot.ended, snapshot.horizon, snapshot.ended_at)
 
     def restore_stream(self, state: StreamState) -> None:
         stream, failure = self._create(state.opened, state.lanes[0])
@@ -127,7 +128,7 @@ class LaneState:
     def _open(self, opened: entries.Opened) -> None:
         if not (address := stream_address(opened.id)):
             raise BadRecord(f"not a stream id: {opened.id!r:.80}")
-        if address.created_ms <= self._ended.horizon:
+        if (opened.renewed or address.created_ms) <= self._ended.horizon:
             # If it has run before, its readers drop this as a repeat.
             error = {**_STALE.model_dump(), "usage": dict.fromkeys(Usage.model_fields, 0), "t": opened.t}
             self.out.events[address.clean_lane].append((opened.id, 0, 0, "error", error))
@@ -138,10 +139,10 @@ class LaneState:
             self._retire(stream, opened.t)
 
     def _create(self, opened: entries.Opened, clean_lane: int) -> tuple[Stream, Failure | None]:
-        vocabulary = self._vocabulary(opened.model_hash)
+        vocabulary = None if opened.failure else self._vocabulary(opened.model_hash)
         try:
             stream = Stream(opened, clean_lane, vocabulary, self.out)
-            failure = _NO_MODEL if vocabulary is None else None
+            failure = (opened.failure or _NO_MODEL) if vocabulary is None else None
         except UserError as error:
             # Such as a format from a plug-in that only the engine has.
             stream = Stream(opened, clean_lane, None, self.out)
@@ -151,6 +152,9 @@ class LaneState:
 
     def _retire(self, stream: Stream, t: float) -> None:
         del self.streams[stream.id]
+        if stream.opened.renewed:
+            self._ended.add_renewed(stream.id, max(t, stream.opened.renewed))
+            return
         address = stream_address(stream.id)
         self._ended.add(stream.id, address.created_ms if address else 0, t)
 

@@ -16,6 +16,8 @@ class LaneOutput:
     events: defaultdict[int, list[CleanRow]] = field(default_factory=lambda: defaultdict(list))
     # Stream id, `clean` lane, and all its events.
     results: list[tuple[str, int, list[Event]]] = field(default_factory=list)
+    # Stream id and `clean` lane of the queued responses that an engine has begun.
+    begun: list[tuple[str, int]] = field(default_factory=list)
     metrics: list[dict[str, Any]] = field(default_factory=list)
     # Engine id, and the record for it.
     commands: list[tuple[str, dict[str, Any]]] = field(default_factory=list)

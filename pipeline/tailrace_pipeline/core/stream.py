@@ -11,7 +11,7 @@ from tailrace_schemas.base import VERSION
 from tailrace_schemas.clean import UNNUMBERED, Event, Part, cancellation
 from tailrace_schemas.job import pack_tokens
 from tailrace_schemas.snapshots import StreamState
-from tailrace_schemas.tokens import Failure, Opened
+from tailrace_schemas.tokens import ABANDONED, Failure, Opened
 
 _PLAIN_STATE = ("sequence", "attempt", "engine", "deaths", "broken", "accepted_t", "cached")
 
@@ -56,12 +56,16 @@ class Stream:
         self._sinks = [self._own_sink]
         self._vocabulary: Any = vocabulary
         self._lists_tokens = opened.lists_tokens
-        self._out, self._gaps = out, out.gaps[opened.model]
+        self._out = out
+        # A queued stream may be paused, which says nothing about the model's speed.
+        self._gaps = {} if opened.queued else out.gaps[opened.model]
 
     def accept(self, t: float) -> None:
         if self.accepted_t is None:
             self.accepted_t = t
             self._emit(0, "start", None)
+            if self.opened.renewed:
+                self._out.begun.append((self.id, self.lanes[0]))
 
     def take(self, row: list[Any], t: float) -> None:
         """A row of the current attempt. This runs for every token of every stream."""
@@ -223,7 +227,8 @@ class Stream:
 
     def _close(self, failure: Failure | None, t: float) -> None:
         self.over = True
-        self._out.metrics.append(metrics_record(self, failure, t))
+        if failure != ABANDONED:
+            self._out.metrics.append(metrics_record(self, failure, t))
         if self.kept_events is not None:
             self._out.results.append((self.id, self.lanes[0], self.kept_events))
 

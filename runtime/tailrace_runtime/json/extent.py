@@ -9,6 +9,7 @@ from itertools import accumulate
 # Twice a prompt of a million token ids.
 MAX_VALUES = 1 << 21
 MAX_HEAVY_VALUES = 1 << 19
+MAX_DEPTH = 64
 
 _SLICE_BYTES = 1 << 16
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
@@ -41,6 +42,10 @@ class Extent:
         """Forgets a string or a bracket that the text before has left open."""
         self._quotes, self._open_brackets, self._open_escape = 0, 0, b""
         return self
+
+    def count_anew(self) -> None:
+        """In the middle of a text."""
+        self.size = self.values = self.heavy_values = 0
 
     def add(self, more: bytes) -> "Extent":
         """Takes the text's next bytes, in slices, between which a thread lets the event loop run."""

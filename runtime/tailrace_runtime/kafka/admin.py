@@ -15,7 +15,7 @@ from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import RETRY_INTERVAL_S, Cluster
 from tailrace_runtime.kafka.creation import NotCreated, create_topic, replication_warning
 from tailrace_runtime.kafka.oauth import TokenRefused
-from tailrace_runtime.kafka.topics import OPTIONAL, Topic
+from tailrace_runtime.kafka.topics import OPTIONAL, AnyTopic, Topic
 from tailrace_runtime.service import Service
 from tailrace_runtime.settings import KafkaSettings
 
@@ -67,8 +67,8 @@ class _Search:
     def __init__(self, cluster: Cluster, create: bool) -> None:
         self._cluster, self._create = cluster, create
         # Why Kafka will not create a topic. An administrator still may, so the wait goes on.
-        self._refusals: dict[Topic, NotCreated | None] = {}
-        self._tries: Counter[Topic] = Counter()
+        self._refusals: dict[AnyTopic, NotCreated | None] = {}
+        self._tries: Counter[AnyTopic] = Counter()
         self._empty_answers = 0
 
     async def problem(self) -> str | None:
@@ -99,17 +99,17 @@ class _Search:
         reason = refusal.reason if refusal else "they are being created"
         return f"Kafka at {where} lacks {names} ({reason}); `tailrace topics --create` creates them."
 
-    def _is_refused(self, topic: Topic) -> bool:
+    def _is_refused(self, topic: AnyTopic) -> bool:
         refusal = self._refusals.get(topic)
         return refusal is not None and refusal.final
 
-    def _is_awaited(self, topic: Topic) -> bool:
+    def _is_awaited(self, topic: AnyTopic) -> bool:
         """An optional topic gets a moment to appear. The ACLs may hide it even from its creator."""
         if topic not in OPTIONAL:
             return True
         return self._create and not self._is_refused(topic) and self._tries[topic] < TRIES_FOR_OPTIONAL
 
-    def _names(self, topics: list[Topic]) -> str:
+    def _names(self, topics: list[AnyTopic]) -> str:
         return ", ".join(self._cluster.names[topic] for topic in topics)
 
     def _why_unreachable(self, causes: list[BaseException]) -> str:

@@ -9,7 +9,7 @@ from zlib import crc32
 from tailrace_runtime.kafka.chunks import RawRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
-from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.topics import AnyTopic
 from tailrace_schemas.snapshots import Bookmark
 
 CHECK_INTERVAL_S = 3
@@ -24,7 +24,7 @@ def bookmark(record: RawRecord | None) -> Bookmark | None:
 
 
 class LossCheck:
-    def __init__(self, cluster: Cluster, topic: Topic, lane: int) -> None:
+    def __init__(self, cluster: Cluster, topic: AnyTopic, lane: int) -> None:
         self._reader = Reader(cluster, topic, lane, SMALL_FETCH_BYTES)
         self._earlier: Bookmark | None = None
 

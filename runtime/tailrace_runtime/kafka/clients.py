@@ -39,7 +39,7 @@ class Clients:
             AIOKafkaProducer, acks="all", max_batch_size=BATCH_BYTES, request_timeout_ms=int(timeout_s * 1000)
         )
 
-    async def consumer(self, *, wait_ms: int, fetch_bytes: int) -> Any:
+    async def consumer(self, *, wait_ms: int, fetch_bytes: int, isolation: str = "read_uncommitted") -> Any:
         """In no group. An offset that the lane does not have is an error, and is not reset silently."""
         return await self._start(
             AIOKafkaConsumer,
@@ -48,6 +48,18 @@ class Clients:
             fetch_max_wait_ms=wait_ms,
             max_partition_fetch_bytes=fetch_bytes,
             # How often its fetcher wakes with nothing to do.
+            consumer_timeout_ms=5000,
+            isolation_level=isolation,
+        )
+
+    async def member(self, group: str, session_timeout_ms: int) -> Any:
+        """Of a consumer group. It commits nothing."""
+        return await self._start(
+            AIOKafkaConsumer,
+            group_id=group,
+            enable_auto_commit=False,
+            session_timeout_ms=session_timeout_ms,
+            heartbeat_interval_ms=session_timeout_ms // 6,
             consumer_timeout_ms=5000,
         )
 
@@ -96,7 +108,7 @@ async def _stop(client: Any) -> None:
             return
         if isinstance(client, AIOKafkaConsumer):
             # Stopped while a fetch waits to be retried, it raises CancelledError and keeps its connections.
-            for partition in client.assignment():
+            for partition in () if client.subscription() else client.assignment():
                 park(client, partition)
             await asyncio.sleep(0.01)
         await client.stop()

@@ -12,7 +12,7 @@ from aiokafka import TopicPartition, errors
 from tailrace_runtime.kafka.chunks import CHUNK_BYTES
 from tailrace_runtime.kafka.clients import TRANSIENT, Clients
 from tailrace_runtime.kafka.pool import ConsumerPool
-from tailrace_runtime.kafka.topics import LANED, Topic, topic_name
+from tailrace_runtime.kafka.topics import LANED, AnyTopic, Topic, topic_name
 from tailrace_runtime.settings import KafkaSettings
 from tailrace_runtime.shared_call import SharedCall
 
@@ -33,19 +33,19 @@ class Partition(NamedTuple):
 class Cluster:
     def __init__(self, settings: KafkaSettings, topics: Iterable[Topic] = Topic) -> None:
         self.settings = settings
-        self.names = {topic: topic_name(settings, topic) for topic in topics}
+        self.names: dict[AnyTopic, str] = {topic: topic_name(settings, topic) for topic in topics}
         self.clients = Clients(settings)
         self.pool = ConsumerPool(self.clients)
         self.brokers = 0
         # The topics that Kafka showed when it last answered, with their partitions.
-        self.found: dict[Topic, dict[int, Partition]] = {}
+        self.found: dict[AnyTopic, dict[int, Partition]] = {}
         # The most bytes to put in a batch. Writers lower it when a topic refuses one.
         self.batch_limits = dict.fromkeys(self.names, CHUNK_BYTES)
-        self._most_partitions: dict[Topic, int] = {}
+        self._most_partitions: dict[AnyTopic, int] = {}
         self._admin: Any = None
         self._starting_admin = asyncio.Lock()
         self._refresh = SharedCall(self._try_refresh)
-        self._warned_at: dict[Topic, float] = {}
+        self._warned_at: dict[AnyTopic, float] = {}
 
     async def __aenter__(self) -> "Cluster":
         return self
@@ -62,11 +62,16 @@ class Cluster:
         """As the topics have them, whatever the settings say."""
         return min(self.partitions(topic) for topic in LANED if topic in self.names)
 
-    def partitions(self, topic: Topic) -> int:
+    def add_topic(self, topic: AnyTopic) -> None:
+        """The next `discover` looks for it."""
+        self.names[topic] = topic_name(self.settings, topic)
+        self.batch_limits.setdefault(topic, CHUNK_BYTES)
+
+    def partitions(self, topic: AnyTopic) -> int:
         """The most that it has had, since streams keep their lanes while a topic is away."""
         return self._most_partitions.get(topic, 0)
 
-    def problem(self, topic: Topic, lane: int | None = None) -> str | None:
+    def problem(self, topic: AnyTopic, lane: int | None = None) -> str | None:
         """What keeps a topic, or one of its lanes, from being used."""
         name = self.names[topic]
         if topic not in self.found:
@@ -79,13 +84,13 @@ class Cluster:
             return f"partition {lane} of the topic {name} has no leader"
         return None
 
-    async def until_usable(self, topic: Topic, lane: int | None = None) -> None:
+    async def until_usable(self, topic: AnyTopic, lane: int | None = None) -> None:
         """aiokafka would spend the wait asking for metadata as fast as it can."""
         while self.problem(topic, lane):
             await asyncio.sleep(RETRY_INTERVAL_S)
             await self._refresh()
 
-    async def back_off(self, topic: Topic, error: BaseException, failures: int) -> None:
+    async def back_off(self, topic: AnyTopic, error: BaseException, failures: int) -> None:
         """Between two tries. New topics and elections cure themselves, so the log hears late."""
         now = time.monotonic()
         if failures > 3 and now - self._warned_at.get(topic, float("-inf")) > WARNING_INTERVAL_S:
@@ -136,7 +141,7 @@ class Cluster:
                 log.warning("The topic %s %s", self.names[topic], self._summary(topic))
         self.pool.prune(self._is_usable)
 
-    def _summary(self, topic: Topic) -> str:
+    def _summary(self, topic: AnyTopic) -> str:
         if topic not in self.found:
             return "is missing, or the ACLs hide it; `tailrace topics --create` creates it"
         return f"is there, with {len(self.found[topic])} of its {self.partitions(topic)} partitions"

@@ -9,7 +9,7 @@ from aiokafka import errors
 from aiokafka.admin import NewTopic
 
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.topics import DISPENSABLE_SETTINGS, Topic, TopicSpec, topic_spec
+from tailrace_runtime.kafka.topics import DISPENSABLE_SETTINGS, AnyTopic, TopicSpec, topic_spec
 
 log = logging.getLogger("tailrace.kafka")
 _REFUSED_SETTING = (errors.PolicyViolationError, errors.InvalidConfigurationError, errors.InvalidRequestError)
@@ -22,7 +22,7 @@ class NotCreated(NamedTuple):
     final: bool
 
 
-async def create_topic(cluster: Cluster, topic: Topic) -> NotCreated | None:
+async def create_topic(cluster: Cluster, topic: AnyTopic) -> NotCreated | None:
     spec = topic_spec(cluster.settings, topic, cluster.brokers)
     refusal = None
     # Each service words its refusals in its own way, so try rather than read them.

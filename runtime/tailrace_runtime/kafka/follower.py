@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from aiokafka import TopicPartition, errors
@@ -16,7 +16,7 @@ from tailrace_runtime.kafka.chunks import Assembler, RawRecord, WholeRecord
 from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, TRANSIENT, park
 from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster, describe
 from tailrace_runtime.kafka.reader import FETCH_BYTES, UNREADABLE, Reader, as_records
-from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.topics import AnyTopic
 
 log = logging.getLogger("tailrace.kafka")
 LONG_POLL_MS = 2000
@@ -26,7 +26,9 @@ POLL_MS = 1000
 class Follower:
     """It has a consumer of its own, because a broker answers nothing else behind a long poll."""
 
-    def __init__(self, cluster: Cluster, topic: Topic, lane: int) -> None:
+    def __init__(self, cluster: Cluster, topic: AnyTopic, lane: int, *, committed_only: bool = False) -> None:
+        """`committed_only` is for a topic that others write, perhaps in transactions."""
+        self._isolation = "read_committed" if committed_only else "read_uncommitted"
         self.topic, self.lane = topic, lane
         self.offset = 0
         # Called when Kafka has lost records of the lane, which this may or may not have read.
@@ -63,15 +65,22 @@ class Follower:
         self._last = await reader.record_at(self.offset - 1) if self.offset else None
         self._answered_at = time.monotonic()
 
-    async def fetched(self) -> AsyncIterator[list[WholeRecord]]:
+    async def fetched(self) -> AsyncGenerator[list[WholeRecord], None]:
         """All that has come, each time. After a loss, a few values may come again."""
+        async with contextlib.aclosing(self.fetched_records()) as fetched:
+            async for records in fetched:
+                if messages := self._assembler.add_all(records):
+                    yield messages
+
+    async def fetched_records(self) -> AsyncGenerator[list[RawRecord], None]:
+        """The same, with parts of values left as they are."""
         try:
             while True:
                 self._watching = self._watching or asyncio.create_task(self._watch())
                 if self._watching.done():
                     self._watching.result()
-                if messages := self._assembler.add_all(await self._next_records()):
-                    yield messages
+                if records := await self._next_records():
+                    yield records
         finally:
             self._stop_watching()
             self._disconnect()
@@ -127,7 +136,9 @@ class Follower:
 
     async def _connect(self) -> None:
         await self._cluster.until_usable(self.topic, self.lane)
-        consumer = await self._cluster.clients.consumer(wait_ms=LONG_POLL_MS, fetch_bytes=FETCH_BYTES)
+        consumer = await self._cluster.clients.consumer(
+            wait_ms=LONG_POLL_MS, fetch_bytes=FETCH_BYTES, isolation=self._isolation
+        )
         park(consumer, self._partition, self.offset)
         consumer.resume(self._partition)
         self._consumer, self._connected_at = consumer, time.monotonic()

@@ -16,18 +16,18 @@ from operator import attrgetter
 from aiokafka import errors
 
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.chunks import Outgoing, split
+from tailrace_runtime.kafka.chunks import Headers, Outgoing, split
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster, describe
 from tailrace_runtime.kafka.producer import Producer
-from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.topics import AnyTopic, Topic
 from tailrace_schemas.base import VERSION
 
 log = logging.getLogger("tailrace.kafka")
 RECORD_OVERHEAD_BYTES = 32
 SMALLEST_BATCH_LIMIT = 4096
 FAILURES_BEFORE_RECONNECTING = 3
-_FRAME_START = {
+_FRAME_START: dict[AnyTopic, bytes] = {
     Topic.TOKENS: b'{"v":%d,"entries":[' % VERSION,
     Topic.CLEAN: b'{"v":%d,"events":[' % VERSION,
 }
@@ -44,6 +44,10 @@ class Refused(UserError):
     """Kafka will not take a value."""
 
 
+class TooLarge(Refused):
+    """For a value that must not be cut into parts."""
+
+
 @dataclass(eq=False, slots=True)
 class Parcel:
     """A value, or a piece of a frame."""
@@ -57,10 +61,18 @@ class Parcel:
     on_written: Callable[[], None] | None = None
     # Kafka may have it, whatever happens next.
     has_left: bool = False
+    headers: Headers = ()
+    # For readers who cannot join parts.
+    stays_whole: bool = False
 
     @property
     def size(self) -> int:
-        return len(self.value or b"") + len(self.key or b"") + RECORD_OVERHEAD_BYTES
+        size = len(self.value or b"") + len(self.key or b"") + RECORD_OVERHEAD_BYTES
+        return (
+            size + sum(len(name) + len(value or b"") for name, value in self.headers)
+            if self.headers
+            else size
+        )
 
     @property
     def withdrawn(self) -> bool:
@@ -69,7 +81,7 @@ class Parcel:
 
 class Outbox:
     def __init__(
-        self, cluster: Cluster, producer: Producer, topic: Topic, lane: int, count: Callable[[int], None]
+        self, cluster: Cluster, producer: Producer, topic: AnyTopic, lane: int, count: Callable[[int], None]
     ) -> None:
         """`count` hears of each change in `backlog`."""
         self.topic, self.lane = topic, lane
@@ -166,9 +178,11 @@ class Outbox:
                 items = b",".join([parcel.value or b"" for parcel in parcels])
                 records[parcels[0]] = Outgoing(None, b"%s%s]}" % (_FRAME_START[self.topic], items))
             else:
-                records.update({parcel: Outgoing(parcel.key, parcel.value) for parcel in parcels})
+                records.update(
+                    {parcel: Outgoing(parcel.key, parcel.value, parcel.headers) for parcel in parcels}
+                )
         parcel, record = next(iter(records.items()))
-        if record.value is None or len(record.value) <= limit or len(records) > 1:
+        if record.value is None or len(record.value) <= limit or len(records) > 1 or parcel.stays_whole:
             return dict(zip(records, await self._produce(list(records.values())), strict=True))
         offsets = []
         for part in split(record.key, record.value, limit):
@@ -187,7 +201,8 @@ class Outbox:
         self._waiting.extendleft(reversed(parcels))
         for parcel in parcels:
             self._withdraw(parcel)
-        if isinstance(error, _TOO_LARGE) and self._lower_limit():
+        is_uncut = len(parcels) == 1 and parcels[0].stays_whole
+        if isinstance(error, _TOO_LARGE) and not is_uncut and self._lower_limit():
             return
         if isinstance(error, _REFUSALS):
             if len(parcels) > 1:
@@ -198,7 +213,7 @@ class Outbox:
                 message = (
                     f"Kafka answered {describe(error)} for {name}; `tailrace topics` prints what it needs."
                 )
-                written.set_exception(Refused(message))
+                written.set_exception((TooLarge if isinstance(error, _TOO_LARGE) else Refused)(message))
                 self._remove(parcels[0])
                 return
         self._failures += 1

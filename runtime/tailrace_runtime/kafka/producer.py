@@ -51,7 +51,7 @@ class KafkaProducer(Producer):
             async with self._starting:
                 self._producer = self._producer or await self._clients.producer(self._timeout_s)
         receipt: asyncio.Future[Any] = await self._producer.send(
-            topic, record.value, key=record.key, partition=partition, headers=record.headers
+            topic, record.value, key=record.key, partition=partition, headers=list(record.headers)
         )
         return receipt
 

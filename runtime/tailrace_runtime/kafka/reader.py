@@ -11,7 +11,7 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.chunks import Assembler, RawRecord, WholeRecord
 from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.topics import AnyTopic
 
 log = logging.getLogger("tailrace.kafka")
 T = TypeVar("T")
@@ -20,7 +20,13 @@ FETCH_BYTES = 1 << 20
 SMALL_FETCH_BYTES = 64 << 10
 POLL_MS = 100
 # aiokafka raises these for a batch that it cannot unpack, and again whenever it is asked for that batch.
-UNREADABLE = (errors.CorruptRecordException, errors.UnsupportedCodecError, errors.RecordTooLargeError)
+# The last is for a header whose name is not UTF-8, which a broker accepts.
+UNREADABLE = (
+    errors.CorruptRecordException,
+    errors.UnsupportedCodecError,
+    errors.RecordTooLargeError,
+    UnicodeDecodeError,
+)
 
 
 class Stamp(NamedTuple):
@@ -37,7 +43,7 @@ def as_records(fetched: list[Any]) -> list[RawRecord]:
 class Reader:
     """Every call retries until Kafka answers, so bound it with a timeout where that matters."""
 
-    def __init__(self, cluster: Cluster, topic: Topic, lane: int, fetch_bytes: int = FETCH_BYTES) -> None:
+    def __init__(self, cluster: Cluster, topic: AnyTopic, lane: int, fetch_bytes: int = FETCH_BYTES) -> None:
         self.topic, self.lane = topic, lane
         self.offset = 0
         # The lane's end, as of the last answer.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeAlias
 
 from tailrace_runtime.settings import KafkaSettings
 
@@ -20,12 +20,27 @@ class Topic(StrEnum):
     HEARTBEATS = "heartbeats"
     DEAD_LETTERS = "dead-letters"
     DELETIONS = "deletions"
+    QUEUE = "queue"
+    MODEL_NAMES = "model-names"
+    SUBMISSIONS = "submissions"
+    ANSWERS = "answers"
 
+
+class KeyTopic(str):
+    """One API key's own `submissions` or `answers`, such as `answers.search`."""
+
+    @classmethod
+    def of(cls, topic: Topic, key_name: str) -> "KeyTopic":
+        return cls(f"{topic}.{key_name}")
+
+
+AnyTopic: TypeAlias = Topic | KeyTopic
 
 LANED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.SNAPSHOTS)
 # The first release had none of these, and its topics and ACLs must remain enough.
-OPTIONAL = (Topic.DELETIONS,)
-_COMPACTED = (Topic.MODELS, Topic.DELETIONS)
+OPTIONAL = (Topic.DELETIONS, Topic.QUEUE, Topic.MODEL_NAMES, Topic.SUBMISSIONS, Topic.ANSWERS)
+_COMPACTED = (Topic.MODELS, Topic.DELETIONS, Topic.QUEUE, Topic.MODEL_NAMES)
+_PARTITIONED = (*LANED, Topic.METRICS, Topic.QUEUE, Topic.SUBMISSIONS, Topic.ANSWERS)
 # Kafka's default.
 MAX_MESSAGE_BYTES = 1_048_588
 # What a managed Kafka may refuse, the least missed first, and what follows if it does.
@@ -37,8 +52,10 @@ DISPENSABLE_SETTINGS = {
 }
 
 # The gateway reads `tokens` for its console, and to notice that Kafka has lost some.
+_GATEWAY_READS = {Topic.CLEAN, Topic.RESULTS, Topic.MODELS, Topic.HEARTBEATS, Topic.TOKENS, Topic.DELETIONS}
 READS = {
-    "gateway": {Topic.CLEAN, Topic.RESULTS, Topic.MODELS, Topic.HEARTBEATS, Topic.TOKENS, Topic.DELETIONS},
+    "gateway": _GATEWAY_READS,
+    "dispatcher": {*_GATEWAY_READS, Topic.QUEUE, Topic.MODEL_NAMES, Topic.SUBMISSIONS},
     "pipeline": {Topic.TOKENS, Topic.SNAPSHOTS, Topic.MODELS, Topic.HEARTBEATS},
     "engine": {Topic.REQUESTS, Topic.HEARTBEATS},
     "record": {Topic.TOKENS, Topic.CLEAN, Topic.METRICS, Topic.MODELS, Topic.REQUESTS, Topic.RESULTS},
@@ -46,8 +63,10 @@ READS = {
     "metrics": {Topic.METRICS},
 }
 _EVERY_SERVICE = {Topic.HEARTBEATS, Topic.DEAD_LETTERS}
+_GATEWAY_WRITES = {Topic.REQUESTS, Topic.TOKENS, Topic.RESULTS, Topic.DELETIONS, Topic.QUEUE, *_EVERY_SERVICE}
 WRITES = {
-    "gateway": {Topic.REQUESTS, Topic.TOKENS, Topic.RESULTS, Topic.DELETIONS, *_EVERY_SERVICE},
+    "gateway": _GATEWAY_WRITES,
+    "dispatcher": {*_GATEWAY_WRITES, Topic.MODEL_NAMES, Topic.ANSWERS},
     "pipeline": {*LANED, Topic.METRICS, *_EVERY_SERVICE},
     "engine": {Topic.TOKENS, Topic.MODELS, *_EVERY_SERVICE},
     "record": set(),
@@ -64,34 +83,37 @@ class TopicSpec:
     config: dict[str, str]
 
 
-def topic_name(settings: KafkaSettings, topic: Topic) -> str:
+def topic_name(settings: KafkaSettings, topic: AnyTopic) -> str:
     return f"{settings.prefix}.{topic}"
 
 
-def group_id(settings: KafkaSettings) -> str:
-    return f"{settings.prefix}.pipeline"
+def group_id(settings: KafkaSettings, role: str = "pipeline") -> str:
+    return f"{settings.prefix}.{role}"
 
 
 def topics_of(role: str) -> list[Topic]:
     return [topic for topic in Topic if topic in READS[role] | WRITES[role]]
 
 
-def topic_spec(settings: KafkaSettings, topic: Topic, brokers: int) -> TopicSpec:
+def topic_spec(settings: KafkaSettings, topic: AnyTopic, brokers: int) -> TopicSpec:
     replicas = settings.replication_factor or min(3, brokers)
-    hours = {
-        Topic.METRICS: settings.metrics_retention_hours,
-        Topic.RESULTS: settings.store_retention_hours,
-        Topic.HEARTBEATS: 1,
-    }.get(topic, settings.retention_hours)
-    retention_ms = max(int(hours * HOUR_MS), 1000)
+    retention_ms = max(int(_retention_hours(settings, topic) * HOUR_MS), 1000)
     # Kafka removes whole segments only, and by default fills one for a week.
     config = {"retention.ms": str(retention_ms), "segment.ms": str(max(retention_ms // 12, 600_000))}
     if topic in _COMPACTED:
         config = {"cleanup.policy": "compact", "segment.ms": str(HOUR_MS)}
     config["max.message.bytes"] = str(MAX_MESSAGE_BYTES)
     config["min.insync.replicas"] = str(2 if replicas > 2 else 1)
-    partitions = settings.lanes if topic in (*LANED, Topic.METRICS) else 1
+    partitions = settings.lanes if topic in _PARTITIONED else 1
     return TopicSpec(topic_name(settings, topic), partitions, replicas, config)
+
+
+def _retention_hours(settings: KafkaSettings, topic: AnyTopic) -> float:
+    if isinstance(topic, KeyTopic) or topic in (Topic.RESULTS, Topic.SUBMISSIONS, Topic.ANSWERS):
+        return settings.store_retention_hours
+    if topic is Topic.METRICS:
+        return settings.metrics_retention_hours
+    return 1 if topic is Topic.HEARTBEATS else settings.retention_hours
 
 
 def acls(settings: KafkaSettings, role: str) -> list[dict[str, Any]]:
@@ -105,6 +127,6 @@ def acls(settings: KafkaSettings, role: str) -> list[dict[str, Any]]:
         }
         for topic in topics_of(role)
     ]
-    if role == "pipeline":
-        rules.append({"resource_type": "group", "name": group_id(settings), "operations": ["Read"]})
+    if role in ("pipeline", "dispatcher"):
+        rules.append({"resource_type": "group", "name": group_id(settings, role), "operations": ["Read"]})
     return rules

@@ -7,10 +7,11 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection
 
+from tailrace_runtime.kafka.chunks import Headers
 from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
 from tailrace_runtime.kafka.outbox import Outbox, Parcel
 from tailrace_runtime.kafka.producer import KafkaProducer, Producer
-from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.topics import AnyTopic, Topic
 
 log = logging.getLogger("tailrace.kafka")
 # Whoever can wait for a lane that has this much to send does so, unless the lane has stopped moving.
@@ -25,14 +26,14 @@ class Writer:
 
     def __init__(self, cluster: Cluster, producer: Producer | None = None) -> None:
         self._cluster, self._producer = cluster, producer or KafkaProducer(cluster.clients)
-        self._outboxes: dict[tuple[Topic, int], Outbox] = {}
+        self._outboxes: dict[tuple[AnyTopic, int], Outbox] = {}
         self._unstarted: asyncio.Queue[Outbox] = asyncio.Queue()
         # Bytes that Kafka has not acknowledged.
         self.backlog = 0
 
     def send(
         self,
-        topic: Topic,
+        topic: AnyTopic,
         lane: int,
         value: bytes | None,
         key: bytes | None = None,
@@ -42,21 +43,29 @@ class Writer:
         """Tries until it is written, and calls `then`."""
         self._add(topic, lane, Parcel(value, key, on_written=then))
 
-    def add_to_frame(self, topic: Topic, lane: int, json_list: bytes) -> None:
+    def add_to_frame(self, topic: AnyTopic, lane: int, json_list: bytes) -> None:
         """Adds the items of a non-empty JSON list to the lane's next frame."""
         self._add(topic, lane, Parcel(json_list[1:-1], in_frame=True))
 
-    def post(self, topic: Topic, lane: int, value: bytes, key: bytes | None = None) -> Parcel:
+    def post(self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None = None) -> Parcel:
         """For a value that somebody waits for, with the parcel's `written`."""
         parcel = Parcel(value, key, written=asyncio.get_running_loop().create_future())
         self._outbox(topic, lane).add(parcel)
         return parcel
 
-    async def write(self, topic: Topic, lane: int, value: bytes, key: bytes | None = None) -> int:
+    async def write(self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None = None) -> int:
         """Returns the value's first offset, or raises `Refused`. Cancel it to withdraw the value."""
         written = self.post(topic, lane, value, key).written
         assert written is not None
         return await written
+
+    async def write_whole(
+        self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None, headers: Headers
+    ) -> None:
+        """As `write`, in one record. Raises `TooLarge` if the topic takes none so large."""
+        written: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        self._outbox(topic, lane).add(Parcel(value, key, written=written, headers=headers, stays_whole=True))
+        await written
 
     async def flush(self, *topics: Topic) -> None:
         """Waits for all that was sent so far, to these topics or else to any."""
@@ -79,10 +88,10 @@ class Writer:
         fullest = max(self._outboxes.values(), key=lambda outbox: outbox.backlog)
         return f"{fullest.why_held()}, and unsent records have reached --max-unsent-bytes"
 
-    def why_stuck(self, topics: Collection[Topic], after_s: float = STUCK_AFTER_S) -> str | None:
+    def why_stuck(self, topics: Collection[AnyTopic], after_s: float = STUCK_AFTER_S) -> str | None:
         return next((outbox.why_held() for outbox in self._busy(topics) if outbox.held_s > after_s), None)
 
-    def is_clogged(self, topic: Topic) -> bool:
+    def is_clogged(self, topic: AnyTopic) -> bool:
         """Whether an expendable topic is stuck, and has used up its small share of the bound."""
         stuck = sum(outbox.backlog for outbox in self._busy([topic]) if outbox.held_s > PATIENCE_S)
         return self._is_over(stuck * 16)
@@ -95,10 +104,10 @@ class Writer:
     def _is_over(self, size: int) -> bool:
         return size > self._cluster.settings.max_unsent_bytes
 
-    def _busy(self, topics: Collection[Topic]) -> list[Outbox]:
+    def _busy(self, topics: Collection[AnyTopic]) -> list[Outbox]:
         return [outbox for outbox in self._outboxes.values() if outbox.backlog and outbox.topic in topics]
 
-    def _add(self, topic: Topic, lane: int, parcel: Parcel) -> None:
+    def _add(self, topic: AnyTopic, lane: int, parcel: Parcel) -> None:
         if topic is Topic.METRICS or 0 <= lane < self._cluster.partitions(topic):
             self._outbox(topic, lane).add(parcel)
             return
@@ -107,7 +116,7 @@ class Writer:
         if parcel.on_written:
             parcel.on_written()
 
-    def _outbox(self, topic: Topic, lane: int) -> Outbox:
+    def _outbox(self, topic: AnyTopic, lane: int) -> Outbox:
         if (outbox := self._outboxes.get((topic, lane))) is None:
             outbox = Outbox(self._cluster, self._producer, topic, lane, self._count)
             self._outboxes[topic, lane] = outbox
