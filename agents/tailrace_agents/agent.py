@@ -5,11 +5,12 @@ import contextlib
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
-from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
+from tailrace_agents.backends.base import Backend, Refusal, RunningChoice, Standing
 from tailrace_agents.backends.common import tokenizer_of
-from tailrace_agents.outlet import LaneOutlet, entry
+from tailrace_agents.outlet import LaneOutlet
+from tailrace_agents.runner import Runner
 from tailrace_agents.thinking import ThinkingWatch
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode, validate
@@ -20,7 +21,7 @@ from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.ids import member_lane, stream_address
 from tailrace_schemas.job import unpack_tokens
 from tailrace_schemas.requests import Abort, Generate, Retry
-from tailrace_schemas.tokens import NOT_STARTED, Failure
+from tailrace_schemas.tokens import NOT_STARTED
 
 log = logging.getLogger("tailrace.engine")
 REMEMBERED_STREAMS = 20_000
@@ -37,19 +38,17 @@ class Agent:
         spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
         self._id, self._backend, self._outlet, self._cluster = engine_id, backend, outlet, cluster
-        self._spawn = spawn
+        self._runner = Runner(engine_id, backend, outlet, spawn)
+        self.turns = self._runner.turns
         # The last attempt of each stream that was begun or called off here. Records may come twice.
         self._settled: OrderedDict[str, int] = OrderedDict()
         self._aborted: OrderedDict[str, int] = OrderedDict()
         self._job_readers = asyncio.Semaphore(JOB_READERS)
-        self._starting = 0
-        self._leaving = False
         outlet.on_failure = self._abort
-        outlet.on_cut = self._go_on
 
     @property
     def busy(self) -> bool:
-        return bool(self._outlet.running or self._starting)
+        return bool(self._outlet.running or self._runner.starting)
 
     def handle(self, message: WholeRecord) -> None:
         """Never waits, so that no job holds up an abort. Raises `BadRecord`."""
@@ -62,13 +61,13 @@ class Agent:
                     # As it came, with any fields that a newer gateway has for a newer pipeline.
                     request = {"lane": member_lane(self._id), "offset": message.first}
                     opened = {**record["opened"], "type": "opened", "request": request}
-                    self._launch(stream_id, 0, lane, self._generate(generate, opened, lane))
+                    self._runner.launch(stream_id, 0, lane, self._generate(generate, opened, lane))
             case "retry":
                 retry = validate(Retry, record)
                 lane = _lane(retry.id)
                 if self._is_new(retry.id, retry.attempt):
                     self._abort(retry.id, retry.attempt - 1)
-                    self._launch(retry.id, retry.attempt, lane, self._retry(retry, lane))
+                    self._runner.launch(retry.id, retry.attempt, lane, self._retry(retry, lane))
             case "abort":
                 abort = validate(Abort, record)
                 self._abort(abort.id, abort.attempt, abort.choice)
@@ -77,7 +76,7 @@ class Agent:
 
     def abandon_all(self) -> None:
         """What a stopping back end reports must not end streams that another engine can go on with."""
-        self._leaving = True
+        self._runner.is_leaving = True
         for generation in list(self._outlet.running):
             self._outlet.forget(generation)
 
@@ -96,26 +95,6 @@ class Agent:
                 self._outlet.forget(generation)
                 self._backend.abort(generation)
 
-    def _launch(self, stream_id: str, attempt: int, lane: int, work: Coroutine[Any, Any, None]) -> None:
-        def fail(failure: Failure) -> None:
-            if not self._leaving:
-                self._outlet.report_failure(stream_id, attempt, lane, failure)
-
-        async def guarded() -> None:
-            try:
-                await work
-            except Refusal as refusal:
-                fail(refusal.failure)
-            except Exception as error:
-                log.exception("Could not start a stream", extra={"fields": {"request_id": stream_id}})
-                message = f"The engine could not start the request ({type(error).__name__})."
-                fail(Failure(code="engine_error", message=message))
-            finally:
-                self._starting -= 1
-
-        self._starting += 1
-        self._spawn(guarded())
-
     async def _generate(self, generate: Generate, opened: dict[str, Any], lane: int) -> None:
         self._outlet.frames.draft(lane).before.append(opened)
         if generate.start_by is not None and now_ms() > generate.start_by:
@@ -125,8 +104,11 @@ class Agent:
             )
             raise Refusal(NOT_STARTED.message, status=NOT_STARTED.status, code=NOT_STARTED.code)
         job, running = generate.job, len(self._outlet.running)
+        if not generate.opened.queued:
+            running -= self.turns.queued
         choices = len(job.prompts) * job.n
-        if running and running + choices > self._backend.settings.max_queue:
+        # A queued response has only this one stream, and its dispatcher sends no more than a few too many.
+        if running and running + choices > self._backend.settings.max_queue and not generate.opened.renewed:
             raise Refusal("The engine's queue is full; try again shortly.", status=429, code="overloaded")
         await self._begin(generate, 0, lane, dict.fromkeys(range(choices), ()))
 
@@ -152,60 +134,23 @@ class Agent:
         stream_id, job = request.opened.id, request.job
         card = self._backend.card
         tokenizer = await asyncio.to_thread(tokenizer_of, card) if job.thinking else None
-        if self._leaving or attempt <= self._aborted.get(stream_id, -1):
+        if self._runner.is_leaving or attempt <= self._aborted.get(stream_id, -1):
             return
         # A worker of a release that knows nothing of `needs` may have moved the stream here.
         if lacking := sorted(set(request.opened.needs) - self._backend.features):
             message = f"The stream reached an engine that lacks what it needs: {', '.join(lacking)}."
             raise Refusal(message, status=503, code="no_engine")
         prompts = [unpack_tokens(prompt) for prompt in job.prompts]
-        unfinished = []
+        standing = Standing(request.opened.key_name, request.opened.weight, request.opened.queued)
+        generations = []
         for choice, tokens in generated.items():
-            generation = RunningChoice(stream_id, attempt, choice, job, prompts[choice // job.n], tokens)
-            if tokenizer:
-                generation.watch = ThinkingWatch.of(job, choice, card, tokenizer, tokens)
-            if self._enter(generation, lane):
-                unfinished.append(generation)
-        if unfinished:
-            await self._add(unfinished)
-        self._outlet.frames.draft(lane).before.append(entry("accepted", stream_id, attempt, engine=self._id))
-
-    def _go_on(self, cut: RunningChoice, lane: int, tokens: list[int]) -> None:
-        """The same attempt goes on from these tokens. The back end is in mid-report, so it hears later."""
-        successor = RunningChoice(cut.stream_id, cut.attempt, cut.choice, cut.job, cut.prompt, tokens)
-        has_more = self._enter(successor, lane)
-
-        async def replace() -> None:
-            self._backend.abort(cut)
-            if has_more:
-                await self._add([successor])
-
-        self._launch(cut.stream_id, cut.attempt, lane, replace())
-
-    def _enter(self, generation: RunningChoice, lane: int) -> bool:
-        """Returns whether it has anything left to generate."""
-        self._outlet.begin(generation, lane)
-        if reason := self._already_ended(generation):
-            self._outlet.end(generation, reason)
-        return reason is None
-
-    async def _add(self, generations: list[RunningChoice]) -> None:
-        await self._backend.add(generations)
-        for generation in generations:
-            # An abort may have come while the back end was adding it.
-            if generation not in self._outlet.running:
-                self._backend.abort(generation)
-
-    def _already_ended(self, generation: RunningChoice) -> Literal["stop", "length"] | None:
-        """An engine may die between a choice's last token and its `ended` entry."""
-        sampling = generation.job.sampling
-        if generation.position > sampling.min_tokens:
-            last = generation.generated[-1]
-            if last in sampling.stop_token_ids or (
-                last in self._backend.card.eos_token_ids and not sampling.ignore_eos
-            ):
-                return "stop"
-        return "length" if generation.position >= sampling.max_tokens else None
+            watch = ThinkingWatch.of(job, choice, card, tokenizer, tokens) if tokenizer else None
+            prompt = prompts[choice // job.n]
+            generations.append(
+                RunningChoice(stream_id, attempt, choice, job, prompt, tokens, watch, standing)
+            )
+        if generations:
+            await self._runner.begin(generations, lane)
 
 
 def _lane(stream_id: str) -> int:

@@ -26,6 +26,7 @@ from tailrace_runtime.status import serve_status
 
 log = logging.getLogger("tailrace.engine")
 RUNNING = Gauge("tailrace_engine_choices", "Choices that run or wait in this engine.")
+HELD = Gauge("tailrace_engine_held_choices", "Of those, the ones that wait for their turn.")
 
 
 async def serve(service: Service, settings: EngineSettings) -> None:
@@ -75,9 +76,10 @@ class Engine:
         intake = self._intake = Intake(cluster, writer, presence)
         # Before the first beat, so that no request for this engine lies earlier.
         await intake.start()
-        for work in (intake.read(agent.handle), intake.sweep(), card.keep(), self._watch_progress()):
+        for work in (intake.read(agent.handle), intake.sweep(), card.keep(), self._watch_progress(agent)):
             service.spawn(work)
         RUNNING.set_function(lambda: len(outlet.running))
+        HELD.set_function(lambda: agent.turns.waiting)
         BACKLOG.set_function(lambda: writer.backlog)
         LAG.labels(Topic.REQUESTS, lane).set_function(lambda: intake.lag)
         facts = {
@@ -85,8 +87,13 @@ class Engine:
             "model_hash": model_hash,
             "backend": settings.engine,
             "capacity": settings.max_queue,
+            "slots": backend.slots,
         }
-        await presence.start(lambda: {**facts, "streams": len(outlet.running), "stuck": self._why_stuck()})
+
+        def load() -> dict[str, object]:
+            return {"streams": len(outlet.running), "queued": agent.turns.queued, "stuck": self._why_stuck()}
+
+        await presence.start(lambda: facts | load())
         self._phase = None
         log.info("Engine is ready", extra={"fields": {"id": presence.id, "lane": lane, **facts}})
         try:
@@ -102,7 +109,7 @@ class Engine:
                 await asyncio.wait_for(writer.flush(), 2)
             await presence.leave()
 
-    async def _watch_progress(self) -> None:
+    async def _watch_progress(self, agent: Agent) -> None:
         """Counts checks, not seconds, so that a process that was frozen does not blame its back end."""
         timeout, checks = self._settings.progress_timeout, 10
         work_done = stuck = 0
@@ -110,6 +117,6 @@ class Engine:
             await asyncio.sleep(timeout / checks)
             # A back end that waits for Kafka is not at fault.
             await self._writer.room()
-            stuck = stuck + 1 if self._outlet.running and self._outlet.work_done == work_done else 0
+            stuck = stuck + 1 if agent.turns.running and self._outlet.work_done == work_done else 0
             work_done = self._outlet.work_done
         raise RuntimeError(f"The back end has had work and made no progress for {timeout:g} s.")

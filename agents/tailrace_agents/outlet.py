@@ -20,10 +20,11 @@ class LaneOutlet:
 
     def __init__(self, writer: Writer, crash: Callable[[BaseException], None]) -> None:
         self._writer, self._crash = writer, crash
-        # Each running choice, with its `tokens` lane.
+        # Each choice that runs or waits, with its `tokens` lane.
         self.running: dict[RunningChoice, int] = {}
         self.by_stream: dict[str, list[RunningChoice]] = {}
         self.on_failure: Callable[[str, int], None] = lambda stream_id, attempt: None
+        self.on_forget: Callable[[RunningChoice], None] = lambda generation: None
         # Gets a choice that was forgotten at the end of its thinking budget, its lane, and all its tokens.
         self.on_cut: Callable[[RunningChoice, int, list[int]], None] = lambda generation, lane, tokens: None
         self._signs_of_life = 0
@@ -44,6 +45,7 @@ class LaneOutlet:
             siblings.remove(generation)
             if not siblings:
                 del self.by_stream[generation.stream_id]
+            self.on_forget(generation)
         return lane
 
     def report_failure(self, stream_id: str, attempt: int, lane: int, failure: Failure) -> None:
@@ -63,6 +65,8 @@ class LaneOutlet:
         if not generation.position:
             draft.has_first_token = True
         generation.position += len(token_ids)
+        if generation.said is not None:
+            generation.said += token_ids
         draft.rows.append(row if logprobs is None else (*row, logprobs))
         draft.tokens += len(token_ids)
 

@@ -73,16 +73,6 @@ def test_a_seeded_stream_goes_on_as_it_would_have(engine):
     assert engine.run([5, 6], max_tokens=16, generated=whole[:7], **options).tokens == whole[7:]
 
 
-def test_the_queue_is_in_order_of_priority(engine):
-    blockers = engine.add(engine.make([5], n=3, max_tokens=2000, ignore_eos=True))
-    engine.wait_for_tokens(blockers[-1])
-    late, soon = (engine.add(engine.make([5], max_tokens=2, priority=priority))[0] for priority in (1, -1))
-    engine.abort(blockers[0])
-    assert engine.finish(soon).turns[-1] < engine.finish(late).turns[0]
-    for blocker in blockers:
-        engine.abort(blocker)
-
-
 @pytest.mark.parametrize("fault", ["raises", "gives nan"])
 def test_a_stream_that_breaks_the_model_harms_no_other(engine, monkeypatch, fault):
     model = engine.backend._scheduler._model

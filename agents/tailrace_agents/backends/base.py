@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Protocol
 
 from tailrace_agents.thinking import ThinkingWatch
 from tailrace_runtime.settings import EngineSettings
@@ -23,6 +23,14 @@ class Refusal(Exception):
         self.failure = Failure(code=code, message=message, status=status, param=param)
 
 
+class Standing(NamedTuple):
+    """What decides a stream's turn."""
+
+    key_name: str | None = None
+    weight: float = 1
+    is_queued: bool = False
+
+
 @dataclass(eq=False, slots=True)
 class RunningChoice:
     """One choice of one attempt."""
@@ -38,9 +46,17 @@ class RunningChoice:
     position: int = field(init=False)
     # For the outlet, while the reasoning may still outrun a budget.
     watch: ThinkingWatch | None = None
+    standing: Standing = field(default_factory=Standing)
+    # All its tokens so far, if it is queued and so may be paused. The outlet adds to them.
+    said: list[int] | None = field(init=False)
 
     def __post_init__(self) -> None:
         self.position = len(self.generated)
+        self.said = list(self.generated) if self.standing.is_queued else None
+
+    def going_on(self, tokens: Sequence[int]) -> "RunningChoice":
+        """Its successor in the same attempt."""
+        return replace(self, generated=tokens)
 
     @property
     def seed(self) -> int | None:
@@ -85,14 +101,23 @@ class Backend(ABC):
 
     def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
         self.settings, self.card, self.outlet = settings, card, outlet
+        # The most choices that it runs at once, or None for any number. The agent holds the others back.
+        self.slots = settings.max_num_seqs
+
+    def check(self, generations: list[RunningChoice]) -> None:  # noqa: B027
+        """Raises the `Refusal` that `add` would, where that is quick. For choices that have to wait."""
+
+    def can_pause(self, generation: RunningChoice) -> bool:
+        """Whether it would go on from its tokens exactly as it would have without a pause."""
+        return True
 
     @abstractmethod
     async def start(self) -> None:
-        """Loads the model. May replace `self.card` with what it learns, such as the context length."""
+        """Loads the model. May replace `self.card` and `self.slots` with what it learns."""
 
     @abstractmethod
     async def add(self, generations: list[RunningChoice]) -> None:
-        """Begins the choices of one attempt, or raises `Refusal` having begun none.
+        """Begins choices of one attempt, or raises `Refusal` having begun none.
 
         Each has at least one token left to generate, and `generated` holds no stop token.
         """

@@ -54,15 +54,22 @@ class ScriptBackend(Backend):
         self._batches: dict[float, dict[RunningChoice, _Script]] = {}
         self._clocks: set[asyncio.Task[None]] = set()
 
-    async def add(self, generations: list[RunningChoice]) -> None:
+    def check(self, generations: list[RunningChoice]) -> None:
+        self._options(generations[0])
+
+    def _options(self, generation: RunningChoice) -> ScriptOptions:
         try:
-            options = ScriptOptions.model_validate(generations[0].job.engine_options)
+            options = ScriptOptions.model_validate(generation.job.engine_options)
         except ValidationError as error:
             problem = error.errors()[0]
             param = f"engine_options.{problem['loc'][0]}"
             raise Refusal(f"{param}: {problem['msg']}", param) from None
         if max(options.token_ids or [0]) >= self.card.vocab_size:
             raise Refusal("A token id is outside the vocabulary.", "engine_options.token_ids")
+        return options
+
+    async def add(self, generations: list[RunningChoice]) -> None:
+        options = self._options(generations[0])
         scripts = {generation: await self._write(generation, options) for generation in generations}
         self._scripts.update(scripts)
         if options.step_ms not in self._batches:

@@ -14,6 +14,7 @@ from tailrace_agents.backends.common import engine_failure, in_thread, token_log
 from tailrace_agents.backends.vllm_jobs import (
     GrammarClock,
     check_for_vllm,
+    goes_on_exactly,
     needs_preparing,
     prepare,
     vllm_sampling,
@@ -30,6 +31,8 @@ from tailrace_schemas.model_card import ModelCard
 # while a first token may wait in a queue for long.
 _VERDICT_SECONDS = 3.0
 _WATCH_SECONDS = 2.0
+# The server does not tell its own. This is the largest of `vllm serve`'s defaults.
+_MAX_NUM_SEQS = 1024
 _PROBE = aiohttp.ClientTimeout(total=5)
 # The first event repeats the prompt's token ids.
 _READ_BUFFER = 16 << 20
@@ -50,6 +53,7 @@ class UpstreamBackend(Backend):
     def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
         super().__init__(settings, card, outlet)
         self._url = upstream_url(settings)
+        self.slots = settings.max_num_seqs or _MAX_NUM_SEQS
         self._session: aiohttp.ClientSession | None = None
         self._streams: dict[RunningChoice, asyncio.Task[None] | None] = {}
         self._watcher: asyncio.Task[None] | None = None
@@ -70,8 +74,14 @@ class UpstreamBackend(Backend):
         )
         self._watcher = asyncio.create_task(self._watch())
 
-    async def add(self, generations: list[RunningChoice]) -> None:
+    def check(self, generations: list[RunningChoice]) -> None:
         check_for_vllm(generations, self.card)
+
+    def can_pause(self, generation: RunningChoice) -> bool:
+        return goes_on_exactly(generation)
+
+    async def add(self, generations: list[RunningChoice]) -> None:
+        self.check(generations)
         loop = asyncio.get_running_loop()
         self._streams.update(dict.fromkeys(generations))
         verdicts: list[asyncio.Future[Refusal | None]] = []
@@ -105,7 +115,6 @@ class UpstreamBackend(Backend):
             "prompt": [*generation.prompt, *generation.generated],
             "structured_outputs": grammar,
             "vllm_xargs": job.engine_options or None,
-            "priority": job.priority,
             "cache_salt": job.cache_salt,
         }
 

@@ -13,6 +13,7 @@ from tailrace_agents.backends.vllm_config import engine_config
 from tailrace_agents.backends.vllm_jobs import (
     GrammarClock,
     check_for_vllm,
+    goes_on_exactly,
     needs_preparing,
     prepare,
     vllm_sampling,
@@ -63,6 +64,8 @@ class VllmBackend(Backend):
             loading.cancel()
         self._engine, self._tags = loading.result()
         self.card = self.card.model_copy(update={"max_model_len": self._engine.model_config.max_model_len})
+        config = self._engine.vllm_config
+        self.slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         self._watchers = [asyncio.create_task(self._watch()), asyncio.create_task(self._time_grammars())]
 
     def _load(self) -> tuple[Any, StructuralTags]:
@@ -94,11 +97,14 @@ class VllmBackend(Backend):
             raise UserError(f"vLLM could not start {self.settings.model}: {reason}.") from error
         return engine, StructuralTags(self.card, xgrammar)
 
-    async def add(self, generations: list[RunningChoice]) -> None:
+    def check(self, generations: list[RunningChoice]) -> None:
         check_for_vllm(generations, self.card)
-        job = generations[0].job
-        if job.priority and self._engine.vllm_config.scheduler_config.policy != "priority":
-            raise Refusal("priority needs an engine started with --scheduling-policy priority.", "priority")
+
+    def can_pause(self, generation: RunningChoice) -> bool:
+        return goes_on_exactly(generation)
+
+    async def add(self, generations: list[RunningChoice]) -> None:
+        self.check(generations)
         self._running.update(dict.fromkeys(generations))
         collectors = {}
         try:
@@ -135,10 +141,11 @@ class VllmBackend(Backend):
         )
         prompt = tokens_input([*generation.prompt, *generation.generated], cache_salt=job.cache_salt)
         name = f"{generation.stream_id}.{next(self._numbers)}"
+        # A client's own priority never gets here, where it would pass other keys' work.
+        has_priorities = self._engine.vllm_config.scheduler_config.policy == "priority"
+        priority = 1 if has_priorities and generation.standing.is_queued else 0
         # The grammar has room for reasoning itself, so vLLM must apply it from the first token.
-        return await self._engine.add_request(
-            name, prompt, params, priority=job.priority, reasoning_ended=True
-        )
+        return await self._engine.add_request(name, prompt, params, priority=priority, reasoning_ended=True)
 
     def _connect(self, collectors: dict[RunningChoice, Any]) -> None:
         """Runs once `add` has returned. Until then, outputs pile up in vLLM's collectors."""

@@ -49,6 +49,13 @@ def check_for_vllm(generations: list[RunningChoice], card: ModelCard) -> None:
             raise Refusal(f"engine_options.{key} is not supported.", "engine_options")
 
 
+def goes_on_exactly(generation: RunningChoice) -> bool:
+    """vLLM starts a grammar and a seed anew, and applies these options to new tokens only."""
+    job, sampling = generation.job, generation.job.sampling
+    has_penalty = sampling.presence_penalty or sampling.frequency_penalty
+    return not (job.constraint or sampling.seed is not None or has_penalty or sampling.bad_words)
+
+
 def needs_preparing(generations: list[RunningChoice]) -> bool:
     job = generations[0].job
     return bool(job.constraint or job.sampling.bad_words)

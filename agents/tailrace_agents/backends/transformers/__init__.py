@@ -20,6 +20,7 @@ _STOP_SECONDS = 10
 class TransformersBackend(Backend):
     def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
         super().__init__(settings, card, outlet)
+        self.slots: int = settings.max_num_seqs or _MAX_NUM_SEQS
         self._scheduler: Scheduler | None = None
         # None while `add` is still preparing the sequence.
         self._running: dict[RunningChoice, Sequence | None] = {}
@@ -42,17 +43,20 @@ class TransformersBackend(Backend):
         self._sequences = Sequences(self.card)
         return Scheduler(
             model,
-            self.settings.max_num_seqs or _MAX_NUM_SEQS,
+            self.slots,
             stepped=lambda reports: loop.call_soon_threadsafe(self._stepped, reports),
             crashed=lambda error: loop.call_soon_threadsafe(self.outlet.crashed, error),
         )
 
-    async def add(self, generations: list[RunningChoice]) -> None:
-        assert self._scheduler
+    def check(self, generations: list[RunningChoice]) -> None:
         check(generations, self.card)
         if options := generations[0].job.engine_options:
             message = f"The transformers engine takes no engine_options, but got {next(iter(options))!r}."
             raise Refusal(message, "engine_options")
+
+    async def add(self, generations: list[RunningChoice]) -> None:
+        assert self._scheduler
+        self.check(generations)
         self._running.update(dict.fromkeys(generations))
         try:
             sequences = await asyncio.to_thread(self._sequences.prepare, generations)

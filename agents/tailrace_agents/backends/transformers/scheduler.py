@@ -192,4 +192,5 @@ class Scheduler:
 
 
 def _priority(sequence: Sequence) -> int:
-    return sequence.generation.job.priority
+    """The agent has put them in order, but for queued ones that were here before an interactive one."""
+    return 1 if sequence.generation.standing.is_queued else 0
