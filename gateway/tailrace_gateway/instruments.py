@@ -15,3 +15,6 @@ START = BulkHistogram("tailrace_gateway_start_seconds", "From a request's arriva
 DURATION = BulkHistogram(
     "tailrace_gateway_request_seconds", "From a request's arrival until its stream ends."
 )
+BAD_KEYS_FILE = Gauge(
+    "tailrace_bad_keys_file", "1 while the keys file cannot be read, and old keys are in use."
+)

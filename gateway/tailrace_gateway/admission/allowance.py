@@ -1,14 +1,14 @@
 """What one key may still use on this gateway."""
 
 import math
-import time
 from collections import Counter
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tailrace_gateway.admission.buckets import Bucket
 from tailrace_gateway.admission.pools import Pool, Share, is_fair
 from tailrace_gateway.errors import ApiError
-from tailrace_runtime.settings import GatewaySettings
+from tailrace_runtime.settings import StreamSettings
 
 USUAL_MAX_BODY_BYTES = 32 << 20
 BODIES_IN_MEMORY = 32
@@ -21,18 +21,20 @@ RECORD_BYTES_PER_TOKEN = 64
 
 
 class KeyLimits(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     max_concurrent_requests: int | None = Field(default=None, ge=1)
     max_concurrent_choices: int | None = Field(default=None, ge=1)
     tokens_per_minute: int | None = Field(default=None, ge=1)
+    requests_per_minute: int | None = Field(default=None, ge=1)
+    weight: float = Field(default=1, ge=0.001, le=1_000_000)
+    models: list[str] | None = None
 
 
 class Pools:
     """Of one gateway."""
 
-    def __init__(self, settings: GatewaySettings, has_several_keys: bool) -> None:
-        self.has_several_keys = has_several_keys
+    def __init__(self, settings: StreamSettings, has_several_keys: bool) -> None:
         self.largest_body = max(settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
         slots = settings.max_concurrent_requests
         memory = settings.max_held_bytes or BODIES_IN_MEMORY * self.largest_body
@@ -42,29 +44,46 @@ class Pools:
         self.streams = Pool("requests running", slots, has_several_keys)
         self.memory = Pool("bytes of requests and answers in memory", memory, has_several_keys)
 
+    def set_rivalry(self, has_several_keys: bool) -> None:
+        for pool in (self.connections, self.cancellations, self.streams, self.memory):
+            pool.has_several_keys = has_several_keys
+
 
 class Allowance:
     def __init__(self, name: str | None, limits: KeyLimits, pools: Pools) -> None:
-        self.name, self._limits = name, limits
-        self.has_rivals = pools.has_several_keys
-        running = limits.max_concurrent_requests
-        connections = 2 * running + SPARE_CONNECTIONS if running else None
-        self.streams = Share(pools.streams, running)
-        self.connections = Share(pools.connections, connections)
-        self.cancellations = Share(pools.cancellations, connections)
-        self.memory = Share(pools.memory, (running + SPARE_BODIES) * pools.largest_body if running else None)
+        self.name, self._pools = name, pools
+        self.streams, self.memory = Share(pools.streams), Share(pools.memory)
+        self.connections, self.cancellations = Share(pools.connections), Share(pools.cancellations)
+        self.requests, self.tokens = Bucket(), Bucket()
         # By model hash.
         self.choices: Counter[str] = Counter()
+        # Those that run through other gateways, where limits are shared.
+        self.choices_elsewhere = 0
         # Of its records that wait to be written to Kafka.
         self.unsent_bytes = 0
-        self._tokens, self._counted_at = float(limits.tokens_per_minute or 0), time.monotonic()
+        self.set_limits(limits)
+
+    @property
+    def has_rivals(self) -> bool:
+        return self._pools.streams.has_several_keys
+
+    def set_limits(self, limits: KeyLimits) -> None:
+        """What it holds and has used stays."""
+        self.limits, running = limits, limits.max_concurrent_requests
+        self.streams.limit = running
+        self.connections.limit = self.cancellations.limit = (
+            2 * running + SPARE_CONNECTIONS if running else None
+        )
+        self.memory.limit = (running + SPARE_BODIES) * self._pools.largest_body if running else None
+        self.requests.set_limit(limits.requests_per_minute)
+        self.tokens.set_limit(limits.tokens_per_minute)
 
     def check_choices(self, model_hash: str, choices: int, free: int, capacity: int) -> None:
         """`free` and `capacity` are those of all the model's engines together."""
-        limit = self._limits.max_concurrent_choices
+        limit = self.limits.max_concurrent_choices
         if limit and choices > limit:
             raise _too_many_choices(choices, f"this API key may run {limit} at once")
-        if limit and self.choices.total() + choices > limit:
+        if limit and self.choices.total() + self.choices_elsewhere + choices > limit:
             raise ApiError(429, f"This API key may run {limit} choices at once.", code="rate_limit_exceeded")
         if not self.has_rivals:
             return
@@ -75,29 +94,20 @@ class Allowance:
             raise ApiError(429, message, code="overloaded")
 
     def pay_for_request(self, prompt_tokens: int, record_bytes: int) -> None:
-        """Any balance above zero admits it, so a long prompt or answer can leave a debt."""
-        if not (per_minute := self._limits.tokens_per_minute):
-            return
+        """Any balance of tokens above zero admits it, so a long prompt or answer can leave a debt."""
         cost = max(prompt_tokens, (record_bytes - FREE_RECORD_BYTES) // RECORD_BYTES_PER_TOKEN)
-        if cost - prompt_tokens > per_minute:
+        if (per_minute := self.tokens.per_minute) and cost - prompt_tokens > per_minute:
             message = (
                 f"Beside its prompt, this request holds so much that its {record_bytes} bytes count as "
                 f"{cost} tokens. This API key has {per_minute} tokens per minute."
             )
             raise ApiError(413, message, code="request_too_large")
-        if (balance := self.charge(0)) <= 0:
-            message = f"This API key has used its {per_minute} tokens per minute."
-            wait = max(math.ceil(-balance * 60 / per_minute), 1)
-            raise ApiError(429, message, code="rate_limit_exceeded", retry_after=wait)
-        self.charge(cost)
-
-    def charge(self, tokens: int) -> float:
-        """Returns the balance."""
-        if per_minute := self._limits.tokens_per_minute:
-            now = time.monotonic()
-            refilled = self._tokens + (now - self._counted_at) * per_minute / 60
-            self._tokens, self._counted_at = min(refilled, per_minute) - tokens, now
-        return self._tokens
+        for unit, bucket in (("tokens", self.tokens), ("requests", self.requests)):
+            if wait_s := bucket.seconds_until(1):
+                message = f"This API key has used its {bucket.per_minute} {unit} per minute."
+                raise ApiError(429, message, code="rate_limit_exceeded", retry_after=math.ceil(wait_s))
+        self.requests.spend(1)
+        self.tokens.spend(cost)
 
 
 def _too_many_choices(choices: int, why: str) -> ApiError:

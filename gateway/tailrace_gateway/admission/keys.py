@@ -6,13 +6,14 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError
 
 from tailrace_gateway.admission.allowance import Allowance, KeyLimits, Pools
 from tailrace_gateway.errors import ApiError
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import GatewaySettings
+from tailrace_runtime.settings import StreamSettings
 from tailrace_runtime.text_files import read_text
 
 log = logging.getLogger("tailrace.gateway")
@@ -22,32 +23,54 @@ _NEXT_IN_A_LIST = re.compile(r",\s*([\w.@-]{1,64}=[^=]|$)")
 
 
 class KeyEntry(KeyLimits):
-    key: SecretStr
+    # Several while one is being replaced.
+    key: SecretStr | Annotated[list[SecretStr], Field(min_length=1)]
+
+    @property
+    def secrets(self) -> list[str]:
+        keys = self.key if isinstance(self.key, list) else [self.key]
+        return [key.get_secret_value().strip() for key in keys]
 
 
 class Keyring:
-    def __init__(self, settings: GatewaySettings) -> None:
-        entries = _read_file(settings.api_keys_file) if settings.api_keys_file else []
-        entries += [_from_flag(key.get_secret_value()) for key in settings.api_key]
-        self.open_to_all = not entries
-        pools = Pools(settings, has_several_keys=len({name for name, _ in entries}) > 1)
-        self._by_name: dict[str | None, Allowance] = {}
-        if self.open_to_all:
-            self._by_name[None] = Allowance(None, KeyLimits(), pools)
+    def __init__(self, settings: StreamSettings) -> None:
+        self._path = settings.api_keys_file
+        self._from_flags = [_from_flag(key.get_secret_value()) for key in settings.api_key]
+        self.open_to_all = not (self._path or self._from_flags)
+        self._pools = Pools(settings, has_several_keys=False)
+        # Also of keys that were removed, whose streams may still run.
+        self.allowances: dict[str | None, Allowance] = {}
         # By digest, so that the time a lookup takes says nothing about a key.
         self._by_digest: dict[bytes, Allowance] = {}
+        self.names: set[str] = set()
+        self.load()
+
+    def load(self) -> None:
+        """Raises `UserError`, and then changes nothing."""
+        entries = [*(_read_file(self._path) if self._path else []), *self._from_flags]
+        names: dict[bytes, str] = {}
+        limits: dict[str, KeyLimits] = {}
         for name, entry in entries:
-            key = entry.key.get_secret_value().strip()
-            if not key or _digest(key) in self._by_digest:
-                raise UserError(f"The API key {name!r} is empty, or the same as another.")
-            self._by_digest[_digest(key)] = self._by_name.setdefault(name, Allowance(name, entry, pools))
+            limits.setdefault(name, entry)
+            for key in entry.secrets:
+                if not key or _digest(key) in names:
+                    raise UserError(f"The API key {name!r} is empty, or the same as another.")
+                names[_digest(key)] = name
+        for name, own in limits.items():
+            self.allowance(name).set_limits(own)
+        self._by_digest = {digest: self.allowance(name) for digest, name in names.items()}
+        self.names = set(limits)
+        self._pools.set_rivalry(len(limits) > 1)
 
     def allowance(self, key_name: str | None) -> Allowance:
-        return self._by_name[key_name]
+        """A name that is not listed has no limits. A dispatcher may get work from one."""
+        if key_name not in self.allowances:
+            self.allowances[key_name] = Allowance(key_name, KeyLimits(), self._pools)
+        return self.allowances[key_name]
 
     def identify(self, headers: Mapping[str, str]) -> Allowance:
         if self.open_to_all:
-            return self._by_name[None]
+            return self.allowance(None)
         scheme, _, token = headers.get("Authorization", "").partition(" ")
         offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         for key in offered:
@@ -86,11 +109,11 @@ def _read_file(path: Path) -> list[tuple[str, KeyEntry]]:
     for name, table in tables.items():
         try:
             entries.append(
-                (name, KeyEntry.model_validate({"key": table} if isinstance(table, str) else table))
+                (name, KeyEntry.model_validate({"key": table} if isinstance(table, str | list) else table))
             )
         except ValidationError as error:
             problem = error.errors()[0]
             raise UserError(
-                f"{path}: {'.'.join(map(str, (name, *problem['loc'])))}: {problem['msg']}."
+                f"{path}: {'.'.join(map(str, (name, *problem['loc'][:1])))}: {problem['msg']}."
             ) from None
     return entries

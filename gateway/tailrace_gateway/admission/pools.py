@@ -33,11 +33,13 @@ class Share:
     pool: Pool
     limit: int | None = None
     held: int = 0
+    # Through other gateways, where limits are shared.
+    held_elsewhere: int = 0
 
     def check(self, amount: int) -> None:
         pool = self.pool
         held, free = self.held + amount, pool.capacity - pool.held - amount
-        if self.limit is not None and held > self.limit:
+        if self.limit is not None and held + self.held_elsewhere > self.limit:
             message = f"This API key may have {self.limit} {pool.unit} at once."
             raise ApiError(429, message, code="rate_limit_exceeded")
         if free < 0:

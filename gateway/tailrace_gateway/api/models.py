@@ -13,7 +13,7 @@ _STARTED = int(time.time())
 
 async def list_models(inquiry: Inquiry) -> Outcome:
     """List the models that are served."""
-    models = sorted(inquiry.hub.catalog.models(), key=lambda model: model.name)
+    models = sorted(inquiry.hub.catalog.models(inquiry.caller.allowed_models), key=lambda model: model.name)
     page: dict[str, Any] = {"object": "list", "data": [_info(inquiry, model) for model in models]}
     if _from_anthropic(inquiry):
         first, last = (models[0].name, models[-1].name) if models else (None, None)
@@ -23,7 +23,9 @@ async def list_models(inquiry: Inquiry) -> Outcome:
 
 async def retrieve_model(inquiry: Inquiry) -> Outcome:
     """Describe one model."""
-    return _info(inquiry, await inquiry.hub.catalog.model(inquiry.path["model"]))
+    return _info(
+        inquiry, await inquiry.hub.catalog.model(inquiry.path["model"], inquiry.caller.allowed_models)
+    )
 
 
 def _from_anthropic(inquiry: Inquiry) -> bool:

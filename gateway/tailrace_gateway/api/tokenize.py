@@ -30,7 +30,7 @@ async def tokenize(inquiry: Inquiry) -> Outcome:
         asked = await offload(weight, parse, TokenizeText, body)
     else:
         asked = await offload(weight, parse, TokenizeChat, body)
-    model = await inquiry.hub.catalog.model(asked.model)
+    model = await inquiry.hub.catalog.model(asked.model, inquiry.caller.allowed_models)
     if isinstance(asked, TokenizeChat):
         conversation, _ = await offload(weight, read_chat, asked, body)
         tokens = (await model.prompter.chat(conversation, tenant)).tokens
@@ -47,14 +47,18 @@ async def tokenize(inquiry: Inquiry) -> Outcome:
 async def detokenize(inquiry: Inquiry) -> Outcome:
     """Turn token ids into text."""
     asked = await offload(inquiry.body.weight, parse, DetokenizeRequest, inquiry.body.fields)
-    model = await inquiry.hub.catalog.model(asked.model)
+    model = await inquiry.hub.catalog.model(asked.model, inquiry.caller.allowed_models)
     check_token_ids(asked.tokens, model.card, "tokens")
     return {"prompt": await model.prompter.decode(asked.tokens)}
 
 
 async def tokenizer_info(inquiry: Inquiry) -> Outcome:
     """Tell a model's special tokens and chat template."""
-    card = (await inquiry.hub.catalog.model(parse(TokenizerRequest, dict(inquiry.query)).model)).card
+    card = (
+        await inquiry.hub.catalog.model(
+            parse(TokenizerRequest, dict(inquiry.query)).model, inquiry.caller.allowed_models
+        )
+    ).card
     return {
         **card.special_tokens,
         # The class of transformers that reads a tokenizer.json as it stands.

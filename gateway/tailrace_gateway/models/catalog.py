@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Collection
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.models.routing import Router
@@ -11,7 +12,7 @@ from tailrace_gateway.types import ServedModel
 from tailrace_runtime.cards import fetch_card
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.roster import Roster
-from tailrace_runtime.settings import GatewaySettings
+from tailrace_runtime.settings import StreamSettings
 from tailrace_schemas.heartbeats import Heartbeat
 from tailrace_schemas.model_card import ModelCard
 
@@ -22,8 +23,11 @@ RELOAD_S = 10
 
 
 class Catalog:
-    def __init__(self, settings: GatewaySettings, cluster: Cluster, roster: Roster, router: Router) -> None:
+    def __init__(
+        self, settings: StreamSettings, cluster: Cluster, roster: Roster, router: Router, wait_s: float
+    ) -> None:
         self._settings, self._cluster, self._roster, self._router = settings, cluster, roster, router
+        self._wait_s = wait_s
         self._loaded: dict[str, tuple[ModelCard, Prompter]] = {}
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._hash_seen_at: dict[str, float] = {}
@@ -41,33 +45,44 @@ class Catalog:
                 del seen_at[forgotten]
                 self._loaded.pop(forgotten, None)
 
-    def models(self) -> list[ServedModel]:
-        return [model for name in self._name_seen_at if (model := self._available(name))]
+    def models(self, allowed: list[str] | None = None) -> list[ServedModel]:
+        return [model for name in self._names(allowed) if (model := self._available(name))]
 
-    async def model(self, name: str | None) -> ServedModel:
+    def is_served(self, name: str) -> bool:
+        return self._available(name) is not None
+
+    async def model(self, name: str | None, allowed: list[str] | None) -> ServedModel:
         """Waits a while for a model whose engines have all gone, or whose tokenizer is still loading."""
-        name = self._only_name() if name is None else name
-        give_up_at = time.monotonic() + self._settings.engine_wait
-        while not (model := self._available(name)):
+        name = self.only_name(allowed) if name is None else name
+        give_up_at = time.monotonic() + self._wait_s
+        while name not in self._names(allowed) or not (model := self._available(name)):
             if not self._name_seen_at:
                 raise ApiError(503, "No engine has joined yet, so no model is served.", code="no_engine")
-            if name not in self._name_seen_at:
-                served = ", ".join(repr(model.name) for model in self.models()) or "none just now"
-                message = f"The model {name[:200]!r} does not exist. Served models: {served}."
-                raise ApiError(404, message, param="model", code="model_not_found")
+            if name not in self._names(allowed):
+                raise self.unknown(name, allowed)
             if time.monotonic() >= give_up_at:
-                message = f"No engine for the model {name!r} came within {self._settings.engine_wait:g} s."
+                message = f"No engine for the model {name!r} came within {self._wait_s:g} s."
                 raise ApiError(503, message, code="no_engine")
             await asyncio.sleep(0.1)
         return model
 
-    def _only_name(self) -> str:
+    def unknown(self, name: str, allowed: list[str] | None) -> ApiError:
+        served = ", ".join(repr(model.name) for model in self.models(allowed)) or "none just now"
+        message = f"The model {name[:200]!r} does not exist. Served models: {served}."
+        return ApiError(404, message, param="model", code="model_not_found")
+
+    def only_name(self, allowed: list[str] | None) -> str:
         """One model may have several names."""
-        models = self.models()
+        models = self.models(allowed)
         if len({model.hash for model in models}) > 1:
             message = "`model` is required unless just one is served."
             raise ApiError(400, message, param="model", code="missing_required_parameter")
-        return models[0].name if models else next(iter(self._name_seen_at), "")
+        return models[0].name if models else next(iter(self._names(allowed)), "")
+
+    def _names(self, allowed: list[str] | None) -> Collection[str]:
+        if allowed is None:
+            return self._name_seen_at
+        return [name for name in self._name_seen_at if name in allowed]
 
     def _available(self, name: str) -> ServedModel | None:
         """During an upgrade one name can have two hashes. The least loaded engine's is used."""

@@ -10,6 +10,8 @@ from tailrace_schemas.heartbeats import Heartbeat
 # An engine is overloaded when it is this far ahead of the least loaded: so many choices, and such a share.
 SLACK_CHOICES = 8
 SLACK_SHARE = 0.25
+# For an engine that names none.
+USUAL_SLOTS = 64
 
 
 def capacity(engine: Heartbeat) -> int:
@@ -17,8 +19,14 @@ def capacity(engine: Heartbeat) -> int:
     return engine.capacity or sys.maxsize
 
 
+def slots(engine: Heartbeat) -> int:
+    return engine.slots or USUAL_SLOTS
+
+
 class Router:
-    def __init__(self) -> None:
+    def __init__(self, *, for_queued_work: bool = False) -> None:
+        """Queued work yields to the rest, so it counts as load only for other queued work."""
+        self._for_queued_work = for_queued_work
         # Our own choices on each engine: now, and when its last beat came.
         self._own: Counter[str] = Counter()
         self._own_at_beat: dict[str, int] = {}
@@ -31,7 +39,8 @@ class Router:
 
     def load(self, engine: Heartbeat) -> int:
         """Beats are a second old, so our own share is counted here."""
-        return max(engine.streams - self._own_at_beat.get(engine.id, 0), 0) + self._own[engine.id]
+        streams = engine.streams if self._for_queued_work else engine.streams - engine.queued
+        return max(streams - self._own_at_beat.get(engine.id, 0), 0) + self._own[engine.id]
 
     def free(self, engines: list[Heartbeat]) -> int:
         """How many more choices they have room for."""
@@ -47,6 +56,8 @@ class Router:
         ]
         if not with_room:
             raise ApiError(429, "Every engine for this model is full; try again shortly.", code="overloaded")
+        if self._for_queued_work:
+            loads = {engine.id: loads[engine.id] - slots(engine) for engine in with_room}
         least = min(loads[engine.id] for engine in with_room)
         limit = least + max(SLACK_CHOICES, SLACK_SHARE * least)
         key = blake2b(conversation).digest()

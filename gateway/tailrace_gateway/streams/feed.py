@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from tailrace_gateway.admission.pools import Hold
@@ -59,6 +59,10 @@ class Feed(EventCursor):
         """Whether any of its events came from the pipeline."""
         return self.next > (1 if self.failed_here else 0)
 
+    @property
+    def trusts_numbers(self) -> bool:
+        return self.next < sys.maxsize
+
     def give_up(self, failure: Failure) -> None:
         if self.owner:
             self.owner.give_up(failure)
@@ -85,6 +89,13 @@ class Feed(EventCursor):
             self.failed_here = True
             self.arrived.append((choice, kind, payload))
             self.deliver()
+
+    def take_all(self, events: Iterable[Event]) -> None:
+        """From the stream's result."""
+        for number, (choice, kind, payload) in enumerate(events):
+            if self.takes(number, kind, payload):
+                self.arrived.append((choice, kind, payload))
+        self.deliver()
 
     def enforce_deadline(self) -> float:
         """Should the pipeline not. Returns the seconds left."""

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 
 from tailrace_gateway import instruments
 from tailrace_gateway.admission.allowance import Allowance
@@ -28,6 +29,7 @@ from tailrace_schemas.tokens import (
     Failure,
     Opened,
     Pointer,
+    Watched,
 )
 
 log = logging.getLogger("tailrace.gateway")
@@ -57,17 +59,28 @@ class Flight:
         self.subscription = Subscription(self.feed)
         # Whether the caller is told the id before the stream ends.
         self.introduced = False
+        # Each of its tokens makes two events.
+        self.lists_tokens = False
+        self._tokens_charged = 0
         self._in_lane = self._called_off = self._has_written = False
         self._writing: Parcel | None = None
         wiring.inbox.use(self.feed)
         self._count(1)
 
-    async def submit(self, records: OpeningRecords, *, in_background: bool) -> None:
+    async def submit(
+        self,
+        records: OpeningRecords,
+        *,
+        in_background: bool,
+        claim: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
         """Returns once an engine has accepted the job, or the log holds a background one."""
         feed, wiring = self.feed, self._wiring
         self.head_bytes = records.head_bytes
         try:
             async with asyncio.timeout(min(wiring.start_wait_s, feed.enforce_deadline())):
+                if claim:
+                    await claim()
                 if records.start:
                     # First, or a stream could run, and be billed, although its client gets an error.
                     key = result_key(self.opened.id, "start")
@@ -77,13 +90,17 @@ class Flight:
                 self.opened.request = Pointer(lane=lane, offset=offset)
                 if in_background:
                     self._append()
+                    if self.opened.renewed:
+                        # Its id names the lane of the gateway that queued it.
+                        self._append(Watched(t=now_ms(), id=self.opened.id, lane=wiring.inbox.lane))
                     await wiring.writer.flush(Topic.TOKENS)
                     return
                 while not feed.next:
                     await self.subscription.wait(OPEN_AFTER_S)
                     self._append()
         except TimeoutError:
-            self.give_up(NOT_STARTED)
+            # What Kafka has not heard of stays in the queue.
+            (self._drop if self.opened.queued else self.give_up)(NOT_STARTED)
         except Refused as refusal:
             log.error("%s", refusal, extra={"fields": {"request_id": self.opened.id}})
             self.give_up(_REFUSED)
@@ -131,9 +148,10 @@ class Flight:
         """The client has gone. A stream goes on without it only if it asked for that, and knows the id."""
         self.subscription.skip_all()
         ended_in_kafka = self.feed.last is not None and not self.feed.failed_here
-        if ended_in_kafka or (self.opened.detached and self.introduced):
+        if ended_in_kafka or (self.opened.detached and self.introduced and not self.opened.queued):
             return
-        if not self._has_left:
+        # Another dispatcher will look after a queued one.
+        if self.opened.queued or not self._has_left:
             self.feed.fail(cancellation("client_disconnected"))
         elif not self._called_off:
             self._called_off = True
@@ -146,6 +164,13 @@ class Flight:
                 while not self.feed.last:
                     await self.subscription.wait(self.feed.enforce_deadline())
 
+    def meter(self) -> None:
+        """Only the last event tells the tokens, so until then the events stand in for them."""
+        tokens = self.feed.next // (2 if self.lists_tokens else 1) - 1
+        if tokens > self._tokens_charged and self.feed.trusts_numbers and not self.feed.last:
+            self._allowance.tokens.spend(tokens - self._tokens_charged)
+            self._tokens_charged = tokens
+
     def close(self) -> None:
         opened, last = self.opened, self.feed.last
         ending = last.payload if last and isinstance(last.payload, dict) else {}
@@ -154,7 +179,8 @@ class Flight:
         self.feed.owner = None
         self._wiring.inbox.release(self.feed)
         self._count(-1)
-        self._allowance.charge(tokens)
+        if last and not self.feed.failed_here:
+            self._allowance.tokens.spend(tokens - self._tokens_charged)
         duration_ms = now_ms() - opened.t
         instruments.DURATION.observe(opened.model, duration_ms / 1000)
         fields = {
@@ -168,7 +194,8 @@ class Flight:
             "x_request_id": opened.x_request_id,
             "traceparent": opened.traceparent,
         }
-        log.info("Request ended", extra={"fields": fields})
+        # A backlog would drown the log, and has its metrics records.
+        (log.debug if opened.queued else log.info)("Request ended", extra={"fields": fields})
 
     @property
     def _has_left(self) -> bool:

@@ -2,20 +2,27 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from functools import partial
+from typing import Any, Literal
 
 from tailrace_gateway import instruments
 from tailrace_gateway.admission.keys import Keyring
+from tailrace_gateway.admission.reloading import KeysWatch
+from tailrace_gateway.admission.sharing import SharedLimits
 from tailrace_gateway.models.catalog import Catalog
 from tailrace_gateway.models.routing import Router
+from tailrace_gateway.storage.objects import Storage
 from tailrace_gateway.streams.inbox import Inbox
 from tailrace_gateway.streams.kept import KeptStreams
 from tailrace_gateway.streams.losses import Losses
+from tailrace_gateway.streams.queue import Queue
 from tailrace_gateway.streams.readiness import Readiness
 from tailrace_gateway.streams.results.deletions import Deletions
 from tailrace_gateway.streams.results.store import Store
 from tailrace_gateway.streams.starter import Streams
 from tailrace_gateway.streams.wiring import Wiring
+from tailrace_runtime.errors import UserError
 from tailrace_runtime.instruments import BACKLOG, LAG
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import Cluster
@@ -24,27 +31,45 @@ from tailrace_runtime.kafka.topics import Topic, topics_of
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
-from tailrace_runtime.settings import GatewaySettings
+from tailrace_runtime.settings import StreamSettings
 
 LAST_WRITES_S = 2
 
 
 class Hub:
-    def __init__(self, service: Service, settings: GatewaySettings) -> None:
+    def __init__(
+        self, service: Service, settings: StreamSettings, role: Literal["gateway", "dispatcher"] = "gateway"
+    ) -> None:
+        if settings.request_timeout >= settings.retention_hours * 3600:
+            raise UserError(
+                "--request-timeout must be shorter than --retention-hours, or streams could not recover."
+            )
         self._service, self.settings = service, settings
+        is_dispatcher = role == "dispatcher"
+        self._keys_watch = KeysWatch(settings.api_keys_file)
         self.keyring = Keyring(settings)
-        self.cluster = cluster = Cluster(settings, topics_of("gateway"))
-        self._presence = presence = Presence(service, cluster, "gateway")
+        self.cluster = cluster = Cluster(settings, topics_of(role))
+        self.presence = presence = Presence(service, cluster, role)
         self.roster = presence.roster
-        writer, bulk_writer, router = Writer(cluster), Writer(cluster), Router()
-        self._wiring = Wiring(settings, Inbox(writer), router, writer, bulk_writer)
+        writer, bulk_writer, router = Writer(cluster), Writer(cluster), Router(for_queued_work=is_dispatcher)
+        self.wiring = Wiring(settings, Inbox(writer), router, writer, bulk_writer)
         self._deletions = Deletions(cluster, writer, presence)
-        self._store = Store(cluster, writer, self._deletions, self._wiring.start_wait_s)
+        self._store = Store(cluster, writer, self._deletions, self.wiring.start_wait_s)
         self._readiness: Readiness | None = None
-        self.catalog = Catalog(settings, cluster, presence.roster, router)
-        self.streams = Streams(service, self._wiring, presence, self.keyring)
-        self.kept = KeptStreams(self._wiring, self._store, self.keyring)
+        # A dispatcher's work waits in the queue instead.
+        self.catalog = Catalog(
+            settings, cluster, presence.roster, router, 0 if is_dispatcher else settings.engine_wait
+        )
+        self.queue = Queue(cluster, self.wiring, presence.roster)
+        self.storage = Storage(settings.files_url)
+        self.shared_limits = SharedLimits(self.keyring, presence)
+        # More fields for its heartbeats.
+        self.describe: Callable[[], dict[str, Any]] = dict
+        self.streams = Streams(service, self.wiring, presence, self.keyring)
+        self.kept = KeptStreams(self.wiring, self._store, self.keyring, self.queue)
         presence.listeners += [router.on_beat, self.catalog.on_beat, self._deletions.on_beat]
+        if settings.shared_limits:
+            presence.listeners.append(self.shared_limits.on_beat)
         presence.features = self._deletions.features
 
     @property
@@ -55,10 +80,10 @@ class Hub:
         return self._readiness.why_not() if self._readiness else "waiting for Kafka"
 
     async def join(self) -> None:
-        service, wiring = self._service, self._wiring
+        service, wiring = self._service, self.wiring
         await join_cluster(service, self.cluster)
         self._deletions.enable()
-        clean = Follower(self.cluster, Topic.CLEAN, await self._presence.claim_lane())
+        clean = Follower(self.cluster, Topic.CLEAN, await self.presence.claim_lane())
         await clean.seek()
         wiring.inbox.lane = clean.lane
         losses = Losses(self.cluster, wiring.inbox)
@@ -70,24 +95,30 @@ class Hub:
             losses.watch_tokens(),
             self._store.run(),
             self._deletions.run(),
+            self.streams.meter(),
+            self._keys_watch.run(self.keyring),
         ):
             service.spawn(work)
-        await self._presence.start(lambda: {"streams": len(self.streams.flights)})
-        self._readiness = Readiness(self.cluster, self._presence, self.catalog, wiring, clean)
+        await self.presence.start(self._describe)
+        self._readiness = Readiness(self.cluster, self.presence, self.catalog, wiring, clean)
         self._measure(clean)
 
     async def leave(self) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._wiring.writer.flush(), LAST_WRITES_S)
-        await self._presence.leave()
+            await asyncio.wait_for(self.wiring.writer.flush(), LAST_WRITES_S)
+        await self.presence.leave()
+
+    def _describe(self) -> dict[str, Any]:
+        keys = self.shared_limits.report() if self.settings.shared_limits else {}
+        return {"streams": len(self.streams.flights), "keys": keys, **self.describe()}
 
     def _measure(self, clean: Follower) -> None:
         LAG.labels(Topic.CLEAN, clean.lane).set_function(lambda: clean.lag)
-        BACKLOG.set_function(lambda: self._wiring.backlog)
+        BACKLOG.set_function(lambda: self.wiring.backlog)
         instruments.STREAMS.set_function(lambda: len(self.streams.flights))
 
         def count(role: str) -> int:
             return len(self.roster.alive(role))
 
-        for role in ("gateway", "pipeline", "engine"):
+        for role in ("gateway", "pipeline", "engine", "dispatcher"):
             instruments.MEMBERS.labels(role).set_function(partial(count, role))

@@ -9,12 +9,14 @@ from tailrace_gateway.admission.keys import Keyring
 from tailrace_gateway.admission.pools import Hold
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.streams.feed import Feed, Subscription
+from tailrace_gateway.streams.queue import Queue
 from tailrace_gateway.streams.results.store import Store
 from tailrace_gateway.streams.results.stored import Stored
 from tailrace_gateway.streams.wiring import Wiring
 from tailrace_gateway.types import Caller
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.errors import UserError
+from tailrace_schemas.clean import cancellation
 from tailrace_schemas.ids import stream_address
 from tailrace_schemas.tokens import Cancelled, Watched
 
@@ -24,11 +26,12 @@ LOOKUP_TIMEOUT_S = 30
 # readers who come together ask once.
 LINGER_S = 10
 ASK_AGAIN_S = 1
+LOOK_OUT_S = 0.25
 
 
 class KeptStreams:
-    def __init__(self, wiring: Wiring, store: Store, keyring: Keyring) -> None:
-        self._wiring, self._store, self._keyring = wiring, store, keyring
+    def __init__(self, wiring: Wiring, store: Store, keyring: Keyring, queue: Queue) -> None:
+        self._wiring, self._store, self._keyring, self._queue = wiring, store, keyring, queue
 
     async def find(self, stream_id: str, caller: Caller) -> Stored | None:
         """None if it is unknown, expired, deleted or another key's."""
@@ -39,6 +42,14 @@ class KeptStreams:
     @contextlib.asynccontextmanager
     async def follow(self, stored: Stored) -> AsyncIterator[Subscription]:
         """Its events from the first, live or finished."""
+        if stored.is_waiting:
+            with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
+                looking = asyncio.create_task(self._look_out(stored, feed))
+                try:
+                    yield subscription
+                finally:
+                    looking.cancel()
+            return
         if not stored.last:
             with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
                 async with _lookup():
@@ -65,6 +76,63 @@ class KeptStreams:
         async with _lookup():
             await self._store.delete(stored.start.head.id)
 
+    async def outcome(self, stream_id: str, caller: Caller, opens_by_ms: float) -> Stored | None:
+        """Waits for the end of a stream that another may have started. None if it never opens."""
+        late_absences = 0
+        while True:
+            is_late = now_ms() > opens_by_ms
+            stored = await self.find(stream_id, caller)
+            if stored and stored.last:
+                return stored
+            # A worker may say `absent` just before it dies with the result unwritten, so it is asked twice.
+            if late_absences == 2:
+                return None
+            if stored and await self._see_out(stored):
+                await asyncio.sleep(0.02)
+                continue
+            if is_late:
+                late_absences += 1
+            await asyncio.sleep(ASK_AGAIN_S)
+
+    def call_off(self, stream_id: str) -> None:
+        """Cancels it if it is open."""
+        if address := stream_address(stream_id):
+            cancelled = Cancelled(t=now_ms(), id=stream_id, reason="client_cancelled")
+            self._wiring.append(address.tokens_lane, cancelled)
+
+    async def _see_out(self, stored: Stored) -> bool:
+        """Waits while the stream is open. False if the pipeline says that it is not."""
+        with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
+            subscription.skip_all()
+            # One that waits in an engine has no event yet, so silence is no answer either way.
+            while not (feed.last or feed.is_absent):
+                had = feed.next
+                await subscription.wait(LINGER_S)
+                if feed.next == had and not (feed.last or feed.is_absent):
+                    self._ask_for(feed)
+            return feed.last is not None and not feed.failed_here
+
+    async def _look_out(self, stored: Stored, feed: Feed) -> None:
+        """For the beginning of a queued response, or for its end without one."""
+        while not (feed.next or feed.last):
+            await asyncio.sleep(LOOK_OUT_S)
+            try:
+                async with _lookup():
+                    latest = await self._get(stored.start.head.id, stored.start.key_name)
+            except ApiError:
+                continue
+            if latest is None:
+                feed.fail(cancellation("client_cancelled"))
+            elif latest.events:
+                feed.take_all(latest.events)
+            elif latest.has_begun and not feed.next:
+                self._ask_for(feed)
+
+    def _ask_for(self, feed: Feed) -> None:
+        feed.asked_ms, feed.is_absent = now_ms(), False
+        watched = Watched(t=now_ms(), id=feed.id, lane=self._wiring.inbox.lane)
+        self._wiring.append(feed.address.tokens_lane, watched)
+
     async def _get(self, stream_id: str, key_name: str | None) -> Stored | None:
         with self._memory(key_name) as reading:
             return await self._store.get(stream_id, reading.grow)
@@ -88,8 +156,7 @@ class KeptStreams:
             feed.is_joining = True
         inbox.use(feed)
         if feed.is_joining and not feed.next and now_ms() - feed.asked_ms > ASK_AGAIN_S * 1000:
-            feed.asked_ms, feed.is_absent = now_ms(), False
-            self._wiring.append(feed.address.tokens_lane, Watched(t=now_ms(), id=stream_id, lane=inbox.lane))
+            self._ask_for(feed)
         try:
             yield feed
         finally:
@@ -106,11 +173,11 @@ class KeptStreams:
         return Hold(self._keyring.allowance(key_name).memory)
 
     def _call_off(self, stored: Stored) -> None:
-        stream_id = stored.start.head.id
-        if not stored.last and (address := stream_address(stream_id)):
-            self._wiring.append(
-                address.tokens_lane, Cancelled(t=now_ms(), id=stream_id, reason="client_cancelled")
-            )
+        if stored.is_waiting:
+            self._queue.call_off(stored.start, cancellation("client_cancelled"))
+            self._queue.withdraw(stored.start)
+        if not stored.last:
+            self.call_off(stored.start.head.id)
 
 
 @contextlib.asynccontextmanager

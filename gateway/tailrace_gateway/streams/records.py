@@ -40,14 +40,14 @@ def opening_records(
     order: Order, opened: Opened, head: Head, start_by: float, max_start_bytes: int
 ) -> OpeningRecords:
     request = encode(Generate(opened=opened, job=order.job(), start_by=start_by))
-    start = _start(order, opened, head, max_start_bytes) if opened.keep else None
+    has_start = opened.keep and not opened.renewed
+    start = start_record(_start(order, opened, head), max_start_bytes) if has_start else None
     schemas = [tool.parameters for tool in opened.parsing.tools]
     return OpeningRecords(request, start, len(encode(head.view)), len(encode(schemas)))
 
 
-def _start(order: Order, opened: Opened, head: Head, max_bytes: int) -> bytes:
-    """A response keeps all earlier turns, so small requests can add up to a huge record."""
-    start = Start(
+def _start(order: Order, opened: Opened, head: Head) -> Start:
+    return Start(
         head=head,
         deadline=opened.deadline,
         key_name=opened.key_name,
@@ -55,6 +55,10 @@ def _start(order: Order, opened: Opened, head: Head, max_bytes: int) -> bytes:
         background=order.background,
         context=order.context,
     )
+
+
+def start_record(start: Start, max_bytes: int) -> bytes:
+    """A response keeps all earlier turns, so small requests can add up to a huge record."""
     record = encode(start)
     excess = None
     if len(record) > max_bytes:

@@ -1,6 +1,9 @@
 """Starts streams: picks an order's engine, admits it, and writes it to Kafka."""
 
-from tailrace_gateway.admission.allowance import USUAL_MAX_BODY_BYTES
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 from tailrace_gateway.admission.keys import Keyring
 from tailrace_gateway.admission.pools import Hold
 from tailrace_gateway.errors import ApiError
@@ -10,7 +13,7 @@ from tailrace_gateway.streams.feed import DEADLINE_MARGIN_S
 from tailrace_gateway.streams.flight import Flight
 from tailrace_gateway.streams.records import OpeningRecords, head_of, opening_records
 from tailrace_gateway.streams.wiring import Wiring
-from tailrace_gateway.types import Caller, Order
+from tailrace_gateway.types import Caller, Order, Queued
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
@@ -20,6 +23,9 @@ from tailrace_schemas.results import Head
 from tailrace_schemas.tokens import Failure, Opened
 
 PROMPT_START_TOKENS = 64
+METER_INTERVAL_S = 0.25
+# Of `--retention-hours`: for how long a stream can count on its records.
+SAFE_RETENTION = 0.9
 # A pipeline worker has all of a kept stream's events in memory, and in each of its snapshots.
 MAX_KEPT_LOGPROBS = 1 << 22
 _SHUTTING_DOWN = Failure(code="shutting_down", message="The gateway is shutting down.", status=503)
@@ -31,8 +37,13 @@ class Streams:
         self._settings = wiring.settings
         self.flights: set[Flight] = set()
 
-    async def start(self, order: Order, caller: Caller) -> Flight:
-        """Returns once an engine has accepted the job, or the log holds a background one. Then `leave`."""
+    async def start(
+        self, order: Order, caller: Caller, claim: Callable[[str], Awaitable[None]] | None = None
+    ) -> Flight:
+        """Returns once an engine has accepted the job, or the log has one that nobody awaits. Then `leave`.
+
+        `claim` gets the stream's id before Kafka hears of the stream.
+        """
         _check_kept_size(order)
         self._keyring.allowance(caller.key_name).streams.check(1)
         self._check_pipelines(order)
@@ -41,13 +52,17 @@ class Streams:
         engine = self._wiring.router.choose(engines, _routing_key(order), order.choices)
         opened = self._opened(order, caller, engine)
         head = head_of(order, opened)
-        # A little before this gateway gives up, so that an engine that is just in time is also heard in time.
+        # A little before this gateway gives up, so that an engine that is just in time is also heard.
         start_by = min(now_ms() + (self._wiring.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
-        max_start_bytes = 2 * max(self._settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
+        max_start_bytes = self._wiring.max_start_bytes
         records = await offload(order.weight, opening_records, order, opened, head, start_by, max_start_bytes)
         flight = self._admit(opened, head, records, engines)
+        flight.lists_tokens = order.lists_tokens or order.sampling.logprobs is not None
         try:
-            await flight.submit(records, in_background=order.background)
+            in_background = order.background or opened.queued
+            await flight.submit(
+                records, in_background=in_background, claim=partial(claim, opened.id) if claim else None
+            )
         except BaseException as error:
             self.leave(flight)
             if isinstance(error, ApiError):
@@ -63,6 +78,14 @@ class Streams:
             self._close(flight)
         else:
             self._service.spawn(flight.see_out()).add_done_callback(lambda _: self._close(flight))
+
+    async def meter(self) -> None:
+        """Charges keys for output as it is made."""
+        while True:
+            await asyncio.sleep(METER_INTERVAL_S)
+            if any(allowance.tokens.per_minute for allowance in self._keyring.allowances.values()):
+                for flight in self.flights:
+                    flight.meter()
 
     def abandon_all(self) -> None:
         """At the end of a drain. Streams that need this gateway fail; others only lose a reader."""
@@ -105,7 +128,7 @@ class Streams:
 
     def _opened(self, order: Order, caller: Caller, engine: Heartbeat) -> Opened:
         address = StreamAddress(int(now_ms()), member_lane(engine.id), self._wiring.inbox.lane)
-        return Opened(
+        opened = Opened(
             t=caller.arrived_ms,
             id=new_stream_id(order.id_prefix, address),
             api=order.api,
@@ -126,7 +149,23 @@ class Streams:
             user=order.user,
             x_request_id=caller.request_id or order.request_id,
             traceparent=caller.traceparent,
+            weight=self._keyring.allowance(caller.key_name).limits.weight,
         )
+        if order.queued:
+            self._mark_queued(opened, order.queued)
+        return opened
+
+    def _mark_queued(self, opened: Opened, queued: Queued) -> None:
+        """It may wait in an engine, or for one, and its time counts only from when it begins."""
+        settings = self._settings
+        opened.queued, opened.timeout_s = True, settings.request_timeout
+        opened.batch_id, opened.custom_id = queued.batch_id, queued.custom_id
+        longest_s = max(settings.retention_hours * 3600 * SAFE_RETENTION, settings.request_timeout)
+        opened.deadline = min(
+            queued.expires_ms + settings.request_timeout * 1000, opened.t + longest_s * 1000
+        )
+        if queued.stream_id:
+            opened.id, opened.renewed = queued.stream_id, now_ms()
 
     def _close(self, flight: Flight) -> None:
         self.flights.remove(flight)

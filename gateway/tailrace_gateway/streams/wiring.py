@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from tailrace_gateway.admission.allowance import Allowance
+from tailrace_gateway.admission.allowance import USUAL_MAX_BODY_BYTES, Allowance
 from tailrace_gateway.admission.pools import HELD_PER_FREE, is_fair
 from tailrace_gateway.models.routing import Router
 from tailrace_gateway.streams.inbox import Inbox
 from tailrace_runtime.codec import encode
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
-from tailrace_runtime.settings import GatewaySettings
+from tailrace_runtime.settings import StreamSettings
 from tailrace_schemas.tokens import Entry
 
 LARGE_RECORD_BYTES = 256 << 10
@@ -19,7 +19,7 @@ START_MARGIN_S = 20
 
 @dataclass(frozen=True)
 class Wiring:
-    settings: GatewaySettings
+    settings: StreamSettings
     inbox: Inbox
     router: Router
     writer: Writer
@@ -34,6 +34,10 @@ class Wiring:
     def start_wait_s(self) -> float:
         """After which a request that has not started fails."""
         return self.settings.heartbeat_timeout + self.settings.engine_wait + START_MARGIN_S
+
+    @property
+    def max_start_bytes(self) -> int:
+        return 2 * max(self.settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
 
     def writer_for(self, size: int, allowance: Allowance) -> Writer | None:
         """None if too much is waiting to be written, in all or for this key."""

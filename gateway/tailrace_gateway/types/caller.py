@@ -16,3 +16,5 @@ class Caller:
     traceparent: str | None = None
     # Counts bytes against the key until the request ends. Raises `ApiError` if they are too many.
     hold_memory: Callable[[int], None] = lambda size: None
+    # None for all. To this caller, the others do not exist.
+    allowed_models: list[str] | None = None

@@ -7,6 +7,18 @@ from tailrace_gateway.types.served_model import ServedModel
 from tailrace_schemas.job import Constraint, Job, Parsing, Sampling, ThinkingLimit, TokenIds, pack_tokens
 
 
+@dataclass(frozen=True, slots=True)
+class Queued:
+    """Of an order that has waited for a dispatcher."""
+
+    # It does not begin after this.
+    expires_ms: float
+    # Of a response, whose id was given out and whose start was written when it joined the queue.
+    stream_id: str | None = None
+    batch_id: str | None = None
+    custom_id: str | None = None
+
+
 @dataclass(slots=True)
 class Order:
     """A checked request, in the terms of no API."""
@@ -45,6 +57,8 @@ class Order:
     background: bool = False
     # Keep it, number its SSE events, and go on without the client.
     resumable: bool = False
+    # Keep it, go on without the dispatcher, and yield to interactive work.
+    queued: Queued | None = None
     # For `offload`: that of the body and the history that it was made from.
     weight: int = 0
 
@@ -54,7 +68,7 @@ class Order:
 
     @property
     def is_detached(self) -> bool:
-        return self.resumable or self.background
+        return self.resumable or self.background or self.queued is not None
 
     @property
     def is_kept(self) -> bool:

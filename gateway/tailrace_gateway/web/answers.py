@@ -8,6 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
+from tailrace_gateway.api.common.operations import Download
 from tailrace_gateway.offload import LARGE_BYTES, in_thread
 from tailrace_gateway.types import Caller
 from tailrace_runtime.codec import encode
@@ -35,6 +36,19 @@ async def send_json(
         for start in range(0, len(piece), LARGE_BYTES):
             async with unless_stalled(request, stall_timeout):
                 await response.write(piece[start : start + LARGE_BYTES])
+    return response
+
+
+async def send_download(request: web.Request, download: Download, stall_timeout: float) -> web.StreamResponse:
+    """A browser saves it, and never shows what a user has put in it."""
+    headers = {"Content-Type": "application/octet-stream", "X-Content-Type-Options": "nosniff"}
+    response = web.StreamResponse(headers=headers)
+    response.content_length = download.size
+    await response.prepare(request)
+    if request.method != "HEAD":
+        async for chunk in download.chunks:
+            async with unless_stalled(request, stall_timeout):
+                await response.write(chunk)
     return response
 
 

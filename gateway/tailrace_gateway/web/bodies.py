@@ -10,10 +10,9 @@ from aiohttp import web
 from tailrace_gateway.api.common.operations import JsonBody
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import TEXT_SPEEDUP, offload
-from tailrace_runtime.json.extent import Extent
+from tailrace_runtime.json.extent import MAX_DEPTH, Extent
 from tailrace_runtime.json.values import loads, loads_slowly
 
-MAX_DEPTH = 64
 CHUNK_BYTES = 128 << 10
 READ_TIMEOUT_S = 60
 # orjson holds the GIL for some tens of milliseconds to build so many.

@@ -16,6 +16,7 @@ from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller
 from tailrace_gateway.web.answers import json_response
 from tailrace_gateway.web.callers import client_request_id, traceparent
+from tailrace_gateway.web.rate_limits import rate_limit_headers
 
 log = logging.getLogger("tailrace.gateway")
 Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -77,6 +78,8 @@ class Door:
         if request_id := client_request_id(request) or request.get(STREAM_ID):
             # OpenAI's SDK reads the first, and Anthropic's the second.
             response.headers["X-Request-Id"] = response.headers["request-id"] = request_id
+        if CALLER in request:
+            response.headers.update(rate_limit_headers(self._hub.keyring.allowance(request[CALLER].key_name)))
         if self.closing:
             response.force_close()
             response.headers["Connection"] = "close"
@@ -93,6 +96,7 @@ class Door:
             request_id=client_request_id(request),
             traceparent=traceparent(request),
             hold_memory=memory.grow,
+            allowed_models=allowance.limits.models,
         )
         if not self._hub.has_joined:
             raise ApiError(503, "The gateway is still waiting for Kafka.", code="unavailable")

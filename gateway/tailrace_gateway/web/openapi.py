@@ -110,6 +110,8 @@ def _operation(operation: Operation) -> dict[str, Any]:
     content = _json(operation.result) if operation.result else {}
     if operation.events:
         content["text/event-stream"] = {"schema": _one_of(operation.events)}
+    if operation.downloads:
+        content["application/octet-stream"] = {"schema": {"type": "string", "format": "binary"}}
     error = _json(AnthropicError if operation.path.startswith("/v1/messages") else OpenAiError)
     described: dict[str, Any] = {
         "operationId": operation.handler.__name__,
@@ -119,7 +121,8 @@ def _operation(operation: Operation) -> dict[str, Any]:
         | {status: {"description": text, "content": error} for status, text in _ERRORS.items()},
     }
     if operation.bodies:
-        described["requestBody"] = {"required": True, "content": _json(*operation.bodies)}
+        body = {operation.uploads or "application/json": {"schema": _one_of(operation.bodies)}}
+        described["requestBody"] = {"required": True, "content": body}
     return described
 
 

@@ -1,27 +1,25 @@
 """Carries the APIs' operations over HTTP."""
 
-import re
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from aiohttp import web
 
 from tailrace_gateway.api import RENDERERS
-from tailrace_gateway.api.common.operations import Fold, Inquiry, JsonBody, Operation, Replay
-from tailrace_gateway.errors import ApiError
+from tailrace_gateway.api.common.headers import is_resumable, priority
+from tailrace_gateway.api.common.operations import Download, Fold, Inquiry, JsonBody, Operation, Replay
 from tailrace_gateway.streams.feed import Subscription
 from tailrace_gateway.streams.flight import Flight
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Order
-from tailrace_gateway.web.answers import send_json
+from tailrace_gateway.web.answers import send_download, send_json
 from tailrace_gateway.web.bodies import read_body
 from tailrace_gateway.web.door import CALLER, MEMORY, STREAM_ID
 from tailrace_gateway.web.sse import SSE_HEADERS, EventStream
+from tailrace_gateway.web.uploads import RequestUpload
 from tailrace_runtime.codec import encode
+from tailrace_runtime.settings import GatewaySettings
 from tailrace_schemas.results import Head
-
-_PRIORITY = re.compile(r"[-+]?[0-9]{1,18}")
 
 
 class _Started(NamedTuple):
@@ -34,8 +32,8 @@ class _Started(NamedTuple):
 
 
 class ApiRoutes:
-    def __init__(self, hub: Hub) -> None:
-        self._hub, self._settings = hub, hub.settings
+    def __init__(self, hub: Hub, settings: GatewaySettings) -> None:
+        self._hub, self._settings = hub, settings
 
     def route(self, operation: Operation) -> web.RouteDef:
         return web.route(operation.method, operation.path, partial(self._handle, operation))
@@ -53,6 +51,8 @@ class ApiRoutes:
             return await self._replay(request, outcome)
         if isinstance(outcome, Fold):
             return await self._fold(request, outcome)
+        if isinstance(outcome, Download):
+            return await send_download(request, outcome, self._settings.stall_timeout)
         text = encode(outcome)
         return await send_json(
             request, iter([text]), len(text), request[CALLER], self._settings.stall_timeout
@@ -60,16 +60,18 @@ class ApiRoutes:
 
     async def _perform(
         self, operation: Operation, request: web.Request
-    ) -> dict[str, Any] | Replay | Fold | _Started:
+    ) -> dict[str, Any] | Replay | Fold | Download | _Started:
         caller, body = request[CALLER], JsonBody({})
-        if operation.bodies:
+        upload = RequestUpload(request) if operation.uploads else None
+        if operation.bodies and not upload:
             body = await read_body(request, self._settings.max_body_bytes, caller.hold_memory)
         outcome = await operation.handler(
-            Inquiry(caller, self._hub, body, request.match_info, request.query, request.headers)
+            Inquiry(caller, self._hub, body, request.match_info, request.query, request.headers, upload)
         )
         if not isinstance(outcome, Order):
             return outcome
-        _obey_headers(outcome, request.headers)
+        outcome.resumable = is_resumable(request.headers)
+        outcome.priority = priority(request.headers, outcome.priority)
         flight = await self._hub.streams.start(outcome, caller)
         return _Started(flight, outcome.stream, outcome.background, outcome.resumable)
 
@@ -86,12 +88,17 @@ class ApiRoutes:
         return await self._fold(request, Fold(flight.head, choices, size))
 
     async def _fold(self, request: web.Request, fold: Fold) -> web.StreamResponse:
+        request[STREAM_ID] = fold.head.id
         pieces = RENDERERS[fold.head.api](fold.head).whole(fold.choices)
         return await send_json(request, pieces, fold.size, request[CALLER], self._settings.stall_timeout)
 
     async def _replay(self, request: web.Request, replay: Replay) -> web.StreamResponse:
         start = replay.stored.start
         request[STREAM_ID] = start.head.id
+        if request.method == "POST":
+            # A queued response may wait for hours, and its body is gone.
+            request[MEMORY].release()
+            request[MEMORY].grow(replay.stored.footprint)
         if request.method == "HEAD":
             return web.Response(headers=SSE_HEADERS)
         async with self._hub.kept.follow(replay.stored) as subscription:
@@ -104,13 +111,3 @@ class ApiRoutes:
             request, request[CALLER], subscription, RENDERERS[head.api](head), self._settings
         )
         return await stream.send(numbered=numbered, skip=skip)
-
-
-def _obey_headers(order: Order, headers: Mapping[str, str]) -> None:
-    resumable = headers.get("Tailrace-Resumable", "false").strip().lower()
-    if resumable not in ("true", "false", "1", "0"):
-        raise ApiError(400, "`Tailrace-Resumable` is `true` or `false`.", param="Tailrace-Resumable")
-    order.resumable = resumable in ("true", "1")
-    # As in vLLM, it beats the body's, and counts only if it is a number.
-    if _PRIORITY.fullmatch(priority := headers.get("X-Vllm-Priority", "")):
-        order.priority = int(priority)

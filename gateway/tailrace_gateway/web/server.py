@@ -14,14 +14,15 @@ from tailrace_gateway.web.door import Door
 from tailrace_gateway.web.probes import probe_routes
 from tailrace_gateway.web.reference import reference_routes
 from tailrace_gateway.web.routes import ApiRoutes
+from tailrace_runtime.settings import GatewaySettings
 from tailrace_runtime.status import listen, status_routes
 
 log = logging.getLogger("tailrace.gateway")
 
 
 class WebServer:
-    def __init__(self, hub: Hub) -> None:
-        self._hub, self._settings = hub, hub.settings
+    def __init__(self, hub: Hub, settings: GatewaySettings) -> None:
+        self._hub, self._settings = hub, settings
         self._door = Door(hub)
         self._runner = web.AppRunner(
             self._app(), access_log=None, handler_cancellation=True, shutdown_timeout=0.5
@@ -55,7 +56,7 @@ class WebServer:
     def _app(self) -> web.Application:
         app = web.Application(middlewares=[self._door.middleware])
         app.on_response_prepare.append(self._door.on_prepare)
-        api = ApiRoutes(self._hub)
+        api = ApiRoutes(self._hub, self._settings)
         app.add_routes([api.route(operation) for operation in OPERATIONS])
         app.add_routes(reference_routes(OPERATIONS, needs_key=not self._hub.keyring.open_to_all))
         app.add_routes(status_routes(self._why_not_ready))

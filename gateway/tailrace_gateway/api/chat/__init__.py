@@ -24,7 +24,7 @@ async def create_chat_completion(inquiry: Inquiry) -> Order:
 
 async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     asked, conversation, draft = await offload(body.weight, _read, body.fields)
-    model = await hub.catalog.model(asked.model)
+    model = await hub.catalog.model(asked.model, caller.allowed_models)
     prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
     order = await chat_order(draft, model, conversation.messages, prompt)
     show_choices(order, asked)

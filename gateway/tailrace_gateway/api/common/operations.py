@@ -1,8 +1,8 @@
 """One description of each route serves both the router and the OpenAPI document."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from pydantic import BaseModel
 
@@ -19,6 +19,20 @@ class JsonBody(NamedTuple):
     weight: int = 0
 
 
+class FormField(NamedTuple):
+    name: str
+    filename: str | None
+    chunks: AsyncIterator[bytes]
+
+
+class Upload(Protocol):
+    """A body that is too large for memory. Both raise `ApiError` beyond `max_bytes`."""
+
+    def chunks(self, max_bytes: int) -> AsyncIterator[bytes]: ...
+
+    def fields(self, max_bytes: int) -> AsyncIterator[FormField]: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Inquiry:
     """One request, as its operation sees it."""
@@ -30,6 +44,8 @@ class Inquiry:
     path: Mapping[str, str]
     query: Mapping[str, str]
     headers: Mapping[str, str]
+    # Only for an operation that reads its body by itself.
+    upload: Upload | None = None
 
 
 class Replay(NamedTuple):
@@ -49,8 +65,15 @@ class Fold(NamedTuple):
     size: int = 0
 
 
-# A JSON answer, an order to start, or a stream to send.
-Outcome: TypeAlias = dict[str, Any] | Order | Replay | Fold
+class Download(NamedTuple):
+    """JSON Lines from the file store."""
+
+    size: int
+    chunks: AsyncIterator[bytes]
+
+
+# A JSON answer, an order to start, or a stream or a file to send.
+Outcome: TypeAlias = dict[str, Any] | Order | Replay | Fold | Download
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,3 +90,6 @@ class Operation:
     # The shapes that its server-sent events may have, if it streams.
     events: tuple[type[BaseModel], ...] = ()
     headers: tuple[str, ...] = ()
+    # The type of a body that the handler reads by itself, as it comes.
+    uploads: Literal["application/json", "multipart/form-data"] | None = None
+    downloads: bool = False

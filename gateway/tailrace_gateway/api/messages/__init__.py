@@ -23,7 +23,7 @@ async def create_message(inquiry: Inquiry) -> Order:
 
 async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     asked, conversation, draft = await offload(body.weight, _read, body.fields)
-    model = await hub.catalog.model(asked.model)
+    model = await hub.catalog.model(asked.model, caller.allowed_models)
     prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
     order = await chat_order(draft, model, conversation.messages, prompt)
     order.user = order.user or (asked.metadata.user_id if asked.metadata else None)
@@ -68,7 +68,7 @@ async def count_tokens(inquiry: Inquiry) -> Outcome:
     body = inquiry.body
     asked = await offload(body.weight, parse, CountTokensRequest, body.fields)
     conversation, _ = await offload(body.weight, read_messages, asked)
-    model = await inquiry.hub.catalog.model(asked.model)
+    model = await inquiry.hub.catalog.model(asked.model, inquiry.caller.allowed_models)
     prompt = await model.prompter.chat(conversation, inquiry.caller.key_name)
     return {"input_tokens": len(prompt.tokens)}
 

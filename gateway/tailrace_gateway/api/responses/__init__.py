@@ -18,6 +18,7 @@ from tailrace_schemas.api.responses import (
     ResponseRequest,
     RetrieveQuery,
 )
+from tailrace_schemas.clean import Event
 
 
 async def retrieve_response(inquiry: Inquiry) -> Outcome:
@@ -84,7 +85,8 @@ async def _find_to_read(inquiry: Inquiry) -> Stored:
 
 
 def _whole(stored: Stored) -> Outcome:
-    return Fold(stored.start.head, [stored.events or [(0, "start", None)]], stored.size)
+    so_far: list[Event] = [] if stored.is_waiting else [(0, "start", None)]
+    return Fold(stored.start.head, [stored.events or so_far], stored.size)
 
 
 OPERATIONS = [

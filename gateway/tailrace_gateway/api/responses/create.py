@@ -4,19 +4,22 @@ from typing import Any
 
 from tailrace_gateway.api.common.constraints import ANY_OBJECT, Shape
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.operations import Inquiry, JsonBody
+from tailrace_gateway.api.common.headers import is_resumable, priority
+from tailrace_gateway.api.common.operations import Fold, Inquiry, JsonBody, Outcome, Replay
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order
 from tailrace_gateway.api.common.validation import parse
-from tailrace_gateway.api.responses.history import gather_items
+from tailrace_gateway.api.responses.history import History, gather_items
 from tailrace_gateway.api.responses.items import Item, chat_messages
 from tailrace_gateway.api.responses.tools import Catalogue
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
 from tailrace_gateway.prompting import Conversation, Prompt
 from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.streams.queue import LONGEST_WAIT_MS
 from tailrace_gateway.types import Caller, Order, ServedModel
 from tailrace_schemas.api.responses import ResponseRequest, TextFormat, TextOptions
 from tailrace_schemas.job import Sampling
+from tailrace_schemas.results import Head, Start
 
 _ECHOED = {
     "instructions",
@@ -37,25 +40,73 @@ _ECHOED = {
 _NEAREST_EFFORT = {"minimal": "low", "max": "xhigh"}
 
 
-async def create_response(inquiry: Inquiry) -> Order:
+async def create_response(inquiry: Inquiry) -> Outcome:
     """Create a response."""
+    if inquiry.body.fields.get("background") is True and inquiry.hub.queue.is_served:
+        return await _queue(inquiry)
     return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
 
 
-async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
-    asked, catalogue, draft = await offload(body.weight, _read, body.fields)
-    model = await hub.catalog.model(asked.model)
-    items, weight = await gather_items(asked, body.weight, caller, hub)
-    if not items and not asked.instructions:
+async def _queue(inquiry: Inquiry) -> Outcome:
+    """It is checked as far as it can be now, and prepared again when its turn comes."""
+    body, caller, hub = inquiry.body, inquiry.caller, inquiry.hub
+    asked, catalogue, _ = await offload(body.weight, _read, body.fields)
+    model = asked.model or hub.catalog.only_name(caller.allowed_models)
+    is_allowed = caller.allowed_models is None or model in caller.allowed_models
+    if is_allowed and hub.queue.takes(model) and not hub.catalog.is_served(model):
+        items, weight = await _items(asked, body, caller, hub)
+        view, prompt_tokens = _view(asked, catalogue, asked), 0
+    elif model and not hub.catalog.is_served(model):
+        raise hub.catalog.unknown(model, caller.allowed_models)
+    else:
+        order = await prepare(body, caller, hub)
+        items, weight = order.context["input"], order.weight
+        view, prompt_tokens = order.view, len(order.prompts[0])
+    created = int(caller.arrived_ms / 1000)
+    response_id = hub.queue.new_response_id(model)
+    request = body.fields | {
+        "input": None,
+        "model": model,
+        "priority": priority(inquiry.headers, asked.priority or 0),
+    }
+    start = Start(
+        head=Head(
+            id=response_id,
+            api="responses",
+            model=model,
+            created=created,
+            prompt_tokens=prompt_tokens,
+            view=view,
+        ),
+        deadline=caller.arrived_ms + LONGEST_WAIT_MS + hub.settings.request_timeout * 1000,
+        key_name=caller.key_name,
+        resumable=is_resumable(inquiry.headers),
+        background=True,
+        context={"input": items},
+        queued=request,
+    )
+    stored = await hub.queue.add_response(start, weight, caller, hub.keyring.allowance(caller.key_name))
+    return Replay(stored, 0) if asked.stream else Fold(start.head, [[]], stored.footprint)
+
+
+async def _items(asked: ResponseRequest, body: JsonBody, caller: Caller, hub: Hub) -> History:
+    history = await gather_items(asked, body.weight, caller, hub)
+    if not history.items and not asked.instructions:
         raise invalid("input", "`input` is required.", "missing_required_parameter")
+    return history
+
+
+async def prepare(body: JsonBody, caller: Caller, hub: Hub, history: History | None = None) -> Order:
+    """`history` is that of a response that has waited, whose earlier turns may be gone by now."""
+    asked, catalogue, draft = await offload(body.weight, _read, body.fields)
+    model = await hub.catalog.model(asked.model, caller.allowed_models)
+    items, weight = history or await _items(asked, body, caller, hub)
     prompts = _Prompts(asked, catalogue, model, cache_owner(caller.key_name, asked), weight)
     if asked.truncation == "auto":
         items = await prompts.fitting(items)
     conversation = await prompts.conversation(items)
     order = await chat_order(draft, model, conversation.messages, await prompts.render(conversation))
-    order.view = {"echo": _echo(asked, catalogue, order.sampling), "calls": catalogue.calls()}
-    if asked.include_reasoning is False:
-        order.view["hide_reasoning"] = True
+    order.view = _view(asked, catalogue, order.sampling)
     order.store, order.background = asked.store is not False, bool(asked.background)
     if order.store or order.background:
         order.context = {"input": items}
@@ -155,9 +206,23 @@ def _shape(asked: TextFormat | None) -> Shape | None:
     return Shape("json_schema", asked.schema_, "text.format.schema")
 
 
-def _echo(asked: ResponseRequest, catalogue: Catalogue, sampling: Sampling) -> dict[str, Any]:
+def _view(
+    asked: ResponseRequest, catalogue: Catalogue, sampling: Sampling | ResponseRequest
+) -> dict[str, Any]:
+    """Without a model, whose defaults make the `Sampling`, only what was asked can be echoed."""
+    view: dict[str, Any] = {"echo": _echo(asked, catalogue, sampling), "calls": catalogue.calls()}
+    if asked.include_reasoning is False:
+        view["hide_reasoning"] = True
+    return view
+
+
+def _echo(
+    asked: ResponseRequest, catalogue: Catalogue, sampling: Sampling | ResponseRequest
+) -> dict[str, Any]:
     echo = {name: value for name in sorted(_ECHOED) if (value := getattr(asked, name)) is not None}
-    echo |= sampling.model_dump(include={"temperature", "top_p", "presence_penalty", "frequency_penalty"})
+    echo |= sampling.model_dump(
+        include={"temperature", "top_p", "presence_penalty", "frequency_penalty"}, exclude_none=True
+    )
     echo |= {"tools": catalogue.echoed_tools(), "tool_choice": catalogue.echoed_choice()}
     if asked.text:
         echo["text"] = _echoed_text(asked.text)

@@ -161,7 +161,7 @@ class Deletions:
         """The first of the gateways, when all of them make copies."""
         roster = self._presence.roster
         all_copy = all(FEATURE in beat.features for beat in roster.alive("gateway"))
-        return roster.hearing and all_copy and self._presence.is_first
+        return roster.hearing and all_copy and self._presence.role == "gateway" and self._presence.is_first
 
     async def _mark(self, *, complete: bool) -> None:
         await self._writer.write(Topic.DELETIONS, 0, encode(Coverage(complete=complete)), COVERAGE_KEY)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias
 from weakref import WeakValueDictionary
@@ -78,6 +78,12 @@ class Store:
                 result := await find(result_key(stream_id, "result"), since_ms, until_ms)
             ):
                 stored = await self._decode(address, result, partial(with_result, stored, result.value))
+            if (
+                stored
+                and stored.is_waiting
+                and await find(result_key(stream_id, "begun"), since_ms, until_ms)
+            ):
+                stored = replace(stored, has_begun=True)
             if stored:
                 self._in_use[stream_id] = lookups.found = stored
             return stored

@@ -28,6 +28,12 @@ class Stored:
     # Both are None while it runs.
     events: EventLog | None = None
     last: LastEvent | None = None
+    # Known only of a response that was queued.
+    has_begun: bool = False
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.start.queued is not None and not (self.has_begun or self.last)
 
     @property
     def size(self) -> int:

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from aiohttp import web
 
-_SCRIPTS = ("common.js", "stream.js", "cluster.js", "main.js")
+_SCRIPTS = ("common.js", "stream.js", "cluster.js", "queue.js", "main.js")
 
 
 async def serve_page(_: web.Request) -> web.Response:

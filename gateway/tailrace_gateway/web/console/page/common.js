@@ -24,12 +24,12 @@ function duration(ms) {
 const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
 /** Throws the gateway's own message for an error. */
-async function call(path, { body, signal } = {}) {
+async function call(path, { body, signal, method = body ? "POST" : "GET" } = {}) {
   const key = $("key").value.trim();
   if (/[^ -~]/.test(key)) throw new Error("The API key has a character that cannot be sent in a header.");
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   if (body) headers["Content-Type"] = "application/json";
-  const response = await fetch(path, { method: body ? "POST" : "GET", headers, body, signal }).catch((error) => {
+  const response = await fetch(path, { method, headers, body, signal }).catch((error) => {
     throw signal?.aborted ? error : new Error("The gateway cannot be reached.");
   });
   if (response.ok) return response;

@@ -120,6 +120,7 @@ onSubmit("find", () => inspect($("stream-id").value.replace(/^[\s"']+|[\s"',]+$/
 onSubmit("key-form", () => {
   clearStream("");
   refreshCluster();
+  refreshQueue();
   inspectLinked();
 });
 $("ask").addEventListener("keydown", (event) => {
@@ -137,6 +138,6 @@ addEventListener("hashchange", inspectLinked);
 inspectLinked();
 
 for (;;) {
-  if (!document.hidden || clusterText === null) await refreshCluster();
+  if (!document.hidden || clusterText === null) await Promise.all([refreshCluster(), refreshQueue()]);
   await new Promise((resolve) => setTimeout(resolve, CLUSTER_POLL_MS));
 }

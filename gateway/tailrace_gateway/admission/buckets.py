@@ -1,0 +1,39 @@
+"""A limit per minute."""
+
+import math
+import time
+
+
+class Bucket:
+    """It holds a minute's worth at most, fills evenly, and can be in debt."""
+
+    def __init__(self) -> None:
+        self.per_minute: int | None = None
+        # Through this process, since it started.
+        self.used = 0
+        self._balance, self._counted_at = 0.0, time.monotonic()
+
+    @property
+    def balance(self) -> float:
+        if self.per_minute:
+            now = time.monotonic()
+            refilled = self._balance + (now - self._counted_at) * self.per_minute / 60
+            self._balance, self._counted_at = min(refilled, self.per_minute), now
+        return self._balance
+
+    def set_limit(self, per_minute: int | None) -> None:
+        """What was used under an earlier limit still counts."""
+        used = self.per_minute - self.balance if self.per_minute else 0
+        self.per_minute, self._counted_at = per_minute, time.monotonic()
+        self._balance = per_minute - used if per_minute else 0
+
+    def spend(self, amount: int) -> None:
+        self.used += amount
+        self.deduct(amount)
+
+    def deduct(self, amount: float) -> None:
+        if self.per_minute:
+            self._balance = self.balance - amount
+
+    def seconds_until(self, balance: float) -> float:
+        return max(balance - self.balance, 0) * 60 / (self.per_minute or math.inf)

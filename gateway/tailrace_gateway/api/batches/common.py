@@ -1,0 +1,83 @@
+"""What files and both kinds of batch share."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from tailrace_gateway.api.common.errors import quoted
+from tailrace_gateway.api.common.operations import Download, Inquiry
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.storage.batches import Batches, BatchView
+from tailrace_gateway.storage.objects import READ_BYTES
+from tailrace_gateway.streams.queue import work_order
+from tailrace_schemas.storage import BatchState, StoredBatch
+
+log = logging.getLogger("tailrace.gateway")
+T = TypeVar("T")
+READS_AT_ONCE = 16
+
+
+def not_found(kind: str, item_id: str, param: str = "id") -> ApiError:
+    message = f"No {kind} has the id {quoted(item_id)}. It may have expired or been deleted."
+    return ApiError(404, message, param=param, code=f"{kind}_not_found")
+
+
+async def first_found(ids: list[str], get: Callable[[str], Awaitable[T | None]], most: int) -> list[T]:
+    found: list[T] = []
+    for start in range(0, len(ids), READS_AT_ONCE):
+        found += filter(None, await asyncio.gather(*map(get, ids[start : start + READS_AT_ONCE])))
+        if len(found) >= most:
+            break
+    return found[:most]
+
+
+def page(data: list[dict[str, Any]], has_more: bool) -> dict[str, Any]:
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    return {"data": data, "first_id": first, "last_id": last, "has_more": has_more}
+
+
+async def download(inquiry: Inquiry, path: str, missing: ApiError) -> Download:
+    inquiry.caller.hold_memory(2 * READ_BYTES)
+    try:
+        return Download(await inquiry.hub.storage.size(path), inquiry.hub.storage.read(path))
+    except FileNotFoundError:
+        raise missing from None
+
+
+async def find_batch(inquiry: Inquiry, batches: Batches) -> BatchView:
+    if view := await batches.get(inquiry.path["id"]):
+        return view
+    raise not_found("batch", inquiry.path["id"])
+
+
+async def submit(inquiry: Inquiry, batches: Batches, batch: StoredBatch) -> BatchView:
+    """It is queued first, so that a batch that can be seen is sure to run. Its dispatcher waits for it."""
+    await _order(inquiry, batch, cancelled=False)
+    await batches.publish(batch)
+    if not inquiry.hub.queue.is_served:
+        log.warning("The batch %s waits, because no `tailrace dispatcher` is running", batch.id)
+    return BatchView(batch, BatchState(), has_ended=False, cancelled_at=None)
+
+
+async def cancel(inquiry: Inquiry, batches: Batches) -> BatchView:
+    """One that has ended stays as it is."""
+    view = await find_batch(inquiry, batches)
+    if view.has_ended or view.cancelled_at or "finalizing" in view.state.times:
+        return view
+    await _order(inquiry, view.asked, cancelled=True)
+    at = int(time.time())
+    # Only for display, until the dispatcher says so itself.
+    with contextlib.suppress(ApiError):
+        await batches.note_cancellation(view.asked.id, at)
+    return view._replace(cancelled_at=at)
+
+
+async def _order(inquiry: Inquiry, batch: StoredBatch, *, cancelled: bool) -> None:
+    hub, caller = inquiry.hub, inquiry.caller
+    hub.queue.check_usable()
+    order = work_order("batch", batch.id, caller)
+    order.expires, order.cancelled = batch.expires_at * 1000, cancelled
+    await hub.queue.add(order, hub.keyring.allowance(caller.key_name))

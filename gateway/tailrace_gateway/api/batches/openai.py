@@ -1,0 +1,110 @@
+"""`/v1/batches`."""
+
+import time
+from typing import Any
+
+from tailrace_gateway.api.batches.common import cancel, find_batch, first_found, not_found, page, submit
+from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome
+from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.offload import offload
+from tailrace_gateway.storage.batches import Batches, BatchView
+from tailrace_gateway.storage.files import LONGEST_LIFE_S, Files
+from tailrace_gateway.storage.objects import new_id
+from tailrace_gateway.streams.queue import LONGEST_WAIT_MS
+from tailrace_schemas.api.batches import Batch, BatchesQuery, BatchList, BatchRequest
+from tailrace_schemas.storage import StoredBatch
+
+# The first of these that a batch has reached is its status.
+_STATUSES = ("failed", "cancelled", "expired", "completed", "cancelling", "finalizing", "in_progress")
+
+
+async def create_batch(inquiry: Inquiry) -> Outcome:
+    """Queue the requests of a file."""
+    batches, hub = _batches(inquiry), inquiry.hub
+    asked = await offload(inquiry.body.weight, parse, BatchRequest, inquiry.body.fields)
+    if not (file := await Files(hub.storage, inquiry.caller.key_name).get(asked.input_file_id)):
+        raise not_found("file", asked.input_file_id, "input_file_id")
+    if file.purpose != "batch":
+        raise invalid("input_file_id", "That file holds a batch's results, and not its requests.")
+    hub.keyring.allowance(inquiry.caller.key_name).pay_for_request(0, 0)
+    now = int(time.time())
+    expires_at = now + LONGEST_WAIT_MS // 1000
+    lifetime = asked.output_expires_after
+    batch = StoredBatch(
+        id=new_id(batches.prefix),
+        api="openai",
+        endpoint=asked.endpoint,
+        created_at=now,
+        expires_at=expires_at,
+        kept_until=expires_at + LONGEST_LIFE_S,
+        input_file_id=file.id,
+        metadata=asked.metadata,
+        output_lifetime_s=lifetime.seconds if lifetime else LONGEST_LIFE_S,
+    )
+    await batches.reserve(batch.id, batch.kept_until)
+    return shown(await submit(inquiry, batches, batch))
+
+
+async def list_batches(inquiry: Inquiry) -> Outcome:
+    """List this key's batches, the newest first."""
+    query, batches = parse(BatchesQuery, dict(inquiry.query)), _batches(inquiry)
+    ids = [one for one in reversed(await batches.ids()) if not query.after or one < query.after]
+    found = await first_found(ids, batches.get, query.limit + 1)
+    return {
+        "object": "list",
+        **page([shown(view) for view in found[: query.limit]], len(found) > query.limit),
+    }
+
+
+async def retrieve_batch(inquiry: Inquiry) -> Outcome:
+    """Tell how far a batch has got."""
+    return shown(await find_batch(inquiry, _batches(inquiry)))
+
+
+async def cancel_batch(inquiry: Inquiry) -> Outcome:
+    """Cancel a batch, and keep what is finished."""
+    return shown(await cancel(inquiry, _batches(inquiry)))
+
+
+def _batches(inquiry: Inquiry) -> Batches:
+    return Batches(inquiry.hub.storage, inquiry.caller.key_name, "openai")
+
+
+def shown(view: BatchView) -> dict[str, Any]:
+    asked, state, counts = view.asked, view.state, view.state.counts
+    times = state.times | ({"cancelling": view.cancelled_at} if view.cancelled_at else {})
+    prompt, completion = counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0)
+    errors = [error.model_dump() for error in state.errors]
+    return {
+        **asked.model_dump(
+            include={"id", "endpoint", "input_file_id", "created_at", "expires_at", "metadata"}
+        ),
+        "object": "batch",
+        "completion_window": "24h",
+        "status": next((status for status in _STATUSES if status in times), "validating"),
+        **{f"{status}_at": times.get(status) for status in _STATUSES},
+        "output_file_id": state.output_file_id,
+        "error_file_id": state.error_file_id,
+        "errors": {"object": "list", "data": errors} if errors else None,
+        "request_counts": {
+            "total": counts.get("total", asked.requests),
+            "completed": counts.get("succeeded", 0),
+            "failed": sum(counts.get(kind, 0) for kind in ("errored", "canceled", "expired")),
+        },
+        "usage": {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": counts.get("cached_tokens", 0)},
+            "output_tokens": completion,
+            "output_tokens_details": {"reasoning_tokens": counts.get("reasoning_tokens", 0)},
+            "total_tokens": prompt + completion,
+        },
+    }
+
+
+OPERATIONS = [
+    Operation("POST", "/v1/batches", create_batch, Batch, (BatchRequest,)),
+    Operation("GET", "/v1/batches", list_batches, BatchList, query=BatchesQuery),
+    Operation("GET", "/v1/batches/{id}", retrieve_batch, Batch),
+    Operation("POST", "/v1/batches/{id}/cancel", cancel_batch, Batch),
+]

@@ -1,0 +1,74 @@
+"""One source's waiting requests. Each model has its own line, so one without engines holds up no other."""
+
+import asyncio
+import contextlib
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Generic, TypeVar
+
+from tailrace_gateway.dispatch.room import Place, Room
+
+T = TypeVar("T")
+
+
+class Backlog(Generic[T]):
+    def __init__(
+        self, room: Room, key_name: str | None, handle: Callable[[T, Place], Awaitable[None]]
+    ) -> None:
+        self._room, self.key_name, self._handle = room, key_name, handle
+        self._tasks = asyncio.TaskGroup()
+        self._waiting: dict[str, deque[T]] = {}
+        # By model: those that wait, and those that run.
+        self.unfinished: Counter[str] = Counter()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Its end waits until all that was added is done."""
+        async with self._tasks:
+            yield
+
+    def add(self, model: str, item: T) -> None:
+        self.unfinished[model] += 1
+        if model not in self._waiting:
+            self._waiting[model] = deque()
+            self._tasks.create_task(self._let_go(model))
+        self._waiting[model].append(item)
+
+    def add_now(self, model: str, item: T) -> None:
+        """For one that may need no engine. Its place is not taken yet."""
+        self.unfinished[model] += 1
+        self._begin(model, item, Place(self._room, self.key_name, model))
+
+    def discard(self, model: str, item: T) -> bool:
+        """Returns whether it was still waiting."""
+        if item not in self._waiting.get(model, ()):
+            return False
+        self._waiting[model].remove(item)
+        self.unfinished[model] -= 1
+        return True
+
+    async def _let_go(self, model: str) -> None:
+        waiting = self._waiting[model]
+        while waiting:
+            place = Place(self._room, self.key_name, model)
+            try:
+                await place.take()
+            except asyncio.CancelledError:
+                place.release()
+                raise
+            if waiting:
+                self._begin(model, waiting.popleft(), place)
+            else:
+                place.release()
+        del self._waiting[model]
+
+    def _begin(self, model: str, item: T, place: Place) -> None:
+        async def handle() -> None:
+            await self._handle(item, place)
+
+        def end(_: object) -> None:
+            place.release()
+            self.unfinished[model] -= 1
+
+        # A callback, since a task that is cancelled before its first step runs no `finally`.
+        self._tasks.create_task(handle()).add_done_callback(end)

@@ -1,0 +1,218 @@
+"""Sees one batch through, from wherever the dispatcher before had got."""
+
+import asyncio
+import logging
+from functools import partial
+
+from tailrace_gateway.dispatch.answers import Answer
+from tailrace_gateway.dispatch.batch_input import Index, as_utf8, text_lines
+from tailrace_gateway.dispatch.batch_output import BatchOutput
+from tailrace_gateway.dispatch.context import Context, caller_of
+from tailrace_gateway.dispatch.journal import Journal
+from tailrace_gateway.dispatch.lines import read_line
+from tailrace_gateway.dispatch.room import Place
+from tailrace_gateway.dispatch.runner import Request, answer_of
+from tailrace_gateway.dispatch.waiting import first_of, patiently
+from tailrace_gateway.offload import offload, work_for
+from tailrace_gateway.storage.batches import INPUT, PREFIXES, WORK, Batches, BatchView
+from tailrace_gateway.storage.files import content_path
+from tailrace_gateway.storage.objects import data_path
+from tailrace_gateway.streams.queue import LONGEST_WAIT_MS
+from tailrace_runtime.clock import now_ms
+from tailrace_schemas.api.batches import MAX_LINES, MAX_MESSAGE_REQUESTS
+from tailrace_schemas.queue import WorkOrder
+from tailrace_schemas.storage import BatchState, LineError, StoredBatch
+
+log = logging.getLogger("tailrace.dispatcher")
+# A gateway stores a batch just after it has ordered it, unless it dies.
+STORED_WITHIN_MS = 600_000
+LOOK_INTERVAL_S = 0.25
+_GONE = LineError(code="file_not_found", message="The batch's input or results were deleted before it ended.")
+_NOT_TEXT = LineError(code="invalid_json_line", message="The file is neither UTF-8 nor UTF-16 text.")
+
+
+async def run_batch(context: Context, journal: Journal, order: WorkOrder) -> None:
+    storage = context.hub.storage
+    if not storage.is_set_up:
+        log.error("The batch %s waits, because this dispatcher has no --files-url", order.id)
+        await asyncio.Future()
+    work_for(order.key_name)
+    batches = Batches(
+        storage, order.key_name, "anthropic" if order.id.startswith(PREFIXES["anthropic"]) else "openai"
+    )
+    if (view := await _find(batches, order)) and not view.has_ended:
+        state = await _Batch(context, journal, order, view.asked).run()
+        # A dispatcher that was replaced finds its files gone, because the batch has ended.
+        if not (latest := await patiently(batches.get, order.id)) or not latest.has_ended:
+            await patiently(batches.save_state, order.id, state, is_last=True)
+        log.info(
+            "Batch ended",
+            extra={"fields": {"batch_id": order.id, "key_name": order.key_name, **state.counts}},
+        )
+    await patiently(storage.remove_data, order.id, WORK)
+    journal.close_order(order.id)
+    journal.drop_claims(journal.claimed(order.id).values())
+
+
+async def _find(batches: Batches, order: WorkOrder) -> BatchView | None:
+    pause_s = 0.05
+    while not (view := await patiently(batches.get, order.id)):
+        if now_ms() > order.expires - LONGEST_WAIT_MS + STORED_WITHIN_MS:
+            log.warning("Dropping the batch %s, which is not under this dispatcher's --files-url", order.id)
+            return None
+        await asyncio.sleep(pause_s)
+        pause_s = min(pause_s * 2, 10)
+    return view
+
+
+class _Batch:
+    def __init__(self, context: Context, journal: Journal, order: WorkOrder, batch: StoredBatch) -> None:
+        self._context, self._journal, self._order, self._batch = context, journal, order, batch
+        self._storage, self._max_bytes = context.hub.storage, context.hub.settings.max_body_bytes
+        self._caller, self._input = caller_of(order), data_path(batch.id, INPUT)
+        self._output = BatchOutput(self._storage, journal, batch, order.key_name)
+        self._index: Index | None = None
+
+    async def run(self) -> BatchState:
+        """Returns its last state."""
+        output = self._output
+        try:
+            if "in_progress" not in output.times and (errors := await self._check()):
+                return self._failed(errors)
+            if "finalizing" not in output.times:
+                await self._answer_all()
+            state = await patiently(output.join)
+        except* FileNotFoundError:
+            state = self._failed([_GONE])
+        if not state.errors:
+            output.reach(self._last_status())
+            state.times = output.times
+        return state
+
+    def _last_status(self) -> str:
+        if "cancelling" in self._output.times:
+            return "cancelled"
+        return "expired" if self._output.counts["expired"] else "completed"
+
+    def _failed(self, errors: list[LineError]) -> BatchState:
+        self._output.reach("failed")
+        return BatchState(times=self._output.times, errors=errors)
+
+    async def _check(self) -> list[LineError]:
+        try:
+            if file_id := self._batch.input_file_id:
+                async with self._context.turn_to_read(self._order.key_name):
+                    await patiently(self._copy, file_id)
+        except UnicodeError:
+            return [_NOT_TEXT]
+        index = await patiently(self._read_index)
+        if not index.errors:
+            self._output.counts["total"] = len(index.starts)
+            self._output.reach("in_progress")
+            await self._output.save()
+            # One that must wait for the key's other batches is read again when its turn has come.
+            self._index = None if self._context.running_batches[self._order.key_name].locked() else index
+        return index.errors
+
+    async def _copy(self, file_id: str) -> None:
+        await self._storage.write(self._input, as_utf8(self._storage.read(content_path(file_id))))
+
+    async def _read_index(self) -> Index:
+        max_lines = MAX_LINES if self._batch.api == "openai" else MAX_MESSAGE_REQUESTS
+        index = Index(max_lines, self._max_bytes, partial(self._context.line_for, caller=self._caller))
+        async with self._context.turn_to_read(self._order.key_name):
+            await index.build(self._storage, self._input)
+        return index
+
+    async def _answer_all(self) -> None:
+        output = self._output
+        if not self._is_called_off:
+            await first_of(self._work(), self._until_called_off(), output.keep_saving())
+        if self._is_cancelled:
+            output.reach("cancelling")
+        if output.done.floor < output.counts["total"]:
+            await self._close_out()
+        output.reach("finalizing")
+        await output.save()
+
+    @property
+    def _is_cancelled(self) -> bool:
+        return (
+            "cancelling" in self._output.times
+            or self._journal.orders.get(self._order.id, self._order).cancelled
+        )
+
+    @property
+    def _is_called_off(self) -> bool:
+        return self._is_cancelled or now_ms() >= self._order.expires
+
+    async def _until_called_off(self) -> None:
+        while not self._is_called_off:
+            await asyncio.sleep(LOOK_INTERVAL_S)
+
+    async def _work(self) -> None:
+        context, key_name = self._context, self._order.key_name
+        async with context.running_batches[key_name]:
+            index = self._index or await patiently(self._read_index)
+            claimed = self._journal.claimed(self._batch.id)
+            async with context.backlog(key_name, partial(self._answer, index)) as backlog:
+                for model, numbers in index.by_model.items():
+                    for number in numbers:
+                        if number not in self._output.done:
+                            (backlog.add_now if number in claimed else backlog.add)(model, number)
+
+    async def _answer(self, index: Index, number: int, place: Place) -> None:
+        start, size = index.starts[number], index.sizes[number]
+        request = Request(
+            name=f"{self._batch.id}/{number}",
+            caller=self._caller,
+            size=size,
+            load=partial(patiently, self._storage.read_range, self._input, start, start + size),
+            endpoint=self._batch.endpoint,
+            batch_id=self._batch.id,
+            expires_ms=self._order.expires,
+        )
+        label, answer = await self._context.runner.answer(self._journal, request, place)
+        assert label.custom_id is not None
+        await self._output.add(number, request.name, label.custom_id, answer)
+
+    async def _close_out(self) -> None:
+        """Of a batch that is cancelled or has expired. A stream that has finished keeps its answer."""
+        finished = await self._call_off_streams()
+        await patiently(self._answer_the_rest, finished)
+
+    async def _call_off_streams(self) -> dict[int, str]:
+        """Returns the ids of those that had finished, by the numbers of their lines."""
+        hub, finished = self._context.hub, {}
+
+        async def call_off(number: int, stream_id: str) -> None:
+            # In this order, since a stream that opened between the two would go on.
+            await hub.queue.abandon(stream_id)
+            hub.kept.call_off(stream_id)
+            stored = await self._context.runner.collect(stream_id, self._caller)
+            if stored and stored.last and not stored.last.is_error:
+                finished[number] = stream_id
+
+        async with asyncio.TaskGroup() as tasks:
+            for number, name in self._journal.claimed(self._batch.id).items():
+                for stream_id in self._journal.claims[name] if number not in self._output.done else ():
+                    tasks.create_task(call_off(number, stream_id))
+        return finished
+
+    async def _answer_the_rest(self, finished: dict[int, str]) -> None:
+        not_run = Answer("canceled" if self._is_cancelled else "expired")
+        number = 0
+        async with self._context.turn_to_read(self._order.key_name):
+            async for lines in text_lines(self._storage, self._input, self._max_bytes):
+                for line in lines:
+                    if number not in self._output.done and line.text:
+                        asked = await offload(len(line.text), read_line, line.text, self._max_bytes)
+                        answer = await self._kept_answer(finished[number]) if number in finished else None
+                        await self._output.add(
+                            number, f"{self._batch.id}/{number}", asked.custom_id, answer or not_run
+                        )
+                    number += 1
+
+    async def _kept_answer(self, stream_id: str) -> Answer | None:
+        stored = await self._context.runner.collect(stream_id, self._caller)
+        return await offload(stored.size, answer_of, stored) if stored else None

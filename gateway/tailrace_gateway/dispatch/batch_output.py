@@ -1,0 +1,117 @@
+"""A batch's results. They go to the store in parts, which the journal lists, and are joined at the end."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from tailrace_gateway.dispatch.answers import Answer, anthropic_line, openai_line
+from tailrace_gateway.dispatch.journal import Journal
+from tailrace_gateway.dispatch.ledger import Ledger
+from tailrace_gateway.dispatch.waiting import patiently
+from tailrace_gateway.storage.batches import RESULTS, WORK, Batches
+from tailrace_gateway.storage.files import FILE_PREFIX, Files
+from tailrace_gateway.storage.objects import Storage, data_path, new_id
+from tailrace_schemas.queue import Progress
+from tailrace_schemas.storage import BatchState, StoredBatch, StoredFile
+
+PART_BYTES = 2 << 20
+# The pause between two parts grows with their number, since each saved progress lists them all.
+SAVE_INTERVAL_S, PARTS_PER_EXTRA_SECOND = 0.5, 100
+_OUTPUT, _ERRORS = "output", "error"
+
+
+class BatchOutput:
+    def __init__(self, storage: Storage, journal: Journal, batch: StoredBatch, key_name: str | None) -> None:
+        self._storage, self._journal, self._batch = storage, journal, batch
+        self._batches, self._files = Batches(storage, key_name, batch.api), Files(storage, key_name)
+        saved = journal.progress.get(batch.id) or Progress()
+        # All four are ahead of what is saved.
+        self.done, self.counts, self.times = Ledger(saved), Counter(saved.counts), dict(saved.times)
+        self._parts = list(saved.parts)
+        self._lines: dict[str, list[bytes]] = {_OUTPUT: [], _ERRORS: []}
+        self._unsaved: list[str] = []
+        self._unsaved_bytes = 0
+        self._saving = asyncio.Lock()
+
+    def reach(self, status: str) -> None:
+        self.times.setdefault(status, int(time.time()))
+
+    async def add(self, number: int, name: str, custom_id: str, answer: Answer) -> None:
+        """While the store is slow this waits, and so no more work is started."""
+        if self._batch.api == "anthropic":
+            kind, line = _OUTPUT, anthropic_line(custom_id, answer)
+        else:
+            kind = _OUTPUT if answer.kind == "succeeded" else _ERRORS
+            line = openai_line(name, custom_id, self._batch.endpoint, answer)
+        self._lines[kind].append(line + b"\n")
+        self._unsaved.append(name)
+        self._unsaved_bytes += len(line)
+        self.done.add(number)
+        self.counts.update({answer.kind: 1, **answer.usage})
+        if self._unsaved_bytes > PART_BYTES:
+            async with self._saving:
+                if self._unsaved_bytes > PART_BYTES:
+                    await self._save()
+
+    async def keep_saving(self) -> None:
+        while True:
+            await asyncio.sleep(SAVE_INTERVAL_S + len(self._parts) / PARTS_PER_EXTRA_SECOND)
+            if self._unsaved:
+                await self.save()
+
+    async def save(self) -> None:
+        async with self._saving:
+            await self._save()
+
+    async def _save(self) -> None:
+        """It changes nothing before the parts are stored, so it may be cancelled at any point."""
+        progress = self.done.as_progress()
+        progress.counts, progress.times = dict(self.counts), dict(self.times)
+        names, size = list(self._unsaved), self._unsaved_bytes
+        taken = {kind: list(lines) for kind, lines in self._lines.items() if lines}
+        parts = [f"{kind}-{self._journal.next_number():x}" for kind in taken]
+        for part, lines in zip(parts, taken.values(), strict=True):
+            await patiently(self._storage.save, data_path(self._batch.id, WORK + part), b"".join(lines))
+        for kind, lines in taken.items():
+            del self._lines[kind][: len(lines)]
+        del self._unsaved[: len(names)]
+        self._unsaved_bytes -= size
+        self._parts += parts
+        progress.parts = list(self._parts)
+        await self._journal.save(self._batch.id, progress)
+        self._journal.drop_claims(names)
+        await patiently(
+            self._batches.save_state, self._batch.id, BatchState(times=progress.times, counts=progress.counts)
+        )
+
+    async def join(self) -> BatchState:
+        """After the last `save`. Doing it again gives the same files."""
+        state = BatchState(counts=dict(self.counts))
+        if self._batch.api == "anthropic":
+            await self._storage.write(data_path(self._batch.id, RESULTS), self._content(_OUTPUT))
+        else:
+            state.output_file_id, state.error_file_id = await self._file(_OUTPUT), await self._file(_ERRORS)
+        return state
+
+    async def _file(self, kind: str) -> str | None:
+        if not any(part.startswith(kind) for part in self._parts):
+            return None
+        batch, created = self._batch, self.times["finalizing"]
+        file_id = new_id(FILE_PREFIX, created * 1000, seed=f"{batch.id} {kind}")
+        file = StoredFile(
+            id=file_id,
+            bytes=await self._files.write(file_id, self._content(kind)),
+            filename=f"{batch.id}_{kind}.jsonl",
+            purpose="batch_output",
+            created_at=created,
+            expires_at=created + batch.output_lifetime_s,
+        )
+        await self._files.publish(file)
+        return file_id
+
+    async def _content(self, kind: str) -> AsyncIterator[bytes]:
+        for part in self._parts:
+            if part.startswith(kind):
+                async for chunk in self._storage.read(data_path(self._batch.id, WORK + part)):
+                    yield chunk

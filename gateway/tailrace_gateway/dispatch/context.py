@@ -1,0 +1,69 @@
+"""What a dispatcher's sources of work share."""
+
+import asyncio
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+from tailrace_gateway.dispatch.backlog import Backlog
+from tailrace_gateway.dispatch.names import ModelNames
+from tailrace_gateway.dispatch.room import NO_MODEL, Place, Room
+from tailrace_gateway.dispatch.runner import Runner
+from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.types import Caller
+from tailrace_schemas.queue import WorkOrder
+
+T = TypeVar("T")
+# A running batch has its index in memory, and one that is being read has a line and an upload there.
+RUNNING_BATCHES_PER_KEY = 32
+BATCHES_READ_AT_ONCE = 2
+
+
+class Context:
+    def __init__(self, hub: Hub, names: ModelNames) -> None:
+        self.hub, self.room, self.runner = hub, Room(hub), Runner(hub, names)
+        self._backlogs: set[Backlog[Any]] = set()
+        self._reading = asyncio.Semaphore(BATCHES_READ_AT_ONCE)
+        self._reading_for: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.running_batches: defaultdict[str | None, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(RUNNING_BATCHES_PER_KEY)
+        )
+
+    @contextlib.asynccontextmanager
+    async def backlog(
+        self, key_name: str | None, handle: Callable[[T, Place], Awaitable[None]]
+    ) -> AsyncIterator[Backlog[T]]:
+        backlog = Backlog(self.room, key_name, handle)
+        self._backlogs.add(backlog)
+        try:
+            async with backlog.running():
+                yield backlog
+        finally:
+            self._backlogs.remove(backlog)
+
+    @contextlib.asynccontextmanager
+    async def turn_to_read(self, key_name: str | None) -> AsyncIterator[None]:
+        """Through a whole file. A key has one turn at a time."""
+        async with self._reading_for[key_name], self._reading:
+            yield
+
+    def line_for(self, model: str | None, caller: Caller) -> str:
+        """The line of a backlog in which a request for that model waits."""
+        return model if model and self.runner.knows(model, caller.allowed_models) else NO_MODEL
+
+    def unfinished(self) -> Counter[tuple[str | None, str]]:
+        """By key and model."""
+        counts: Counter[tuple[str | None, str]] = Counter()
+        for backlog in self._backlogs:
+            counts.update({(backlog.key_name, model): count for model, count in backlog.unfinished.items()})
+        return +counts
+
+
+def caller_of(order: WorkOrder) -> Caller:
+    return Caller(
+        key_name=order.key_name,
+        request_id=order.x_request_id,
+        traceparent=order.traceparent,
+        allowed_models=order.allowed_models,
+    )

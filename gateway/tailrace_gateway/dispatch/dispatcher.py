@@ -1,0 +1,110 @@
+"""A dispatcher: its lanes, which a consumer group deals out, and what it tells others of its backlog."""
+
+import asyncio
+import logging
+from collections import Counter
+from typing import Any
+
+from prometheus_client import Gauge
+
+from tailrace_gateway.dispatch.context import Context
+from tailrace_gateway.dispatch.lane import Lane
+from tailrace_gateway.dispatch.names import ModelNames
+from tailrace_gateway.dispatch.room import NO_MODEL
+from tailrace_gateway.dispatch.topics import QueueTopics
+from tailrace_gateway.streams.hub import Hub
+from tailrace_runtime.kafka.group import Membership
+from tailrace_runtime.kafka.topics import Topic, group_id
+from tailrace_runtime.service import Service
+from tailrace_runtime.settings import DispatcherSettings
+from tailrace_schemas.heartbeats import QUEUE, Backlog
+
+log = logging.getLogger("tailrace.dispatcher")
+TICK_S = 0.1
+STOP_S = 5
+BACKLOG = Gauge("tailrace_queue_backlog", "Queued requests that have not ended.", ["model"])
+
+
+class Dispatcher:
+    def __init__(self, service: Service, hub: Hub, settings: DispatcherSettings) -> None:
+        self._service, self._hub = service, hub
+        self._names = ModelNames(hub.cluster, hub.wiring.writer, settings.queued_models)
+        self._context = Context(hub, self._names)
+        self._topics = QueueTopics(hub.cluster, hub.keyring)
+        self._membership = Membership(
+            hub.cluster, group_id(settings, "dispatcher"), Topic.QUEUE, self._assign
+        )
+        self._lanes: dict[int, tuple[Lane, asyncio.Task[None]]] = {}
+        self._in_group: asyncio.Task[None] | None = None
+        hub.presence.listeners.append(self._names.on_beat)
+        hub.describe = self._describe
+
+    def why_not_ready(self) -> str | None:
+        if not self._hub.has_joined:
+            return "waiting for Kafka"
+        return self._hub.presence.why_deaf() or self._why_idle()
+
+    async def start(self) -> None:
+        self._service.spawn(self._topics.run())
+        self._service.spawn(self._tick())
+        self._in_group = self._service.spawn(self._take_part())
+
+    async def stop(self) -> None:
+        tasks = [task for _, task in self._lanes.values()] + ([self._in_group] if self._in_group else [])
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=STOP_S)
+
+    def _why_idle(self) -> str | None:
+        if not self._context.room.has_pipelines:
+            return "disabled until every pipeline worker is of this release"
+        return self._topics.why_disabled() or self._membership.problem
+
+    async def _take_part(self) -> None:
+        if reason := self._topics.why_disabled():
+            log.warning("The queue is %s; `tailrace topics` prints what it needs", reason)
+        while self._topics.why_disabled():
+            await asyncio.sleep(TICK_S)
+        # First, or a waiting request could fail for a model that is only out of sight.
+        offset = await self._names.load()
+        self._service.spawn(self._names.follow(offset))
+        self._service.spawn(self._names.keep_storing())
+        await self._membership.run()
+
+    def _assign(self, numbers: set[int]) -> None:
+        for number in self._lanes.keys() - numbers:
+            _, task = self._lanes.pop(number)
+            task.cancel()
+        for number in numbers - self._lanes.keys():
+            lane = Lane(self._context, number, self._topics.submitters)
+            self._lanes[number] = lane, self._service.spawn(lane.run())
+        log.info("Lanes of the queue: %s", sorted(numbers))
+
+    async def _tick(self) -> None:
+        told = None
+        while True:
+            self._context.room.admit_all()
+            # Gateways queue responses only for a dispatcher that has said that it takes them.
+            if (state := (self._why_idle() is None, len(self._names.known))) != told:
+                told = state
+                self._hub.presence.announce()
+            await asyncio.sleep(TICK_S)
+
+    def _describe(self) -> dict[str, Any]:
+        counts = self._context.unfinished()
+        for lane, _ in self._lanes.values():
+            for source, _ in lane.submissions.values():
+                counts[source.key_name, NO_MODEL] += source.unread
+        by_model: Counter[str] = Counter()
+        for (_, model), requests in counts.items():
+            by_model[model] += requests
+        for model in (NO_MODEL, *self._names.known):
+            BACKLOG.labels(model).set(by_model[model])
+        features = self._hub.presence.features()
+        return {
+            "features": features if self._why_idle() else [*features, QUEUE],
+            "names": sorted(self._names.known),
+            "backlog": [
+                Backlog(key_name=name, model=model, requests=n) for (name, model), n in (+counts).items()
+            ],
+        }

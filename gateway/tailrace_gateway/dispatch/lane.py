@@ -1,0 +1,96 @@
+"""All the work of one lane of the `queue` topic, for as long as this dispatcher owns it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from zlib import crc32
+
+from tailrace_gateway.dispatch.batch import run_batch
+from tailrace_gateway.dispatch.context import Context
+from tailrace_gateway.dispatch.journal import Journal
+from tailrace_gateway.dispatch.responses import Responses
+from tailrace_gateway.dispatch.submissions import Submissions, topics_for
+from tailrace_gateway.dispatch.waiting import first_of
+from tailrace_runtime.kafka.group import SESSION_TIMEOUT_MS
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_schemas.queue import WorkOrder
+
+log = logging.getLogger("tailrace.dispatcher")
+LOOK_INTERVAL_S = 0.5
+
+
+class Lane:
+    def __init__(self, context: Context, number: int, submitters: Callable[[], list[str | None]]) -> None:
+        """`submitters` names the keys whose topics are to be read. None stands for the common ones."""
+        self._context, self._number, self._submitters = context, number, submitters
+        self._cluster = context.hub.cluster
+        # By key and partition.
+        self.submissions: dict[tuple[str | None, int], tuple[Submissions, asyncio.Task[None]]] = {}
+
+    async def run(self) -> None:
+        while True:
+            journal = Journal(self._cluster, self._context.hub.wiring.writer, self._number)
+            await journal.open()
+            await first_of(journal.follow(), self._work(journal))
+            # If another has taken it by right, the group says so within that time, and this is cancelled.
+            await asyncio.sleep(SESSION_TIMEOUT_MS / 1000)
+            log.warning("Taking lane %d of the queue back", self._number)
+
+    async def _work(self, journal: Journal) -> None:
+        self._drop_orphans(journal)
+        responses: dict[str | None, Responses] = {}
+        async with asyncio.TaskGroup() as tasks:
+
+            def on_order(order_id: str, before: WorkOrder | None) -> None:
+                order = journal.orders.get(order_id)
+                # A batch looks for its cancellation itself, and a repeat changes nothing.
+                if (order and before) or not (order := order or before):
+                    return
+                if order.kind == "response":
+                    if order.key_name not in responses:
+                        responses[order.key_name] = Responses(self._context, journal, order.key_name)
+                        tasks.create_task(responses[order.key_name].run())
+                    responses[order.key_name].news.put_nowait(order)
+                elif not before:
+                    tasks.create_task(run_batch(self._context, journal, order))
+
+            for order_id in journal.orders:
+                on_order(order_id, None)
+            journal.on_order = on_order
+            try:
+                await self._read_submissions(journal, tasks)
+            finally:
+                journal.on_order = lambda order_id, before: None
+                self.submissions.clear()
+
+    async def _read_submissions(self, journal: Journal, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            wanted = {
+                (name, partition) for name in self._submitters() for partition in self._partitions(name)
+            }
+            for key_name, partition in wanted - self.submissions.keys():
+                source = Submissions(self._context, journal, key_name, partition)
+                self.submissions[key_name, partition] = source, tasks.create_task(source.run())
+            for removed in self.submissions.keys() - wanted:
+                _, task = self.submissions.pop(removed)
+                task.cancel()
+            await asyncio.sleep(LOOK_INTERVAL_S)
+
+    def _partitions(self, key_name: str | None) -> list[int]:
+        """Of a key's submissions, those that belong to this lane."""
+        topic, _ = topics_for(key_name)
+        first, lanes = crc32(topic.encode()), self._cluster.partitions(Topic.QUEUE)
+        return [
+            one for one in range(self._cluster.partitions(topic)) if (first + one) % lanes == self._number
+        ]
+
+    def _drop_orphans(self, journal: Journal) -> None:
+        """What a dispatcher had yet to remove of finished orders when it died."""
+
+        def is_orphan(name: str) -> bool:
+            source = name.partition("/")[0]
+            return source not in journal.orders and not source.startswith(Topic.SUBMISSIONS)
+
+        journal.drop_claims(list(filter(is_orphan, journal.claims)))
+        for source in list(filter(is_orphan, journal.progress)):
+            journal.drop_remains(source)

@@ -1,0 +1,65 @@
+"""A line of a batch, or a submission: `{"custom_id", "url", "body"}`."""
+
+import codecs
+from typing import Any, NamedTuple
+
+from tailrace_gateway.api import PREPARERS
+from tailrace_gateway.api.common.errors import invalid, quoted
+from tailrace_gateway.api.common.operations import JsonBody
+from tailrace_gateway.errors import ApiError
+from tailrace_runtime.json.extent import MAX_DEPTH, MAX_HEAVY_VALUES, Extent
+from tailrace_runtime.json.values import loads
+from tailrace_schemas.api.batches import MAX_CUSTOM_ID_LENGTH
+
+
+class Line(NamedTuple):
+    custom_id: str
+    fields: dict[str, Any]
+
+    @property
+    def model(self) -> str | None:
+        body = self.fields.get("body")
+        return body["model"] if isinstance(body, dict) and isinstance(body.get("model"), str) else None
+
+    def url(self, endpoint: str | None) -> str:
+        """A batch has an endpoint, which its lines need not repeat."""
+        url = self.fields.get("url", endpoint)
+        if not isinstance(url, str) or url not in ([endpoint] if endpoint else PREPARERS):
+            wanted = f"the batch's endpoint, {endpoint}" if endpoint else f"one of {', '.join(PREPARERS)}"
+            raise invalid("url", f"`url` is {quoted(str(url))}, and must be {wanted}.", "invalid_url")
+        if self.fields.get("method", "POST") != "POST":
+            raise invalid("method", "`method` must be POST.")
+        return url
+
+    def body(self, extent: Extent) -> JsonBody:
+        if not isinstance(body := self.fields.get("body"), dict):
+            raise invalid("body", "`body` must be a JSON object.", "missing_required_parameter")
+        if extent.depth > MAX_DEPTH + 1:
+            raise invalid("body", f"The request body is nested more than {MAX_DEPTH} deep.", "invalid_json")
+        if body.get("stream"):
+            raise invalid("stream", "A queued request cannot be streamed; leave `stream` out.")
+        return JsonBody(body, extent.footprint)
+
+
+def too_long(max_bytes: int) -> ApiError:
+    return ApiError(413, f"The line is over {max_bytes} bytes.", code="request_too_large")
+
+
+def read_line(text: bytes, max_bytes: int) -> Line:
+    """Raises `ApiError` only if not even its `custom_id` can be had."""
+    if len(text) > max_bytes:
+        raise too_long(max_bytes)
+    # A shorter one cannot hold too many.
+    if len(text) > MAX_HEAVY_VALUES and (excess := Extent().add(text).excess):
+        raise ApiError(413, f"The line holds {excess}.", code="request_too_large")
+    try:
+        fields = loads(text.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise invalid(None, f"The line is not valid JSON: {error}.", "invalid_json_line") from None
+    if not isinstance(fields, dict):
+        raise invalid(None, "The line must be a JSON object.", "invalid_json_line")
+    custom_id = fields.get("custom_id")
+    if not isinstance(custom_id, str) or not 0 < len(custom_id) <= MAX_CUSTOM_ID_LENGTH:
+        message = f"`custom_id` must be a string of 1 to {MAX_CUSTOM_ID_LENGTH} characters."
+        raise invalid("custom_id", message, "invalid_custom_id")
+    return Line(custom_id, fields)

@@ -1,0 +1,202 @@
+"""One partition of a `submissions` topic, which any producer may write, and its answers."""
+
+import asyncio
+import contextlib
+import logging
+from functools import partial
+from zlib import crc32
+
+from aiokafka.partitioner import DefaultPartitioner
+from cachetools import LRUCache
+
+from tailrace_gateway.dispatch.answers import Answer, openai_line, too_large
+from tailrace_gateway.dispatch.backlog import Backlog
+from tailrace_gateway.dispatch.context import Context
+from tailrace_gateway.dispatch.journal import REFUSED_PAUSE_S, Journal
+from tailrace_gateway.dispatch.ledger import Ledger
+from tailrace_gateway.dispatch.lines import read_line
+from tailrace_gateway.dispatch.room import Place
+from tailrace_gateway.dispatch.runner import Label, Request
+from tailrace_gateway.dispatch.waiting import first_of
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.offload import offload
+from tailrace_gateway.types import Caller
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.bookmarks import LossCheck, bookmark
+from tailrace_runtime.kafka.chunks import Headers, RawRecord
+from tailrace_runtime.kafka.follower import Follower
+from tailrace_runtime.kafka.outbox import Refused, TooLarge
+from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.topics import AnyTopic, KeyTopic, Topic
+from tailrace_schemas.queue import Progress
+
+log = logging.getLogger("tailrace.dispatcher")
+# How far it reads past the oldest submission that has no answer.
+WINDOW = 100_000
+SAVE_INTERVAL_S = 0.5
+FETCH_BYTES, REMEMBERED_BYTES = 256 << 10, 2 << 20
+
+
+def topics_for(key_name: str | None) -> tuple[AnyTopic, AnyTopic]:
+    """Of submissions, and of their answers."""
+    if key_name is None:
+        return Topic.SUBMISSIONS, Topic.ANSWERS
+    return KeyTopic.of(Topic.SUBMISSIONS, key_name), KeyTopic.of(Topic.ANSWERS, key_name)
+
+
+class Submissions:
+    """It remembers only the offsets of those that wait, and reads each again when its turn has come."""
+
+    def __init__(self, context: Context, journal: Journal, key_name: str | None, partition: int) -> None:
+        self._context, self._journal, self.key_name, self._partition = context, journal, key_name, partition
+        self._cluster = context.hub.cluster
+        self._topic, self._answers = topics_for(key_name)
+        self._source = f"{self._topic}:{partition}"
+        saved = journal.progress.get(self._source) or Progress()
+        self._done, self._last_read = Ledger(saved), saved.last_read
+        self._unsaved: list[str] = []
+        self._reader = Reader(self._cluster, self._topic, partition, FETCH_BYTES)
+        self._reading = asyncio.Lock()
+        self._recent: LRUCache[int, RawRecord] = LRUCache(
+            REMEMBERED_BYTES, lambda record: len(record.value) + 256
+        )
+        self._follower: Follower | None = None
+
+    @property
+    def unread(self) -> int:
+        return self._follower.lag if self._follower else 0
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._find_place()
+                self._follower = follower = Follower(
+                    self._cluster, self._topic, self._partition, committed_only=True
+                )
+                lost = asyncio.Event()
+                follower.on_loss = lost.set
+                await first_of(self._work(follower), self._keep_saving(), lost.wait())
+            except* UserError as refusals:
+                log.error("Cannot read %s: %s", self._cluster.names[self._topic], refusals.exceptions[0])
+                await asyncio.sleep(REFUSED_PAUSE_S)
+
+    async def _find_place(self) -> None:
+        check = LossCheck(self._cluster, self._topic, self._partition)
+        self._recent.clear()
+        if self._last_read and not await check.holds(self._last_read):
+            self._done.forget_from(await check.offset_after_loss(self._last_read.timestamp))
+            self._last_read = None
+        start = await self._reader.start_offset()
+        if self._last_read and start > self._done.floor:
+            log.warning(
+                "Retention has removed submissions below offset %d of %s, perhaps unanswered",
+                start,
+                self._source,
+            )
+        self._done.add_range(0, start)
+        claimed = self._journal.claimed(self._source)
+        self._unsaved += [name for offset, name in claimed.items() if offset in self._done]
+
+    async def _work(self, follower: Follower) -> None:
+        expected = self._done.floor
+        await follower.seek(expected)
+        async with (
+            self._context.backlog(self.key_name, self._answer) as backlog,
+            contextlib.aclosing(follower.fetched_records()) as fetched,
+        ):
+            async for records in fetched:
+                for record in records:
+                    while self._done.floor < expected and record.offset - self._done.floor >= WINDOW:
+                        await asyncio.sleep(SAVE_INTERVAL_S)
+                    # Transactions and compaction leave gaps.
+                    self._done.add_range(expected, record.offset)
+                    expected = record.offset + 1
+                    if record.offset not in self._done:
+                        await self._line_up(backlog, record)
+
+    async def _line_up(self, backlog: Backlog[int], record: RawRecord) -> None:
+        self._remember(record)
+        if not self._last_read or record.offset > self._last_read.offset:
+            self._last_read = bookmark(record) or self._last_read
+        model = None
+        with contextlib.suppress(ApiError):
+            max_bytes = self._context.hub.settings.max_body_bytes
+            model = (await offload(len(record.value), read_line, record.value, max_bytes)).model
+        add = backlog.add_now if self._name(record) in self._journal.claims else backlog.add
+        add(self._context.line_for(model, self._caller), record.offset)
+
+    @property
+    def _caller(self) -> Caller:
+        limits = self._context.hub.keyring.allowance(self.key_name).limits
+        return Caller(key_name=self.key_name, allowed_models=limits.models)
+
+    def _name(self, record: RawRecord) -> str:
+        """An offset alone would be another record's, if the topic were created anew."""
+        return f"{self._source}/{record.offset}/{record.timestamp:x}-{crc32(record.value):x}"
+
+    async def _answer(self, offset: int, place: Place) -> None:
+        try:
+            request, headers = await self._request(offset)
+            label, answer = await self._context.runner.answer(self._journal, request, place)
+        except FileNotFoundError:
+            log.warning("Retention has removed offset %d of %s before it was answered", offset, self._source)
+            self._done.add(offset)
+            return
+        await self._deliver(request.name, label, answer, headers)
+        self._done.add(offset)
+        self._unsaved.append(request.name)
+
+    async def _request(self, offset: int) -> tuple[Request, Headers]:
+        record = await self._record(offset)
+        request = Request(self._name(record), self._caller, len(record.value), partial(self._text, offset))
+        return request, record.headers
+
+    async def _text(self, offset: int) -> bytes:
+        return (await self._record(offset)).value
+
+    async def _record(self, offset: int) -> RawRecord:
+        async with self._reading:
+            if record := self._recent.get(offset):
+                return record
+            self._reader.seek(offset)
+            records = await self._reader.fetch_records()
+        if not records or records[0].offset != offset:
+            raise FileNotFoundError
+        # The nearest last, so that those stay if not all fit.
+        for record in reversed(records):
+            self._remember(record)
+        return records[0]
+
+    def _remember(self, record: RawRecord) -> None:
+        if len(record.value) < REMEMBERED_BYTES // 2:
+            self._recent[record.offset] = record
+
+    async def _deliver(self, name: str, label: Label, answer: Answer, headers: Headers) -> None:
+        """In one record, since its readers know nothing of ours in parts."""
+        cluster, writer = self._cluster, self._context.hub.wiring.bulk_writer
+        key = (label.custom_id or "").encode()
+        await cluster.until_usable(self._answers)
+        partitions = list(range(cluster.partitions(self._answers)))
+        partition = DefaultPartitioner()(key, partitions, partitions)
+        while True:
+            line = openai_line(name, label.custom_id, label.url, answer)
+            try:
+                await writer.write_whole(self._answers, partition, line, key or None, headers)
+                return
+            except TooLarge:
+                if answer.error:
+                    headers = ()
+                answer = too_large(answer.stream_id, f"a record of {cluster.names[self._answers]} may be")
+            except Refused as refusal:
+                log.error("%s", refusal)
+                await asyncio.sleep(REFUSED_PAUSE_S)
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await asyncio.sleep(SAVE_INTERVAL_S)
+            if self._unsaved:
+                names, self._unsaved = self._unsaved, []
+                progress = self._done.as_progress()
+                progress.last_read = self._last_read
+                await self._journal.save(self._source, progress)
+                self._journal.drop_claims(names)

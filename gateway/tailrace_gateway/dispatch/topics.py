@@ -1,0 +1,61 @@
+"""Finds the queue's topics, which may come after the dispatcher has started, and creates those of keys."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+
+from tailrace_gateway.admission.keys import Keyring
+from tailrace_gateway.dispatch.submissions import topics_for
+from tailrace_runtime.kafka.clients import TRANSIENT
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.creation import create_topic
+from tailrace_runtime.kafka.topics import AnyTopic, Topic
+
+log = logging.getLogger("tailrace.dispatcher")
+LOOK_INTERVAL_S = 0.5
+# A search lists all the topics of the cluster.
+SEARCH_INTERVAL_S = 10
+_FITS_A_TOPIC = re.compile(r"[A-Za-z0-9._-]{1,128}")
+
+
+class QueueTopics:
+    def __init__(self, cluster: Cluster, keyring: Keyring) -> None:
+        self._cluster, self._keyring = cluster, keyring
+        # Creation is tried once for each, since an administrator may want to do it, or not to have it.
+        self._tried: set[AnyTopic] = set(cluster.names)
+
+    def why_disabled(self) -> str | None:
+        problem = self._cluster.problem(Topic.QUEUE) or self._cluster.problem(Topic.MODEL_NAMES)
+        return f"disabled, as {problem}" if problem else None
+
+    def submitters(self) -> list[str | None]:
+        """The keys that have both their topics."""
+        return [name for name in self._names() if all(map(self._cluster.partitions, topics_for(name)))]
+
+    async def run(self) -> None:
+        search_at = 0.0
+        while True:
+            with contextlib.suppress(*TRANSIENT):
+                wanted = [topic for name in self._names() for topic in topics_for(name)]
+                for topic in [topic for topic in wanted if topic not in self._tried]:
+                    await self._create(topic)
+                    search_at = 0
+                is_missing = not all(map(self._cluster.partitions, [*wanted, Topic.QUEUE, Topic.MODEL_NAMES]))
+                if is_missing and time.monotonic() >= search_at:
+                    await asyncio.sleep(LOOK_INTERVAL_S)
+                    await self._cluster.discover()
+                    search_at = time.monotonic() + SEARCH_INTERVAL_S
+            await asyncio.sleep(LOOK_INTERVAL_S)
+
+    def _names(self) -> list[str | None]:
+        return [None, *filter(_FITS_A_TOPIC.fullmatch, self._keyring.names)]
+
+    async def _create(self, topic: AnyTopic) -> None:
+        self._cluster.add_topic(topic)
+        if refusal := await create_topic(self._cluster, topic):
+            log.info(
+                "Not creating %s (%s); it is used if it exists", self._cluster.names[topic], refusal.reason
+            )
+        self._tried.add(topic)

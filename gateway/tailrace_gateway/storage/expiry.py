@@ -1,0 +1,36 @@
+"""Removes files and batches when their time is up. They are hidden from that moment, whenever this runs."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.storage.objects import Storage
+from tailrace_schemas.storage import Expiry
+
+SWEEP_INTERVAL_S = 600
+
+
+async def remove_at(storage: Storage, when_s: int, item_id: str, listed_at: str) -> None:
+    """Call it before anything of the item is written, so that nothing is left if its writer dies."""
+    await storage.save(f"expiry/{when_s:012}-{item_id}", Expiry(id=item_id, listed_at=listed_at))
+
+
+async def sweep(storage: Storage, now_s: float) -> None:
+    for name in await storage.names("expiry"):
+        if name > f"{int(now_s):012}":
+            return
+        if expiry := await storage.load(f"expiry/{name}", Expiry):
+            await storage.remove(expiry.listed_at)
+            await storage.remove_data(expiry.id)
+        await storage.remove(f"expiry/{name}")
+
+
+async def keep_sweeping(storage: Storage, is_in_charge: Callable[[], bool]) -> None:
+    while storage.is_set_up:
+        await asyncio.sleep(SWEEP_INTERVAL_S)
+        # The store has logged it, and the next sweep tries again.
+        with contextlib.suppress(ApiError):
+            if is_in_charge():
+                await sweep(storage, time.time())

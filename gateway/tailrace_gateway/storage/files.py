@@ -1,0 +1,46 @@
+"""One API key's files."""
+
+import time
+from collections.abc import AsyncIterator
+
+from tailrace_gateway.storage.expiry import remove_at
+from tailrace_gateway.storage.objects import Storage, data_path, is_id, shelf
+from tailrace_schemas.storage import StoredFile
+
+FILE_PREFIX = "file-"
+LONGEST_LIFE_S = 30 * 86_400
+
+
+def content_path(file_id: str) -> str:
+    return data_path(file_id, "content")
+
+
+class Files:
+    def __init__(self, storage: Storage, key_name: str | None) -> None:
+        storage.check_set_up()
+        self._storage, self._shelf = storage, shelf("files", key_name)
+
+    async def write(self, file_id: str, chunks: AsyncIterator[bytes]) -> int:
+        """Returns the size. Nobody sees the file before `publish`."""
+        await remove_at(self._storage, int(time.time()) + LONGEST_LIFE_S, file_id, f"{self._shelf}/{file_id}")
+        return await self._storage.write(content_path(file_id), chunks)
+
+    async def publish(self, file: StoredFile) -> None:
+        path = f"{self._shelf}/{file.id}"
+        if file.expires_at - file.created_at < LONGEST_LIFE_S:
+            await remove_at(self._storage, file.expires_at, file.id, path)
+        await self._storage.save(path, file)
+
+    async def get(self, file_id: str) -> StoredFile | None:
+        if not is_id(file_id, FILE_PREFIX):
+            return None
+        file = await self._storage.load(f"{self._shelf}/{file_id}", StoredFile)
+        return file if file and time.time() < file.expires_at else None
+
+    async def ids(self) -> list[str]:
+        """The oldest first. Some may have expired."""
+        return await self._storage.names(self._shelf)
+
+    async def delete(self, file_id: str) -> None:
+        await self._storage.remove(f"{self._shelf}/{file_id}")
+        await self._storage.remove_data(file_id)

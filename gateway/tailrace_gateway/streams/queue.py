@@ -1,0 +1,165 @@
+"""Puts work into the queue, from which dispatchers start it."""
+
+import asyncio
+import logging
+from collections import Counter
+from typing import Literal
+from zlib import crc32
+
+from tailrace_gateway.admission.allowance import Allowance
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.offload import offload
+from tailrace_gateway.streams.records import start_record
+from tailrace_gateway.streams.results.stored import Stored
+from tailrace_gateway.streams.wiring import Wiring
+from tailrace_gateway.types import Caller
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.codec import encode
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.outbox import Refused
+from tailrace_runtime.kafka.topics import HOUR_MS, Topic
+from tailrace_runtime.roster import Roster
+from tailrace_schemas.heartbeats import QUEUE, Heartbeat
+from tailrace_schemas.ids import StreamAddress, member_lane, new_stream_id, stream_address
+from tailrace_schemas.queue import ORDERS, WorkOrder
+from tailrace_schemas.results import Start, result_key
+from tailrace_schemas.tokens import ABANDONED, NOT_STARTED, Failure, Opened
+
+log = logging.getLogger("tailrace.gateway")
+LONGEST_WAIT_MS = 24 * HOUR_MS
+# A dispatcher has each waiting response in memory. Lines of batches and submissions count too.
+MOST_WAITING_PER_KEY = 1_000_000
+
+
+class Queue:
+    def __init__(self, cluster: Cluster, wiring: Wiring, roster: Roster) -> None:
+        self._cluster, self._wiring, self._roster = cluster, wiring, roster
+
+    @property
+    def dispatchers(self) -> list[Heartbeat]:
+        return [beat for beat in self._roster.alive("dispatcher") if QUEUE in beat.features]
+
+    @property
+    def is_served(self) -> bool:
+        return bool(self.dispatchers) and not self._cluster.problem(Topic.QUEUE)
+
+    def check_usable(self) -> None:
+        if problem := self._cluster.problem(Topic.QUEUE):
+            message = (
+                f"Batches are off, as {problem}. Run `tailrace topics --create`, and restart the gateways."
+            )
+            raise ApiError(501, message, code="queue_unavailable")
+
+    def takes(self, model: str) -> bool:
+        return any(model in beat.names for beat in self.dispatchers)
+
+    def waiting(self, key_name: str | None) -> Counter[str]:
+        """A key's requests that have not ended, by model."""
+        counts: Counter[str] = Counter()
+        for beat in self.dispatchers:
+            for backlog in beat.backlog:
+                if backlog.key_name == key_name:
+                    counts[backlog.model] += backlog.requests
+        return counts
+
+    def new_response_id(self, model: str) -> str:
+        """Any engine can write to any lane, though it costs the least in its own."""
+        engines = self._roster.engines(model)
+        lane = member_lane(min(engines, key=self._wiring.router.load).id) if engines else 0
+        return new_stream_id("resp_", StreamAddress(int(now_ms()), lane, self._wiring.inbox.lane))
+
+    async def add_response(self, start: Start, weight: int, caller: Caller, allowance: Allowance) -> Stored:
+        """Once it returns, the response can be looked up, and will run whatever dies."""
+        wiring, head = self._wiring, start.head
+        if self.waiting(caller.key_name).total() >= MOST_WAITING_PER_KEY:
+            message = f"This API key has {MOST_WAITING_PER_KEY} requests waiting."
+            raise ApiError(429, message, code="rate_limit_exceeded", retry_after=60)
+        record = await offload(weight, start_record, start, wiring.max_start_bytes)
+        allowance.pay_for_request(head.prompt_tokens, len(record))
+        key = result_key(head.id, "start")
+        await self._write(Topic.RESULTS, wiring.inbox.lane, record, key, allowance)
+        await self.add(work_order("response", head.id, caller, head.model), allowance)
+        return Stored(start, int(now_ms()), len(record))
+
+    async def add(self, order: WorkOrder, allowance: Allowance) -> None:
+        """An order with the id of an earlier one replaces it."""
+        lane = self._lane(order.id if order.kind == "batch" else f"{order.key_name} {order.model}")
+        await self._write(Topic.QUEUE, lane, encode(order), f"{ORDERS}{order.id}".encode(), allowance)
+
+    def call_off(self, start: Start, failure: Failure) -> None:
+        """Ends a queued response, unless its stream has been opened."""
+        head, address = start.head, stream_address(start.head.id)
+        assert address is not None
+        never_run = Opened(
+            t=now_ms(),
+            id=head.id,
+            api=head.api,
+            model=head.model,
+            model_hash="",
+            prompt_tokens=0,
+            deadline=start.deadline,
+            detached=True,
+            keep=True,
+            key_name=start.key_name,
+            queued=True,
+            renewed=now_ms(),
+            failure=failure,
+        )
+        self._wiring.append(address.tokens_lane, never_run)
+
+    async def abandon(self, stream_id: str) -> None:
+        """From its return on, the stream is either open already or can never be. Its lane's order decides."""
+        if address := stream_address(stream_id):
+            never_run = Opened(
+                t=now_ms(),
+                id=stream_id,
+                api="",
+                model="",
+                model_hash="",
+                prompt_tokens=0,
+                deadline=now_ms(),
+                keep=True,
+                queued=True,
+                failure=ABANDONED,
+            )
+            self._wiring.append(address.tokens_lane, never_run)
+            await self._wiring.writer.flush(Topic.TOKENS)
+
+    def withdraw(self, start: Start) -> None:
+        """So that a response that has been called off no longer counts as waiting."""
+        lane = self._lane(f"{start.key_name} {start.head.model}")
+        if not self._cluster.problem(Topic.QUEUE):
+            self._wiring.writer.send(Topic.QUEUE, lane, None, f"{ORDERS}{start.head.id}".encode())
+
+    def _lane(self, name: str) -> int:
+        """A key's responses for one model share a lane, and so start in order."""
+        return crc32(name.encode()) % max(self._cluster.partitions(Topic.QUEUE), 1)
+
+    async def _write(self, topic: Topic, lane: int, value: bytes, key: bytes, allowance: Allowance) -> None:
+        if not (writer := self._wiring.writer_for(len(value), allowance)):
+            raise ApiError(503, "Too much is waiting to be written to Kafka; try again.", code="unavailable")
+        allowance.unsent_bytes += len(value)
+        try:
+            await asyncio.wait_for(writer.write(topic, lane, value, key), self._wiring.start_wait_s)
+        except TimeoutError:
+            raise ApiError.from_failure(NOT_STARTED) from None
+        except Refused as refusal:
+            log.error("%s", refusal)
+            raise ApiError(500, "Kafka refused; the gateway's log says why.", code="kafka_refused") from None
+        finally:
+            allowance.unsent_bytes -= len(value)
+
+
+def work_order(
+    kind: Literal["batch", "response"], work_id: str, caller: Caller, model: str = ""
+) -> WorkOrder:
+    return WorkOrder(
+        kind=kind,
+        id=work_id,
+        key_name=caller.key_name,
+        allowed_models=caller.allowed_models,
+        model=model,
+        expires=caller.arrived_ms + LONGEST_WAIT_MS,
+        x_request_id=caller.request_id,
+        traceparent=caller.traceparent,
+    )
