@@ -1,4 +1,4 @@
-# docker compose up: Kafka, a gateway, a pipeline, a CPU engine, and monitoring. See docs/compose.md.
+# docker compose up: Kafka, a gateway, a pipeline, a dispatcher, a CPU engine, and monitoring. See docs/compose.md.
 name: tailrace
 
 x-hardened: &hardened
@@ -21,6 +21,15 @@ x-worker-environment: &worker-environment
   TAILRACE_KAFKA: kafka:9092
   TAILRACE_STATUS_HOST: 0.0.0.0
   TAILRACE_STATUS_PORT: "9400"
+
+# For gateways and dispatchers.
+x-streams-environment: &streams-environment
+  TAILRACE_API_KEY: ${TAILRACE_API_KEY:-}
+  TAILRACE_FILES_URL: ${TAILRACE_FILES_URL:-file:///home/tailrace/files}
+  TAILRACE_SHARED_LIMITS: ${TAILRACE_SHARED_LIMITS:-true}
+
+x-files: &files
+  - files:/home/tailrace/files
 
 x-worker-health: &worker-health
   test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9400/ready', timeout=4)"]
@@ -64,7 +73,8 @@ services:
       TAILRACE_KAFKA: kafka:9092
       TAILRACE_HOST: 0.0.0.0
       TAILRACE_PORT: "8000"
-      TAILRACE_API_KEY: ${TAILRACE_API_KEY:-}
+      <<: *streams-environment
+    volumes: *files
     ports:
       - ${TAILRACE_HOST:-127.0.0.1}:${TAILRACE_PORT:-8000}:8000
     healthcheck:
@@ -75,6 +85,16 @@ services:
     <<: *service
     command: [pipeline]
     environment: *worker-environment
+    healthcheck:
+      <<: *worker-health
+      start_period: 2m
+
+  dispatcher:
+    <<: *service
+    command: [dispatcher]
+    environment:
+      <<: [*worker-environment, *streams-environment]
+    volumes: *files
     healthcheck:
       <<: *worker-health
       start_period: 2m
@@ -129,6 +149,7 @@ services:
       start_period: 1m
 
 volumes:
+  files:
   kafka:
   models:
   prometheus:

@@ -1,4 +1,4 @@
-# Two targets: `services` runs gateways, pipelines and tools; `engine-cpu` adds torch and transformers.
+# Two targets: `services` runs gateways, pipelines, dispatchers and tools; `engine-cpu` adds torch and transformers.
 
 # The full image has the compiler that Faust needs on Arm, where it has no wheel.
 FROM python:3.12-bookworm AS build
@@ -20,7 +20,7 @@ RUN uv pip install --no-deps .
 
 FROM python:3.12-slim-bookworm AS base
 # A new volume takes its owner from the folder that it is mounted on.
-RUN useradd --uid 10001 --create-home tailrace && install -d -o tailrace /home/tailrace/.cache
+RUN useradd --uid 10001 --create-home tailrace && install -d -o tailrace /home/tailrace/.cache /home/tailrace/files
 ENV PATH=/opt/tailrace/bin:$PATH PYTHONUNBUFFERED=1
 WORKDIR /home/tailrace
 USER 10001

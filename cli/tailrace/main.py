@@ -14,6 +14,8 @@ COMMANDS = {
     "gateway": "Run one HTTP gateway.",
     "pipeline": "Run one Faust worker.",
     "engine": "Run one engine agent.",
+    "dispatcher": "Run one dispatcher of queued work.",
+    "batch": "Run a file of requests as a batch, and save the results.",
     "topics": "Print the topics and ACLs, or create the topics.",
     "parse": "Parse model text from JSON Lines, with no broker.",
     "record": "Save streams from the log to a file.",

@@ -22,13 +22,13 @@ groups:
         annotations: { summary: "No {{ $labels.role }} sends heartbeats." }
 
       - alert: TailraceTargetDown
-        expr: up{job=~"gateway|pipeline|engine"} == 0
+        expr: up{job=~"gateway|pipeline|engine|dispatcher"} == 0
         for: 2m
         labels: { severity: warning }
         annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot be scraped." }
 
       - alert: TailraceRestarting
-        expr: changes(process_start_time_seconds{job=~"gateway|pipeline|engine"}[15m]) > 2
+        expr: changes(process_start_time_seconds{job=~"gateway|pipeline|engine|dispatcher"}[15m]) > 2
         labels: { severity: warning }
         annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} keeps restarting." }
 
@@ -36,6 +36,12 @@ groups:
         expr: sum by (reason) (increase(tailrace_migrations_total{reason!="left"}[10m])) > 0
         labels: { severity: warning }
         annotations: { summary: "Streams had to move to another engine ({{ $labels.reason }})." }
+
+      - alert: TailraceBadKeysFile
+        expr: tailrace_bad_keys_file > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot read its keys file." }
 
   - name: tailrace-requests
     rules:

@@ -13,3 +13,5 @@ scrape_configs:
     dns_sd_configs: [{ names: [pipeline], type: A, port: 9400, refresh_interval: 10s }]
   - job_name: engine
     dns_sd_configs: [{ names: [engine], type: A, port: 9400, refresh_interval: 10s }]
+  - job_name: dispatcher
+    dns_sd_configs: [{ names: [dispatcher], type: A, port: 9400, refresh_interval: 10s }]

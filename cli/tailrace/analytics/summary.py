@@ -7,11 +7,13 @@ from typing import Any, Literal, TypeAlias
 from tailrace.analytics.selection import Row
 
 Grouping: TypeAlias = Literal[
-    "model", "key", "user", "api", "status", "error", "engine", "day", "hour", "total"
+    "model", "key", "user", "api", "status", "error", "engine", "tier", "batch", "day", "hour", "total"
 ]
 _GROUPS = {
     "key": "key_name",
     "error": "error_code",
+    "tier": "service_tier",
+    "batch": "batch_id",
     "day": "strftime('%Y-%m-%d', started_at_ms / 1000, 'unixepoch')",
     "hour": "strftime('%Y-%m-%dT%H:00Z', started_at_ms / 1000, 'unixepoch')",
 }

@@ -12,7 +12,8 @@ class EmbeddedSettings(Settings):
     """What `tailrace up` and `tailrace broker` have in common."""
 
     data_dir: Path | None = Field(
-        default=None, description="Where Kafka keeps its log (default: a temporary folder, removed at exit)."
+        default=None,
+        description="Where Kafka's log and files are kept (default: a temporary folder, removed at exit).",
     )
     broker_property: list[Annotated[str, Field(pattern=r"^[\w.-]+=")]] = Field(
         default=[], description="More properties for the embedded Kafka, each KEY=VALUE."

@@ -1,4 +1,4 @@
-"""`tailrace up`: Kafka, a pipeline, an engine and a gateway, as supervised processes."""
+"""`tailrace up`: Kafka and one of each service, as supervised processes."""
 
 import argparse
 import asyncio
@@ -8,12 +8,14 @@ import logging
 import os
 import shlex
 import signal
+from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from pydantic import Field
 
+from tailrace.broker.cache import cache_dir
 from tailrace.broker.launch import java_command
 from tailrace.broker.settings import EmbeddedSettings
 from tailrace.children import TAILRACE, TemporaryFolder
@@ -25,7 +27,14 @@ from tailrace_agents.backends import choose_backend
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import wait_for_topics
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.settings import EngineSettings, GatewaySettings, KafkaSettings, PipelineSettings
+from tailrace_runtime.settings import (
+    DispatcherSettings,
+    EngineSettings,
+    GatewaySettings,
+    KafkaSettings,
+    PipelineSettings,
+    Settings,
+)
 
 LOOPBACK = "127.0.0.1"
 USER_ERROR_STATUS = 2
@@ -45,7 +54,7 @@ class UpSettings(EmbeddedSettings):
     )
 
 
-_MODELS = (GatewaySettings, EngineSettings, PipelineSettings, UpSettings)
+_MODELS = (GatewaySettings, DispatcherSettings, EngineSettings, PipelineSettings, UpSettings)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +68,7 @@ def translate_flags(words: list[str]) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     up, engine = read_options(UpSettings, args), read_options(EngineSettings, args)
     gateway, pipeline = read_options(GatewaySettings, args), read_options(PipelineSettings, args)
+    dispatcher = read_options(DispatcherSettings, args)
     gateway = gateway.model_copy(update={"port": gateway.port or free_port()})
     require_free(gateway.host, gateway.port)
     backend, _ = choose_backend(engine)
@@ -68,7 +78,12 @@ def run(args: argparse.Namespace) -> int:
 
     with closing(TemporaryFolder()) as scratch:
         brokers, kafka = _kafka(up, scratch.path)
-        supervisor = Supervisor([*brokers, *_services(pipeline, engine, gateway, kafka)])
+        files = {
+            "files_url": gateway.files_url or _files_folder(up, gateway, scratch.path).resolve().as_uri()
+        }
+        gateway, dispatcher = gateway.model_copy(update=files), dispatcher.model_copy(update=files)
+        workers = {"pipeline": pipeline, "engine": engine, "dispatcher": dispatcher}
+        supervisor = Supervisor([*brokers, *_services(workers, gateway, kafka)])
         say(f"Starting {engine.model} on the {backend} engine")
         try:
             supervisor.run(on_ready=lambda: print(_welcome(engine, gateway, kafka[1]), flush=True))
@@ -84,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_kafka(up: UpSettings, settings: KafkaSettings) -> None:
-    """Says once what each of the three services would otherwise say."""
+    """Says once what each service would otherwise say."""
     if up.kafka:
         logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
         impatient = settings.model_copy(update={"kafka_wait": up.kafka_wait or OWN_KAFKA_WAIT})
@@ -112,11 +127,16 @@ def _kafka(up: UpSettings, scratch: Path) -> tuple[list[Child], list[str]]:
     return [broker], ["--kafka", f"{LOOPBACK}:{port}", "--kafka-wait", str(EMBEDDED_KAFKA_WAIT)]
 
 
-def _services(
-    pipeline: PipelineSettings, engine: EngineSettings, gateway: GatewaySettings, kafka: list[str]
-) -> list[Child]:
+def _files_folder(up: UpSettings, settings: KafkaSettings, scratch: Path) -> Path:
+    """Files last for as long as the topics do, which know of their batches."""
+    if up.data_dir:
+        return up.data_dir / "files"
+    return cache_dir() / "files" / settings.prefix if up.kafka else scratch / "files"
+
+
+def _services(workers: Mapping[str, Settings], gateway: GatewaySettings, kafka: list[str]) -> list[Child]:
     children = []
-    for name, settings in {"pipeline": pipeline, "engine": engine, "gateway": gateway}.items():
+    for name, settings in {**workers, "gateway": gateway}.items():
         if name == "gateway":
             host, port = _reachable(gateway.host), gateway.port
             listen = ["--port", str(port)]
@@ -136,7 +156,9 @@ def _is_ready(host: str, port: int) -> bool:
     try:
         with closing(http.client.HTTPConnection(host, port, timeout=1)) as connection:
             connection.request("GET", "/ready")
-            return connection.getresponse().status == 200
+            answer = connection.getresponse()
+            # On a Kafka that lacks the queue's topics, the dispatcher has said so, and the rest works.
+            return answer.status == 200 or b'"reason": "disabled' in answer.read()
     except (OSError, http.client.HTTPException):
         return False
 
@@ -159,9 +181,11 @@ def _welcome(engine: EngineSettings, gateway: GatewaySettings, kafka: str) -> st
 def _stop(supervisor: Supervisor, drain_timeout: float, *, data_is_kept: bool) -> None:
     """SIGTERM lets running streams finish. Anything else is a person who is waiting, or a failed start."""
     if supervisor.signals[:1] == [signal.SIGTERM]:
-        supervisor.stop(["gateway"], drain_timeout + QUICK_GRACE)
+        supervisor.stop(["gateway", "dispatcher"], drain_timeout + QUICK_GRACE)
         supervisor.stop(["engine"], CLEAN_EXIT_GRACE)
         supervisor.stop(["pipeline"], CLEAN_EXIT_GRACE)
     else:
-        supervisor.stop(["gateway", "engine", "pipeline"], QUICK_GRACE if supervisor.signals else 0)
+        supervisor.stop(
+            ["gateway", "dispatcher", "engine", "pipeline"], QUICK_GRACE if supervisor.signals else 0
+        )
     supervisor.stop(["broker"], CLEAN_EXIT_GRACE if data_is_kept else 0)

@@ -18,7 +18,9 @@ from tailrace_schemas.requests import Generate
 from tailrace_schemas.tokens import Opened
 
 MOST_VOCABULARIES = 16
-_IDENTITIES = ("key_name", "user", "x_request_id", "traceparent")
+_IDENTITIES = ("key_name", "user", "x_request_id", "traceparent", "batch_id", "custom_id")
+# A replay waits in no queue.
+_OF_THE_QUEUE = ("queued", "timeout_s", "renewed", "weight")
 # Of the text that Responses echoes, these are its own words and not the client's.
 _HARMLESS_ECHOES = ("truncation", "service_tier", "reasoning", "tool_choice")
 
@@ -39,7 +41,7 @@ class Recorder:
         vocabulary = await self._vocabulary(opened.model_hash)
         unkept = {"view": opened.view, "resumable": False}
         start: dict[str, Any] = gathered.start[0] if gathered.start else unkept
-        hidden = ("view", *(() if self._identities else _IDENTITIES))
+        hidden = ("view", *_OF_THE_QUEUE, *(() if self._identities else _IDENTITIES))
         line = {
             "format": FORMAT,
             "v": VERSION,

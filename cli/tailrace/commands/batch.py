@@ -1,0 +1,125 @@
+"""`tailrace batch`: uploads a file, waits for its batch, and saves the results."""
+
+import argparse
+import asyncio
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from pydantic import Field, SecretStr
+from tqdm import tqdm
+
+from tailrace.batch_client import BatchClient
+from tailrace.options import add_options, read_options
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.settings import Settings
+from tailrace_runtime.text_files import json_lines
+
+POLL_S = 0.5
+# In a batch's metadata. It is how the command finds the batch again, from any machine.
+DIGEST = "tailrace_input_sha256"
+_ENDED = ("completed", "failed", "expired", "cancelled")
+_USUAL_ENDPOINT = "/v1/chat/completions"
+
+
+class BatchSettings(Settings):
+    url: str = Field(default="http://127.0.0.1:8000", pattern=r"^https?://.", description="A gateway.")
+    api_key: SecretStr | None = Field(default=None, description="An API key (default: OPENAI_API_KEY).")
+    endpoint: str | None = Field(
+        default=None, description="The lines' route (default: the first `url` in the file)."
+    )
+    again: bool = Field(default=False, description="Make a new batch, although this file has had one.")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="JSON Lines, as for OpenAI's Batch API.")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="OUT", help="Gets a line for each request."
+    )
+    add_options(parser, BatchSettings)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Exits with 1 if any request has no answer."""
+    settings = read_options(BatchSettings, args)
+    if args.output.resolve() == args.file.resolve():
+        raise UserError("The output would replace the input; name another with -o.")
+    if args.output.is_dir() or not os.access(args.output.resolve().parent, os.W_OK):
+        raise UserError(f"Cannot write {args.output}: it is a folder, or its folder is missing or read-only.")
+    try:
+        return asyncio.run(_run(settings, args.file, args.output))
+    except KeyboardInterrupt:
+        print("\nA batch that has been made goes on. Run the same command to join it.", file=sys.stderr)
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot use {error.filename or args.output}: {error.strerror}.") from None
+
+
+async def _run(settings: BatchSettings, file: Path, output: Path) -> int:
+    key = settings.api_key.get_secret_value() if settings.api_key else os.environ.get("OPENAI_API_KEY")
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=120)
+    async with aiohttp.ClientSession(timeout=timeout) as session:
+        client = BatchClient(session, settings.url, key)
+        batch = await _follow(client, await _join_or_create(client, settings, file))
+        if batch["status"] == "failed":
+            problems = [
+                f"\n  {_place(file, one['line'])}: {one['message']}" for one in batch["errors"]["data"]
+            ]
+            raise UserError(f"The batch failed.{''.join(problems)}")
+        await client.download(
+            [batch[name] for name in ("output_file_id", "error_file_id") if batch[name]], output
+        )
+    counts = batch["request_counts"]
+    summary = f"{counts['completed']} answered and {counts['failed']} not"
+    print(f"{batch['status'].capitalize()}: {summary}, in {output}", file=sys.stderr)
+    return 0 if counts["completed"] == counts["total"] else 1
+
+
+async def _join_or_create(client: BatchClient, settings: BatchSettings, file: Path) -> dict[str, Any]:
+    with file.open("rb") as content:
+        digest = hashlib.file_digest(content, "sha256").hexdigest()
+    endpoint = settings.endpoint or _first_url(file)
+    if not settings.again:
+        async for batch in client.batches():
+            if (batch["metadata"] or {}).get(DIGEST) == digest and batch["endpoint"] == endpoint:
+                if batch["status"] in ("failed", "expired", "cancelling", "cancelled"):
+                    break
+                print(
+                    f"Joining {batch['id']}, which has this file. --again makes a new one.", file=sys.stderr
+                )
+                return batch
+    batch = await client.create(await client.upload(file), endpoint, {DIGEST: digest})
+    print(f"Created {batch['id']}", file=sys.stderr)
+    return batch
+
+
+def _first_url(file: Path) -> str:
+    """If the first line is bad, the server says so."""
+    with file.open("rb") as content:
+        first = next((line for line in json_lines(content) if line.strip()), "")
+    try:
+        return str(json.loads(first)["url"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return _USUAL_ENDPOINT
+
+
+async def _follow(client: BatchClient, batch: dict[str, Any]) -> dict[str, Any]:
+    # In a log, each redrawing of the bar would be another line.
+    with tqdm(unit=" requests", mininterval=POLL_S if sys.stderr.isatty() else 10, miniters=0) as bar:
+        while True:
+            counts = batch["request_counts"]
+            bar.total = counts["total"]
+            bar.set_description(batch["status"], refresh=False)
+            bar.update(counts["completed"] + counts["failed"] - bar.n)
+            if batch["status"] in _ENDED:
+                return batch
+            await asyncio.sleep(POLL_S)
+            batch = await client.batch(batch["id"])
+
+
+def _place(file: Path, line: int | None) -> str:
+    return f"{file}, line {line}" if line else str(file)
