@@ -24,6 +24,7 @@ from tests.faults.audit import gauge
 from tests.harness import Broker, Stack, wait_for
 from tests.harness.calls import CHAT, chat, content, session
 from tests.harness.models import make_script_model
+from tests.harness.processes import peak_mb
 
 MOST_WAIT_S = 0.25
 MOST_GROWTH_MB = 300
@@ -84,13 +85,6 @@ async def ordinary_streams(url, pid, running, stop):
 
 def report_on_ordinary_streams(results, *arguments):
     results.put(asyncio.run(ordinary_streams(*arguments)))
-
-
-def peak_mb(pid):
-    with suppress(OSError, StopIteration):
-        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
-    return 0
 
 
 async def commit(abuse, gateway, hold_s):

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from aiokafka.errors import KafkaError
 
-from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.topics import topics_of
 from tests.faults.audit import distinct_records, problems
 from tests.faults.clients import Clients
 from tests.faults.scripts import make_scripts
@@ -115,7 +115,7 @@ def _partitions(stack):
     async def describe():
         with contextlib.suppress(KafkaError):
             async with admin_client(stack.kafka) as admin:
-                return await admin.describe_topics([stack.topic(topic) for topic in Topic])
+                return await admin.describe_topics([stack.topic(topic) for topic in topics_of("pipeline")])
 
     topics = sorted(wait_for(lambda: block_on(describe()), "metadata"), key=itemgetter("topic"))
     return [one for topic in topics for one in sorted(topic["partitions"], key=itemgetter("partition"))]

@@ -40,7 +40,7 @@ def stack(broker, script_model, tmp_path_factory):
     with Stack(broker, tmp_path_factory.mktemp("stack")) as stack:
         stack.add_script_engine(script_model)
         stack.add_pipeline()
-        stack.add_gateway()
+        stack.add_gateway(*stack.files_flags)
         yield stack.wait_ready()
 
 

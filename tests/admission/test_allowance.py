@@ -44,4 +44,4 @@ def test_a_keys_choices_can_be_limited():
 def test_an_ordinary_request_costs_its_prompt_alone():
     allowance = Allowance("a", KeyLimits(tokens_per_minute=6000), Pools(GatewaySettings(), False))
     allowance.pay_for_request(prompt_tokens=5000, record_bytes=100_000)
-    assert allowance.charge(0) == pytest.approx(1000, abs=100)
+    assert allowance.tokens.balance == pytest.approx(1000, abs=100)

@@ -6,7 +6,7 @@ import pytest
 
 from tailrace_gateway.admission.keys import Keyring
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.topics import topics_of
 from tailrace_runtime.settings import GatewaySettings
 from tests.harness import Stack, get, wait_for
 from tests.harness.calls import CHAT, call, chat, endless, first_chunk, session
@@ -160,7 +160,8 @@ async def test_no_key_is_written_to_kafka_or_a_log(guarded):
     async with session(guarded.url, "sk-secret-ada") as client:
         _, answer = await call(client, "POST", CHAT, chat(), headers={"Tailrace-Resumable": "true"})
     guarded.metrics_record(answer["id"])
-    records = [record for topic in Topic for record in guarded.records(topic)]
+    written = topics_of("gateway") + topics_of("pipeline")
+    records = [record for topic in written for record in guarded.records(topic)]
     assert any(b'"key_name":"ada"' in record.value for record in records)
     assert not any(b"sk-secret" in record.value + (record.key or b"") for record in records)
     assert not any("sk-secret" in service.log for service in guarded.services)

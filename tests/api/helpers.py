@@ -58,15 +58,15 @@ def http_client(url):
     return httpx.Client(base_url=url, timeout=TIMEOUT, trust_env=False)
 
 
-def openai_client(url):
+def openai_client(url, key="x"):
     return openai.OpenAI(
-        base_url=f"{url}/v1", api_key="x", max_retries=0, timeout=TIMEOUT, _strict_response_validation=True
+        base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=TIMEOUT, _strict_response_validation=True
     )
 
 
-def anthropic_client(url):
+def anthropic_client(url, key="x"):
     return anthropic.Anthropic(
-        base_url=url, api_key="x", max_retries=0, timeout=TIMEOUT, _strict_response_validation=True
+        base_url=url, api_key=key, max_retries=0, timeout=TIMEOUT, _strict_response_validation=True
     )
 
 

@@ -16,6 +16,7 @@ from tests.harness import Stack, get, wait_for
 pytestmark = pytest.mark.timeout(cpu_vllm.START_SECONDS)
 needs("torch", "transformers")
 
+SLOTS = 4
 WEATHER = {
     "type": "object",
     "properties": {"city": {"type": "string"}},
@@ -40,6 +41,7 @@ def served(broker, tmp_path_factory):
     with Stack(broker, tmp_path_factory.mktemp("real-model")) as stack:
         stack.add_pipeline()
         stack.add_gateway()
+        stack.add_dispatcher()
         stack.by_name = {}
         stack.client = openai.OpenAI(
             base_url=f"{stack.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
@@ -51,12 +53,10 @@ def start(stack, name):
     """Each engine has a name of its own, and both answer to `either`."""
     if name not in stack.by_name:
         flags = ["--engine", name, "--served-model-name", name, "either", "--max-model-len", 1024]
-        flags += ["--dtype", cpu_vllm.DTYPE]
+        flags += ["--dtype", cpu_vllm.DTYPE, "--max-num-seqs", SLOTS]
         if name == "vllm":
             needs("vllm")
-            stack.by_name[name] = stack.add_engine(
-                *flags, "--max-num-seqs", 4, *cpu_vllm.FLAGS, env=cpu_vllm.ENVIRONMENT
-            )
+            stack.by_name[name] = stack.add_engine(*flags, *cpu_vllm.FLAGS, env=cpu_vllm.ENVIRONMENT)
         else:
             stack.by_name[name] = stack.add_engine(*flags)
         stack.wait_ready(cpu_vllm.START_SECONDS)
@@ -153,6 +153,21 @@ def test_a_json_schema_answer_validates_and_a_bad_schema_is_a_400(served, model)
     with pytest.raises(openai.BadRequestError, match="uniqueItems") as refused:
         ask({"type": "array", "uniqueItems": True}, stream=True)
     assert refused.value.param == "response_format"
+
+
+def test_a_paused_stream_says_what_an_undisturbed_one_does(served, model):
+    request = {"model": model, "input": "Describe a mill.", "temperature": 0, "max_output_tokens": 24}
+    undisturbed = served.client.responses.create(**request).output_text
+    metrics = f"{served.by_name[model].url}/metrics"
+    with served.client.responses.create(**request, background=True, stream=True) as events:
+        next(event for event in events if event.type == "response.output_text.delta")
+        with served.client.chat.completions.create(
+            model=model, messages=user("Count."), n=SLOTS, stream=True, extra_body={"min_tokens": 500}
+        ):
+            wait_for(lambda: "tailrace_engine_held_choices 1.0" in get(metrics)[1], "the pause")
+        *_, last = events
+    assert last.response.output_text == undisturbed
+    assert served.metrics_record(last.response.id)["attempts"] == 1
 
 
 def is_alive(process):

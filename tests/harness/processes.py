@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,14 @@ def environment(extra=None):
     env |= {name: os.environ[name] for name in os.environ if name.endswith("_MIRROR")}
     env |= {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": None, "OMP_NUM_THREADS": "1", **(extra or {})}
     return {name: str(value) for name, value in env.items() if value is not None}
+
+
+def peak_mb(pid):
+    """The most memory that it has had resident. Zero if it is gone."""
+    with suppress(OSError, StopIteration):
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+    return 0
 
 
 def run(*arguments, env=None, input=None, timeout=TIMEOUT):

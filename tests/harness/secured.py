@@ -13,7 +13,13 @@ from tests.harness.brokers import Broker
 from tests.harness.waiting import TIMEOUT
 
 # One mechanism each, so that one run tries all three.
-MECHANISMS = {"admin": "PLAIN", "gateway": "PLAIN", "pipeline": "SCRAM-SHA-512", "engine": "SCRAM-SHA-256"}
+MECHANISMS = {
+    "admin": "PLAIN",
+    "gateway": "PLAIN",
+    "dispatcher": "PLAIN",
+    "pipeline": "SCRAM-SHA-512",
+    "engine": "SCRAM-SHA-256",
+}
 MODULES = "org.apache.kafka.common.security"
 
 
@@ -43,7 +49,9 @@ class SecuredBroker(Broker):
         self.sasl, self.mutual_tls = f"127.0.0.1:{sasl}", f"127.0.0.1:{mutual}"
         write_certificate(folder, "broker")
         write_certificate(folder, "client")
-        users = " ".join(f'user_{user}="{password(user)}"' for user in ("admin", "gateway"))
+        users = " ".join(
+            f'user_{user}="{password(user)}"' for user in MECHANISMS if MECHANISMS[user] == "PLAIN"
+        )
         plain = f"{MODULES}.plain.PlainLoginModule required {users};"
         scram = f"{MODULES}.scram.ScramLoginModule required;"
         oauth = (

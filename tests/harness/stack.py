@@ -27,7 +27,9 @@ class Stack:
         self.prefix = prefix or f"test-{uuid.uuid4().hex[:8]}"
         self.kafka_flags = ["--kafka", self.kafka, "--prefix", self.prefix]
         self.folder, self._flags, self._env = Path(folder), flags, env or {}
-        self.gateways, self.pipelines, self.engines = [], [], []
+        self.gateways, self.pipelines, self.engines, self.dispatchers = [], [], [], []
+        # For gateways and dispatchers.
+        self.files_flags = ["--files-url", (self.folder / f"{self.prefix}-files").as_uri()]
 
     @property
     def url(self):
@@ -36,13 +38,16 @@ class Stack:
 
     @property
     def services(self):
-        return [*self.engines, *self.pipelines, *self.gateways]
+        return [*self.engines, *self.pipelines, *self.gateways, *self.dispatchers]
 
     def add_gateway(self, *flags, env=None):
         return self._add(self.gateways, "gateway", "--port", flags, env)
 
     def add_pipeline(self, *flags, env=None):
         return self._add(self.pipelines, "pipeline", "--status-port", flags, env)
+
+    def add_dispatcher(self, *flags, env=None):
+        return self._add(self.dispatchers, "dispatcher", "--status-port", flags, env)
 
     def add_engine(self, *flags, env=None):
         return self._add(self.engines, "engine", "--status-port", flags, env)

@@ -170,3 +170,14 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, topic: tokens }
             exp_annotations: { summary: "Records in tokens cannot be read." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'tailrace_bad_keys_file{job="gateway", instance="g"}', values: 0 1 0x7 1x10 }
+    alert_rule_test:
+      - { alertname: TailraceBadKeysFile, eval_time: 11m }
+      - alertname: TailraceBadKeysFile
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: gateway, instance: g }
+            exp_annotations: { summary: "The gateway at g cannot read its keys file." }

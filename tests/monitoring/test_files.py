@@ -30,7 +30,7 @@ def test_every_alert_has_a_case_and_advice():
 
 def test_scrapes_name_the_services_and_ports_of_compose():
     jobs = read_yaml(PROMETHEUS / "prometheus.yml")["scrape_configs"]
-    assert {job["job_name"] for job in jobs} == {"gateway", "pipeline", "engine"}
+    assert {job["job_name"] for job in jobs} == {"gateway", "pipeline", "engine", "dispatcher"}
     for job in jobs:
         (lookup,), name = job["dns_sd_configs"], job["job_name"]
         option = "TAILRACE_PORT" if name == "gateway" else "TAILRACE_STATUS_PORT"

@@ -68,6 +68,7 @@ def watched(broker, script_model, tmp_path_factory):
     with Stack(broker, folder, "--log-format", "json") as stack:
         stack.add_script_engine(script_model)
         stack.add_pipeline()
+        stack.add_dispatcher()
         stack.add_gateway("--api-keys-file", folder / "keys.toml")
         yield stack
 

@@ -32,6 +32,7 @@ def metrics(number, **fields):
         "choices": 1,
         "attempts": 1,
         "replayed": False,
+        "service_tier": "default",
     }
     record |= {"prompt_tokens": 10, "completion_tokens": number, "user": USERS[number % len(USERS)]}
     record |= {"started_at_ms": NOON_MS + number * 60_000, "duration_ms": number + 0.5, "jailed_ms": 0.0}
@@ -90,6 +91,18 @@ def test_a_summary_counts_each_request_once_with_exact_percentiles(log, cli):
         assert (row["requests"], row["duration_p50_ms"]) == (len(own), own[math.ceil(len(own) / 2) - 1])
     assert rows(cli, log, "--by", "total", "--replayed", "include")[0]["requests"] == 201
     assert rows(cli, log, "--by", "total", "--model", "none")[0]["requests"] == 0
+
+
+def test_records_of_the_first_release_count_as_the_default_tier(cli, new_stack):
+    new_stack.create_topic("metrics", 2)
+    first_release = metrics(0)
+    for later in ("service_tier", "batch_id", "custom_id"):
+        del first_release[later]
+    produce(new_stack, [first_release, metrics(1, service_tier="batch", batch_id="b")])
+    found = [
+        (row["tier"], row["batch"], row["requests"]) for row in rows(cli, new_stack, "--by", "tier", "batch")
+    ]
+    assert found == [("batch", "b", 1), ("default", None, 1)]
 
 
 def test_the_table_says_what_it_left_out_and_cannot_steer_a_terminal(log, cli):

@@ -10,6 +10,8 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from tailrace_runtime.kafka.topics import Topic
+from tests.api.helpers import openai_client, says
+from tests.dispatch.batches import finished
 from tests.harness import wait_for
 from tests.replay.traffic import EXAMPLES, KEYS, ROOT
 
@@ -40,7 +42,7 @@ def whole_values(stack, topic):
             if len(parts[key, token]) < int(count):
                 continue
             value = b"".join(part for _, part in sorted(parts.pop((key, token)).items()))
-        if not value.startswith(b"rubbish"):
+        if value and not value.startswith(b"rubbish"):
             yield key.decode(), json.loads(value)
 
 
@@ -60,18 +62,23 @@ def some_of_each_shape(values):
 
 @pytest.fixture(scope="module")
 def stack(traffic):
-    """Adds what the traffic lacks: a deleted response, and an unreadable record."""
+    """Adds what the traffic lacks: a deleted response, queued work, and an unreadable record."""
     told = next(told for told in traffic.told.values() if told.api == "responses")
     url, key = f"{traffic.stack.url}/v1/responses/{told.id}", KEYS[told.key]
     httpx.delete(
         url, headers={"Authorization": f"Bearer {key}"}, trust_env=False, timeout=60
     ).raise_for_status()
+    traffic.stack.add_dispatcher().wait_ready()
+    with openai_client(traffic.stack.url, key) as client:
+        wait_for(lambda: client.get(f"{traffic.stack.url}/console/usage", cast_to=object)["has_dispatcher"])
+        finished(client, client.responses.create(model="m", input="Hi", background=True, **says("Yes.")))
+    wait_for(lambda: traffic.stack.records("model-names"))
     traffic.stack.produce("tokens", b"rubbish", partition=0)
     wait_for(lambda: traffic.stack.records("dead-letters") and traffic.stack.records("snapshots"))
     return traffic.stack
 
 
-@pytest.mark.parametrize("topic", Topic)
+@pytest.mark.parametrize("topic", sorted(set(Topic) - {Topic.SUBMISSIONS, Topic.ANSWERS}))
 def test_real_records_are_valid(stack, topic):
     by_schema = defaultdict(list)
     for key, value in whole_values(stack, topic):

@@ -13,6 +13,6 @@ def secured(tmp_path_factory):
         broker.wait_ready()
         for prefix in ("tailrace", "oauth"):
             printed = run("topics", "--json", "--prefix", prefix, env=broker.login("admin")).stdout
-            for user in ("gateway", "pipeline", "engine"):
+            for user in ("gateway", "pipeline", "engine", "dispatcher"):
                 broker.grant(user, json.loads(printed)["acls"][user])
         yield broker

@@ -3,6 +3,7 @@
 import pytest
 
 from tailrace.ports import free_port
+from tests.dispatch.batches import ended, line, submit, texts
 from tests.harness import Stack, run
 from tests.stack.support import ask, client
 
@@ -15,7 +16,8 @@ def test_each_service_works_with_only_the_printed_acls(secured, script_model, tm
     with Stack(secured.sasl, tmp_path, prefix="tailrace") as stack:
         engine = stack.add_script_engine(script_model, env=secured.login("engine"))
         stack.add_pipeline(env=secured.login("pipeline"))
-        stack.add_gateway(env=secured.login("gateway"))
+        stack.add_gateway(*stack.files_flags, env=secured.login("gateway"))
+        stack.add_dispatcher(*stack.files_flags, env=secured.login("dispatcher"))
         assert run("topics", "--create", env=secured.login("admin")).returncode == 0
         answer = ask(stack.wait_ready().url, "Under lock and key.")
         assert answer.choices[0].message.content == "Under lock and key."
@@ -30,6 +32,7 @@ def test_each_service_works_with_only_the_printed_acls(secured, script_model, tm
             engine.restart()
             done = [*events][-1].response
             assert sdk.responses.retrieve(done.id).output_text == text
+            assert texts(sdk, ended(sdk, submit(sdk, [line("a")]))) == {"a": "a"}
         assert [service.terminate() for service in stack.pipelines] == [0]
     for service in stack.services:
         assert "secret" not in service.log and "Authoriz" not in service.log

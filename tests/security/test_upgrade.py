@@ -7,7 +7,9 @@ import sys
 import pytest
 from uv import find_uv_bin
 
+from tests.api.helpers import says
 from tests.clusters.support import delete, store, stored_text
+from tests.dispatch.batches import finished
 from tests.faults.audit import assert_unharmed, gauge
 from tests.faults.clients import Clients
 from tests.faults.scripts import filler, make_scripts
@@ -35,7 +37,7 @@ def first_release(tmp_path_factory):
 def grant_printed_acls(secured, env):
     assert run("topics", "--create", "--prefix", PREFIX, "--lanes", 2, env=env).returncode == 0
     rules = json.loads(run("topics", "--json", "--prefix", PREFIX, env=env).stdout)["acls"]
-    for user in ("gateway", "pipeline", "engine"):
+    for user in rules.keys() & {"gateway", "pipeline", "engine", "dispatcher"}:
         secured.grant(user, rules[user])
 
 
@@ -92,6 +94,13 @@ def test_processes_are_replaced_one_by_one(secured, first_release, script_model,
         assert old_gateway.terminate() == 0
         streams_go_on()
         assert f"{PREFIX}.deletions cannot be used" in gateway.log
+        # Without the queue's topics, a dispatcher harms nothing, and background responses run at once.
+        dispatcher = stack.add_dispatcher(env=secured.login("gateway"))
+        dispatcher.wait_until(lambda: "The queue is disabled" in dispatcher.log)
+        with client(gateway.url) as sdk:
+            made = sdk.responses.create(model="m", input="Hi", background=True, **says("At once."))
+            assert finished(sdk, made).output_text == "At once."
+        assert dispatcher.terminate() == 0
         delete(gateway.url, deleted_later)
         expected = ["Number 0.", 404, 404, "Newer."]
         assert [stored_text(gateway.url, one) for one in (kept, deleted, deleted_later, newer)] == expected

@@ -13,7 +13,8 @@ import pytest
 
 from tailrace.options import variable
 from tailrace.ports import free_port
-from tailrace_runtime.settings import EngineSettings, GatewaySettings, PipelineSettings
+from tailrace_runtime.settings import DispatcherSettings, EngineSettings, GatewaySettings, PipelineSettings
+from tests.dispatch.batches import ended, line, submit, texts
 from tests.harness import Broker, Process
 from tests.harness.models import SMALL_MODEL
 from tests.harness.processes import environment
@@ -21,7 +22,12 @@ from tests.stack.support import ROOT, client
 
 GPU = "deploy/compose.gpu.yml"
 DOCKERFILES = sorted(ROOT.glob("deploy/Dockerfile*"))
-SETTINGS = {"gateway": GatewaySettings, "pipeline": PipelineSettings, "engine": EngineSettings}
+SETTINGS = {
+    "gateway": GatewaySettings,
+    "pipeline": PipelineSettings,
+    "engine": EngineSettings,
+    "dispatcher": DispatcherSettings,
+}
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
 
@@ -73,7 +79,7 @@ def test_services_are_checked_private_and_scalable(config, variations):
     for service in services.values():
         assert service["healthcheck"]["test"]
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
-    for name in ("engine", "pipeline"):
+    for name in ("engine", "pipeline", "dispatcher"):
         assert not {"ports", "container_name", "hostname"} & set(services[name])
     for name, settings in SETTINGS.items():
         given = {key for key in services[name]["environment"] if key.startswith("TAILRACE_")}
@@ -119,7 +125,7 @@ def test_the_services_own_commands_and_environments_serve_a_real_model(config, t
     kafka = on_this_machine(services["kafka"], port)
     # The image turns KAFKA_NODE_ID into node.id.
     properties = {key[6:].lower().replace("_", "."): value for key, value in kafka["environment"].items()}
-    names = ["engine", "pipeline", "pipeline", "gateway"]
+    names = ["engine", "pipeline", "pipeline", "dispatcher", "gateway"]
     replicas = [on_this_machine(services[name], port) for name in names]
     assert not any(map(is_healthy, [kafka, *replicas]))
 
@@ -127,7 +133,10 @@ def test_the_services_own_commands_and_environments_serve_a_real_model(config, t
         running = [(stack.enter_context(Broker(tmp_path / "kafka", port, properties)), kafka)]
         for number, (name, replica) in enumerate(zip(names, replicas, strict=True)):
             env = {"PATH": PATH, **replica["environment"]}
-            if not replica.get("volumes"):  # No model files, and no way to fetch them.
+            if "TAILRACE_FILES_URL" in env:
+                assert env["TAILRACE_FILES_URL"] == f"file://{replica['volumes'][0]['target']}"
+                env["TAILRACE_FILES_URL"] = (tmp_path / "files").as_uri()
+            if name != "engine":  # No model files, and no way to fetch them.
                 env |= {"HF_HOME": tmp_path / "empty", "HF_HUB_CACHE": None, "HF_HUB_OFFLINE": 1}
             process = Process(["tailrace", *replica["command"]], tmp_path / f"{name}-{number}.log", env)
             running.append((stack.enter_context(process), replica))
@@ -136,7 +145,7 @@ def test_the_services_own_commands_and_environments_serve_a_real_model(config, t
 
         with client(f"http://127.0.0.1:{replicas[-1]['ports'][0]['target']}") as sdk:
             question = [{"role": "user", "content": "What is the capital of France?"}]
-            answer = sdk.chat.completions.create(
-                model=SMALL_MODEL, messages=question, temperature=0, max_tokens=12
-            )
-        assert "Paris" in answer.choices[0].message.content
+            body = {"model": SMALL_MODEL, "messages": question, "temperature": 0, "max_tokens": 12}
+            answer = sdk.chat.completions.create(**body).choices[0].message.content
+            assert "Paris" in answer
+            assert texts(sdk, ended(sdk, submit(sdk, [line("a", body=body)]))) == {"a": answer}

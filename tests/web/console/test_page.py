@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.api.helpers import openai_client
+from tests.dispatch.batches import endless_line, line, said, submit
 from tests.harness import wait_for
 from tests.web.console.support import KEYS, chat, client
 
@@ -69,7 +71,7 @@ def page(browser):
     page.emulate(1280, 1120, "light")
     yield page
     # Script errors and breaches of the page's policy. Answers such as 401 count as `network`.
-    assert [line for line in browser.get_log("browser") if line["source"] != "network"] == []
+    assert [entry for entry in browser.get_log("browser") if entry["source"] != "network"] == []
 
 
 def test_a_tool_call(page, keyed):
@@ -132,6 +134,27 @@ def test_keys(page, keyed):
     page.wait("#problem", "No such stream")
     assert "Only for Ann" not in page.browser.page_source
     assert page.browser.execute_script("return localStorage.length + sessionStorage.length") == 0
+
+
+def test_a_key_sees_its_own_batches_and_can_cancel_and_download_them(page, keyed, tmp_path):
+    with openai_client(keyed.url, KEYS["ann"]) as ann:
+        batch = submit(ann, [line("a"), endless_line("b")])
+    page.open(keyed.url, KEYS["bob"]).wait("#queue-note", "None yet")
+    page.use_key(KEYS["ann"])
+    page.wait("#batches", "1 of 2")
+    page.wait("#usage-facts", "1 for m")
+    page.picture("batches")
+    assert page.texts("#batches button") == ["Cancel"]
+    page.find("#batches button").click()
+    page.wait("#batches", "cancelled")
+    assert page.texts("#batches button") == ["Output", "Errors"]
+
+    saving = {"behavior": "allow", "downloadPath": str(tmp_path)}
+    page.browser.execute_cdp_cmd("Browser.setDownloadBehavior", saving)
+    page.find("#batches button").click()
+    saved = tmp_path / f"{batch.id}_output.jsonl"
+    assert said(json.loads(wait_for(lambda: saved.exists() and saved.read_text(), "the download"))) == "a"
+    page.open(keyed.gateways[1].url).wait("#queue-note", "--files-url")
 
 
 def test_hostile_text_stays_text(page, keyed):

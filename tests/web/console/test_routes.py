@@ -39,11 +39,12 @@ def test_only_the_page_is_public(keyed, ann):
 def test_cluster(ann):
     def describe():
         cluster = ann.get("/console/cluster").json()
-        return len(cluster["members"]) == 4 and cluster
+        return len(cluster["members"]) == 5 and cluster
 
     cluster = wait_for(describe)
     assert (cluster["key_name"], cluster["models"], cluster["lanes"]) == ("ann", ["m"], 8)
-    assert [member["role"] for member in cluster["members"]] == ["engine", "pipeline", "gateway", "gateway"]
+    roles = [member["role"] for member in cluster["members"]]
+    assert roles == ["engine", "pipeline", "gateway", "gateway", "dispatcher"]
     assert cluster["members"][0]["backend"] == "script"
 
 
