@@ -1,6 +1,6 @@
 """A fuzz target for the text machines. It needs `pip install atheris`:
 
-    python -m tests.text.fuzz -runs=1000000 -max_len=40
+    python -m tests.text.fuzz -runs=1000000 -max_len=24
 
 Add what it finds to test_rules.py.
 """
@@ -16,13 +16,13 @@ REASONING = [None, *(row.name for row in reasoning_formats())]
 
 
 def check(data):
-    """Four bytes choose formats, options and chunks. Each other is a marker, a fragment or a character."""
-    if len(data) < 4:
+    """Five bytes choose formats, options and cuts. Each other is a marker, a fragment or a character."""
+    if len(data) < 5:
         return
     tools = tool_formats()
     tool, reasoning, flags = tools[data[0] % len(tools)], REASONING[data[1] % len(REASONING)], data[2]
     pieces = fragments(tool.name, reasoning)
-    text = "".join(pieces[byte % len(pieces)] if byte < 224 else chr(byte * 7 % 256) for byte in data[4:])
+    text = "".join(pieces[byte % len(pieces)] if byte < 224 else chr(byte * 7 % 256) for byte in data[5:])
     if flags & 32:
         # Starting from inside a good call gets to the arguments sooner.
         call = write_calls(tool, [("note", {"count": 1, "place": {"grid": [2]}, "text": "a"})])
@@ -36,10 +36,11 @@ def check(data):
         stop=["STOP", "\n\n"] if flags & 4 else [],
         include_stop_str_in_output=bool(flags & 8),
     )
-    finish, size = "length" if flags & 16 else "stop", 1 + data[3] % 64
+    finish = "length" if flags & 16 else "stop"
     result = run(TextMachine(options), [text], finish)
-    # One way of chunking for each input, since trying all would leave time for few inputs.
-    chunks = [text[at : at + size] for at in range(0, len(text), size)]
+    # Only two cuts for each input, since trying all would leave time for few inputs.
+    first, second = sorted(len(text) * byte // 255 for byte in data[3:5])
+    chunks = [chunk for chunk in (text[:first], text[first:second], text[second:]) if chunk]
     if flags & 128:
         vocabulary, ids = as_tokens(chunks)
         assert run(TokenMachine(vocabulary, options, ""), ids, finish) == result

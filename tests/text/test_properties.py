@@ -38,7 +38,7 @@ def test_damaged_calls(row):
 
 
 @seeded
-@given(st.binary(min_size=4, max_size=80))
+@given(st.binary(min_size=5, max_size=80))
 def test_the_fuzzers_inputs(data):
     check(data)
 
