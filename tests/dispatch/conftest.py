@@ -13,7 +13,7 @@ models = ["other"]
 """
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def fleet(broker, script_model, tmp_path_factory):
     """Two gateways, a dispatcher, and an engine of four slots. No engine ever serves the model `later`."""
     folder = tmp_path_factory.mktemp("fleet")
@@ -27,13 +27,13 @@ def fleet(broker, script_model, tmp_path_factory):
         yield stack.wait_ready()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def ann(fleet):
     with openai_client(fleet.url, "sk-ann") as client:
         yield client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def bob(fleet):
     with openai_client(fleet.url, "sk-bob") as client:
         yield client

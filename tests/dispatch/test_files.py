@@ -12,6 +12,7 @@ from tailrace_gateway.storage.objects import Storage, new_id
 from tailrace_schemas.api.batches import MAX_FILE_BYTES
 from tailrace_schemas.storage import StoredFile
 from tests.api.helpers import openai_client
+from tests.harness import get
 
 
 def test_any_gateway_serves_a_file_and_only_to_its_key(fleet, ann, bob):
@@ -84,8 +85,9 @@ async def test_an_expired_file_is_hidden_and_then_removed(tmp_path):
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
-@pytest.mark.parametrize("path", ["/v1/files", "/v1/batches", "/v1/messages/batches"])
-def test_without_a_store_the_error_names_the_flag(http, path):
-    response = http.get(path)
-    assert response.status_code == 501
-    assert "--files-url" in response.json()["error"]["message"]
+def test_without_a_store_the_error_names_the_flag(fleet):
+    with fleet.add_gateway() as gateway:
+        for path in ("/v1/files", "/v1/batches", "/v1/messages/batches"):
+            status, text = get(gateway.wait_ready().url + path)
+            assert (status, "--files-url" in text) == (501, True)
+        gateway.terminate()

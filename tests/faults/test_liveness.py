@@ -6,6 +6,7 @@ from tailrace_pipeline.watchdog import StreamWatchdog
 from tailrace_runtime.roster import Roster
 from tailrace_runtime.settings import PipelineSettings
 from tailrace_schemas.heartbeats import Heartbeat
+from tailrace_schemas.tokens import Opened
 
 
 class World:
@@ -15,7 +16,9 @@ class World:
         self.now = 0
         self.roster = Roster(5, lambda: self.now)
         self.watchdog = StreamWatchdog(PipelineSettings(), self.roster)
-        opened = SimpleNamespace(deadline=1e9, detached=True, model="m", model_hash="h", needs=[])
+        opened = Opened(
+            t=0, id="s", api="chat", model="m", model_hash="h", prompt_tokens=1, deadline=1e9, detached=True
+        )
         self.stream = SimpleNamespace(
             id="s", opened=opened, engine="a", attempt=0, deaths=0, broken=False, choices=[0]
         )

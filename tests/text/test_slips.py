@@ -6,6 +6,7 @@ from bisect import bisect_left
 
 import pytest
 
+from tailrace_pipeline.text import TextMachine
 from tailrace_runtime.formats import (
     Nested,
     Tagged,
@@ -15,7 +16,7 @@ from tailrace_runtime.formats import (
     tool_format,
     tool_formats,
 )
-from tests.text.support import calls_of, parse, parsing, write_calls
+from tests.text.support import calls_of, parse, parsing, run, write_calls
 
 every_format = pytest.mark.parametrize("row", tool_formats(), ids=lambda row: row.name)
 NO_MARKERS = ("name_key", "arguments_key", "index_key", "item")
@@ -62,7 +63,7 @@ def valid_calls(result):
 
 
 def faults(row, damaged, later):
-    result = parse(parsing(row.name), damaged, splits=())
+    result = run(TextMachine(parsing(row.name)), [damaged])
     calls = list(valid_calls(result))
     homes = {value: path for _, arguments in CALLS for path, value in leaves(arguments)}
     for _, arguments in calls:

@@ -83,7 +83,8 @@ class _Search:
         cluster, where = self._cluster, self._cluster.settings.kafka
         missing = [topic for topic in cluster.names if topic not in cluster.found]
         if self._create:
-            for topic in missing:
+            # The optional ones first, since services that wait for the others would go on without them.
+            for topic in sorted(missing, key=lambda topic: topic not in OPTIONAL):
                 if not self._is_refused(topic):
                     self._tries[topic] += 1
                     self._refusals[topic] = await create_topic(cluster, topic)
