@@ -23,7 +23,7 @@ from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
 from tailrace_runtime.settings import PipelineSettings
 from tailrace_runtime.status import serve_status
-from tailrace_schemas.heartbeats import LISTS_TOKENS, QUEUE, Heartbeat
+from tailrace_schemas.heartbeats import LISTS_TOKENS, PROMPT_ENTRIES, QUEUE, Heartbeat
 
 log = logging.getLogger("tailrace.pipeline")
 SUPERVISE_INTERVAL_S = 0.25
@@ -49,7 +49,7 @@ class Worker:
         self._outputs = Outputs(settings, Writer(cluster, FaustProducer(app)))
         self._shared = WorkerParts(cluster, Vocabularies(cluster), self._outputs, Writer(cluster))
         self._presence = Presence(service, cluster, "pipeline")
-        self._presence.features = lambda: [LISTS_TOKENS, QUEUE]
+        self._presence.features = lambda: [LISTS_TOKENS, PROMPT_ENTRIES, QUEUE]
         self._lanes: dict[int, LaneRunner] = {}
         # Lanes that were taken away with streams open, until it is clear that a successor can find those.
         self._leaving: dict[int, LaneRunner] = {}

@@ -121,6 +121,12 @@ class StreamSettings(ServiceSettings):
         pattern=r"^(file:///|s3://).",
         description="For files and batches: file:///FOLDER or s3://BUCKET/PREFIX.",
     )
+    allowed_media_domains: list[str] = Field(
+        default=[], description="Hosts from which images are fetched. Without any, only data: URLs work."
+    )
+    max_images: int = Field(default=64, ge=0, description="Most images in one prompt.")
+    max_image_bytes: int = Field(default=20 << 20, ge=1, description="Largest image file.")
+    max_image_pixels: int = Field(default=1 << 25, ge=1, le=1 << 26, description="Largest image, in pixels.")
     request_timeout: float = Field(default=3600, gt=0, description="A stream's deadline, in seconds.")
     max_concurrent_requests: int = Field(default=4096, ge=1, description="Beyond this a request gets 429.")
     max_body_bytes: int = Field(default=32 << 20, ge=1024, description="Largest request body.")
@@ -156,6 +162,11 @@ class EngineSettings(WorkerSettings):
         default="auto", description="`auto` is vllm where vLLM and a GPU are present, else transformers."
     )
     served_model_name: list[str] = Field(default=[], description="Names for clients (default: --model).")
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        default="auto", description="`auto` is pooling for sentence-transformers' models and cross-encoders."
+    )
+    lora_modules: list[str] = Field(default=[], description="Adapters to serve, each NAME=PATH.")
+    mm_processor_kwargs: JsonOption = Field(default={}, description="JSON: options of the image processor.")
     revision: str | None = Field(default=None, description="Branch, tag or commit of the model.")
     tokenizer: str | None = Field(default=None, description="Where the tokenizer is, if not with the model.")
     tokenizer_revision: str | None = Field(

@@ -2,7 +2,9 @@
 
 | kind        | payload                   | meaning                                              |
 |-------------|---------------------------|------------------------------------------------------|
-| `start`     | null                      | Always first, unless an `error` is: an engine began. |
+| `start`     | null, or `Measure`        | Always first, unless an `error` is: an engine began. |
+| `prompt`    | list of `PromptToken`     | The logprobs of the choice's prompt.                 |
+| `pooled`    | string                    | Its embedding or score: float32, in base 64.         |
 | `text`      | string                    | Content.                                             |
 | `reasoning` | string                    | Reasoning.                                           |
 | `call`      | `Call`                    | A tool call begins.                                  |
@@ -26,6 +28,8 @@ from tailrace_schemas.tokens import Failure
 # Choice, kind, payload. Payloads are plain JSON values, which the models below describe.
 Event: TypeAlias = tuple[int, str, Any]
 Part: TypeAlias = Literal["text", "reasoning", "other"]
+# Id, text, logprob and rank of the token itself, and then of the likeliest others. The first has no logprob.
+PromptToken: TypeAlias = list[tuple[int, str, float | None, int | None]]
 TERMINAL = frozenset({"done", "error"})
 UNNUMBERED = -1
 CANCELLED = "cancelled"
@@ -34,6 +38,12 @@ CANCELLED = "cancelled"
 def cancellation(reason: str) -> Failure:
     """What the `error` event of a cancelled stream says. Recordings hold these words, so they stay."""
     return Failure(code=CANCELLED, message=f"The request was cancelled ({reason}).", status=499)
+
+
+class Measure(Model):
+    """Of a prompt with images."""
+
+    prompt_tokens: int
 
 
 class Call(Model):

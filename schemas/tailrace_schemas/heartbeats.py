@@ -7,6 +7,11 @@ from tailrace_schemas.base import Model, Record
 # Features of an engine: it obeys `Job.thinking`, and `Constraint.structural_tag`.
 THINKING_BUDGET = "thinking_budget"
 STRUCTURAL_TAGS = "structural_tags"
+# It obeys `Job.images`, and `Job.prompt_logprobs`. With either, it also obeys `Job.stops_after`.
+IMAGES = "images"
+PROMPT_LOGPROBS = "prompt_logprobs"
+# Of a pipeline worker: it reads the entries `measured`, `prompt_logprobs` and `pooled`.
+PROMPT_ENTRIES = "prompt_entries"
 # Of a pipeline worker: it obeys `Opened.lists_tokens`.
 LISTS_TOKENS = "lists_tokens"
 # Of a pipeline worker: it obeys the fields of `Opened` that queued work has. Of a dispatcher: it takes work.
@@ -40,6 +45,7 @@ class Heartbeat(Record):
     names: list[str] = Field(
         default=[], description="An engine's model names, or those that a dispatcher takes work for."
     )
+    adapters: list[str] = Field(default=[], description="Those of an engine's names that are adapters.")
     model_hash: str | None = None
     backend: str | None = None
     capacity: int | None = Field(default=None, description="Choices that an engine takes, queue included.")

@@ -1,8 +1,10 @@
 """What an engine is asked to generate, and how the pipeline is to read the result."""
 
 import base64
+import struct
 import sys
 from array import array
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from pydantic import Field
@@ -10,6 +12,8 @@ from pydantic import Field
 from tailrace_schemas.base import Model
 
 TokenIds: TypeAlias = "array[int]"
+# By Pillow's names.
+IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
 def pack_tokens(tokens: TokenIds) -> str:
@@ -25,6 +29,16 @@ def unpack_tokens(packed: str) -> TokenIds:
     if sys.byteorder == "big":
         tokens.byteswap()
     return tokens
+
+
+def pack_floats(values: Sequence[float]) -> str:
+    """Base 64 of little-endian float32, which is how OpenAI sends an embedding."""
+    return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
+
+
+def unpack_floats(packed: str) -> tuple[float, ...]:
+    data = base64.b64decode(packed)
+    return struct.unpack(f"<{len(data) // 4}f", data)
 
 
 class Tool(Model):
@@ -86,6 +100,24 @@ class ThinkingLimit(Model):
     may_call: bool = Field(default=False, description="Tools are offered.")
 
 
+class Pooling(Model):
+    """Each prompt gives a vector or a score, and no token."""
+
+    dimensions: int | None = Field(default=None, description="An embedding is cut to so many.")
+    use_activation: bool | None = Field(default=None, description="Null for the model's own choice.")
+    document_starts: list[int] = Field(
+        default_factory=list, description="For each pair: the first token whose type is 1, or its length."
+    )
+    pairs: list[tuple[str, str]] = Field(
+        default_factory=list, description="Each query and document, for a back end that takes only text."
+    )
+
+
+class Image(Model):
+    data: str = Field(description="A PNG, JPEG, WebP or GIF file, in base 64.")
+    param: str = Field(description="Where it stands in the client's request.")
+
+
 class Job(Model):
     """Choice `i` continues prompt `i // n`."""
 
@@ -97,6 +129,14 @@ class Job(Model):
     engine_options: dict[str, Any] = Field(default_factory=dict)
     priority: int = 0
     cache_salt: str | None = None
+    images: list[Image] = Field(
+        default_factory=list, description="One for each placeholder in the only prompt, in their order."
+    )
+    prompt_logprobs: int | None = Field(default=None, description="Alternatives for each token of a prompt.")
+    stops_after: Literal["measuring", "prompt_logprobs"] | None = Field(
+        default=None, description="For a job that wants no token."
+    )
+    pooling: Pooling | None = None
 
 
 class Parsing(Model):

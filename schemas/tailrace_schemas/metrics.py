@@ -12,7 +12,10 @@ class RequestMetrics(Record):
 
     request_id: str = Field(description="The id that the client got.")
     model: str
-    api: str = Field(description="`chat`, `completions`, `responses` or `messages`.")
+    api: str = Field(
+        description="`chat`, `completions`, `responses`, `messages`, `count_tokens`, `embeddings`, `rerank` "
+        "or `score`."
+    )
     status: Literal["completed", "cancelled", "failed"]
     finish_reason: str | None = Field(description="Of the first choice; null if it did not finish.")
     error_code: str | None = Field(description="Why it failed or was cancelled.")

@@ -1,18 +1,32 @@
 """The `models` topic: all that a gateway or pipeline needs to know about a model."""
 
 import hashlib
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import orjson
 from pydantic import Field
 
-from tailrace_schemas.base import Record
+from tailrace_schemas.base import Model, Record
 
+Task: TypeAlias = Literal["generate", "embed", "score"]
 # The fields that cards had from the start. Never add to this.
 _ALWAYS_HASHED = {
     *("v", "tokenizer_json", "chat_templates", "special_tokens", "eos_token_ids", "vocab_size"),
     *("max_model_len", "tool_parser", "reasoning_parser", "sampling_defaults", "vocabulary_subset"),
 }
+
+
+class Pooler(Model):
+    """Of a model that gives a vector or a score for a text, and generates nothing."""
+
+    task: Literal["embed", "score"]
+    size: int = Field(description="The numbers in its result.")
+    method: str | None = Field(default=None, description="Of an embedding: `mean`, `cls`, `last` or `max`.")
+    activates: bool = Field(description="It normalises its embeddings, or takes the sigmoid of its scores.")
+    dimensions: list[int] | None = Field(
+        default=None, description="The sizes to which an embedding may be cut. Empty for any; null for none."
+    )
+    lowercases: bool = Field(default=False, description="Its texts must be put in lower case first.")
 
 
 class ModelCard(Record):
@@ -41,6 +55,11 @@ class ModelCard(Record):
     vocabulary_subset: dict[str, Any] | None = Field(
         default=None, description="Stands in for the tokenizer in the card of a replayed recording."
     )
+    pooler: Pooler | None = None
+
+    @property
+    def task(self) -> Task:
+        return self.pooler.task if self.pooler else "generate"
 
     def content_hash(self) -> str:
         """Streams move only between engines with one hash, so an upgrade must not change it.
@@ -49,3 +68,11 @@ class ModelCard(Record):
         """
         fields = self.model_dump(exclude_defaults=True) | self.model_dump(include=_ALWAYS_HASHED)
         return hashlib.sha256(orjson.dumps(fields, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
+
+
+def too_long(length: int, most: int, card: ModelCard) -> str:
+    """Agents look for these phrases of Anthropic's and OpenAI's, and then shorten their history."""
+    return (
+        f"The prompt is too long: {length} tokens > {most} maximum. "
+        f"This model's maximum context length is {card.max_model_len} tokens, the answer included."
+    )

@@ -19,6 +19,7 @@ class ChoiceState(Model):
     longest_gap: float
     jailed_ms: float
     held_since: float | None
+    has_prompt_logprobs: bool = False
 
 
 class StreamState(Model):
@@ -31,6 +32,7 @@ class StreamState(Model):
     broken: bool
     accepted_t: float | None
     cached: dict[int, int]
+    measured: int | None = None
     lanes: list[int]
     history: list[tuple[int, str, Any]] | None
 

@@ -13,6 +13,8 @@ TokenLogprobs: TypeAlias = tuple[float, list[tuple[int, float]]]
 Row: TypeAlias = (
     tuple[str, int, int, int, list[int]] | tuple[str, int, int, int, list[int], list[TokenLogprobs]]
 )
+# Of one token of a prompt: its own id, logprob and rank, and then those of the likeliest others.
+PromptRow: TypeAlias = list[tuple[int, float, int]]
 
 
 class StepRow(NamedTuple):
@@ -116,6 +118,33 @@ class Cached(StreamEntry):
     tokens: int
 
 
+class Measured(StreamEntry):
+    """The prompt's length with its images, which only an engine can tell."""
+
+    type: Literal["measured"] = "measured"
+    attempt: int
+    prompt_tokens: int
+
+
+class PromptLogprobs(StreamEntry):
+    """Comes before the choice's first token."""
+
+    type: Literal["prompt_logprobs"] = "prompt_logprobs"
+    attempt: int
+    choice: int
+    first_token: int = Field(description="Nothing precedes it, so it has no logprob.")
+    rows: list[PromptRow]
+
+
+class Pooled(StreamEntry):
+    """A choice's embedding or score, which also ends it."""
+
+    type: Literal["pooled"] = "pooled"
+    attempt: int
+    choice: int
+    values: str = Field(description="Little-endian float32, in base 64.")
+
+
 class Step(Entry):
     """The new tokens of one engine step."""
 
@@ -164,7 +193,18 @@ class Watched(StreamEntry):
 
 
 AnyEntry: TypeAlias = Annotated[
-    Opened | Accepted | Cached | Step | Ended | Failed | Cancelled | Fenced | Watched,
+    Opened
+    | Accepted
+    | Measured
+    | Cached
+    | PromptLogprobs
+    | Pooled
+    | Step
+    | Ended
+    | Failed
+    | Cancelled
+    | Fenced
+    | Watched,
     Field(discriminator="type"),
 ]
 

@@ -15,16 +15,18 @@ class Accountable(Protocol):
     opened: Opened
     choices: list[Choice]
     cached: dict[int, int]
+    measured: int | None
     accepted_t: float | None
     attempt: int
     engine: str | None
 
 
 def usage(stream: Accountable) -> dict[str, int]:
+    prompt_tokens = stream.measured or stream.opened.prompt_tokens
     return {
-        "prompt_tokens": stream.opened.prompt_tokens,
+        "prompt_tokens": prompt_tokens,
         "completion_tokens": sum(len(choice.tokens) for choice in stream.choices),
-        "cached_tokens": min(sum(stream.cached.values()), stream.opened.prompt_tokens),
+        "cached_tokens": min(sum(stream.cached.values()), prompt_tokens),
         "reasoning_tokens": sum(choice.machine.reasoning_tokens for choice in stream.choices),
     }
 

@@ -1,15 +1,17 @@
 """One choice of a stream: its tokens, its text machine and its timing."""
 
 from array import array
+from functools import cache
 from typing import Any
 from zlib import crc32
 
 import orjson
 
 from tailrace_pipeline.text import TokenMachine, Vocabulary
+from tailrace_schemas.clean import PromptToken
 from tailrace_schemas.job import Parsing, pack_tokens, unpack_tokens
 from tailrace_schemas.snapshots import ChoiceState
-from tailrace_schemas.tokens import TokenLogprobs
+from tailrace_schemas.tokens import PromptLogprobs, TokenLogprobs
 
 
 class Diverged(Exception):
@@ -19,7 +21,7 @@ class Diverged(Exception):
 class Choice:
     __slots__ = (
         *("checksum", "finished", "first_step", "first_t", "held_since", "index", "jailed_ms", "last_t"),
-        *("logprobs", "longest_gap", "machine", "tokens"),
+        *("has_prompt_logprobs", "logprobs", "longest_gap", "machine", "tokens"),
     )
 
     def __init__(self, stream_id: str, index: int, vocabulary: Vocabulary, parsing: Parsing) -> None:
@@ -35,6 +37,7 @@ class Choice:
         self.first_step = 0
         self.last_t = self.longest_gap = self.jailed_ms = 0.0
         self.held_since: float | None = None
+        self.has_prompt_logprobs = False
 
     def note(self, pieces: list[tuple[str, Any]]) -> None:
         for kind, payload in pieces:
@@ -84,3 +87,14 @@ def describe_logprobs(vocabulary: Vocabulary, token: int, logprobs: TokenLogprob
 
     logprob, alternatives = logprobs
     return {**describe(token, logprob), "top_logprobs": [describe(*pair) for pair in alternatives]}
+
+
+def describe_prompt(vocabulary: Vocabulary, entry: PromptLogprobs) -> list[PromptToken]:
+    @cache
+    def text(token: int) -> str:
+        return vocabulary.token_bytes(token).decode(errors="replace")
+
+    described: list[PromptToken] = [[(entry.first_token, text(entry.first_token), None, None)]]
+    for row in entry.rows:
+        described.append([(token, text(token), logprob, rank) for token, logprob, rank in row])
+    return described

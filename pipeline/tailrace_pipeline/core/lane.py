@@ -20,6 +20,9 @@ _MODELS: dict[str, type[StreamEntry]] = {
     "opened": entries.Opened,
     "accepted": entries.Accepted,
     "cached": entries.Cached,
+    "measured": entries.Measured,
+    "prompt_logprobs": entries.PromptLogprobs,
+    "pooled": entries.Pooled,
     "ended": entries.Ended,
     "failed": entries.Failed,
     "cancelled": entries.Cancelled,
@@ -171,6 +174,12 @@ def _change(stream: Stream, entry: StreamEntry) -> None:
             stream.end_choice(entry.choice, entry.position, entry.reason, entry.t)
         case entries.Cached():
             stream.cached.setdefault(entry.prompt, entry.tokens)
+        case entries.Measured() if stream.accepted_t is None:
+            stream.measured = entry.prompt_tokens
+        case entries.PromptLogprobs():
+            stream.take_prompt_logprobs(entry)
+        case entries.Pooled():
+            stream.take_pooled(entry)
         case entries.Failed():
             stream.fail(entry.error, entry.t)
         case entries.Cancelled():

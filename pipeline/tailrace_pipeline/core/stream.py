@@ -4,16 +4,16 @@ from typing import Any, Literal
 from zlib import crc32
 
 from tailrace_pipeline.core.accounts import metrics_record, usage
-from tailrace_pipeline.core.choice import Choice, Diverged, describe_logprobs
+from tailrace_pipeline.core.choice import Choice, Diverged, describe_logprobs, describe_prompt
 from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.text import Piece, Vocabulary
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.clean import UNNUMBERED, Event, Part, cancellation
 from tailrace_schemas.job import pack_tokens
 from tailrace_schemas.snapshots import StreamState
-from tailrace_schemas.tokens import ABANDONED, Failure, Opened
+from tailrace_schemas.tokens import ABANDONED, Failure, Opened, Pooled, PromptLogprobs
 
-_PLAIN_STATE = ("sequence", "attempt", "engine", "deaths", "broken", "accepted_t", "cached")
+_PLAIN_STATE = ("sequence", "attempt", "engine", "deaths", "broken", "accepted_t", "cached", "measured")
 
 
 class Stream:
@@ -50,6 +50,7 @@ class Stream:
         self.over = False
         self.accepted_t: float | None = None
         self.cached: dict[int, int] = {}
+        self.measured: int | None = None
         self.kept_events: list[Event] | None = [] if opened.keep else None
         self.lanes = [clean_lane]
         self._own_sink = out.events[clean_lane]
@@ -63,7 +64,7 @@ class Stream:
     def accept(self, t: float) -> None:
         if self.accepted_t is None:
             self.accepted_t = t
-            self._emit(0, "start", None)
+            self._emit(0, "start", {"prompt_tokens": self.measured} if self.measured else None)
             if self.opened.renewed:
                 self._out.begun.append((self.id, self.lanes[0]))
 
@@ -114,6 +115,20 @@ class Stream:
             choice.time_jail(t, holding)
             why = machine.held()[1] if holding else None
             self._emit(choice.index, "jail", {"why": why, "position": len(choice.tokens)})
+
+    def take_prompt_logprobs(self, entry: PromptLogprobs) -> None:
+        choice = self.choices[entry.choice]
+        if not (choice.has_prompt_logprobs or choice.finished or self.broken):
+            self.accept(entry.t)
+            choice.has_prompt_logprobs = True
+            self._emit(choice.index, "prompt", describe_prompt(self._vocabulary, entry))
+
+    def take_pooled(self, entry: Pooled) -> None:
+        choice = self.choices[entry.choice]
+        if not (choice.finished or self.broken):
+            self.accept(entry.t)
+            self._emit(choice.index, "pooled", entry.values)
+            self._finish(choice, "stop", entry.t)
 
     def end_choice(self, index: int, position: int, reason: Literal["stop", "length"], t: float) -> None:
         choice = self.choices[index]
@@ -221,7 +236,8 @@ class Stream:
         choice.finished = reason
         finish = {"reason": machine.finish_reason, "stop": machine.stop_match, "tokens": len(choice.tokens)}
         self._emit(choice.index, "finish", finish)
-        if all(choice.finished for choice in self.choices):
+        # They tend to finish in order, and there may be thousands.
+        if all(choice.finished for choice in reversed(self.choices)):
             self._emit(0, "done", {"usage": usage(self), "t": t})
             self._close(None, t)
 

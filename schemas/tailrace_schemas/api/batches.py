@@ -12,7 +12,15 @@ MAX_LINES = 50_000
 MAX_MESSAGE_BATCH_BYTES = 256 << 20
 MAX_MESSAGE_REQUESTS = 100_000
 MAX_CUSTOM_ID_LENGTH = 512
-Endpoint: TypeAlias = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+Endpoint: TypeAlias = Literal[
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v1/score",
+]
 Lifetime: TypeAlias = Annotated[int, Field(ge=3600, le=30 * 86_400)]
 _Metadata: TypeAlias = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 

@@ -20,6 +20,7 @@ from tailrace_schemas.api.generation import (
     ChoicesGeneration,
     CompletionUsage,
     Effort,
+    PromptLogprobList,
     ThinkingBudget,
     TokenLogprob,
     Verbosity,
@@ -27,10 +28,11 @@ from tailrace_schemas.api.generation import (
 
 
 class ContentPart(Body):
-    """Text, or an assistant's `thinking`. Images, audio and files are refused, except in a tool's result."""
+    """Text, an image, or an assistant's `thinking`. Other media are refused, except in a tool's result."""
 
     type: str = Field(examples=["text"])
     text: str | None = None
+    image_url: Any = Field(default=None, description="A URL, or an object with one as its `url`.")
     refusal: str | None = None
     thinking: "Content | None" = None
 
@@ -200,3 +202,4 @@ class ChatCompletion(Reply):
     choices: list[ChatChoice]
     usage: CompletionUsage
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobList | None = None

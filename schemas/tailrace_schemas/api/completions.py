@@ -6,14 +6,15 @@ from pydantic import Field
 
 from tailrace_schemas.api.base import (
     MAX_CHOICES,
+    MAX_INT64,
+    WHOLE,
     Items,
     LogprobCount,
     Reply,
     TokenId,
-    TokenLimit,
     absent_means,
 )
-from tailrace_schemas.api.generation import ChoicesGeneration, CompletionUsage
+from tailrace_schemas.api.generation import ChoicesGeneration, CompletionUsage, PromptLogprobList
 
 
 class CompletionRequest(ChoicesGeneration):
@@ -23,7 +24,9 @@ class CompletionRequest(ChoicesGeneration):
         | Annotated[Items[str], Field(max_length=MAX_CHOICES)]
         | Annotated[Items[Items[TokenId]], Field(max_length=MAX_CHOICES)]
     ) = Field(description="Text or token ids, or a list of either.")
-    max_tokens: TokenLimit | None = None
+    max_tokens: Annotated[int, Field(ge=0, le=MAX_INT64), WHOLE] | None = Field(
+        default=None, description="0 goes with `echo` or `prompt_logprobs`."
+    )
     logprobs: LogprobCount | None = None
     echo: bool | None = absent_means(False)
     add_special_tokens: bool | None = absent_means(True)
@@ -33,8 +36,8 @@ class CompletionRequest(ChoicesGeneration):
 
 class CompletionLogprobs(Reply):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
@@ -45,6 +48,7 @@ class CompletionChoice(Reply):
     finish_reason: Literal["stop", "length"]
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobList | None = None
 
 
 class Completion(Reply):

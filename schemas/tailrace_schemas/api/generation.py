@@ -16,6 +16,7 @@ from tailrace_schemas.api.base import (
     JsonObject,
     JsonSchema,
     Label,
+    LogprobCount,
     LooseLabel,
     Name,
     Reply,
@@ -97,6 +98,7 @@ class Generation(Body):
     user: Label | None = None
     safety_identifier: LooseLabel = Field(default=None, description="Newer name of `user`.")
     request_id: LooseLabel = Field(default=None, description="Stands in for the header `X-Request-Id`.")
+    mm_processor_kwargs: Any = Field(default=None, description="Refused with images: set it on the engine.")
     engine_options: JsonObject | None = Field(default=None, description="Goes to the engine untouched.")
     vllm_xargs: JsonObject | None = Field(default=None, description="vLLM's name for `engine_options`.")
 
@@ -158,9 +160,14 @@ class ChoicesGeneration(Generation):
     )
 
     return_token_ids: bool | None = absent_means(False, "Adds `token_ids` and `prompt_token_ids`.")
+    prompt_logprobs: LogprobCount | Literal[False] | None = Field(
+        default=None, description="Adds the prompt's logprobs, each with so many alternatives. Not streamed."
+    )
 
     refused: ClassVar[dict[str, Any]] = {
-        name: neutral for name, neutral in Generation.refused.items() if name not in ("n", "return_token_ids")
+        name: neutral
+        for name, neutral in Generation.refused.items()
+        if name not in ("n", "return_token_ids", "prompt_logprobs")
     }
 
 
@@ -181,6 +188,16 @@ class UsageSoFar(Reply):
 class CompletionUsage(UsageSoFar):
     prompt_tokens_details: CachedTokens
     completion_tokens_details: ReasoningTokens
+
+
+class RankedLogprob(Reply):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+# For each token of the prompt but the first: it and its alternatives, by their ids.
+PromptLogprobList: TypeAlias = list[dict[str, RankedLogprob] | None]
 
 
 class TopLogprob(Reply):

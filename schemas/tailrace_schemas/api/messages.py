@@ -22,7 +22,7 @@ from tailrace_schemas.api.generation import ONLY_MODEL, Effort, Generation
 
 
 class Block(Body):
-    """`text`, `thinking`, `tool_use`, `tool_result`, or a `document` of plain text."""
+    """`text`, `image`, `thinking`, `tool_use`, `tool_result`, or a `document` of plain text."""
 
     type: str = Field(examples=["text"])
     text: str | None = None

@@ -2,7 +2,10 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from tailrace_schemas.api.base import Reply
+from tailrace_schemas.model_card import Task
 
 
 class ModelInfo(Reply):
@@ -11,6 +14,9 @@ class ModelInfo(Reply):
     created: int
     owned_by: str
     max_model_len: int
+    task: Task
+    input_modalities: list[Literal["text", "image"]]
+    parent: str | None = Field(description="The model that an adapter is for.")
 
 
 class ModelList(Reply):

@@ -1,0 +1,140 @@
+"""`/v1/embeddings`, `/v1/rerank` and `/v1/score`."""
+
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+
+from pydantic import AliasChoices, Field
+
+from tailrace_schemas.api.base import (
+    MAX_INT32,
+    MAX_INT64,
+    WHOLE,
+    Body,
+    Items,
+    JsonObject,
+    Label,
+    LooseLabel,
+    Name,
+    Reply,
+    TokenId,
+    absent_means,
+)
+
+MAX_INPUTS = 2048
+Count: TypeAlias = Annotated[int, Field(ge=0, le=MAX_INT32), WHOLE]
+Texts: TypeAlias = str | Annotated[Items[str], Field(min_length=1, max_length=MAX_INPUTS)]
+
+
+class PoolingRequest(Body):
+    model: Name | None = Field(default=None, description="May be left out while only one can do this.")
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, le=MAX_INT64), WHOLE] | None = Field(
+        default=None, description="Keep this many tokens of each input; -1 for as many as fit."
+    )
+    truncation_side: Literal["left", "right"] | None = absent_means("right", "The side that is cut off.")
+    use_activation: bool | None = Field(
+        default=None, description="Whether to normalise embeddings, or take the model's sigmoid of scores."
+    )
+    priority: Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64), WHOLE] | None = absent_means(0)
+    cache_salt: Label | None = None
+    user: Label | None = None
+    request_id: LooseLabel = Field(default=None, description="Stands in for the header `X-Request-Id`.")
+    engine_options: JsonObject | None = Field(default=None, description="For the `script` engine.")
+
+    refused: ClassVar[dict[str, Any]] = {
+        "padding": "do_not_pad",
+        "mm_processor_kwargs": None,
+        "chat_template_kwargs": None,
+        "instruction": None,
+    }
+
+
+class EmbeddingRequest(PoolingRequest):
+    input: Texts | Items[TokenId] | Annotated[Items[Items[TokenId]], Field(max_length=MAX_INPUTS)] = Field(
+        description="Text or token ids, or a list of either."
+    )
+    encoding_format: Literal["float", "base64"] | None = absent_means("float")
+    dimensions: Annotated[Count, Field(ge=1)] | None = None
+    add_special_tokens: bool | None = absent_means(True)
+    embed_dtype: Literal["float32"] | None = None
+    endianness: Literal["little", "native"] | None = None
+
+    refused: ClassVar[dict[str, Any]] = PoolingRequest.refused | {"messages": None}
+
+
+class PairRequest(PoolingRequest):
+    max_tokens_per_query: Count | None = absent_means(0, "A longer query is cut; 0 for no limit.")
+    max_tokens_per_doc: Count | None = absent_means(0, "A longer document is cut; 0 for no limit.")
+
+
+class Document(Body):
+    text: str
+
+
+class RerankRequest(PairRequest):
+    query: str
+    documents: str | Annotated[Items[str | Document], Field(min_length=1, max_length=MAX_INPUTS)]
+    top_n: Count | None = absent_means(0, "How many of the best to return; 0 for all.")
+    return_documents: bool | None = absent_means(True)
+
+    refused: ClassVar[dict[str, Any]] = PairRequest.refused | {
+        "rank_fields": ["text"],
+        "max_chunks_per_doc": 1,
+    }
+
+
+class ScoreRequest(PairRequest):
+    """One query for all documents, or one for each."""
+
+    queries: Texts = Field(
+        validation_alias=AliasChoices("queries", "text_1", "data_1"), description="Or `text_1`, or `data_1`."
+    )
+    documents: Texts = Field(
+        validation_alias=AliasChoices("documents", "text_2", "data_2", "items"),
+        description="Or `text_2`, `data_2` or `items`.",
+    )
+
+
+class PoolingUsage(Reply):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class PoolingAnswer(Reply):
+    id: str
+    object: Literal["list"]
+    created: int
+    model: str
+    usage: PoolingUsage
+
+
+class Embedding(Reply):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(PoolingAnswer):
+    data: list[Embedding]
+
+
+class Score(Reply):
+    object: Literal["score"]
+    index: int
+    score: float
+
+
+class Scores(PoolingAnswer):
+    data: list[Score]
+
+
+class RankedDocument(Reply):
+    text: str
+
+
+class Ranked(Reply):
+    index: int
+    relevance_score: float
+    document: RankedDocument | None = None
+
+
+class Ranking(PoolingAnswer):
+    results: list[Ranked]
