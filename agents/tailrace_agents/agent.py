@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import logging
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice, Standing
-from tailrace_agents.backends.common import tokenizer_of
+from tailrace_agents.backends.common import check_length, tokenizer_of
 from tailrace_agents.outlet import LaneOutlet
 from tailrace_agents.runner import Runner
 from tailrace_agents.thinking import ThinkingWatch
@@ -19,13 +19,15 @@ from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.ids import member_lane, stream_address
-from tailrace_schemas.job import unpack_tokens
+from tailrace_schemas.job import TokenIds, unpack_tokens
 from tailrace_schemas.requests import Abort, Generate, Retry
 from tailrace_schemas.tokens import NOT_STARTED
 
 log = logging.getLogger("tailrace.engine")
 REMEMBERED_STREAMS = 20_000
 JOB_READERS = 4
+# Jobs whose images are read at once. A key has one of them.
+IMAGE_READERS = 2
 
 
 class Agent:
@@ -44,6 +46,8 @@ class Agent:
         self._settled: OrderedDict[str, int] = OrderedDict()
         self._aborted: OrderedDict[str, int] = OrderedDict()
         self._job_readers = asyncio.Semaphore(JOB_READERS)
+        self._measuring = asyncio.Semaphore(IMAGE_READERS)
+        self._measuring_for: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         outlet.on_failure = self._abort
 
     @property
@@ -134,23 +138,40 @@ class Agent:
         stream_id, job = request.opened.id, request.job
         card = self._backend.card
         tokenizer = await asyncio.to_thread(tokenizer_of, card) if job.thinking else None
-        if self._runner.is_leaving or attempt <= self._aborted.get(stream_id, -1):
-            return
         # A worker of a release that knows nothing of `needs` may have moved the stream here.
         if lacking := sorted(set(request.opened.needs) - self._backend.features):
             message = f"The stream reached an engine that lacks what it needs: {', '.join(lacking)}."
             raise Refusal(message, status=503, code="no_engine")
+        # A gateway of the first release takes every model for one that generates.
+        if card.pooler and not job.pooling:
+            raise Refusal("This model gives embeddings or scores, and generates nothing.", "model")
         prompts = [unpack_tokens(prompt) for prompt in job.prompts]
+        if job.images:
+            prompts = [await self._measure(request, attempt, lane)]
+        if self._runner.is_leaving or attempt <= self._aborted.get(stream_id, -1):
+            return
+        adapter = request.opened.model if request.opened.model in self._backend.adapters else None
         standing = Standing(request.opened.key_name, request.opened.weight, request.opened.queued)
         generations = []
         for choice, tokens in generated.items():
             watch = ThinkingWatch.of(job, choice, card, tokenizer, tokens) if tokenizer else None
             prompt = prompts[choice // job.n]
             generations.append(
-                RunningChoice(stream_id, attempt, choice, job, prompt, tokens, watch, standing)
+                RunningChoice(stream_id, attempt, choice, job, prompt, tokens, watch, standing, adapter)
             )
         if generations:
             await self._runner.begin(generations, lane)
+
+    async def _measure(self, request: Generate, attempt: int, lane: int) -> TokenIds:
+        """Returns the prompt with its images' tokens. Their pixels are not kept while the stream waits."""
+        job, card = request.job, self._backend.card
+        async with self._measuring_for[request.opened.key_name], self._measuring:
+            prompt = await self._backend.with_images(job)
+        if job.stops_after != "measuring":
+            check_length(len(prompt), card)
+            job.sampling.max_tokens = min(job.sampling.max_tokens, card.max_model_len - len(prompt))
+        self._outlet.measured(request.opened.id, attempt, lane, len(prompt))
+        return prompt
 
 
 def _lane(stream_id: str) -> int:

@@ -83,7 +83,8 @@ class Engine:
         BACKLOG.set_function(lambda: writer.backlog)
         LAG.labels(Topic.REQUESTS, lane).set_function(lambda: intake.lag)
         facts = {
-            "names": names,
+            "names": list(dict.fromkeys([*names, *backend.adapters])),
+            "adapters": backend.adapters,
             "model_hash": model_hash,
             "backend": settings.engine,
             "capacity": settings.max_queue,

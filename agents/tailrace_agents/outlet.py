@@ -1,16 +1,18 @@
 """Keeps track of the running choices, and turns a back end's reports into entries of their lanes."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from prometheus_client import Counter
 
 from tailrace_agents.backends.base import RunningChoice
-from tailrace_agents.backends.common import certain_logprobs
+from tailrace_agents.backends.common import certain_logprobs, engine_failure
 from tailrace_agents.frames import FrameSender
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.kafka.writer import Writer
-from tailrace_schemas.tokens import Failure, TokenLogprobs
+from tailrace_schemas.job import pack_floats
+from tailrace_schemas.tokens import Failure, PromptRow, TokenLogprobs
 
 FAILURES = Counter("tailrace_engine_failures", "Attempts that this engine refused or failed.", ["code"])
 
@@ -97,6 +99,33 @@ class LaneOutlet:
         if (lane := self.running.get(generation)) is not None and count and is_first:
             cached = entry("cached", generation.stream_id, generation.attempt, prompt=prompt, tokens=count)
             self.frames.draft(lane).before.append(cached)
+
+    def measured(self, stream_id: str, attempt: int, lane: int, prompt_tokens: int) -> None:
+        self.frames.draft(lane).before.append(
+            entry("measured", stream_id, attempt, prompt_tokens=prompt_tokens)
+        )
+
+    def prompt_logprobs(self, generation: RunningChoice, rows: list[PromptRow]) -> None:
+        if (lane := self.running.get(generation)) is None:
+            return
+        self.progress()
+        told = {"choice": generation.choice, "first_token": generation.prompt[0], "rows": rows}
+        self.frames.draft(lane).before.append(
+            entry("prompt_logprobs", generation.stream_id, generation.attempt, **told)
+        )
+        if generation.job.stops_after:
+            # The back end makes one token all the same, which nobody hears of.
+            self.end(generation, "length")
+
+    def pooled(self, generation: RunningChoice, values: Sequence[float]) -> None:
+        self.progress()
+        if not math.isfinite(sum(values)):
+            self.fail(generation, engine_failure("The model's result is not a number; try another --dtype."))
+        elif (lane := self.forget(generation)) is not None:
+            told = {"choice": generation.choice, "values": pack_floats(values)}
+            self.frames.draft(lane).after.append(
+                entry("pooled", generation.stream_id, generation.attempt, **told)
+            )
 
     def end(self, generation: RunningChoice, reason: Literal["stop", "length"]) -> None:
         if (lane := self.forget(generation)) is not None:

@@ -25,7 +25,7 @@ class Runner:
     ) -> None:
         self._id, self._backend, self._outlet, self._spawn = engine_id, backend, outlet, spawn
         self._loop = asyncio.get_running_loop()
-        self.turns = Turns(backend.slots, backend.can_pause)
+        self.turns = Turns(backend.slots, backend.can_pause, pools=backend.card.pooler is not None)
         self.starting = 0
         self.is_leaving = False
         self._is_due = False
@@ -83,6 +83,8 @@ class Runner:
     def _already_ended(self, generation: RunningChoice) -> Literal["stop", "length"] | None:
         """A death or a pause may come between a choice's last token and its `ended` entry."""
         sampling = generation.job.sampling
+        if generation.job.stops_after == "measuring":
+            return "length"
         if generation.position > sampling.min_tokens:
             last = generation.generated[-1]
             if last in sampling.stop_token_ids or (

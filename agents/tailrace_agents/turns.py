@@ -27,6 +27,8 @@ class _Lead(NamedTuple):
 
 _INTERACTIVE_LEAD = _Lead(choices=64, prompt_tokens=32_768, at_least=4)
 _QUEUED_LEAD = _Lead(choices=32, prompt_tokens=16_384, at_least=2)
+# A choice that is pooled never has a token, so these make up the back end's whole batch.
+_POOLED_LEAD = _Lead(choices=256, prompt_tokens=32_768, at_least=4)
 
 
 class Decision(NamedTuple):
@@ -83,9 +85,12 @@ class _Class:
 
 
 class Turns:
-    def __init__(self, slots: int | None, can_pause: Callable[[RunningChoice], bool]) -> None:
+    def __init__(
+        self, slots: int | None, can_pause: Callable[[RunningChoice], bool], *, pools: bool = False
+    ) -> None:
         self._slots, self._can_pause = slots, can_pause
-        self._interactive, self._queued = _Class(_INTERACTIVE_LEAD), _Class(_QUEUED_LEAD)
+        self._interactive = _Class(_POOLED_LEAD if pools else _INTERACTIVE_LEAD)
+        self._queued = _Class(_POOLED_LEAD if pools else _QUEUED_LEAD)
         self._arrivals = itertools.count()
         # The queued choices in the back end, oldest first, and those of them that could not go on exactly.
         self._yielding: dict[RunningChoice, None] = {}

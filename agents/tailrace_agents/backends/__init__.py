@@ -12,7 +12,7 @@ from tailrace_runtime.extras import install_command
 from tailrace_runtime.settings import EngineSettings
 
 # Module, class, and the packages that come with the extra of the same name.
-_BACKENDS = {
+_BACKENDS: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "vllm": ("vllm", "VllmBackend", ("vllm",)),
     "transformers": ("transformers", "TransformersBackend", ("torch", "transformers", "llguidance")),
     "upstream": ("upstream", "UpstreamBackend", ()),
@@ -31,6 +31,12 @@ def choose_backend(settings: EngineSettings) -> tuple[str, type[Backend]]:
         raise UserError(f"Unknown option {flag}: vLLM's own options need --engine vllm, and this is {name}.")
     if settings.upstream_url and name != "upstream":
         raise UserError(f"--upstream-url needs --engine upstream, and this is {name}.")
+    if settings.lora_modules and name == "upstream":
+        raise UserError(
+            "Give --lora-modules to `vllm serve` itself: the upstream engine serves its adapters."
+        )
+    if settings.lora_modules and name == "transformers":
+        packages += ("peft",)
     if missing := [package for package in packages if not _installed(package)]:
         raise UserError(f"The {name} engine needs {', '.join(missing)}: run `{install_command(name)}`.")
     return name, getattr(importlib.import_module(f"{__name__}.{module}"), backend)

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple, Protocol
 
 from tailrace_agents.thinking import ThinkingWatch
 from tailrace_runtime.settings import EngineSettings
-from tailrace_schemas.heartbeats import THINKING_BUDGET
+from tailrace_schemas.heartbeats import PROMPT_LOGPROBS, THINKING_BUDGET
 from tailrace_schemas.job import Job, TokenIds
 from tailrace_schemas.model_card import ModelCard
-from tailrace_schemas.tokens import Failure, TokenLogprobs
+from tailrace_schemas.tokens import Failure, PromptRow, TokenLogprobs
 
 
 class Refusal(Exception):
@@ -39,6 +39,7 @@ class RunningChoice:
     attempt: int
     choice: int
     job: Job
+    # As the model sees it, with the tokens of its images.
     prompt: TokenIds
     # What earlier attempts produced. It counts towards `max_tokens` and `min_tokens`.
     generated: Sequence[int] = ()
@@ -47,6 +48,7 @@ class RunningChoice:
     # For the outlet, while the reasoning may still outrun a budget.
     watch: ThinkingWatch | None = None
     standing: Standing = field(default_factory=Standing)
+    adapter: str | None = None
     # All its tokens so far, if it is queued and so may be paused. The outlet adds to them.
     said: list[int] | None = field(init=False)
 
@@ -57,6 +59,11 @@ class RunningChoice:
     def going_on(self, tokens: Sequence[int]) -> "RunningChoice":
         """Its successor in the same attempt."""
         return replace(self, generated=tokens)
+
+    @property
+    def prompt_logprobs(self) -> int | None:
+        """The alternatives that are wanted for each. They have been told already if a token has."""
+        return None if self.generated else self.job.prompt_logprobs
 
     @property
     def seed(self) -> int | None:
@@ -79,6 +86,12 @@ class Outlet(Protocol):
     def cached(self, generation: RunningChoice, count: int) -> None:
         """Prompt tokens served from a cache; said before the first tokens."""
 
+    def prompt_logprobs(self, generation: RunningChoice, rows: list[PromptRow]) -> None:
+        """A row for each token of the prompt but the first; said before the first tokens."""
+
+    def pooled(self, generation: RunningChoice, values: Sequence[float]) -> None:
+        """The embedding or the score, which ends the choice."""
+
     def end(self, generation: RunningChoice, reason: Literal["stop", "length"]) -> None: ...
 
     def fail(self, generation: RunningChoice, failure: Failure) -> None:
@@ -97,12 +110,14 @@ class Outlet(Protocol):
 class Backend(ABC):
     # What its heartbeats list. It gets only streams whose `needs` are among them.
     # The agent keeps to a thinking budget for any back end.
-    features: frozenset[str] = frozenset({THINKING_BUDGET})
+    features: frozenset[str] = frozenset({THINKING_BUDGET, PROMPT_LOGPROBS})
 
     def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
         self.settings, self.card, self.outlet = settings, card, outlet
         # The most choices that it runs at once, or None for any number. The agent holds the others back.
         self.slots = settings.max_num_seqs
+        # The names of those that it has loaded.
+        self.adapters: list[str] = []
 
     def check(self, generations: list[RunningChoice]) -> None:  # noqa: B027
         """Raises the `Refusal` that `add` would, where that is quick. For choices that have to wait."""
@@ -111,9 +126,13 @@ class Backend(ABC):
         """Whether it would go on from its tokens exactly as it would have without a pause."""
         return True
 
+    async def with_images(self, job: Job) -> TokenIds:
+        """The job's prompt as the model will see it. Only for a back end with the feature `IMAGES`."""
+        raise NotImplementedError
+
     @abstractmethod
     async def start(self) -> None:
-        """Loads the model. May replace `self.card` and `self.slots` with what it learns."""
+        """Loads the model. May replace its `card`, `slots`, `features` and `adapters` with what it learns."""
 
     @abstractmethod
     async def add(self, generations: list[RunningChoice]) -> None:

@@ -10,8 +10,8 @@ from typing import TypeVar
 from tokenizers import Tokenizer
 
 from tailrace_agents.backends.base import Refusal, RunningChoice
-from tailrace_schemas.model_card import ModelCard
-from tailrace_schemas.tokens import Failure, TokenLogprobs
+from tailrace_schemas.model_card import ModelCard, too_long
+from tailrace_schemas.tokens import Failure, PromptRow, TokenLogprobs
 
 T = TypeVar("T")
 
@@ -49,9 +49,7 @@ def check(generations: list[RunningChoice], card: ModelCard) -> None:
     for generation in generations:
         if not generation.prompt:
             raise Refusal("The prompt is empty.", "prompt")
-        if (length := len(generation.prompt) + len(generation.generated)) >= card.max_model_len:
-            message = f"The prompt has {length} tokens, which fills the context of {card.max_model_len}."
-            raise Refusal(message, "prompt", code="context_length_exceeded")
+        check_length(len(generation.prompt) + len(generation.generated), card)
     prompts = {id(generation.prompt): generation.prompt for generation in generations}
     named: dict[str, Iterable[int]] = {
         "prompt": [max(prompt) for prompt in prompts.values()],
@@ -67,6 +65,12 @@ def check(generations: list[RunningChoice], card: ModelCard) -> None:
         raise Refusal("allowed_token_ids is empty.", "allowed_token_ids")
     if job.constraint and sampling.ignore_eos:
         raise Refusal("ignore_eos cannot go with a grammar, which ends the output.", "ignore_eos")
+
+
+def check_length(length: int, card: ModelCard) -> None:
+    most = card.max_model_len if card.pooler else card.max_model_len - 1
+    if length > most:
+        raise Refusal(too_long(length, most, card), "prompt", code="context_length_exceeded")
 
 
 def tokens_left(generation: RunningChoice, card: ModelCard) -> int:
@@ -99,6 +103,15 @@ def token_logprobs(token: int, seen: dict[int, float], count: int) -> TokenLogpr
     """From the logprobs of the sampled token and of the likeliest ones."""
     finite = {each: value if value > LOWEST_LOGPROB else LOWEST_LOGPROB for each, value in seen.items()}
     return finite[token], sorted(finite.items(), key=lambda item: -item[1])[:count]
+
+
+def prompt_row(token: int, seen: dict[int, tuple[float, int]]) -> PromptRow:
+    """From the logprobs and ranks of the prompt's token and of the likeliest ones."""
+    row = [
+        (each, value if value > LOWEST_LOGPROB else LOWEST_LOGPROB, rank)
+        for each, (value, rank) in seen.items()
+    ]
+    return sorted(row, key=lambda item: (item[0] != token, item[2]))
 
 
 def engine_failure(message: str) -> Failure:

@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import math
+import random
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Annotated, Literal
@@ -10,10 +12,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
 from tailrace_agents.backends.common import certain_logprobs, tokenizer_of
+from tailrace_agents.images import decode_image
+from tailrace_agents.model_files.adapters import find_adapters
 from tailrace_agents.reasoning import after_closer
 from tailrace_agents.thinking import ThinkingWatch
 from tailrace_runtime.formats import reasoning_in_force
-from tailrace_schemas.heartbeats import STRUCTURAL_TAGS
+from tailrace_schemas.heartbeats import IMAGES, STRUCTURAL_TAGS
+from tailrace_schemas.job import Job, TokenIds, unpack_tokens
 from tailrace_schemas.tokens import Failure
 
 FILLER = (
@@ -21,6 +26,7 @@ FILLER = (
     "The miller opens the gate at dawn, and shuts it when the last sack is full. "
 )
 LONG_TEXT = 20_000
+PIXELS_PER_TOKEN = 32 * 32
 
 
 class ScriptOptions(BaseModel):
@@ -37,16 +43,17 @@ class ScriptOptions(BaseModel):
 @dataclass(slots=True)
 class _Script:
     tokens: list[int]
-    ending: Literal["stop", "length", "fail"]
+    ending: Literal["stop", "length", "fail", "pooled"]
     per_step: int
     step_ms: float
 
 
 class ScriptBackend(Backend):
-    features = Backend.features | {STRUCTURAL_TAGS}
+    features = Backend.features | {STRUCTURAL_TAGS, IMAGES}
 
     async def start(self) -> None:
         self._tokenizer = await asyncio.to_thread(tokenizer_of, self.card)
+        self.adapters = [adapter.name for adapter in await asyncio.to_thread(find_adapters, self.settings)]
         self._encode_short = functools.lru_cache(256)(self._encode)
         self._filler = self._encode(FILLER.rstrip()), self._encode(" " + FILLER.rstrip())
         self._scripts: dict[RunningChoice, _Script] = {}
@@ -56,6 +63,13 @@ class ScriptBackend(Backend):
 
     def check(self, generations: list[RunningChoice]) -> None:
         self._options(generations[0])
+
+    async def with_images(self, job: Job) -> TokenIds:
+        prompt = unpack_tokens(job.prompts[0])
+        for image in job.images:
+            picture = await asyncio.to_thread(decode_image, image)
+            prompt.extend([0] * math.ceil(picture.width * picture.height / PIXELS_PER_TOKEN))
+        return prompt
 
     def _options(self, generation: RunningChoice) -> ScriptOptions:
         try:
@@ -71,6 +85,11 @@ class ScriptBackend(Backend):
     async def add(self, generations: list[RunningChoice]) -> None:
         options = self._options(generations[0])
         scripts = {generation: await self._write(generation, options) for generation in generations}
+        for generation in generations:
+            if generation.prompt_logprobs is not None:
+                self.outlet.prompt_logprobs(
+                    generation, [[(token, 0.0, 1)] for token in generation.prompt[1:]]
+                )
         self._scripts.update(scripts)
         if options.step_ms not in self._batches:
             self._batches[options.step_ms] = {}
@@ -112,6 +131,8 @@ class ScriptBackend(Backend):
     async def _write(self, generation: RunningChoice, options: ScriptOptions) -> _Script:
         """The whole output, ended where a real engine would end it."""
         sampling = generation.job.sampling
+        if generation.job.pooling:
+            return _Script([], "pooled" if options.fail_after is None else "fail", 1, options.step_ms)
         said = await self._said(generation.choice, options)
         if said and generation.job.thinking:
             said = self._within_budget(generation, said)
@@ -156,5 +177,13 @@ class ScriptBackend(Backend):
                         code="engine_error", message="The script engine failed, as it was told."
                     )
                     self.outlet.fail(generation, failure)
+                elif script.ending == "pooled":
+                    self.outlet.pooled(generation, self._vector(generation))
                 else:
                     self.outlet.end(generation, script.ending)
+
+    def _vector(self, generation: RunningChoice) -> list[float]:
+        """It means nothing, but is the same for the same prompt."""
+        assert self.card.pooler and generation.job.pooling
+        draw = random.Random(generation.prompt.tobytes()).random
+        return [draw() for _ in range(generation.job.pooling.dimensions or self.card.pooler.size)]

@@ -11,6 +11,7 @@ import orjson
 
 from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
 from tailrace_agents.backends.common import engine_failure, in_thread, token_logprobs
+from tailrace_agents.backends.upstream_calls import UpstreamCalls, refusal_of
 from tailrace_agents.backends.vllm_jobs import (
     GrammarClock,
     check_for_vllm,
@@ -63,8 +64,10 @@ class UpstreamBackend(Backend):
         self._probing = asyncio.Lock()
 
     async def start(self) -> None:
-        self._model = (await in_thread(lambda: ask_upstream(self.settings))).names[0]
-        self._tags = await in_thread(lambda: StructuralTags(self.card))
+        served = await in_thread(lambda: ask_upstream(self.settings))
+        self._model, self.adapters = served.names[0], served.adapters
+        if not self.card.pooler:
+            self._tags = await in_thread(lambda: StructuralTags(self.card))
         self._session = aiohttp.ClientSession(
             headers=upstream_headers(self.settings) | {"Content-Type": "application/json"},
             # The agent bounds the streams. vLLM closes an idle connection after 5 s: let go of it sooner.
@@ -72,6 +75,7 @@ class UpstreamBackend(Backend):
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
             read_bufsize=_READ_BUFFER,
         )
+        self._calls = UpstreamCalls(self._session, self._url, self._model)
         self._watcher = asyncio.create_task(self._watch())
 
     def check(self, generations: list[RunningChoice]) -> None:
@@ -112,6 +116,7 @@ class UpstreamBackend(Backend):
     def _body(self, generation: RunningChoice, grammar: dict[str, str] | None) -> dict[str, Any]:
         job = generation.job
         return vllm_sampling(generation, self.card) | {
+            "model": generation.adapter or self._model,
             "prompt": [*generation.prompt, *generation.generated],
             "structured_outputs": grammar,
             "vllm_xargs": job.engine_options or None,
@@ -121,22 +126,21 @@ class UpstreamBackend(Backend):
     async def _events(self, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
         assert self._session
         fixed = {
-            "model": self._model,
             "stream": True,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        data = dumps(body | fixed)
+        data = dumps({"model": self._model} | body | fixed)
         async with self._session.post(
             f"{self._url}/v1/completions", data=data, allow_redirects=False
         ) as answer:
             if answer.status != 200:
-                raise _refusal(await answer.content.read(1 << 16), answer.status)
+                raise refusal_of(await answer.content.read(1 << 16), answer.status)
             async for line in answer.content:
                 if line.startswith(b"data: {"):
                     event = orjson.loads(line[6:])
                     if "choices" not in event:
-                        raise _refusal(line[6:], 500)
+                        raise refusal_of(line[6:], 500)
                     yield event
 
     async def _relay(
@@ -146,13 +150,26 @@ class UpstreamBackend(Backend):
         verdict: asyncio.Future[Refusal | None],
         begun: asyncio.Event,
     ) -> None:
+        async def pass_check() -> None:
+            if not verdict.done():
+                verdict.set_result(None)
+                await begun.wait()
+
         reason = None
         try:
+            if pooling := generation.job.pooling:
+                await pass_check()
+                self.outlet.pooled(generation, await self._calls.pooled(generation, pooling))
+                return
+            if generation.prompt_logprobs is not None:
+                rows = await self._calls.prompt_rows(generation)
+                await pass_check()
+                self.outlet.prompt_logprobs(generation, rows)
+                if generation.job.stops_after:
+                    return
             async with contextlib.aclosing(self._events(body)) as events:  # type: ignore[type-var]
                 async for event in events:
-                    if not verdict.done():
-                        verdict.set_result(None)
-                        await begun.wait()
+                    await pass_check()
                     reason = self._report(generation, event) or reason
             if reason == "abort":
                 # Nobody here asked for that. The server aborts all its requests when it gets a signal.
@@ -284,19 +301,3 @@ class UpstreamBackend(Backend):
         await asyncio.gather(*tasks, return_exceptions=True)
         if self._session:
             await self._session.close()
-
-
-def _refusal(body: bytes, status: int) -> Refusal:
-    try:
-        error = orjson.loads(body)
-        error = error.get("error", error)
-        message, param = str(error["message"])[:1000], error.get("param")
-        status = error["code"] if isinstance(error.get("code"), int) else status
-    except (ValueError, LookupError, TypeError, AttributeError):
-        message, param = f"it answered {status}", None
-    if status in (400, 422):
-        return Refusal(message, param if isinstance(param, str) else None)
-    if status in (429, 503):
-        return Refusal(f"The upstream is busy: {message}", status=429, code="overloaded")
-    # The rest, such as a wrong key or model, are no fault of the client's.
-    return Refusal(message, status=502)

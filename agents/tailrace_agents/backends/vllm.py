@@ -1,13 +1,12 @@
 """vLLM's AsyncLLM in this process; its engine core runs in a child."""
 
 import asyncio
-import itertools
 import logging
 import os
 from typing import Any
 
 from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
-from tailrace_agents.backends.common import engine_failure, in_thread, token_logprobs
+from tailrace_agents.backends.common import engine_failure, in_thread, prompt_row, token_logprobs
 from tailrace_agents.backends.orphans import Reaper
 from tailrace_agents.backends.vllm_config import engine_config
 from tailrace_agents.backends.vllm_jobs import (
@@ -16,13 +15,15 @@ from tailrace_agents.backends.vllm_jobs import (
     goes_on_exactly,
     needs_preparing,
     prepare,
-    vllm_sampling,
 )
+from tailrace_agents.backends.vllm_requests import VLLM_TASKS, VllmRequests
 from tailrace_agents.grammar import StructuralTags
+from tailrace_agents.model_files.adapters import Adapter, check_shapes, find_adapters
 from tailrace_agents.model_files.folders import first_line
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
-from tailrace_schemas.heartbeats import STRUCTURAL_TAGS
+from tailrace_schemas.heartbeats import IMAGES, STRUCTURAL_TAGS
+from tailrace_schemas.job import Job, TokenIds
 from tailrace_schemas.model_card import ModelCard
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,6 @@ class VllmBackend(Backend):
         super().__init__(settings, card, outlet)
         self._engine: Any = None
         self._reaper = Reaper()
-        self._numbers = itertools.count()
         # vLLM's id of each running generation; None until `add` has heard it.
         self._running: dict[RunningChoice, str | None] = {}
         self._step: list[tuple[RunningChoice, Any]] = []
@@ -55,20 +55,44 @@ class VllmBackend(Backend):
         # Forking is unsafe here: the agent already has threads.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        loading = asyncio.ensure_future(in_thread(self._load))
+        adapters = await in_thread(lambda: find_adapters(self.settings))
+        loading = asyncio.ensure_future(in_thread(lambda: self._load(adapters)))
         try:
             while not loading.done():
                 await asyncio.wait([loading], timeout=_WATCH_SECONDS)
                 self._reaper.adopt_children()
         finally:
             loading.cancel()
-        self._engine, self._tags = loading.result()
-        self.card = self.card.model_copy(update={"max_model_len": self._engine.model_config.max_model_len})
+        self._engine = loading.result()
+        try:
+            await self._learn(adapters)
+        except BaseException:
+            await self.stop()
+            raise
         config = self._engine.vllm_config
         self.slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         self._watchers = [asyncio.create_task(self._watch()), asyncio.create_task(self._time_grammars())]
 
-    def _load(self) -> tuple[Any, StructuralTags]:
+    async def _learn(self, adapters: list[Adapter]) -> None:
+        """vLLM's own flags can change what the model's files say."""
+        model, pooler = self._engine.model_config, self.card.pooler
+        if VLLM_TASKS[self.card.task] not in (tasks := await self._engine.get_supported_tasks()):
+            raise UserError(
+                f"vLLM has loaded {self.settings.model} to {' and '.join(sorted(tasks))}, but its files are "
+                f"those of a model to {self.card.task}. Say which it is with --runner."
+            )
+        if pooler and pooler.task == "embed":
+            dimensions = (model.matryoshka_dimensions or []) if model.is_matryoshka else None
+            pooler = pooler.model_copy(update={"size": model.embedding_size, "dimensions": dimensions})
+        self.card = self.card.model_copy(update={"max_model_len": model.max_model_len, "pooler": pooler})
+        if model.is_multimodal_model and model.multimodal_config.get_limit_per_prompt("image"):
+            self.features |= {IMAGES}
+        self._requests = VllmRequests(self._engine, self.card)
+        for adapter in adapters:
+            await self._requests.load_adapter(adapter, self.settings)
+            self.adapters.append(adapter.name)
+
+    def _load(self, adapters: list[Adapter]) -> Any:
         import xgrammar
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
@@ -80,8 +104,12 @@ class VllmBackend(Backend):
             "log_engine_initialized": lambda _: None,
             "record": lambda _, scheduler_stats, *__, **___: self._stepped(scheduler_stats),
         }
+        for adapter in adapters:
+            check_shapes(adapter, self.settings)
+        if not self.card.pooler:
+            self._tags = StructuralTags(self.card, xgrammar)
         try:
-            arguments, config = engine_config(self.settings)
+            arguments, config = engine_config(self.settings, adapters)
             engine = AsyncLLM.from_vllm_config(
                 config,
                 usage_context=UsageContext.OPENAI_API_SERVER,
@@ -95,7 +123,15 @@ class VllmBackend(Backend):
         except Exception as error:
             reason = error.errors()[0]["msg"].rstrip(".") if hasattr(error, "errors") else first_line(error)
             raise UserError(f"vLLM could not start {self.settings.model}: {reason}.") from error
-        return engine, StructuralTags(self.card, xgrammar)
+        return engine
+
+    async def with_images(self, job: Job) -> TokenIds:
+        try:
+            return await self._requests.expanded(job)
+        except Refusal:
+            raise
+        except Exception as error:
+            raise _refusal(error) from error
 
     def check(self, generations: list[RunningChoice]) -> None:
         check_for_vllm(generations, self.card)
@@ -112,7 +148,7 @@ class VllmBackend(Backend):
             if needs_preparing(generations):
                 grammars = await asyncio.to_thread(prepare, generations, self.card, self._tags)
             for generation in generations:
-                collectors[generation] = await self._submit(generation, grammars.get(generation))
+                collectors[generation] = await self._requests.submit(generation, grammars.get(generation))
         except BaseException as error:
             for generation in generations:
                 self._running.pop(generation, None)
@@ -125,27 +161,6 @@ class VllmBackend(Backend):
             self._wake.set()
             return
         asyncio.get_running_loop().call_soon(self._connect, collectors)
-
-    async def _submit(self, generation: RunningChoice, grammar: dict[str, str] | None) -> Any:
-        from vllm.inputs import tokens_input
-        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
-
-        job = generation.job
-        params = SamplingParams(
-            **vllm_sampling(generation, self.card),
-            structured_outputs=StructuredOutputsParams(**grammar) if grammar else None,
-            extra_args=dict(job.engine_options) or None,
-            output_kind=RequestOutputKind.DELTA,
-            detokenize=False,
-            skip_clone=True,
-        )
-        prompt = tokens_input([*generation.prompt, *generation.generated], cache_salt=job.cache_salt)
-        name = f"{generation.stream_id}.{next(self._numbers)}"
-        # A client's own priority never gets here, where it would pass other keys' work.
-        has_priorities = self._engine.vllm_config.scheduler_config.policy == "priority"
-        priority = 1 if has_priorities and generation.standing.is_queued else 0
-        # The grammar has room for reasoning itself, so vLLM must apply it from the first token.
-        return await self._engine.add_request(name, prompt, params, priority=priority, reasoning_ended=True)
 
     def _connect(self, collectors: dict[RunningChoice, Any]) -> None:
         """Runs once `add` has returned. Until then, outputs pile up in vLLM's collectors."""
@@ -182,8 +197,13 @@ class VllmBackend(Backend):
             self.abort(generation)
             self.outlet.fail(generation, _refusal(output).failure)
             return
+        if generation.job.pooling:
+            self._report_pooled(generation, output)
+            return
         choice = output.outputs[0]
         if token_ids := choice.token_ids:
+            if generation.position == 0 and generation.prompt_logprobs is not None:
+                self._report_prompt(generation, output.prompt_logprobs)
             if generation.position == 0 and output.num_cached_tokens:
                 self.outlet.cached(generation, output.num_cached_tokens)
             logprobs = None
@@ -202,6 +222,21 @@ class VllmBackend(Backend):
                 self.outlet.crashed(RuntimeError("vLLM's engine core is shutting down."))
             else:
                 self.outlet.fail(generation, engine_failure(f"vLLM ended the request with `{reason}`."))
+
+    def _report_prompt(self, generation: RunningChoice, seen: list[Any]) -> None:
+        rows = [
+            prompt_row(token, {each: (entry.logprob, entry.rank) for each, entry in entries.items()})
+            for token, entries in zip(generation.prompt[1:], list(seen)[1:], strict=True)
+        ]
+        self.outlet.prompt_logprobs(generation, rows)
+
+    def _report_pooled(self, generation: RunningChoice, output: Any) -> None:
+        del self._running[generation]
+        if values := output.outputs.data.float().flatten().tolist():
+            self.outlet.pooled(generation, values)
+        else:
+            # That is how vLLM tells of an abort, and this is none of ours.
+            self.outlet.crashed(RuntimeError("vLLM's engine core is shutting down."))
 
     def abort(self, generation: RunningChoice) -> None:
         if request_id := self._running.pop(generation, None):

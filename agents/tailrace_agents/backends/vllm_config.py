@@ -2,14 +2,17 @@
 
 import json
 import os
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from tailrace_agents.model_files.adapters import Adapter
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
 
 # Options that both have. Tailrace reads them, and passes them on.
 _SHARED = (
     "model",
+    "runner",
     "revision",
     "tokenizer",
     "tokenizer_revision",
@@ -21,9 +24,11 @@ _SHARED = (
     "max_logprobs",
     "generation_config",
 )
+# vLLM makes room for ranks that are powers of two, from this one on.
+_SMALLEST_LORA_RANK = 8
 
 
-def engine_config(settings: EngineSettings) -> tuple[Any, Any]:
+def engine_config(settings: EngineSettings, adapters: Sequence[Adapter] = ()) -> tuple[Any, Any]:
     """vLLM's `AsyncEngineArgs`, and the `VllmConfig` that they make."""
     from vllm.usage.usage_lib import UsageContext
 
@@ -31,6 +36,12 @@ def engine_config(settings: EngineSettings) -> tuple[Any, Any]:
     # Under `auto`, one odd grammar can tie the engine to a library that takes no structural tags.
     if arguments.structured_outputs_config.backend == "auto":
         arguments.structured_outputs_config.backend = "xgrammar"
+    if adapters:
+        arguments.enable_lora = True
+        if (rank := max(adapter.rank for adapter in adapters)) > arguments.max_lora_rank:
+            arguments.max_lora_rank = max(1 << (rank - 1).bit_length(), _SMALLEST_LORA_RANK)
+        # With room for all, vLLM never reads one again, from a folder that may be gone by then.
+        arguments.max_cpu_loras = max(arguments.max_cpu_loras or 0, arguments.max_loras, len(adapters))
     # Only a server gets the batch sizes that suit its GPU.
     return arguments, arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
@@ -62,8 +73,9 @@ def _shared_words(settings: EngineSettings) -> list[str]:
     for name in _SHARED:
         if (value := getattr(settings, name)) is not None:
             words.append(f"--{name.replace('_', '-')}={os.path.expanduser(str(value))}")
-    if settings.override_generation_config:
-        words += ["--override-generation-config", json.dumps(settings.override_generation_config)]
+    for name in ("override_generation_config", "mm_processor_kwargs"):
+        if value := getattr(settings, name):
+            words += [f"--{name.replace('_', '-')}", json.dumps(value)]
     if settings.hf_token:
         words += ["--hf-token", settings.hf_token.get_secret_value()]
     return words

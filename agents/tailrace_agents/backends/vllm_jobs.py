@@ -43,6 +43,8 @@ def check_for_vllm(generations: list[RunningChoice], card: ModelCard) -> None:
         _check_count(
             len(ends), MAX_STOP_TOKEN_IDS, "stop_token_ids", " with min_tokens, the model's own included"
         )
+    if job.pooling and job.engine_options:
+        raise Refusal("vLLM takes no engine_options for embeddings and scores.", "engine_options")
     # These would let a client point the engine's connectors at other hosts.
     for key in ("kv_transfer_params", "ec_transfer_params"):
         if key in job.engine_options:

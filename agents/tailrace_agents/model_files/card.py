@@ -5,6 +5,7 @@ from typing import Any
 
 from tailrace_agents.model_files.folders import ModelSource, read_json
 from tailrace_agents.model_files.generation import generation_config, max_tokens_ceiling, sampling_defaults
+from tailrace_agents.model_files.pooling import POOLING_FILES, pooling_length, read_pooler
 from tailrace_agents.model_files.templates import choose_parsers, load_templates
 from tailrace_agents.model_files.tokenizer import load_tokenizer, read_tokenizer_config
 from tailrace_agents.model_files.upstream import ask_upstream
@@ -25,6 +26,7 @@ SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    *POOLING_FILES,
 )
 _LENGTH_KEYS = (
     "max_position_embeddings",
@@ -64,21 +66,37 @@ def load_card(settings: EngineSettings) -> ModelCard:
         raise UserError(f"{reason}; if the upstream's model files are elsewhere, give --model.") from None
 
 
+def language_config(outer: dict[str, Any]) -> dict[str, Any]:
+    """A model that also takes images nests the config of its language model."""
+    return outer | (outer.get("text_config") or outer.get("llm_config") or outer.get("language_config") or {})
+
+
 def _read_card(settings: EngineSettings) -> ModelCard:
     model, vocabulary = ModelSource.of_model(settings), ModelSource.of_tokenizer(settings)
     folder = model.fetch(SMALL_FILES)
     tokenizer_folder = folder if vocabulary == model else vocabulary.fetch(SMALL_FILES)
     # Mistral's own format has the second.
     outer = read_json(folder / "config.json") or read_json(folder / "params.json")
-    # A model that also takes images nests the config of its language model.
-    config = outer | (
-        outer.get("text_config") or outer.get("llm_config") or outer.get("language_config") or {}
-    )
+    config = language_config(outer)
     generation = read_json(folder / "generation_config.json")
     chosen = generation_config(generation, settings)
     tokenizer_config = read_tokenizer_config(tokenizer_folder)
 
     tokenizer, special = load_tokenizer(tokenizer_folder, tokenizer_config, outer.get("model_type"), settings)
+    vocab_size = config.get("vocab_size") or max(tokenizer.get_vocab().values()) + 1
+    length = _context_length(config, tokenizer_config, settings)
+    if pooler := read_pooler(folder, outer, settings):
+        if settings.max_model_len in (None, AUTO_LENGTH):
+            length = pooling_length(folder, tokenizer_config, length)
+        return ModelCard(
+            tokenizer_json=tokenizer.to_str(),
+            special_tokens=special,
+            eos_token_ids=[],
+            vocab_size=vocab_size,
+            max_model_len=length,
+            pooler=pooler,
+        )
+
     templates = load_templates(tokenizer_folder, tokenizer_config, outer.get("architectures") or [], settings)
     if not templates:
         log.warning("%s has no chat template: chat requests need --chat-template.", settings.model)
@@ -86,14 +104,13 @@ def _read_card(settings: EngineSettings) -> ModelCard:
 
     own_eos = tokenizer.token_to_id(special["eos_token"]) if "eos_token" in special else None
     eos = [own_eos, *(source.get("eos_token_id") for source in (generation, outer, config, chosen))]
-    vocab_size = config.get("vocab_size") or max(tokenizer.get_vocab().values()) + 1
     return ModelCard(
         tokenizer_json=tokenizer.to_str(),
         chat_templates=templates,
         special_tokens=special,
         eos_token_ids=_token_ids(eos, vocab_size),
         vocab_size=vocab_size,
-        max_model_len=_context_length(config, tokenizer_config, settings),
+        max_model_len=length,
         tool_parser=tool_parser,
         reasoning_parser=reasoning_parser,
         sampling_defaults=sampling_defaults(chosen),

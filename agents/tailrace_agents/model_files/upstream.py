@@ -20,6 +20,7 @@ class UpstreamModel:
     names: list[str]
     root: str
     max_model_len: int | None
+    adapters: list[str]
 
 
 def upstream_url(settings: EngineSettings) -> str:
@@ -60,7 +61,8 @@ def ask_upstream(settings: EngineSettings) -> UpstreamModel:
         base = next((model for model in models if model["id"] == chosen.get("parent")), chosen)
         same = [model["id"] for model in models if model.get("root") and model["root"] == chosen.get("root")]
         names = list(dict.fromkeys([chosen["id"], *same]))
-        return UpstreamModel(names, base.get("root") or base["id"], base.get("max_model_len"))
+        adapters = [model["id"] for model in models if model.get("parent") in names]
+        return UpstreamModel(names, base.get("root") or base["id"], base.get("max_model_len"), adapters)
     except urllib.error.HTTPError as error:
         advice = ": check --upstream-api-key" if error.code in (401, 403) else ""
         raise UserError(f"The upstream at {url} answered {error.code} for /v1/models{advice}.") from None

@@ -1,19 +1,27 @@
 """Hugging Face transformers, with continuous batching on a thread of its own."""
 
 import asyncio
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
 from tailrace_agents.backends.common import check, in_thread
+from tailrace_agents.backends.transformers.weights import fetch_weights
+from tailrace_agents.model_files.adapters import check_shapes, find_adapters
+from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
-from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.heartbeats import IMAGES
+from tailrace_schemas.job import Job, TokenIds
+from tailrace_schemas.model_card import ModelCard, Pooler
 
 if TYPE_CHECKING:
+    from tailrace_agents.backends.transformers.pooling import PoolingScheduler, Text
     from tailrace_agents.backends.transformers.scheduler import Scheduler
     from tailrace_agents.backends.transformers.sequence import Sequence
     from tailrace_agents.backends.transformers.step import Report
 
 _MAX_NUM_SEQS = 256
+_POOLING_BATCH = 32
 _STOP_SECONDS = 10
 
 
@@ -21,32 +29,59 @@ class TransformersBackend(Backend):
     def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
         super().__init__(settings, card, outlet)
         self.slots: int = settings.max_num_seqs or _MAX_NUM_SEQS
-        self._scheduler: Scheduler | None = None
+        self._scheduler: Scheduler | PoolingScheduler | None = None
+        # Makes what the scheduler takes. It blocks.
+        self._prepare: Callable[[list[RunningChoice]], list[Any]]
         # None while `add` is still preparing the sequence.
-        self._running: dict[RunningChoice, Sequence | None] = {}
+        self._running: dict[RunningChoice, Sequence | Text | None] = {}
 
     async def start(self) -> None:
         loop = asyncio.get_running_loop()
-        self._scheduler = await in_thread(lambda: self._load(loop))
+        listeners = {
+            "stepped": lambda reports: loop.call_soon_threadsafe(self._stepped, reports),
+            "crashed": lambda error: loop.call_soon_threadsafe(self.outlet.crashed, error),
+        }
+        if pooler := self.card.pooler:
+            self._scheduler = await in_thread(lambda: self._load_pooling(pooler, listeners))
+        else:
+            self._scheduler = await in_thread(lambda: self._load(listeners))
         self._scheduler.start()
 
-    def _load(self, loop: asyncio.AbstractEventLoop) -> "Scheduler":
-        from tailrace_agents.backends.transformers.weights import fetch_weights
-
+    def _load(self, listeners: dict[str, Any]) -> "Scheduler":
+        adapters = find_adapters(self.settings)
+        for adapter in adapters:
+            check_shapes(adapter, self.settings)
         folder = fetch_weights(self.settings)
 
         from tailrace_agents.backends.transformers.model import CausalModel
         from tailrace_agents.backends.transformers.scheduler import Scheduler
         from tailrace_agents.backends.transformers.sequence import Sequences
+        from tailrace_agents.backends.transformers.vision import load_vision
 
-        model = CausalModel(folder, self.settings)
-        self._sequences = Sequences(self.card)
-        return Scheduler(
-            model,
-            self.slots,
-            stepped=lambda reports: loop.call_soon_threadsafe(self._stepped, reports),
-            crashed=lambda error: loop.call_soon_threadsafe(self.outlet.crashed, error),
-        )
+        self._vision = load_vision(folder, self.settings, self.card)
+        model = CausalModel(folder, self.settings, adapters, sees=self._vision is not None)
+        self.adapters = [adapter.name for adapter in adapters]
+        if self._vision:
+            self.features |= {IMAGES}
+        self._prepare = Sequences(self.card, self._vision).prepare
+        return Scheduler(model, self.slots, **listeners)
+
+    def _load_pooling(self, pooler: Pooler, listeners: dict[str, Any]) -> "PoolingScheduler":
+        if self.settings.lora_modules:
+            raise UserError("The transformers engine takes adapters only for models that generate.")
+        folder = fetch_weights(self.settings)
+
+        from tailrace_agents.backends.transformers.pooling import PoolingModel, PoolingScheduler, Text
+
+        batch_size = self.settings.max_num_seqs or _POOLING_BATCH
+        # So that the next batch is there when one ends.
+        self.slots = 2 * batch_size
+        self._prepare = lambda generations: [Text(generation) for generation in generations]
+        return PoolingScheduler(PoolingModel(folder, self.settings, pooler), batch_size, **listeners)
+
+    async def with_images(self, job: Job) -> TokenIds:
+        assert self._vision
+        return await asyncio.to_thread(self._vision.expanded, job)
 
     def check(self, generations: list[RunningChoice]) -> None:
         check(generations, self.card)
@@ -59,7 +94,7 @@ class TransformersBackend(Backend):
         self.check(generations)
         self._running.update(dict.fromkeys(generations))
         try:
-            sequences = await asyncio.to_thread(self._sequences.prepare, generations)
+            sequences = await asyncio.to_thread(self._prepare, generations)
         except BaseException:
             for generation in generations:
                 self.abort(generation)
@@ -74,6 +109,11 @@ class TransformersBackend(Backend):
             generation = report.generation
             if generation not in self._running:
                 continue
+            if report.prompt_rows is not None:
+                self.outlet.prompt_logprobs(generation, report.prompt_rows)
+            if report.pooled is not None:
+                self.abort(generation)
+                self.outlet.pooled(generation, report.pooled)
             if report.token is not None:
                 self.outlet.tokens(generation, [report.token], [report.logprobs] if report.logprobs else None)
             if report.failure:

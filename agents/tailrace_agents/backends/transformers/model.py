@@ -2,49 +2,46 @@
 
 import inspect
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from torch.nn.functional import pad
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.utils import logging as transformers_logging
 
+from tailrace_agents.backends.transformers.loading import cannot_run, load_model
+from tailrace_agents.model_files.adapters import Adapter, misfit
 from tailrace_agents.model_files.folders import first_line
-from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-_MAX_FLOAT32_PARAMETERS = 2_000_000_000
 # Of the free memory. The rest is for the copies that a step makes of the cache, and for activations.
 _CACHE_SHARE = 0.4
-# vLLM's names beside torch's.
-_DTYPES = {"half": "float16", "float": "float32"} | {n: n for n in ("auto", "float16", "bfloat16", "float32")}
 
 
 class CausalModel:
-    def __init__(self, folder: Path, settings: EngineSettings) -> None:
-        if settings.dtype not in _DTYPES:
-            raise UserError(f"Unknown --dtype {settings.dtype}: use one of {', '.join(sorted(_DTYPES))}.")
-        self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        transformers_logging.disable_progress_bar()
+    def __init__(self, folder: Path, settings: EngineSettings, adapters: list[Adapter], sees: bool) -> None:
+        self._model = load_model(
+            AutoModelForImageTextToText if sees else AutoModelForCausalLM, folder, settings
+        )
+        self.device = self._model.device
+        self._takes = inspect.signature(self._model.forward).parameters
+        self._takes_positions = "position_ids" in self._takes
+        # PEFT's name for each adapter. Its own cannot have a dot.
+        self._peft_names: dict[str | None, str] = {}
+        self.can_batch = False
         try:
-            self._model = AutoModelForCausalLM.from_pretrained(
-                folder, dtype=_DTYPES[settings.dtype], trust_remote_code=settings.trust_remote_code
-            ).to(self.device)
-            if settings.dtype == "auto" and self._wants_float32():
-                self._model.float()
-            takes = inspect.signature(self._model.forward).parameters
-            self._takes_positions = "position_ids" in takes
-            self._options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-            self.can_batch = False
             self.can_batch = self._takes_positions and _is_plain(self.check().cache)
         except Exception as error:
-            raise UserError(f"transformers cannot run {settings.model}: {first_line(error)}.") from error
+            raise cannot_run(settings, error) from error
+        for adapter in adapters:
+            try:
+                self._load_adapter(adapter)
+            except Exception as error:
+                raise misfit(adapter, settings, first_line(error)) from error
         self.capacity = settings.max_held_tokens or self._tokens_that_fit()
         how = "" if self.can_batch else " Its cache cannot be batched, so streams take turns."
         log.info(
@@ -62,28 +59,45 @@ class CausalModel:
         token_bytes = sum(tensor.nbytes for tensor in tensors if tensor is not None)
         return int(free * _CACHE_SHARE / max(token_bytes, 1))
 
-    def _wants_float32(self) -> bool:
-        """A CPU with no instructions for bfloat16 reads a prompt several times faster in float32."""
-        if self.device.type != "cpu" or self._model.num_parameters() > _MAX_FLOAT32_PARAMETERS:
-            return False
-        native = any(has for feature, has in torch.cpu.get_capabilities().items() if "bf16" in feature)
-        return not (native and self._model.dtype == torch.bfloat16)
+    def _load_adapter(self, adapter: Adapter) -> None:
+        from peft import PeftConfig, get_peft_model
 
-    def use_this_thread(self) -> None:
-        if "OMP_NUM_THREADS" not in os.environ:
-            # Threads that wait for each other lose badly when the broker or the gateway takes a core.
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // 2)))
+        name = f"adapter{len(self._peft_names)}"
+        if not self._peft_names:
+            self._model = get_peft_model(self._model, PeftConfig.from_pretrained(adapter.folder), name)
+        keys = self._model.load_adapter(adapter.folder, name, torch_device=str(self.device))
+        if unmatched := [*keys.unexpected_keys, *keys.missing_keys]:
+            raise ValueError(f"only one of the two has {unmatched[0]}")
+        self._model.eval()
+        self._peft_names |= {None: "__base__", adapter.name: name}
+        self.check(adapter.name)
 
-    def check(self) -> "PaddedCaches":
+    def check(self, adapter: str | None = None) -> "PaddedCaches":
         """Runs one token, and raises if the model cannot."""
-        batch = PaddedCaches(self)
+        batch = PaddedCaches(self, adapter)
         batch.forward([[0]])
         return batch
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
-    def run(self, tokens: Any, mask: Any, cache: Any) -> tuple[Any, Any]:
-        options: dict[str, Any] = dict(self._options)
+    def run(
+        self,
+        tokens: Any,
+        mask: Any,
+        cache: Any,
+        adapters: list[str | None],
+        images: dict[str, Any],
+        kept: int,
+    ) -> tuple[Any, Any]:
+        """Returns the logits at each row's last `kept` tokens, and the cache."""
+        options: dict[str, Any] = {
+            name: value.to(self.device, self._model.dtype if value.is_floating_point() else None)
+            for name, value in images.items()
+            if name in self._takes
+        }
+        if "logits_to_keep" in self._takes:
+            options["logits_to_keep"] = kept
+        if self._peft_names:
+            options["adapter_names"] = [self._peft_names[adapter] for adapter in adapters]
         if self._takes_positions:
             options["position_ids"] = (mask.cumsum(-1) - 1)[:, -tokens.shape[1] :]
         if cache is None and self.can_batch:
@@ -92,7 +106,7 @@ class CausalModel:
         output = self._model(
             input_ids=tokens, attention_mask=mask, past_key_values=cache, use_cache=True, **options
         )
-        return output.logits[:, -1].float(), output.past_key_values
+        return output.logits[:, -kept:].float(), output.past_key_values
 
 
 def _is_plain(cache: Any) -> bool:
@@ -103,8 +117,9 @@ def _is_plain(cache: Any) -> bool:
 class PaddedCaches:
     """The attention caches of some sequences, padded on the left to one length."""
 
-    def __init__(self, model: CausalModel) -> None:
+    def __init__(self, model: CausalModel, adapter: str | None) -> None:
         self._model = model
+        self._adapters = [adapter]
         self.cache: Any = None
         self._mask = torch.ones((1, 0), dtype=torch.long, device=model.device)
 
@@ -114,9 +129,13 @@ class PaddedCaches:
 
     def forward(self, tokens: list[list[int]]) -> Any:
         """Appends as many tokens to each row, and returns each row's next logits."""
+        return self.read(tokens, {}, kept=1)[:, -1]
+
+    def read(self, tokens: list[list[int]], images: dict[str, Any], kept: int) -> Any:
+        """The same, with the inputs of the images among the tokens, and logits after the last `kept`."""
         ids = torch.tensor(tokens, device=self._model.device)
         self._mask = pad(self._mask, (0, ids.shape[1]), value=1)
-        logits, self.cache = self._model.run(ids, self._mask, self.cache)
+        logits, self.cache = self._model.run(ids, self._mask, self.cache, self._adapters, images, kept)
         return logits
 
     def extend(self, other: "PaddedCaches") -> None:
@@ -128,10 +147,11 @@ class PaddedCaches:
                 [pad(layer.values, (0, 0, mine, 0)), pad(added.values, (0, 0, theirs, 0))]
             )
         self._mask = torch.cat([pad(self._mask, (mine, 0)), pad(other._mask, (theirs, 0))])
+        self._adapters += other._adapters
 
     def keep(self, rows: list[int]) -> None:
         """Drops the other rows, and the padding that only they needed."""
-        mask = self._mask[rows]
+        mask, self._adapters = self._mask[rows], [self._adapters[row] for row in rows]
         start = self.length - int(mask.sum(-1).max())
         self._mask = mask[:, start:]
         for layer in self.cache.layers:

@@ -4,14 +4,16 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from tailrace_agents.backends.common import engine_failure
 from tailrace_agents.backends.transformers.groups import Group, expected_length
+from tailrace_agents.backends.transformers.loading import use_this_thread
 from tailrace_agents.backends.transformers.model import CausalModel, PaddedCaches
 from tailrace_agents.backends.transformers.sequence import Sequence
-from tailrace_agents.backends.transformers.step import Report, advance
+from tailrace_agents.backends.transformers.step import Report, advance, prompt_rows
 from tailrace_agents.model_files.folders import first_line
 
 log = logging.getLogger(__name__)
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 # Prompt tokens per step: how long a newcomer holds up the running streams.
 _PREFILL_ON_CPU = 256
 _PREFILL_ON_GPU = 4096
+# For a prompt whose logprobs are wanted, each token takes a row of the vocabulary's size.
+_PREFILL_WITH_ALL_LOGITS = 256
 # After a failed batch. It doubles with each failure, so that a batch that is too large is seldom tried.
 _STEPS_APART = 8
 
@@ -55,7 +59,7 @@ class Scheduler:
 
     def _run(self) -> None:
         try:
-            self._model.use_this_thread()
+            use_this_thread()
             while not self._stopping:
                 self._receive()
                 self._decode()
@@ -119,11 +123,9 @@ class Scheduler:
             (sequence,) = group.sequences
             if sequence.done:
                 continue
-            # Whole chunks only, so that a prompt's arithmetic does not depend on what else is running.
-            chunk = sequence.tokens[group.batch.length : group.batch.length + self._prefill_tokens]
-            budget -= len(chunk)
             try:
-                logits = group.batch.forward([chunk])
+                logits, tokens_read = self._read_chunk(sequence, group.batch)
+                budget -= tokens_read
                 if group.batch.length < len(sequence.tokens):
                     self._prefilling = group
                     continue
@@ -133,6 +135,23 @@ class Scheduler:
                 continue
             if not sequence.done:
                 self._join(group)
+
+    def _read_chunk(self, sequence: Sequence, batch: PaddedCaches) -> tuple[Any, int]:
+        """Returns the logits after it, and its length."""
+        start, prompt, alternatives = batch.length, sequence.generation.prompt, sequence.prompt_logprobs
+        # Whole chunks only, so that a prompt's arithmetic does not depend on what else is running.
+        size = self._prefill_tokens if alternatives is None else _PREFILL_WITH_ALL_LOGITS
+        images = {} if start else sequence.images
+        # A model matches its images against their tokens, so it must get all of those at once.
+        chunk = sequence.tokens[start : start + (len(prompt) if images else size)]
+        logits = batch.read([chunk], images, kept=1 if alternatives is None else len(chunk))
+        if alternatives is not None:
+            following = sequence.tokens[start + 1 : start + 1 + len(chunk)]
+            sequence.prompt_rows[start:] = prompt_rows(logits[0], following, alternatives)
+            if batch.length == len(prompt):
+                self._reports.append(Report(sequence.generation, prompt_rows=sequence.prompt_rows))
+                sequence.prompt_logprobs, sequence.prompt_rows = None, []
+        return logits[:, -1], len(chunk)
 
     @property
     def _running(self) -> int:
@@ -154,7 +173,7 @@ class Scheduler:
             or self._groups[0].sequences[0].needs_all_memory
         ):
             return None
-        return Group(PaddedCaches(self._model), [self._waiting.pop(0)])
+        return Group(PaddedCaches(self._model, first.generation.adapter), [self._waiting.pop(0)])
 
     def _join(self, newcomer: Group) -> None:
         room = max(self._room - newcomer.expected, 0)

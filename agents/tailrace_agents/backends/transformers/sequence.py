@@ -10,17 +10,19 @@ import torch
 from tailrace_agents.backends.base import Refusal, RunningChoice
 from tailrace_agents.backends.common import bad_word_spellings, stop_ids, tokenizer_of, tokens_left
 from tailrace_agents.backends.transformers.sampler import Draw
+from tailrace_agents.backends.transformers.vision import Vision
 from tailrace_agents.grammar import Matchers
 from tailrace_agents.model_files.folders import first_line
 from tailrace_schemas.job import Sampling
 from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.tokens import PromptRow
 
 
 class Sequences:
     """Checks jobs and makes their sequences. Blocks."""
 
-    def __init__(self, card: ModelCard) -> None:
-        self._card = card
+    def __init__(self, card: ModelCard, vision: Vision | None) -> None:
+        self._card, self._vision = card, vision
         self._matchers = Matchers(card, tokenizer_of(card))
 
     def prepare(self, generations: list[RunningChoice]) -> list["Sequence"]:
@@ -30,8 +32,9 @@ class Sequences:
             tokens for word in job.sampling.bad_words for tokens in bad_word_spellings(word, self._card)
         ]
         matcher = self._matchers.build(job.constraint) if job.constraint else None
+        images = self._vision.inputs(job, generations[0].prompt) if self._vision and job.images else {}
         return [
-            Sequence(generation, self._card, bad_words, matcher.deep_copy() if matcher else None)
+            Sequence(generation, self._card, bad_words, matcher.deep_copy() if matcher else None, images)
             for generation in generations
         ]
 
@@ -52,9 +55,17 @@ def _check_ranges(sampling: Sampling, card: ModelCard) -> None:
 
 class Sequence:
     def __init__(
-        self, generation: RunningChoice, card: ModelCard, bad_words: list[list[int]], matcher: Any
+        self,
+        generation: RunningChoice,
+        card: ModelCard,
+        bad_words: list[list[int]],
+        matcher: Any,
+        images: dict[str, Any],
     ) -> None:
-        self.generation = generation
+        self.generation, self.images = generation, images
+        # None once they have been told.
+        self.prompt_logprobs = generation.prompt_logprobs
+        self.prompt_rows: list[PromptRow] = []
         self.tokens = [*generation.prompt, *generation.generated]
         # Set from either thread; the scheduler drops the sequence at its next step.
         self.done = False

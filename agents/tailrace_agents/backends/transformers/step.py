@@ -7,10 +7,10 @@ from typing import Any, Literal
 import torch
 
 from tailrace_agents.backends.base import Refusal, RunningChoice
-from tailrace_agents.backends.common import engine_failure, token_logprobs
+from tailrace_agents.backends.common import engine_failure, prompt_row, token_logprobs
 from tailrace_agents.backends.transformers.sampler import Drawn, draw_tokens
 from tailrace_agents.backends.transformers.sequence import Sequence
-from tailrace_schemas.tokens import Failure, TokenLogprobs
+from tailrace_schemas.tokens import Failure, PromptRow, TokenLogprobs
 
 _NO_TOKEN = Refusal("No token is left that the grammar, allowed_token_ids and bad_words all allow.").failure
 _NO_NUMBERS = engine_failure(
@@ -25,6 +25,8 @@ class Report:
     logprobs: TokenLogprobs | None = None
     finish: Literal["stop", "length"] | None = None
     failure: Failure | None = None
+    prompt_rows: list[PromptRow] | None = None
+    pooled: list[float] | None = None
 
 
 @torch.inference_mode()  # type: ignore[untyped-decorator]
@@ -67,3 +69,19 @@ def _logprobs(own: Any, counts: dict[int, int], drawn: list[Drawn]) -> dict[int,
             counts.items(), listed.tolist(), own.gather(1, listed).tolist(), strict=True
         )
     }
+
+
+def prompt_rows(logits: Any, following: list[int], alternatives: int) -> list[PromptRow]:
+    """`following` has the prompt's token after each row of logits, where there is one."""
+    logprobs = logits[: len(following)].log_softmax(-1)
+    own = logprobs.gather(1, torch.tensor(following, dtype=torch.long, device=logits.device)[:, None])
+    ranks, best = (logprobs > own).sum(-1) + 1, logprobs.topk(min(alternatives, logprobs.shape[1]))
+    rows = []
+    for token, (logprob,), rank, ids, values in zip(
+        following, own.tolist(), ranks.tolist(), best.indices.tolist(), best.values.tolist(), strict=True
+    ):
+        likeliest = {
+            each: (value, place) for place, (each, value) in enumerate(zip(ids, values, strict=True), 1)
+        }
+        rows.append(prompt_row(token, likeliest | {token: (logprob, rank)}))
+    return rows

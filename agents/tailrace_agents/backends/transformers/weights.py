@@ -13,6 +13,7 @@ from tailrace_runtime.settings import EngineSettings
 log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 2
+_BESIDE_THE_WEIGHTS = ("preprocessor_config.json", "processor_config.json", "[0-9]_Dense/model.safetensors")
 
 
 def fetch_weights(settings: EngineSettings) -> Path:
@@ -22,7 +23,7 @@ def fetch_weights(settings: EngineSettings) -> Path:
     with _showing_progress(source):
         for name in ("model.safetensors", "pytorch_model.bin"):
             index = f"{name}.index.json"
-            folder = source.fetch(["config.json", name, index, *code])
+            folder = source.fetch(["config.json", *_BESIDE_THE_WEIGHTS, name, index, *code])
             if (folder / name).exists():
                 return folder
             if shards := sorted(set(read_json(folder / index).get("weight_map", {}).values())):

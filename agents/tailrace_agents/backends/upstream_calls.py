@@ -1,0 +1,70 @@
+"""What `upstream` asks of its server without streaming: embeddings, scores and a prompt's logprobs."""
+
+from typing import Any
+
+import aiohttp
+import orjson
+
+from tailrace_agents.backends.base import Refusal, RunningChoice
+from tailrace_agents.backends.common import prompt_row
+from tailrace_runtime.json.values import dumps
+from tailrace_schemas.job import Pooling, unpack_floats
+from tailrace_schemas.tokens import PromptRow
+
+
+class UpstreamCalls:
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
+        self._session, self._url, self._model = session, url, model
+
+    async def pooled(self, generation: RunningChoice, pooling: Pooling) -> list[float]:
+        options = {"use_activation": pooling.use_activation}
+        if pooling.pairs:
+            # Token ids would not tell it where the document begins.
+            query, document = pooling.pairs[generation.choice]
+            answer = await self._post("/v1/score", generation, queries=query, documents=document, **options)
+            return [answer["data"][0]["score"]]
+        answer = await self._post(
+            "/v1/embeddings",
+            generation,
+            input=generation.prompt.tolist(),
+            add_special_tokens=False,
+            dimensions=pooling.dimensions,
+            encoding_format="base64",
+            endianness="little",
+            **options,
+        )
+        return list(unpack_floats(answer["data"][0]["embedding"]))
+
+    async def prompt_rows(self, generation: RunningChoice) -> list[PromptRow]:
+        """vLLM does not stream them, so they take a request of their own."""
+        prompt, count = generation.prompt.tolist(), generation.prompt_logprobs
+        answer = await self._post(
+            "/v1/completions", generation, prompt=prompt, max_tokens=1, prompt_logprobs=count
+        )
+        return [
+            prompt_row(token, {int(each): (one["logprob"], one["rank"]) for each, one in seen.items()})
+            for token, seen in zip(prompt[1:], answer["choices"][0]["prompt_logprobs"][1:], strict=True)
+        ]
+
+    async def _post(self, path: str, generation: RunningChoice, **fields: Any) -> Any:
+        body = fields | {"model": generation.adapter or self._model, "cache_salt": generation.job.cache_salt}
+        async with self._session.post(self._url + path, data=dumps(body), allow_redirects=False) as answer:
+            if answer.status != 200:
+                raise refusal_of(await answer.content.read(1 << 16), answer.status)
+            return orjson.loads(await answer.read())
+
+
+def refusal_of(body: bytes, status: int) -> Refusal:
+    try:
+        error = orjson.loads(body)
+        error = error.get("error", error)
+        message, param = str(error["message"])[:1000], error.get("param")
+        status = error["code"] if isinstance(error.get("code"), int) else status
+    except (ValueError, LookupError, TypeError, AttributeError):
+        message, param = f"it answered {status}", None
+    if status in (400, 422):
+        return Refusal(message, param if isinstance(param, str) else None)
+    if status in (429, 503):
+        return Refusal(f"The upstream is busy: {message}", status=429, code="overloaded")
+    # The rest, such as a wrong key or model, are no fault of the client's.
+    return Refusal(message, status=502)

@@ -1,0 +1,100 @@
+"""Puts a choice to vLLM's AsyncLLM, with its images and its adapter."""
+
+import asyncio
+import itertools
+from array import array
+from typing import Any
+
+from tailrace_agents.backends.base import RunningChoice
+from tailrace_agents.backends.vllm_jobs import vllm_sampling
+from tailrace_agents.images import decode_image
+from tailrace_agents.model_files.adapters import Adapter, misfit
+from tailrace_agents.model_files.folders import first_line
+from tailrace_runtime.settings import EngineSettings
+from tailrace_schemas.job import Job, Pooling, TokenIds, unpack_tokens
+from tailrace_schemas.model_card import ModelCard
+
+VLLM_TASKS = {"generate": "generate", "embed": "embed", "score": "classify"}
+
+
+class VllmRequests:
+    def __init__(self, engine: Any, card: ModelCard) -> None:
+        self._engine, self._card = engine, card
+        self._numbers = itertools.count()
+        self._adapters: dict[str | None, Any] = {None: None}
+
+    async def load_adapter(self, adapter: Adapter, settings: EngineSettings) -> None:
+        """A request whose adapter fails to load kills the engine, whereas this only raises."""
+        from vllm.lora.request import LoRARequest
+
+        request = LoRARequest(adapter.name, len(self._adapters), str(adapter.folder))
+        try:
+            await self._engine.add_lora(request)
+        except Exception as error:
+            raise misfit(adapter, settings, first_line(error)) from None
+        self._adapters[adapter.name] = request
+
+    async def expanded(self, job: Job) -> TokenIds:
+        # vLLM's usual cache would count on the engine core's getting these images.
+        return array("I", (await self._with_images(job, skip_mm_cache=True))["prompt_token_ids"])
+
+    async def submit(self, generation: RunningChoice, grammar: dict[str, str] | None) -> Any:
+        """Returns vLLM's collector of its outputs."""
+        from vllm.inputs import tokens_input
+
+        job = generation.job
+        if job.images:
+            prompt = await self._with_images(job)
+            prompt["prompt_token_ids"] = [*prompt["prompt_token_ids"], *generation.generated]
+        else:
+            prompt = tokens_input([*generation.prompt, *generation.generated], cache_salt=job.cache_salt)
+        # A client's own priority never gets here, where it would pass other keys' work.
+        has_priorities = self._engine.vllm_config.scheduler_config.policy == "priority"
+        return await self._engine.add_request(
+            f"{generation.stream_id}.{next(self._numbers)}",
+            prompt,
+            self._pooling(generation, job.pooling) if job.pooling else self._sampling(generation, grammar),
+            lora_request=self._adapters[generation.adapter],
+            priority=1 if has_priorities and generation.standing.is_queued else 0,
+            # The grammar has room for reasoning itself, so vLLM must apply it from the first token.
+            reasoning_ended=True,
+        )
+
+    async def _with_images(self, job: Job, *, skip_mm_cache: bool = False) -> Any:
+        """vLLM knows each image by a hash of its pixels. No id may ever come from a client."""
+        pictures = [await asyncio.to_thread(decode_image, image) for image in job.images]
+        prompt = {
+            "prompt_token_ids": unpack_tokens(job.prompts[0]).tolist(),
+            "multi_modal_data": {"image": pictures},
+            "cache_salt": job.cache_salt,
+        }
+        (rendered,) = await self._engine.renderer.render_cmpl_async([prompt], skip_mm_cache=skip_mm_cache)
+        return rendered
+
+    def _sampling(self, generation: RunningChoice, grammar: dict[str, str] | None) -> Any:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+        return SamplingParams(
+            **vllm_sampling(generation, self._card),
+            prompt_logprobs=generation.prompt_logprobs,
+            structured_outputs=StructuredOutputsParams(**grammar) if grammar else None,
+            extra_args=dict(generation.job.engine_options) or None,
+            output_kind=RequestOutputKind.DELTA,
+            detokenize=False,
+            skip_clone=True,
+        )
+
+    def _pooling(self, generation: RunningChoice, pooling: Pooling) -> Any:
+        from vllm.pooling_params import PoolingParams
+
+        extra, length = None, len(generation.prompt)
+        # Without the document's range, a cross-encoder's score is wrong, and nothing says so.
+        has_types = getattr(self._engine.model_config.hf_config, "type_vocab_size", 0) > 1
+        if has_types and pooling.document_starts:
+            extra = {"compressed_token_type_ids": (pooling.document_starts[generation.choice], length)}
+        return PoolingParams(
+            task=VLLM_TASKS[self._card.task],
+            dimensions=pooling.dimensions,
+            use_activation=pooling.use_activation,
+            extra_kwargs=extra,
+        )

@@ -1,0 +1,83 @@
+"""Tells embedding models and cross-encoders from models that generate, as vLLM's `--runner auto` does."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tailrace_agents.model_files.folders import read_json
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.text_files import read_text
+from tailrace_schemas.model_card import Pooler
+
+POOLING_FILES = ("modules.json", "sentence_bert_config.json", "[0-9]_*/config.json")
+
+
+def read_modules(folder: Path) -> list[tuple[str, Path]]:
+    """The steps of a sentence-transformers model, such as `Pooling`, each with its folder."""
+    if not (path := folder / "modules.json").exists():
+        return []
+    try:
+        return [(one["type"].rpartition(".")[2], folder / one["path"]) for one in json.loads(read_text(path))]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise UserError(f"{path} is not a list of sentence-transformers' modules.") from None
+
+
+def read_pooler(folder: Path, config: dict[str, Any], settings: EngineSettings) -> Pooler | None:
+    if settings.runner == "generate":
+        return None
+    if any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
+        return _scorer(config, settings)
+    modules = read_modules(folder)
+    if settings.runner == "pooling" or "Pooling" in dict(modules):
+        return _embedder(folder, config, modules)
+    return None
+
+
+def pooling_length(folder: Path, tokenizer_config: dict[str, Any], longest: int) -> int:
+    """An encoder's config may count positions that hold no token, or more than it was trained on."""
+    trained = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
+    return int(min(trained or tokenizer_config.get("model_max_length") or longest, longest))
+
+
+def _scorer(config: dict[str, Any], settings: EngineSettings) -> Pooler:
+    labels = config.get("num_labels") or len(config.get("id2label") or ()) or 2
+    if labels != 1:
+        raise UserError(
+            f"{settings.model} sorts texts into {labels} classes. A cross-encoder gives one score."
+        )
+    named = (config.get("sentence_transformers") or {}).get("activation_fn")
+    activation = named or config.get("sbert_ce_default_activation_function") or "Sigmoid"
+    is_raw = config.get("problem_type") == "regression" or activation.endswith("Identity")
+    return Pooler(task="score", size=1, activates=not is_raw)
+
+
+def _embedder(folder: Path, config: dict[str, Any], modules: list[tuple[str, Path]]) -> Pooler:
+    is_decoder = any("CausalLM" in name or "LMHead" in name for name in config.get("architectures") or ())
+    size = (
+        config.get("hidden_size") or config.get("d_model") or config.get("n_embd") or config.get("dim") or 0
+    )
+    method = "last" if is_decoder else "cls"
+    for kind, path in modules:
+        options = read_json(path / "config.json")
+        if kind == "Pooling":
+            method = _method(options)
+        elif kind == "Dense":
+            size = options.get("out_features", size)
+    dimensions = config.get("matryoshka_dimensions") or ([] if config.get("is_matryoshka") else None)
+    return Pooler(
+        task="embed",
+        size=size,
+        method=method,
+        activates=not modules or "Normalize" in dict(modules),
+        dimensions=dimensions,
+        lowercases=bool(read_json(folder / "sentence_bert_config.json").get("do_lower_case")),
+    )
+
+
+def _method(options: dict[str, Any]) -> str:
+    """Newer files name it. Older ones have a switch for each, and may set several."""
+    switches = [name for name, value in options.items() if value is True and name.startswith("pooling_mode_")]
+    name = str(options.get("pooling_mode") or "+".join(switches))
+    short = name.replace("pooling_mode_", "").removesuffix("_tokens").removesuffix("_token")
+    return "last" if short == "lasttoken" else short
