@@ -18,6 +18,8 @@ SPARE_BODIES = 4
 # A request costs its prompt's tokens, or more if its records in Kafka are larger than those pay for.
 FREE_RECORD_BYTES = 16 << 10
 RECORD_BYTES_PER_TOKEN = 64
+# An image's tokens are charged once an engine has counted them. Its bytes count so many times less.
+IMAGE_DISCOUNT = 64
 
 
 class KeyLimits(BaseModel):
@@ -93,9 +95,10 @@ class Allowance:
             message = "This API key has its share of the model's engines; try again shortly."
             raise ApiError(429, message, code="overloaded")
 
-    def pay_for_request(self, prompt_tokens: int, record_bytes: int) -> None:
+    def pay_for_request(self, prompt_tokens: int, record_bytes: int, image_bytes: int = 0) -> None:
         """Any balance of tokens above zero admits it, so a long prompt or answer can leave a debt."""
-        cost = max(prompt_tokens, (record_bytes - FREE_RECORD_BYTES) // RECORD_BYTES_PER_TOKEN)
+        counted_bytes = record_bytes - image_bytes + image_bytes // IMAGE_DISCOUNT
+        cost = max(prompt_tokens, (counted_bytes - FREE_RECORD_BYTES) // RECORD_BYTES_PER_TOKEN)
         if (per_minute := self.tokens.per_minute) and cost - prompt_tokens > per_minute:
             message = (
                 f"Beside its prompt, this request holds so much that its {record_bytes} bytes count as "

@@ -24,7 +24,8 @@ async def list_models(inquiry: Inquiry) -> Outcome:
 async def retrieve_model(inquiry: Inquiry) -> Outcome:
     """Describe one model."""
     return _info(
-        inquiry, await inquiry.hub.catalog.model(inquiry.path["model"], inquiry.caller.allowed_models)
+        inquiry,
+        await inquiry.hub.catalog.model(inquiry.path["model"], inquiry.caller.allowed_models, task=None),
     )
 
 
@@ -39,6 +40,9 @@ def _info(inquiry: Inquiry, model: ServedModel) -> dict[str, Any]:
         "created": _STARTED,
         "owned_by": "tailrace",
         "max_model_len": model.card.max_model_len,
+        "task": model.card.task,
+        "input_modalities": ["text", "image"] if model.sees_images else ["text"],
+        "parent": model.parent,
     }
     if _from_anthropic(inquiry):
         info |= {

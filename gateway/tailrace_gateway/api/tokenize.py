@@ -3,6 +3,8 @@
 import asyncio
 
 from tailrace_gateway.api.chat.conversation import read_chat
+from tailrace_gateway.api.common.errors import unsupported
+from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome
 from tailrace_gateway.api.common.sampling import check_token_ids
 from tailrace_gateway.api.common.validation import parse
@@ -30,10 +32,16 @@ async def tokenize(inquiry: Inquiry) -> Outcome:
         asked = await offload(weight, parse, TokenizeText, body)
     else:
         asked = await offload(weight, parse, TokenizeChat, body)
-    model = await inquiry.hub.catalog.model(asked.model, inquiry.caller.allowed_models)
+    model = await inquiry.hub.catalog.model(asked.model, inquiry.caller.allowed_models, task=None)
     if isinstance(asked, TokenizeChat):
         conversation, _ = await offload(weight, read_chat, asked, body)
-        tokens = (await model.prompter.chat(conversation, tenant)).tokens
+        prompt = await ChatPrompts(model, inquiry.hub.settings, inquiry.caller, tenant).render(conversation)
+        if prompt.images:
+            message = (
+                "Only an engine knows an image's tokens. /v1/messages/count_tokens asks one for their number."
+            )
+            raise unsupported(prompt.images[0].param, message)
+        tokens = prompt.tokens
     else:
         tokens = await model.prompter.text(asked.prompt, asked.add_special_tokens is not False, tenant)
     return {
@@ -47,7 +55,7 @@ async def tokenize(inquiry: Inquiry) -> Outcome:
 async def detokenize(inquiry: Inquiry) -> Outcome:
     """Turn token ids into text."""
     asked = await offload(inquiry.body.weight, parse, DetokenizeRequest, inquiry.body.fields)
-    model = await inquiry.hub.catalog.model(asked.model, inquiry.caller.allowed_models)
+    model = await inquiry.hub.catalog.model(asked.model, inquiry.caller.allowed_models, task=None)
     check_token_ids(asked.tokens, model.card, "tokens")
     return {"prompt": await model.prompter.decode(asked.tokens)}
 
@@ -56,7 +64,7 @@ async def tokenizer_info(inquiry: Inquiry) -> Outcome:
     """Tell a model's special tokens and chat template."""
     card = (
         await inquiry.hub.catalog.model(
-            parse(TokenizerRequest, dict(inquiry.query)).model, inquiry.caller.allowed_models
+            parse(TokenizerRequest, dict(inquiry.query)).model, inquiry.caller.allowed_models, task=None
         )
     ).card
     return {

@@ -13,13 +13,18 @@ from tailrace_runtime.cards import fetch_card
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.roster import Roster
 from tailrace_runtime.settings import StreamSettings
-from tailrace_schemas.heartbeats import Heartbeat
-from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.heartbeats import IMAGES, Heartbeat
+from tailrace_schemas.model_card import ModelCard, Task
 
 log = logging.getLogger("tailrace.gateway")
 # After this long without an engine, a model is unloaded and its name is unknown again.
 FORGET_S = 3600
 RELOAD_S = 10
+_ABILITIES = {
+    "generate": "generates text, at /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages",
+    "embed": "gives embeddings, at /v1/embeddings",
+    "score": "scores documents against a query, at /v1/rerank and /v1/score",
+}
 
 
 class Catalog:
@@ -51,9 +56,11 @@ class Catalog:
     def is_served(self, name: str) -> bool:
         return self._available(name) is not None
 
-    async def model(self, name: str | None, allowed: list[str] | None) -> ServedModel:
+    async def model(
+        self, name: str | None, allowed: list[str] | None, task: Task | None = "generate"
+    ) -> ServedModel:
         """Waits a while for a model whose engines have all gone, or whose tokenizer is still loading."""
-        name = self.only_name(allowed) if name is None else name
+        name = self.only_name(allowed, task) if name is None else name
         give_up_at = time.monotonic() + self._wait_s
         while name not in self._names(allowed) or not (model := self._available(name)):
             if not self._name_seen_at:
@@ -64,6 +71,9 @@ class Catalog:
                 message = f"No engine for the model {name!r} came within {self._wait_s:g} s."
                 raise ApiError(503, message, code="no_engine")
             await asyncio.sleep(0.1)
+        if task not in (None, model.card.task):
+            message = f"The model {name!r} cannot do that. It {_ABILITIES[model.card.task]}."
+            raise ApiError(400, message, param="model", code="unsupported_feature")
         return model
 
     def unknown(self, name: str, allowed: list[str] | None) -> ApiError:
@@ -71,9 +81,10 @@ class Catalog:
         message = f"The model {name[:200]!r} does not exist. Served models: {served}."
         return ApiError(404, message, param="model", code="model_not_found")
 
-    def only_name(self, allowed: list[str] | None) -> str:
+    def only_name(self, allowed: list[str] | None, task: Task | None = "generate") -> str:
         """One model may have several names."""
-        models = self.models(allowed)
+        served = self.models(allowed)
+        models = [model for model in served if model.card.task == task] or served
         if len({model.hash for model in models}) > 1:
             message = "`model` is required unless just one is served."
             raise ApiError(400, message, param="model", code="missing_required_parameter")
@@ -88,9 +99,12 @@ class Catalog:
         """During an upgrade one name can have two hashes. The least loaded engine's is used."""
         if not (engines := [beat for beat in self._roster.engines(name) if beat.model_hash in self._loaded]):
             return None
-        model_hash = min(engines, key=self._router.load).model_hash
-        assert model_hash is not None
-        return ServedModel(name, model_hash, *self._loaded[model_hash])
+        engine = min(engines, key=self._router.load)
+        assert engine.model_hash is not None
+        card, prompter = self._loaded[engine.model_hash]
+        sees_images = prompter.shows_images and bool(self._roster.engines(name, engine.model_hash, [IMAGES]))
+        parent = engine.names[0] if name in engine.adapters else None
+        return ServedModel(name, engine.model_hash, card, prompter, sees_images, parent)
 
     async def _load(self, model_hash: str) -> None:
         try:

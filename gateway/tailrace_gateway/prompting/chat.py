@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.conversation import Conversation, Tool
 from tailrace_gateway.prompting.history import template_input
+from tailrace_gateway.prompting.images import ImageSlots
 from tailrace_gateway.prompting.probes import find_dialect, sample
 from tailrace_gateway.prompting.switches import Switches
 from tailrace_gateway.prompting.template import RESERVED, ChatTemplate, cut_at_tag, tag_end
@@ -26,6 +28,8 @@ class ChatFormat:
         self.template = template
         self.dialect = find_dialect(template, tool_parser, tool_format(tool_parser or "hermes").call_ids)
         self.sample = sample(template, self.dialect)
+        # Set once the tokenizer is there.
+        self.images: ImageSlots | None = None
         self._switches = Switches(
             template, template_input(_GREETING, [], self.dialect, Budget()), defaults or {}
         )
@@ -57,7 +61,9 @@ class ChatFormat:
         variables = template_input(messages, conversation.tools, self.dialect, budget, instruction)
         variables["documents"] = conversation.documents
         variables["add_generation_prompt"] = conversation.add_generation_prompt and not continuing
-        text = self.template.render_within(budget, variables | self._switches.variables(conversation))
+        variables |= self._switches.variables(conversation)
+        render = partial(self.template.render_within, budget)
+        text = self.images.render(variables, render, budget) if self.images else render(variables)
         return cut_at_tag(text) if continuing else text
 
     def _check(self, conversation: Conversation) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace_schemas.job import TokenIds
+from tailrace_schemas.job import Image, TokenIds
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -24,6 +24,8 @@ class Conversation:
     reasoning_effort: str | None = None
     thinking: bool | None = None
     verbosity: str | None = None
+    # Those that the marks in the messages stand for, by their numbers.
+    images: list[Image] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,3 +35,5 @@ class Prompt:
     may_reason: bool
     # Tool calls in the history: Kimi's call ids count on from here.
     earlier_calls: int
+    # One for each placeholder among the tokens.
+    images: list[Image] = field(default_factory=list)

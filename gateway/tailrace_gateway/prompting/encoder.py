@@ -69,13 +69,13 @@ class Encoder:
         """The array is the caller's own."""
         if len(text) > _HUGE_CHARS:
             budget.need_thread()
-        tokens = array("I", self.tokenizer.opening if add_special_tokens else ())
+        tokens = array("I", self.tokenizer.framing.opening if add_special_tokens else ())
         for piece in self._pieces(text, budget):
             tokens += self._encode_piece(piece, tenant, self.max_tokens - len(tokens), budget)
             if len(tokens) > self.max_tokens:
                 raise TooManyTokens
         if add_special_tokens:
-            tokens += self.tokenizer.closing
+            tokens += self.tokenizer.framing.closing
         return tokens
 
     def _pieces(self, text: str, budget: Budget) -> Iterator[str]:

@@ -9,6 +9,7 @@ from tailrace_gateway.prompting.budget import Budget, run
 from tailrace_gateway.prompting.chat import ChatFormat
 from tailrace_gateway.prompting.conversation import Conversation, Prompt
 from tailrace_gateway.prompting.encoder import CACHE_BYTES, Encoder, TooManyTokens
+from tailrace_gateway.prompting.images import ImageSlots, without_marks
 from tailrace_gateway.prompting.template import ChatTemplate
 from tailrace_gateway.prompting.tokenizer import Tokenizer, Untokenizable, release_free_memory
 from tailrace_gateway.prompting.turn_tokens import TurnGuard
@@ -47,6 +48,10 @@ class Prompter:
                 self._why_no_chat = error.message
         sample = "".join(self._formats[name].sample for name in sorted(self._formats))
         self._tokenizer = Tokenizer(card.tokenizer_json, sample)
+        self.framing = self._tokenizer.framing
+        for chat in self._formats.values():
+            chat.images = ImageSlots.of(chat.template, chat.sample, self._tokenizer.added_tokens)
+        self.shows_images = bool(self._formats) and all(chat.images for chat in self._formats.values())
         self._guards: dict[str, TurnGuard] = {}
         if not trust_special_tokens:
             eos_tokens = self.token_strings(card.eos_token_ids)
@@ -63,6 +68,7 @@ class Prompter:
             text = await run(partial(self._render, name, conversation))
         except RecursionError:
             raise ApiError(400, "A tool or a call is nested too deeply.", param="messages") from None
+        text, numbers = without_marks(text) if conversation.images else (text, [])
         tokens = await self._encode(text, conversation.add_special_tokens, tenant, "messages")
         continued = (
             text_of(conversation.messages[-1]["content"]) if conversation.continue_final_message else ""
@@ -71,10 +77,14 @@ class Prompter:
             self._card.reasoning_parser, self._card.tool_parser, text, continued
         )
         calls = sum(len(message.get("tool_calls") or ()) for message in conversation.messages)
-        return Prompt(tokens, starts_in_reasoning, may_reason, calls)
+        return Prompt(
+            tokens, starts_in_reasoning, may_reason, calls, [conversation.images[n] for n in numbers]
+        )
 
-    async def text(self, text: str, add_special_tokens: bool, tenant: str | None) -> TokenIds:
-        return await self._encode(text, add_special_tokens, tenant, "prompt")
+    async def text(
+        self, text: str, add_special_tokens: bool, tenant: str | None, param: str = "prompt"
+    ) -> TokenIds:
+        return await self._encode(text, add_special_tokens, tenant, param)
 
     async def ends_in_reasoning(self, tokens: TokenIds) -> bool:
         """Of a prompt that the client has rendered itself."""

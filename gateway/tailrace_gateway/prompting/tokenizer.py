@@ -14,6 +14,7 @@ import tokenizers
 
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.fast import fast_twin
+from tailrace_gateway.prompting.framing import Framing
 from tailrace_runtime.json.values import well_formed
 from tailrace_schemas.job import TokenIds
 
@@ -43,7 +44,7 @@ class Tokenizer:
         normalizes = _normalizes(reference)
         # Where a prompt may be cut, so that its pieces' ids add up to its own.
         self.cut_tokens = _cut_tokens(added, normalizes, sample_prompt)
-        self.opening, self.closing = _added_by_post_processor(reference)
+        self.framing = Framing(reference)
         fast = fast_twin(tokenizer_json, reference, added, normalizes)
         self.is_fast = fast is not None
         self._library = reference if fast is None else fast
@@ -108,13 +109,6 @@ def release_free_memory() -> None:
 def _normalizes(reference: Any) -> bool:
     normalizer = reference.normalizer
     return normalizer is not None and orjson.loads(normalizer.__getstate__()).get("normalizers") != []
-
-
-def _added_by_post_processor(reference: Any) -> tuple[TokenIds, TokenIds]:
-    encoding = reference.encode("a")
-    own = [index for index, added in enumerate(encoding.special_tokens_mask) if not added]
-    start, end = (own[0], own[-1] + 1) if own else (len(encoding),) * 2
-    return array("I", encoding.ids[:start]), array("I", encoding.ids[end:])
 
 
 def _cut_tokens(added: list[Any], normalizes: bool, sample_prompt: str) -> list[str]:

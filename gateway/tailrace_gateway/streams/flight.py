@@ -61,6 +61,7 @@ class Flight:
         self.introduced = False
         # Each of its tokens makes two events.
         self.lists_tokens = False
+        self.makes_tokens = True
         self._tokens_charged = 0
         self._in_lane = self._called_off = self._has_written = False
         self._writing: Parcel | None = None
@@ -166,6 +167,8 @@ class Flight:
 
     def meter(self) -> None:
         """Only the last event tells the tokens, so until then the events stand in for them."""
+        if not self.makes_tokens:
+            return
         tokens = self.feed.next // (2 if self.lists_tokens else 1) - 1
         if tokens > self._tokens_charged and self.feed.trusts_numbers and not self.feed.last:
             self._allowance.tokens.spend(tokens - self._tokens_charged)
@@ -175,19 +178,21 @@ class Flight:
         opened, last = self.opened, self.feed.last
         ending = last.payload if last and isinstance(last.payload, dict) else {}
         tokens = ending.get("usage", {}).get("completion_tokens", 0)
+        # With images, it is more than was charged at the start.
+        prompt_tokens = max(ending.get("usage", {}).get("prompt_tokens", 0), opened.prompt_tokens)
         self.subscription.close()
         self.feed.owner = None
         self._wiring.inbox.release(self.feed)
         self._count(-1)
         if last and not self.feed.failed_here:
-            self._allowance.tokens.spend(tokens - self._tokens_charged)
+            self._allowance.tokens.spend(tokens - self._tokens_charged + prompt_tokens - opened.prompt_tokens)
         duration_ms = now_ms() - opened.t
         instruments.DURATION.observe(opened.model, duration_ms / 1000)
         fields = {
             "request_id": opened.id,
             "model": opened.model,
             "outcome": ending.get("code", "completed" if last else "unknown"),
-            "prompt_tokens": opened.prompt_tokens,
+            "prompt_tokens": prompt_tokens,
             "completion_tokens": tokens,
             "duration_ms": round(duration_ms, 1),
             "key_name": opened.key_name,

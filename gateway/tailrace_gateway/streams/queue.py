@@ -68,14 +68,16 @@ class Queue:
         lane = member_lane(min(engines, key=self._wiring.router.load).id) if engines else 0
         return new_stream_id("resp_", StreamAddress(int(now_ms()), lane, self._wiring.inbox.lane))
 
-    async def add_response(self, start: Start, weight: int, caller: Caller, allowance: Allowance) -> Stored:
+    async def add_response(
+        self, start: Start, weight: int, image_bytes: int, caller: Caller, allowance: Allowance
+    ) -> Stored:
         """Once it returns, the response can be looked up, and will run whatever dies."""
         wiring, head = self._wiring, start.head
         if self.waiting(caller.key_name).total() >= MOST_WAITING_PER_KEY:
             message = f"This API key has {MOST_WAITING_PER_KEY} requests waiting."
             raise ApiError(429, message, code="rate_limit_exceeded", retry_after=60)
         record = await offload(weight, start_record, start, wiring.max_start_bytes)
-        allowance.pay_for_request(head.prompt_tokens, len(record))
+        allowance.pay_for_request(head.prompt_tokens, len(record), image_bytes)
         key = result_key(head.id, "start")
         await self._write(Topic.RESULTS, wiring.inbox.lane, record, key, allowance)
         await self.add(work_order("response", head.id, caller, head.model), allowance)

@@ -18,6 +18,8 @@ class OpeningRecords(NamedTuple):
     # Of the two things that the gateway remembers while the stream runs.
     head_bytes: int
     schema_bytes: int
+    # Of their size, at most so much is images.
+    image_bytes: int
 
     @property
     def size(self) -> int:
@@ -43,7 +45,8 @@ def opening_records(
     has_start = opened.keep and not opened.renewed
     start = start_record(_start(order, opened, head), max_start_bytes) if has_start else None
     schemas = [tool.parameters for tool in opened.parsing.tools]
-    return OpeningRecords(request, start, len(encode(head.view)), len(encode(schemas)))
+    image_bytes = order.image_bytes + min(order.image_bytes, len(start or b""))
+    return OpeningRecords(request, start, len(encode(head.view)), len(encode(schemas)), image_bytes)
 
 
 def _start(order: Order, opened: Opened, head: Head) -> Start:

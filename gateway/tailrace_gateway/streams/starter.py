@@ -17,7 +17,7 @@ from tailrace_gateway.types import Caller, Order, Queued
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
-from tailrace_schemas.heartbeats import LISTS_TOKENS, Heartbeat
+from tailrace_schemas.heartbeats import LISTS_TOKENS, PROMPT_ENTRIES, Heartbeat
 from tailrace_schemas.ids import StreamAddress, member_lane, new_stream_id
 from tailrace_schemas.results import Head
 from tailrace_schemas.tokens import Failure, Opened
@@ -55,9 +55,12 @@ class Streams:
         # A little before this gateway gives up, so that an engine that is just in time is also heard.
         start_by = min(now_ms() + (self._wiring.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
         max_start_bytes = self._wiring.max_start_bytes
-        records = await offload(order.weight, opening_records, order, opened, head, start_by, max_start_bytes)
+        records = await offload(
+            order.weight + order.image_bytes, opening_records, order, opened, head, start_by, max_start_bytes
+        )
         flight = self._admit(opened, head, records, engines)
         flight.lists_tokens = order.lists_tokens or order.sampling.logprobs is not None
+        flight.makes_tokens = not (order.pooling or order.stops_after)
         try:
             in_background = order.background or opened.queued
             await flight.submit(
@@ -101,17 +104,21 @@ class Streams:
         allowance.memory.check(remembered)
         free = self._wiring.router.free(engines)
         allowance.check_choices(opened.model_hash, opened.choices, free, sum(map(capacity, engines)))
-        allowance.pay_for_request(opened.prompt_tokens, records.size)
+        allowance.pay_for_request(opened.prompt_tokens, records.size, records.image_bytes)
         flight = Flight(self._wiring, opened, head, allowance, Hold(allowance.memory, remembered))
         self.flights.add(flight)
         return flight
 
     def _check_pipelines(self, order: Order) -> None:
-        if not order.lists_tokens:
-            return
-        if any(LISTS_TOKENS not in beat.features for beat in self._presence.roster.alive("pipeline")):
-            message = "Token ids and continuous usage need a newer release of every pipeline worker."
-            raise ApiError(400, message, code="unsupported_feature")
+        needed = {}
+        if order.lists_tokens:
+            needed[LISTS_TOKENS] = "Token ids and continuous usage"
+        if order.images or order.pooling or order.prompt_logprobs is not None:
+            needed[PROMPT_ENTRIES] = "Images, embeddings, scores and prompt logprobs"
+        for feature, what in needed.items():
+            if any(feature not in beat.features for beat in self._presence.roster.alive("pipeline")):
+                message = f"{what} need a newer release of every pipeline worker."
+                raise ApiError(400, message, code="unsupported_feature")
 
     def _granted_wishes(self, order: Order) -> list[str]:
         roster, model = self._presence.roster, order.model

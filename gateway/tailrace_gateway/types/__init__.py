@@ -2,7 +2,7 @@
 
 from tailrace_gateway.types.caller import Caller
 from tailrace_gateway.types.order import Order, Queued
-from tailrace_gateway.types.renderer import Renderer
+from tailrace_gateway.types.renderer import Renderer, WholeRenderer
 from tailrace_gateway.types.served_model import ServedModel
 
-__all__ = ["Caller", "Order", "Queued", "Renderer", "ServedModel"]
+__all__ = ["Caller", "Order", "Queued", "Renderer", "ServedModel", "WholeRenderer"]

@@ -1,10 +1,20 @@
 """What every API turns its requests into."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from tailrace_gateway.types.served_model import ServedModel
-from tailrace_schemas.job import Constraint, Job, Parsing, Sampling, ThinkingLimit, TokenIds, pack_tokens
+from tailrace_schemas.job import (
+    Constraint,
+    Image,
+    Job,
+    Parsing,
+    Pooling,
+    Sampling,
+    ThinkingLimit,
+    TokenIds,
+    pack_tokens,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +43,10 @@ class Order:
     n: int = 1
     constraint: Constraint | None = None
     thinking: ThinkingLimit | None = None
+    images: list[Image] = field(default_factory=list)
+    prompt_logprobs: int | None = None
+    stops_after: Literal["measuring", "prompt_logprobs"] | None = None
+    pooling: Pooling | None = None
     # Its clean events must tell which tokens wrote them.
     lists_tokens: bool = False
     engine_options: dict[str, Any] = field(default_factory=dict)
@@ -74,6 +88,10 @@ class Order:
     def is_kept(self) -> bool:
         return self.is_detached or self.store
 
+    @property
+    def image_bytes(self) -> int:
+        return sum(len(image.data) for image in self.images)
+
     def job(self) -> Job:
         return Job(
             prompts=[pack_tokens(prompt) for prompt in self.prompts],
@@ -84,4 +102,8 @@ class Order:
             engine_options=self.engine_options,
             priority=self.priority,
             cache_salt=self.cache_salt,
+            images=self.images,
+            prompt_logprobs=self.prompt_logprobs,
+            stops_after=self.stops_after,
+            pooling=self.pooling,
         )

@@ -33,3 +33,13 @@ class Renderer(ABC):
         It takes each choice's events. The stream's own are the first choice's. A background answer that has
         not begun has none.
         """
+
+
+class WholeRenderer(Renderer):
+    """For an API that never streams."""
+
+    def render(self, choice: int, kind: str, payload: Any) -> bytes:
+        return b""
+
+    def keep_alive(self) -> bytes:
+        return b""

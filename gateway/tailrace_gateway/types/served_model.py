@@ -12,3 +12,7 @@ class ServedModel:
     hash: str
     card: ModelCard
     prompter: Prompter
+    # Its template has a place for them, and some engine takes them.
+    sees_images: bool = False
+    # Of an adapter: the model that it is for.
+    parent: str | None = None

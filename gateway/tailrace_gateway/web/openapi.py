@@ -116,6 +116,7 @@ def _operation(operation: Operation) -> dict[str, Any]:
     described: dict[str, Any] = {
         "operationId": operation.handler.__name__,
         "summary": operation.handler.__doc__ or "",
+        **({"description": f"Also at {' and '.join(operation.aliases)}."} if operation.aliases else {}),
         "parameters": _parameters(operation),
         "responses": {"200": {"description": "Success.", "content": content}}
         | {status: {"description": text, "content": error} for status, text in _ERRORS.items()},

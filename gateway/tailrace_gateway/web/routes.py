@@ -35,8 +35,9 @@ class ApiRoutes:
     def __init__(self, hub: Hub, settings: GatewaySettings) -> None:
         self._hub, self._settings = hub, settings
 
-    def route(self, operation: Operation) -> web.RouteDef:
-        return web.route(operation.method, operation.path, partial(self._handle, operation))
+    def routes(self, operation: Operation) -> list[web.RouteDef]:
+        handler = partial(self._handle, operation)
+        return [web.route(operation.method, path, handler) for path in (operation.path, *operation.aliases)]
 
     async def _handle(self, operation: Operation, request: web.Request) -> web.StreamResponse:
         outcome = await self._perform(operation, request)

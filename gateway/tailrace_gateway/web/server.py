@@ -57,7 +57,7 @@ class WebServer:
         app = web.Application(middlewares=[self._door.middleware])
         app.on_response_prepare.append(self._door.on_prepare)
         api = ApiRoutes(self._hub, self._settings)
-        app.add_routes([api.route(operation) for operation in OPERATIONS])
+        app.add_routes([route for operation in OPERATIONS for route in api.routes(operation)])
         app.add_routes(reference_routes(OPERATIONS, needs_key=not self._hub.keyring.open_to_all))
         app.add_routes(status_routes(self._why_not_ready))
         app.add_routes(probe_routes(self._hub, self._why_not_ready))

@@ -6,8 +6,10 @@ from tailrace_gateway.api.chat.conversation import read_chat, reasoning_options
 from tailrace_gateway.api.common.choices import show_choices
 from tailrace_gateway.api.common.constraints import response_format_shape
 from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order
+from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.offload import offload
 from tailrace_gateway.prompting import Conversation
@@ -25,9 +27,12 @@ async def create_chat_completion(inquiry: Inquiry) -> Order:
 async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     asked, conversation, draft = await offload(body.weight, _read, body.fields)
     model = await hub.catalog.model(asked.model, caller.allowed_models)
-    prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
+    prompt = await ChatPrompts(model, hub.settings, caller, cache_owner(caller.key_name, asked)).render(
+        conversation
+    )
     order = await chat_order(draft, model, conversation.messages, prompt)
     show_choices(order, asked)
+    ask_for_prompt_logprobs(order, asked)
     if asked.include_reasoning is False or reasoning_options(asked).exclude:
         order.view["hide_reasoning"] = True
     if asked.functions:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tailrace_gateway.api.chat.tools import chat_toolbox
-from tailrace_gateway.api.common.content import text_of, thinking_of
+from tailrace_gateway.api.common.content import joined, pieces_of, text_of, thinking_of
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.tools import Toolbox
 from tailrace_gateway.prompting import Conversation
@@ -84,9 +84,13 @@ def _message(message: ChatMessage, param: str) -> dict[str, Any]:
     content, is_result = message.content, message.role in ("tool", "function")
     if content is None and not (message.role == "assistant" or is_result or message.tools):
         raise invalid(param, f"`{param}` is required.", "missing_required_parameter")
-    if not isinstance(content, str):
-        content = message.refusal if content is None else text_of(content, param, is_result=is_result)
-    result: dict[str, Any] = {"role": message.role, "content": content}
+    result: dict[str, Any] = {"role": message.role}
+    if content is None:
+        result["content"] = message.refusal
+    elif is_result or message.role == "user":
+        result["content"] = joined(pieces_of(content, param, is_result=is_result))
+    else:
+        result["content"] = text_of(content, param)
     if message.name is not None:
         result["name"] = message.name
     if message.role == "assistant":

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from tailrace_gateway.api.common.choices import LISTS, ChoicesRenderer, token_logprobs
+from tailrace_gateway.api.common.prompt_logprobs import as_vllm_has_them
 from tailrace_gateway.api.common.wire import encode
 from tailrace_schemas.clean import Event
 from tailrace_schemas.results import Head
@@ -46,6 +47,10 @@ class ChatRenderer(ChoicesRenderer):
         self._latest_call: dict[int, int] = {}
 
     def opening(self) -> bytes:
+        # With images, the count of the prompt's tokens comes with the first event.
+        return b"" if self._counts_tokens and self.head.view.get("is_measured") else self._role_chunks()
+
+    def _role_chunks(self) -> bytes:
         if not self._is_detailed:
             return b"".join(
                 before + b'"role":"assistant","content":""' + self._after for before in self._before
@@ -71,6 +76,9 @@ class ChatRenderer(ChoicesRenderer):
             self._latest_call[choice] = payload["index"]
             call = {"index": payload["index"], **_call(payload, "")}
             return self._chunk(choice, {"delta": {"tool_calls": [call]}})
+        if kind == "start" and payload and self._counts_tokens:
+            self._prompt_tokens = payload["prompt_tokens"]
+            return self._role_chunks()
         events = self._render_shared(choice, kind, payload)
         if self._hide_reasoning and kind in LISTS:
             self._held[choice] = _not_reasoning(self._held[choice], before_reasoning=False)
@@ -96,8 +104,11 @@ class ChatRenderer(ChoicesRenderer):
         template = b'%b"tool_calls":[{"index":%d,"function":{"arguments":%b}}]%b'
         return template % (self._before[choice], index, encode(text), self._after)
 
-    def _about_all_choices(self) -> dict[str, Any]:
-        return self._prompt_ids(0)
+    def _about_all_choices(self, first_choice: Iterable[Event]) -> dict[str, Any]:
+        if not self.head.view.get("prompt_logprobs"):
+            return self._prompt_ids(0)
+        tokens = next((payload for _, kind, payload in first_choice if kind == "prompt"), None)
+        return {**self._prompt_ids(0), "prompt_logprobs": tokens and as_vllm_has_them(tokens)}
 
     def _finish_reason(self, reason: str) -> str:
         return "function_call" if self._is_older and reason == "tool_calls" else reason

@@ -11,7 +11,7 @@ from tailrace_gateway.api.common.errors import event_error, invalid, openai_erro
 from tailrace_gateway.api.common.wire import data_event, encode
 from tailrace_gateway.types import Order, Renderer
 from tailrace_schemas.api.generation import ChoicesGeneration, StreamOptions
-from tailrace_schemas.clean import TERMINAL, Event
+from tailrace_schemas.clean import TERMINAL, Event, PromptToken
 from tailrace_schemas.job import pack_tokens, unpack_tokens
 from tailrace_schemas.results import Head
 
@@ -32,6 +32,7 @@ def show_choices(order: Order, options: ChoicesGeneration) -> None:
         "logprobs": order.sampling.logprobs is not None,
         "token_ids": options.return_tokens_as_token_ids,
         "return_token_ids": options.return_token_ids,
+        "is_measured": order.images,
     }
     order.view = {key: True for key, value in switches.items() if value}
     order.lists_tokens = bool(switches["continuous_usage"] or options.return_token_ids)
@@ -79,6 +80,7 @@ class ChoicesRenderer(Renderer):
         # Such chunks cannot be put together from ready bytes.
         self._is_detailed = self._returns_ids or self._counts_tokens
         self._tokens_so_far: Counter[int] = Counter()
+        self._prompt_tokens = head.prompt_tokens
         self._start = b'data: %b,"choices":[' % encode(self._envelope(self.chunk_object))[:-1]
         self._end = b'],"usage":null}\n\n' if self._include_usage else b"]}\n\n"
         # Tokens, perhaps with logprobs, that wait for their choice's next event.
@@ -103,7 +105,10 @@ class ChoicesRenderer(Renderer):
 
     def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
         usage = None
-        yield b'%b,"choices":[' % encode(self._envelope(self.whole_object) | self._about_all_choices())[:-1]
+        yield (
+            b'%b,"choices":['
+            % encode(self._envelope(self.whole_object) | self._about_all_choices(choices[0]))[:-1]
+        )
         for index, events in enumerate(choices):
             choice, ending = self._whole_choice(index, events)
             if ending:
@@ -118,13 +123,20 @@ class ChoicesRenderer(Renderer):
         reason = ending = None
         # The items of each list in `logprobs`. They are encoded as they come, to save memory.
         logprobs: dict[str, list[bytes]] = {field: [] for field in self._logprobs(index, [])}
+
+        def add(lists: dict[str, list[Any]]) -> None:
+            for field, items in lists.items():
+                logprobs[field].append(encode(items)[1:-1])
+
         for _, kind, payload in events:
             if kind in LISTS:
                 if self._returns_ids:
                     token_ids += [entry["token_id"] for entry in payload]
                 if kind == "logprobs" and payload:
-                    for field, items in self._logprobs(index, payload).items():
-                        logprobs[field].append(encode(items)[1:-1])
+                    add(self._logprobs(index, payload))
+            elif kind == "prompt":
+                add(self._echoed_logprobs(index, payload))
+                said.append((index, kind, payload))
             elif kind == "finish":
                 reason = self._finish_reason(payload["reason"])
             elif kind in TERMINAL:
@@ -140,8 +152,12 @@ class ChoicesRenderer(Renderer):
             choice["token_ids"] = token_ids
         return choice, ending
 
-    def _about_all_choices(self) -> dict[str, Any]:
+    def _about_all_choices(self, first_choice: Iterable[Event]) -> dict[str, Any]:
         """More fields for the top of a whole answer."""
+        return {}
+
+    def _echoed_logprobs(self, choice: int, tokens: list[PromptToken]) -> dict[str, list[Any]]:
+        """Those of the prompt, if the API's lists begin with them."""
         return {}
 
     def _finish_reason(self, reason: str) -> str:
@@ -169,7 +185,7 @@ class ChoicesRenderer(Renderer):
     def _chunk_end(self, choice: int) -> bytes:
         if not self._counts_tokens:
             return self._end
-        prompt, written = self.head.prompt_tokens, self._tokens_so_far[choice]
+        prompt, written = self._prompt_tokens, self._tokens_so_far[choice]
         usage = {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
         return b'],"usage":%b}\n\n' % encode(usage)
 

@@ -1,4 +1,6 @@
-"""Reduces a message's content to text."""
+"""Reduces a message's content to text and images."""
+
+from typing import NamedTuple, TypeAlias
 
 from tailrace_gateway.api.common.errors import invalid, quoted, unsupported
 from tailrace_gateway.errors import ApiError
@@ -8,18 +10,27 @@ _TEXT_TYPES = frozenset({"text", "input_text", "output_text", "summary_text", "r
 _THINKING_TYPES = frozenset({"thinking", "reasoning"})
 # Only the provider that wrote them can read these.
 _SEALED_TYPES = frozenset({"redacted_thinking", "encrypted_content"})
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 _MEDIA = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "An image"),
+    **dict.fromkeys(_IMAGE_TYPES, "An image"),
     **dict.fromkeys(("audio_url", "input_audio"), "A sound recording"),
     **dict.fromkeys(("video_url", "input_video"), "A video"),
     **dict.fromkeys(("file", "input_file", "document"), "A file"),
 }
 
 
+class ImageLink(NamedTuple):
+    # Empty if the client has named it in some other way.
+    url: str
+    param: str
+
+
+Piece: TypeAlias = str | ImageLink
+
+
 def not_text(kind: str, param: str) -> ApiError:
-    return unsupported(
-        param, f"`{param}` has type {quoted(kind)}. Only text is supported: no images, audio, video or files."
-    )
+    message = f"`{param}` has type {quoted(kind)}. Only text is supported, and images from users and tools."
+    return unsupported(param, message)
 
 
 def note_for(kind: str, param: str) -> str:
@@ -29,32 +40,58 @@ def note_for(kind: str, param: str) -> str:
     return f"[{_MEDIA[kind]} was left out, because this model reads only text.]"
 
 
-def text_of(content: Content | None, param: str, *, is_result: bool = False) -> str:
-    """Parts are joined by newlines, as vLLM joins them."""
-    return "\n".join(texts_of(content, param, is_result=is_result))
+def unseen(image: ImageLink, *, is_result: bool) -> str:
+    """For a model without vision."""
+    if not is_result:
+        raise unsupported(image.param, f"`{image.param}` is an image, and this model reads only text.")
+    return note_for("image", image.param)
+
+
+def joined(pieces: list[Piece]) -> str | list[Piece]:
+    """A message's content. Texts are joined by newlines, as vLLM joins them; `images.py` joins the rest."""
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    return "\n".join(texts) if len(texts) == len(pieces) else pieces
+
+
+def only_text(pieces: list[Piece], *, is_result: bool = False) -> list[str]:
+    """For the places in which no model takes an image."""
+    if not is_result and (image := next((one for one in pieces if isinstance(one, ImageLink)), None)):
+        raise not_text("image", image.param)
+    return [piece if isinstance(piece, str) else note_for("image", piece.param) for piece in pieces]
+
+
+def text_of(content: Content | None, param: str) -> str:
+    return "\n".join(texts_of(content, param))
 
 
 def texts_of(content: Content | None, param: str, *, is_result: bool = False) -> list[str]:
+    return only_text(pieces_of(content, param, is_result=is_result), is_result=is_result)
+
+
+def pieces_of(content: Content | None, param: str, *, is_result: bool = False) -> list[Piece]:
     if content is None:
         return []
     if isinstance(content, str):
         return [content]
-    texts = []
+    pieces: list[Piece] = []
     for index, part in enumerate(content):
         at = f"{param}[{index}]"
         if isinstance(part, str):
-            texts.append(part)
+            pieces.append(part)
         elif part.type in _TEXT_TYPES:
             if (text := part.refusal if part.type == "refusal" else part.text) is None:
                 raise invalid(at, f"`{at}` has no text.")
-            texts.append(text)
+            pieces.append(text)
         elif part.type in _THINKING_TYPES or part.type in _SEALED_TYPES:
             continue
+        elif part.type in _IMAGE_TYPES:
+            url = part.image_url.get("url") if isinstance(part.image_url, dict) else part.image_url
+            pieces.append(ImageLink(url if isinstance(url, str) else "", at))
         elif is_result:
-            texts.append(note_for(part.type, at))
+            pieces.append(note_for(part.type, at))
         else:
             raise not_text(part.type, at)
-    return texts
+    return pieces
 
 
 def thinking_of(content: Content | None, param: str) -> str:

@@ -93,3 +93,5 @@ class Operation:
     # The type of a body that the handler reads by itself, as it comes.
     uploads: Literal["application/json", "multipart/form-data"] | None = None
     downloads: bool = False
+    # Other paths at which it answers.
+    aliases: tuple[str, ...] = ()

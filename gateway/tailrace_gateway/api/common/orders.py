@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tailrace_gateway.api.common.constraints import Shape, constraint_for, only_shape
-from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.errors import invalid, unsupported
 from tailrace_gateway.api.common.sampling import fit_prompt, sampling_for
 from tailrace_gateway.api.common.thinking import limit_thinking
 from tailrace_gateway.api.common.tools import Toolbox
 from tailrace_gateway.prompting import Prompt
 from tailrace_gateway.types import Order, ServedModel
 from tailrace_schemas.api.generation import Generation
-from tailrace_schemas.heartbeats import STRUCTURAL_TAGS
+from tailrace_schemas.heartbeats import IMAGES, STRUCTURAL_TAGS
 from tailrace_schemas.job import Constraint, Parsing, TokenIds
 from tailrace_schemas.model_card import ModelCard
+
+_DIGESTED_PIECES = 8
 
 
 @dataclass(slots=True)
@@ -98,7 +100,13 @@ async def chat_order(
     draft: Draft, model: ServedModel, messages: list[dict[str, Any]], prompt: Prompt
 ) -> Order:
     """An order whose output is read for reasoning and calls."""
+    for name in ("truncate_prompt_tokens", "mm_processor_kwargs"):
+        if prompt.images and getattr(draft.options, name):
+            raise unsupported(name, f"`{name}` is not supported with images.")
     order = await text_order(draft, model, [prompt.tokens])
+    if prompt.images:
+        order.images = prompt.images
+        order.needs.append(IMAGES)
     order.conversation = order.conversation or _opening_digest(messages)
     parsing, toolbox = order.parsing, draft.toolbox
     parsing.tool_parser = model.card.tool_parser
@@ -122,8 +130,10 @@ def _opening_digest(messages: list[dict[str, Any]]) -> str:
     """The same for every turn of a conversation, so that they meet in one engine's cache."""
     digest = hashlib.blake2b(digest_size=12)
     for message in messages:
-        text = message["content"] or ""
-        digest.update(f"{len(text)} {text[:1024]} {text[-1024:]}".encode())
+        content = message["content"] or ""
+        for piece in content[:_DIGESTED_PIECES] if isinstance(content, list) else [content]:
+            text = piece if isinstance(piece, str) else piece.url
+            digest.update(f"{len(text)} {text[:1024]} {text[-1024:]}".encode())
         if message["role"] == "user":
             break
     return digest.hexdigest()

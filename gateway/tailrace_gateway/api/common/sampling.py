@@ -5,7 +5,7 @@ from collections.abc import Collection
 from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_schemas.api.generation import Generation
 from tailrace_schemas.job import Sampling, TokenIds
-from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.model_card import ModelCard, too_long
 
 _MAX_BIAS = 100.0
 _COPIED = (
@@ -45,13 +45,7 @@ def fit_prompt(
     if not tokens:
         raise invalid(param, "The prompt has no tokens.")
     if len(tokens) >= card.max_model_len:
-        # Agents look for these phrases of Anthropic's and OpenAI's, and then shorten their history.
-        raise invalid(
-            param,
-            f"The prompt is too long: {len(tokens)} tokens > {card.max_model_len - 1} maximum. "
-            f"This model's maximum context length is {card.max_model_len} tokens, the answer included.",
-            "context_length_exceeded",
-        )
+        raise invalid(param, too_long(len(tokens), card.max_model_len - 1, card), "context_length_exceeded")
     return tokens
 
 

@@ -6,9 +6,10 @@ from typing import Any, cast
 
 from tailrace_gateway.api.common.choices import MAX_ECHOED_TOKENS, show_choices
 from tailrace_gateway.api.common.constraints import response_format_shape
-from tailrace_gateway.api.common.errors import invalid, unsupported
+from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation
 from tailrace_gateway.api.common.orders import Draft, cache_owner, text_order
+from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
 from tailrace_gateway.api.common.sampling import check_token_ids
 from tailrace_gateway.api.common.thinking import limit_thinking
 from tailrace_gateway.api.common.validation import parse
@@ -18,6 +19,7 @@ from tailrace_gateway.types import Caller, Order, ServedModel
 from tailrace_schemas.api.base import MAX_CHOICES
 from tailrace_schemas.api.completions import Completion, CompletionRequest
 from tailrace_schemas.api.events import COMPLETION_EVENTS
+from tailrace_schemas.heartbeats import PROMPT_LOGPROBS
 from tailrace_schemas.job import TokenIds
 
 MAX_ECHOED_CHARS = 32 << 20
@@ -35,6 +37,10 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     prompts = [await _tokens(prompt, asked, model, caller) for prompt in sent]
     order = await text_order(draft, model, prompts)
     show_choices(order, asked)
+    ask_for_prompt_logprobs(order, asked, echoes=bool(asked.echo))
+    if asked.max_tokens == 0:
+        order.stops_after = "measuring" if order.prompt_logprobs is None else "prompt_logprobs"
+        order.needs.append(PROMPT_LOGPROBS)
     if asked.thinking_token_budget is not None:
         limit_thinking(order, asked, [await model.prompter.ends_in_reasoning(ids) for ids in order.prompts])
     if asked.echo:
@@ -47,12 +53,12 @@ def _read(body: dict[str, Any]) -> tuple[CompletionRequest, Draft]:
     asked = parse(CompletionRequest, body)
     if (count := len(_prompts(asked))) * (asked.n or 1) > MAX_CHOICES:
         raise invalid("n", f"{count} prompts times `n` make more than {MAX_CHOICES} choices.")
-    if asked.echo and asked.logprobs is not None:
-        raise unsupported(
-            "echo", "`echo` with `logprobs` asks for the prompt's logprobs, which are not supported."
-        )
+    if asked.max_tokens == 0 and not asked.echo and asked.prompt_logprobs is None:
+        raise invalid("max_tokens", "`max_tokens` may be 0 only with `echo` or `prompt_logprobs`.")
+    # An engine makes at least one token, even if nobody hears of it.
+    limit = 1 if asked.max_tokens == 0 else asked.max_tokens
     shape = response_format_shape(asked.response_format)
-    return asked, Draft("completions", "cmpl-", asked, "prompt", asked.max_tokens, asked.logprobs, shape)
+    return asked, Draft("completions", "cmpl-", asked, "prompt", limit, asked.logprobs, shape)
 
 
 async def _tokens(

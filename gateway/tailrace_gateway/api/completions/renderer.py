@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from tailrace_gateway.api.common.choices import ChoicesRenderer, token_logprobs
+from tailrace_gateway.api.common.prompt_logprobs import as_vllm_has_them
 from tailrace_gateway.api.common.wire import encode
-from tailrace_schemas.clean import Event
+from tailrace_schemas.clean import Event, PromptToken
 from tailrace_schemas.results import Head
 
 
@@ -20,6 +21,8 @@ class CompletionsRenderer(ChoicesRenderer):
         self._offsets: dict[int, int] = {}
 
     def opening(self) -> bytes:
+        if self.head.view.get("echo_logprobs"):
+            return b""
         chunks = []
         for choice in range(self.head.choices):
             echo, prompt_ids = self._echo(choice), self._prompt_ids(choice)
@@ -28,6 +31,10 @@ class CompletionsRenderer(ChoicesRenderer):
         return b"".join(chunks)
 
     def render(self, choice: int, kind: str, payload: Any) -> bytes:
+        if kind == "prompt":
+            fields: dict[str, Any] = {"index": choice, "text": self._echo(choice), **self._prompt_ids(choice)}
+            fields |= {"logprobs": self._echoed_logprobs(choice, payload), "finish_reason": None}
+            return self._start + encode(fields) + self._chunk_end(choice)
         if kind != "text":
             return self._render_shared(choice, kind, payload)
         if self._held or self._is_detailed:
@@ -54,10 +61,28 @@ class CompletionsRenderer(ChoicesRenderer):
             "text_offset": offsets,
         }
 
+    def _echoed_logprobs(self, choice: int, tokens: list[PromptToken]) -> dict[str, list[Any]]:
+        if not self.head.view.get("echo_logprobs"):
+            return {}
+        entries = []
+        for row in tokens:
+            own, *others = (
+                {"token_id": token, "token": text, "logprob": logprob, "bytes": None}
+                for token, text, logprob, _ in row
+            )
+            entries.append(own | {"top_logprobs": others})
+        lists = self._logprobs(choice, entries)
+        lists["top_logprobs"][0] = None
+        return lists
+
     def _whole_choice(self, index: int, events: Iterable[Event]) -> tuple[dict[str, Any], Any]:
         self._offsets.pop(index, None)
         return super()._whole_choice(index, events)
 
     def _fold(self, choice: int, events: list[Event]) -> dict[str, Any]:
         text = "".join(payload for _, kind, payload in events if kind == "text")
-        return {"text": self._echo(choice) + text, **self._prompt_ids(choice)}
+        fields = {"text": self._echo(choice) + text, **self._prompt_ids(choice)}
+        if self.head.view.get("prompt_logprobs"):
+            tokens = next((payload for _, kind, payload in events if kind == "prompt"), None)
+            return fields | {"prompt_logprobs": tokens and as_vllm_has_them(tokens)}
+        return fields

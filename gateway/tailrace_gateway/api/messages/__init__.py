@@ -4,6 +4,7 @@ from typing import Any
 
 from tailrace_gateway.api.common.constraints import Shape
 from tailrace_gateway.api.common.errors import unsupported
+from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation, Outcome
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, strings
 from tailrace_gateway.api.common.validation import parse
@@ -14,6 +15,8 @@ from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller, Order
 from tailrace_schemas.api.events import MESSAGE_EVENTS
 from tailrace_schemas.api.messages import CountTokensRequest, Message, MessagesRequest, TokenCount
+from tailrace_schemas.heartbeats import IMAGES
+from tailrace_schemas.job import Parsing, Sampling
 
 
 async def create_message(inquiry: Inquiry) -> Order:
@@ -24,12 +27,15 @@ async def create_message(inquiry: Inquiry) -> Order:
 async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     asked, conversation, draft = await offload(body.weight, _read, body.fields)
     model = await hub.catalog.model(asked.model, caller.allowed_models)
-    prompt = await model.prompter.chat(conversation, cache_owner(caller.key_name, asked))
+    prompt = await ChatPrompts(model, hub.settings, caller, cache_owner(caller.key_name, asked)).render(
+        conversation
+    )
     order = await chat_order(draft, model, conversation.messages, prompt)
     order.user = order.user or (asked.metadata.user_id if asked.metadata else None)
     order.view = {
         "hide_reasoning": asked.thinking is not None and asked.thinking.display == "omitted",
         "fills_context": order.sampling.max_tokens < (asked.max_tokens or 0),
+        **({"is_measured": True, "max_tokens": asked.max_tokens} if order.images else {}),
     }
     order.weight = body.weight
     return order
@@ -69,8 +75,24 @@ async def count_tokens(inquiry: Inquiry) -> Outcome:
     asked = await offload(body.weight, parse, CountTokensRequest, body.fields)
     conversation, _ = await offload(body.weight, read_messages, asked)
     model = await inquiry.hub.catalog.model(asked.model, inquiry.caller.allowed_models)
-    prompt = await model.prompter.chat(conversation, inquiry.caller.key_name)
-    return {"input_tokens": len(prompt.tokens)}
+    caller = inquiry.caller
+    prompt = await ChatPrompts(model, inquiry.hub.settings, caller, caller.key_name).render(conversation)
+    if not prompt.images:
+        return {"input_tokens": len(prompt.tokens)}
+    # Only an engine has the processor that tells how many tokens an image takes.
+    return Order(
+        api="count_tokens",
+        id_prefix="count_",
+        model=model,
+        prompts=[prompt.tokens],
+        sampling=Sampling(max_tokens=1),
+        parsing=Parsing(),
+        stream=False,
+        images=prompt.images,
+        stops_after="measuring",
+        needs=[IMAGES],
+        weight=body.weight,
+    )
 
 
 def _shape(asked: MessagesRequest) -> Shape | None:

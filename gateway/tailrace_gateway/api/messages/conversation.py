@@ -3,7 +3,7 @@
 from typing import Any
 
 from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
-from tailrace_gateway.api.common.content import not_text, note_for
+from tailrace_gateway.api.common.content import ImageLink, Piece, joined, not_text, note_for, only_text
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.tools import Offer, Toolbox
 from tailrace_gateway.prompting import Conversation
@@ -53,17 +53,23 @@ def _system(content: str | list[Block], param: str) -> str:
     return "\n".join(text for text in _texts(content, param) if not text.startswith(_BILLING_HEADER))
 
 
-def _texts(
+def _texts(content: str | list[Block] | dict[str, Any] | None, param: str) -> list[str]:
+    return only_text(_pieces(content, param))
+
+
+def _pieces(
     content: str | list[Block] | dict[str, Any] | None, param: str, is_result: bool = False
-) -> list[str]:
+) -> list[Piece]:
     if isinstance(content, dict):
         raise invalid(param, f"`{param}` must be text or a list of blocks.")
     if content is None or isinstance(content, str):
         return [content] if content else []
-    return [_text(block, f"{param}[{index}]", is_result) for index, block in enumerate(content)]
+    return [_piece(block, f"{param}[{index}]", is_result) for index, block in enumerate(content)]
 
 
-def _text(block: Block, param: str, is_result: bool = False) -> str:
+def _piece(block: Block, param: str, is_result: bool = False) -> Piece:
+    if block.type == "image":
+        return ImageLink(_url(block.source), param)
     if block.type == "text":
         return _required(block.text, f"{param}.text")
     if block.type == "tool_reference":
@@ -78,6 +84,15 @@ def _text(block: Block, param: str, is_result: bool = False) -> str:
     raise not_text(block.type, param)
 
 
+def _url(source: dict[str, Any] | str | None) -> str:
+    match source:
+        case {"type": "base64", "data": str(data)}:
+            return f"data:;base64,{data}"
+        case {"type": "url", "url": str(url)}:
+            return url
+    return ""
+
+
 def _required(value: str | None, param: str) -> str:
     if value is None:
         raise invalid(param, f"`{param}` is required.", "missing_required_parameter")
@@ -90,23 +105,26 @@ def _is_skipped(block: Block) -> bool:
 
 def _user(blocks: list[Block], param: str) -> list[dict[str, Any]]:
     """Results become tool messages, which must follow their calls directly."""
-    results, texts = [], []
+    results, pieces = [], []
     for index, block in enumerate(blocks):
         at = f"{param}[{index}]"
         if block.type != "tool_result":
             if not _is_skipped(block):
-                texts.append(_text(block, at))
+                pieces.append(_piece(block, at))
             continue
-        output = "\n".join(_texts(block.content, f"{at}.content", is_result=True))
-        if block.is_error and "error" not in output[:40].lower():
+        output = joined(_pieces(block.content, f"{at}.content", is_result=True))
+        if block.is_error and isinstance(output, list):
+            output = ["Error:", *output]
+        elif block.is_error and isinstance(output, str) and "error" not in output[:40].lower():
             output = f"Error: {output}"
         call_id = _required(block.tool_use_id, f"{at}.tool_use_id")
         results.append({"role": "tool", "tool_call_id": call_id, "content": output})
-    return [*results, {"role": "user", "content": "\n".join(texts)}] if texts or not results else results
+    return [*results, {"role": "user", "content": joined(pieces)}] if pieces or not results else results
 
 
 def _assistant(blocks: list[Block], param: str) -> list[dict[str, Any]]:
-    texts, thoughts, calls = [], [], []
+    texts: list[str] = []
+    thoughts, calls = [], []
     for index, block in enumerate(blocks):
         at = f"{param}[{index}]"
         if block.type == "thinking":
@@ -116,7 +134,7 @@ def _assistant(blocks: list[Block], param: str) -> list[dict[str, Any]]:
                 tool_call(_required(block.id, f"{at}.id"), _required(block.name, f"{at}.name"), block.input)
             )
         elif not _is_skipped(block):
-            texts.append(_text(block, at))
+            texts += only_text([_piece(block, at)])
     return [assistant_message(texts, thoughts, calls)]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tailrace_gateway.api.common.errors import anthropic_error, event_error
 from tailrace_gateway.api.common.wire import encode, named_event
-from tailrace_gateway.types import Renderer
+from tailrace_gateway.types import Renderer, WholeRenderer
 from tailrace_runtime.json.values import dumps, loads
 from tailrace_schemas.clean import Event
 from tailrace_schemas.results import Head
@@ -38,9 +38,14 @@ class MessagesRenderer(Renderer):
         self._kind: str | None = None
         self._before = b""
         self._called = False
+        self._prompt_tokens = head.prompt_tokens
         self._stop: dict[str, Any] = {"stop_reason": None, "stop_sequence": None}
 
     def opening(self) -> bytes:
+        # With images, the count of the prompt's tokens comes with the first event.
+        return b"" if self.head.view.get("is_measured") else self._start()
+
+    def _start(self) -> bytes:
         return named_event({"type": "message_start", "message": self._message([], None)})
 
     def keep_alive(self) -> bytes:
@@ -52,6 +57,9 @@ class MessagesRenderer(Renderer):
         if kind in self._shown:
             events = self._close() + self._open(kind, payload)
             return events if kind == "call" else events + self.render(choice, kind, payload)
+        if kind == "start" and payload and self.head.view.get("is_measured"):
+            self._prompt_tokens = payload["prompt_tokens"]
+            return self._start()
         if kind == "finish":
             self._stop = self._stop_fields(payload, self._called)
             return self._close()
@@ -100,7 +108,7 @@ class MessagesRenderer(Renderer):
     def _usage(self, usage: dict[str, int] | None) -> dict[str, Any]:
         cached = usage["cached_tokens"] if usage else 0
         return {
-            "input_tokens": self.head.prompt_tokens - cached,
+            "input_tokens": (usage["prompt_tokens"] if usage else self._prompt_tokens) - cached,
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage["completion_tokens"] if usage else 0,
@@ -112,7 +120,9 @@ class MessagesRenderer(Renderer):
         if isinstance(matched, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
         if finish["reason"] == "length":
-            reason = "model_context_window_exceeded" if self.head.view.get("fills_context") else "max_tokens"
+            view = self.head.view
+            is_full = view.get("fills_context") or finish["tokens"] < (view.get("max_tokens") or 0)
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
         else:
             reason = "tool_use" if called else "end_turn"
         return {"stop_reason": reason, "stop_sequence": None}
@@ -134,6 +144,12 @@ class MessagesRenderer(Renderer):
 
     def _block_event(self, kind: str, **fields: Any) -> bytes:
         return named_event({"type": f"content_block_{kind}", "index": self._index, **fields})
+
+
+class CountRenderer(WholeRenderer):
+    def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
+        *_, (_, _, ending) = choices[0]
+        yield encode({"input_tokens": ending["usage"]["prompt_tokens"]})
 
 
 def _block(kind: str, payload: Any) -> dict[str, Any]:

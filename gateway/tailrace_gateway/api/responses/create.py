@@ -5,11 +5,12 @@ from typing import Any
 from tailrace_gateway.api.common.constraints import ANY_OBJECT, Shape
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.headers import is_resumable, priority
+from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import Fold, Inquiry, JsonBody, Outcome, Replay
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.responses.history import History, gather_items
-from tailrace_gateway.api.responses.items import Item, chat_messages
+from tailrace_gateway.api.responses.items import Item, chat_messages, to_store
 from tailrace_gateway.api.responses.tools import Catalogue
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
@@ -62,6 +63,7 @@ async def _queue(inquiry: Inquiry) -> Outcome:
         order = await prepare(body, caller, hub)
         items, weight = order.context["input"], order.weight
         view, prompt_tokens = order.view, len(order.prompts[0])
+    items, image_bytes = await offload(weight, to_store, items, sees_images=True)
     created = int(caller.arrived_ms / 1000)
     response_id = hub.queue.new_response_id(model)
     request = body.fields | {
@@ -85,7 +87,9 @@ async def _queue(inquiry: Inquiry) -> Outcome:
         context={"input": items},
         queued=request,
     )
-    stored = await hub.queue.add_response(start, weight, caller, hub.keyring.allowance(caller.key_name))
+    stored = await hub.queue.add_response(
+        start, weight, image_bytes, caller, hub.keyring.allowance(caller.key_name)
+    )
     return Replay(stored, 0) if asked.stream else Fold(start.head, [[]], stored.footprint)
 
 
@@ -101,7 +105,8 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub, history: History | N
     asked, catalogue, draft = await offload(body.weight, _read, body.fields)
     model = await hub.catalog.model(asked.model, caller.allowed_models)
     items, weight = history or await _items(asked, body, caller, hub)
-    prompts = _Prompts(asked, catalogue, model, cache_owner(caller.key_name, asked), weight)
+    chat_prompts = ChatPrompts(model, hub.settings, caller, cache_owner(caller.key_name, asked))
+    prompts = _Prompts(asked, catalogue, model, chat_prompts, weight)
     if asked.truncation == "auto":
         items = await prompts.fitting(items)
     conversation = await prompts.conversation(items)
@@ -109,7 +114,8 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub, history: History | N
     order.view = _view(asked, catalogue, order.sampling)
     order.store, order.background = asked.store is not False, bool(asked.background)
     if order.store or order.background:
-        order.context = {"input": items}
+        stored, _ = await offload(weight, to_store, items, model.sees_images)
+        order.context = {"input": stored}
     order.weight = weight
     return order
 
@@ -137,10 +143,10 @@ class _Prompts:
         asked: ResponseRequest,
         catalogue: Catalogue,
         model: ServedModel,
-        tenant: str | None,
+        prompts: ChatPrompts,
         weight: int,
     ) -> None:
-        self._asked, self._catalogue, self._model, self._tenant = asked, catalogue, model, tenant
+        self._asked, self._catalogue, self._model, self._prompts = asked, catalogue, model, prompts
         self._weight = weight
 
     async def conversation(self, items: list[Item]) -> Conversation:
@@ -159,7 +165,7 @@ class _Prompts:
 
     async def render(self, conversation: Conversation) -> Prompt:
         try:
-            return await self._model.prompter.chat(conversation, self._tenant)
+            return await self._prompts.render(conversation)
         except ApiError as error:
             if error.param and error.param.startswith("messages"):
                 error.param = "input"

@@ -1,11 +1,11 @@
 """Items as they are stored and listed, and the conversation that they make."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
-from tailrace_gateway.api.common.content import texts_of
+from tailrace_gateway.api.common.content import ImageLink, Piece, joined, pieces_of, texts_of, unseen
 from tailrace_runtime.json.values import dumps
 from tailrace_schemas.api.responses import (
     AgentMessage,
@@ -56,15 +56,16 @@ def output_text(text: str, logprobs: list[Any]) -> dict[str, Any]:
     return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
 
-def message_item(role: str, texts: list[str]) -> Item:
-    parts = [output_text(text, []) if role == "assistant" else _part("input_text", text) for text in texts]
+def message_item(role: str, pieces: Sequence[Piece]) -> Item:
+    parts = [output_text(str(one), []) if role == "assistant" else _input_part(one) for one in pieces]
     return {"type": "message", "role": role, "status": "completed", "content": parts}
 
 
 def stored_item(item: InputItem, param: str) -> Item | None:
     """None for an item that is no part of the conversation."""
     if isinstance(item, MessageItem):
-        stored = message_item(item.role, texts_of(item.content, f"{param}.content"))
+        read = pieces_of if item.role == "user" else texts_of
+        stored = message_item(item.role, read(item.content, f"{param}.content"))
         if item.phase:
             stored["phase"] = item.phase
     elif isinstance(item, ReasoningItem):
@@ -73,10 +74,8 @@ def stored_item(item: InputItem, param: str) -> Item | None:
         if texts := texts_of(item.content, f"{param}.content"):
             stored["content"] = [_part("reasoning_text", text) for text in texts]
     elif isinstance(item, CallOutputItem):
-        texts = texts_of(item.output, f"{param}.output", is_result=True)
-        output = (
-            item.output if isinstance(item.output, str) else [_part("input_text", text) for text in texts]
-        )
+        pieces = pieces_of(item.output, f"{param}.output", is_result=True)
+        output = item.output if isinstance(item.output, str) else [_input_part(one) for one in pieces]
         stored = {"type": item.type, "call_id": item.call_id, "output": output, "status": "completed"}
     elif isinstance(item, FunctionCallItem):
         stored = item.model_dump(exclude_none=True) | {
@@ -99,6 +98,28 @@ def stored_item(item: InputItem, param: str) -> Item | None:
     return stored
 
 
+def to_store(items: list[Item], sees_images: bool) -> tuple[list[Item], int]:
+    """With the bytes of their images. For a model without vision, a note stands for a tool's image."""
+    image_bytes = 0
+
+    def kept(part: dict[str, Any], is_result: bool) -> dict[str, Any]:
+        nonlocal image_bytes
+        if isinstance(piece := _piece(part), str):
+            return part
+        if not sees_images:
+            return _input_part(unseen(piece, is_result=is_result))
+        image_bytes += len(piece.url)
+        return {name: value for name, value in part.items() if name != "param"}
+
+    stored = []
+    for item in items:
+        field = "content" if item["type"] == "message" else "output"
+        if isinstance(parts := item.get(field), list):
+            item = item | {field: [kept(part, field == "output") for part in parts]}
+        stored.append(item)
+    return stored, image_bytes
+
+
 def chat_messages(items: list[Item], shown_name: Callable[[str, str | None], str]) -> list[dict[str, Any]]:
     """The reasoning, text and calls of one turn are separate items, but one chat message."""
     messages: list[dict[str, Any]] = []
@@ -114,10 +135,10 @@ def chat_messages(items: list[Item], shown_name: Callable[[str, str | None], str
             turn.append(item)
         elif is_output:
             messages.append(
-                {"role": "tool", "tool_call_id": item["call_id"], "content": _text(item["output"])}
+                {"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"])}
             )
         else:
-            messages.append({"role": item["role"], "content": _text(item["content"])})
+            messages.append({"role": item["role"], "content": _content(item["content"])})
     return messages + _assistant(turn, shown_name)
 
 
@@ -139,6 +160,21 @@ def _assistant(turn: list[Item], shown_name: Callable[[str, str | None], str]) -
 
 def _part(kind: str, text: str) -> dict[str, str]:
     return {"type": kind, "text": text}
+
+
+def _input_part(piece: Piece) -> dict[str, str]:
+    if isinstance(piece, str):
+        return _part("input_text", piece)
+    return {"type": "input_image", "image_url": piece.url, "detail": "auto", "param": piece.param}
+
+
+def _piece(part: dict[str, Any]) -> Piece:
+    """An image of an earlier response no longer knows its place in that request."""
+    return ImageLink(part["image_url"], part.get("param", "input")) if "image_url" in part else part["text"]
+
+
+def _content(content: str | list[dict[str, Any]]) -> str | list[Piece]:
+    return content if isinstance(content, str) else joined([_piece(part) for part in content])
 
 
 def _text(content: str | list[dict[str, Any]]) -> str:

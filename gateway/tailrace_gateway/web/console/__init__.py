@@ -22,12 +22,14 @@ def console_routes(hub: Hub) -> list[web.RouteDef]:
     async def describe_cluster(request: web.Request) -> web.Response:
         beats = [beat for role in _ROLES for beat in sorted(roster.alive(role), key=lambda beat: beat.id)]
         caller = request[CALLER]
+        models = catalog.models(caller.allowed_models)
         response = json_response(
             {
                 "key_name": caller.key_name,
                 "hearing": roster.hearing,
                 "lanes": cluster.lanes,
-                "models": sorted(model.name for model in catalog.models(caller.allowed_models)),
+                "models": sorted(model.name for model in models),
+                "chat_models": {model.name: model.sees_images for model in models if not model.card.pooler},
                 "members": [_shown(beat, caller.allowed_models) for beat in beats],
             }
         )

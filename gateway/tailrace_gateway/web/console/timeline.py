@@ -81,7 +81,11 @@ class Timeline:
                 self._total = validate(Done, payload).usage.completion_tokens
         except (BadRecord, TypeError):
             return
-        if kind not in ("logprobs", "tokens"):
+        if kind == "pooled":
+            self.events.append(
+                [choice, kind, {"size": len(payload.rstrip("=")) * 3 // 16, "first": payload[:32]}]
+            )
+        elif kind not in ("logprobs", "tokens", "prompt"):
             self.events.append([choice, kind, payload])
 
     def _add_row(self, row: entries.Row, t: float) -> None:

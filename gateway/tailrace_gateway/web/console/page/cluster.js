@@ -19,7 +19,7 @@ async function refreshCluster() {
   problem ||= clusterProblem();
   setText($("health"), problem || (cluster.key_name === null ? "Ready" : `Ready, as ${cluster.key_name}`));
   $("health").className = problem ? "bad" : "good";
-  if (text !== clusterText) drawCluster(cluster ?? { members: [], models: [], lanes: 0 });
+  if (text !== clusterText) drawCluster(cluster ?? { members: [], chat_models: {}, lanes: 0 });
   clusterText = text;
 }
 
@@ -29,7 +29,8 @@ function clusterProblem() {
   return cluster.members.some((member) => member.role === "pipeline") ? "" : "Waiting for a pipeline";
 }
 
-function drawCluster({ members, models, lanes }) {
+function drawCluster({ members, chat_models, lanes }) {
+  const models = Object.keys(chat_models).sort();
   $("members").replaceChildren(...members.map(memberRow));
   $("lanes").replaceChildren(...Array.from({ length: lanes }, (_, lane) => laneTile(lane, members)));
   const select = $("model");
@@ -37,7 +38,7 @@ function drawCluster({ members, models, lanes }) {
     const chosen = select.value;
     select.replaceChildren(...models.map((name) => new Option(name, name, false, name === chosen)));
   }
-  showScriptFields();
+  showModelFields();
 }
 
 function memberRow({ id, role, state, names, backend, lanes, streams, capacity }) {
@@ -77,6 +78,8 @@ function isScripted() {
   return Boolean(cluster?.members.some(serves));
 }
 
-function showScriptFields() {
-  if (cluster) $("script-field").hidden = $("step-field").hidden = !isScripted();
+function showModelFields() {
+  if (!cluster) return;
+  $("script-field").hidden = $("step-field").hidden = !isScripted();
+  $("images-field").hidden = cluster.chat_models[$("model").value] !== true;
 }

@@ -64,8 +64,19 @@ async function inspect(id) {
   }
 }
 
-function chatRequest() {
-  const body = { model: $("model").value, messages: [{ role: "user", content: $("prompt").value }], stream: true };
+function imagePart(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve({ type: "image_url", image_url: { url: reader.result } });
+    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
+    reader.readAsDataURL(file);
+  });
+}
+
+async function chatRequest() {
+  const text = $("prompt").value, files = $("images-field").hidden ? [] : [...$("images").files];
+  const content = files.length ? [...(await Promise.all(files.map(imagePart))), { type: "text", text }] : text;
+  const body = { model: $("model").value, messages: [{ role: "user", content }], stream: true };
   if ($("max-tokens").value) body.max_tokens = $("max-tokens").valueAsNumber;
   if ($("temperature").value) body.temperature = $("temperature").valueAsNumber;
   const stops = $("stop").value.split("\n").filter(Boolean);
@@ -89,7 +100,7 @@ async function send() {
   $("cancel").disabled = false;
   let id = null;
   try {
-    for await (const line of lines(await call("v1/chat/completions", { body: chatRequest(), signal }))) {
+    for await (const line of lines(await call("v1/chat/completions", { body: await chatRequest(), signal }))) {
       if (id || !line.startsWith("data: {")) continue;
       id = JSON.parse(line.slice("data: ".length)).id;
       if (id) inspect(id);
@@ -133,7 +144,7 @@ $("cancel").addEventListener("click", () => {
 $("example").addEventListener("click", () => {
   for (const [id, value] of Object.entries(EXAMPLE)) $(id).value = value;
 });
-$("model").addEventListener("change", showScriptFields);
+$("model").addEventListener("change", showModelFields);
 addEventListener("hashchange", inspectLinked);
 inspectLinked();
 

@@ -55,6 +55,10 @@ class ChoiceView {
       this.clean.append((this.#block = element("div", "call", head, this.#arguments)));
     } else if (kind === "arguments") {
       this.#arguments?.append(payload);
+    } else if (kind === "pooled") {
+      const first = [...new Float32Array(Uint8Array.from(atob(payload.first), (char) => char.charCodeAt(0)).buffer)];
+      const rest = payload.size > first.length ? `, … ${payload.size} numbers in all` : "";
+      this.clean.append(element("p", "text", first.map((value) => value.toFixed(4)).join(", ") + rest));
     } else if (kind === "jail") {
       if (payload.why === null) this.release(payload.position - 1);
       else this.spans.push({ from: payload.position - 1, to: Infinity, why: payload.why });
@@ -199,7 +203,7 @@ class StreamView {
   }
 
   #time() {
-    const { t, prompt_tokens } = this.opened;
+    const { t } = this.opened, { prompt_tokens } = this.ending?.usage ?? this.opened;
     const now = this.ending?.t ?? this.now;
     const runs = this.#choices.map((choice) => choice.counted).filter((tokens) => tokens.length);
     const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);

@@ -1,0 +1,56 @@
+"""`/v1/embeddings`."""
+
+import asyncio
+from array import array
+from typing import cast
+
+from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.operations import JsonBody
+from tailrace_gateway.api.common.sampling import check_token_ids
+from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.api.pooling.orders import Inputs, pooling_order
+from tailrace_gateway.offload import offload
+from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.types import Caller, Order, ServedModel
+from tailrace_schemas.api.pooling import EmbeddingRequest
+from tailrace_schemas.job import Pooling
+
+
+async def prepare_embeddings(body: JsonBody, caller: Caller, hub: Hub) -> Order:
+    asked = await offload(body.weight, parse, EmbeddingRequest, body.fields)
+    model = await hub.catalog.model(asked.model, caller.allowed_models, "embed")
+    pooling, inputs = Pooling(dimensions=_dimensions(asked, model)), Inputs(asked, model, caller)
+    is_single = isinstance(asked.input, str) or not asked.input or isinstance(asked.input[0], int)
+    opening = closing = array("I")
+    if asked.add_special_tokens is not False:
+        opening, closing = model.prompter.framing.opening, model.prompter.framing.closing
+    prompts = []
+    for index, sent in enumerate(cast(list[str | list[int]], [asked.input] if is_single else asked.input)):
+        param = "input" if is_single else f"input[{index}]"
+        if isinstance(sent, str):
+            text = inputs.cut(await inputs.tokens(sent, param), inputs.most - len(opening) - len(closing))
+            prompts.append(inputs.checked(opening + text + closing, param))
+        else:
+            await asyncio.sleep(0)
+            check_token_ids(sent, model.card, param)
+            prompts.append(inputs.checked(inputs.cut(array("I", sent), inputs.most), param))
+    order = pooling_order("embeddings", "embd-", asked, model, prompts, pooling)
+    order.weight += body.weight
+    if asked.encoding_format == "base64":
+        order.view["base64"] = True
+    return order
+
+
+def _dimensions(asked: EmbeddingRequest, model: ServedModel) -> int | None:
+    pooler, wanted = model.card.pooler, asked.dimensions
+    assert pooler
+    if wanted is None or wanted == pooler.size:
+        return None
+    if pooler.dimensions is None:
+        raise invalid(
+            "dimensions", f"This model's embeddings have {pooler.size} dimensions, and cannot be cut."
+        )
+    if wanted not in (pooler.dimensions or range(pooler.size)):
+        possible = ", ".join(map(str, pooler.dimensions)) or f"at most {pooler.size}"
+        raise invalid("dimensions", f"For this model, `dimensions` must be {possible}.")
+    return wanted

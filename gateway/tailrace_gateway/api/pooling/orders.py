@@ -1,0 +1,85 @@
+"""What embeddings and scores share: fitting an input to the model, and the order."""
+
+import asyncio
+
+from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.offload import offload
+from tailrace_gateway.types import Caller, Order, ServedModel
+from tailrace_schemas.api.pooling import PoolingRequest
+from tailrace_schemas.job import Parsing, Pooling, Sampling, TokenIds
+
+# Of all inputs together. They go through Kafka as one request.
+MAX_ALL_TOKENS = 1 << 21
+# Inputs that are tokenized in one turn of the event loop, if they are short.
+_INPUTS_AT_ONCE, _SHORT_CHARS = 16, 256
+
+
+class Inputs:
+    """Tokenizes the texts of one request."""
+
+    def __init__(self, asked: PoolingRequest, model: ServedModel, caller: Caller) -> None:
+        self._asked, self._model = asked, model
+        self._tenant = repr((caller.key_name, asked.cache_salt)) if asked.cache_salt else caller.key_name
+        self._texts = self._all_tokens = 0
+        context, keep = model.card.max_model_len, asked.truncate_prompt_tokens
+        if keep == 0:
+            raise invalid("truncate_prompt_tokens", "`truncate_prompt_tokens` must be positive, or -1.")
+        self.may_cut = keep is not None
+        self.most = context if keep is None or keep == -1 else min(keep, context)
+
+    async def tokens(self, text: str, param: str) -> TokenIds:
+        """Without special tokens."""
+        self._texts += 1
+        if self._texts % _INPUTS_AT_ONCE == 0 or len(text) > _SHORT_CHARS:
+            await asyncio.sleep(0)
+        assert self._model.card.pooler
+        if self._model.card.pooler.lowercases:
+            text = await offload(len(text), text.lower)
+        return await self._model.prompter.text(text, False, self._tenant, param)
+
+    def cut(self, tokens: TokenIds, room: int) -> TokenIds:
+        if not self.may_cut or len(tokens) <= room:
+            return tokens
+        room = max(room, 0)
+        return tokens[len(tokens) - room :] if self._asked.truncation_side == "left" else tokens[:room]
+
+    def checked(self, prompt: TokenIds, param: str) -> TokenIds:
+        if not prompt:
+            raise invalid(param, f"`{param}` has no tokens.")
+        if len(prompt) > self.most:
+            message = (
+                f"`{param}` makes {len(prompt)} tokens, but this model's maximum context length is "
+                f"{self.most} tokens. Shorten it, or set `truncate_prompt_tokens` to -1."
+            )
+            raise invalid(param, message, "context_length_exceeded")
+        self._all_tokens += len(prompt)
+        if self._all_tokens > MAX_ALL_TOKENS:
+            raise invalid(param, f"A request's inputs may have {MAX_ALL_TOKENS} tokens together.")
+        return prompt
+
+
+def pooling_order(
+    api: str,
+    id_prefix: str,
+    asked: PoolingRequest,
+    model: ServedModel,
+    prompts: list[TokenIds],
+    pooling: Pooling,
+) -> Order:
+    pooling.use_activation = asked.use_activation
+    return Order(
+        api=api,
+        id_prefix=id_prefix,
+        model=model,
+        prompts=prompts,
+        sampling=Sampling(max_tokens=1),
+        parsing=Parsing(),
+        stream=False,
+        pooling=pooling,
+        engine_options=asked.engine_options or {},
+        priority=asked.priority or 0,
+        cache_salt=asked.cache_salt or None,
+        user=asked.user,
+        request_id=asked.request_id,
+        weight=sum(prompt.itemsize * len(prompt) for prompt in prompts),
+    )
