@@ -99,7 +99,7 @@ services:
       <<: *worker-health
       start_period: 2m
 
-  engine:
+  engine: &engine
     <<: *service
     build: { context: ., dockerfile: deploy/Dockerfile, target: engine-cpu }
     command: [engine]
@@ -110,6 +110,24 @@ services:
     volumes:
       - models:/home/tailrace/.cache
     healthcheck: *worker-health
+
+  # Both start only with `--profile rag`. See docs/embeddings.md.
+  embedder: &rag-engine
+    <<: *engine
+    profiles: [rag]
+    # So that Prometheus finds it.
+    networks: { default: { aliases: [engine] } }
+    environment:
+      <<: *worker-environment
+      TAILRACE_MODEL: ${EMBEDDING_MODEL:-sentence-transformers/all-MiniLM-L6-v2}
+      HF_TOKEN: ${HF_TOKEN:-}
+
+  reranker:
+    <<: *rag-engine
+    environment:
+      <<: *worker-environment
+      TAILRACE_MODEL: ${RERANKING_MODEL:-cross-encoder/ms-marco-MiniLM-L6-v2}
+      HF_TOKEN: ${HF_TOKEN:-}
 
   prometheus:
     <<: *hardened

@@ -15,7 +15,7 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import Settings
 from tailrace_runtime.text_files import read_text
 
-_JSON_FLAGS = ("--default-chat-template-kwargs", "--override-generation-config")
+_JSON_FLAGS = ("--default-chat-template-kwargs", "--override-generation-config", "--mm-processor-kwargs")
 
 
 class Option(NamedTuple):

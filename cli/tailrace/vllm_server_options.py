@@ -55,7 +55,6 @@ _REFUSED = {
         *("data-parallel-supervisor-port", "dp-supervisor-probe-interval-s"),
         *("dp-supervisor-probe-timeout-s", "dp-supervisor-probe-failure-threshold"),
     ),
-    "Adapters are not supported: merge it into the model.": ("lora-modules",),
     "Add a format through the `tailrace.formats` entry point: see docs/parsing.md.": ("tool-parser-plugin",),
     "Use --keep-alive.": ("sse-keep-alive-interval",),
     "Ask for that in each request.": (

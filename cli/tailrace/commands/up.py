@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
@@ -24,6 +25,8 @@ from tailrace.ports import free_port, is_listening, require_free
 from tailrace.supervisor import Child, StartFailed, Supervisor, say
 from tailrace.vllm_flags import translate
 from tailrace_agents.backends import choose_backend
+from tailrace_agents.model_files.folders import ModelSource, read_json
+from tailrace_agents.model_files.pooling import POOLING_FILES, read_pooler
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import wait_for_topics
 from tailrace_runtime.kafka.cluster import Cluster
@@ -38,6 +41,12 @@ from tailrace_runtime.settings import (
 
 LOOPBACK = "127.0.0.1"
 USER_ERROR_STATUS = 2
+_HELLO = {"messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 64, "stream": True}
+_EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "generate": ("/v1/chat/completions", _HELLO),
+    "embed": ("/v1/embeddings", {"input": "Hello."}),
+    "score": ("/v1/rerank", {"query": "What is a weir?", "documents": ["A mill.", "A low dam."]}),
+}
 # The embedded broker may have a long log to recover. If it fails, the supervisor notices.
 EMBEDDED_KAFKA_WAIT = 3600
 OWN_KAFKA_WAIT = 5
@@ -163,16 +172,21 @@ def _is_ready(host: str, port: int) -> bool:
         return False
 
 
+def _task(engine: EngineSettings) -> str:
+    """The engine has fetched these files already. Those of vLLM may lie out of this process's reach."""
+    if engine.engine == "upstream" or "://" in engine.model:
+        return "generate"
+    folder = ModelSource.of_model(engine).fetch(["config.json", *POOLING_FILES])
+    pooler = read_pooler(folder, read_json(folder / "config.json"), engine)
+    return pooler.task if pooler else "generate"
+
+
 def _welcome(engine: EngineSettings, gateway: GatewaySettings, kafka: str) -> str:
     host = _reachable(gateway.host)
     url = f"http://[{host}]:{gateway.port}" if ":" in host else f"http://{host}:{gateway.port}"
-    body = {
-        "model": (engine.served_model_name or [engine.model])[0],
-        "messages": [{"role": "user", "content": "Say hello."}],
-        "max_tokens": 64,
-        "stream": True,
-    }
-    endpoint = shlex.quote(f"{url}/v1/chat/completions")
+    path, fields = _EXAMPLES[_task(engine)]
+    body = {"model": (engine.served_model_name or [engine.model])[0], **fields}
+    endpoint = shlex.quote(url + path)
     key = ' -H "Authorization: Bearer $API_KEY"' if gateway.api_key or gateway.api_keys_file else ""
     curl = f"curl -N {endpoint}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
     return f"\nTailrace is ready at {url}, with Kafka at {kafka}. Try:\n\n  {curl}\n\nCtrl-C stops it."

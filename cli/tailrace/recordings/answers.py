@@ -9,6 +9,7 @@ from tailrace.recordings.format import Recording
 from tailrace_pipeline.text import fold
 from tailrace_runtime.codec import BadRecord
 from tailrace_schemas.clean import TERMINAL, Event
+from tailrace_schemas.job import unpack_floats
 
 _ONE_CHOICE_APIS = ("responses", "messages")
 
@@ -37,6 +38,8 @@ def answer_lines(recording: Recording, events: list[Event]) -> Iterator[str]:
         if choice["content"]:
             yield choice["content"]
         yield from (f"[call {call['name']}] {call['arguments']}" for call in choice["tool_calls"])
+        if "pooled" in choice:
+            yield f"[pooled] {quote(choice['pooled'])}"
         if choice["finish_reason"]:
             yield f"[finish: {choice['finish_reason']}]"
     if error := whole.get("error"):
@@ -75,6 +78,8 @@ def facts(recording: Recording, events: list[Event], *, call_ids: bool) -> list[
                 # A recording of the first release does not say which part a token wrote.
                 told = ({key: value for key, value in token.items() if key != "part"} for token in payload)
                 lines += [f"{name} logprobs: {quote(token)}" for token in told]
+            elif kind in ("pooled", "prompt"):
+                lines.append(f"{name} {kind}: {quote(payload)}")
             elif kind == "call" and call_ids:
                 lines.append(f"{name} call id: {quote(payload['id'])}")
         ends = (payload for _, kind, payload in own if kind == "finish")
@@ -103,4 +108,7 @@ def _by_choice(recording: Recording, events: list[Event]) -> list[list[Event]]:
 
 def _fold(events: list[Event]) -> dict[str, Any]:
     reason = next((payload["reason"] for _, kind, payload in events if kind == "finish"), None)
-    return fold((event[1:] for event in events), reason)
+    folded = fold((event[1:] for event in events), reason)
+    if pooled := next((payload for _, kind, payload in events if kind == "pooled"), None):
+        folded["pooled"] = unpack_floats(pooled)
+    return folded

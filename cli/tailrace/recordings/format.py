@@ -1,5 +1,6 @@
 """A line of a recording: one stream, with all that it takes to play it."""
 
+import struct
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -9,7 +10,7 @@ from tailrace_pipeline.text.vocabulary import MAX_TOKEN_ID
 from tailrace_schemas import clean
 from tailrace_schemas.base import Model
 from tailrace_schemas.ids import stream_address
-from tailrace_schemas.job import Job
+from tailrace_schemas.job import Job, unpack_floats
 from tailrace_schemas.results import Head
 from tailrace_schemas.tokens import Opened, TokenLogprobs
 
@@ -17,8 +18,9 @@ FORMAT = "tailrace.recording"
 VERSION = 1
 # The payload of each kind of clean event.
 PAYLOADS: dict[str, Any] = {
-    "start": None,
-    **dict.fromkeys(("text", "reasoning", "arguments"), str),
+    "start": clean.Measure | None,
+    "prompt": list[clean.PromptToken],
+    **dict.fromkeys(("text", "reasoning", "arguments", "pooled"), str),
     "call": clean.Call,
     "logprobs": list[clean.Logprob],
     "tokens": list[clean.Token],
@@ -28,7 +30,9 @@ PAYLOADS: dict[str, Any] = {
     "error": clean.Aborted,
     "absent": None,
 }
-_CHECKS = {kind: TypeAdapter(payload) for kind, payload in PAYLOADS.items() if kind != "jail"}
+_CHECKS = {kind: TypeAdapter(payload) for kind, payload in PAYLOADS.items() if kind not in ("jail", "prompt")}
+# JSON has no tuples, which a strict check would demand.
+_PROMPT_CHECK = TypeAdapter(PAYLOADS["prompt"])
 
 Millis: TypeAlias = Annotated[float, Field(ge=0, lt=1 << 44)]
 Count: TypeAlias = Annotated[int, Field(ge=0, lt=1 << 32)]
@@ -93,9 +97,13 @@ class Recording(Model):
             try:
                 if kind in _CHECKS:
                     _CHECKS[kind].validate_python(payload, strict=True)
+                elif kind == "prompt":
+                    _PROMPT_CHECK.validate_python(payload)
+                if kind == "pooled":
+                    unpack_floats(payload)
                 if not 0 <= choice < self.opened.choices:
                     raise ValueError
-            except ValueError:
+            except (ValueError, struct.error):
                 raise ValueError(f"events.{place} is not a {kind} event of this stream") from None
         return self
 

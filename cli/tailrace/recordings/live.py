@@ -56,7 +56,9 @@ def one_attempt(player: Player) -> Iterator[dict[str, Any]]:
         if kind == "fenced" and events:
             _, _, error = events[-1]
             yield {"type": "failed", "t": t, "id": stream.id, "error": error}
-        elif kind != "fenced" and (events or (kind == "cached" and entry.get("attempt") == attempt)):
+        elif kind != "fenced" and (
+            events or (kind in ("cached", "measured") and entry.get("attempt") == attempt)
+        ):
             yield {**entry, "attempt": 0, "engine": None}
     if stream:
         # The pipeline may be of a release that does not stop where this one did.

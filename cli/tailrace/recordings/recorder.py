@@ -15,7 +15,7 @@ from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.job import unpack_tokens
 from tailrace_schemas.requests import Generate
-from tailrace_schemas.tokens import Opened
+from tailrace_schemas.tokens import Opened, PromptLogprobs
 
 MOST_VOCABULARIES = 16
 _IDENTITIES = ("key_name", "user", "x_request_id", "traceparent", "batch_id", "custom_id")
@@ -53,6 +53,12 @@ class Recorder:
             "entries": gathered.entries,
             "events": gathered.events,
         }
+        if not self._prompts:
+            # They spell the prompt out.
+            line["entries"] = [one for one in gathered.entries if not _is_prompt_logprobs(one)]
+            line["events"] = [
+                (choice, kind, payload) for choice, kind, payload in gathered.events if kind != "prompt"
+            ]
         try:
             line["vocabulary"] = vocabulary.subset(_token_ids(validate(Recording, line)))
         except BadRecord as error:
@@ -64,6 +70,7 @@ class Recorder:
         view = dict(view)
         if not self._prompts:
             view.pop("prompts", None)
+            view.pop("documents", None)
         echo = view.pop("echo", None)
         if isinstance(echo, dict):
             view["echo"] = {name: value for name, value in echo.items() if self._may_echo(name, value)}
@@ -105,6 +112,10 @@ class Recorder:
         }
 
 
+def _is_prompt_logprobs(entry: Any) -> bool:
+    return isinstance(entry, dict) and entry.get("type") == "prompt_logprobs"
+
+
 def _check_whole(gathered: Gathered) -> None:
     cursor = gathered.cursor
     if (cursor.last and not gathered.opened) or (cursor.gap and not cursor.last):
@@ -122,4 +133,7 @@ def _token_ids(recording: Recording) -> set[int]:
         if isinstance(entry, tuple):
             *_, tokens, logprobs = entry
             ids.update(tokens, (token for _, likeliest in logprobs or () for token, _ in likeliest))
+        elif entry.type == "prompt_logprobs":
+            told = validate(PromptLogprobs, {**entry.model_dump(), "id": recording.opened.id})
+            ids.update([told.first_token], (token for row in told.rows for token, _, _ in row))
     return ids
