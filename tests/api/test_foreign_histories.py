@@ -136,7 +136,7 @@ def test_blocks_of_anthropics_servers(prompt):
     ("fields", "said"),
     [
         ({"tools": [SEARCH]}, "cannot search the web"),
-        ({"messages": [{"role": "user", "content": [PNG]}]}, "Only text"),
+        ({"messages": [{"role": "user", "content": [PNG]}]}, "reads only text"),
         ({"mcp_servers": [{"type": "url", "url": "x", "name": "x"}]}, "mcp_servers"),
         ({"container": "c"}, "container"),
         ({"thread": {"type": "create"}}, "thread"),

@@ -5,8 +5,10 @@ import json
 import pytest
 
 from tailrace_gateway.api import RENDERERS
+from tailrace_gateway.types import WholeRenderer
 from tailrace_schemas.results import Head
 
+STREAMING = [api for api, renderer in RENDERERS.items() if not issubclass(renderer, WholeRenderer)]
 USAGE = {"prompt_tokens": 9, "completion_tokens": 5, "cached_tokens": 4, "reasoning_tokens": 1}
 EVENTS = [
     (0, "start", None),
@@ -28,7 +30,7 @@ def whole(renderer):
     return json.loads(b"".join(renderer.whole([EVENTS])))
 
 
-@pytest.mark.parametrize("api", RENDERERS)
+@pytest.mark.parametrize("api", STREAMING)
 def test_keep_alives_folding_and_unknown_kinds_leave_a_stream_as_it_is(api):
     plain, disturbed = renderer_for(api), renderer_for(api)
     stream = disturbed.opening()
@@ -42,7 +44,7 @@ def test_keep_alives_folding_and_unknown_kinds_leave_a_stream_as_it_is(api):
 
 
 def test_each_api_counts_cached_tokens_its_own_way():
-    usage = {api: whole(renderer_for(api))["usage"] for api in RENDERERS}
+    usage = {api: whole(renderer_for(api))["usage"] for api in STREAMING}
     assert (usage["chat"]["prompt_tokens"], usage["chat"]["prompt_tokens_details"]["cached_tokens"]) == (9, 4)
     responses, messages = usage["responses"], usage["messages"]
     assert (responses["input_tokens"], responses["input_tokens_details"]["cached_tokens"]) == (9, 4)

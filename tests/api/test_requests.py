@@ -167,7 +167,7 @@ REFUSED = [
     (COMPLETIONS, {"prompt": ["a"] * 9, "n": 128}, "n"),
     (COMPLETIONS, {"best_of": 2}, "best_of"),
     (COMPLETIONS, {"suffix": "end"}, "suffix"),
-    (COMPLETIONS, {"echo": True, "logprobs": 0}, "echo"),
+    (COMPLETIONS, {"echo": True, "prompt_logprobs": 0}, "prompt_logprobs"),
     (RESPONSES, {"input": []}, "input"),
     (RESPONSES, {"input": user([{"type": "input_image", "image_url": "x"}])}, "input[0].content[0]"),
     (RESPONSES, {"input": [{"type": "function_call", "name": "tide"}]}, "input[0].call_id"),

@@ -126,7 +126,9 @@ class Engine:
         self.writer, self._read = Writer(topics), len(topics.records[Topic.REQUESTS])
         outlet = LaneOutlet(self.writer, None)
         outlet.frames = FrameSender(self.writer, self.id, 0)
-        self.backend = Recital(EngineSettings(), SimpleNamespace(eos_token_ids=[END_OF_SEQUENCE]), outlet)
+        self.backend = Recital(
+            EngineSettings(), SimpleNamespace(eos_token_ids=[END_OF_SEQUENCE], pooler=None), outlet
+        )
         self._agent = Agent(self.id, self.backend, outlet, topics, spawn)
 
     def read(self):

@@ -26,10 +26,9 @@ pytestmark = pytest.mark.timeout(cpu_vllm.START_SECONDS)
 
 # Accepted, and without effect on what the model says.
 HARMLESS_FIELDS = {
-    # For images and experts' routing, which are refused or not reported.
+    # For video, processed images and experts' routing, which are refused or not reported.
     *(
         "media_io_kwargs",
-        "mm_processor_kwargs",
         "mm_payload",
         "return_mm_kwargs",
         "routed_experts_prompt_start",

@@ -78,12 +78,12 @@ def test_a_stream_that_breaks_the_model_harms_no_other(engine, monkeypatch, faul
     model = engine.backend._scheduler._model
     run = model.run
 
-    def faulty(tokens, mask, cache):
+    def faulty(tokens, *others):
         poisoned = tokens[:, -1] == POISON
         if fault == "raises" and poisoned.any():
             raise RuntimeError("out of memory")
-        logits, cache = run(tokens, mask, cache)
-        return logits.masked_fill(poisoned[:, None], math.nan), cache
+        logits, cache = run(tokens, *others)
+        return logits.masked_fill(poisoned[:, None, None], math.nan), cache
 
     expected = engine.run([5, 6], max_tokens=150).tokens
     monkeypatch.setattr(model, "run", faulty)
@@ -100,11 +100,11 @@ def watch_batches(engine, monkeypatch, fails=lambda rows: False):
     model, shapes = engine.backend._scheduler._model, []
     run = model.run
 
-    def watched(tokens, mask, cache):
+    def watched(tokens, mask, *others):
         if fails(len(tokens)):
             raise torch.OutOfMemoryError("out of memory")
         shapes.append(tuple(mask.shape))
-        return run(tokens, mask, cache)
+        return run(tokens, mask, *others)
 
     monkeypatch.setattr(model, "run", watched)
     return shapes

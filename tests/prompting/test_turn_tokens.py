@@ -6,8 +6,9 @@ from functools import cache
 import pytest
 import tokenizers
 
-from tailrace_gateway.prompting import Conversation, Prompter
+from tailrace_gateway.prompting import Conversation, Prompter, image_mark
 from tailrace_runtime.formats import detect_formats
+from tailrace_schemas.job import Image
 from tailrace_schemas.model_card import ModelCard
 from tests.prompting.samples import (
     CHATML,
@@ -80,6 +81,16 @@ async def test_prompts_without_turn_tokens_keep_their_ids(name):
     ):
         text = render(source, asked.messages, asked.tools)
         assert await ids(guarding, asked) == reference.encode(text, add_special_tokens=False).ids
+
+
+@every_template
+async def test_a_template_that_shows_images_has_them_in_questions_and_results(name):
+    guarding, _, _ = prompters(source_of(name))
+    assert guarding.shows_images <= ("image" in source_of(name))
+    if guarding.shows_images:
+        asked = conversation(question=f"{image_mark(1)}Rain?", outcome=f"Dry.{image_mark(0)}")
+        asked.images = [Image(data="", param=place) for place in ("outcome", "question")]
+        assert [image.param for image in (await guarding.chat(asked, None)).images] == ["question", "outcome"]
 
 
 @every_template

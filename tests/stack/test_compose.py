@@ -18,6 +18,7 @@ from tests.dispatch.batches import ended, line, submit, texts
 from tests.harness import Broker, Process
 from tests.harness.models import SMALL_MODEL
 from tests.harness.processes import environment
+from tests.kinds.samples import EMBEDDER, RERANKER
 from tests.stack.support import ROOT, client
 
 GPU = "deploy/compose.gpu.yml"
@@ -94,6 +95,14 @@ def test_the_gpu_variation_runs_vllm_with_qwen3(config):
     assert engine["environment"]["TAILRACE_ENGINE"] == "vllm"
     assert engine["environment"]["TAILRACE_MODEL"].startswith("Qwen/Qwen3")
     assert engine["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+def test_the_rag_profile_adds_two_engines(config):
+    services = config(COMPOSE_PROFILES="rag")
+    assert services.keys() - config().keys() == {"embedder", "reranker"}
+    for name, model in (("embedder", EMBEDDER), ("reranker", RERANKER)):
+        assert services[name]["environment"] == services["engine"]["environment"] | {"TAILRACE_MODEL": model}
+        assert services[name]["command"] == ["engine"]
 
 
 def test_a_dot_env_file_sets_options_without_moving_the_containers_ports(config, tmp_path):

@@ -72,13 +72,13 @@ def cpu_attention_with_kv_cache(
     sinks,
     *rest,
 ):
-    assert causal and alibi is None and sinks is None and not softcap and window in (-1, None)
+    assert alibi is None and sinks is None and not softcap and window in (-1, None)
     size, starts = k_cache.shape[2], starts.tolist()
     for i, n in enumerate(seq_lens.tolist()):
         a, b = starts[i], starts[i + 1]
         blocks = block_table[i, : -(-n // size)]
         k, v = (c[blocks].transpose(0, 1).flatten(1, 2)[None, :, :n] for c in (k_cache, v_cache))
-        mask = None if b - a == 1 else torch.ones(b - a, n, dtype=torch.bool).tril(n - (b - a))
+        mask = None if b - a == 1 or not causal else torch.ones(b - a, n, dtype=torch.bool).tril(n - (b - a))
         o = F.scaled_dot_product_attention(
             query[a:b].transpose(0, 1)[None], k, v, mask, scale=scale, enable_gqa=True
         )

@@ -9,6 +9,7 @@ import pytest
 from tests.api.helpers import openai_client
 from tests.dispatch.batches import endless_line, line, said, submit
 from tests.harness import wait_for
+from tests.kinds.samples import SEER, circle, job_of
 from tests.web.console.support import KEYS, chat, client
 
 Keys = pytest.importorskip("selenium.webdriver").Keys
@@ -155,6 +156,21 @@ def test_a_key_sees_its_own_batches_and_can_cancel_and_download_them(page, keyed
     saved = tmp_path / f"{batch.id}_output.jsonl"
     assert said(json.loads(wait_for(lambda: saved.exists() and saved.read_text(), "the download"))) == "a"
     page.open(keyed.gateways[1].url).wait("#queue-note", "--files-url")
+
+
+def test_an_image_is_sent_to_a_model_that_sees(page, keyed, tmp_path):
+    (picture := tmp_path / "circle.png").write_bytes(circle())
+    with keyed.add_engine("--engine", "script", "--model", SEER, "--served-model-name", "seer") as engine:
+        page.open(keyed.gateways[1].url).wait("#model", "seer")
+        assert not page.find("#images").is_displayed()
+        page.find("#model").send_keys("seer")
+        page.find("#images").send_keys(str(picture))
+        page.send(script="Red.")
+        page.wait("#state", "completed")
+        stream_id = page.find("#stream-id").get_property("value")
+        assert len(job_of(keyed, stream_id)["images"]) == 1
+        page.wait("#timings", f"{keyed.metrics_record(stream_id)['prompt_tokens']} / ")
+        engine.terminate()
 
 
 def test_hostile_text_stays_text(page, keyed):
