@@ -135,6 +135,10 @@ class StreamSettings(ServiceSettings):
         ge=1 << 20,
         description="Memory for all requests and answers (default: 32 largest bodies, at least 1 GiB).",
     )
+    routing: Literal["soonest", "conversation", "round-robin"] = Field(
+        default="soonest",
+        description="Pick the engine with the soonest first token, by a conversation's hash, or in turn.",
+    )
     trust_special_tokens: bool = Field(
         default=False, description="Let the text of users and tools open and close turns of the prompt."
     )
@@ -143,6 +147,7 @@ class StreamSettings(ServiceSettings):
 class GatewaySettings(StreamSettings):
     host: str = Field(default="127.0.0.1", description="Address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="Port to listen on.")
+    workers: int = Field(default=1, ge=1, le=64, description="Processes that share the port.")
     allowed_origins: list[str] = Field(default=[], description="Origins that browsers may call from, or *.")
     keep_alive: float = Field(default=15, gt=0, description="Seconds of quiet before a keep-alive event.")
     stall_timeout: float = Field(
@@ -162,6 +167,11 @@ class EngineSettings(WorkerSettings):
         default="auto", description="`auto` is vllm where vLLM and a GPU are present, else transformers."
     )
     served_model_name: list[str] = Field(default=[], description="Names for clients (default: --model).")
+    model_version: str | None = Field(
+        default=None,
+        pattern=r"^[^\x00-\x1f]{1,200}$",
+        description="Streams move only between engines of one version (default: a hash of the weights).",
+    )
     runner: Literal["auto", "generate", "pooling"] = Field(
         default="auto", description="`auto` is pooling for sentence-transformers' models and cross-encoders."
     )
@@ -218,6 +228,10 @@ class EngineSettings(WorkerSettings):
     trust_remote_code: bool = Field(default=False, description="Run code that comes with the model.")
     upstream_url: str | None = Field(default=None, description="The `vllm serve` that `upstream` uses.")
     upstream_api_key: SecretStr | None = Field(default=None, description="Its API key.")
+    script_cache_tokens: int = Field(default=0, ge=0, description="Size of the script engine's prefix cache.")
+    script_prefill_rate: float | None = Field(
+        default=None, gt=0, description="Prompt tokens that the script engine reads in a second."
+    )
     engine_args: list[str] = Field(
         default=[], description="More options for vLLM. Flags that Tailrace does not know are added to them."
     )

@@ -79,6 +79,9 @@ class Hub:
     def why_not_ready(self) -> str | None:
         return self._readiness.why_not() if self._readiness else "waiting for Kafka"
 
+    def why_unavailable(self) -> str | None:
+        return self._readiness.why_unavailable() if self._readiness else "waiting for Kafka"
+
     async def join(self) -> None:
         service, wiring = self._service, self.wiring
         await join_cluster(service, self.cluster)

@@ -23,8 +23,12 @@ class Readiness:
     wiring: Wiring
     clean: Follower
 
+    def why_unavailable(self) -> str | None:
+        """Stored responses, files and batches need Kafka, but no engine."""
+        return self.presence.why_deaf() or self._why_cut_off()
+
     def why_not(self) -> str | None:
-        if reason := self.presence.why_deaf() or self._why_cut_off():
+        if reason := self.why_unavailable():
             return reason
         roster = self.presence.roster
         engines = [beat for model in self.catalog.models() for beat in roster.engines(model.name)]

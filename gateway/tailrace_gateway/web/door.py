@@ -33,6 +33,7 @@ PUBLIC = frozenset(
         "/openapi.json",
         "/health",
         "/ready",
+        "/available",
         "/metrics",
         "/ping",
         "/version",

@@ -15,7 +15,7 @@ from tailrace_gateway.web.probes import probe_routes
 from tailrace_gateway.web.reference import reference_routes
 from tailrace_gateway.web.routes import ApiRoutes
 from tailrace_runtime.settings import GatewaySettings
-from tailrace_runtime.status import listen, status_routes
+from tailrace_runtime.status import listen, readiness_handler, status_routes
 
 log = logging.getLogger("tailrace.gateway")
 
@@ -53,6 +53,9 @@ class WebServer:
     def _why_not_ready(self) -> str | None:
         return "draining" if self._door.closing else self._hub.why_not_ready()
 
+    def _why_unavailable(self) -> str | None:
+        return "draining" if self._door.closing else self._hub.why_unavailable()
+
     def _app(self) -> web.Application:
         app = web.Application(middlewares=[self._door.middleware])
         app.on_response_prepare.append(self._door.on_prepare)
@@ -60,6 +63,7 @@ class WebServer:
         app.add_routes([route for operation in OPERATIONS for route in api.routes(operation)])
         app.add_routes(reference_routes(OPERATIONS, needs_key=not self._hub.keyring.open_to_all))
         app.add_routes(status_routes(self._why_not_ready))
+        app.router.add_get("/available", readiness_handler(self._why_unavailable))
         app.add_routes(probe_routes(self._hub, self._why_not_ready))
         app.add_routes(console_routes(self._hub))
         if self._settings.allowed_origins:
