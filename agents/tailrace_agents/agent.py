@@ -21,7 +21,7 @@ from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.ids import member_lane, stream_address
 from tailrace_schemas.job import TokenIds, unpack_tokens
 from tailrace_schemas.requests import Abort, Generate, Retry
-from tailrace_schemas.tokens import NOT_STARTED
+from tailrace_schemas.tokens import NOT_STARTED, Opened
 
 log = logging.getLogger("tailrace.engine")
 REMEMBERED_STREAMS = 20_000
@@ -65,6 +65,7 @@ class Agent:
                     # As it came, with any fields that a newer gateway has for a newer pipeline.
                     request = {"lane": member_lane(self._id), "offset": message.first}
                     opened = {**record["opened"], "type": "opened", "request": request}
+                    opened["model_version"] = self._backend.version_of(generate.opened.model)
                     self._runner.launch(stream_id, 0, lane, self._generate(generate, opened, lane))
             case "retry":
                 retry = validate(Retry, record)
@@ -129,8 +130,18 @@ class Agent:
             raise Refusal(
                 "The engine was lost, and the request is gone from Kafka.", status=500, code="engine_lost"
             )
+        self._check_version(retry, original.opened)
         generated = {choice: unpack_tokens(tokens).tolist() for choice, tokens in retry.generated.items()}
         await self._begin(original, retry.attempt, lane, generated)
+
+    def _check_version(self, retry: Retry, opened: Opened) -> None:
+        """A worker of the first release knows nothing of versions, and names none."""
+        needed = retry.model_version if "model_version" in retry.model_fields_set else opened.model_version
+        if needed not in (None, self._backend.version_of(opened.model)):
+            message = (
+                f"The engine was lost, and the stream reached one that is not of the version {needed!r}."
+            )
+            raise Refusal(message, status=503, code="no_engine")
 
     async def _begin(
         self, request: Generate, attempt: int, lane: int, generated: Mapping[int, Sequence[int]]
@@ -160,6 +171,7 @@ class Agent:
                 RunningChoice(stream_id, attempt, choice, job, prompt, tokens, watch, standing, adapter)
             )
         if generations:
+            self._outlet.unread.add(generations)
             await self._runner.begin(generations, lane)
 
     async def _measure(self, request: Generate, attempt: int, lane: int) -> TokenIds:

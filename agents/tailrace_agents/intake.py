@@ -35,6 +35,11 @@ class Intake:
     def lag(self) -> int:
         return self._follower.lag
 
+    @property
+    def offset(self) -> int:
+        """All before it has been handed on."""
+        return self._follower.offset
+
     def why_stuck(self) -> str | None:
         return self._follower.why_stuck()
 

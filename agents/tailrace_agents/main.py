@@ -9,9 +9,12 @@ from prometheus_client import Gauge
 from tailrace_agents.agent import Agent
 from tailrace_agents.backends import choose_backend
 from tailrace_agents.backends.base import Backend
+from tailrace_agents.backends.common import in_thread
+from tailrace_agents.cache.reports import CacheReporter
 from tailrace_agents.frames import FrameSender
 from tailrace_agents.intake import Intake
 from tailrace_agents.model_files import load_card, served_names
+from tailrace_agents.model_files.versions import adapter_versions, model_version
 from tailrace_agents.outlet import LaneOutlet
 from tailrace_runtime.cards import PublishedCard
 from tailrace_runtime.instruments import BACKLOG, LAG
@@ -54,6 +57,11 @@ class Engine:
             backend = backend_class(settings, card, self._outlet)
             await backend.start()
             try:
+                version = await in_thread(lambda: model_version(settings))
+                backend.versions[None] = version
+                backend.versions.update(
+                    (await in_thread(lambda: adapter_versions(settings, version))).items()
+                )
                 await self._work(cluster, backend, names)
             finally:
                 await backend.stop()
@@ -76,7 +84,13 @@ class Engine:
         intake = self._intake = Intake(cluster, writer, presence)
         # Before the first beat, so that no request for this engine lies earlier.
         await intake.start()
-        for work in (intake.read(agent.handle), intake.sweep(), card.keep(), self._watch_progress(agent)):
+        outlet.unread.held = backend.prefixes
+        reporter = CacheReporter(presence.id, cluster, outlet.unread, lambda: intake.offset)
+        presence.listeners.append(reporter.on_beat)
+        for work in (
+            *(intake.read(agent.handle), intake.sweep(), card.keep(), self._watch_progress(agent)),
+            *(reporter.writer.run(), reporter.run()),
+        ):
             service.spawn(work)
         RUNNING.set_function(lambda: len(outlet.running))
         HELD.set_function(lambda: agent.turns.waiting)
@@ -86,6 +100,8 @@ class Engine:
             "names": list(dict.fromkeys([*names, *backend.adapters])),
             "adapters": backend.adapters,
             "model_hash": model_hash,
+            "model_version": backend.version_of(None),
+            "adapter_versions": {name: backend.version_of(name) for name in backend.adapters},
             "backend": settings.engine,
             "capacity": settings.max_queue,
             "slots": backend.slots,

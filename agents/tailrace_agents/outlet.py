@@ -8,6 +8,7 @@ from prometheus_client import Counter
 
 from tailrace_agents.backends.base import RunningChoice
 from tailrace_agents.backends.common import certain_logprobs, engine_failure
+from tailrace_agents.cache.unread import UnreadPrompts
 from tailrace_agents.frames import FrameSender
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.kafka.writer import Writer
@@ -29,6 +30,7 @@ class LaneOutlet:
         self.on_forget: Callable[[RunningChoice], None] = lambda generation: None
         # Gets a choice that was forgotten at the end of its thinking budget, its lane, and all its tokens.
         self.on_cut: Callable[[RunningChoice, int, list[int]], None] = lambda generation, lane, tokens: None
+        self.unread = UnreadPrompts()
         self._signs_of_life = 0
 
     @property
@@ -47,6 +49,7 @@ class LaneOutlet:
             siblings.remove(generation)
             if not siblings:
                 del self.by_stream[generation.stream_id]
+            self.unread.discard(generation)
             self.on_forget(generation)
         return lane
 
@@ -64,8 +67,9 @@ class LaneOutlet:
             return
         row = (generation.stream_id, generation.attempt, generation.choice, generation.position, token_ids)
         draft = self.frames.draft(lane)
-        if not generation.position:
+        if generation.position == len(generation.generated):
             draft.has_first_token = True
+            self.unread.discard(generation)
         generation.position += len(token_ids)
         if generation.said is not None:
             generation.said += token_ids

@@ -158,5 +158,6 @@ class Runner:
                 self._backend.abort(generation)
 
     def _accept(self, generation: RunningChoice, lane: int) -> None:
-        accepted = entry("accepted", generation.stream_id, generation.attempt, engine=self._id)
+        by = {"engine": self._id, "model_version": self._backend.version_of(generation.adapter)}
+        accepted = entry("accepted", generation.stream_id, generation.attempt, **by)
         self._outlet.frames.draft(lane).before.append(accepted)

@@ -13,6 +13,7 @@ from tailrace_schemas.deletions import Coverage
 from tailrace_schemas.heartbeats import Heartbeat
 from tailrace_schemas.metrics import RequestMetrics
 from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.prefixes import CacheReport
 from tailrace_schemas.queue import Claim, Owner, Progress, ServedName, WorkOrder
 from tailrace_schemas.requests import Abort, Generate, Retry
 from tailrace_schemas.results import Begun, Deleted, Result, Start
@@ -35,6 +36,7 @@ MODELS: dict[str, Any] = {
     "snapshots": Snapshot,
     "models": ModelCard,
     "heartbeats": Heartbeat,
+    "prefixes": CacheReport,
     "dead-letters": DeadLetter,
     "recording": Recording,
 }

@@ -8,6 +8,9 @@ RESPONSES = Counter("tailrace_http_responses", "HTTP responses begun.", ["route"
 REFUSALS = Counter(
     "tailrace_refusals", "Requests that were answered with an error.", ["key_name", "status", "code"]
 )
+EXPECTED_CACHED = Counter(
+    "tailrace_gateway_expected_cached_tokens", "Prompt tokens that routing believed to be cached.", ["model"]
+)
 STREAMS = Gauge("tailrace_gateway_streams", "Streams that this gateway started, and that have not ended.")
 MEMBERS = Gauge("tailrace_live_members", "Processes whose heartbeats this gateway hears.", ["role"])
 READY = Gauge("tailrace_gateway_ready", "1 while this gateway would serve a request.")

@@ -57,18 +57,20 @@ class StreamWatchdog:
             )
             return _failed(stream, now, 500, "too_many_attempts", message)
         # Engines that die together are found dead one by one, and each would cost the stream an attempt.
-        serving = self._roster.engines(stream.opened.model, stream.opened.model_hash, stream.opened.needs)
+        opened, version = stream.opened, stream.needed_version
+        serving = self._roster.engines(opened.model, opened.model_hash, opened.needs, version)
         if engines := [beat for beat in serving if self._roster.is_punctual(beat.id)]:
             engine = min(engines, key=lambda beat: beat.streams + self._moved[beat.id]).id
             self._moved[engine] += len(stream.choices)
             fence = {"reason": "left" if left else "gap" if stream.broken else "died", "engine": engine}
             return Fenced.model_validate({"t": now, "id": stream.id, "attempt": stream.attempt, **fence})
         # With other engines under its model's name, its own kind has been replaced, and will not be back.
-        if stream.opened.queued and (serving or not self._roster.engines(stream.opened.model)):
+        if opened.queued and (serving or not self._roster.engines(opened.model)):
             return None
         since = self._orphaned_at[stream.id] = self._orphaned_before.get(stream.id, now)
         if now - since >= self._settings.engine_wait * 1000:
-            message = f"The engine was lost, and no other came within {self._settings.engine_wait:g} s."
+            other = f"other of the version {version!r}" if version else "other"
+            message = f"The engine was lost, and no {other} came within {self._settings.engine_wait:g} s."
             return _failed(stream, now, 503, "no_engine", message)
         return None
 

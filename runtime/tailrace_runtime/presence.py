@@ -51,6 +51,11 @@ class Presence:
         """Of the living in its role. That one does the chores that need doing only once."""
         return min((beat.id for beat in self.roster.alive(self.role)), default=None) == self.id
 
+    def place(self) -> tuple[int, int]:
+        """Its number among the living in its role, and their count."""
+        ids = sorted({self.id, *(beat.id for beat in self.roster.alive(self.role))})
+        return ids.index(self.id), len(ids)
+
     async def claim_lane(self) -> int:
         """Takes the emptiest lane. Where several start at once, the topic's order settles who gets it."""
         await self._catch_up()

@@ -64,7 +64,11 @@ class Roster:
         return [beat for beat in beats if not self.is_dead(beat.id)]
 
     def engines(
-        self, name: str, model_hash: str | None = None, needs: Collection[str] = ()
+        self,
+        name: str,
+        model_hash: str | None = None,
+        needs: Collection[str] = (),
+        version: str | None = None,
     ) -> list[Heartbeat]:
         """Those that take new work for a model, leaving out the late and the stuck if there are others.
 
@@ -74,7 +78,7 @@ class Roster:
             beat
             for beat in self.alive("engine")
             if beat.state == "up" and name in beat.names and model_hash in (None, beat.model_hash)
-            if all(feature in beat.features for feature in needs)
+            if all(feature in beat.features for feature in needs) and version in (None, beat.version_of(name))
         ]
         return [beat for beat in engines if self.is_punctual(beat.id) and not beat.stuck] or engines
 

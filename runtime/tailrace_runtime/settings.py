@@ -210,7 +210,9 @@ class EngineSettings(WorkerSettings):
     max_logprobs: int = Field(default=20, ge=-1, description="Most alternatives for a token; -1 for 1,024.")
     max_num_seqs: int | None = Field(default=None, ge=1, description="Largest batch.")
     max_held_tokens: int | None = Field(
-        default=None, ge=1, description="Tokens in the transformers engine's cache (default: by free memory)."
+        default=None,
+        ge=1,
+        description="Tokens in the cache of transformers (default: by free memory), or of upstream.",
     )
     max_queue: int = Field(default=4096, ge=1, description="Most choices running or waiting; then 429.")
     progress_timeout: float = Field(

@@ -55,3 +55,10 @@ class Heartbeat(Record):
     queued: int = Field(default=0, description="Of an engine's choices, those that yield to the others.")
     keys: dict[str, KeyUse] = Field(default={}, description="By name, with `--shared-limits`.")
     backlog: list[Backlog] = Field(default=[], description="What waits at a dispatcher.")
+    model_version: str | None = Field(default=None, description="Of an engine's weights.")
+    adapter_versions: dict[str, str] = Field(default={}, description="By name, with the weights under it.")
+    group: str | None = Field(default=None, description="The same for the workers of one gateway.")
+
+    def version_of(self, name: str) -> str | None:
+        """Of what it serves under a name. The first release does not say."""
+        return self.adapter_versions.get(name, self.model_version)

@@ -47,3 +47,4 @@ class RequestMetrics(Record):
     )
     batch_id: str | None = None
     custom_id: str | None = Field(default=None, description="Of a batch's line, or of a submission.")
+    model_version: str | None = Field(default=None, description="Of the engine that ran it.")

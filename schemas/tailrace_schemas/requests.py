@@ -29,6 +29,9 @@ class Retry(Record):
     attempt: int
     request: Pointer
     generated: dict[int, str] = Field(description="The packed tokens so far of each unfinished choice.")
+    model_version: str | None = Field(
+        default=None, description="Null if any will do. Where it is absent, that of `opened` counts."
+    )
 
 
 class Abort(Record):

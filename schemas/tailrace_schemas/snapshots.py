@@ -22,6 +22,15 @@ class ChoiceState(Model):
     has_prompt_logprobs: bool = False
 
 
+class Move(Model):
+    """From the last sign of one attempt until the next is accepted."""
+
+    began: float
+    ended: float | None = None
+    reason: str
+    engine: str
+
+
 class StreamState(Model):
     opened: Opened
     choices: list[ChoiceState]
@@ -33,6 +42,8 @@ class StreamState(Model):
     accepted_t: float | None
     cached: dict[int, int]
     measured: int | None = None
+    model_version: str | None = None
+    moves: list[Move] = []
     lanes: list[int]
     history: list[tuple[int, str, Any]] | None
 

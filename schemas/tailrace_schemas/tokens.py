@@ -99,6 +99,8 @@ class Opened(StreamEntry):
     failure: Failure | None = Field(default=None, description="It never ran, and ends at once with this.")
     batch_id: str | None = None
     custom_id: str | None = None
+    model_version: str | None = Field(default=None, description="That of `engine`.")
+    span: str | None = Field(default=None, description="The gateway's span, as a `traceparent`.")
 
 
 class Accepted(StreamEntry):
@@ -107,6 +109,7 @@ class Accepted(StreamEntry):
     type: Literal["accepted"] = "accepted"
     attempt: int
     engine: str | None = None
+    model_version: str | None = Field(default=None, description="The stream moves to no other.")
 
 
 class Cached(StreamEntry):

@@ -31,6 +31,10 @@ def choose_backend(settings: EngineSettings) -> tuple[str, type[Backend]]:
         raise UserError(f"Unknown option {flag}: vLLM's own options need --engine vllm, and this is {name}.")
     if settings.upstream_url and name != "upstream":
         raise UserError(f"--upstream-url needs --engine upstream, and this is {name}.")
+    if (settings.script_cache_tokens or settings.script_prefill_rate) and name != "script":
+        raise UserError(
+            f"--script-cache-tokens and --script-prefill-rate need --engine script, and this is {name}."
+        )
     if settings.lora_modules and name == "upstream":
         raise UserError(
             "Give --lora-modules to `vllm serve` itself: the upstream engine serves its adapters."

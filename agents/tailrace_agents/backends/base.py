@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
+from tailrace_agents.cache.held import HeldPrefixes
 from tailrace_agents.thinking import ThinkingWatch
+from tailrace_runtime.prefixes import prefix_hashes
 from tailrace_runtime.settings import EngineSettings
 from tailrace_schemas.heartbeats import PROMPT_LOGPROBS, THINKING_BUDGET
 from tailrace_schemas.job import Job, TokenIds
@@ -65,6 +67,9 @@ class RunningChoice:
         """The alternatives that are wanted for each. They have been told already if a token has."""
         return None if self.generated else self.job.prompt_logprobs
 
+    def prompt_prefixes(self) -> list[int]:
+        return prefix_hashes(self.prompt, self.adapter, self.job.cache_salt)
+
     @property
     def seed(self) -> int | None:
         """Differs per choice, as in vLLM."""
@@ -118,6 +123,13 @@ class Backend(ABC):
         self.slots = settings.max_num_seqs
         # The names of those that it has loaded.
         self.adapters: list[str] = []
+        # Of the model under None, and of adapters by name. The agent fills it in.
+        self.versions: dict[str | None, str] = {}
+        # What its cache holds, for routing. One that has a prefix cache keeps this up to date.
+        self.prefixes: HeldPrefixes | None = None
+
+    def version_of(self, name: str | None) -> str | None:
+        return self.versions.get(name) or self.versions.get(None)
 
     def check(self, generations: list[RunningChoice]) -> None:  # noqa: B027
         """Raises the `Refusal` that `add` would, where that is quick. For choices that have to wait."""

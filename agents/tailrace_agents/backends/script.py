@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
 from tailrace_agents.backends.common import certain_logprobs, tokenizer_of
+from tailrace_agents.backends.script_reading import PromptReader
 from tailrace_agents.images import decode_image
 from tailrace_agents.model_files.adapters import find_adapters
 from tailrace_agents.reasoning import after_closer
@@ -60,6 +61,8 @@ class ScriptBackend(Backend):
         # The streams of each pace, and the clock that steps them.
         self._batches: dict[float, dict[RunningChoice, _Script]] = {}
         self._clocks: set[asyncio.Task[None]] = set()
+        self._reader = PromptReader(self.settings, self.outlet)
+        self.prefixes = self._reader.cache.held if self._reader.cache else None
 
     def check(self, generations: list[RunningChoice]) -> None:
         self._options(generations[0])
@@ -90,23 +93,41 @@ class ScriptBackend(Backend):
                 self.outlet.prompt_logprobs(
                     generation, [[(token, 0.0, 1)] for token in generation.prompt[1:]]
                 )
-        self._scripts.update(scripts)
-        if options.step_ms not in self._batches:
-            self._batches[options.step_ms] = {}
-            clock = asyncio.create_task(self._keep_time(options.step_ms))
-            self._clocks.add(clock)
-            clock.add_done_callback(self._clocks.discard)
-        self._batches[options.step_ms].update(scripts)
+        if self._reader.takes_time:
+            for generation, script in scripts.items():
+                self._reader.line_up(
+                    generation, functools.partial(self._go_on_from_prompt, generation, script)
+                )
+            return
+        for generation, script in scripts.items():
+            self._reader.look_up(generation)
+            self._join_batch(generation, script)
         if not options.step_ms:
             self._step(scripts)
 
     def abort(self, generation: RunningChoice) -> None:
+        self._reader.abort(generation)
         if script := self._scripts.pop(generation, None):
             del self._batches[script.step_ms][generation]
 
     async def stop(self) -> None:
+        self._reader.stop()
         for clock in self._clocks:
             clock.cancel()
+
+    def _go_on_from_prompt(self, generation: RunningChoice, script: _Script) -> None:
+        """The step that reads the end of a prompt gives its first token."""
+        self._join_batch(generation, script)
+        self._step({generation: script})
+
+    def _join_batch(self, generation: RunningChoice, script: _Script) -> None:
+        self._scripts[generation] = script
+        if script.step_ms not in self._batches:
+            self._batches[script.step_ms] = {}
+            clock = asyncio.create_task(self._keep_time(script.step_ms))
+            self._clocks.add(clock)
+            clock.add_done_callback(self._clocks.discard)
+        self._batches[script.step_ms][generation] = script
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)

@@ -20,6 +20,7 @@ from tailrace_agents.backends.vllm_jobs import (
     prepare,
     vllm_sampling,
 )
+from tailrace_agents.cache.held import RecentPrompts
 from tailrace_agents.grammar import StructuralTags
 from tailrace_agents.model_files.folders import first_line
 from tailrace_agents.model_files.upstream import ask_upstream, upstream_headers, upstream_url
@@ -42,6 +43,7 @@ _BROKEN = (aiohttp.ClientError, TimeoutError)
 _SIGNS_OF_WORK = re.compile(
     rb"^vllm:(?:generation_tokens_total|prompt_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE
 )
+_USUAL_CACHE_TOKENS = 500_000
 _SOME_RUNNING = re.compile(rb"^vllm:num_requests_running\{.*\} [1-9]", re.MULTILINE)
 _SOME_DEFERRED = re.compile(
     rb'^vllm:num_requests_waiting_by_reason\{.*reason="deferred".*\} [1-9]', re.MULTILINE
@@ -62,6 +64,8 @@ class UpstreamBackend(Backend):
         self._heard = False
         self._obeys_grammars = False
         self._probing = asyncio.Lock()
+        self._estimate = RecentPrompts(settings.max_held_tokens or _USUAL_CACHE_TOKENS)
+        self.prefixes = self._estimate.held
 
     async def start(self) -> None:
         served = await in_thread(lambda: ask_upstream(self.settings))
@@ -88,6 +92,8 @@ class UpstreamBackend(Backend):
         self.check(generations)
         loop = asyncio.get_running_loop()
         self._streams.update(dict.fromkeys(generations))
+        for generation in generations:
+            self._estimate.use(generation.prompt_prefixes())
         verdicts: list[asyncio.Future[Refusal | None]] = []
         begun = asyncio.Event()
         try:

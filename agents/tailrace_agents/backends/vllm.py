@@ -17,6 +17,8 @@ from tailrace_agents.backends.vllm_jobs import (
     prepare,
 )
 from tailrace_agents.backends.vllm_requests import VLLM_TASKS, VllmRequests
+from tailrace_agents.cache.held import RecentPrompts
+from tailrace_agents.cache.vllm_events import KvEvents
 from tailrace_agents.grammar import StructuralTags
 from tailrace_agents.model_files.adapters import Adapter, check_shapes, find_adapters
 from tailrace_agents.model_files.folders import first_line
@@ -41,6 +43,9 @@ class VllmBackend(Backend):
         super().__init__(settings, card, outlet)
         self._engine: Any = None
         self._reaper = Reaper()
+        self._kv_events = KvEvents()
+        # For where vLLM's events do not come here.
+        self._estimate: RecentPrompts | None = None
         # vLLM's id of each running generation; None until `add` has heard it.
         self._running: dict[RunningChoice, str | None] = {}
         self._step: list[tuple[RunningChoice, Any]] = []
@@ -72,6 +77,18 @@ class VllmBackend(Backend):
         config = self._engine.vllm_config
         self.slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         self._watchers = [asyncio.create_task(self._watch()), asyncio.create_task(self._time_grammars())]
+        if config.cache_config.enable_prefix_caching:
+            self._follow_cache(config)
+
+    def _follow_cache(self, config: Any) -> None:
+        if config.kv_events_config and config.kv_events_config.endpoint == self._kv_events.endpoint:
+            self.prefixes = self._kv_events.blocks.held
+            self._watchers.append(asyncio.create_task(self._kv_events.follow()))
+        else:
+            self._estimate = RecentPrompts(
+                config.cache_config.num_gpu_blocks * config.cache_config.block_size
+            )
+            self.prefixes = self._estimate.held
 
     async def _learn(self, adapters: list[Adapter]) -> None:
         """vLLM's own flags can change what the model's files say."""
@@ -109,7 +126,7 @@ class VllmBackend(Backend):
         if not self.card.pooler:
             self._tags = StructuralTags(self.card, xgrammar)
         try:
-            arguments, config = engine_config(self.settings, adapters)
+            arguments, config = engine_config(self.settings, adapters, self._kv_events.endpoint)
             engine = AsyncLLM.from_vllm_config(
                 config,
                 usage_context=UsageContext.OPENAI_API_SERVER,
@@ -149,6 +166,8 @@ class VllmBackend(Backend):
                 grammars = await asyncio.to_thread(prepare, generations, self.card, self._tags)
             for generation in generations:
                 collectors[generation] = await self._requests.submit(generation, grammars.get(generation))
+                if self._estimate:
+                    self._estimate.use(generation.prompt_prefixes())
         except BaseException as error:
             for generation in generations:
                 self._running.pop(generation, None)

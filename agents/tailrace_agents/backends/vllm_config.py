@@ -28,14 +28,20 @@ _SHARED = (
 _SMALLEST_LORA_RANK = 8
 
 
-def engine_config(settings: EngineSettings, adapters: Sequence[Adapter] = ()) -> tuple[Any, Any]:
+def engine_config(
+    settings: EngineSettings, adapters: Sequence[Adapter] = (), kv_endpoint: str | None = None
+) -> tuple[Any, Any]:
     """vLLM's `AsyncEngineArgs`, and the `VllmConfig` that they make."""
+    from vllm.config import KVEventsConfig
     from vllm.usage.usage_lib import UsageContext
 
     arguments = engine_arguments(settings)
     # Under `auto`, one odd grammar can tie the engine to a library that takes no structural tags.
     if arguments.structured_outputs_config.backend == "auto":
         arguments.structured_outputs_config.backend = "xgrammar"
+    # A user's own subscribers keep the events, and several ranks could not share the one socket.
+    if kv_endpoint and arguments.kv_events_config is None and arguments.data_parallel_size == 1:
+        arguments.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, endpoint=kv_endpoint)
     if adapters:
         arguments.enable_lora = True
         if (rank := max(adapter.rank for adapter in adapters)) > arguments.max_lora_rank:

@@ -10,7 +10,7 @@ from tailrace_agents.model_files.folders import ModelSource, first_line, read_js
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_FILES = _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _IN_A_LAYER = re.compile(r"\.layers\.(\d+)\..*\.(\w+)\.lora_([AB])\.weight")
 # The matrices whose one side is as long as the model's hidden state.
 _READ_THE_STATE = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
@@ -79,7 +79,7 @@ def _find(name: str, path: str, settings: EngineSettings) -> Adapter:
         folder = ModelSource(path, None, settings).fetch([_CONFIG, _WEIGHTS])
     except UserError as error:
         raise UserError(f"The adapter {name!r} is missing. {error}") from None
-    if lacking := [file for file in (_CONFIG, _WEIGHTS) if not (folder / file).exists()]:
+    if lacking := [file for file in ADAPTER_FILES if not (folder / file).exists()]:
         raise UserError(f"The adapter {name!r} is missing: {path} has no {lacking[0]}.")
     config = read_json(folder / _CONFIG)
     if config.get("peft_type", "LORA") != "LORA" or not isinstance(config.get("r"), int):

@@ -7,9 +7,23 @@ from typing import Any, Literal, TypeAlias
 from tailrace.analytics.selection import Row
 
 Grouping: TypeAlias = Literal[
-    "model", "key", "user", "api", "status", "error", "engine", "tier", "batch", "day", "hour", "total"
+    "model",
+    "version",
+    "model_version",
+    "key",
+    "user",
+    "api",
+    "status",
+    "error",
+    "engine",
+    "tier",
+    "batch",
+    "day",
+    "hour",
+    "total",
 ]
 _GROUPS = {
+    "version": "model_version",
     "key": "key_name",
     "error": "error_code",
     "tier": "service_tier",

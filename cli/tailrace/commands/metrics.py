@@ -26,8 +26,8 @@ class MetricsSettings(SelectionSettings):
     follow: bool = Field(default=False, description="Print each request as it ends, until interrupted.")
     by: list[Grouping] = Field(
         default=[],
-        description="Summarise by some of: model, key, user, api, status, error, engine, day, hour; total. "
-        "A table is by model unless told; other formats have a row per request.",
+        description="Summarise by some of: model, version, key, user, api, status, error, engine, tier, "
+        "batch, day, hour; total. A table is by model unless told; other formats have a row per request.",
     )
     format: Literal["table", "jsonl", "csv", "parquet"] | None = Field(
         default=None, description="Of the output (default: as the name of --output says, or a table)."

@@ -80,6 +80,10 @@ class Allowance:
         self.requests.set_limit(limits.requests_per_minute)
         self.tokens.set_limit(limits.tokens_per_minute)
 
+    def count_choices(self, model_hash: str, choices: int) -> None:
+        """Negative when they end."""
+        self.choices[model_hash] += choices
+
     def check_choices(self, model_hash: str, choices: int, free: int, capacity: int) -> None:
         """`free` and `capacity` are those of all the model's engines together."""
         limit = self.limits.max_concurrent_choices

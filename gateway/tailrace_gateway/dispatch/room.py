@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter, deque
 from typing import TypeAlias
 
-from tailrace_gateway.models.routing import slots
+from tailrace_gateway.models.loads import slots
 from tailrace_gateway.streams.hub import Hub
 from tailrace_schemas.heartbeats import QUEUE
 

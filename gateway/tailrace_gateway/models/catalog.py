@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.models.routing import Router
+from tailrace_gateway.models.loads import Loads
 from tailrace_gateway.prompting import Prompter
 from tailrace_gateway.types import ServedModel
 from tailrace_runtime.cards import fetch_card
@@ -29,9 +29,9 @@ _ABILITIES = {
 
 class Catalog:
     def __init__(
-        self, settings: StreamSettings, cluster: Cluster, roster: Roster, router: Router, wait_s: float
+        self, settings: StreamSettings, cluster: Cluster, roster: Roster, loads: Loads, wait_s: float
     ) -> None:
-        self._settings, self._cluster, self._roster, self._router = settings, cluster, roster, router
+        self._settings, self._cluster, self._roster, self._loads = settings, cluster, roster, loads
         self._wait_s = wait_s
         self._loaded: dict[str, tuple[ModelCard, Prompter]] = {}
         self._loading: dict[str, asyncio.Task[None]] = {}
@@ -99,7 +99,7 @@ class Catalog:
         """During an upgrade one name can have two hashes. The least loaded engine's is used."""
         if not (engines := [beat for beat in self._roster.engines(name) if beat.model_hash in self._loaded]):
             return None
-        engine = min(engines, key=self._router.load)
+        engine = min(engines, key=self._loads.of)
         assert engine.model_hash is not None
         card, prompter = self._loaded[engine.model_hash]
         sees_images = prompter.shows_images and bool(self._roster.engines(name, engine.model_hash, [IMAGES]))

@@ -1,73 +1,157 @@
-"""Picks an engine: the conversation's own, for its prefix cache, unless that one is overloaded."""
+"""Picks the engine that would give a stream its first token soonest. Costs are in prompt tokens."""
 
-import sys
+import itertools
 from collections import Counter
+from collections.abc import Callable
 from hashlib import blake2b
+from typing import NamedTuple, Protocol
 
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.models.caches import Caches
+from tailrace_gateway.models.loads import Loads, capacity, slots
+from tailrace_runtime.prefixes import NOTICEABLE_TOKENS, held_tokens
 from tailrace_schemas.heartbeats import Heartbeat
 
-# An engine is overloaded when it is this far ahead of the least loaded: so many choices, and such a share.
+# A token that is read anew also delays all who follow, and pushes another out of the cache.
+NEW_TOKEN_COST = 3
+# An engine is crowded when it is this far ahead of the least loaded: so many choices, and such a share.
 SLACK_CHOICES = 8
 SLACK_SHARE = 0.25
-# For an engine that names none.
-USUAL_SLOTS = 64
+# Of each choice by which an engine is crowded, and of each that would have to wait for a slot.
+CROWDING_COST = 1024
+SLOT_COST = 4096
+# These two are shares of the prompt's new tokens. Within the first, costs count as equal, so that a short
+# common start does not draw all conversations into one cache. The second is explained at `_is_foreign`.
+TIE_SHARE = 0.15
+FOREIGN_SHARE = 0.6
 
 
-def capacity(engine: Heartbeat) -> int:
-    """An engine that names none has no limit."""
-    return engine.capacity or sys.maxsize
+class Demand(NamedTuple):
+    """What routing needs to know of an order."""
+
+    choices: int
+    prompt_tokens: int
+    # Of each prompt.
+    prefixes: list[list[int]]
+    # The same for every turn of a conversation.
+    conversation: bytes
+    # Where the client named none, and the prompt's start may be everyone's.
+    is_anonymous: bool
 
 
-def slots(engine: Heartbeat) -> int:
-    return engine.slots or USUAL_SLOTS
+class Route(NamedTuple):
+    engine: Heartbeat
+    cached_tokens: int
+
+
+class Sent(Protocol):
+    """A stream on its way to an engine."""
+
+    @property
+    def request_offset(self) -> int | None: ...
+
+    @property
+    def has_output(self) -> bool: ...
 
 
 class Router:
-    def __init__(self, *, for_queued_work: bool = False) -> None:
-        """Queued work yields to the rest, so it counts as load only for other queued work."""
-        self._for_queued_work = for_queued_work
-        # Our own choices on each engine: now, and when its last beat came.
-        self._own: Counter[str] = Counter()
-        self._own_at_beat: dict[str, int] = {}
+    def __init__(
+        self, policy: str, loads: Loads, caches: Caches, place: Callable[[], tuple[int, int]]
+    ) -> None:
+        """`place` gives this gateway's number among the living, and their count."""
+        self._policy, self._loads, self._caches, self._place = policy, loads, caches, place
+        self._turns = itertools.count()
+        # Long prompts that no report counts yet, with their engines and their new tokens.
+        self._unreported: dict[Sent, tuple[Heartbeat, int]] = {}
 
-    def on_beat(self, beat: Heartbeat) -> None:
-        if beat.id in self._own:
-            self._own_at_beat[beat.id] = self._own[beat.id]
-        else:
-            self._own_at_beat.pop(beat.id, None)
-
-    def load(self, engine: Heartbeat) -> int:
-        """Beats are a second old, so our own share is counted here."""
-        streams = engine.streams if self._for_queued_work else engine.streams - engine.queued
-        return max(streams - self._own_at_beat.get(engine.id, 0), 0) + self._own[engine.id]
-
-    def free(self, engines: list[Heartbeat]) -> int:
-        """How many more choices they have room for."""
-        return sum(max(capacity(engine) - self.load(engine), 0) for engine in engines)
-
-    def choose(self, engines: list[Heartbeat], conversation: bytes, choices: int) -> Heartbeat:
-        """Every gateway ranks the engines alike for a conversation, so they need share no state."""
-        loads = {engine.id: self.load(engine) for engine in engines}
-        with_room = [
-            engine
-            for engine in engines
-            if not loads[engine.id] or loads[engine.id] + choices <= capacity(engine)
+    def choose(self, engines: list[Heartbeat], demand: Demand) -> Route:
+        loads = {engine.id: self._loads.of(engine) for engine in engines}
+        engines = [
+            one for one in engines if not loads[one.id] or loads[one.id] + demand.choices <= capacity(one)
         ]
-        if not with_room:
+        if not engines:
             raise ApiError(429, "Every engine for this model is full; try again shortly.", code="overloaded")
-        if self._for_queued_work:
-            loads = {engine.id: loads[engine.id] - slots(engine) for engine in with_room}
-        least = min(loads[engine.id] for engine in with_room)
-        limit = least + max(SLACK_CHOICES, SLACK_SHARE * least)
-        key = blake2b(conversation).digest()
-        return max(
-            (engine for engine in with_room if loads[engine.id] < limit),
-            key=lambda engine: blake2b(engine.id.encode(), key=key, digest_size=8).digest(),
-        )
+        engines.sort(key=lambda engine: engine.id)
+        cached = {engine.id: self._cached_tokens(engine, demand) for engine in engines}
+        key = demand.conversation
+        if self._policy == "round-robin":
+            engines = [engines[next(self._turns) % len(engines)]]
+        elif self._policy == "soonest" and any(map(self._caches.of, engines)):
+            engines = self._soonest(engines, demand, loads, cached)
+            if demand.is_anonymous and demand.prefixes[0]:
+                key = demand.prefixes[0][-1].to_bytes(4)
+        else:
+            crowding = self._crowding(engines, loads)
+            engines = [engine for engine in engines if not crowding[engine.id]]
+        engine = _favourite(engines, key)
+        return Route(engine, cached[engine.id])
 
-    def count(self, engine_id: str, choices: int) -> None:
-        """Negative when they end."""
-        self._own[engine_id] += choices
-        if self._own[engine_id] <= 0:
-            del self._own[engine_id]
+    def note_sent(self, stream: Sent, route: Route, demand: Demand) -> None:
+        """Then `forget` it."""
+        if (new_tokens := demand.prompt_tokens - route.cached_tokens) >= NOTICEABLE_TOKENS:
+            self._unreported[stream] = route.engine, new_tokens
+
+    def forget(self, stream: Sent) -> None:
+        self._unreported.pop(stream, None)
+
+    def _cached_tokens(self, engine: Heartbeat, demand: Demand) -> int:
+        cache = self._caches.of(engine)
+        return sum(held_tokens(hashes, cache.held) for hashes in demand.prefixes) if cache else 0
+
+    def _soonest(
+        self, engines: list[Heartbeat], demand: Demand, loads: dict[str, int], cached: dict[str, int]
+    ) -> list[Heartbeat]:
+        """Those that are as good as the best."""
+        crowding, fewest_new = self._crowding(engines, loads), demand.prompt_tokens - max(cached.values())
+        costs = {one.id: NEW_TOKEN_COST * (demand.prompt_tokens - cached[one.id]) for one in engines}
+        if self._loads.for_queued_work:
+            # Nobody awaits its first token, and no slot should stay empty for the sake of a cache.
+            engines = [engine for engine in engines if not crowding[engine.id]]
+        else:
+            unreported = self._unreported_tokens()
+            own, gateways = self._place() if unreported else (0, 1)
+            for number, engine in enumerate(engines):
+                cache = self._caches.of(engine)
+                waiting_for_slots = max(loads[engine.id] + 1 - engine.slots, 0) if engine.slots else 0
+                costs[engine.id] += (
+                    (cache.unread_tokens if cache else 0)
+                    + unreported[engine.id]
+                    + CROWDING_COST * crowding[engine.id]
+                    + SLOT_COST * waiting_for_slots
+                    + _is_foreign(number, len(engines), own, gateways) * int(FOREIGN_SHARE * fewest_new)
+                )
+        limit = min(costs[engine.id] for engine in engines) + max(TIE_SHARE * fewest_new, NOTICEABLE_TOKENS)
+        return [engine for engine in engines if costs[engine.id] < limit]
+
+    def _crowding(self, engines: list[Heartbeat], loads: dict[str, int]) -> dict[str, int]:
+        """By how many choices each is over the slack."""
+        if self._loads.for_queued_work:
+            loads = {engine.id: loads[engine.id] - slots(engine) for engine in engines}
+        least = min(loads[engine.id] for engine in engines)
+        limit = least + max(SLACK_CHOICES, int(SLACK_SHARE * least))
+        return {engine.id: max(loads[engine.id] + 1 - limit, 0) for engine in engines}
+
+    def _unreported_tokens(self) -> Counter[str]:
+        tokens: Counter[str] = Counter()
+        for stream, (engine, new_tokens) in list(self._unreported.items()):
+            cache, offset = self._caches.of(engine), stream.request_offset
+            if stream.has_output or (cache and offset is not None and offset < cache.requests_offset):
+                del self._unreported[stream]
+            else:
+                tokens[engine.id] += new_tokens
+        return tokens
+
+
+def _is_foreign(engine: int, engines: int, gateway: int, gateways: int) -> bool:
+    """In a burst, gateways have not heard of each other's prompts yet, and would all pick the same idle
+    engines. So while one has prompts on their way, it prefers its own share of the engines."""
+    shares = min(engines, gateways)
+    return engine % shares != gateway % shares
+
+
+def _favourite(engines: list[Heartbeat], key: bytes) -> Heartbeat:
+    """By rendezvous hashing, so every gateway ranks them alike for a conversation."""
+    if len(engines) == 1:
+        return engines[0]
+    key = blake2b(key).digest()
+    return max(engines, key=lambda engine: blake2b(engine.id.encode(), key=key, digest_size=8).digest())

@@ -68,6 +68,15 @@ class Flight:
         wiring.inbox.use(self.feed)
         self._count(1)
 
+    @property
+    def request_offset(self) -> int | None:
+        return self.opened.request.offset if self.opened.request else None
+
+    @property
+    def has_output(self) -> bool:
+        """Its first event says only that an engine has accepted it."""
+        return self.feed.next > 1
+
     async def submit(
         self,
         records: OpeningRecords,
@@ -210,8 +219,8 @@ class Flight:
     def _count(self, streams: int) -> None:
         choices = streams * self.opened.choices
         self._allowance.streams.change(streams)
-        self._allowance.choices[self.opened.model_hash] += choices
-        self._wiring.router.count(self._engine, choices)
+        self._allowance.count_choices(self.opened.model_hash, choices)
+        self._wiring.loads.count(self._engine, choices)
 
     def _raise_if_failed(self) -> None:
         if (last := self.feed.last) and last.is_error:

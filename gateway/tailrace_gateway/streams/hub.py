@@ -10,7 +10,9 @@ from tailrace_gateway import instruments
 from tailrace_gateway.admission.keys import Keyring
 from tailrace_gateway.admission.reloading import KeysWatch
 from tailrace_gateway.admission.sharing import SharedLimits
+from tailrace_gateway.models.caches import Caches
 from tailrace_gateway.models.catalog import Catalog
+from tailrace_gateway.models.loads import Loads
 from tailrace_gateway.models.routing import Router
 from tailrace_gateway.storage.objects import Storage
 from tailrace_gateway.streams.inbox import Inbox
@@ -51,23 +53,25 @@ class Hub:
         self.cluster = cluster = Cluster(settings, topics_of(role))
         self.presence = presence = Presence(service, cluster, role)
         self.roster = presence.roster
-        writer, bulk_writer, router = Writer(cluster), Writer(cluster), Router(for_queued_work=is_dispatcher)
-        self.wiring = Wiring(settings, Inbox(writer), router, writer, bulk_writer)
+        writer, bulk_writer, loads = Writer(cluster), Writer(cluster), Loads(for_queued_work=is_dispatcher)
+        self.wiring = Wiring(settings, Inbox(writer), loads, writer, bulk_writer)
         self._deletions = Deletions(cluster, writer, presence)
         self._store = Store(cluster, writer, self._deletions, self.wiring.start_wait_s)
         self._readiness: Readiness | None = None
         # A dispatcher's work waits in the queue instead.
         self.catalog = Catalog(
-            settings, cluster, presence.roster, router, 0 if is_dispatcher else settings.engine_wait
+            settings, cluster, presence.roster, loads, 0 if is_dispatcher else settings.engine_wait
         )
         self.queue = Queue(cluster, self.wiring, presence.roster)
         self.storage = Storage(settings.files_url)
         self.shared_limits = SharedLimits(self.keyring, presence)
         # More fields for its heartbeats.
         self.describe: Callable[[], dict[str, Any]] = dict
-        self.streams = Streams(service, self.wiring, presence, self.keyring)
+        self._caches = Caches(cluster, presence.roster)
+        router = Router(settings.routing, loads, self._caches, presence.place)
+        self.streams = Streams(service, self.wiring, presence, self.keyring, router)
         self.kept = KeptStreams(self.wiring, self._store, self.keyring, self.queue)
-        presence.listeners += [router.on_beat, self.catalog.on_beat, self._deletions.on_beat]
+        presence.listeners += [loads.on_beat, self.catalog.on_beat, self._deletions.on_beat]
         if settings.shared_limits:
             presence.listeners.append(self.shared_limits.on_beat)
         presence.features = self._deletions.features
@@ -88,6 +92,7 @@ class Hub:
         self._deletions.enable()
         clean = Follower(self.cluster, Topic.CLEAN, await self.presence.claim_lane())
         await clean.seek()
+        await self._caches.join()
         wiring.inbox.lane = clean.lane
         losses = Losses(self.cluster, wiring.inbox)
         clean.on_loss = losses.on_clean_lost
@@ -96,6 +101,7 @@ class Hub:
             wiring.bulk_writer.run(),
             wiring.inbox.run(clean),
             losses.watch_tokens(),
+            self._caches.run(),
             self._store.run(),
             self._deletions.run(),
             self.streams.meter(),

@@ -65,7 +65,7 @@ class Queue:
     def new_response_id(self, model: str) -> str:
         """Any engine can write to any lane, though it costs the least in its own."""
         engines = self._roster.engines(model)
-        lane = member_lane(min(engines, key=self._wiring.router.load).id) if engines else 0
+        lane = member_lane(min(engines, key=self._wiring.loads.of).id) if engines else 0
         return new_stream_id("resp_", StreamAddress(int(now_ms()), lane, self._wiring.inbox.lane))
 
     async def add_response(

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from tailrace_gateway import instruments
 from tailrace_gateway.admission.keys import Keyring
 from tailrace_gateway.admission.pools import Hold
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.models.routing import capacity
+from tailrace_gateway.models.loads import capacity
+from tailrace_gateway.models.routing import Demand, Router
 from tailrace_gateway.offload import offload
 from tailrace_gateway.streams.feed import DEADLINE_MARGIN_S
 from tailrace_gateway.streams.flight import Flight
@@ -15,6 +17,7 @@ from tailrace_gateway.streams.records import OpeningRecords, head_of, opening_re
 from tailrace_gateway.streams.wiring import Wiring
 from tailrace_gateway.types import Caller, Order, Queued
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.prefixes import prefix_hashes
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
 from tailrace_schemas.heartbeats import LISTS_TOKENS, PROMPT_ENTRIES, Heartbeat
@@ -23,6 +26,8 @@ from tailrace_schemas.results import Head
 from tailrace_schemas.tokens import Failure, Opened
 
 PROMPT_START_TOKENS = 64
+# Of a request with more, the others count as not cached.
+ROUTED_PROMPTS = 16
 METER_INTERVAL_S = 0.25
 # Of `--retention-hours`: for how long a stream can count on its records.
 SAFE_RETENTION = 0.9
@@ -32,9 +37,11 @@ _SHUTTING_DOWN = Failure(code="shutting_down", message="The gateway is shutting 
 
 
 class Streams:
-    def __init__(self, service: Service, wiring: Wiring, presence: Presence, keyring: Keyring) -> None:
+    def __init__(
+        self, service: Service, wiring: Wiring, presence: Presence, keyring: Keyring, router: Router
+    ) -> None:
         self._service, self._wiring, self._presence, self._keyring = service, wiring, presence, keyring
-        self._settings = wiring.settings
+        self._settings, self._router = wiring.settings, router
         self.flights: set[Flight] = set()
 
     async def start(
@@ -48,9 +55,10 @@ class Streams:
         self._keyring.allowance(caller.key_name).streams.check(1)
         self._check_pipelines(order)
         order.needs += self._granted_wishes(order)
+        demand = await offload(sum(map(len, order.prompts)), _demand, order)
         engines = self._engines(order)
-        engine = self._wiring.router.choose(engines, _routing_key(order), order.choices)
-        opened = self._opened(order, caller, engine)
+        route = self._router.choose(engines, demand)
+        opened = self._opened(order, caller, route.engine)
         head = head_of(order, opened)
         # A little before this gateway gives up, so that an engine that is just in time is also heard.
         start_by = min(now_ms() + (self._wiring.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
@@ -59,6 +67,8 @@ class Streams:
             order.weight + order.image_bytes, opening_records, order, opened, head, start_by, max_start_bytes
         )
         flight = self._admit(opened, head, records, engines)
+        self._router.note_sent(flight, route, demand)
+        instruments.EXPECTED_CACHED.labels(opened.model).inc(route.cached_tokens)
         flight.lists_tokens = order.lists_tokens or order.sampling.logprobs is not None
         flight.makes_tokens = not (order.pooling or order.stops_after)
         try:
@@ -102,7 +112,7 @@ class Streams:
         allowance.streams.check(1)
         remembered = records.head_bytes + records.schema_bytes
         allowance.memory.check(remembered)
-        free = self._wiring.router.free(engines)
+        free = self._wiring.loads.free(engines)
         allowance.check_choices(opened.model_hash, opened.choices, free, sum(map(capacity, engines)))
         allowance.pay_for_request(opened.prompt_tokens, records.size, records.image_bytes)
         flight = Flight(self._wiring, opened, head, allowance, Hold(allowance.memory, remembered))
@@ -147,6 +157,7 @@ class Streams:
             needs=order.needs,
             deadline=caller.arrived_ms + self._settings.request_timeout * 1000,
             engine=engine.id,
+            model_version=engine.version_of(order.model.name),
             gateway=self._presence.id,
             detached=order.is_detached,
             keep=order.is_kept,
@@ -176,13 +187,21 @@ class Streams:
 
     def _close(self, flight: Flight) -> None:
         self.flights.remove(flight)
+        self._router.forget(flight)
         flight.close()
 
 
-def _routing_key(order: Order) -> bytes:
-    if order.conversation:
-        return order.conversation.encode()
-    return order.prompts[0][:PROMPT_START_TOKENS].tobytes()
+def _demand(order: Order) -> Demand:
+    adapter = order.model.name if order.model.parent else None
+    return Demand(
+        choices=order.choices,
+        prompt_tokens=sum(map(len, order.prompts)),
+        prefixes=[
+            prefix_hashes(prompt, adapter, order.cache_salt) for prompt in order.prompts[:ROUTED_PROMPTS]
+        ],
+        conversation=(order.conversation or "").encode() or order.prompts[0][:PROMPT_START_TOKENS].tobytes(),
+        is_anonymous=not order.conversation,
+    )
 
 
 def _check_kept_size(order: Order) -> None:

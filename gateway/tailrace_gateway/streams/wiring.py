@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tailrace_gateway.admission.allowance import USUAL_MAX_BODY_BYTES, Allowance
 from tailrace_gateway.admission.pools import HELD_PER_FREE, is_fair
-from tailrace_gateway.models.routing import Router
+from tailrace_gateway.models.loads import Loads
 from tailrace_gateway.streams.inbox import Inbox
 from tailrace_runtime.codec import encode
 from tailrace_runtime.kafka.topics import Topic
@@ -21,7 +21,7 @@ START_MARGIN_S = 20
 class Wiring:
     settings: StreamSettings
     inbox: Inbox
-    router: Router
+    loads: Loads
     writer: Writer
     # For large records, which would hold the others up.
     bulk_writer: Writer

@@ -19,6 +19,7 @@ class Accountable(Protocol):
     accepted_t: float | None
     attempt: int
     engine: str | None
+    model_version: str | None
 
 
 def usage(stream: Accountable) -> dict[str, int]:
@@ -65,6 +66,7 @@ def metrics_record(stream: Accountable, failure: Failure | None, t: float) -> di
         "service_tier": "batch" if opened.queued else "default",
         "batch_id": opened.batch_id,
         "custom_id": opened.custom_id,
+        "model_version": stream.model_version,
     }
 
 

@@ -169,7 +169,7 @@ class LaneState:
 def _change(stream: Stream, entry: StreamEntry) -> None:
     match entry:
         case entries.Accepted():
-            stream.accept(entry.t)
+            stream.take_accepted(entry)
         case entries.Ended():
             stream.end_choice(entry.choice, entry.position, entry.reason, entry.t)
         case entries.Cached():
@@ -187,8 +187,6 @@ def _change(stream: Stream, entry: StreamEntry) -> None:
         case entries.Fenced() if stream.opened.request is None:
             stream.fail(_LOST, entry.t)
         case entries.Fenced():
-            if entry.reason != "left":
-                stream.deaths += 1
-            stream.move(entry.engine)
+            stream.move(entry)
         case entries.Watched():
             stream.watch(entry.lane)

@@ -1,13 +1,22 @@
 """What the core wants written, gathered until its owner takes it."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tailrace_schemas.clean import Event
+from tailrace_schemas.snapshots import Move
 
 # Stream id, sequence number, choice, kind, payload.
 CleanRow: TypeAlias = tuple[str, int, int, str, Any]
+
+
+class Trail(NamedTuple):
+    """What a stream's spans need beside its metrics record."""
+
+    gateway_span: str | None = None
+    moves: Sequence[Move] = ()
 
 
 @dataclass(slots=True)
@@ -19,6 +28,8 @@ class LaneOutput:
     # Stream id and `clean` lane of the queued responses that an engine has begun.
     begun: list[tuple[str, int]] = field(default_factory=list)
     metrics: list[dict[str, Any]] = field(default_factory=list)
+    # By stream id, for those of `metrics` that have one.
+    trails: dict[str, Trail] = field(default_factory=dict)
     # Engine id, and the record for it.
     commands: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     # Engine id, stream id and attempt of work that nobody wants.

@@ -5,15 +5,25 @@ from zlib import crc32
 
 from tailrace_pipeline.core.accounts import metrics_record, usage
 from tailrace_pipeline.core.choice import Choice, Diverged, describe_logprobs, describe_prompt
-from tailrace_pipeline.core.output import LaneOutput
+from tailrace_pipeline.core.output import LaneOutput, Trail
 from tailrace_pipeline.text import Piece, Vocabulary
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.clean import UNNUMBERED, Event, Part, cancellation
 from tailrace_schemas.job import pack_tokens
-from tailrace_schemas.snapshots import StreamState
-from tailrace_schemas.tokens import ABANDONED, Failure, Opened, Pooled, PromptLogprobs
+from tailrace_schemas.snapshots import Move, StreamState
+from tailrace_schemas.tokens import ABANDONED, Accepted, Failure, Fenced, Opened, Pooled, PromptLogprobs
 
-_PLAIN_STATE = ("sequence", "attempt", "engine", "deaths", "broken", "accepted_t", "cached", "measured")
+_PLAIN_STATE = (
+    "sequence",
+    "attempt",
+    "engine",
+    "deaths",
+    "broken",
+    "accepted_t",
+    "cached",
+    "measured",
+    "model_version",
+)
 
 
 class Stream:
@@ -29,6 +39,7 @@ class Stream:
         "id",
         "kept_events",
         "lanes",
+        "moves",
         "opened",
         "over",
     )
@@ -51,6 +62,8 @@ class Stream:
         self.accepted_t: float | None = None
         self.cached: dict[int, int] = {}
         self.measured: int | None = None
+        self.model_version = opened.model_version
+        self.moves: list[Move] = []
         self.kept_events: list[Event] | None = [] if opened.keep else None
         self.lanes = [clean_lane]
         self._own_sink = out.events[clean_lane]
@@ -60,6 +73,17 @@ class Stream:
         self._out = out
         # A queued stream may be paused, which says nothing about the model's speed.
         self._gaps = {} if opened.queued else out.gaps[opened.model]
+
+    @property
+    def needed_version(self) -> str | None:
+        """One that no engine has accepted has said nothing, and may still begin on any version."""
+        return None if self.accepted_t is None else self.model_version
+
+    def take_accepted(self, entry: Accepted) -> None:
+        self.model_version = entry.model_version
+        if self.moves and self.moves[-1].ended is None:
+            self.moves[-1].ended = entry.t
+        self.accept(entry.t)
 
     def accept(self, t: float) -> None:
         if self.accepted_t is None:
@@ -155,15 +179,19 @@ class Stream:
         self.fail(cancellation(reason), t)
         self._out.metrics[-1]["error_code"] = reason
 
-    def move(self, engine: str) -> None:
+    def move(self, fence: Fenced) -> None:
         """Gives the next attempt to an engine, with the tokens so far."""
         assert self.opened.request is not None
         self._command({"type": "abort"})
-        self.attempt, self.engine, self.broken = self.attempt + 1, engine, False
+        self.attempt, self.engine, self.broken = self.attempt + 1, fence.engine, False
+        if fence.reason != "left":
+            self.deaths += 1
+        self._note_move(fence)
         generated = {
             choice.index: pack_tokens(choice.tokens) for choice in self.choices if not choice.finished
         }
-        self._command({"type": "retry", "request": self.opened.request.model_dump(), "generated": generated})
+        retry = {"request": self.opened.request.model_dump(), "generated": generated}
+        self._command({"type": "retry", **retry, "model_version": self.needed_version})
 
     def watch(self, lane: int) -> None:
         """Says everything again in a `clean` lane, and keeps that lane informed."""
@@ -180,6 +208,7 @@ class Stream:
             "choices": [choice.state() for choice in self.choices],
             "lanes": self.lanes,
             "history": self.kept_events,
+            "moves": [move.model_dump() for move in self.moves],
             **{name: getattr(self, name) for name in _PLAIN_STATE},
         }
 
@@ -187,7 +216,7 @@ class Stream:
         """Returns whether today's machines agree with what the client was told."""
         for name in _PLAIN_STATE:
             setattr(self, name, getattr(state, name))
-        self.lanes, self.kept_events = state.lanes, state.history
+        self.lanes, self.kept_events, self.moves = state.lanes, state.history, state.moves
         self._sinks = [self._out.events[lane] for lane in state.lanes]
         agreed = len(self.choices) == len(state.choices)
         for choice, choice_state in zip(self.choices, state.choices, strict=False):
@@ -202,6 +231,14 @@ class Stream:
         self.fail(failure, t, release=False)
         for sink in self._sinks:
             sink.append((self.id, UNNUMBERED, *sink[-1][2:]))
+
+    def _note_move(self, fence: Fenced) -> None:
+        last_sign = max(self.accepted_t or self.opened.t, *(choice.last_t for choice in self.choices))
+        if self.moves:
+            earlier = self.moves[-1]
+            earlier.ended = earlier.ended or fence.t
+            last_sign = max(last_sign, earlier.ended)
+        self.moves.append(Move(began=last_sign, reason=fence.reason, engine=fence.engine))
 
     def _emit(self, choice: int, kind: str, payload: Any) -> None:
         for sink in self._sinks:
@@ -245,6 +282,8 @@ class Stream:
         self.over = True
         if failure != ABANDONED:
             self._out.metrics.append(metrics_record(self, failure, t))
+            if self.opened.span or self.moves:
+                self._out.trails[self.id] = Trail(self.opened.span, self.moves)
         if self.kept_events is not None:
             self._out.results.append((self.id, self.lanes[0], self.kept_events))
 

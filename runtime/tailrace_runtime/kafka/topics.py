@@ -24,6 +24,7 @@ class Topic(StrEnum):
     MODEL_NAMES = "model-names"
     SUBMISSIONS = "submissions"
     ANSWERS = "answers"
+    PREFIXES = "prefixes"
 
 
 class KeyTopic(str):
@@ -38,7 +39,7 @@ AnyTopic: TypeAlias = Topic | KeyTopic
 
 LANED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.SNAPSHOTS)
 # The first release had none of these, and its topics and ACLs must remain enough.
-OPTIONAL = (Topic.DELETIONS, Topic.QUEUE, Topic.MODEL_NAMES, Topic.SUBMISSIONS, Topic.ANSWERS)
+OPTIONAL = (Topic.DELETIONS, Topic.QUEUE, Topic.MODEL_NAMES, Topic.SUBMISSIONS, Topic.ANSWERS, Topic.PREFIXES)
 _COMPACTED = (Topic.MODELS, Topic.DELETIONS, Topic.QUEUE, Topic.MODEL_NAMES)
 _PARTITIONED = (*LANED, Topic.METRICS, Topic.QUEUE, Topic.SUBMISSIONS, Topic.ANSWERS)
 # Kafka's default.
@@ -52,7 +53,15 @@ DISPENSABLE_SETTINGS = {
 }
 
 # The gateway reads `tokens` for its console, and to notice that Kafka has lost some.
-_GATEWAY_READS = {Topic.CLEAN, Topic.RESULTS, Topic.MODELS, Topic.HEARTBEATS, Topic.TOKENS, Topic.DELETIONS}
+_GATEWAY_READS = {
+    Topic.CLEAN,
+    Topic.RESULTS,
+    Topic.MODELS,
+    Topic.HEARTBEATS,
+    Topic.TOKENS,
+    Topic.DELETIONS,
+    Topic.PREFIXES,
+}
 READS = {
     "gateway": _GATEWAY_READS,
     "dispatcher": {*_GATEWAY_READS, Topic.QUEUE, Topic.MODEL_NAMES, Topic.SUBMISSIONS},
@@ -68,7 +77,7 @@ WRITES = {
     "gateway": _GATEWAY_WRITES,
     "dispatcher": {*_GATEWAY_WRITES, Topic.MODEL_NAMES, Topic.ANSWERS},
     "pipeline": {*LANED, Topic.METRICS, *_EVERY_SERVICE},
-    "engine": {Topic.TOKENS, Topic.MODELS, *_EVERY_SERVICE},
+    "engine": {Topic.TOKENS, Topic.MODELS, Topic.PREFIXES, *_EVERY_SERVICE},
     "record": set(),
     "replay": {Topic.TOKENS, Topic.MODELS},
     "metrics": set(),
@@ -113,7 +122,7 @@ def _retention_hours(settings: KafkaSettings, topic: AnyTopic) -> float:
         return settings.store_retention_hours
     if topic is Topic.METRICS:
         return settings.metrics_retention_hours
-    return 1 if topic is Topic.HEARTBEATS else settings.retention_hours
+    return 1 if topic in (Topic.HEARTBEATS, Topic.PREFIXES) else settings.retention_hours
 
 
 def acls(settings: KafkaSettings, role: str) -> list[dict[str, Any]]:

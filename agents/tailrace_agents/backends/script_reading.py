@@ -1,0 +1,62 @@
+"""How the script engine reads prompts: one at a time, at a set rate, and with a prefix cache."""
+
+import asyncio
+from collections.abc import Callable
+
+from tailrace_agents.backends.base import Outlet, RunningChoice
+from tailrace_agents.cache.held import RecentPrompts
+from tailrace_runtime.settings import EngineSettings
+
+# It tells of its progress this often, and notices an abort.
+LONGEST_SLEEP_S = 0.25
+
+
+class PromptReader:
+    def __init__(self, settings: EngineSettings, outlet: Outlet) -> None:
+        self.cache = RecentPrompts(settings.script_cache_tokens) if settings.script_cache_tokens else None
+        self._rate, self._outlet = settings.script_prefill_rate, outlet
+        # In the order of their arrival, each with what to call once its prompt has been read.
+        self._waiting: dict[RunningChoice, Callable[[], None]] = {}
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def takes_time(self) -> bool:
+        return self._rate is not None
+
+    def look_up(self, generation: RunningChoice) -> int:
+        """Returns the tokens that are left to read. Choices of one prompt share the first's reading."""
+        if generation.choice % generation.job.n and not generation.generated:
+            return 0
+        cached = 0
+        if self.cache:
+            hashes = generation.prompt_prefixes()
+            cached = self.cache.cached_tokens(hashes)
+            self.cache.use(hashes)
+            self._outlet.cached(generation, cached)
+        return len(generation.prompt) + len(generation.generated) - cached
+
+    def line_up(self, generation: RunningChoice, when_read: Callable[[], None]) -> None:
+        self._waiting[generation] = when_read
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._read_all())
+
+    def abort(self, generation: RunningChoice) -> None:
+        self._waiting.pop(generation, None)
+
+    def stop(self) -> None:
+        self._waiting.clear()
+
+    async def _read_all(self) -> None:
+        assert self._rate
+        loop = asyncio.get_running_loop()
+        due = loop.time()
+        while self._waiting:
+            generation = next(iter(self._waiting))
+            due += self.look_up(generation) / self._rate
+            while generation in self._waiting and (left := due - loop.time()) > 0:
+                await asyncio.sleep(min(left, LONGEST_SLEEP_S))
+                self._outlet.progress()
+            if when_read := self._waiting.pop(generation, None):
+                when_read()
+            else:
+                due = loop.time()

@@ -1,0 +1,100 @@
+"""Writes an engine's `CacheReport`s: changes soon, and everything now and then."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from array import array
+from collections.abc import Callable, Iterable
+
+from tailrace_agents.cache.held import HeldPrefixes
+from tailrace_agents.cache.unread import UnreadPrompts
+from tailrace_runtime.codec import encode
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.outbox import Refused
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.writer import Writer
+from tailrace_runtime.prefixes import NOTICEABLE_TOKENS, WITHOUT_THE_TOPIC
+from tailrace_schemas.heartbeats import Heartbeat
+from tailrace_schemas.job import pack_tokens
+from tailrace_schemas.prefixes import CacheReport
+
+log = logging.getLogger("tailrace.engine")
+# A change in what waits is told at once, but no more often than this.
+LEAST_INTERVAL_S = 0.005
+# A change in the cache alone waits this long for others.
+CACHE_DELAY_S = 0.1
+# For a gateway that has missed a report.
+WHOLE_INTERVAL_S = 60
+# A reader whose beats have paused for this long may have lost its place.
+READER_SILENCE_S = 30
+
+
+class CacheReporter:
+    def __init__(
+        self, engine_id: str, cluster: Cluster, unread: UnreadPrompts, requests_offset: Callable[[], int]
+    ) -> None:
+        self._id, self._cluster, self._unread, self._offset = engine_id, cluster, unread, requests_offset
+        self._held = unread.held or HeldPrefixes()
+        # Its own, so that tokens never wait behind a report.
+        self.writer = Writer(cluster)
+        self._due = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._number = self._told_unread = 0
+        self._whole_at = 0.0
+        self._readers_heard_at: dict[str, float] = {}
+        self._held.on_change, unread.on_change = self._on_cache_change, self._on_unread_change
+
+    def on_beat(self, beat: Heartbeat) -> None:
+        """A new reader needs everything. It follows the topic from before it says `up`."""
+        if beat.role in ("gateway", "dispatcher") and beat.state == "up":
+            if beat.id not in self._readers_heard_at:
+                self._whole_at = 0
+                self._due.set()
+            self._readers_heard_at[beat.id] = time.monotonic()
+
+    async def run(self) -> None:
+        if problem := self._cluster.problem(Topic.PREFIXES):
+            log.warning(WITHOUT_THE_TOPIC, problem)
+            return
+        try:
+            while True:
+                await self.writer.write(Topic.PREFIXES, 0, self._report(), self._id.encode())
+                await asyncio.sleep(LEAST_INTERVAL_S)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._due.wait(), self._whole_at - time.monotonic())
+        except Refused as refusal:
+            log.warning(WITHOUT_THE_TOPIC, str(refusal).removesuffix("."))
+
+    def _on_cache_change(self) -> None:
+        self._timer = self._timer or asyncio.get_running_loop().call_later(CACHE_DELAY_S, self._due.set)
+
+    def _on_unread_change(self) -> None:
+        if abs(self._unread.tokens - self._told_unread) >= NOTICEABLE_TOKENS:
+            self._due.set()
+
+    def _report(self) -> bytes:
+        now = time.monotonic()
+        self._due.clear()
+        if self._timer:
+            self._timer.cancel()
+        added, removed = self._held.take_changes()
+        if whole := now >= self._whole_at:
+            added, removed, self._whole_at = set(self._held.counts), set(), now + WHOLE_INTERVAL_S
+            heard = self._readers_heard_at.items()
+            self._readers_heard_at = {reader: t for reader, t in heard if now - t < READER_SILENCE_S}
+        self._timer, self._number, self._told_unread = None, self._number + 1, self._unread.tokens
+        report = CacheReport(
+            engine=self._id,
+            number=self._number,
+            whole=whole,
+            added=_packed(added),
+            removed=_packed(removed),
+            unread_tokens=self._unread.tokens,
+            requests_offset=self._offset(),
+        )
+        return encode(report)
+
+
+def _packed(hashes: Iterable[int]) -> str:
+    return pack_tokens(array("I", hashes))
