@@ -27,6 +27,7 @@ class Child:
     command: Sequence[str]
     env: Mapping[str, str]
     is_ready: Callable[[], bool]
+    after_exit: Callable[[], None] = lambda: None
     process: subprocess.Popen[bytes] | None = field(default=None, init=False)
     ready: bool = field(default=False, init=False)
     started_at: float = field(default=0.0, init=False)
@@ -96,6 +97,7 @@ class Supervisor:
                 child.start()
         elif (code := child.exit_code()) is not None:
             child.kill()  # Its own children may live on, holding a port or the GPU.
+            child.after_exit()
             if child.name not in self._were_ready:
                 raise StartFailed(child.name, code)
             stable = child.ready and now - child.started_at >= STABLE_AFTER

@@ -1,22 +1,42 @@
 """The processes of a gateway and of a dispatcher."""
 
+import asyncio
+import socket
+
+from tailrace_gateway.crew import ALONE, Crew
 from tailrace_gateway.offload import favour_the_loop
 from tailrace_gateway.storage.expiry import keep_sweeping
 from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.web.server import WebServer
+from tailrace_gateway.web.server import WebServer, open_port
+from tailrace_runtime import tracing
 from tailrace_runtime.service import Service
 from tailrace_runtime.settings import DispatcherSettings, GatewaySettings
 from tailrace_runtime.status import serve_status
 
 
-async def serve(service: Service, settings: GatewaySettings) -> None:
+async def serve(
+    service: Service, settings: GatewaySettings, crew: Crew = ALONE, listener: socket.socket | None = None
+) -> None:
+    """The workers of one gateway have a `crew` and a `listener` in common."""
     favour_the_loop()
-    hub = Hub(service, settings)
+    tracing.start(service, "gateway")
+    hub = Hub(service, settings, crew=crew)
     server = WebServer(hub, settings)
-    # First, so that `/health` answers while Kafka does not.
-    await server.start()
+    listener = listener or open_port(settings)
+    (serving,) = crew.holdings("serving", 1)
+    # One listens at once, so that `/health` answers while Kafka does not. No other takes a request before
+    # it could serve it, nor lets `/ready` pass while that one could not.
+    if listens_early := crew.number == 0 and not serving.total:
+        await server.start(listener)
     try:
         await hub.join()
+        if not listens_early:
+            while crew.number and not serving.total:
+                await asyncio.sleep(0.05)
+            await server.start(listener)
+        serving.add(1)
+        if server.joint_metrics:
+            await server.joint_metrics.start()
         service.spawn(keep_sweeping(hub.storage, lambda: hub.presence.is_first))
         await service.until_stopped()
         await server.stop_listening()

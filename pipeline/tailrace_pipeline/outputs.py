@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 
 from tailrace_pipeline import instruments
-from tailrace_pipeline.core.output import CleanRow, LaneOutput
+from tailrace_pipeline.core.output import CleanRow, LaneOutput, Trail
+from tailrace_pipeline.spans import emit_spans
+from tailrace_runtime import tracing
 from tailrace_runtime.codec import encode
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
@@ -51,6 +53,9 @@ class Outputs:
         for record in out.metrics:
             self.writer.send(Topic.METRICS, lane, encode(record), record["request_id"].encode())
             instruments.observe(record)
+            trail = out.trails.pop(record["request_id"], None)
+            if tracing.is_on() and not record["replayed"]:
+                emit_spans(record, trail or Trail())
         out.metrics.clear()
 
     def write_commands(self, out: LaneOutput) -> None:

@@ -14,6 +14,7 @@ from tailrace_pipeline.runner import LaneRunner, WorkerParts
 from tailrace_pipeline.topology import add_topology
 from tailrace_pipeline.vocabularies import Vocabularies
 from tailrace_pipeline.watchdog import StreamWatchdog
+from tailrace_runtime import tracing
 from tailrace_runtime.instruments import BACKLOG, LAG
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
@@ -34,6 +35,7 @@ CUT_OFF_S = 60
 
 
 async def serve(service: Service, settings: PipelineSettings) -> None:
+    tracing.start(service, "pipeline")
     worker: Worker | None = None
     async with serve_status(settings, lambda: worker.why_not_ready() if worker else "waiting for Kafka"):
         cluster = Cluster(settings, topics_of("pipeline"))

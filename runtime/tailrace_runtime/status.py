@@ -3,7 +3,7 @@
 import errno
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -25,12 +25,18 @@ def readiness_handler(why_not_ready: Callable[[], str | None]) -> Handler:
     return ready
 
 
-def status_routes(why_not_ready: Callable[[], str | None]) -> list[web.RouteDef]:
+async def own_metrics() -> bytes:
+    return generate_latest()
+
+
+def status_routes(
+    why_not_ready: Callable[[], str | None], exposition: Callable[[], Awaitable[bytes]] = own_metrics
+) -> list[web.RouteDef]:
     async def health(_: web.Request) -> web.Response:
         return web.json_response({"status": "alive"})
 
     async def metrics(_: web.Request) -> web.Response:
-        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        return web.Response(body=await exposition(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     return [
         web.get("/health", health),

@@ -43,7 +43,7 @@ class StreamState(Model):
     cached: dict[int, int]
     measured: int | None = None
     model_version: str | None = None
-    moves: list[Move] = []
+    moves: list[Move] = Field(default=[])
     lanes: list[int]
     history: list[tuple[int, str, Any]] | None
 

@@ -9,7 +9,7 @@ import pytest
 
 from tailrace_gateway.admission.keys import Keyring
 from tailrace_gateway.admission.pools import Hold
-from tailrace_gateway.models.routing import Router
+from tailrace_gateway.models.loads import Loads
 from tailrace_gateway.streams import event_log
 from tailrace_gateway.streams.flight import Flight
 from tailrace_gateway.streams.inbox import Inbox
@@ -59,7 +59,7 @@ class World:
         self.rng, self._tokenizer, self._vocabulary = random.Random(seed), tokenizer, vocabulary
         self.topics, self.tasks, self.clients = Topics(self.rng), [], []
         settings, writer = GatewaySettings(), Writer(self.topics)
-        self.wiring = Wiring(settings, Inbox(writer), Router(), writer, writer)
+        self.wiring = Wiring(settings, Inbox(writer), Loads(), writer, writer)
         self.allowance = Keyring(settings).allowance(None)
         self._clean_read = self.engines = self.workers = 0
 

@@ -1,6 +1,7 @@
 """The default model through the whole stack, with the official SDK checking every answer."""
 
 import json
+import random
 import signal
 
 import jsonschema
@@ -11,12 +12,15 @@ import pytest
 from tailrace_runtime.settings import DEFAULT_MODEL
 from tests.engines import cpu_vllm
 from tests.engines.driver import needs
+from tests.faults.audit import gauge
 from tests.harness import Stack, get, wait_for
 
 pytestmark = pytest.mark.timeout(cpu_vllm.START_SECONDS)
 needs("torch", "transformers")
 
 SLOTS = 4
+# Of 128 tokens each.
+CACHE_BLOCKS = 10
 WEATHER = {
     "type": "object",
     "properties": {"city": {"type": "string"}},
@@ -56,6 +60,7 @@ def start(stack, name):
         flags += ["--dtype", cpu_vllm.DTYPE, "--max-num-seqs", SLOTS]
         if name == "vllm":
             needs("vllm")
+            flags += ["--num-gpu-blocks-override", CACHE_BLOCKS]
             stack.by_name[name] = stack.add_engine(*flags, *cpu_vllm.FLAGS, env=cpu_vllm.ENVIRONMENT)
         else:
             stack.by_name[name] = stack.add_engine(*flags)
@@ -168,6 +173,29 @@ def test_a_paused_stream_says_what_an_undisturbed_one_does(served, model):
         *_, last = events
     assert last.response.output_text == undisturbed
     assert served.metrics_record(last.response.id)["attempts"] == 1
+
+
+def test_the_gateway_knows_what_vllm_has_cached(served):
+    """Also after vLLM has had to drop some of it."""
+    model, rng = start(served, "vllm"), random.Random(1)
+    story, other = (rng.choices(range(100, 40_000), k=400) for _ in range(2))
+    counter = "tailrace_gateway_expected_cached_tokens_total"
+
+    def believed_and_reported(prompt, **extra):
+        before = gauge(served.gateways[0], counter)
+        answer = served.client.completions.create(model=model, prompt=prompt, max_tokens=2, extra_body=extra)
+        return gauge(served.gateways[0], counter) - before, served.metrics_record(answer.id)["cached_tokens"]
+
+    assert believed_and_reported(story) == (0, 0)
+    assert believed_and_reported(story) == (384, 384)
+    assert believed_and_reported(story[:200] + other[:20]) == (128, 128)
+    assert believed_and_reported(story[:140], cache_salt="pepper") == (0, 0)
+    assert believed_and_reported(story[:140], cache_salt="pepper") == (128, 128)
+    assert believed_and_reported(story[:140], cache_salt="thyme") == (0, 0)
+    for _ in range(CACHE_BLOCKS // 3):
+        believed_and_reported(rng.choices(range(100, 40_000), k=400))
+    believed, reported = believed_and_reported(story)
+    assert believed == reported < 384
 
 
 def is_alive(process):

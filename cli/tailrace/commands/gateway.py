@@ -2,6 +2,7 @@
 
 import argparse
 
+from tailrace.gateway_workers import run_workers
 from tailrace.options import add_options, read_options
 from tailrace_gateway.main import serve
 from tailrace_runtime.service import run_service
@@ -14,4 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_options(GatewaySettings, args)
+    if settings.workers > 1:
+        return run_workers(settings)
     return run_service("gateway", settings, lambda service: serve(service, settings))

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tailrace_gateway.admission.buckets import Bucket
 from tailrace_gateway.admission.pools import Pool, Share, is_fair
+from tailrace_gateway.crew import ALONE, Crew
 from tailrace_gateway.errors import ApiError
 from tailrace_runtime.settings import StreamSettings
 
@@ -36,15 +37,16 @@ class KeyLimits(BaseModel):
 class Pools:
     """Of one gateway."""
 
-    def __init__(self, settings: StreamSettings, has_several_keys: bool) -> None:
-        self.largest_body = max(settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
+    def __init__(self, settings: StreamSettings, has_several_keys: bool, crew: Crew = ALONE) -> None:
+        self.crew, self.largest_body = crew, max(settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
         slots = settings.max_concurrent_requests
-        memory = settings.max_held_bytes or BODIES_IN_MEMORY * self.largest_body
-        self.connections = Pool("requests open", slots, has_several_keys)
+        most_bytes = settings.max_held_bytes or BODIES_IN_MEMORY * self.largest_body
+        connections, cancellations, streams, memory = crew.holdings("pools", 4)
+        self.connections = Pool("requests open", slots, has_several_keys, connections)
         # Apart from the others, so that cancelling works on a full gateway.
-        self.cancellations = Pool("cancellations open", slots, has_several_keys)
-        self.streams = Pool("requests running", slots, has_several_keys)
-        self.memory = Pool("bytes of requests and answers in memory", memory, has_several_keys)
+        self.cancellations = Pool("cancellations open", slots, has_several_keys, cancellations)
+        self.streams = Pool("requests running", slots, has_several_keys, streams)
+        self.memory = Pool("bytes of requests and answers in memory", most_bytes, has_several_keys, memory)
 
     def set_rivalry(self, has_several_keys: bool) -> None:
         for pool in (self.connections, self.cancellations, self.streams, self.memory):
@@ -54,10 +56,13 @@ class Pools:
 class Allowance:
     def __init__(self, name: str | None, limits: KeyLimits, pools: Pools) -> None:
         self.name, self._pools = name, pools
-        self.streams, self.memory = Share(pools.streams), Share(pools.memory)
-        self.connections, self.cancellations = Share(pools.connections), Share(pools.cancellations)
-        self.requests, self.tokens = Bucket(), Bucket()
-        # By model hash.
+        owner = f"key {name!r}"
+        connections, cancellations, streams, memory, self._all_choices = pools.crew.holdings(owner, 5)
+        self.connections = Share(pools.connections, tally=connections)
+        self.cancellations = Share(pools.cancellations, tally=cancellations)
+        self.streams, self.memory = Share(pools.streams, tally=streams), Share(pools.memory, tally=memory)
+        self.requests, self.tokens = map(Bucket, pools.crew.totals(owner, 2))
+        # Through this process, by model hash.
         self.choices: Counter[str] = Counter()
         # Those that run through other gateways, where limits are shared.
         self.choices_elsewhere = 0
@@ -83,19 +88,20 @@ class Allowance:
     def count_choices(self, model_hash: str, choices: int) -> None:
         """Negative when they end."""
         self.choices[model_hash] += choices
+        self._all_choices.add(choices)
 
     def check_choices(self, model_hash: str, choices: int, free: int, capacity: int) -> None:
         """`free` and `capacity` are those of all the model's engines together."""
         limit = self.limits.max_concurrent_choices
         if limit and choices > limit:
             raise _too_many_choices(choices, f"this API key may run {limit} at once")
-        if limit and self.choices.total() + self.choices_elsewhere + choices > limit:
+        if limit and self._all_choices.total + self.choices_elsewhere + choices > limit:
             raise ApiError(429, f"This API key may run {limit} choices at once.", code="rate_limit_exceeded")
         if not self.has_rivals:
             return
         if not is_fair(choices, capacity - choices):
             raise _too_many_choices(choices, f"the model's engines hold {capacity} for all API keys")
-        if not is_fair(self.choices[model_hash] + choices, free - choices):
+        if not is_fair(self.choices[model_hash] + self._all_choices.others + choices, free - choices):
             message = "This API key has its share of the model's engines; try again shortly."
             raise ApiError(429, message, code="overloaded")
 

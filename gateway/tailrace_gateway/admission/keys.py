@@ -11,6 +11,7 @@ from typing import Annotated
 from pydantic import Field, SecretStr, ValidationError
 
 from tailrace_gateway.admission.allowance import Allowance, KeyLimits, Pools
+from tailrace_gateway.crew import ALONE, Crew
 from tailrace_gateway.errors import ApiError
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import StreamSettings
@@ -33,11 +34,11 @@ class KeyEntry(KeyLimits):
 
 
 class Keyring:
-    def __init__(self, settings: StreamSettings) -> None:
+    def __init__(self, settings: StreamSettings, crew: Crew = ALONE) -> None:
         self._path = settings.api_keys_file
         self._from_flags = [_from_flag(key.get_secret_value()) for key in settings.api_key]
         self.open_to_all = not (self._path or self._from_flags)
-        self._pools = Pools(settings, has_several_keys=False)
+        self.pools = Pools(settings, has_several_keys=False, crew=crew)
         # Also of keys that were removed, whose streams may still run.
         self.allowances: dict[str | None, Allowance] = {}
         # By digest, so that the time a lookup takes says nothing about a key.
@@ -60,12 +61,12 @@ class Keyring:
             self.allowance(name).set_limits(own)
         self._by_digest = {digest: self.allowance(name) for digest, name in names.items()}
         self.names = set(limits)
-        self._pools.set_rivalry(len(limits) > 1)
+        self.pools.set_rivalry(len(limits) > 1)
 
     def allowance(self, key_name: str | None) -> Allowance:
         """A name that is not listed has no limits. A dispatcher may get work from one."""
         if key_name not in self.allowances:
-            self.allowances[key_name] = Allowance(key_name, KeyLimits(), self._pools)
+            self.allowances[key_name] = Allowance(key_name, KeyLimits(), self.pools)
         return self.allowances[key_name]
 
     def identify(self, headers: Mapping[str, str]) -> Allowance:

@@ -1,8 +1,9 @@
 """What all keys share, and how much of it one key may hold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
+from tailrace_gateway.crew import Tally
 from tailrace_gateway.errors import ApiError
 
 # A key leaves a seventh of what it holds free. So a lone key gets seven eighths of a pool, two greedy ones
@@ -23,7 +24,11 @@ class Pool:
     unit: str
     capacity: int
     has_several_keys: bool
-    held: int = 0
+    tally: Tally = field(default_factory=Tally)
+
+    @property
+    def held(self) -> int:
+        return self.tally.total
 
 
 @dataclass(slots=True)
@@ -32,9 +37,13 @@ class Share:
 
     pool: Pool
     limit: int | None = None
-    held: int = 0
+    tally: Tally = field(default_factory=Tally)
     # Through other gateways, where limits are shared.
     held_elsewhere: int = 0
+
+    @property
+    def held(self) -> int:
+        return self.tally.total
 
     def check(self, amount: int) -> None:
         pool = self.pool
@@ -50,8 +59,8 @@ class Share:
             raise ApiError(429, message, code="overloaded")
 
     def change(self, amount: int) -> None:
-        self.held += amount
-        self.pool.held += amount
+        self.tally.add(amount)
+        self.pool.tally.add(amount)
 
 
 class Hold:

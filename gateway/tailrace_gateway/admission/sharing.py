@@ -8,7 +8,7 @@ from tailrace_schemas.heartbeats import Heartbeat, KeyUse
 
 def use_of(allowance: Allowance) -> KeyUse:
     return KeyUse(
-        running=allowance.streams.held,
+        running=allowance.streams.tally.own,
         choices=allowance.choices.total(),
         requests=allowance.requests.used,
         tokens=allowance.tokens.used,
@@ -34,13 +34,17 @@ class SharedLimits:
         """Dispatchers share with dispatchers, so that a key's backlog never locks out its own clients."""
         if beat.id == self._presence.id:
             self._count_running()
-        elif beat.role == self._presence.role:
+        elif beat.role == self._presence.role and not self._is_sibling(beat):
             before = self._peers.get(beat.id)
             for name, use in beat.keys.items():
                 if name in self._keyring.names:
                     earlier = None if before is None else before.get(name, _NONE)
                     _charge(self._keyring.allowance(name), use, earlier)
             self._peers[beat.id] = beat.keys
+
+    def _is_sibling(self, beat: Heartbeat) -> bool:
+        """Another worker of this gateway, whose use counts already."""
+        return beat.group is not None and beat.group == self._keyring.pools.crew.name
 
     def _count_running(self) -> None:
         alive = {beat.id for beat in self._presence.roster.alive(self._presence.role)}

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.models.caches import Caches
 from tailrace_gateway.models.loads import Loads, capacity, slots
-from tailrace_runtime.prefixes import NOTICEABLE_TOKENS, held_tokens
+from tailrace_runtime.prefixes import BLOCK_TOKENS, NOTICEABLE_TOKENS, held_tokens
 from tailrace_schemas.heartbeats import Heartbeat
 
 # A token that is read anew also delays all who follow, and pushes another out of the cache.
@@ -20,8 +20,9 @@ SLACK_SHARE = 0.25
 # Of each choice by which an engine is crowded, and of each that would have to wait for a slot.
 CROWDING_COST = 1024
 SLOT_COST = 4096
-# These two are shares of the prompt's new tokens. Within the first, costs count as equal, so that a short
-# common start does not draw all conversations into one cache. The second is explained at `_is_foreign`.
+# A hit shorter than this may be a system prompt, which must not draw all conversations into one cache.
+COMMON_START_TOKENS = 1024
+# Shares of the prompt's new tokens. Within the first, costs count as equal. For the second see `_is_foreign`.
 TIE_SHARE = 0.15
 FOREIGN_SHARE = 0.6
 
@@ -102,6 +103,10 @@ class Router:
         self, engines: list[Heartbeat], demand: Demand, loads: dict[str, int], cached: dict[str, int]
     ) -> list[Heartbeat]:
         """Those that are as good as the best."""
+        # Nothing else keeps a short anonymous conversation together.
+        is_short = demand.is_anonymous and demand.prompt_tokens < 2 * max(cached.values())
+        if max(cached.values()) < COMMON_START_TOKENS and not is_short:
+            cached = dict.fromkeys(cached, 0)
         crowding, fewest_new = self._crowding(engines, loads), demand.prompt_tokens - max(cached.values())
         costs = {one.id: NEW_TOKEN_COST * (demand.prompt_tokens - cached[one.id]) for one in engines}
         if self._loads.for_queued_work:
@@ -120,7 +125,9 @@ class Router:
                     + SLOT_COST * waiting_for_slots
                     + _is_foreign(number, len(engines), own, gateways) * int(FOREIGN_SHARE * fewest_new)
                 )
-        limit = min(costs[engine.id] for engine in engines) + max(TIE_SHARE * fewest_new, NOTICEABLE_TOKENS)
+        limit = min(costs[engine.id] for engine in engines) + max(
+            TIE_SHARE * fewest_new, NEW_TOKEN_COST * BLOCK_TOKENS
+        )
         return [engine for engine in engines if costs[engine.id] < limit]
 
     def _crowding(self, engines: list[Heartbeat], loads: dict[str, int]) -> dict[str, int]:

@@ -10,6 +10,7 @@ from tailrace_gateway import instruments
 from tailrace_gateway.admission.keys import Keyring
 from tailrace_gateway.admission.reloading import KeysWatch
 from tailrace_gateway.admission.sharing import SharedLimits
+from tailrace_gateway.crew import ALONE, Crew
 from tailrace_gateway.models.caches import Caches
 from tailrace_gateway.models.catalog import Catalog
 from tailrace_gateway.models.loads import Loads
@@ -40,7 +41,11 @@ LAST_WRITES_S = 2
 
 class Hub:
     def __init__(
-        self, service: Service, settings: StreamSettings, role: Literal["gateway", "dispatcher"] = "gateway"
+        self,
+        service: Service,
+        settings: StreamSettings,
+        role: Literal["gateway", "dispatcher"] = "gateway",
+        crew: Crew = ALONE,
     ) -> None:
         if settings.request_timeout >= settings.retention_hours * 3600:
             raise UserError(
@@ -49,7 +54,7 @@ class Hub:
         self._service, self.settings = service, settings
         is_dispatcher = role == "dispatcher"
         self._keys_watch = KeysWatch(settings.api_keys_file)
-        self.keyring = Keyring(settings)
+        self.keyring = Keyring(settings, crew)
         self.cluster = cluster = Cluster(settings, topics_of(role))
         self.presence = presence = Presence(service, cluster, role)
         self.roster = presence.roster
@@ -119,7 +124,8 @@ class Hub:
 
     def _describe(self) -> dict[str, Any]:
         keys = self.shared_limits.report() if self.settings.shared_limits else {}
-        return {"streams": len(self.streams.flights), "keys": keys, **self.describe()}
+        group = self.keyring.pools.crew.name
+        return {"streams": len(self.streams.flights), "keys": keys, "group": group, **self.describe()}
 
     def _measure(self, clean: Follower) -> None:
         LAG.labels(Topic.CLEAN, clean.lane).set_function(lambda: clean.lag)

@@ -11,11 +11,13 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.models.loads import capacity
 from tailrace_gateway.models.routing import Demand, Router
 from tailrace_gateway.offload import offload
+from tailrace_gateway.streams import spans
 from tailrace_gateway.streams.feed import DEADLINE_MARGIN_S
 from tailrace_gateway.streams.flight import Flight
 from tailrace_gateway.streams.records import OpeningRecords, head_of, opening_records
 from tailrace_gateway.streams.wiring import Wiring
 from tailrace_gateway.types import Caller, Order, Queued
+from tailrace_runtime import tracing
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.prefixes import prefix_hashes
 from tailrace_runtime.presence import Presence
@@ -51,6 +53,7 @@ class Streams:
 
         `claim` gets the stream's id before Kafka hears of the stream.
         """
+        spans.describe_order(order)
         _check_kept_size(order)
         self._keyring.allowance(caller.key_name).streams.check(1)
         self._check_pipelines(order)
@@ -86,6 +89,7 @@ class Streams:
 
     def leave(self, flight: Flight) -> None:
         """Its caller has what it wants, or has gone."""
+        spans.describe_end(flight)
         flight.leave()
         if flight.feed.last:
             self._close(flight)
@@ -96,6 +100,9 @@ class Streams:
         """Charges keys for output as it is made."""
         while True:
             await asyncio.sleep(METER_INTERVAL_S)
+            for allowance in self._keyring.allowances.values():
+                allowance.requests.catch_up()
+                allowance.tokens.catch_up()
             if any(allowance.tokens.per_minute for allowance in self._keyring.allowances.values()):
                 for flight in self.flights:
                     flight.meter()
@@ -167,6 +174,7 @@ class Streams:
             user=order.user,
             x_request_id=caller.request_id or order.request_id,
             traceparent=caller.traceparent,
+            span=tracing.present_traceparent(),
             weight=self._keyring.allowance(caller.key_name).limits.weight,
         )
         if order.queued:

@@ -17,7 +17,7 @@ def probe_routes(hub: Hub, why_not_ready: Callable[[], str | None]) -> list[web.
         return json_response({"version": release})
 
     async def show_load(_: web.Request) -> web.Response:
-        return json_response({"server_load": len(hub.streams.flights)})
+        return json_response({"server_load": hub.keyring.pools.streams.held})
 
     ping = readiness_handler(why_not_ready)
     return [

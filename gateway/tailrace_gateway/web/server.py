@@ -11,11 +11,14 @@ from tailrace_gateway.api import OPERATIONS
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.web.console import console_routes
 from tailrace_gateway.web.door import Door
+from tailrace_gateway.web.joint_metrics import JointMetrics
 from tailrace_gateway.web.probes import probe_routes
 from tailrace_gateway.web.reference import reference_routes
 from tailrace_gateway.web.routes import ApiRoutes
+from tailrace_gateway.web.spans import span_middleware
+from tailrace_runtime import tracing
 from tailrace_runtime.settings import GatewaySettings
-from tailrace_runtime.status import listen, readiness_handler, status_routes
+from tailrace_runtime.status import listen, own_metrics, readiness_handler, status_routes
 
 log = logging.getLogger("tailrace.gateway")
 
@@ -23,6 +26,8 @@ log = logging.getLogger("tailrace.gateway")
 class WebServer:
     def __init__(self, hub: Hub, settings: GatewaySettings) -> None:
         self._hub, self._settings = hub, settings
+        folder = hub.keyring.pools.crew.folder
+        self.joint_metrics = JointMetrics(folder) if folder else None
         self._door = Door(hub)
         self._runner = web.AppRunner(
             self._app(), access_log=None, handler_cancellation=True, shutdown_timeout=0.5
@@ -33,9 +38,8 @@ class WebServer:
     def is_busy(self) -> bool:
         return self._door.open_requests > 0
 
-    async def start(self) -> None:
+    async def start(self, listener: socket.socket) -> None:
         await self._runner.setup()
-        listener = self._listen()
         await web.SockSite(self._runner, listener, backlog=4096).start()
         log.info("Gateway on http://%s:%d", *listener.getsockname()[:2])
         if self._hub.keyring.open_to_all and self._settings.host not in ("127.0.0.1", "::1", "localhost"):
@@ -57,12 +61,14 @@ class WebServer:
         return "draining" if self._door.closing else self._hub.why_unavailable()
 
     def _app(self) -> web.Application:
-        app = web.Application(middlewares=[self._door.middleware])
+        spans = [span_middleware] if tracing.is_on() else []
+        app = web.Application(middlewares=[*spans, self._door.middleware])
         app.on_response_prepare.append(self._door.on_prepare)
         api = ApiRoutes(self._hub, self._settings)
         app.add_routes([route for operation in OPERATIONS for route in api.routes(operation)])
         app.add_routes(reference_routes(OPERATIONS, needs_key=not self._hub.keyring.open_to_all))
-        app.add_routes(status_routes(self._why_not_ready))
+        exposition = self.joint_metrics.exposition if self.joint_metrics else own_metrics
+        app.add_routes(status_routes(self._why_not_ready, exposition))
         app.router.add_get("/available", readiness_handler(self._why_unavailable))
         app.add_routes(probe_routes(self._hub, self._why_not_ready))
         app.add_routes(console_routes(self._hub))
@@ -70,14 +76,15 @@ class WebServer:
             _allow_browsers(app, self._settings.allowed_origins)
         return app
 
-    def _listen(self) -> socket.socket:
-        listener = listen(self._settings.host, self._settings.port, "--port")
-        # Connections inherit these. They end those whose client has vanished, or never reads its last bytes.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):
-            timeout_ms = min(int(self._settings.stall_timeout * 1000), (1 << 31) - 1)
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
-        return listener
+
+def open_port(settings: GatewaySettings) -> socket.socket:
+    listener = listen(settings.host, settings.port, "--port")
+    # Connections inherit these. They end those whose client has vanished, or never reads its last bytes.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        timeout_ms = min(int(settings.stall_timeout * 1000), (1 << 31) - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+    return listener
 
 
 def _allow_browsers(app: web.Application, origins: list[str]) -> None:

@@ -1,0 +1,91 @@
+"""The `/metrics` of a gateway with several workers: all of theirs, added up.
+
+prometheus-client's own multiprocess mode has no gauges that are computed when they are read.
+"""
+
+import asyncio
+import contextlib
+import operator
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+ANSWER_WAIT_S = 2
+# Gauges that say the same thing in each worker. The others are parts of a whole.
+_NOT_SUMMED: dict[str, Callable[[float, float], float]] = {
+    "tailrace_gateway_ready": min,
+    "tailrace_live_members": max,
+    "tailrace_bad_keys_file": max,
+    "process_start_time_seconds": min,
+    "python_info": max,
+}
+
+
+def socket_of(folder: Path, pid: int) -> Path:
+    """It is there once that worker serves."""
+    return folder / f"{pid}.socket"
+
+
+class JointMetrics:
+    """Each worker saves its own when it is asked. A dead one's counters stay, so that no sum falls."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._socket = folder, socket_of(folder, os.getpid())
+
+    async def start(self) -> None:
+        def answer(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self._save()
+            writer.close()
+
+        self._server = await asyncio.start_unix_server(answer, self._socket)
+
+    async def exposition(self) -> bytes:
+        self._save()
+        await asyncio.gather(
+            *(_ask(other) for other in self._folder.glob("*.socket") if other != self._socket)
+        )
+        return await asyncio.to_thread(generate_latest, _Sum(self._folder, own=self._socket.stem))
+
+    def _save(self) -> None:
+        draft = self._socket.with_suffix(".draft")
+        draft.write_bytes(generate_latest())
+        draft.replace(self._socket.with_suffix(".metrics"))
+
+
+async def _ask(socket: Path) -> None:
+    """One that is too busy to answer counts with what it saved last."""
+    with contextlib.suppress(OSError):
+        try:
+            async with asyncio.timeout(ANSWER_WAIT_S):
+                reader, writer = await asyncio.open_unix_connection(socket)
+                with contextlib.closing(writer):
+                    await reader.read()
+        except ConnectionRefusedError:
+            socket.unlink()
+
+
+class _Sum(Collector):
+    def __init__(self, folder: Path, own: str) -> None:
+        self._folder, self._own = folder, own
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        values: dict[str, dict[tuple[str, tuple[tuple[str, str], ...]], float]] = {}
+        for file in sorted(self._folder.glob("*.metrics")):
+            is_alive = file.stem == self._own or file.with_suffix(".socket").exists()
+            for family in text_string_to_metric_families(file.read_text()):
+                if family.type == "gauge" and not is_alive:
+                    continue
+                families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                joined, join = values.setdefault(family.name, {}), _NOT_SUMMED.get(family.name, operator.add)
+                for sample in family.samples:
+                    key = (sample.name, tuple(sample.labels.items()))
+                    joined[key] = join(joined[key], sample.value) if key in joined else sample.value
+        for name, family in families.items():
+            for (sample_name, labels), value in values[name].items():
+                family.add_sample(sample_name, dict(labels), value)
+        return families.values()
