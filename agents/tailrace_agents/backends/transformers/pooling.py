@@ -2,8 +2,6 @@
 
 import inspect
 import logging
-import queue
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +15,8 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 
 from tailrace_agents.backends.base import RunningChoice
 from tailrace_agents.backends.common import engine_failure
-from tailrace_agents.backends.transformers.loading import cannot_run, load_model, use_this_thread
+from tailrace_agents.backends.transformers.loading import cannot_run, load_model
+from tailrace_agents.backends.transformers.model_thread import ModelThread
 from tailrace_agents.backends.transformers.step import Report
 from tailrace_agents.model_files.folders import first_line, read_json
 from tailrace_agents.model_files.pooling import read_modules
@@ -116,7 +115,7 @@ def _dense(folder: Path) -> Any:
     return torch.nn.Sequential(linear, getattr(torch.nn, config["activation_function"].rpartition(".")[2])())
 
 
-class PoolingScheduler:
+class PoolingScheduler(ModelThread[Text]):
     def __init__(
         self,
         model: PoolingModel,
@@ -125,38 +124,13 @@ class PoolingScheduler:
         crashed: Callable[[BaseException], object],
     ) -> None:
         self._model, self._batch_size = model, batch_size
-        self._stepped, self._crashed = stepped, crashed
-        self._inbox: queue.SimpleQueue[list[Text]] = queue.SimpleQueue()
-        self._waiting: list[Text] = []
-        self._stopping = False
-        self._thread = threading.Thread(target=self._run, name="model", daemon=True)
+        super().__init__(stepped, crashed)
 
-    def start(self) -> None:
-        self._thread.start()
-
-    def submit(self, texts: list[Text]) -> None:
-        self._inbox.put(texts)
-
-    def stop(self, timeout: float) -> None:
-        self._stopping = True
-        self._inbox.put([])
-        self._thread.join(timeout)
-
-    def _run(self) -> None:
-        try:
-            use_this_thread()
-            while not self._stopping:
-                if (batch := self._next_batch()) and (reports := self._pool(batch)) and not self._stopping:
-                    self._stepped(reports)
-        except Exception as error:
-            if not self._stopping:
-                self._crashed(error)
+    def _step(self) -> list[Report]:
+        return self._pool(batch) if (batch := self._next_batch()) else []
 
     def _next_batch(self) -> list[RunningChoice]:
-        if not self._waiting:
-            self._waiting += self._inbox.get()
-        while not self._inbox.empty():
-            self._waiting += self._inbox.get()
+        self._collect(is_idle=not self._waiting)
         alive = (text for text in self._waiting if not text.done)
         self._waiting = sorted(alive, key=lambda text: text.generation.standing.is_queued)
         batch: list[RunningChoice] = []

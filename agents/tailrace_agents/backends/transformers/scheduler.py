@@ -1,8 +1,6 @@
 """The model's thread. Each step prefills a little, then gives every running sequence a token."""
 
 import logging
-import queue
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +8,8 @@ import torch
 
 from tailrace_agents.backends.common import engine_failure
 from tailrace_agents.backends.transformers.groups import Group, expected_length
-from tailrace_agents.backends.transformers.loading import use_this_thread
 from tailrace_agents.backends.transformers.model import CausalModel, PaddedCaches
+from tailrace_agents.backends.transformers.model_thread import ModelThread
 from tailrace_agents.backends.transformers.sequence import Sequence
 from tailrace_agents.backends.transformers.step import Report, advance, prompt_rows
 from tailrace_agents.model_files.folders import first_line
@@ -27,7 +25,7 @@ _PREFILL_WITH_ALL_LOGITS = 256
 _STEPS_APART = 8
 
 
-class Scheduler:
+class Scheduler(ModelThread[Sequence]):
     def __init__(
         self,
         model: CausalModel,
@@ -35,47 +33,22 @@ class Scheduler:
         stepped: Callable[[list[Report]], object],
         crashed: Callable[[BaseException], object],
     ) -> None:
+        super().__init__(stepped, crashed)
         self._model, self._max_running = model, max_running
-        self._stepped, self._crashed = stepped, crashed
         self._prefill_tokens = _PREFILL_ON_CPU if model.device.type == "cpu" else _PREFILL_ON_GPU
-        self._inbox: queue.SimpleQueue[list[Sequence]] = queue.SimpleQueue()
-        self._stopping = False
-        self._thread = threading.Thread(target=self._run, name="model", daemon=True)
-        self._waiting: list[Sequence] = []
         self._prefilling: Group | None = None
         self._groups: list[Group] = []
         self._reports: list[Report] = []
 
-    def start(self) -> None:
-        self._thread.start()
-
-    def submit(self, sequences: list[Sequence]) -> None:
-        self._inbox.put(sequences)
-
-    def stop(self, timeout: float) -> None:
-        self._stopping = True
-        self._inbox.put([])
-        self._thread.join(timeout)
-
-    def _run(self) -> None:
-        try:
-            use_this_thread()
-            while not self._stopping:
-                self._receive()
-                self._decode()
-                self._prefill()
-                reports, self._reports = self._reports, []
-                if not self._stopping:
-                    self._stepped(reports)
-        except Exception as error:
-            if not self._stopping:
-                self._crashed(error)
+    def _step(self) -> list[Report]:
+        self._receive()
+        self._decode()
+        self._prefill()
+        reports, self._reports = self._reports, []
+        return reports
 
     def _receive(self) -> None:
-        if not (self._waiting or self._prefilling or self._groups):
-            self._waiting += self._inbox.get()
-        while not self._inbox.empty():
-            self._waiting += self._inbox.get()
+        self._collect(is_idle=not (self._waiting or self._prefilling or self._groups))
         alive = (sequence for sequence in self._waiting if not sequence.done)
         self._waiting = sorted(alive, key=_priority)
 
