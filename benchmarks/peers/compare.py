@@ -14,6 +14,7 @@ import statistics
 import struct
 import sys
 import time
+from itertools import cycle, islice
 
 import load
 import report
@@ -34,12 +35,10 @@ def front(by_role):
 
 
 async def streams(target, kind, count, length=250, step_ms=20):
-    connections, body = (
-        [await load.connect(target.port) for _ in range(count)],
-        target.request(kind, length, step_ms),
-    )
+    connections = [await load.connect(port) for port in islice(cycle(target.ports), count)]
+    bodies = [target.request(kind, length, step_ms, f"Hello {number}.") for number in range(count)]
     before, started = target.cpu_seconds(), time.perf_counter()
-    await asyncio.wait_for(asyncio.gather(*(connection.post(body) for connection in connections)), 120)
+    await asyncio.wait_for(asyncio.gather(*map(load.Connection.post, connections, bodies)), 120)
     wall, tokens = time.perf_counter() - started, count * len(scripts.token_ids(kind, length))
     used = {role: (seconds - before[role]) / tokens * 1e6 for role, seconds in target.cpu_seconds().items()}
 
@@ -59,8 +58,8 @@ async def streams(target, kind, count, length=250, step_ms=20):
     }
 
 
-async def first_token_ms(target, body):
-    connection = await load.connect(target.port)
+async def first_token_ms(target, body, gateway=0):
+    connection = await load.connect(target.ports[gateway])
     await asyncio.wait_for(connection.post(body), 20)
     assert connection.finished, f"{target.name}: {bytes(connection.received[-300:])}"
     return connection.first_token_s * 1e3
@@ -107,7 +106,8 @@ async def warm_up(target):
     while True:
         target.cpu_seconds()  # exits if a process has
         with contextlib.suppress(OSError, AssertionError):
-            await first_token_ms(target, target.request("plain", 1, 0))
+            for gateway in range(len(target.ports)):
+                await first_token_ms(target, target.request("plain", 1, 0), gateway)
             break
         if time.monotonic() > deadline:
             sys.exit(f"{target.name} never answered: see {LOGS}")
@@ -140,6 +140,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tailrace", default="tailrace", type=shlex.split, help="the command to measure")
     parser.add_argument("--targets", default="tailrace,dynamo,smg")
+    parser.add_argument(
+        "--build", action="append", default=[], metavar="NAME=COMMAND", help="another Tailrace to measure"
+    )
+    parser.add_argument("--engines", default=1, type=int, help="of each Tailrace")
+    parser.add_argument("--gateways", default=1, type=int, help="of each Tailrace, with as many workers")
     parser.add_argument("--tests", default=TESTS)
     parser.add_argument("--rounds", default=5, type=int)
     parser.add_argument("--chart", help="where to draw CPU per token against streams")
@@ -149,8 +154,13 @@ def main():
         fcntl.ioctl(handle, 0x8914, struct.pack("16sH22x", b"lo", 0x41))
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with contextlib.ExitStack() as running:
+        builds = {
+            name: shlex.split(command) for name, command in (one.split("=", 1) for one in options.build)
+        }
+        commands = {"tailrace": options.tailrace, **builds}
         targets = [
-            running.enter_context(Target(name, options.tailrace)) for name in options.targets.split(",")
+            running.enter_context(Target(name, commands.get(name), options.engines, options.gateways))
+            for name in dict.fromkeys([*options.targets.split(","), *builds])
         ]
         results = uvloop.run(compare(targets, options.tests.split(","), options.rounds))
     print(report.table(results))

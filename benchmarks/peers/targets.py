@@ -1,6 +1,7 @@
 """Starts each system on loopback, and reads what its processes use."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -15,6 +17,7 @@ import scripts
 
 HERE = Path(__file__).parent
 LOGS = Path(os.environ["PEERS_DIR"], "logs")
+_PORTS = itertools.count(21200)
 TOOLS = [
     {
         "type": "function",
@@ -31,16 +34,17 @@ TOOLS = [
 class Target(contextlib.AbstractContextManager):
     """One running system. The role 'engine' stands for the GPU host; every other role is its front."""
 
-    def __init__(self, name, tailrace):
-        self.name, self.processes, self.folder = name, {}, tempfile.TemporaryDirectory()
-        {
-            "dynamo": self.start_dynamo,
-            "smg": self.start_smg,
-            "tailrace": lambda: self.start_tailrace(tailrace),
-        }[name]()
+    def __init__(self, name, command=None, engines=1, gateways=1):
+        """With a `command`, it is a build of Tailrace. A peer always has one frontend and one worker."""
+        self.name, self.command = name, command
+        self.processes, self.folder = {}, tempfile.TemporaryDirectory()
+        if command:
+            self.start_tailrace(engines, gateways)
+        else:
+            {"dynamo": self.start_dynamo, "smg": self.start_smg}[name]()
 
     def start_dynamo(self):
-        self.port = 21000
+        self.ports = [21000]
         hosts = (
             "DYN_TCP_RPC_HOST",
             "DYN_SYSTEM_HOST",
@@ -69,7 +73,7 @@ class Target(contextlib.AbstractContextManager):
                 "--http-host",
                 "127.0.0.1",
                 "--http-port",
-                self.port,
+                *self.ports,
                 "--discovery-backend",
                 "file",
                 "--request-plane",
@@ -81,7 +85,7 @@ class Target(contextlib.AbstractContextManager):
         )
 
     def start_smg(self):
-        self.port = 21100
+        self.ports = [21100]
         self.spawn("engine", [sys.executable, HERE / "worker_smg.py"])
         time.sleep(2)
         self.spawn(
@@ -93,7 +97,7 @@ class Target(contextlib.AbstractContextManager):
                 "--host",
                 "127.0.0.1",
                 "--port",
-                self.port,
+                *self.ports,
                 "--prometheus-host",
                 "127.0.0.1",
                 "--prometheus-port",
@@ -113,27 +117,18 @@ class Target(contextlib.AbstractContextManager):
             ],
         )
 
-    def start_tailrace(self, command):
-        self.port, kafka = 21200, ["--kafka", "127.0.0.1:21210"]
-        self.spawn("broker", [*command, "broker", "--port", 21210, "--data-dir", self.folder.name])
-        self.spawn(
-            "engine",
-            [
-                *command,
-                "engine",
-                *kafka,
-                "--engine",
-                "script",
-                "--model",
-                scripts.MODEL,
-                "--served-model-name",
-                "m",
-                "--tool-call-parser",
-                "hermes",
-            ],
-        )
-        self.spawn("pipeline", [*command, "pipeline", *kafka])
-        self.spawn("gateway", [*command, "gateway", *kafka, "--port", self.port])
+    def start_tailrace(self, engines, gateways):
+        """It has as many pipeline workers as gateways."""
+        broker_port = next(_PORTS)
+        self.ports = [next(_PORTS) for _ in range(gateways)]
+        command, kafka = self.command, ["--kafka", f"127.0.0.1:{broker_port}"]
+        self.spawn("broker", [*command, "broker", "--port", broker_port, "--data-dir", self.folder.name])
+        model = ["--model", scripts.MODEL, "--served-model-name", "m", "--tool-call-parser", "hermes"]
+        for number in range(engines):
+            self.spawn(f"engine.{number}", [*command, "engine", *kafka, "--engine", "script", *model])
+        for number, port in enumerate(self.ports):
+            self.spawn(f"pipeline.{number}", [*command, "pipeline", *kafka])
+            self.spawn(f"gateway.{number}", [*command, "gateway", *kafka, "--port", port])
 
     def spawn(self, role, command, **env):
         LOGS.mkdir(exist_ok=True)
@@ -151,22 +146,25 @@ class Target(contextlib.AbstractContextManager):
         body = {"model": "m", "stream": True, "max_tokens": length + 100, "messages": messages}
         if kind == "tool":
             body["tools"] = TOOLS
-        if self.name == "tailrace":
+        if self.command:
             body["engine_options"] = {"text": scripts.text(kind, length), "step_ms": step_ms}
         return json.dumps(body).encode()
 
-    def trees(self):
-        for role, process in self.processes.items():
+    def by_role(self, read):
+        """Adds a figure up over each role's processes, and all their children."""
+        sums = Counter()
+        for name, process in self.processes.items():
             if process.poll() is not None:
-                sys.exit(f"{self.name}'s {role} exited: see {LOGS}")
+                sys.exit(f"{self.name}'s {name} exited: see {LOGS}")
             root = psutil.Process(process.pid)
-            yield role, [root, *root.children(recursive=True)]
+            sums[name.partition(".")[0]] += sum(map(read, [root, *root.children(recursive=True)]))
+        return sums
 
     def cpu_seconds(self):
-        return {role: sum(sum(p.cpu_times()[:4]) for p in tree) for role, tree in self.trees()}
+        return self.by_role(lambda process: sum(process.cpu_times()[:4]))
 
     def megabytes(self):
-        return {role: sum(p.memory_info().rss for p in tree) >> 20 for role, tree in self.trees()}
+        return self.by_role(lambda process: process.memory_info().rss >> 20)
 
     def __exit__(self, *_):
         for process in reversed(self.processes.values()):
