@@ -2,10 +2,12 @@
 
     python -m benchmarks.failover [--rounds 3]
 
-Each case runs again with a stream that already has ten minutes' worth of tokens. Exits with 1 above 10 s.
+The kills run again with a stream that already has ten minutes' worth of tokens. A worker's restart is the
+time until its `/ready` passes. Exits with 1 if a stall is over its limit.
 """
 
 import argparse
+import signal
 import sys
 import tempfile
 import time
@@ -17,8 +19,36 @@ from tests.faults.scripts import filler, make_scripts
 from tests.harness import Broker, Stack, wait_for
 from tests.harness.models import make_script_model
 
-MOST_STALL_S = 10
 OLD_TOKENS = 30_000
+
+
+def kill_and_restart(service):
+    """As a supervisor would. Returns the seconds that do not count against the limit."""
+    began = time.monotonic()
+    service.restart().wait_until(service.is_ready, interval=0.02)
+    return time.monotonic() - began
+
+
+def kill(service):
+    service.kill()
+
+
+def freeze(service):
+    service.signal(signal.SIGSTOP)
+
+
+def terminate(service):
+    service.terminate()
+
+
+# Role, fault, and the limit in seconds.
+KILLS = [("engine", kill, 2), ("pipeline", kill_and_restart, 1)]
+OTHERS = [
+    ("engine", terminate, 2),
+    ("pipeline", terminate, 2),
+    ("engine", freeze, 10),
+    ("pipeline", kill, 10),
+]
 
 
 def settle(stack):
@@ -29,7 +59,7 @@ def settle(stack):
 
 
 def measure(stack, role, old, stop):
-    """Stops the process that has the watched stream, and returns the longest stall of any stream."""
+    """Stops the process that has the watched stream, and returns the longest stall and the restart."""
     settle(stack)
     with Clients(stack, step_ms=20) as clients:
         # One token a step, as a model gives them, only faster.
@@ -42,11 +72,11 @@ def measure(stack, role, old, stop):
             call.wait_started(1)
         assert not watched.end
         stopped_at = time.monotonic()
-        getattr(victim, stop)()
+        restart_s = stop(victim) or 0
         records = assert_unharmed(clients)
         assert role != "engine" or records[watched]["attempts"] == 2
     victim.restart()
-    return max(call.longest_stall for call in records if call.heard_at > stopped_at)
+    return max(call.longest_stall for call in records if call.heard_at > stopped_at), restart_s
 
 
 def _streams(service, role):
@@ -56,8 +86,8 @@ def _streams(service, role):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds, worst = parser.parse_args().rounds, 0
-    cases = [(role, old, "kill") for old in (False, True) for role in ("pipeline", "engine")]
+    rounds, missed = parser.parse_args().rounds, False
+    cases = [*((*case, old) for old in (False, True) for case in KILLS), *((*case, False) for case in OTHERS)]
     with (
         tempfile.TemporaryDirectory() as folder,
         Broker(Path(folder, "broker")) as broker,
@@ -66,13 +96,17 @@ def main():
         model = make_script_model(Path(folder, "model"))
         stack.add_gateway()
         for _ in range(2):
-            stack.add_pipeline(), stack.add_script_engine(model)
-        for role, old, stop in [*cases, ("pipeline", False, "terminate")]:
-            stalls = [measure(stack, role, old, stop) for _ in range(rounds)]
-            worst = max(worst, *stalls)
-            case = f"{stop} {role}" + (f", with a stream of {OLD_TOKENS} tokens" if old else "")
-            print(f"{case:48}", *(f"{stall:5.1f} s" for stall in stalls), flush=True)
-    return worst > MOST_STALL_S
+            stack.add_pipeline(), stack.add_script_engine(model, "--drain-timeout", 0)
+        for role, stop, limit, old in cases:
+            runs = [measure(stack, role, old, stop) for _ in range(rounds)]
+            missed |= any(stall - restart > limit for stall, restart in runs)
+            case = f"{role}: {stop.__name__}" + (f", with a stream of {OLD_TOKENS} tokens" if old else "")
+            stalls = [
+                f"{stall:4.1f} s" + (f" (restart {restart:.1f})" if restart else "")
+                for stall, restart in runs
+            ]
+            print(f"{case:58}", *stalls, flush=True)
+    return missed
 
 
 if __name__ == "__main__":

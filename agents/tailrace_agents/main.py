@@ -15,6 +15,7 @@ from tailrace_agents.frames import FrameSender
 from tailrace_agents.intake import Intake
 from tailrace_agents.model_files import load_card, served_names
 from tailrace_agents.model_files.versions import adapter_versions, model_version
+from tailrace_agents.obituary import Obituary
 from tailrace_agents.outlet import LaneOutlet
 from tailrace_runtime.cards import PublishedCard
 from tailrace_runtime.instruments import BACKLOG, LAG
@@ -26,20 +27,22 @@ from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
 from tailrace_runtime.settings import EngineSettings
 from tailrace_runtime.status import serve_status
+from tailrace_schemas.heartbeats import Heartbeat
 
 log = logging.getLogger("tailrace.engine")
 RUNNING = Gauge("tailrace_engine_choices", "Choices that run or wait in this engine.")
 HELD = Gauge("tailrace_engine_held_choices", "Of those, the ones that wait for their turn.")
 
 
-async def serve(service: Service, settings: EngineSettings) -> None:
+async def serve(service: Service, settings: EngineSettings, obituary: Obituary) -> None:
     name, backend_class = choose_backend(settings)
-    await Engine(service, settings.model_copy(update={"engine": name})).run(backend_class)
+    service.spawn(obituary.publish_predecessors())
+    await Engine(service, settings.model_copy(update={"engine": name}), obituary).run(backend_class)
 
 
 class Engine:
-    def __init__(self, service: Service, settings: EngineSettings) -> None:
-        self._service, self._settings = service, settings
+    def __init__(self, service: Service, settings: EngineSettings, obituary: Obituary) -> None:
+        self._service, self._settings, self._obituary = service, settings, obituary
         self._phase: str | None = "loading the model"
 
     async def run(self, backend_class: type[Backend]) -> None:
@@ -79,6 +82,7 @@ class Engine:
         presence = self._presence = Presence(service, cluster, "engine")
         presence.features = lambda: sorted(backend.features)
         lane = await presence.claim_lane()
+        self._obituary.prepare(presence.id)
         outlet.frames = FrameSender(writer, presence.id, settings.frame_interval)
         agent = Agent(presence.id, backend, outlet, cluster, service.spawn)
         intake = self._intake = Intake(cluster, writer, presence)
@@ -86,7 +90,7 @@ class Engine:
         await intake.start()
         outlet.unread.held = backend.prefixes
         reporter = CacheReporter(presence.id, cluster, outlet.unread, lambda: intake.offset)
-        presence.listeners.append(reporter.on_beat)
+        presence.listeners += [reporter.on_beat, self._answer_crash]
         for work in (
             *(intake.read(agent.handle), intake.sweep(), card.keep(), self._watch_progress(agent)),
             *(reporter.writer.run(), reporter.run()),
@@ -125,6 +129,12 @@ class Engine:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(writer.flush(), 2)
             await presence.leave()
+            self._obituary.withdraw()
+
+    def _answer_crash(self, beat: Heartbeat) -> None:
+        """Another's streams come only to an engine that shows that it has not died along with it."""
+        if beat.role == "engine" and beat.state == "crashed" and self._phase is None:
+            self._presence.announce()
 
     async def _watch_progress(self, agent: Agent) -> None:
         """Counts checks, not seconds, so that a process that was frozen does not blame its back end."""

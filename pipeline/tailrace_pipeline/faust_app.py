@@ -62,7 +62,8 @@ class _Consumer(driver.Consumer):  # type: ignore[misc]
         """Faust's own only logs about slow lanes, and crashes the app on one whose offset is being reset."""
 
 
-def create_app(cluster: Cluster) -> Any:
+def create_app(cluster: Cluster, instance_id: str | None = None) -> Any:
+    """Kafka gives a member the lanes of an earlier one with the same `instance_id`, with no rebalance."""
     login = cluster.clients.login
     app = _App(
         group_id(cluster.settings),
@@ -78,6 +79,7 @@ def create_app(cluster: Cluster) -> Any:
         broker_session_timeout=SESSION_TIMEOUT_S,
         consumer_auto_offset_reset="earliest",
         consumer_connections_max_idle_ms=MAX_IDLE_S * 1000,
+        consumer_group_instance_id=instance_id,
         consumer_max_fetch_size=FETCH_BYTES,
         # Nothing else tells the group that a deleted topic is back.
         consumer_metadata_max_age_ms=3000,

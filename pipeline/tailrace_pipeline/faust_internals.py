@@ -31,6 +31,12 @@ def shorten_long_poll(app: Any) -> None:
     _consumer(app)._fetcher._fetch_max_wait_ms = LONG_POLL_MS
 
 
+def leave_group_at_stop(app: Any) -> None:
+    """aiokafka never lets a static member leave, so its lanes would wait out its session after SIGTERM."""
+    if (consumer := _consumer(app)) and consumer._coordinator:
+        consumer._coordinator._group_instance_id = None
+
+
 def last_fetch_ms(app: Any, partition: Any) -> int | None:
     """Faust passes on no failed fetch, so the time of the last answer is the only sign of one."""
     answered_ms: int | None = _consumer(app).last_poll_timestamp(TopicPartition(*partition))

@@ -60,6 +60,10 @@ class StreamWatchdog:
         opened, version = stream.opened, stream.needed_version
         serving = self._roster.engines(opened.model, opened.model_hash, opened.needs, version)
         if engines := [beat for beat in serving if self._roster.is_punctual(beat.id)]:
+            if not (
+                engines := [beat for beat in engines if self._roster.has_outlived(beat.id, stream.engine)]
+            ):
+                return None
             engine = min(engines, key=lambda beat: beat.streams + self._moved[beat.id]).id
             self._moved[engine] += len(stream.choices)
             fence = {"reason": "left" if left else "gap" if stream.broken else "died", "engine": engine}

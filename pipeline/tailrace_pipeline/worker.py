@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import secrets
 import time
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
 from tailrace_runtime.kafka.topics import Topic, topics_of
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.presence import Presence
+from tailrace_runtime.seats import Seat
 from tailrace_runtime.service import Service
 from tailrace_runtime.settings import PipelineSettings
 from tailrace_runtime.status import serve_status
@@ -47,7 +49,9 @@ async def serve(service: Service, settings: PipelineSettings) -> None:
 class Worker:
     def __init__(self, service: Service, settings: PipelineSettings, cluster: Cluster) -> None:
         self._service, self._settings, self._cluster = service, settings, cluster
-        self._app = app = create_app(cluster)
+        self._seat = Seat(settings, "pipeline")
+        self._instance_id = self._seat.inherited or f"tailrace-{secrets.token_hex(8)}"
+        self._app = app = create_app(cluster, self._instance_id if settings.static_membership else None)
         self._outputs = Outputs(settings, Writer(cluster, FaustProducer(app)))
         self._shared = WorkerParts(cluster, Vocabularies(cluster), self._outputs, Writer(cluster))
         self._presence = Presence(service, cluster, "pipeline")
@@ -85,6 +89,8 @@ class Worker:
         await self._presence.leave()
         for task in need_faust:
             task.cancel()
+        self._seat.give_up()
+        faust_internals.leave_group_at_stop(self._app)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._app.stop(), STOP_TIMEOUT_S)
 
@@ -134,6 +140,8 @@ class Worker:
             return
         faust_internals.shorten_long_poll(self._app)
         self._deal({partition.partition for partition in partitions})
+        # Without lanes there is nothing to hurry for, and a successor should cause a new deal.
+        self._seat.note(self._instance_id if self._lanes else "")
         work = [self._supervise(), self._checkpoint(), *(lane.run() for lane in self._lanes.values())]
         work += [self._see_off(lane) for lane in self._leaving.values()]
         self._tasks = [self._service.spawn(job) for job in work]

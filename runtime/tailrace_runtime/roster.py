@@ -85,6 +85,13 @@ class Roster:
     def is_punctual(self, member_id: str) -> bool:
         return self._silence(member_id) < self._timeout / 2
 
+    def has_outlived(self, member_id: str, crashed_id: str | None) -> bool:
+        """Whether it was heard after the news of the other's crash, if there was such news."""
+        crashed = self._members.get(crashed_id or "")
+        if not (crashed and crashed.beat and crashed.beat.state == "crashed"):
+            return True
+        return self._members[member_id].heard_at > crashed.heard_at
+
     def emptiest_lane(self, role: str, lanes: int, *, without: str = "") -> int:
         """The lowest of the least used, since Kafka deals lanes to the pipeline's workers in turn."""
         rivals = [

@@ -108,6 +108,9 @@ class WorkerSettings(ServiceSettings):
 
 class PipelineSettings(WorkerSettings):
     max_attempts: int = Field(default=3, ge=1, description="Engine deaths after which a request fails.")
+    static_membership: bool = Field(
+        default=True, description="Restarted after a kill, take the dead worker's lanes at once."
+    )
 
 
 class StreamSettings(ServiceSettings):

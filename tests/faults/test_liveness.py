@@ -20,7 +20,14 @@ class World:
             t=0, id="s", api="chat", model="m", model_hash="h", prompt_tokens=1, deadline=1e9, detached=True
         )
         self.stream = SimpleNamespace(
-            id="s", opened=opened, engine="a", attempt=0, deaths=0, broken=False, choices=[0]
+            id="s",
+            opened=opened,
+            engine="a",
+            attempt=0,
+            deaths=0,
+            broken=False,
+            choices=[0],
+            needed_version=None,
         )
 
     def live(self, seconds, *engines, **fields):
@@ -63,6 +70,23 @@ def test_a_crash_counts_at_once():
     world.stream.deaths = 2
     world.live(1, "a", "b")
     assert world.live(1, "a", state="crashed") == ["too_many_attempts"]
+
+
+def test_after_a_crash_a_stream_waits_for_a_sign_of_its_successor():
+    world = World()
+    world.live(1, "a", "b", "c")
+    assert world.live(1, "a", state="crashed") == []
+    assert world.live(1, "c") == [("died", "c")]
+
+
+def test_a_stream_keeps_its_version_and_one_without_takes_any():
+    versioned, unversioned = World(), World()
+    versioned.stream.needed_version = "old"
+    for world in (versioned, unversioned):
+        world.live(1, "a", state="gone")
+    assert unversioned.live(1, "b", model_version="new") == [("left", "b")]
+    assert versioned.live(2, "b", model_version="new") + versioned.live(2, "c") == []
+    assert versioned.live(1, "d", model_version="old") == [("left", "d")]
 
 
 def test_a_stream_moves_only_to_an_engine_that_has_what_it_needs():

@@ -32,7 +32,7 @@ def lane(cluster):
 
 @pytest.fixture
 async def app(cluster, lane):
-    app = create_app(cluster)
+    app = create_app(cluster, "an-instance")
     assert faust_internals.hidden_failure(app) is None
 
     @app.agent(app.topic(lane.topic, acks=False))
@@ -56,6 +56,15 @@ async def test_a_commit_carries_its_note(app, cluster, lane):
     assert await group_commits(cluster.settings.kafka, group_id(cluster.settings)) == {
         lane: (7, "snapshot:3")
     }
+
+
+async def test_a_static_member_leaves_its_group(app, cluster, lane):
+    await next_fetch(app, lane)
+    faust_internals.leave_group_at_stop(app)
+    await app.stop()
+    async with cluster.admin() as admin:
+        (answer,) = await admin.describe_consumer_groups([group_id(cluster.settings)])
+    assert answer.to_object()["groups"][0]["members"] == []
 
 
 async def test_fetches_are_seen_and_ask_for_the_short_wait(app, lane, caplog):
