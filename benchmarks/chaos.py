@@ -20,16 +20,18 @@ from pathlib import Path
 
 from aiokafka.errors import KafkaError
 
+from benchmarks.chaos_mix import EMBEDDER_NAME, Mix
 from tailrace_runtime.kafka.topics import topics_of
 from tests.faults.audit import distinct_records, problems
 from tests.faults.clients import Clients
 from tests.faults.scripts import make_scripts
-from tests.harness import Stack, cluster, wait_for
+from tests.harness import Stack, cluster, get, wait_for
 from tests.harness.models import make_script_model
 from tests.harness.topics import admin_client
 from tests.harness.waiting import block_on
+from tests.kinds.samples import EMBEDDER
 
-ROLES = ("gateways", "pipelines", "engines")
+ROLES = ("gateways", "pipelines", "engines", "dispatchers")
 KILLS_PER_BROKER_KILL = 12
 
 
@@ -49,14 +51,16 @@ def run_chaos(brokers, model, folder, *, seed, streams, kills, concurrency, flag
         Stack(brokers, folder, *waits, *flags) as stack,
         Clients(stack, patient=True) as clients,
         ThreadPoolExecutor(1) as background,
+        contextlib.ExitStack() as mixing,
     ):
         for _ in range(2):
-            (
-                stack.add_gateway(),
-                stack.add_pipeline("--max-attempts", kills + 1),
-                stack.add_script_engine(model),
-            )
+            stack.add_gateway(*stack.files_flags), stack.add_dispatcher(*stack.files_flags)
+            stack.add_pipeline("--max-attempts", kills + 1), stack.add_script_engine(model)
+            stack.add_engine("--engine", "script", "--model", EMBEDDER, "--served-model-name", EMBEDDER_NAME)
         stack.wait_ready()
+        wait_for(lambda: all(get(f"{one.url}/v1/models")[1].count('"id"') == 2 for one in stack.gateways))
+        mix = Mix(stack, seed)
+        mixing.callback(mix.stop)
         scripts = clients.rehearse(make_scripts(min(streams // 10, 120), seed=seed))
         clients.calls.clear()
         jobs = iter([(rng.choice(scripts), rng.random() < 0.7) for _ in range(streams)])
@@ -79,7 +83,9 @@ def run_chaos(brokers, model, folder, *, seed, streams, kills, concurrency, flag
         leaders_moved = sum(outage.result() for outage in outages)
         calls = clients.finish()
         seconds = time.monotonic() - began_at
+        mix.stop()
         records = distinct_records(stack, calls)
+        mix.audit()
         # Also of requests whose gateway died before it answered, so that no client knows their id.
         differing = [f"{key} has differing records" for key, values in records.items() if len(values) > 1]
         return {
@@ -93,7 +99,11 @@ def run_chaos(brokers, model, folder, *, seed, streams, kills, concurrency, flag
             "sent_again": Counter(reason for call in calls for reason in set(call.refusals)),
             "tokens": sum(call.answer.usage["completion_tokens"] for call in calls if call.answer.usage),
             "repeated_records": len(stack.records("metrics")) - len(records),
-            "problems": crashes + _crashed(stack) + differing + problems(calls, records, may_be_cut=True),
+            **mix.counts,
+            "problems": [
+                *(*crashes, *_crashed(stack), *differing, *mix.problems),
+                *problems(calls, records, may_be_cut=True),
+            ],
         }
 
 
