@@ -4,15 +4,17 @@ import json
 import re
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
 
 from tailrace_schemas.ids import MAX_LANES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # The context length that lets vLLM take the longest one that fits its memory.
 AUTO_LENGTH = -1
+# Each is an option with `_hours`, and one with `_minutes`.
+RETENTIONS = ("retention", "store_retention", "metrics_retention")
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -32,6 +34,7 @@ def _from_json(value: Any) -> Any:
 
 
 JsonOption: TypeAlias = Annotated[dict[str, Any], BeforeValidator(_from_json)]
+FilesUrl: TypeAlias = Annotated[str | None, Field(pattern=r"^(file:///|s3://).")]
 
 
 class Settings(BaseModel):
@@ -85,6 +88,25 @@ class KafkaSettings(Settings):
     store_retention_hours: float = Field(
         default=720, gt=0, description="How long stored and resumable streams can be read."
     )
+    retention_minutes: float | None = Field(default=None, gt=0, description="Replaces --retention-hours.")
+    metrics_retention_minutes: float | None = Field(
+        default=None, gt=0, description="Replaces --metrics-retention-hours."
+    )
+    store_retention_minutes: float | None = Field(
+        default=None, gt=0, description="Replaces --store-retention-hours."
+    )
+
+    @model_validator(mode="after")
+    def _minutes_to_hours(self) -> Self:
+        """So that all other code reads only the hours."""
+        for name in RETENTIONS:
+            if minutes := getattr(self, f"{name}_minutes"):
+                object.__setattr__(self, f"{name}_hours", minutes / 60)
+        return self
+
+    @property
+    def named_retentions(self) -> list[str]:
+        return [name for name in RETENTIONS if {f"{name}_hours", f"{name}_minutes"} & self.model_fields_set]
 
 
 class ServiceSettings(KafkaSettings):
@@ -119,10 +141,8 @@ class StreamSettings(ServiceSettings):
     api_key: list[SecretStr] = Field(default=[], description="API keys, each KEY or NAME=KEY.")
     api_keys_file: Path | None = Field(default=None, description="TOML file of named keys and their limits.")
     shared_limits: bool = Field(default=False, description="Count a key's limits across all gateways.")
-    files_url: str | None = Field(
-        default=None,
-        pattern=r"^(file:///|s3://).",
-        description="For files and batches: file:///FOLDER or s3://BUCKET/PREFIX.",
+    files_url: FilesUrl = Field(
+        default=None, description="For files and batches: file:///FOLDER or s3://BUCKET/PREFIX."
     )
     allowed_media_domains: list[str] = Field(
         default=[], description="Hosts from which images are fetched. Without any, only data: URLs work."
@@ -130,7 +150,11 @@ class StreamSettings(ServiceSettings):
     max_images: int = Field(default=64, ge=0, description="Most images in one prompt.")
     max_image_bytes: int = Field(default=20 << 20, ge=1, description="Largest image file.")
     max_image_pixels: int = Field(default=1 << 25, ge=1, le=1 << 26, description="Largest image, in pixels.")
-    request_timeout: float = Field(default=3600, gt=0, description="A stream's deadline, in seconds.")
+    request_timeout: float = Field(
+        default=3600,
+        gt=0,
+        description="A stream's deadline, in seconds. A short retention lowers the default.",
+    )
     max_concurrent_requests: int = Field(default=4096, ge=1, description="Beyond this a request gets 429.")
     max_body_bytes: int = Field(default=32 << 20, ge=1024, description="Largest request body.")
     max_held_bytes: int | None = Field(
@@ -145,6 +169,18 @@ class StreamSettings(ServiceSettings):
     trust_special_tokens: bool = Field(
         default=False, description="Let the text of users and tools open and close turns of the prompt."
     )
+
+    @model_validator(mode="after")
+    def _fit_timeout_to_retention(self) -> Self:
+        retention_s = self.retention_hours * 3600
+        if self.request_timeout >= retention_s:
+            if "request_timeout" in self.model_fields_set:
+                raise ValueError(
+                    f"--request-timeout must be shorter than the retention, {retention_s:g} s, "
+                    "or streams could not recover"
+                )
+            object.__setattr__(self, "request_timeout", retention_s / 2)
+        return self
 
 
 class GatewaySettings(StreamSettings):

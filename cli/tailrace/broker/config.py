@@ -34,6 +34,10 @@ PROPERTIES = {
     "share.coordinator.state.topic.min.isr": "1",
     # The default, 128 MiB, would take a quarter of the heap. Only a few thousand keys are ever compacted.
     "log.cleaner.dedupe.buffer.size": "2097152",
+    # By default, expired records are looked for every five minutes, and their files kept for one more.
+    "log.retention.check.interval.ms": "5000",
+    "log.initial.task.delay.ms": "5000",
+    "log.segment.delete.delay.ms": "1000",
     # Frames are few and large. With more threads, each request meets a cold one.
     "num.network.threads": "1",
     "num.io.threads": "2",

@@ -12,18 +12,24 @@ from typing import Any
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from pydantic import Field
 
+from tailrace.analytics.log import in_time
 from tailrace.options import add_options, read_options
+from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import wait_for_topics
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.creation import replication_warning
-from tailrace_runtime.kafka.topics import READS, Topic, acls, topic_spec
+from tailrace_runtime.kafka.creation import replication_warning, set_retention
+from tailrace_runtime.kafka.topics import READS, KeyTopic, Topic, acls, retention_option, topic_spec
 from tailrace_runtime.settings import KafkaSettings
 
 
 class TopicsSettings(KafkaSettings):
     kafka_wait: float = Field(default=15, gt=0, description="Seconds to wait for Kafka.")
     create: bool = Field(default=False, description="Create the topics that are missing.")
+    set_retention: bool = Field(
+        default=False,
+        description="Give existing topics the retentions that are named. Older records are lost.",
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_options(TopicsSettings, args)
+    if settings.set_retention and not settings.named_retentions:
+        raise UserError("--set-retention needs a retention, such as --retention-minutes 30.")
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     cluster, configs = asyncio.run(_look(settings))
     specs = {topic: topic_spec(settings, topic, cluster.brokers or 3) for topic in Topic}
@@ -63,8 +71,13 @@ async def _look(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, 
     """Also gives the settings of the topics that exist, by name, where the ACLs allow reading them."""
     configs: dict[str, dict[str, str]] = {}
     async with Cluster(settings) as cluster:
-        if settings.create:
-            await wait_for_topics(cluster)
+        if settings.create or settings.set_retention:
+            await wait_for_topics(cluster, create=settings.create)
+        if settings.set_retention:
+            try:
+                await _set_retentions(cluster, settings)
+            except TRANSIENT as error:
+                raise UserError(f"Kafka at {settings.kafka} failed ({error}); run this again.") from None
         # The list is of use without a broker too.
         with contextlib.suppress(*TRANSIENT):
             await cluster.discover()
@@ -76,6 +89,19 @@ async def _look(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, 
                     for _code, _message, _type, name, entries in answer.resources:
                         configs[name] = {setting: value for setting, value, *_ in entries}
     return cluster, configs
+
+
+async def _set_retentions(cluster: Cluster, settings: TopicsSettings) -> None:
+    async with cluster.admin() as admin:
+        names = await admin.list_topics()
+    of_keys = tuple(f"{cluster.names[topic]}." for topic in (Topic.SUBMISSIONS, Topic.ANSWERS))
+    for name in names:
+        if name.startswith(of_keys):
+            cluster.add_topic(KeyTopic(name.removeprefix(f"{settings.prefix}.")))
+    for topic, name in cluster.names.items():
+        if name in names and retention_option(topic) in settings.named_retentions:
+            await in_time(cluster, set_retention(cluster, topic))
+            print(f"Set the retention of {name}.", file=sys.stderr)
 
 
 def _found(cluster: Cluster, topic: Topic, config: dict[str, str] | None) -> dict[str, Any] | None:

@@ -1,5 +1,7 @@
-"""Creates a topic, with as many of its settings as the cluster allows."""
+"""Creates a topic, or changes its retention, with as many of the settings as the cluster allows."""
 
+import asyncio
+import contextlib
 import logging
 from collections.abc import Iterator
 from itertools import combinations
@@ -7,13 +9,25 @@ from typing import NamedTuple
 
 from aiokafka import errors
 from aiokafka.admin import NewTopic
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.topics import DISPENSABLE_SETTINGS, AnyTopic, TopicSpec, topic_spec
+from tailrace_runtime.kafka.topics import (
+    DISPENSABLE_SETTINGS,
+    AnyTopic,
+    TopicSpec,
+    retention_config,
+    retention_option,
+    topic_spec,
+)
 
 log = logging.getLogger("tailrace.kafka")
 _REFUSED_SETTING = (errors.PolicyViolationError, errors.InvalidConfigurationError, errors.InvalidRequestError)
 _CURES_ITSELF = (errors.InvalidReplicationFactorError, errors.RequestTimedOutError, errors.NotControllerError)
+# Kafka's number for a setting that the topic has of its own, and not from the broker.
+_SET_ON_TOPIC = 1
 
 
 class NotCreated(NamedTuple):
@@ -53,6 +67,55 @@ def _sets_to_drop(spec: TopicSpec) -> Iterator[tuple[str, ...]]:
     names = [name for name in DISPENSABLE_SETTINGS if name in spec.config]
     for size in range(len(names) + 1):
         yield from combinations(names, size)
+
+
+async def set_retention(cluster: Cluster, topic: AnyTopic) -> None:
+    """Returns once the broker shows it."""
+    name, wanted = cluster.names[topic], retention_config(cluster.settings, topic)
+    # aiokafka's request replaces all of a topic's settings, so the others are sent again.
+    own = await _own_settings(cluster, name)
+    for change in (wanted, {"retention.ms": wanted["retention.ms"]}):
+        async with cluster.admin() as admin:
+            (answer,) = await admin.alter_configs(
+                [ConfigResource(ConfigResourceType.TOPIC, name, own | change)]
+            )
+        code, message, *_ = answer.resources[0]
+        if errors.for_code(code) not in _REFUSED_SETTING:
+            break
+    if code:
+        raise UserError(f"Kafka refused to change {name}, with {errors.for_code(code).message}: {message}")
+    if change != wanted:
+        log.warning("Kafka refused segment.ms for %s: %s", name, DISPENSABLE_SETTINGS["segment.ms"])
+    while not change.items() <= (await _own_settings(cluster, name)).items():
+        await asyncio.sleep(0.05)
+
+
+async def _own_settings(cluster: Cluster, name: str) -> dict[str, str]:
+    async with cluster.admin() as admin:
+        (answer,) = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, name)])
+    code, message, _type, _name, entries = answer.resources[0]
+    if code:
+        raise UserError(f"Kafka refused to show the settings of {name}: {message}")
+    return {setting: value for setting, value, _read_only, source, *_ in entries if source == _SET_ON_TOPIC}
+
+
+async def retention_warning(cluster: Cluster) -> str | None:
+    """A retention applies only to new topics, so whoever names one may think data gone that is not."""
+    longer = []
+    # The services' ACLs need not let them read settings.
+    with contextlib.suppress(UserError, *TRANSIENT):
+        for topic in list(cluster.found):
+            if retention_option(topic) in cluster.settings.named_retentions:
+                wanted_ms = int(retention_config(cluster.settings, topic)["retention.ms"])
+                kept_ms = int((await _own_settings(cluster, cluster.names[topic])).get("retention.ms", 0))
+                if not 0 <= kept_ms <= wanted_ms:
+                    longer.append(cluster.names[topic])
+    if not longer:
+        return None
+    return (
+        f"{', '.join(longer)}: Kafka keeps records for longer than the options say. "
+        "`tailrace topics --set-retention` changes existing topics."
+    )
 
 
 def replication_warning(cluster: Cluster) -> str | None:

@@ -67,9 +67,13 @@ READS = {
     "dispatcher": {*_GATEWAY_READS, Topic.QUEUE, Topic.MODEL_NAMES, Topic.SUBMISSIONS},
     "pipeline": {Topic.TOKENS, Topic.SNAPSHOTS, Topic.MODELS, Topic.HEARTBEATS},
     "engine": {Topic.REQUESTS, Topic.HEARTBEATS},
-    "record": {Topic.TOKENS, Topic.CLEAN, Topic.METRICS, Topic.MODELS, Topic.REQUESTS, Topic.RESULTS},
-    "replay": {Topic.CLEAN},
+    "record": {
+        *(Topic.TOKENS, Topic.CLEAN, Topic.METRICS, Topic.MODELS),
+        *(Topic.REQUESTS, Topic.RESULTS, Topic.DELETIONS),
+    },
+    "replay": {Topic.CLEAN, Topic.DELETIONS},
     "metrics": {Topic.METRICS},
+    "erase": {Topic.TOKENS, Topic.RESULTS, Topic.METRICS, Topic.HEARTBEATS, Topic.DELETIONS, Topic.QUEUE},
 }
 _EVERY_SERVICE = {Topic.HEARTBEATS, Topic.DEAD_LETTERS}
 _GATEWAY_WRITES = {Topic.REQUESTS, Topic.TOKENS, Topic.RESULTS, Topic.DELETIONS, Topic.QUEUE, *_EVERY_SERVICE}
@@ -81,6 +85,7 @@ WRITES = {
     "record": set(),
     "replay": {Topic.TOKENS, Topic.MODELS},
     "metrics": set(),
+    "erase": {Topic.TOKENS, Topic.RESULTS, Topic.DELETIONS, Topic.QUEUE},
 }
 
 
@@ -106,23 +111,33 @@ def topics_of(role: str) -> list[Topic]:
 
 def topic_spec(settings: KafkaSettings, topic: AnyTopic, brokers: int) -> TopicSpec:
     replicas = settings.replication_factor or min(3, brokers)
-    retention_ms = max(int(_retention_hours(settings, topic) * HOUR_MS), 1000)
-    # Kafka removes whole segments only, and by default fills one for a week.
-    config = {"retention.ms": str(retention_ms), "segment.ms": str(max(retention_ms // 12, 600_000))}
     if topic in _COMPACTED:
         config = {"cleanup.policy": "compact", "segment.ms": str(HOUR_MS)}
+    else:
+        config = retention_config(settings, topic)
     config["max.message.bytes"] = str(MAX_MESSAGE_BYTES)
     config["min.insync.replicas"] = str(2 if replicas > 2 else 1)
     partitions = settings.lanes if topic in _PARTITIONED else 1
     return TopicSpec(topic_name(settings, topic), partitions, replicas, config)
 
 
-def _retention_hours(settings: KafkaSettings, topic: AnyTopic) -> float:
+def retention_option(topic: AnyTopic) -> str | None:
+    """Which of the settings' `RETENTIONS` a topic follows."""
     if isinstance(topic, KeyTopic) or topic in (Topic.RESULTS, Topic.SUBMISSIONS, Topic.ANSWERS):
-        return settings.store_retention_hours
+        return "store_retention"
     if topic is Topic.METRICS:
-        return settings.metrics_retention_hours
-    return 1 if topic in (Topic.HEARTBEATS, Topic.PREFIXES) else settings.retention_hours
+        return "metrics_retention"
+    return None if topic in (*_COMPACTED, Topic.HEARTBEATS, Topic.PREFIXES) else "retention"
+
+
+def retention_config(settings: KafkaSettings, topic: AnyTopic) -> dict[str, str]:
+    option = retention_option(topic)
+    hours = getattr(settings, f"{option}_hours") if option else 1
+    retention_ms = max(round(hours * HOUR_MS), 1000)
+    # Kafka removes whole segments only, and by default fills one for a week. Managed clusters refuse segments
+    # of under ten minutes, so only a retention of under an hour asks for them.
+    segment_ms = max(retention_ms // 12, min(retention_ms // 6, 600_000), 1000)
+    return {"retention.ms": str(retention_ms), "segment.ms": str(segment_ms)}
 
 
 def acls(settings: KafkaSettings, role: str) -> list[dict[str, Any]]:
