@@ -27,6 +27,7 @@ class WorkOrder(Record):
     model: str = Field(default="", description="Of a response.")
     expires: float = Field(description="What has not started by then never does.")
     cancelled: bool = False
+    erased: bool = Field(default=False, description="Of a batch: it stops, and all that it made is removed.")
     x_request_id: str | None = None
     traceparent: str | None = None
 

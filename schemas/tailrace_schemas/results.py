@@ -46,7 +46,7 @@ class Result(Record):
 
 
 class Deleted(Record):
-    """Hides the stream from the APIs."""
+    """Hides the stream, kept or not, from the APIs and the commands."""
 
 
 def result_key(stream_id: str, part: Literal["start", "begun", "result", "deleted"]) -> bytes:

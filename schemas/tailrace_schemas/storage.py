@@ -48,6 +48,12 @@ class BatchState(Record):
     error_file_id: str | None = None
 
 
+class BatchStreams(Record):
+    """Some of the streams that were started for a batch. They are deleted with it."""
+
+    ids: list[str]
+
+
 class Cancellation(Record):
     at: int
 

@@ -14,13 +14,13 @@ from tailrace_gateway.dispatch.room import Place
 from tailrace_gateway.dispatch.runner import Request, answer_of
 from tailrace_gateway.dispatch.waiting import first_of, patiently
 from tailrace_gateway.offload import offload, work_for
-from tailrace_gateway.storage.batches import INPUT, PREFIXES, WORK, Batches, BatchView
+from tailrace_gateway.storage.batches import INPUT, WORK, Batches, BatchView, api_of
 from tailrace_gateway.storage.files import content_path
 from tailrace_gateway.storage.objects import data_path
 from tailrace_gateway.streams.queue import LONGEST_WAIT_MS
 from tailrace_runtime.clock import now_ms
 from tailrace_schemas.api.batches import MAX_LINES, MAX_MESSAGE_REQUESTS
-from tailrace_schemas.queue import WorkOrder
+from tailrace_schemas.queue import Progress, WorkOrder
 from tailrace_schemas.storage import BatchState, LineError, StoredBatch
 
 log = logging.getLogger("tailrace.dispatcher")
@@ -37,21 +37,44 @@ async def run_batch(context: Context, journal: Journal, order: WorkOrder) -> Non
         log.error("The batch %s waits, because this dispatcher has no --files-url", order.id)
         await asyncio.Future()
     work_for(order.key_name)
-    batches = Batches(
-        storage, order.key_name, "anthropic" if order.id.startswith(PREFIXES["anthropic"]) else "openai"
-    )
+    batches = Batches(storage, order.key_name, api_of(order.id))
+    if not order.erased:
+        await first_of(_see_through(context, journal, order, batches), _until_erased(journal, order.id))
+    if journal.is_erased(order.id):
+        await _erase(context, journal, order.id, batches)
+    journal.close_order(order.id)
+    journal.drop_claims(journal.claimed(order.id).values())
+
+
+async def _see_through(context: Context, journal: Journal, order: WorkOrder, batches: Batches) -> None:
     if (view := await _find(batches, order)) and not view.has_ended:
         state = await _Batch(context, journal, order, view.asked).run()
         # A dispatcher that was replaced finds its files gone, because the batch has ended.
-        if not (latest := await patiently(batches.get, order.id)) or not latest.has_ended:
+        if (latest := await patiently(batches.get, order.id)) and not latest.has_ended:
             await patiently(batches.save_state, order.id, state, is_last=True)
+        # If it was deleted meanwhile, what was written since must go too.
+        if not await patiently(batches.get, order.id):
+            await _erase(context, journal, order.id, batches)
         log.info(
             "Batch ended",
             extra={"fields": {"batch_id": order.id, "key_name": order.key_name, **state.counts}},
         )
-    await patiently(storage.remove_data, order.id, WORK)
-    journal.close_order(order.id)
-    journal.drop_claims(journal.claimed(order.id).values())
+    await patiently(context.hub.storage.remove_data, order.id, WORK)
+
+
+async def _until_erased(journal: Journal, batch_id: str) -> None:
+    while not journal.is_erased(batch_id):
+        await asyncio.sleep(LOOK_INTERVAL_S)
+
+
+async def _erase(context: Context, journal: Journal, batch_id: str, batches: Batches) -> None:
+    hub = context.hub
+    claimed = [stream_id for name in journal.claimed(batch_id).values() for stream_id in journal.claims[name]]
+    await patiently(hub.kept.hide, claimed)
+    await asyncio.gather(*map(context.runner.call_off, claimed))
+    finalized_s = journal.progress.get(batch_id, Progress()).times.get("finalizing")
+    await patiently(batches.delete, batch_id, hub.kept.hide, finalized_s)
+    log.info("Batch erased", extra={"fields": {"batch_id": batch_id}})
 
 
 async def _find(batches: Batches, order: WorkOrder) -> BatchView | None:
@@ -183,12 +206,10 @@ class _Batch:
 
     async def _call_off_streams(self) -> dict[int, str]:
         """Returns the ids of those that had finished, by the numbers of their lines."""
-        hub, finished = self._context.hub, {}
+        finished = {}
 
         async def call_off(number: int, stream_id: str) -> None:
-            # In this order, since a stream that opened between the two would go on.
-            await hub.queue.abandon(stream_id)
-            hub.kept.call_off(stream_id)
+            await self._context.runner.call_off(stream_id)
             stored = await self._context.runner.collect(stream_id, self._caller)
             if stored and stored.last and not stored.last.is_error:
                 finished[number] = stream_id
@@ -203,7 +224,7 @@ class _Batch:
         not_run = Answer("canceled" if self._is_cancelled else "expired")
         number = 0
         async with self._context.turn_to_read(self._order.key_name):
-            async for lines in text_lines(self._storage, self._input, self._max_bytes):
+            async for lines in text_lines(self._storage.read(self._input), self._max_bytes):
                 for line in lines:
                     if number not in self._output.done and line.text:
                         asked = await offload(len(line.text), read_line, line.text, self._max_bytes)

@@ -63,10 +63,10 @@ class _Splitter:
         return line
 
 
-async def text_lines(storage: Storage, path: str, max_bytes: int) -> AsyncIterator[list[TextLine]]:
+async def text_lines(chunks: AsyncIterator[bytes], max_bytes: int) -> AsyncIterator[list[TextLine]]:
     """Those that are not blank, as many at a time as a piece of the file ends."""
     splitter = _Splitter(max_bytes)
-    async for chunk in storage.read(path):
+    async for chunk in chunks:
         yield await in_thread(partial(splitter.feed, chunk))
     yield splitter.feed(b"\n")
 
@@ -83,7 +83,7 @@ class Index:
     async def build(self, storage: Storage, path: str) -> None:
         # The line on which each `custom_id` first stands, by its digest.
         first_lines: dict[bytes, int] = {}
-        async for lines in text_lines(storage, path, self._max_bytes):
+        async for lines in text_lines(storage.read(path), self._max_bytes):
             if not await in_thread(partial(self._take_all, lines, first_lines)):
                 return
         if not (self.starts or self.errors):

@@ -9,16 +9,15 @@ from tailrace_gateway.dispatch.answers import Answer, anthropic_line, openai_lin
 from tailrace_gateway.dispatch.journal import Journal
 from tailrace_gateway.dispatch.ledger import Ledger
 from tailrace_gateway.dispatch.waiting import patiently
-from tailrace_gateway.storage.batches import RESULTS, WORK, Batches
-from tailrace_gateway.storage.files import FILE_PREFIX, Files
-from tailrace_gateway.storage.objects import Storage, data_path, new_id
+from tailrace_gateway.storage.batches import ERRORS, OUTPUT, RESULTS, WORK, Batches, result_file_id
+from tailrace_gateway.storage.files import Files
+from tailrace_gateway.storage.objects import Storage, data_path
 from tailrace_schemas.queue import Progress
 from tailrace_schemas.storage import BatchState, StoredBatch, StoredFile
 
 PART_BYTES = 2 << 20
 # The pause between two parts grows with their number, since each saved progress lists them all.
 SAVE_INTERVAL_S, PARTS_PER_EXTRA_SECOND = 0.5, 100
-_OUTPUT, _ERRORS = "output", "error"
 
 
 class BatchOutput:
@@ -29,7 +28,7 @@ class BatchOutput:
         # All four are ahead of what is saved.
         self.done, self.counts, self.times = Ledger(saved), Counter(saved.counts), dict(saved.times)
         self._parts = list(saved.parts)
-        self._lines: dict[str, list[bytes]] = {_OUTPUT: [], _ERRORS: []}
+        self._lines: dict[str, list[bytes]] = {OUTPUT: [], ERRORS: []}
         self._unsaved: list[str] = []
         self._unsaved_bytes = 0
         self._saving = asyncio.Lock()
@@ -40,9 +39,9 @@ class BatchOutput:
     async def add(self, number: int, name: str, custom_id: str, answer: Answer) -> None:
         """While the store is slow this waits, and so no more work is started."""
         if self._batch.api == "anthropic":
-            kind, line = _OUTPUT, anthropic_line(custom_id, answer)
+            kind, line = OUTPUT, anthropic_line(custom_id, answer)
         else:
-            kind = _OUTPUT if answer.kind == "succeeded" else _ERRORS
+            kind = OUTPUT if answer.kind == "succeeded" else ERRORS
             line = openai_line(name, custom_id, self._batch.endpoint, answer)
         self._lines[kind].append(line + b"\n")
         self._unsaved.append(name)
@@ -73,6 +72,8 @@ class BatchOutput:
         parts = [f"{kind}-{self._journal.next_number():x}" for kind in taken]
         for part, lines in zip(parts, taken.values(), strict=True):
             await patiently(self._storage.save, data_path(self._batch.id, WORK + part), b"".join(lines))
+        if streams := [stream_id for name in names for stream_id in self._journal.claims.get(name, ())]:
+            await patiently(self._batches.note_streams, self._batch.id, self._journal.next_number(), streams)
         for kind, lines in taken.items():
             del self._lines[kind][: len(lines)]
         del self._unsaved[: len(names)]
@@ -80,7 +81,9 @@ class BatchOutput:
         self._parts += parts
         progress.parts = list(self._parts)
         await self._journal.save(self._batch.id, progress)
-        self._journal.drop_claims(names)
+        # Whoever has erased the batch may have missed the latest note, so the claims must name those streams.
+        if not self._journal.is_erased(self._batch.id):
+            self._journal.drop_claims(names)
         await patiently(
             self._batches.save_state, self._batch.id, BatchState(times=progress.times, counts=progress.counts)
         )
@@ -89,16 +92,16 @@ class BatchOutput:
         """After the last `save`. Doing it again gives the same files."""
         state = BatchState(counts=dict(self.counts))
         if self._batch.api == "anthropic":
-            await self._storage.write(data_path(self._batch.id, RESULTS), self._content(_OUTPUT))
+            await self._storage.write(data_path(self._batch.id, RESULTS), self._content(OUTPUT))
         else:
-            state.output_file_id, state.error_file_id = await self._file(_OUTPUT), await self._file(_ERRORS)
+            state.output_file_id, state.error_file_id = await self._file(OUTPUT), await self._file(ERRORS)
         return state
 
     async def _file(self, kind: str) -> str | None:
         if not any(part.startswith(kind) for part in self._parts):
             return None
         batch, created = self._batch, self.times["finalizing"]
-        file_id = new_id(FILE_PREFIX, created * 1000, seed=f"{batch.id} {kind}")
+        file_id = result_file_id(batch.id, kind, created)
         file = StoredFile(
             id=file_id,
             bytes=await self._files.write(file_id, self._content(kind)),

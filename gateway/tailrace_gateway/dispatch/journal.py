@@ -73,6 +73,9 @@ class Journal:
         """The names of a source's requests that have claims, by their numbers."""
         return {int(name.split("/")[1]): name for name in self.claims if name.startswith(f"{source}/")}
 
+    def is_erased(self, order_id: str) -> bool:
+        return order_id in self.orders and self.orders[order_id].erased
+
     async def claim(self, request: str, stream_id: str, claim: Claim) -> None:
         self.claims.setdefault(request, {})[stream_id] = claim
         await self._confirm(f"{CLAIMS}{request}/{stream_id}", claim)

@@ -93,6 +93,8 @@ class Runner:
             for stream_id in [one for one in journal.claims.get(request.name, ()) if one not in settled]:
                 settled.add(stream_id)
                 stored = await self.collect(stream_id, request.caller)
+                if not stored and await patiently(self._hub.kept.is_deleted, stream_id):
+                    return failure(ApiError(410, "The request has been erased.", code="erased"), stream_id)
                 if not stored or _has_waited_too_long(stored):
                     continue
                 answer = await offload(stored.size, answer_of, stored)
@@ -126,6 +128,11 @@ class Runner:
         if stored and stored.last and stored.last.payload.get("code") != ABANDONED.code:
             return stored
         return None
+
+    async def call_off(self, stream_id: str) -> None:
+        """A claimed stream. In this order, since one that opened between the two would go on."""
+        await self._hub.queue.abandon(stream_id)
+        self._hub.kept.call_off(stream_id)
 
     async def _try(self, journal: Journal, request: Request, label: Label) -> Answer:
         """An error after the claim proves nothing. Only the stream's result tells how it has ended."""

@@ -2,16 +2,36 @@
 
 import asyncio
 import time
-from typing import Literal, NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Literal, NamedTuple, TypeAlias
 
-from tailrace_gateway.storage.expiry import remove_at
-from tailrace_gateway.storage.objects import Storage, data_path, is_id, shelf
-from tailrace_schemas.storage import BatchState, Cancellation, StoredBatch
+from tailrace_gateway.storage.expiry import forget_expiry, remove_at
+from tailrace_gateway.storage.files import FILE_PREFIX, Files
+from tailrace_gateway.storage.objects import Storage, data_path, is_id, new_id, shelf
+from tailrace_schemas.storage import BatchState, BatchStreams, Cancellation, StoredBatch
 
-PREFIXES = {"openai": "batch_", "anthropic": "msgbatch_"}
-_SHELVES = {"openai": "batches", "anthropic": "message-batches"}
+Api: TypeAlias = Literal["openai", "anthropic"]
+PREFIXES: dict[Api, str] = {"openai": "batch_", "anthropic": "msgbatch_"}
+SHELVES: dict[Api, str] = {"openai": "batches", "anthropic": "message-batches"}
 # Under `data/ID/`. All that begins with `WORK` is removed when the batch ends.
-WORK, INPUT, RESULTS = "work-", "work-input", "results"
+WORK, INPUT, RESULTS, STREAMS = "work-", "work-input", "results", "streams-"
+# The two files that an OpenAI batch may make.
+OUTPUT, ERRORS = "output", "error"
+
+
+def api_of(batch_id: str) -> Api:
+    return "anthropic" if batch_id.startswith(PREFIXES["anthropic"]) else "openai"
+
+
+def result_file_id(batch_id: str, kind: str, finalized_s: int) -> str:
+    return new_id(FILE_PREFIX, finalized_s * 1000, seed=f"{batch_id} {kind}")
+
+
+async def streams_of(storage: Storage, batch_id: str) -> AsyncIterator[list[str]]:
+    """The ids of those whose lines have results."""
+    for name in await storage.names(f"data/{batch_id}"):
+        if name.startswith(STREAMS) and (some := await storage.load(data_path(batch_id, name), BatchStreams)):
+            yield some.ids
 
 
 class BatchView(NamedTuple):
@@ -22,9 +42,9 @@ class BatchView(NamedTuple):
 
 
 class Batches:
-    def __init__(self, storage: Storage, key_name: str | None, api: Literal["openai", "anthropic"]) -> None:
-        storage.check_set_up()
-        self._storage, self._shelf, self.prefix = storage, shelf(_SHELVES[api], key_name), PREFIXES[api]
+    def __init__(self, storage: Storage, key_name: str | None, api: Api) -> None:
+        self._files = Files(storage, key_name)
+        self._storage, self._shelf, self.prefix = storage, shelf(SHELVES[api], key_name), PREFIXES[api]
 
     async def reserve(self, batch_id: str, kept_until: int) -> None:
         await remove_at(self._storage, kept_until, batch_id, f"{self._shelf}/{batch_id}")
@@ -59,6 +79,30 @@ class Batches:
     async def note_cancellation(self, batch_id: str, at: int) -> None:
         await self._storage.save(data_path(batch_id, "cancellation"), Cancellation(at=at))
 
-    async def delete(self, batch_id: str) -> None:
-        await self._storage.remove(f"{self._shelf}/{batch_id}")
-        await self._storage.remove_data(batch_id)
+    async def note_streams(self, batch_id: str, number: int, ids: list[str]) -> None:
+        await self._storage.save(data_path(batch_id, f"{STREAMS}{number:x}"), BatchStreams(ids=ids))
+
+    async def delete(
+        self,
+        batch_id: str,
+        delete_streams: Callable[[list[str]], Awaitable[None]],
+        finalized_s: int | None = None,
+    ) -> None:
+        """With its streams and the files that it made. `finalized_s` is for when its state has gone already.
+
+        It stays listed until its text has gone, so that it can be deleted again if the store or Kafka fails.
+        """
+        if not is_id(batch_id, self.prefix):
+            return
+        storage, view = self._storage, await self.get(batch_id)
+        async for ids in streams_of(storage, batch_id):
+            await delete_streams(ids)
+        if finalized_s := finalized_s or (view.state.times.get("finalizing") if view else None):
+            for kind in (OUTPUT, ERRORS):
+                await self._files.delete(result_file_id(batch_id, kind, finalized_s))
+        for prefix in (WORK, RESULTS):
+            await storage.remove_data(batch_id, prefix)
+        await storage.remove(f"{self._shelf}/{batch_id}")
+        await storage.remove_data(batch_id)
+        if view:
+            await forget_expiry(storage, view.asked.kept_until, batch_id)

@@ -14,7 +14,16 @@ SWEEP_INTERVAL_S = 600
 
 async def remove_at(storage: Storage, when_s: int, item_id: str, listed_at: str) -> None:
     """Call it before anything of the item is written, so that nothing is left if its writer dies."""
-    await storage.save(f"expiry/{when_s:012}-{item_id}", Expiry(id=item_id, listed_at=listed_at))
+    await storage.save(_path(when_s, item_id), Expiry(id=item_id, listed_at=listed_at))
+
+
+async def forget_expiry(storage: Storage, when_s: int, item_id: str) -> None:
+    """Of an item that has been removed."""
+    await storage.remove(_path(when_s, item_id))
+
+
+def _path(when_s: int, item_id: str) -> str:
+    return f"expiry/{when_s:012}-{item_id}"
 
 
 async def sweep(storage: Storage, now_s: float) -> None:

@@ -3,11 +3,11 @@
 import time
 from collections.abc import AsyncIterator
 
-from tailrace_gateway.storage.expiry import remove_at
-from tailrace_gateway.storage.objects import Storage, data_path, is_id, shelf
+from tailrace_gateway.storage.expiry import forget_expiry, remove_at
+from tailrace_gateway.storage.objects import Storage, data_path, id_time_s, is_id, shelf
 from tailrace_schemas.storage import StoredFile
 
-FILE_PREFIX = "file-"
+FILE_PREFIX, FILES_SHELF = "file-", "files"
 LONGEST_LIFE_S = 30 * 86_400
 
 
@@ -18,11 +18,13 @@ def content_path(file_id: str) -> str:
 class Files:
     def __init__(self, storage: Storage, key_name: str | None) -> None:
         storage.check_set_up()
-        self._storage, self._shelf = storage, shelf("files", key_name)
+        self._storage, self._shelf = storage, shelf(FILES_SHELF, key_name)
 
     async def write(self, file_id: str, chunks: AsyncIterator[bytes]) -> int:
         """Returns the size. Nobody sees the file before `publish`."""
-        await remove_at(self._storage, int(time.time()) + LONGEST_LIFE_S, file_id, f"{self._shelf}/{file_id}")
+        await remove_at(
+            self._storage, id_time_s(file_id) + LONGEST_LIFE_S, file_id, f"{self._shelf}/{file_id}"
+        )
         return await self._storage.write(content_path(file_id), chunks)
 
     async def publish(self, file: StoredFile) -> None:
@@ -42,5 +44,10 @@ class Files:
         return await self._storage.names(self._shelf)
 
     async def delete(self, file_id: str) -> None:
-        await self._storage.remove(f"{self._shelf}/{file_id}")
+        """The content goes first, so that the file can be found and deleted again if the store fails."""
+        path = f"{self._shelf}/{file_id}"
+        file = await self._storage.load(path, StoredFile)
         await self._storage.remove_data(file_id)
+        await self._storage.remove(path)
+        for when_s in {id_time_s(file_id) + LONGEST_LIFE_S, *([file.expires_at] if file else [])}:
+            await forget_expiry(self._storage, when_s, file_id)

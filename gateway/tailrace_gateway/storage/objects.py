@@ -1,16 +1,19 @@
 """The object store that `--files-url` names.
 
 files/OWNER/ID, batches/OWNER/ID, message-batches/OWNER/ID    what each is; these are listed
-data/ID/NAME                                                  its content, state and results
+data/ID/NAME                                                  its content, state, results and streams
 expiry/TIME-ID                                                what to remove at that time
 """
 
+import asyncio
 import contextlib
 import hashlib
 import logging
 import re
 import secrets
+import shutil
 from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import BaseModel
@@ -44,9 +47,24 @@ def is_id(text: str, prefix: str) -> bool:
     return text.startswith(prefix) and _ID.fullmatch(text) is not None
 
 
+def id_time_s(item_id: str) -> int:
+    return int(item_id[-35:-24], 16) // 1000
+
+
+class Owner(str):
+    """A key, as paths name it. It serves wherever this package takes a key's name."""
+
+    @classmethod
+    def of(cls, key_name: str | None) -> "Owner":
+        """A name may hold anything, so its hash stands for it."""
+        if isinstance(key_name, Owner):
+            return key_name
+        return cls("open" if key_name is None else hashlib.sha256(key_name.encode()).hexdigest()[:32])
+
+
 def shelf(kind: str, key_name: str | None) -> str:
-    """Where a key's files or batches are listed. A name may hold anything, so its hash stands for it."""
-    return f"{kind}/{'open' if key_name is None else hashlib.sha256(key_name.encode()).hexdigest()[:32]}"
+    """Where a key's files or batches are listed."""
+    return f"{kind}/{Owner.of(key_name)}"
 
 
 def data_path(item_id: str, name: str) -> str:
@@ -139,6 +157,9 @@ class Storage:
         for name in await self.names(f"data/{item_id}"):
             if name.startswith(prefix):
                 await self.remove(data_path(item_id, name))
+        # A killed writer leaves `NAME#1` in a folder, which the store neither lists nor removes.
+        if not prefix and isinstance(root := getattr(self._store, "prefix", None), Path):
+            await asyncio.to_thread(shutil.rmtree, root / "data" / item_id, ignore_errors=True)
 
 
 def _open(url: str) -> "ObjectStore":

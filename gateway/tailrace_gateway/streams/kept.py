@@ -27,6 +27,7 @@ LOOKUP_TIMEOUT_S = 30
 LINGER_S = 10
 ASK_AGAIN_S = 1
 LOOK_OUT_S = 0.25
+DELETIONS_AT_ONCE = 256
 
 
 class KeptStreams:
@@ -73,8 +74,18 @@ class KeptStreams:
     async def delete(self, stored: Stored) -> None:
         """Cancels it if it still runs, and hides it on every gateway."""
         self._call_off(stored)
+        await self.hide([stored.start.head.id])
+
+    async def hide(self, ids: list[str]) -> None:
+        """Marks any streams, kept or not, as deleted."""
+        for first in range(0, len(ids), DELETIONS_AT_ONCE):
+            async with _lookup():
+                await asyncio.gather(*map(self._store.delete, ids[first : first + DELETIONS_AT_ONCE]))
+
+    async def is_deleted(self, stream_id: str) -> bool:
+        """Of any stream, kept or not."""
         async with _lookup():
-            await self._store.delete(stored.start.head.id)
+            return await self._store.is_deleted(stream_id)
 
     async def outcome(self, stream_id: str, caller: Caller, opens_by_ms: float) -> Stored | None:
         """Waits for the end of a stream that another may have started. None if it never opens."""

@@ -90,24 +90,9 @@ class Queue:
 
     def call_off(self, start: Start, failure: Failure) -> None:
         """Ends a queued response, unless its stream has been opened."""
-        head, address = start.head, stream_address(start.head.id)
+        address = stream_address(start.head.id)
         assert address is not None
-        never_run = Opened(
-            t=now_ms(),
-            id=head.id,
-            api=head.api,
-            model=head.model,
-            model_hash="",
-            prompt_tokens=0,
-            deadline=start.deadline,
-            detached=True,
-            keep=True,
-            key_name=start.key_name,
-            queued=True,
-            renewed=now_ms(),
-            failure=failure,
-        )
-        self._wiring.append(address.tokens_lane, never_run)
+        self._wiring.append(address.tokens_lane, called_off(start, failure))
 
     async def abandon(self, stream_id: str) -> None:
         """From its return on, the stream is either open already or can never be. Its lane's order decides."""
@@ -150,6 +135,25 @@ class Queue:
             raise ApiError(500, "Kafka refused; the gateway's log says why.", code="kafka_refused") from None
         finally:
             allowance.unsent_bytes -= len(value)
+
+
+def called_off(start: Start, failure: Failure) -> Opened:
+    """The entry that ends a queued response which never ran."""
+    return Opened(
+        t=now_ms(),
+        id=start.head.id,
+        api=start.head.api,
+        model=start.head.model,
+        model_hash="",
+        prompt_tokens=0,
+        deadline=start.deadline,
+        detached=True,
+        keep=True,
+        key_name=start.key_name,
+        queued=True,
+        renewed=now_ms(),
+        failure=failure,
+    )
 
 
 def work_order(

@@ -92,7 +92,7 @@ async def message_batch_results(inquiry: Inquiry) -> Outcome:
 async def delete_message_batch(inquiry: Inquiry) -> Outcome:
     """Delete a message batch that has ended."""
     batch_id = await _ended(inquiry, "Cancel it first.")
-    await _batches(inquiry).delete(batch_id)
+    await _batches(inquiry).delete(batch_id, inquiry.hub.kept.hide)
     return {"id": batch_id, "message_batch_id": batch_id, "type": "message_batch_deleted"}
 
 

@@ -1,4 +1,4 @@
-"""Knows which stored streams were deleted, without reading `results` from each one's time to its end.
+"""Knows which streams were deleted, without reading `results` from each one's time to its end.
 
 Every deletion goes to `results`, and a copy to the short topic `deletions`. A gateway of the first release,
 or one that the ACLs keep out, makes no copies. While one runs, the topic is marked as incomplete and lookups
@@ -51,7 +51,7 @@ class Deletions:
         self._db.executescript(
             """
             PRAGMA journal_mode = OFF;
-            CREATE TABLE deleted (id TEXT PRIMARY KEY, lane INTEGER, created INTEGER) WITHOUT ROWID;
+            CREATE TABLE deleted (id TEXT PRIMARY KEY, written INTEGER) WITHOUT ROWID;
             """
         )
 
@@ -134,11 +134,10 @@ class Deletions:
         stream_id = message.key.decode(errors="replace")
         if message.key == COVERAGE_KEY:
             self._complete = validate(Coverage, decode(message.value)).complete
-        elif not (address := stream_address(stream_id)):
+        elif not stream_address(stream_id):
             raise BadRecord("its key is no stream id")
         elif message.value:
-            row = (stream_id, address.clean_lane, address.created_ms)
-            self._db.execute("INSERT OR IGNORE INTO deleted VALUES (?, ?, ?)", row)
+            self._db.execute("INSERT OR IGNORE INTO deleted VALUES (?, ?)", (stream_id, message.timestamp))
         else:
             self._db.execute("DELETE FROM deleted WHERE id = ?", (stream_id,))
 
@@ -186,12 +185,13 @@ class Deletions:
             log.info("%s now lists every deleted response", self._cluster.names[Topic.DELETIONS])
 
     async def _purge(self) -> None:
-        """Has compaction remove the ids of streams that `results` itself has let go."""
-        for lane in range(self._cluster.partitions(Topic.RESULTS)):
-            now = now_ms()
-            oldest = await Reader(self._cluster, Topic.RESULTS, lane, SMALL_FETCH_BYTES).first_since(0)
-            before = (oldest.timestamp if oldest else now) - HOUR_MS
-            query = "SELECT id FROM deleted WHERE lane = ? AND created < ?"
-            for (stream_id,) in self._db.execute(query, (lane, before)).fetchall():
-                await self._writer.room()
-                self._writer.send(Topic.DELETIONS, 0, None, stream_id.encode())
+        """Has compaction remove the deletions that are older than all from which a stream can be shown."""
+        oldest_ms = now_ms()
+        for topic in (Topic.RESULTS, Topic.TOKENS):
+            for lane in range(self._cluster.partitions(topic)):
+                if first := await Reader(self._cluster, topic, lane, SMALL_FETCH_BYTES).first_since(0):
+                    oldest_ms = min(oldest_ms, first.timestamp)
+        query = "SELECT id FROM deleted WHERE written < ?"
+        for (stream_id,) in self._db.execute(query, (oldest_ms - HOUR_MS,)).fetchall():
+            await self._writer.room()
+            self._writer.send(Topic.DELETIONS, 0, None, stream_id.encode())

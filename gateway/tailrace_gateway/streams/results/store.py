@@ -49,10 +49,20 @@ class Store:
         self._in_use: WeakValueDictionary[str, Stored] = WeakValueDictionary()
 
     async def delete(self, stream_id: str) -> None:
-        if address := self._address(stream_id):
+        """Also one that is not kept, or no longer: other topics may still have its text."""
+        if address := self._in_some_lane(stream_id):
             key = result_key(stream_id, "deleted")
             await self._deletions.add(stream_id)
             await self._writer.write(Topic.RESULTS, address.clean_lane, encode(Deleted()), key)
+
+    async def is_deleted(self, stream_id: str) -> bool:
+        if not (address := self._in_some_lane(stream_id)):
+            return False
+        if await self._deletions.knows_all() or self._deletions.has(stream_id):
+            return self._deletions.has(stream_id)
+        index, end = await self._index(address.clean_lane)
+        key, since_ms = result_key(stream_id, "deleted"), address.created_ms - CLOCK_SKEW_MS
+        return await index.find(key, since_ms, math.inf, end, lambda size: None) is not None
 
     async def get(self, stream_id: str, hold_memory: Callable[[int], None]) -> Stored | None:
         """Sees whatever was acknowledged before the call. `hold_memory` hears of each record that is read."""
@@ -94,9 +104,13 @@ class Store:
             for index in self._lanes.values():
                 index.forget(now_ms() - self._retention_ms - CLOCK_SKEW_MS)
 
-    def _address(self, stream_id: str) -> StreamAddress | None:
+    def _in_some_lane(self, stream_id: str) -> StreamAddress | None:
         address = stream_address(stream_id)
-        if address and address.clean_lane < self._cluster.partitions(Topic.RESULTS):
+        return address if address and address.clean_lane < self._cluster.partitions(Topic.RESULTS) else None
+
+    def _address(self, stream_id: str) -> StreamAddress | None:
+        """Of a stream that has not expired."""
+        if address := self._in_some_lane(stream_id):
             return address if -CLOCK_SKEW_MS < now_ms() - address.created_ms < self._retention_ms else None
         return None
 
