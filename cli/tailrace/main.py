@@ -21,6 +21,7 @@ COMMANDS = {
     "record": "Save streams from the log to a file.",
     "replay": "Run a recording through today's parsers.",
     "metrics": "Follow, summarise or export the metrics topic.",
+    "erase": "Delete responses, files and batches by id, user or key.",
 }
 TAKE_VLLM_FLAGS = {"up", "engine"}
 

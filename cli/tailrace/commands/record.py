@@ -6,6 +6,7 @@ import contextlib
 import gzip
 import sqlite3
 from collections.abc import Iterable
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from pydantic import Field
 from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
 from tailrace.analytics.output import count, remark, replacing
 from tailrace.analytics.selection import FILTERS, Selection, SelectionSettings
+from tailrace.erasing.deleted import DeletedStreams
 from tailrace.options import add_options, flag, read_options
 from tailrace.recordings.files import MOST_REMARKS
 from tailrace.recordings.gather import gather
@@ -80,7 +82,7 @@ def _in_order(ids: list[str]) -> list[str]:
 async def _record(
     settings: RecordSettings, ids: list[str], db: sqlite3.Connection, out: Any
 ) -> tuple[int, int]:
-    topics = [Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.MODELS]
+    topics = [Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.MODELS, Topic.DELETIONS]
     if not ids:
         topics.append(Topic.METRICS)
     if settings.prompts:
@@ -88,7 +90,13 @@ async def _record(
     saved = missed = 0
     async with connect(settings, topics) as cluster:
         recorder = Recorder(cluster, prompts=settings.prompts, identities=settings.identities)
-        async for gathered in gather(cluster, db, ids or await _select(cluster, settings, db)):
+        deleted = DeletedStreams(cluster, db)
+        await deleted.load(ids or await _select(cluster, settings, db))
+        for stream_id in filter(deleted.has, ids):
+            if (missed := missed + 1) <= MOST_REMARKS:
+                remark(f"{stream_id} has been deleted.")
+        wanted = filterfalse(deleted.has, ids) if ids else _latest(db, settings.limit)
+        async for gathered in gather(cluster, db, wanted):
             try:
                 out.write(await recorder.line(gathered))
                 saved += 1
@@ -100,6 +108,13 @@ async def _record(
 
 async def _select(cluster: Cluster, settings: RecordSettings, db: sqlite3.Connection) -> Iterable[str]:
     await Selection(db, settings, replayed=False).load(cluster)
+    return (stream_id for (stream_id,) in db.execute("SELECT request_id FROM requests"))
+
+
+def _latest(db: sqlite3.Connection, limit: int | None) -> Iterable[str]:
+    """Of the selected streams, without those that were deleted."""
+    if left_out := db.execute("DELETE FROM requests WHERE request_id IN (SELECT id FROM deleted)").rowcount:
+        remark(f"Leaving out {count(left_out, 'deleted stream')}.")
     latest = "SELECT request_id, started_at_ms FROM requests ORDER BY 2 DESC LIMIT ?"
-    rows = db.execute(f"SELECT request_id FROM ({latest}) ORDER BY started_at_ms", (settings.limit or -1,))
+    rows = db.execute(f"SELECT request_id FROM ({latest}) ORDER BY started_at_ms", (limit or -1,))
     return (stream_id for (stream_id,) in rows)

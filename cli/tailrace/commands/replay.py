@@ -10,6 +10,7 @@ from pydantic import Field
 
 from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
 from tailrace.analytics.output import count, remark, say
+from tailrace.erasing.deleted import DeletedStreams
 from tailrace.options import add_options, flag, read_options
 from tailrace.recordings.answers import answer, answer_lines, difference, facts, quote, sse
 from tailrace.recordings.explain import explain
@@ -181,6 +182,20 @@ async def _play_live(
 ) -> None:
     async with connect(kafka, topics_of("replay")) as cluster:
         with scratch() as db:
+            deleted = DeletedStreams(cluster, db)
+            await deleted.load()
             player = LivePlayer(cluster, db, options.speed, options.pipeline_wait)
-            player.load(streams, files)
+            player.load(_without(deleted, streams), files)
             await player.play(printer.show)
+
+
+def _without(deleted: DeletedStreams, streams: Iterator[Found]) -> Iterator[Found]:
+    """A live replay would put their text back into the log, under new ids."""
+    left_out = 0
+    for found in streams:
+        if deleted.has(found.recording.opened.id):
+            left_out += 1
+        else:
+            yield found
+    if left_out:
+        remark(f"Leaving out {count(left_out, 'deleted stream')}.")

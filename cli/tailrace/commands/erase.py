@@ -1,0 +1,149 @@
+"""`tailrace erase`: deletes streams, files and batches, and stops those that still run."""
+
+import argparse
+import asyncio
+import sqlite3
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from pydantic import Field
+
+from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
+from tailrace.analytics.output import count, remark, say
+from tailrace.erasing.deleted import DeletedStreams
+from tailrace.erasing.marks import Marks
+from tailrace.erasing.shelves import ShelfSearch
+from tailrace.erasing.streams import StreamSearch
+from tailrace.erasing.targets import Targets
+from tailrace.options import add_options, read_options
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.storage.batches import Batches, api_of, streams_of
+from tailrace_gateway.storage.files import Files
+from tailrace_gateway.storage.objects import Storage
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.topics import Topic, topics_of
+from tailrace_runtime.settings import FilesUrl, KafkaSettings
+
+# A variable that was set for another command must not choose what is erased, so these are flags alone.
+_CHOICES = {
+    "--id": ("ID", "The ids of answers, files and batches."),
+    "--user": ("USER", "All that names one of these users. With --key, only that of those keys."),
+    "--key": ("NAME", "All of the API keys with these names."),
+}
+
+
+class EraseSettings(KafkaSettings):
+    kafka_wait: float = Field(default=15, gt=0, description="Seconds to wait for an answer from Kafka.")
+    files_url: FilesUrl = Field(default=None, description="As the gateways have it.")
+    dry_run: bool = Field(default=False, description="Only print what would be erased.")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for flag, (metavar, text) in _CHOICES.items():
+        parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=metavar, help=text)
+    add_options(parser, EraseSettings, skip=CREATION_OPTIONS)
+    parser.epilog = (
+        "Every option but --id, --user and --key is also an environment variable, TAILRACE_<OPTION>."
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    settings, targets = read_options(EraseSettings, args), Targets.of(args.id, args.user, args.key)
+    storage = _open_storage(settings.files_url, targets)
+    try:
+        with scratch() as db:
+            asyncio.run(_run(settings, targets, storage, db))
+    except ApiError:
+        raise UserError(
+            f"The store at {settings.files_url} failed; run this again to erase the rest."
+        ) from None
+    return 0
+
+
+def _open_storage(url: str | None, targets: Targets) -> Storage:
+    if not url and (targets.files or targets.batches):
+        raise UserError("Erasing a file or a batch needs the gateways' --files-url.")
+    # The store would create it, and then nothing would be found.
+    if url and url.startswith("file:") and not Path(unquote(urlsplit(url).path)).is_dir():
+        raise UserError(f"--files-url {url} is not a folder on this machine.")
+    return Storage(url)
+
+
+async def _run(settings: EraseSettings, targets: Targets, storage: Storage, db: sqlite3.Connection) -> None:
+    async with connect(settings, topics_of("erase")) as cluster:
+        marks, deleted = Marks(cluster), DeletedStreams(cluster, db)
+        streams, shelves = StreamSearch(cluster, db, targets), ShelfSearch(storage, targets)
+        await marks.check_heard()
+        await streams.run()
+        if storage.is_set_up:
+            await shelves.run(streams.batches)
+        for batch_id in shelves.batches:
+            async for ids in streams_of(storage, batch_id):
+                streams.add(ids)
+        await deleted.load(stream.id for stream in streams.found())
+        _explain(cluster, targets, storage, streams, shelves)
+        if not settings.dry_run:
+            async with marks.writing():
+                await _erase(marks, targets, storage, streams, shelves)
+        _report(settings.dry_run, deleted, streams, shelves)
+
+
+async def _erase(
+    marks: Marks, targets: Targets, storage: Storage, streams: StreamSearch, shelves: ShelfSearch
+) -> None:
+    """Each step leaves what a second run needs to find the rest."""
+
+    async def hide_new(ids: list[str]) -> None:
+        await marks.hide(new := [stream_id for stream_id in ids if not streams.has(stream_id)])
+        streams.add(new)
+
+    for batch_id in shelves.batches.keys() & streams.batch_orders.keys():
+        await marks.stop_batch(*streams.batch_orders[batch_id])
+    # One that was named and not found may be on its way to the log.
+    await marks.hide(stream_id for stream_id in targets.streams if not streams.has(stream_id))
+    await marks.hide(stream.id for stream in streams.found())
+    await marks.end(streams.found())
+    await marks.withdraw(streams.found())
+    for batch_id, owner in shelves.batches.items():
+        await Batches(storage, owner, api_of(batch_id)).delete(batch_id, hide_new)
+    for file_id, owner in shelves.files.items():
+        await Files(storage, owner).delete(file_id)
+
+
+def _explain(
+    cluster: Cluster, targets: Targets, storage: Storage, streams: StreamSearch, shelves: ShelfSearch
+) -> None:
+    """What a user might think erased, and is not."""
+    for stream_id in sorted(targets.streams):
+        if not streams.has(stream_id):
+            remark(f"{stream_id} is not in the log: it has expired, or the id is wrong.")
+    for item_id in sorted((targets.files | targets.batches) - {*shelves.files, *shelves.batches}):
+        remark(f"{item_id} is not in the store: it has been removed, or the id is wrong.")
+    for file_id in sorted(shelves.inputs_left):
+        remark(f"The input file {file_id} stays until it is erased by its own id.")
+    if targets.streams:
+        for batch_id in sorted(streams.batches - targets.batches):
+            remark(f"The results of {batch_id} keep their copy until that batch is erased.")
+    if targets.is_by_owner and not storage.is_set_up:
+        remark("Without --files-url, files and batches stay.")
+    if shelves.batches and (problem := cluster.problem(Topic.QUEUE)):
+        remark(f"A running batch stops only when it misses its input, as {problem}.")
+
+
+def _report(is_dry: bool, deleted: DeletedStreams, streams: StreamSearch, shelves: ShelfSearch) -> None:
+    new = earlier = 0
+    for stream in streams.found():
+        if deleted.has(stream.id):
+            earlier += 1
+        else:
+            new += 1
+            say(stream.id)
+    for item_id in (*shelves.files, *shelves.batches):
+        say(item_id)
+    batches = "1 batch" if len(shelves.batches) == 1 else f"{len(shelves.batches):,} batches"
+    summary = f"{count(new, 'stream')}, {count(len(shelves.files), 'file')} and {batches}"
+    before = f"; {count(earlier, 'stream')} had been deleted before" if earlier else ""
+    remark(f"{'Would erase' if is_dry else 'Erased'} {summary}{before}.")
+    if new or earlier:
+        remark("Kafka keeps the text of streams until retention removes it.")

@@ -1,0 +1,83 @@
+"""Finds the files and batches to erase, under `--files-url`."""
+
+import contextlib
+from collections.abc import Collection
+
+from tailrace.erasing.targets import Targets
+from tailrace_gateway.dispatch.batch_input import as_utf8, text_lines
+from tailrace_gateway.storage.batches import INPUT, PREFIXES, SHELVES, Batches
+from tailrace_gateway.storage.files import FILE_PREFIX, FILES_SHELF, content_path
+from tailrace_gateway.storage.objects import Owner, Storage, data_path, is_id
+from tailrace_runtime.json.values import loads
+from tailrace_schemas.api.batches import MAX_MESSAGE_BATCH_BYTES
+from tailrace_schemas.storage import StoredFile
+
+
+class ShelfSearch:
+    def __init__(self, storage: Storage, targets: Targets) -> None:
+        self._storage, self._targets = storage, targets
+        # By id.
+        self.files: dict[str, Owner] = {}
+        self.batches: dict[str, Owner] = {}
+        # The input files of those batches, where they are not erased too.
+        self.inputs_left: set[str] = set()
+
+    async def run(self, batches_of_streams: Collection[str]) -> None:
+        """A user's request makes a whole file or batch theirs, since its text must go."""
+        targets = self._targets
+        files = await self._listed(FILES_SHELF, FILE_PREFIX)
+        for file_id, owner in files.items():
+            if await self._wants_file(file_id, owner):
+                self.files[file_id] = owner
+        for api, shelf in SHELVES.items():
+            for batch_id, owner in (await self._listed(shelf, PREFIXES[api])).items():
+                if not (targets.is_by_owner or batch_id in targets.batches):
+                    continue
+                view = await Batches(self._storage, owner, api).get(batch_id)
+                source = view.asked.input_file_id if view else None
+                if (
+                    not targets.users
+                    or batch_id in batches_of_streams
+                    or source in self.files
+                    or await self._names_a_user(data_path(batch_id, INPUT))
+                ):
+                    self.batches[batch_id] = owner
+                    made = (view.state.output_file_id, view.state.error_file_id) if view else ()
+                    self.files |= {file_id: owner for file_id in made if file_id and file_id in files}
+                    if source and source in files and source not in self.files:
+                        self.inputs_left.add(source)
+
+    async def _listed(self, shelf: str, id_prefix: str) -> dict[str, Owner]:
+        """Of the keys that are named, or else of all."""
+        owners = {Owner.of(name) for name in self._targets.keys}
+        paths = (path.partition("/") for path in await self._storage.names(shelf))
+        return {
+            item_id: Owner(owner)
+            for owner, _, item_id in paths
+            if is_id(item_id, id_prefix) and (owner in owners or not owners)
+        }
+
+    async def _wants_file(self, file_id: str, owner: Owner) -> bool:
+        if not self._targets.users:
+            return bool(self._targets.keys) or file_id in self._targets.files
+        file = await self._storage.load(f"{FILES_SHELF}/{owner}/{file_id}", StoredFile)
+        return (
+            file is not None and file.purpose == "batch" and await self._names_a_user(content_path(file_id))
+        )
+
+    async def _names_a_user(self, path: str) -> bool:
+        with contextlib.suppress(FileNotFoundError, UnicodeError):
+            async for lines in text_lines(as_utf8(self._storage.read(path)), MAX_MESSAGE_BATCH_BYTES):
+                if any(_users_of(line.text or b"") & self._targets.users for line in lines):
+                    return True
+        return False
+
+
+def _users_of(line: bytes) -> set[str]:
+    try:
+        body = loads(line)["body"]
+        metadata = body["metadata"] if isinstance(body.get("metadata"), dict) else {}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return set()
+    named = (body.get("user"), body.get("safety_identifier"), metadata.get("user_id"))
+    return {user for user in named if isinstance(user, str)}
