@@ -22,6 +22,7 @@ T = TypeVar("T")
 CREATION_OPTIONS = (
     *("lanes", "replication_factor", "max_unsent_bytes"),
     *("retention_hours", "metrics_retention_hours", "store_retention_hours"),
+    *("retention_minutes", "metrics_retention_minutes", "store_retention_minutes"),
 )
 
 

@@ -25,7 +25,6 @@ from tailrace_gateway.streams.results.deletions import Deletions
 from tailrace_gateway.streams.results.store import Store
 from tailrace_gateway.streams.starter import Streams
 from tailrace_gateway.streams.wiring import Wiring
-from tailrace_runtime.errors import UserError
 from tailrace_runtime.instruments import BACKLOG, LAG
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import Cluster
@@ -47,10 +46,6 @@ class Hub:
         role: Literal["gateway", "dispatcher"] = "gateway",
         crew: Crew = ALONE,
     ) -> None:
-        if settings.request_timeout >= settings.retention_hours * 3600:
-            raise UserError(
-                "--request-timeout must be shorter than --retention-hours, or streams could not recover."
-            )
         self._service, self.settings = service, settings
         is_dispatcher = role == "dispatcher"
         self._keys_watch = KeysWatch(settings.api_keys_file)
