@@ -35,3 +35,8 @@ class ApiError(Exception):
         return Failure(
             code=self.code or "gateway_error", message=self.message, status=self.status, param=self.param
         )
+
+
+def gateway_failed() -> ApiError:
+    """What a client is told of any other exception."""
+    return ApiError(500, "The gateway failed; its log has the cause.")

@@ -10,7 +10,7 @@ from tailrace_gateway import instruments
 from tailrace_gateway.admission.pools import Hold
 from tailrace_gateway.admission.refusals import note_refusal
 from tailrace_gateway.api import error_body
-from tailrace_gateway.errors import ApiError
+from tailrace_gateway.errors import ApiError, gateway_failed
 from tailrace_gateway.offload import work_for
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller
@@ -71,7 +71,7 @@ class Door:
             if request.get(_BEGUN):
                 raise
             log.exception("Could not answer", extra={"fields": {"path": request.path}})
-            return _refuse(request, ApiError(500, "The gateway failed; its log has the cause."))
+            return _refuse(request, gateway_failed())
         finally:
             self.open_requests -= 1
 
@@ -79,6 +79,8 @@ class Door:
         if request_id := client_request_id(request) or request.get(STREAM_ID):
             # OpenAI's SDK reads the first, and Anthropic's the second.
             response.headers["X-Request-Id"] = response.headers["request-id"] = request_id
+        if STREAM_ID in request:
+            response.headers["Tailrace-Stream-Id"] = request[STREAM_ID]
         if CALLER in request:
             response.headers.update(rate_limit_headers(self._hub.keyring.allowance(request[CALLER].key_name)))
         if self.closing:
@@ -115,12 +117,13 @@ def _route(request: web.Request) -> str:
 def _refuse(request: web.Request, error: ApiError) -> web.Response:
     if error.stream_id:
         request[STREAM_ID] = error.stream_id
+    error.stream_id = request.get(STREAM_ID)
     key_name = request[CALLER].key_name if CALLER in request else None
     note_refusal(error, key_name, route=_route(request), x_request_id=client_request_id(request))
     if request.get(_BEGUN) and request.transport:
         # Only a broken connection can still tell the client that the answer is not whole.
         request.transport.abort()
-    response = json_response(error_body(request.path, error), error.status)
+    response = json_response(error_body(request.path, error, error.stream_id), error.status)
     if error.retry_after:
         response.headers["Retry-After"] = str(error.retry_after)
     if error.code == "too_many_attempts":

@@ -2,10 +2,18 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from tailrace_schemas.api.base import Reply
 
 
-class OpenAiErrorDetail(Reply):
+class ErrorDetail(Reply):
+    stream_id: str | None = Field(
+        default=None, description="For the console and `tailrace record`. Absent if no stream was started."
+    )
+
+
+class OpenAiErrorDetail(ErrorDetail):
     message: str
     type: str
     param: str | None
@@ -16,7 +24,7 @@ class OpenAiError(Reply):
     error: OpenAiErrorDetail
 
 
-class AnthropicErrorDetail(Reply):
+class AnthropicErrorDetail(ErrorDetail):
     type: str
     message: str
 

@@ -201,5 +201,5 @@ class ChoicesRenderer(Renderer):
                 return _DONE
             return b'%b],"usage":%b}\n\n%b' % (self._start, encode(_usage(payload["usage"])), _DONE)
         elif kind == "error":
-            return data_event(openai_error(event_error(payload))) + _DONE
+            return data_event(openai_error(event_error(payload), self.head.id)) + _DONE
         return b""

@@ -32,15 +32,21 @@ def event_error(payload: dict[str, Any]) -> ApiError:
     return ApiError.from_failure(Failure.model_validate(payload))
 
 
-def openai_error(error: ApiError) -> dict[str, Any]:
+def openai_error(error: ApiError, stream_id: str | None = None) -> dict[str, Any]:
     kind = _SHARED_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    detail = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    return {"error": detail | _naming(stream_id)}
 
 
-def anthropic_error(error: ApiError) -> dict[str, Any]:
+def anthropic_error(error: ApiError, stream_id: str | None = None) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    return {"type": "error", "error": {"type": kind, "message": error.message} | _naming(stream_id)}
 
 
-def error_body(path: str, error: ApiError) -> dict[str, Any]:
-    return anthropic_error(error) if path.startswith("/v1/messages") else openai_error(error)
+def error_body(path: str, error: ApiError, stream_id: str | None = None) -> dict[str, Any]:
+    return (anthropic_error if path.startswith("/v1/messages") else openai_error)(error, stream_id)
+
+
+def _naming(stream_id: str | None) -> dict[str, str]:
+    """It goes inside `error`, which is all that OpenAI's SDK keeps of the body."""
+    return {"stream_id": stream_id} if stream_id else {}

@@ -71,7 +71,7 @@ class MessagesRenderer(Renderer):
             }
             return named_event(last) + named_event({"type": "message_stop"})
         if kind == "error":
-            return named_event(anthropic_error(event_error(payload)))
+            return named_event(anthropic_error(event_error(payload), self.head.id))
         return b""
 
     def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
