@@ -23,7 +23,7 @@ from typing import Any, Literal, TypeAlias
 from pydantic import Field
 
 from tailrace_schemas.base import Model, Record
-from tailrace_schemas.tokens import Failure
+from tailrace_schemas.tokens import Cancelled, Failed, Failure
 
 # Choice, kind, payload. Payloads are plain JSON values, which the models below describe.
 Event: TypeAlias = tuple[int, str, Any]
@@ -33,11 +33,26 @@ PromptToken: TypeAlias = list[tuple[int, str, float | None, int | None]]
 TERMINAL = frozenset({"done", "error"})
 UNNUMBERED = -1
 CANCELLED = "cancelled"
+CLIENT_DISCONNECTED = "client_disconnected"
 
 
 def cancellation(reason: str) -> Failure:
     """What the `error` event of a cancelled stream says. Recordings hold these words, so they stay."""
     return Failure(code=CANCELLED, message=f"The request was cancelled ({reason}).", status=499)
+
+
+class Delivery(Model):
+    """A gateway adds it to the `tokens` entry with which it ends an answer. Only the console reads it."""
+
+    events_sent: int = Field(description="The client got at most the stream's first so many events.")
+
+
+class GaveUp(Failed, Delivery):
+    """The client was told this error, even if the stream had ended otherwise before."""
+
+
+class ClientLeft(Cancelled, Delivery):
+    reason: str = CLIENT_DISCONNECTED
 
 
 class Measure(Model):

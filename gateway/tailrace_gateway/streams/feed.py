@@ -10,7 +10,7 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.streams.event_log import START, EventLog, Place
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.events import EventCursor
-from tailrace_schemas.clean import UNNUMBERED, Event, Usage
+from tailrace_schemas.clean import CLIENT_DISCONNECTED, UNNUMBERED, Event, Usage, cancellation
 from tailrace_schemas.ids import stream_address
 from tailrace_schemas.tokens import RECORDS_LOST, Failure
 
@@ -19,6 +19,7 @@ DEADLINE_MARGIN_S = 2
 DEADLINE = Failure(
     code="deadline_exceeded", message="The request did not finish before its deadline.", status=504
 )
+DISCONNECTED = cancellation(CLIENT_DISCONNECTED)
 
 
 def error_event(failure: Failure) -> Event:
@@ -133,7 +134,7 @@ class Feed(EventCursor):
 class Subscription:
     """One reader's way through a feed: each event once, in order."""
 
-    __slots__ = ("_waiter", "feed", "place", "sink")
+    __slots__ = ("_waiter", "cut_short", "feed", "place", "sink")
 
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
@@ -141,6 +142,8 @@ class Subscription:
         self.place: Place | None = START
         # Gets new events while the reader keeps up. If it returns False, the reader has fallen behind.
         self.sink: Callable[[list[Event]], bool] = lambda events: False
+        # How the reader's answer ended, if the stream's last event does not tell that.
+        self.cut_short: Failure | None = None
         self._waiter: asyncio.Future[None] | None = None
         feed.subscriptions.append(self)
 

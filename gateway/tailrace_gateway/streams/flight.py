@@ -11,21 +11,19 @@ from tailrace_gateway.admission.allowance import Allowance
 from tailrace_gateway.admission.pools import Hold
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.streams.event_log import EventLog
-from tailrace_gateway.streams.feed import Feed, Subscription
+from tailrace_gateway.streams.feed import DISCONNECTED, Feed, Subscription
 from tailrace_gateway.streams.records import OpeningRecords
 from tailrace_gateway.streams.wiring import Wiring
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.kafka.outbox import Parcel, Refused
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_schemas.clean import Event, cancellation
+from tailrace_schemas.clean import ClientLeft, Event, GaveUp
 from tailrace_schemas.ids import member_lane
 from tailrace_schemas.results import Head, result_key
 from tailrace_schemas.tokens import (
     NOT_STARTED,
     RECORDS_LOST,
-    Cancelled,
     Entry,
-    Failed,
     Failure,
     Opened,
     Pointer,
@@ -151,21 +149,24 @@ class Flight:
             if failure == RECORDS_LOST:
                 # So that a pipeline that no longer knows the stream still accounts for it.
                 self._append(self.opened)
-            self._append(Failed(t=now_ms(), id=self.opened.id, error=failure))
+            self._record_ending(failure)
             self.feed.fail(failure)
 
     def leave(self) -> None:
         """The client has gone. A stream goes on without it only if it asked for that, and knows the id."""
         self.subscription.skip_all()
-        ended_in_kafka = self.feed.last is not None and not self.feed.failed_here
-        if ended_in_kafka or (self.opened.detached and self.introduced and not self.opened.queued):
+        last, cut_short = self.feed.last, self.subscription.cut_short
+        if self.opened.detached and self.introduced and not self.opened.queued:
             return
-        # Another dispatcher will look after a queued one.
-        if self.opened.queued or not self._has_left:
-            self.feed.fail(cancellation("client_disconnected"))
+        if last and not self.feed.failed_here:
+            if cut_short:
+                self._record_ending(cut_short)
+        elif self.opened.queued or not self._has_left:
+            # Another dispatcher will look after a queued one.
+            self.feed.fail(DISCONNECTED)
         elif not self._called_off:
             self._called_off = True
-            self._append(Cancelled(t=now_ms(), id=self.opened.id, reason="client_disconnected"))
+            self._record_ending(cut_short or (Failure.model_validate(last.payload) if last else DISCONNECTED))
 
     async def see_out(self) -> None:
         """After `leave`: waits for the end, to charge the key and free its place."""
@@ -246,6 +247,14 @@ class Flight:
             self.give_up(failure)
         else:
             self.feed.fail(failure)
+
+    def _record_ending(self, failure: Failure) -> None:
+        """It ends a stream that still runs. After the end, it only tells the console what the client got."""
+        t, stream_id, sent = now_ms(), self.opened.id, self.feed.next if self.introduced else 0
+        if failure == DISCONNECTED:
+            self._append(ClientLeft(t=t, id=stream_id, events_sent=sent))
+        else:
+            self._append(GaveUp(t=t, id=stream_id, events_sent=sent, error=failure))
 
     def _append(self, *entries: Entry) -> None:
         """To the stream's lane, after `opened` unless that is known to be there."""

@@ -1,5 +1,6 @@
 """Carries the APIs' operations over HTTP."""
 
+import asyncio
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ from aiohttp import web
 from tailrace_gateway.api import RENDERERS
 from tailrace_gateway.api.common.headers import is_resumable, priority
 from tailrace_gateway.api.common.operations import Download, Fold, Inquiry, JsonBody, Operation, Replay
-from tailrace_gateway.streams.feed import Subscription
+from tailrace_gateway.errors import ApiError, gateway_failed
+from tailrace_gateway.streams.feed import DISCONNECTED, Subscription
 from tailrace_gateway.streams.flight import Flight
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Order
@@ -46,6 +48,15 @@ class ApiRoutes:
             request[MEMORY].release()
             try:
                 return await self._answer(request, outcome)
+            except (ConnectionError, asyncio.CancelledError):
+                # The reader of a stream may well hang up once it has the last event.
+                if not outcome.stream:
+                    outcome.flight.subscription.cut_short = DISCONNECTED
+                raise
+            except Exception as error:
+                told = error if isinstance(error, ApiError) else gateway_failed()
+                outcome.flight.subscription.cut_short = told.as_failure()
+                raise
             finally:
                 self._hub.streams.leave(outcome.flight)
         if isinstance(outcome, Replay):

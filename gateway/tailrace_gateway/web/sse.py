@@ -12,7 +12,7 @@ from functools import partial
 from aiohttp import HttpVersion11, web
 
 from tailrace_gateway.offload import in_thread
-from tailrace_gateway.streams.feed import Subscription, error_event
+from tailrace_gateway.streams.feed import DISCONNECTED, Subscription, error_event
 from tailrace_gateway.types import Caller, Renderer
 from tailrace_gateway.web.answers import unless_stalled
 from tailrace_runtime.settings import GatewaySettings
@@ -71,6 +71,8 @@ class EventStream:
                 if self._transport.is_closing():
                     raise ConnectionResetError
         finally:
+            if self._broken or subscription.is_behind:
+                subscription.cut_short = _UNRENDERABLE if self._broken else DISCONNECTED
             subscription.skip_all()
         async with unless_stalled(self._request, self._settings.stall_timeout):
             await response.write_eof()
