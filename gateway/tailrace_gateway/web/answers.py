@@ -21,6 +21,10 @@ def json_response(body: dict[str, Any], status: int = 200) -> web.Response:
     return web.Response(status=status, body=encode(body), headers=_JSON)
 
 
+def uncached_json(body: dict[str, Any]) -> web.Response:
+    return web.Response(body=encode(body), headers=_JSON | {"Cache-Control": "no-store"})
+
+
 async def send_json(
     request: web.Request, pieces: Iterator[bytes], size: int, caller: Caller, stall_timeout: float
 ) -> web.StreamResponse:

@@ -7,7 +7,10 @@ from importlib.resources import files
 
 from aiohttp import web
 
-_SCRIPTS = ("common.js", "stream.js", "cluster.js", "queue.js", "main.js")
+_SCRIPTS = (
+    *("common.js", "reasons.js", "choice.js", "stream.js", "inspection.js"),
+    *("form.js", "sending.js", "cluster.js", "queue.js", "main.js"),
+)
 
 
 async def serve_page(_: web.Request) -> web.Response:

@@ -25,7 +25,9 @@ class TooFar(Exception):
 class Scan:
     def __init__(self, reader: Reader, stream_id: str) -> None:
         self._reader, self._id, self._needle = reader, stream_id, stream_id.encode()
-        self._scanned_bytes = 0
+        self.scanned_bytes = 0
+        # When the last record that was read was written, and the last one of this stream.
+        self.reached_ms = self.found_ms = 0
         self._work_s = 0.0
 
     @property
@@ -52,11 +54,13 @@ class Scan:
         return [item for _, item in self._sift(await self._fetch())]
 
     async def _fetch(self) -> list[WholeRecord]:
-        if self._scanned_bytes > MAX_SCANNED_BYTES:
+        if self.scanned_bytes > MAX_SCANNED_BYTES:
             raise TooFar
         await asyncio.sleep(MIN_REST_S + self._work_s * REST_PER_WORK)
         messages = await self._reader.fetch()
-        self._scanned_bytes += sum(len(message.value) for message in messages)
+        self.scanned_bytes += sum(len(message.value) for message in messages)
+        if messages:
+            self.reached_ms = messages[-1].timestamp
         return messages
 
     def _sift(self, messages: list[WholeRecord]) -> list[tuple[WholeRecord, Any]]:
@@ -68,6 +72,8 @@ class Scan:
             for item in self._ours(message.value)
         ]
         self._work_s = time.thread_time() - began
+        if found:
+            self.found_ms = found[-1][0].timestamp
         return found
 
     def _ours(self, frame: bytes) -> list[Any]:

@@ -1,8 +1,10 @@
 """One stream's log, without the repeats and the stale attempts that the pipeline and the gateway drop too."""
 
+from bisect import bisect_left
 from collections import Counter
 from typing import Any
 
+from tailrace_gateway.web.console.verdict import Verdict, gateway_verdict, pipeline_verdict
 from tailrace_runtime.codec import BadRecord, validate
 from tailrace_runtime.events import EventCursor
 from tailrace_schemas import tokens as entries
@@ -21,6 +23,10 @@ class Timeline:
         # Entries other than steps, and a `dropped` one for tokens that did not count.
         self.marks: list[dict[str, Any]] = []
         self.events: list[list[Any]] = []
+        # How the gateway ended the client's answer, if it did so by itself.
+        self.verdict: Verdict | None = None
+        # Of every event that was listed.
+        self._numbers: list[int] = []
         self._cursor = EventCursor()
         self._attempt = self._seen = 0
         self._broken = self._over = False
@@ -51,11 +57,28 @@ class Timeline:
     def wants_more(self) -> bool:
         return self.wants_entries or self.wants_events
 
+    @property
+    def has_ended(self) -> bool:
+        return self._cursor.last is not None
+
+    def told(self) -> dict[str, Any] | None:
+        """The error that the client got, and how many of the listed events it can have got before."""
+        if not (verdict := self.verdict or pipeline_verdict(self._cursor.last)):
+            return None
+        sent = self._cursor.next if verdict.events_sent is None else verdict.events_sent
+        error = verdict.error.model_dump(include={"status", "code", "message"})
+        return {**error, "t": verdict.t, "events": bisect_left(self._numbers, sent)}
+
     def entries_caught_up(self) -> None:
         """If the last event has come, no token that counts can follow."""
         self._over = self._over or self._total is not None
 
+    def note_verdict(self, raw: Any) -> None:
+        """Of the entries behind the stream's end, only this still matters."""
+        self.verdict = self.verdict or gateway_verdict(raw)
+
     def add_entry(self, raw: Any) -> None:
+        self.note_verdict(raw)
         try:
             (entry,) = validate(entries.TokensFrame, {"entries": [raw]}).entries
         except BadRecord:
@@ -82,11 +105,10 @@ class Timeline:
         except (BadRecord, TypeError):
             return
         if kind == "pooled":
-            self.events.append(
-                [choice, kind, {"size": len(payload.rstrip("=")) * 3 // 16, "first": payload[:32]}]
-            )
-        elif kind not in ("logprobs", "tokens", "prompt"):
+            payload = {"size": len(payload.rstrip("=")) * 3 // 16, "first": payload[:32]}
+        if kind not in ("logprobs", "tokens", "prompt"):
             self.events.append([choice, kind, payload])
+            self._numbers.append(self._cursor.next - 1)
 
     def _add_row(self, row: entries.Row, t: float) -> None:
         _, attempt, choice, position, tokens, _ = entries.StepRow(*row)

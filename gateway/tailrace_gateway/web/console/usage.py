@@ -18,6 +18,7 @@ def usage_of(hub: Hub, key_name: str | None) -> dict[str, Any]:
         "requests_left": max(int(own.requests_left), 0),
         "tokens_left": max(int(own.tokens_left), 0),
         "waiting": dict(hub.queue.waiting(key_name)),
+        "hearing": hub.roster.hearing,
         "has_dispatcher": hub.queue.is_served,
         "has_files": hub.storage.is_set_up,
     }

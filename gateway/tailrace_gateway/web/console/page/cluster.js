@@ -1,55 +1,73 @@
 // Draws /console/cluster.
 
-const CLUSTER_POLL_MS = 2000;
-let cluster = null;
-let clusterText = null;
 let clusterAsks = 0;
+// By id. A cell that has not changed stays, and with it what the user has selected.
+let memberRows = new Map();
+let lanesShown = "";
 
 async function refreshCluster() {
   const ask = ++clusterAsks;
-  let text = "", problem = "";
+  let cluster = null, problem = "";
   try {
-    text = await (await call("console/cluster", { signal: AbortSignal.timeout(10_000) })).text();
+    cluster = await readJson("console/cluster");
   } catch (error) {
     problem = error.message;
   }
   // A later ask may have another key.
   if (ask !== clusterAsks) return;
-  cluster = text ? JSON.parse(text) : null;
-  problem ||= clusterProblem();
+  problem ||= clusterProblem(cluster);
   setText($("health"), problem || (cluster.key_name === null ? "Ready" : `Ready, as ${cluster.key_name}`));
   $("health").className = problem ? "bad" : "good";
-  if (text !== clusterText) drawCluster(cluster ?? { members: [], chat_models: {}, lanes: 0 });
-  clusterText = text;
+  setText($("cluster-note"), cluster ? staleNote(cluster) : problem);
+  document.body.classList.toggle("deaf", cluster?.hearing === false);
+  drawCluster(cluster ?? { members: [], lanes: 0 });
+  if (cluster) offerModels(cluster);
 }
 
-function clusterProblem() {
-  if (!cluster.hearing) return "Waiting for Kafka";
-  if (!cluster.models.length) return "Waiting for an engine";
-  return cluster.members.some((member) => member.role === "pipeline") ? "" : "Waiting for a pipeline";
+function clusterProblem({ hearing, models, problem }) {
+  if (!hearing) return "Kafka is not answering";
+  if (!models.length) return "Waiting for an engine";
+  return problem ? problem[0].toUpperCase() + problem.slice(1) : "";
 }
 
-function drawCluster({ members, chat_models, lanes }) {
-  const models = Object.keys(chat_models).sort();
-  $("members").replaceChildren(...members.map(memberRow));
+function staleNote({ hearing, age_s }) {
+  if (hearing) return "";
+  return `Kafka is not answering. This view is ${age(age_s)} old, and any process may have stopped since.`;
+}
+
+function age(seconds) {
+  return seconds < 120 ? `${Math.round(seconds)} s` : `${Math.floor(seconds / 60)} min`;
+}
+
+function drawCluster({ members, lanes, hearing }) {
+  memberRows = new Map(members.map((member) => [member.id, memberRows.get(member.id) ?? newMemberRow(member)]));
+  for (const member of members) fillMemberRow(memberRows.get(member.id), member, hearing);
+  setChildren($("members"), [...memberRows.values()]);
+  const layout = JSON.stringify([lanes, members.map((member) => [member.id, member.lanes])]);
+  if (layout === lanesShown) return;
   $("lanes").replaceChildren(...Array.from({ length: lanes }, (_, lane) => laneTile(lane, members)));
-  const select = $("model");
-  if (models.length && models.join("\n") !== [...select.options].map((option) => option.value).join("\n")) {
-    const chosen = select.value;
-    select.replaceChildren(...models.map((name) => new Option(name, name, false, name === chosen)));
-  }
-  showModelFields();
+  lanesShown = layout;
 }
 
-function memberRow({ id, role, state, names, backend, lanes, streams, capacity }) {
-  const cells = [
-    element("code", role, id),
-    state,
+function newMemberRow({ id, role }) {
+  return element("tr", "", ...[element("code", role, id), "", "", "", "", ""].map((cell) => element("td", "", cell)));
+}
+
+function fillMemberRow(row, member, hearing) {
+  const { names, backend, model_version, lanes, streams, capacity } = member;
+  const texts = [
+    hearing ? memberState(member) : "unknown",
     backend ? `${names.join(", ")} (${backend})` : "",
+    model_version ?? "",
     ranges(lanes),
     capacity ? `${streams} of ${capacity}` : String(streams),
   ];
-  return element("tr", "", ...cells.map((cell) => element("td", "", cell)));
+  texts.forEach((text, place) => setText(row.children[place + 1], text));
+}
+
+function memberState({ state, stuck, silent_s }) {
+  if (silent_s !== null) return `silent for ${age(silent_s)}`;
+  return stuck ? `stuck: ${stuck}` : state;
 }
 
 function ranges(numbers) {
@@ -71,15 +89,4 @@ function laneTile(lane, members) {
   });
   const has = (role) => here.some((member) => member.role === role);
   return element("li", has("engine") && !has("pipeline") ? "unread" : "", element("b", "", `Lane ${lane}`), ...rows);
-}
-
-function isScripted() {
-  const serves = (member) => member.backend === "script" && member.names.includes($("model").value);
-  return Boolean(cluster?.members.some(serves));
-}
-
-function showModelFields() {
-  if (!cluster) return;
-  $("script-field").hidden = $("step-field").hidden = !isScripted();
-  $("images-field").hidden = cluster.chat_models[$("model").value] !== true;
 }

@@ -1,5 +1,6 @@
 // The scripts in this folder are joined into one module, this one first.
 
+const READ_TIMEOUT_MS = 10_000;
 const $ = (id) => document.getElementById(id);
 
 /** Strings among the children become text nodes, so no text is ever read as markup. */
@@ -15,6 +16,31 @@ function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
+/** Makes the node's children these, and moves none if they are in place. Moving one would take its focus. */
+function setChildren(node, children) {
+  const shown = node.children;
+  if (children.length !== shown.length || children.some((child, place) => child !== shown[place])) {
+    node.replaceChildren(...children);
+  }
+}
+
+/** Lists the values that are not empty. */
+function fill(list, values) {
+  const pairs = Object.entries(values).filter(([, value]) => value);
+  setChildren(list, pairs.map(([name, value], place) => {
+    const pair = list.children[place] ?? element("div", "", element("dt"), element("dd"));
+    setText(pair.firstChild, name);
+    setText(pair.lastChild, value);
+    return pair;
+  }));
+}
+
+function button(name, action) {
+  const node = Object.assign(element("button", "", name), { type: "button" });
+  node.addEventListener("click", action);
+  return node;
+}
+
 function duration(ms) {
   if (!Number.isFinite(ms)) return "–";
   if (ms >= 1000) return `${(ms / 1000).toFixed(2)} s`;
@@ -23,20 +49,24 @@ function duration(ms) {
 
 const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
-/** Throws the gateway's own message for an error. */
+/** Throws the gateway's own message for an error, with the `streamId` if it has one. */
 async function call(path, { body, signal, method = body ? "POST" : "GET" } = {}) {
   const key = $("key").value.trim();
   if (/[^ -~]/.test(key)) throw new Error("The API key has a character that cannot be sent in a header.");
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
   if (body) headers["Content-Type"] = "application/json";
   const response = await fetch(path, { method, headers, body, signal }).catch((error) => {
+    if (error.name === "TimeoutError") throw new Error("The gateway is not answering.");
     throw signal?.aborted ? error : new Error("The gateway cannot be reached.");
   });
   if (response.ok) return response;
   if (response.status === 401) throw new Error(key ? "The API key is not valid." : "An API key is needed.");
   const answer = await response.json().catch(() => null);
-  throw new Error(answer?.error?.message ?? `The gateway answered ${response.status}.`);
+  const error = new Error(answer?.error?.message ?? `The gateway answered ${response.status}.`);
+  throw Object.assign(error, { streamId: answer?.error?.stream_id });
 }
+
+const readJson = async (path) => (await call(path, { signal: AbortSignal.timeout(READ_TIMEOUT_MS) })).json();
 
 async function* lines(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

@@ -7,12 +7,12 @@ let batchRows = new Map();
 
 async function refreshQueue() {
   const ask = ++queueAsks;
-  const read = async (path) => (await call(path, { signal: AbortSignal.timeout(10_000) })).json();
   let usage = null, batches = [], note = "";
   try {
-    usage = await read("console/usage");
+    usage = await readJson("console/usage");
     if (usage.has_files) {
-      const lists = await Promise.all(["batches", "messages/batches"].map((path) => read(`v1/${path}?limit=${SHOWN_BATCHES}`)));
+      const paths = ["batches", "messages/batches"].map((path) => `v1/${path}?limit=${SHOWN_BATCHES}`);
+      const lists = await Promise.all(paths.map(readJson));
       batches = [...lists[0].data.map(fromOpenAi), ...lists[1].data.map(fromAnthropic)];
     }
     note = queueNote(usage, batches);
@@ -26,8 +26,16 @@ async function refreshQueue() {
   drawBatches(batches.sort((a, b) => b.created - a.created).slice(0, SHOWN_BATCHES));
 }
 
+/** Another key's batches must not stay, with their buttons, until the new key's have come. */
+function clearQueue() {
+  for (const id of ["queue-note", "queue-problem"]) setText($(id), "");
+  drawUsage(null);
+  drawBatches([]);
+}
+
 function queueNote(usage, batches) {
   if (!usage.has_files) return "Batches are off, because the gateway has no --files-url.";
+  if (!usage.hearing) return "Kafka is not answering, so batches wait.";
   if (!usage.has_dispatcher) return "No dispatcher is running, so batches wait.";
   return batches.length ? "" : "None yet. Try: tailrace batch FILE -o OUT";
 }
@@ -59,12 +67,12 @@ function drawUsage(usage) {
   $("usage-facts").replaceChildren(...facts.flatMap(([name, text]) => [element("dt", "", name), element("dd", "", text)]));
 }
 
-function usageFacts({ limits, is_shared, running, requests, tokens, requests_left, tokens_left, waiting }) {
+function usageFacts({ limits, is_shared, running, requests, tokens, requests_left, tokens_left, waiting, hearing }) {
   const perMinute = (used, left, limit) => `${used}${limit ? `; ${left} of ${limit} a minute left` : ""}`;
   const queued = Object.entries(waiting).map(([model, count]) => `${count}${model && ` for ${model}`}`);
   return [
     ["Running", `${running}${limits.max_concurrent_requests ? ` of ${limits.max_concurrent_requests}` : ""}`],
-    ["Queued", queued.join(", ") || "0"],
+    ["Queued", hearing ? queued.join(", ") || "0" : "unknown while Kafka is not answering"],
     ["Requests", perMinute(requests, requests_left, limits.requests_per_minute)],
     ["Tokens", perMinute(tokens, tokens_left, limits.tokens_per_minute)],
     ["Weight", String(limits.weight)],
@@ -75,9 +83,8 @@ function usageFacts({ limits, is_shared, running, requests, tokens, requests_lef
 function drawBatches(batches) {
   batchRows = new Map(batches.map((batch) => [batch.id, batchRows.get(batch.id) ?? newBatchRow(batch)]));
   for (const batch of batches) fillBatchRow(batchRows.get(batch.id), batch);
-  const rows = [...batchRows.values()], shown = $("batches").children;
-  if (rows.length !== shown.length || rows.some((row, place) => row !== shown[place])) $("batches").replaceChildren(...rows);
-  $("batch-table").hidden = !rows.length;
+  setChildren($("batches"), [...batchRows.values()]);
+  $("batch-table").hidden = !batchRows.size;
 }
 
 function newBatchRow({ id, created }) {
@@ -97,12 +104,10 @@ function fillBatchRow(row, { id, status, total, ended, failed, problem, cancel, 
 }
 
 function actionButton(name, action) {
-  const button = element("button", "", name);
-  button.addEventListener("click", () => {
+  return button(name, () => {
     setText($("queue-problem"), "");
     action().catch((error) => setText($("queue-problem"), error.message));
   });
-  return button;
 }
 
 /** A plain link could not send the key. */

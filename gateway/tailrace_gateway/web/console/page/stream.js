@@ -1,121 +1,16 @@
 // Draws one stream from the lines of /console/streams/{id}.
 
 const MAX_CHOICES_SHOWN = 32;
-const MAX_SPANS_LISTED = 200;
 const FENCES = { died: "The engine died", left: "The engine left", gap: "The engine skipped tokens" };
-
-/** Spaces, line breaks, controls and direction marks would be invisible in a token, or reorder its neighbours. */
-function visible(text) {
-  const names = { " ": "·", "\n": "↵", "\t": "⇥" };
-  const escape = (char) => names[char] ?? `\\u{${char.codePointAt(0).toString(16)}}`;
-  return text.replace(/[\s\p{Cc}\p{Cf}]/gu, escape) || "∅";
-}
-
-function pane(title, note, className) {
-  const body = element("div", `pane ${className}`);
-  Object.assign(body, { tabIndex: 0, role: "group", ariaLabel: title });
-  return [element("div", "", element("h3", "", title, " ", element("small", "", note)), body), body];
-}
-
-class ChoiceView {
-  tokens = [];
-  // Runs of tokens after which the jail held text: `from` up to, but without, `to`.
-  spans = [];
-  finish = null;
-  #painted = 0;
-  #block = null;
-  #arguments = null;
-
-  constructor(index, opened) {
-    this.began = opened.t;
-    const [rawSide, raw] = pane("Raw tokens", `tokens lane ${opened.tokens_lane}`, "raw");
-    const [cleanSide, clean] = pane("Clean stream", `clean lane ${opened.clean_lane}`, "clean");
-    Object.assign(this, { raw, clean, jail: element("ol", "spans") });
-    this.jail.ariaLabel = "Jailed spans";
-    const title = opened.choices > 1 ? [element("h3", "choice", `Choice ${index}`)] : [];
-    this.node = element("div", "", ...title, element("div", "sides", rawSide, cleanSide), this.jail);
-  }
-
-  addToken(t, id, text) {
-    const node = element("span", "token", text === null ? `#${id}` : visible(text));
-    const gap = this.tokens.length ? `, ${duration(t - this.tokens.at(-1).t)} after the last` : "";
-    node.title = `Token ${this.tokens.length}, id ${id}, at ${duration(t - this.began)}${gap}`;
-    this.tokens.push({ t, text, node });
-    this.raw.append(node);
-    if (text?.endsWith("\n")) this.raw.append(element("br"));
-  }
-
-  addEvent(kind, payload) {
-    if (kind === "text" || kind === "reasoning") {
-      if (this.#block?.className !== kind) this.clean.append((this.#block = element("p", kind)));
-      this.#block.append(payload);
-    } else if (kind === "call") {
-      this.#arguments = element("pre", "arguments");
-      const head = element("div", "", element("b", "name", payload.name), element("small", "", payload.id));
-      this.clean.append((this.#block = element("div", "call", head, this.#arguments)));
-    } else if (kind === "arguments") {
-      this.#arguments?.append(payload);
-    } else if (kind === "pooled") {
-      const first = [...new Float32Array(Uint8Array.from(atob(payload.first), (char) => char.charCodeAt(0)).buffer)];
-      const rest = payload.size > first.length ? `, … ${payload.size} numbers in all` : "";
-      this.clean.append(element("p", "text", first.map((value) => value.toFixed(4)).join(", ") + rest));
-    } else if (kind === "jail") {
-      if (payload.why === null) this.release(payload.position - 1);
-      else this.spans.push({ from: payload.position - 1, to: Infinity, why: payload.why });
-    } else if (kind === "finish") {
-      this.finish = payload;
-      this.release(payload.tokens - 1);
-      const match = typeof payload.stop === "string" ? ` at ${JSON.stringify(payload.stop)}` : "";
-      this.clean.append(element("p", "finish", `finish: ${payload.reason}${match}`));
-    }
-  }
-
-  release(position) {
-    const span = this.spans.at(-1);
-    if (span?.to === Infinity) span.to = Math.max(position, span.from + 1);
-  }
-
-  /** The tokens that the pipeline counted. An engine runs on for a moment past a stop string. */
-  get counted() {
-    return this.tokens.slice(0, this.finish?.tokens);
-  }
-
-  heldMs(span, now) {
-    const last = this.finish ? Math.min(span.to, this.finish.tokens - 1) : span.to;
-    return Math.max((this.tokens[last]?.t ?? now) - (this.tokens[span.from]?.t ?? now), 0);
-  }
-
-  /** Tokens and events come from two lanes, so either may be ahead of the other. */
-  paint(now) {
-    for (let index = this.#painted; index < this.spans.length; index++) {
-      const span = this.spans[index];
-      const held = this.tokens.slice(span.from, span.to);
-      // The last token may have been painted before its release was known.
-      for (const { node } of span.held ?? []) node.classList.remove("jailed");
-      for (const { node } of (span.held = held)) node.classList.add("jailed");
-      if (index < MAX_SPANS_LISTED) this.#list(span, now);
-      if (index === this.#painted && span.to < this.tokens.length) this.#painted++;
-    }
-    for (const { node } of this.tokens.slice(this.finish?.tokens ?? Infinity)) {
-      node.classList.add("surplus");
-      node.title = "After the end: neither sent nor counted";
-    }
-  }
-
-  #list(span, now) {
-    span.node ??= this.jail.appendChild(element("li"));
-    const text = span.held.slice(0, 40).map((token) => token.text ?? "?").join("");
-    span.node.replaceChildren(
-      element("b", "", `Jailed ${duration(this.heldMs(span, now))}`),
-      element("code", "", visible(text) + (span.held.length > 40 ? "…" : "")),
-      element("span", "", `${plural(span.held.length, "token")} from ${span.from}: ${span.why}`),
-    );
-  }
-}
 
 class StreamView {
   ending = null;
+  // The error that the client got, if it got one.
+  told = null;
   #choices = [];
+  #events = 0;
+  // While the stream is followed live: the gateway's clock less the page's.
+  #clockLead = null;
   #acceptedAt = NaN;
   #dropped = new Map();
 
@@ -133,7 +28,8 @@ class StreamView {
     this.#time();
   }
 
-  add({ tokens, marks, events }) {
+  add({ tokens, marks, events, now }) {
+    if (now) this.#clockLead = now - performance.now();
     const panes = this.#choices.flatMap((choice) => [choice.raw, choice.clean]);
     const atEnd = panes.filter((pane) => pane.scrollHeight - pane.scrollTop - pane.clientHeight < 40);
     for (const [choice, t, id, text] of tokens) {
@@ -143,21 +39,57 @@ class StreamView {
     for (const mark of marks) this.#addMark(mark);
     for (const [choice, kind, payload] of events) {
       if (kind === "done" || kind === "error") this.#end(payload);
-      else this.#choices[choice]?.addEvent(kind, payload);
+      else this.#choices[choice]?.addEvent(kind, payload, this.#events);
+      this.#events++;
     }
-    for (const choice of this.#choices) choice.paint(this.ending?.t ?? this.now);
+    this.tick();
     for (const pane of atEnd) pane.scrollTop = pane.scrollHeight;
+  }
+
+  /** Time passes also while no token comes. */
+  tick() {
+    if (this.#clockLead !== null) this.now = Math.max(this.now, performance.now() + this.#clockLead);
+    for (const choice of this.#choices) choice.paint(this.#until);
     this.#time();
   }
 
+  /** No more news will come. */
+  close(told = null) {
+    this.#clockLead = null;
+    this.told = told;
+    if (told) this.#showTold(told);
+    this.tick();
+  }
+
+  /** As the client saw it. */
   get state() {
-    if (!this.ending) return "running";
-    return !this.ending.code ? "completed" : this.ending.code === "cancelled" ? "cancelled" : "failed";
+    const last = this.told ?? this.ending;
+    if (!last) return "partial";
+    return !last.code ? "completed" : last.code === "cancelled" ? "cancelled" : "failed";
+  }
+
+  get #until() {
+    return this.ending?.t ?? this.told?.t ?? this.now;
   }
 
   #end(ending) {
     this.ending = ending;
-    this.#mark(ending.t, this.state === "failed" ? `${ending.code}: ${ending.message}` : (ending.message ?? "Completed"));
+    for (const choice of this.#choices) choice.endCall();
+    const isFailure = ending.code && ending.code !== "cancelled";
+    this.#mark(ending.t, isFailure ? `${ending.code}: ${ending.message}` : (ending.message ?? "The engine finished"));
+  }
+
+  #showTold({ t, status, code, message, events }) {
+    const sentences = [code === "cancelled" ? message : `The client was told: ${message} (${code}, ${status})`];
+    if (this.#choices.filter((choice) => choice.markUnsent(events)).length) {
+      sentences.push("It did not get what is struck through in the clean stream.");
+    }
+    if (this.ending?.code !== code) {
+      this.#mark(t, code === "cancelled" ? "The client left" : `The client was told ${code}`);
+      if (!this.ending) sentences.push("The pipeline has not ended the stream yet.");
+      else if (!this.ending.code) sentences.push("The engine finished anyway, so the metrics count it as completed.");
+    }
+    $("told").replaceChildren(...sentences.map((sentence) => element("p", "", sentence)));
   }
 
   #addMark(mark) {
@@ -204,7 +136,7 @@ class StreamView {
 
   #time() {
     const { t } = this.opened, { prompt_tokens } = this.ending?.usage ?? this.opened;
-    const now = this.ending?.t ?? this.now;
+    const now = this.#until;
     const runs = this.#choices.map((choice) => choice.counted).filter((tokens) => tokens.length);
     const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
     const later = sum(runs, (tokens) => tokens.filter((token) => token.t > tokens[0].t).length);
@@ -218,9 +150,4 @@ class StreamView {
       "Tokens in / out": `${prompt_tokens} / ${output}`,
     });
   }
-}
-
-function fill(list, values) {
-  const pair = ([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value));
-  list.replaceChildren(...Object.entries(values).filter(([, value]) => value).map(pair));
 }

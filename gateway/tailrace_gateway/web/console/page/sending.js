@@ -1,0 +1,70 @@
+// The page's own requests, and Cancel. No button acts on a stream that it does not stand beside.
+
+// A browser opens six connections to a host, and each request holds one until it ends.
+const MAX_SENT = 3;
+const allSent = new Set();
+
+const isShown = (sent) => sent === shown.sent || (sent.id !== null && sent.id === shown.id);
+
+/** The page's own request, if that is what is shown and it still runs. */
+function shownSent() {
+  return [...allSent].find(isShown);
+}
+
+function showControls() {
+  const own = shownSent(), { view } = shown;
+  const mayRun = view && !view.ending && !view.told && $("state").textContent !== "reading";
+  $("cancel").disabled = !(own || mayRun);
+  setChildren($("unseen"), [...allSent].filter((sent) => sent !== own).map((sent) => sent.row));
+}
+
+function newSent() {
+  const sent = { id: null, request: new AbortController() };
+  const show = button("Show", () => (sent.id ? visit(sent.id) : clearStream("sending", { sent })));
+  const label = element("span", "", `Running: ${$("prompt").value}`);
+  sent.row = element("li", "", label, show, button("Cancel", () => sent.request.abort()));
+  return sent;
+}
+
+/** It replaces the page's own stream if that is shown, but only once the gateway has taken the new request. */
+async function send() {
+  const body = await chatRequest(), replaced = shownSent();
+  if (allSent.size >= MAX_SENT + Boolean(replaced)) {
+    throw new Error(`${MAX_SENT} prompts are running. Cancel one, or wait for its end.`);
+  }
+  const sent = newSent();
+  allSent.add(sent);
+  if (replaced) showControls();
+  else clearStream("sending", { sent });
+  try {
+    const response = await call("v1/chat/completions", { body, signal: sent.request.signal });
+    sent.id = response.headers.get("Tailrace-Stream-Id");
+    // The user may have turned to another stream meanwhile.
+    const replaces = replaced && isShown(replaced);
+    if (replaces) replaced.request.abort();
+    if (replaces || isShown(sent)) visit(sent.id);
+    // The log tells the rest. The answer is read because hanging up would cancel it.
+    await response.body.pipeTo(new WritableStream());
+  } catch (error) {
+    if (!sent.id) showRefusal(sent, error);
+  } finally {
+    allSent.delete(sent);
+    showControls();
+  }
+}
+
+function showRefusal(sent, error) {
+  const isCancelled = sent.request.signal.aborted;
+  if (isShown(sent) && error.streamId) return visit(error.streamId, error.message);
+  if (isShown(sent)) {
+    setAddress(null);
+    showState(isCancelled ? "cancelled" : "");
+  }
+  if (!isCancelled) setText($("problem"), error.message);
+}
+
+async function cancelShown() {
+  const own = shownSent();
+  if (own) own.request.abort();
+  else await call(`${streamPath(shown.id)}/cancel`, { method: "POST" });
+}
