@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import httpx
@@ -41,3 +42,11 @@ class Inspection:
 
     def clean(self, choice=0):
         return "".join(text for index, kind, text in self.events if (index, kind) == (choice, "text"))
+
+
+@contextlib.contextmanager
+def running(http, step_ms=100):
+    """The id of a stream that runs until the block ends."""
+    body = chat_body(None, step_ms=step_ms, max_tokens=10_000, stream=True)
+    with http.stream("POST", "/v1/chat/completions", json=body) as response:
+        yield response.headers["X-Request-Id"]

@@ -1,10 +1,9 @@
-"""The page, in headless Chromium. `CONSOLE_SCREENSHOTS=FOLDER` saves pictures of it."""
+"""The page, in headless Chromium."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
+from selenium.webdriver import Keys
 
 from tests.api.helpers import openai_client
 from tests.dispatch.batches import endless_line, line, said, submit
@@ -12,67 +11,7 @@ from tests.harness import wait_for
 from tests.kinds.samples import SEER, circle, job_of
 from tests.web.console.support import KEYS, chat, client
 
-Keys = pytest.importorskip("selenium.webdriver").Keys
 HOSTILE = "</pre></script><img src=x onerror=document.title='run'><b class=hostile>&amp;\u202e"
-
-
-class Page:
-    def __init__(self, browser):
-        self.browser = browser
-
-    def open(self, url, key=None):
-        self.browser.get("about:blank")
-        self.browser.get(url)
-        if key:
-            self.use_key(key)
-        self.wait("#health", "Ready")
-        return self
-
-    def use_key(self, key):
-        self.fill(key=key)
-        self.find("#key").send_keys(Keys.ENTER)
-
-    def find(self, selector):
-        return self.browser.find_element("css selector", selector)
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map((node) => node.textContent)"
-        return self.browser.execute_script(script, selector)
-
-    def wait(self, selector, text):
-        wait_for(lambda: text in "".join(self.texts(selector)), f"{text!r} in {selector}")
-
-    def fill(self, **values):
-        for name, value in values.items():
-            field = self.find("#" + name.replace("_", "-"))
-            self.browser.execute_script("arguments[0].value = arguments[1]", field, value)
-
-    def send(self, **values):
-        self.fill(**{"prompt": "Hi", "step": "0", **values})
-        self.find("#send").click()
-
-    def inspect(self, stream_id):
-        self.fill(stream_id=stream_id)
-        self.find("#stream-id").send_keys(Keys.ENTER)
-
-    def emulate(self, width, height, scheme):
-        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
-        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-        features = [{"name": "prefers-color-scheme", "value": scheme}]
-        self.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
-
-    def picture(self, name):
-        if folder := os.environ.get("CONSOLE_SCREENSHOTS"):
-            self.browser.save_screenshot(Path(folder) / f"{name}.png")
-
-
-@pytest.fixture
-def page(browser):
-    page = Page(browser)
-    page.emulate(1280, 1120, "light")
-    yield page
-    # Script errors and breaches of the page's policy. Answers such as 401 count as `network`.
-    assert [entry for entry in browser.get_log("browser") if entry["source"] != "network"] == []
 
 
 def test_a_tool_call(page, keyed):

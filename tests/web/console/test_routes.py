@@ -10,19 +10,7 @@ from tailrace_gateway.web.console.inspector import MAX_INSPECTIONS_PER_KEY
 from tailrace_gateway.web.console.timeline import MAX_TOKENS
 from tailrace_schemas.ids import StreamAddress, new_stream_id, stream_address
 from tests.harness import wait_for
-from tests.web.console.support import Inspection, chat, chat_body, client
-
-
-@pytest.fixture
-def ann(keyed):
-    with client(keyed.url, "ann") as http:
-        yield http
-
-
-@pytest.fixture
-def bob(keyed):
-    with client(keyed.url, "bob") as http:
-        yield http
+from tests.web.console.support import Inspection, chat, chat_body, client, running
 
 
 def test_only_the_page_is_public(keyed, ann):
@@ -148,11 +136,3 @@ def test_repeats_stale_attempts_and_damage(keyed, ann):
     assert seen.raw() == seen.clean() == "one two three four five"
     assert [mark["type"] for mark in seen.marks] == ["dropped", "dropped", "fenced", "dropped"]
     assert seen.marks[2]["positions"] == {"0": 2}
-
-
-@contextlib.contextmanager
-def running(http):
-    """The id of a stream that runs until the block ends."""
-    body = chat_body(None, step_ms=100, max_tokens=10_000, stream=True)
-    with http.stream("POST", "/v1/chat/completions", json=body) as response:
-        yield response.headers["X-Request-Id"]
