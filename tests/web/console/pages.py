@@ -34,6 +34,10 @@ class Page:
     def wait(self, selector, text):
         wait_for(lambda: text in "".join(self.texts(selector)), f"{text!r} in {selector}")
 
+    def look_again(self):
+        """As on coming back to its tab, which makes the page ask at once."""
+        self.browser.execute_script("document.dispatchEvent(new Event('visibilitychange'))")
+
     def value(self, selector):
         return self.find(selector).get_property("value")
 

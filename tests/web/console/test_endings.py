@@ -108,15 +108,23 @@ def test_a_client_that_hangs_up_after_the_last_event_has_missed_nothing(ann):
     assert Inspection(ann, response.headers["X-Request-Id"]).end == {"type": "end", "limit": None}
 
 
-def test_a_lost_gateway_is_an_error_and_no_cancellation(keyed, ann):
-    with ann.stream("POST", CHAT, json=chat_body(None, 50, max_tokens=10_000, stream=True)) as response:
+@pytest.mark.parametrize("code", ["gateway_lost", "events_lost", "gateway_error"])
+def test_an_error_is_not_shown_as_a_cancellation(keyed, ann, code):
+    with ann.stream("POST", CHAT, json=chat_body(None, 30_000, stream=True)) as response:
         stream_id = response.headers["Tailrace-Stream-Id"]
+        address = stream_address(stream_id)
         lost = {"type": "cancelled", "t": time.time() * 1000, "id": stream_id, "reason": "gateway_lost"}
-        frame = json.dumps({"v": 1, "entries": [lost]}).encode()
-        keyed.produce("tokens", frame, partition=stream_address(stream_id).tokens_lane)
+        topic, lane, frame = {
+            "gateway_lost": ("tokens", address.tokens_lane, {"entries": [lost]}),
+            # An event far ahead of its turn, and one that cannot be rendered.
+            "events_lost": ("clean", address.clean_lane, {"events": [[stream_id, 99, 0, "text", "a"]]}),
+            "gateway_error": ("clean", address.clean_lane, {"events": [[stream_id, 1, 0, "arguments", "a"]]}),
+        }[code]
+        keyed.produce(topic, json.dumps({"v": 1, **frame}).encode(), partition=lane)
         *_, last, _ = sse(response)
+    assert keyed.metrics_record(stream_id)["error_code"] == code
     told = Inspection(ann, stream_id).end["told"]
-    assert (told["code"], told["message"]) == ("gateway_lost", last.json["error"]["message"])
+    assert (told["code"], told["message"]) == (code, last.json["error"]["message"])
 
 
 def test_the_page_shows_the_stream_of_its_own_refused_request(page, keyed):

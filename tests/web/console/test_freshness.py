@@ -15,6 +15,7 @@ DELETED = b'{"v": 1}'
 
 def test_the_cluster_without_kafka(page, tmp_path):
     def age():
+        page.look_again()
         return int(re.search(r"This view is (\d+) s old", page.texts("#cluster-note")[0])[1])
 
     with Broker(tmp_path / "broker") as broker, Stack(broker, tmp_path, "--lanes", 1) as stack:
@@ -29,7 +30,7 @@ def test_the_cluster_without_kafka(page, tmp_path):
         assert page.texts("#members td:nth-child(2)") == ["unknown"]
         page.wait("#usage-facts", "unknown while Kafka")
         first = age()
-        wait_for(lambda: age() > first, "the view to grow older")
+        wait_for(lambda: age() > first, "the view to grow older", interval=0.3)
         page.picture("deaf")
 
 
@@ -55,6 +56,7 @@ def test_an_engine_shows_its_version_and_what_ails_it(page, keyed):
 
         def row():
             engine_id = beat(backend="vllm", model_version="<b>tuned-2", stuck="No lane.")
+            page.look_again()
             return next((text for text in page.texts("#members tr") if engine_id in text), None)
 
         assert "stuck: No lane. (vllm)<b>tuned-2" in wait_for(row, interval=0.3)
