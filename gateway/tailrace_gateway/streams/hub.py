@@ -55,8 +55,8 @@ class Hub:
         self.roster = presence.roster
         writer, bulk_writer, loads = Writer(cluster), Writer(cluster), Loads(for_queued_work=is_dispatcher)
         self.wiring = Wiring(settings, Inbox(writer), loads, writer, bulk_writer)
-        self._deletions = Deletions(cluster, writer, presence)
-        self._store = Store(cluster, writer, self._deletions, self.wiring.start_wait_s)
+        self.deletions = Deletions(cluster, writer, presence)
+        self._store = Store(cluster, writer, self.deletions, self.wiring.start_wait_s)
         self._readiness: Readiness | None = None
         # A dispatcher's work waits in the queue instead.
         self.catalog = Catalog(
@@ -71,10 +71,10 @@ class Hub:
         router = Router(settings.routing, loads, self._caches, presence.place)
         self.streams = Streams(service, self.wiring, presence, self.keyring, router)
         self.kept = KeptStreams(self.wiring, self._store, self.keyring, self.queue)
-        presence.listeners += [loads.on_beat, self.catalog.on_beat, self._deletions.on_beat]
+        presence.listeners += [loads.on_beat, self.catalog.on_beat, self.deletions.on_beat]
         if settings.shared_limits:
             presence.listeners.append(self.shared_limits.on_beat)
-        presence.features = self._deletions.features
+        presence.features = self.deletions.features
 
     @property
     def has_joined(self) -> bool:
@@ -89,7 +89,7 @@ class Hub:
     async def join(self) -> None:
         service, wiring = self._service, self.wiring
         await join_cluster(service, self.cluster)
-        self._deletions.enable()
+        self.deletions.enable()
         clean = Follower(self.cluster, Topic.CLEAN, await self.presence.claim_lane())
         await clean.seek()
         await self._caches.join()
@@ -103,7 +103,7 @@ class Hub:
             losses.watch_tokens(),
             self._caches.run(),
             self._store.run(),
-            self._deletions.run(),
+            self.deletions.run(),
             self.streams.meter(),
             self._keys_watch.run(self.keyring),
         ):

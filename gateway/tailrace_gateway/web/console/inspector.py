@@ -12,7 +12,6 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller
 from tailrace_gateway.web.answers import uncached_json
-from tailrace_gateway.web.console.deleted import DeletedStreams
 from tailrace_gateway.web.console.report import Report
 from tailrace_gateway.web.console.scan import Scan, TooFar
 from tailrace_gateway.web.door import CALLER
@@ -30,7 +29,6 @@ FIND_TIMEOUT_S = 30
 class Inspector:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._cluster, self._catalog = hub, hub.cluster, hub.catalog
-        self._deleted = DeletedStreams(hub)
         self._running: Counter[str | None] = Counter()
 
     async def inspect(self, request: web.Request) -> web.StreamResponse:
@@ -44,7 +42,7 @@ class Inspector:
                 await clean.rewind(address.created_ms, lambda event: event[1] == 0)
             models = [model for model in self._catalog.models() if model.hash == opened.model_hash]
             prompter = models[0].prompter if models else None
-            report = Report(prompter, partial(self._deleted.heard_of, stream_id))
+            report = Report(prompter, partial(self._hub.deletions.has, stream_id))
             await report.begin(request, opened, address)
             await report.follow(tokens, clean)
             return report.response
@@ -63,7 +61,7 @@ class Inspector:
     async def was_deleted(self, request: web.Request) -> web.Response:
         """A page asks this again and again about the stream that it shows, so a no reads nothing."""
         stream_id, caller = request.match_info["id"], request[CALLER]
-        if not self._deleted.heard_of(stream_id):
+        if not self._hub.deletions.has(stream_id):
             return uncached_json({"deleted": False})
         address = self._address(stream_id)
         tokens = self._scan(Topic.TOKENS, address.tokens_lane, stream_id)
@@ -73,7 +71,7 @@ class Inspector:
 
     async def _find(self, stream_id: str, caller: Caller, address: StreamAddress, tokens: Scan) -> Opened:
         opened = await _own_opened(caller, address, tokens)
-        if await self._deleted.has(stream_id, address):
+        if await self._hub.kept.is_deleted(stream_id):
             raise _not_found()
         if opened and not opened.keep:
             return opened
