@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shlex
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -13,6 +14,9 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import Settings
 
 S = TypeVar("S", bound=Settings)
+# For a Service named `tailrace` or `tailrace-status`, Kubernetes gives every pod of the namespace such an
+# address in TAILRACE_PORT or TAILRACE_STATUS_PORT. Its other variables have the name of no option.
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
 
 
 def flag(name: str) -> str:
@@ -47,7 +51,7 @@ def read_options(model: type[S], args: argparse.Namespace, environ: Mapping[str,
     for name, field in model.model_fields.items():
         if (given := getattr(args, name, None)) is not None:
             values[name] = given
-        elif text := environ.get(variable(name), "").strip():
+        elif text := _read_variable(name, environ):
             values[name] = split_variable(name, text) if get_origin(field.annotation) is list else text
     if "engine_args" in model.model_fields and getattr(args, "unknown", None):
         values["engine_args"] = [*values.get("engine_args", []), *args.unknown]
@@ -58,6 +62,11 @@ def read_options(model: type[S], args: argparse.Namespace, environ: Mapping[str,
         name = str(problem["loc"][0]) if problem["loc"] else ""
         where = f"{flag(name)} ({variable(name)}): " if name else ""
         raise UserError(f"{where}{problem['msg'].removeprefix('Value error, ')}.") from None
+
+
+def _read_variable(name: str, environ: Mapping[str, str]) -> str:
+    text = environ.get(variable(name), "").strip()
+    return "" if variable(name).endswith("_PORT") and _SERVICE_LINK.fullmatch(text) else text
 
 
 def as_environment(settings: Settings) -> dict[str, str]:
