@@ -1,17 +1,35 @@
 """What the tests of starting and deploying share."""
 
 import contextlib
+import os
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import psutil
+import pytest
 from openai import OpenAI
 
 from tailrace.children import TAILRACE
 from tailrace.ports import free_port
+from tailrace_runtime.settings import DispatcherSettings, EngineSettings, GatewaySettings, PipelineSettings
 from tests.harness import Service, wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
+SETTINGS = {
+    "gateway": GatewaySettings,
+    "pipeline": PipelineSettings,
+    "engine": EngineSettings,
+    "dispatcher": DispatcherSettings,
+}
+PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+
+
+def program(name):
+    found = shutil.which(name, path=PATH)
+    assert found or not os.environ.get("CI"), f"CI must install {name}"
+    return found or pytest.skip(f"needs {name} on the PATH")
 
 
 def client(url, api_key="x"):

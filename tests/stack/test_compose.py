@@ -1,41 +1,23 @@
 """The compose files and Dockerfiles, as far as they can be checked without a Docker engine."""
 
 import json
-import os
 import re
-import shutil
 import subprocess
-import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
 from tailrace.options import variable
 from tailrace.ports import free_port
-from tailrace_runtime.settings import DispatcherSettings, EngineSettings, GatewaySettings, PipelineSettings
 from tests.dispatch.batches import ended, line, submit, texts
 from tests.harness import Broker, Process
 from tests.harness.models import SMALL_MODEL
 from tests.harness.processes import environment
 from tests.kinds.samples import EMBEDDER, RERANKER
-from tests.stack.support import ROOT, client
+from tests.stack.support import PATH, ROOT, SETTINGS, client, program
 
 GPU = "deploy/compose.gpu.yml"
 DOCKERFILES = sorted(ROOT.glob("deploy/Dockerfile*"))
-SETTINGS = {
-    "gateway": GatewaySettings,
-    "pipeline": PipelineSettings,
-    "engine": EngineSettings,
-    "dispatcher": DispatcherSettings,
-}
-PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-
-
-def program(name):
-    found = shutil.which(name, path=PATH)
-    assert found or not os.environ.get("CI"), f"CI must install {name}"
-    return found or pytest.skip(f"needs {name} on the PATH")
 
 
 @pytest.fixture
