@@ -7,14 +7,17 @@ WORKDIR /src
 COPY pyproject.toml constraints.txt ./
 RUN pip install --no-cache-dir uv==0.13.15 \
     && uv venv /opt/tailrace \
-    && uv pip install --constraints constraints.txt --requirements pyproject.toml
+    && uv pip install --constraints constraints.txt --requirements pyproject.toml --extra msk
 
 FROM build AS build-services
 COPY . .
 RUN uv pip install --no-deps .
 
 FROM build AS build-engine-cpu
-RUN uv pip install --constraints constraints.txt --requirements pyproject.toml --extra transformers --torch-backend cpu
+# Empty takes the much larger torch of the ordinary index, for a machine that cannot reach PyTorch's own.
+ARG TORCH_BACKEND=cpu
+RUN uv pip install --constraints constraints.txt --requirements pyproject.toml --extra transformers \
+    ${TORCH_BACKEND:+"--torch-backend=$TORCH_BACKEND"}
 COPY . .
 RUN uv pip install --no-deps .
 
