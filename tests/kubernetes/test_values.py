@@ -179,6 +179,7 @@ def pool(name="a", **values):
         ({"files": {"url": "file:///files"}}, "files.url.*s3"),
         ({"files": {"url": "s3://b", "claim": "c"}}, "files.url or files.claim, not both"),
         ({"gateway": {"replica": 3}}, "gateway.*replica"),
+        ({"gateway": {"replicas": None}}, "gateway.*replicas"),
         ({"gateway": {"options": {"api_key": "k"}}}, "api-key of gateway is set by secrets.apiKey"),
         ({"options": {"drain-timeout": 600}}, "drain-timeout of .* is set by drainSeconds"),
         ({"monitoring": {"alerts": True, "disabledAlerts": ["Nope"]}}, "there is no alert Nope"),
