@@ -1,12 +1,12 @@
 """What an engine is asked to generate, and how the pipeline is to read the result."""
 
-import base64
 import struct
 import sys
 from array import array
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
+import pybase64
 from pydantic import Field
 
 from tailrace_schemas.base import Model
@@ -21,11 +21,11 @@ def pack_tokens(tokens: TokenIds) -> str:
     if sys.byteorder == "big":
         tokens = array("I", tokens)
         tokens.byteswap()
-    return base64.b64encode(tokens).decode()
+    return pybase64.b64encode_as_string(tokens)
 
 
 def unpack_tokens(packed: str) -> TokenIds:
-    tokens = array("I", base64.b64decode(packed))
+    tokens = array("I", pybase64.b64decode(packed, validate=True))
     if sys.byteorder == "big":
         tokens.byteswap()
     return tokens
@@ -33,11 +33,11 @@ def unpack_tokens(packed: str) -> TokenIds:
 
 def pack_floats(values: Sequence[float]) -> str:
     """Base 64 of little-endian float32, which is how OpenAI sends an embedding."""
-    return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
+    return pybase64.b64encode_as_string(struct.pack(f"<{len(values)}f", *values))
 
 
 def unpack_floats(packed: str) -> tuple[float, ...]:
-    data = base64.b64decode(packed)
+    data = pybase64.b64decode(packed, validate=True)
     return struct.unpack(f"<{len(data) // 4}f", data)
 
 
