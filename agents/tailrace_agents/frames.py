@@ -1,4 +1,4 @@
-"""Gathers what an engine has to say into frames: one per lane and step, or under load one per interval.
+"""Gathers what an engine has to say into frames: one per lane and step, or under load one per tick.
 
 Every frame costs three round trips to Kafka and a write to each of its clients, whatever it holds.
 """
@@ -9,15 +9,13 @@ from typing import Any
 
 from prometheus_client import Counter
 
-from tailrace_runtime.clock import now_ms
+from tailrace_runtime.clock import BUSY_CHOICES, now_ms, until_tick
 from tailrace_runtime.codec import encode
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 
 STEPS = Counter("tailrace_engine_steps", "Steps that gave tokens.")
 TOKENS = Counter("tailrace_engine_tokens", "Tokens generated.")
-# A step with fewer rows goes out at once.
-BUSY_ROWS = 64
 MOST_HELD_BYTES = 256 << 10
 
 
@@ -40,10 +38,10 @@ class FrameSender:
         self._writer, self._engine_id, self._interval_s = writer, engine_id, interval_s
         self._loop = asyncio.get_running_loop()
         self._drafts: dict[int, FrameDraft] = {}
-        # Lanes, with the entries of steps that wait for the interval to pass.
+        # Lanes, with the entries of steps that wait for the next tick.
         self._held: list[tuple[int, bytes]] = []
         self._held_bytes = 0
-        self._sent_at = float("-inf")
+        self._stepped_at = float("-inf")
         self._timer: asyncio.TimerHandle | None = None
         self.steps = 0
 
@@ -62,7 +60,7 @@ class FrameSender:
 
     def _end_step(self) -> None:
         drafts, self._drafts = self._drafts, {}
-        busy = sum(len(draft.rows) for draft in drafts.values()) >= BUSY_ROWS
+        busy = sum(len(draft.rows) for draft in drafts.values()) >= BUSY_CHOICES
         urgent = any(draft.is_urgent for draft in drafts.values())
         for lane, draft in drafts.items():
             if draft.rows:
@@ -72,19 +70,21 @@ class FrameSender:
             entries = encode(draft.before + draft.after)
             self._held.append((lane, entries))
             self._held_bytes += len(entries)
+        # Steps that are further apart than ticks would only be delayed, and never share a frame.
+        is_quick = self._loop.time() - self._stepped_at < self._interval_s
         if tokens := sum(draft.tokens for draft in drafts.values()):
+            self._stepped_at = self._loop.time()
             self.steps += 1
             STEPS.inc()
             TOKENS.inc(tokens)
-        due_in = self._sent_at + self._interval_s - self._loop.time()
-        if urgent or not busy or due_in <= 0 or self._held_bytes > MOST_HELD_BYTES:
+        if urgent or not (busy and is_quick) or self._held_bytes > MOST_HELD_BYTES:
             self._send()
         elif self._timer is None:
-            self._timer = self._loop.call_later(due_in, self._send)
+            self._timer = self._loop.call_later(until_tick(self._interval_s), self._send)
 
     def _send(self) -> None:
         if self._timer:
             self._timer.cancel()
         for lane, entries in self._held:
             self._writer.add_to_frame(Topic.TOKENS, lane, entries)
-        self._held, self._held_bytes, self._timer, self._sent_at = [], 0, None, self._loop.time()
+        self._held, self._held_bytes, self._timer = [], 0, None

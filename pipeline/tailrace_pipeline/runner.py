@@ -111,11 +111,11 @@ class LaneRunner:
         self._gathered += len(frame.message.value)
         instruments.RECORDS.inc()
 
-    def is_gathering(self) -> bool:
+    def is_catching_up(self) -> bool:
         return self._gathered < GATHER_BYTES and self.lag > 0
 
     def take_output(self) -> LaneOutput:
-        self._gathered = 0
+        self._gathered, self.state.out.is_urgent = 0, False
         return self.state.out
 
     def supervise(self) -> None:

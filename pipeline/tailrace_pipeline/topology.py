@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tailrace_pipeline.faust_app import as_record
+from tailrace_pipeline.gathering import Gathering
 from tailrace_pipeline.outputs import Outputs
 from tailrace_pipeline.runner import LaneRunner
 
@@ -24,6 +25,7 @@ def add_topology(
 ) -> None:
     # No acks: Faust would commit frames whose output is not safe yet. `checkpoints.py` commits instead.
     tokens = app.topic(tokens_topic, acks=False, key_serializer="raw", value_serializer="raw")
+    gathering = Gathering(lanes, outputs)
 
     @app.agent(tokens, name="tailrace.process_frames")  # type: ignore[untyped-decorator]
     async def process_frames(stream: Any) -> None:
@@ -38,13 +40,9 @@ def add_topology(
                 # Detokenize, jail, parse, stop. `core/` does that, with the machines in `text/`.
                 lane.apply(frame)
 
-                # A lane that is behind gathers its output first, so that under load frames grow.
-                if not lane.is_gathering():
-                    out = lane.take_output()
-                    outputs.write_clean(out)
-                    outputs.write_metrics(out, lane.number)
-                    outputs.write_commands(out)
-                    await outputs.room()
+                # To `clean`, `metrics` and `requests`, together with other lanes' output if those are busy.
+                gathering.add(lane)
+                await outputs.room()
         except Exception as error:
             # Faust would skip the frame and go on. A successor starts from the last checkpoint instead.
             crash(error)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tailrace_runtime.clock import now_ms
+from tailrace_runtime.clock import now_ms, until_tick
 from tailrace_runtime.codec import BadRecord, decode, encode, validate
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
@@ -20,6 +20,11 @@ from tailrace_runtime.roster import BEATS_PER_TIMEOUT, Roster
 from tailrace_runtime.service import Service
 from tailrace_schemas.heartbeats import Heartbeat
 from tailrace_schemas.ids import new_member_id
+
+# All beat at the same ticks. After the first beat of a tick, the others get this long to come in one fetch.
+GATHER_S = 1 / 16
+# From a tick, so that this work falls between two ticks of the engines' frames, and holds no token up.
+OFFSET_S = 1 / 64
 
 
 class Presence:
@@ -98,7 +103,7 @@ class Presence:
         while self._state not in ("gone", "crashed"):
             self.announce()
             await self._writer.flush()
-            await asyncio.sleep(self._timeout / BEATS_PER_TIMEOUT)
+            await asyncio.sleep(until_tick(self._timeout / BEATS_PER_TIMEOUT) + OFFSET_S)
 
     async def _catch_up(self) -> None:
         recent = await self._reader.offset_at(now_ms() - self._timeout * 1000 / 2)
@@ -111,6 +116,7 @@ class Presence:
         await follower.seek(self._reader.offset)
         async for messages in follower.fetched():
             self._hear(messages)
+            await asyncio.sleep(GATHER_S)
 
     def _hear(self, messages: list[WholeRecord]) -> None:
         for message in messages:

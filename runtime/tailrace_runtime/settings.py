@@ -263,7 +263,7 @@ class EngineSettings(WorkerSettings):
         description="Seconds that an idle vLLM may compile a grammar; then its request fails.",
     )
     frame_interval: float = Field(
-        default=0.025, ge=0, le=1, description="Least seconds between a busy engine's frames of tokens."
+        default=1 / 32, ge=0, le=1, description="Seconds between a busy engine's frames of tokens."
     )
     dtype: str = Field(default="auto", description="Data type of the weights.")
     trust_remote_code: bool = Field(default=False, description="Run code that comes with the model.")

@@ -6,8 +6,9 @@ import json
 import pytest
 
 from tailrace_agents.backends.base import RunningChoice
-from tailrace_agents.frames import BUSY_ROWS, FrameSender
+from tailrace_agents.frames import FrameSender
 from tailrace_agents.outlet import LaneOutlet
+from tailrace_runtime.clock import BUSY_CHOICES
 
 
 class Collector:
@@ -38,16 +39,16 @@ class Engine:
         return self.sent.types.count("step")
 
 
-@pytest.mark.parametrize(("streams", "interval_s"), [(BUSY_ROWS - 1, 999), (BUSY_ROWS, 0)])
+@pytest.mark.parametrize(("streams", "interval_s"), [(BUSY_CHOICES - 1, 1e9), (BUSY_CHOICES, 0)])
 async def test_with_few_streams_or_no_interval_nothing_waits(streams, interval_s):
     engine = Engine(streams, interval_s)
     assert [await engine.step() for _ in range(3)] == [1, 2, 3]
 
 
 async def test_a_first_token_or_an_end_takes_the_waiting_steps_along():
-    engine = Engine(BUSY_ROWS, 999)
+    engine = Engine(BUSY_CHOICES, 1e9)
     assert [await engine.step() for _ in range(3)] == [1, 1, 1]
-    newcomer = engine.begin(BUSY_ROWS)
+    newcomer = engine.begin(BUSY_CHOICES)
     assert [await engine.step() for _ in range(2)] == [4, 4]
     engine.outlet.end(newcomer, "stop")
     assert await engine.step() == 6
@@ -55,7 +56,7 @@ async def test_a_first_token_or_an_end_takes_the_waiting_steps_along():
 
 
 async def test_a_step_goes_out_when_the_interval_has_passed():
-    engine = Engine(BUSY_ROWS, 0.05)
+    engine = Engine(BUSY_CHOICES, 0.05)
     await engine.step(), await engine.step()
     while len(engine.sent.types) < 2:
         await asyncio.sleep(0.01)

@@ -125,7 +125,7 @@ class EventStream:
             self._broken = True
             data = render(*error_event(_UNRENDERABLE))
         self._rendered_bytes += len(data)
-        return self._number(data)
+        return self._number(data) if self._numbered or self._skip else data
 
     def _number(self, data: bytes) -> bytes:
         """Numbers SSE events, and leaves out those that the client has had."""

@@ -58,6 +58,7 @@ class LaneState:
             if kind == "step":
                 self._step(entry["rows"], entry["t"] + 0.0, entry.get("engine"))
             elif kind in _MODELS:
+                self.out.is_urgent = True
                 self._apply(validate(_MODELS[kind], entry))
             else:
                 raise BadRecord(f"unknown entry type {kind!r:.40}")

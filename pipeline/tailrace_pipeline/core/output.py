@@ -36,5 +36,7 @@ class LaneOutput:
     strays: set[tuple[str, str, int]] = field(default_factory=set)
     # Per model, how many tokens came how many milliseconds after the one before.
     gaps: defaultdict[str, dict[float, int]] = field(default_factory=lambda: defaultdict(dict))
+    # It has more than the next tokens of streams that run.
+    is_urgent: bool = False
     # Entries that could not be read, and errors inside a stream.
     problems: list[Exception] = field(default_factory=list)

@@ -100,7 +100,7 @@ class Stream:
             return
         if choice.first_t is None:
             self.accept(t)
-            choice.first_t, choice.first_step = t, len(tokens)
+            choice.first_t, choice.first_step, self._out.is_urgent = t, len(tokens), True
         else:
             gap = t - choice.last_t
             if gap > choice.longest_gap:
@@ -279,7 +279,7 @@ class Stream:
             self._close(None, t)
 
     def _close(self, failure: Failure | None, t: float) -> None:
-        self.over = True
+        self.over = self._out.is_urgent = True
         if failure != ABANDONED:
             self._out.metrics.append(metrics_record(self, failure, t))
             if self.opened.span or self.moves:
