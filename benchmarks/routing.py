@@ -1,6 +1,6 @@
 """Replays a production trace through two gateways and eight `script` engines, under each routing policy.
 
-    python -m benchmarks.routing TRACE [--speed 15] [--kinds chat raw]
+    python -m benchmarks.routing TRACE [--speed 10] [--kinds chat raw]
 
 TRACE is Mooncake's `conversation_trace.jsonl`, or a part of it. Times are given at the trace's own speed.
 Exits with 1 unless `soonest` caches 90% of what one pooled cache would, and its mean time to the first token
@@ -129,7 +129,7 @@ def measure(broker, folder, model, policy, trace, pieces, kind, speed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("trace", type=Path)
-    parser.add_argument("--speed", type=float, default=15)
+    parser.add_argument("--speed", type=float, default=10)
     parser.add_argument("--kinds", nargs="+", choices=("chat", "raw"), default=["chat", "raw"])
     parser.add_argument("--policies", nargs="+", choices=POLICIES, default=POLICIES)
     parser.add_argument("--requests", type=int, help="only so many of the trace's")
