@@ -57,8 +57,8 @@ class Presence:
         return min((beat.id for beat in self.roster.alive(self.role)), default=None) == self.id
 
     def place(self) -> tuple[int, int]:
-        """Its number among the living in its role, and their count."""
-        ids = sorted({self.id, *(beat.id for beat in self.roster.alive(self.role))})
+        """Its number among those of its role that have streams, and their count."""
+        ids = sorted({self.id, *(beat.id for beat in self.roster.alive(self.role) if beat.streams)})
         return ids.index(self.id), len(ids)
 
     async def claim_lane(self) -> int:

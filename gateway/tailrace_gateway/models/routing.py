@@ -22,9 +22,11 @@ CROWDING_COST = 1024
 SLOT_COST = 4096
 # A hit shorter than this may be a system prompt, which must not draw all conversations into one cache.
 COMMON_START_TOKENS = 1024
-# Shares of the prompt's new tokens. Within the first, costs count as equal. For the second see `_is_foreign`.
+# Costs count as equal within this share of the prompt's new tokens.
 TIE_SHARE = 0.15
-FOREIGN_SHARE = 0.6
+# See `_unheard_of`.
+FOREIGN_SHARE = 0.3
+RIVAL_SHARE = 0.5
 
 
 class Demand(NamedTuple):
@@ -59,7 +61,7 @@ class Router:
     def __init__(
         self, policy: str, loads: Loads, caches: Caches, place: Callable[[], tuple[int, int]]
     ) -> None:
-        """`place` gives this gateway's number among the living, and their count."""
+        """`place` gives this gateway's number among those that have work, and their count."""
         self._policy, self._loads, self._caches, self._place = policy, loads, caches, place
         self._turns = itertools.count()
         # Long prompts that no report counts yet, with their engines and their new tokens.
@@ -114,21 +116,34 @@ class Router:
             engines = [engine for engine in engines if not crowding[engine.id]]
         else:
             unreported = self._unreported_tokens()
-            own, gateways = self._place() if unreported else (0, 1)
-            for number, engine in enumerate(engines):
+            unheard_of = self._unheard_of(len(engines), fewest_new, unreported.total())
+            for engine, others_tokens in zip(engines, unheard_of, strict=True):
                 cache = self._caches.of(engine)
                 waiting_for_slots = max(loads[engine.id] + 1 - engine.slots, 0) if engine.slots else 0
                 costs[engine.id] += (
                     (cache.unread_tokens if cache else 0)
                     + unreported[engine.id]
+                    + others_tokens
                     + CROWDING_COST * crowding[engine.id]
                     + SLOT_COST * waiting_for_slots
-                    + _is_foreign(number, len(engines), own, gateways) * int(FOREIGN_SHARE * fewest_new)
                 )
         limit = min(costs[engine.id] for engine in engines) + max(
             TIE_SHARE * fewest_new, NEW_TOKEN_COST * BLOCK_TOKENS
         )
         return [engine for engine in engines if costs[engine.id] < limit]
+
+    def _unheard_of(self, engines: int, new_tokens: int, unreported: int) -> list[int]:
+        """For each engine, a guess at what other gateways have just sent it.
+
+        In a burst, gateways have not heard of each other's prompts, and would all pick the same idle engines.
+        So each prefers its own share of them, the more so the more it has just sent itself.
+        """
+        if new_tokens < COMMON_START_TOKENS:
+            return [0] * engines
+        gateway, gateways = self._place()
+        shares = min(engines, gateways)
+        guess = int(FOREIGN_SHARE * new_tokens + RIVAL_SHARE * unreported * shares / engines)
+        return [0 if engine % shares == gateway % shares else guess for engine in range(engines)]
 
     def _crowding(self, engines: list[Heartbeat], loads: dict[str, int]) -> dict[str, int]:
         """By how many choices each is over the slack."""
@@ -147,13 +162,6 @@ class Router:
             else:
                 tokens[engine.id] += new_tokens
         return tokens
-
-
-def _is_foreign(engine: int, engines: int, gateway: int, gateways: int) -> bool:
-    """In a burst, gateways have not heard of each other's prompts yet, and would all pick the same idle
-    engines. So while one has prompts on their way, it prefers its own share of the engines."""
-    shares = min(engines, gateways)
-    return engine % shares != gateway % shares
 
 
 def _favourite(engines: list[Heartbeat], key: bytes) -> Heartbeat:
