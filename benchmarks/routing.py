@@ -1,6 +1,6 @@
 """Replays a production trace through two gateways and eight `script` engines, under each routing policy.
 
-    python -m benchmarks.routing TRACE [--speed 10] [--kinds chat raw]
+    python -m benchmarks.routing TRACE [--speed 5] [--kinds chat raw]
 
 TRACE is Mooncake's `conversation_trace.jsonl`, or a part of it. Times are given at the trace's own speed.
 Exits with 1 unless `soonest` caches 90% of what one pooled cache would, and its mean time to the first token
@@ -9,6 +9,7 @@ is at most 0.7 times that of each other policy.
 
 import argparse
 import asyncio
+import contextlib
 import functools
 import json
 import random
@@ -34,6 +35,8 @@ TRACE_BLOCK = 512
 # 40 tokens a second, in large steps, so that two cores keep up with the faster clock.
 TOKEN_MS, TOKENS_PER_STEP = 25, 256
 POLICIES = ("soonest", "round-robin", "conversation")
+# The trace has a burst every 3 s. The policies run side by side, so their bursts must not meet on the CPU.
+STAGGER_S = 1
 LEAST_CACHED, MOST_TIME = 0.9, 0.7
 
 
@@ -86,7 +89,8 @@ def pooled_share(trace):
     return cached / sum(request["input_length"] for request in trace)
 
 
-async def replay(stack, trace, pieces, kind, speed):
+async def replay(stack, trace, pieces, kind, speed, began):
+    """Returns the time at which each request was due, by its id."""
     path = "/v1/completions" if kind == "raw" else "/v1/chat/completions"
 
     async def send(client, request, prompt):
@@ -96,7 +100,7 @@ async def replay(stack, trace, pieces, kind, speed):
             return orjson.loads(await response.read())["id"]
 
     async with session(stack.gateways[0].url) as first, session(stack.gateways[1].url) as second:
-        began, sent, due = time.time(), [], []
+        sent, due = [], []
         for number, (request, prompt) in enumerate(zip(trace, pieces, strict=True)):
             due.append(began + request["timestamp"] / 1000 / speed)
             if (wait_s := due[-1] - time.time()) > 0:
@@ -105,33 +109,50 @@ async def replay(stack, trace, pieces, kind, speed):
         return dict(zip(await asyncio.gather(*sent), due, strict=True))
 
 
-def measure(broker, folder, model, policy, trace, pieces, kind, speed):
+def start_fleet(stack, model, policy, speed):
+    limits = ("--script-cache-tokens", CACHE_TOKENS, "--script-prefill-rate", PREFILL_RATE * speed)
+    for _ in range(ENGINES):
+        stack.add_script_engine(model, *limits)
+    stack.add_pipeline()
+    gateways = [stack.add_gateway("--routing", policy) for _ in range(GATEWAYS)]
+    stack.wait_ready()
+    wait_for(lambda: all(gauge(one, "tailrace_live_members") == len(stack.services) for one in gateways))
+
+
+def outcome(stack, due, speed):
     """The share of prompt tokens that was cached, and each first token's delay since its request was due."""
-    with Stack(broker, folder, "--log-level", "warning") as stack:
-        limits = ("--script-cache-tokens", CACHE_TOKENS, "--script-prefill-rate", PREFILL_RATE * speed)
-        for _ in range(ENGINES):
-            stack.add_script_engine(model, *limits)
-        stack.add_pipeline()
-        gateways = [stack.add_gateway("--routing", policy) for _ in range(GATEWAYS)]
-        stack.wait_ready()
-        wait_for(lambda: all(gauge(one, "tailrace_live_members") == len(stack.services) for one in gateways))
-        due = uvloop.run(replay(stack, trace, pieces, kind, speed))
-        wait_for(lambda: len(stack.records("metrics")) >= len(due), interval=0.5)
-        records = stack.values("metrics")
-        stack.close()
-        stack.delete_topic("requests")
+    wait_for(lambda: len(stack.records("metrics")) >= len(due), interval=0.5)
+    records = stack.values("metrics")
     cached = sum(one["cached_tokens"] for one in records) / sum(one["prompt_tokens"] for one in records)
-    return cached, [
-        ((one["started_at_ms"] + one["ttft_ms"]) / 1000 - due[one["request_id"]]) * speed for one in records
-    ]
+    first_tokens = {one["request_id"]: (one["started_at_ms"] + one["ttft_ms"]) / 1000 for one in records}
+    return cached, [(first_tokens[request_id] - due_at) * speed for request_id, due_at in due.items()]
+
+
+def measure(broker, folder, model, trace, kind, speed):
+    """The outcome of each policy, on a fleet of its own."""
+    prompts = Prompts(model)
+    pieces = [prompts.pieces(request, kind) for request in trace]
+
+    async def replay_all():
+        starts = [time.time() + turn * STAGGER_S / speed for turn in range(len(stacks))]
+        pairs = zip(stacks.values(), starts, strict=True)
+        return await asyncio.gather(*(replay(stack, trace, pieces, kind, speed, at) for stack, at in pairs))
+
+    with contextlib.ExitStack() as running:
+        stacks = {
+            one: running.enter_context(Stack(broker, folder, "--log-level", "warning")) for one in POLICIES
+        }
+        for policy, stack in stacks.items():
+            start_fleet(stack, model, policy, speed)
+        dues = zip(POLICIES, uvloop.run(replay_all()), strict=True)
+        return {policy: outcome(stacks[policy], due, speed) for policy, due in dues}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("trace", type=Path)
-    parser.add_argument("--speed", type=float, default=10)
+    parser.add_argument("--speed", type=float, default=5)
     parser.add_argument("--kinds", nargs="+", choices=("chat", "raw"), default=["chat", "raw"])
-    parser.add_argument("--policies", nargs="+", choices=POLICIES, default=POLICIES)
     parser.add_argument("--requests", type=int, help="only so many of the trace's")
     options = parser.parse_args()
     lines = options.trace.read_text(encoding="utf-8-sig").splitlines()
@@ -141,16 +162,13 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Broker(Path(folder, "broker")) as broker:
         model = make_script_model(Path(folder, "model"))
         for kind in options.kinds:
-            prompts, means = Prompts(model), {}
-            pieces = [prompts.pieces(request, kind) for request in trace]
-            for policy in options.policies:
-                setting = (broker.wait_ready(), folder, model, policy, trace, pieces, kind, options.speed)
-                cached, delays = measure(*setting)
+            outcomes, means = measure(broker.wait_ready(), folder, model, trace, kind, options.speed), {}
+            for policy, (cached, delays) in outcomes.items():
                 means[policy], p90 = statistics.mean(delays), statistics.quantiles(delays, n=10)[-1]
                 first_token = f"mean {means[policy]:.2f} s, p90 {p90:.2f} s"
                 print(f"{kind:4} {policy:12} cached {cached:5.1%}, first token: {first_token}", flush=True)
                 missed |= policy == "soonest" and cached < LEAST_CACHED * pooled
-            soonest = means.pop("soonest", 0)
+            soonest = means.pop("soonest")
             missed |= any(soonest > MOST_TIME * mean for mean in means.values())
     return missed
 
