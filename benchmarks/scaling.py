@@ -153,9 +153,9 @@ async def prompts(bench):
 
 
 async def fleet(bench):
-    """Four engines, two gateways and two workers: at a GPU's pace, then as fast as the engines can go."""
+    """Eight engines, two gateways and two workers: at a GPU's pace, then as fast as the engines can go."""
     stack = bench.stack
-    for _ in range(3):
+    for _ in range(7):
         stack.add_script_engine(bench.model)
     stack.add_gateway()
     stack.add_pipeline()
@@ -169,11 +169,12 @@ async def fleet(bench):
     figures = {}
     for name, tokens, step_ms in (("paced", 500, STEP_MS), ("overloaded", 2000, 0)):
         before = counts()
-        await bench.streams(256, tokens, step_ms)
+        connections, _ = await bench.streams(256, tokens, step_ms)
         steps, records = (after - earlier for after, earlier in zip(counts(), before, strict=True))
         figures[name] = {
             "records_per_step": round(records / steps, 2),
             "tokens_per_record": round(256 * tokens / records),
+            **(gaps_ms(connections) if step_ms else {}),
         }
     return figures
 
