@@ -5,6 +5,13 @@ import pytest
 from tests.clusters.support import start
 from tests.faults.clients import Clients
 from tests.harness import Stack
+from tests.harness.distant import DistantBroker
+
+
+@pytest.fixture(scope="module")
+def distant(tmp_path_factory):
+    with DistantBroker(tmp_path_factory.mktemp("distant")) as broker:
+        yield broker.wait_ready()
 
 
 @pytest.fixture

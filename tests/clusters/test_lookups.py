@@ -11,16 +11,9 @@ from tailrace_schemas.ids import StreamAddress, new_stream_id
 from tests.clusters.support import delete, start, store, stored_text
 from tests.harness import Stack, wait_for
 from tests.harness.calls import call, session
-from tests.harness.distant import DistantBroker
 from tests.harness.waiting import block_on
 
 FILLER_MB = 150
-
-
-@pytest.fixture(scope="module")
-def distant(tmp_path_factory):
-    with DistantBroker(tmp_path_factory.mktemp("distant")) as broker:
-        yield broker.wait_ready()
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from tailrace_gateway.types import Queued
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.queue import WorkOrder
-from tailrace_schemas.tokens import Failure
+from tailrace_schemas.tokens import RECORDS_LOST, Failure
 
 log = logging.getLogger("tailrace.dispatcher")
 LOOK_INTERVAL_S = 1
@@ -98,11 +98,24 @@ class Responses:
         if not (flight := await self._start_or_end(order)):
             return True
         try:
-            flight.subscription.skip_all()
-            await flight.see_out()
+            await self._hear_end(order, flight)
             return not flight.feed.failed_here
         finally:
             self._hub.streams.leave(flight)
+
+    async def _hear_end(self, order: WorkOrder, flight: Flight) -> None:
+        feed = flight.feed
+        flight.subscription.skip_all()
+        while not (feed.last or feed.is_absent):
+            await flight.subscription.wait(feed.enforce_deadline())
+        if feed.last:
+            return
+        # It was over before the pipeline heard that this dispatcher watches it, so only its result tells.
+        stored = await patiently(self._hub.kept.outcome, order.id, caller_of(order), opens_by_ms=0)
+        if stored and stored.events:
+            feed.take_all(stored.events)
+        if not feed.last:
+            feed.fail(RECORDS_LOST)
 
     async def _start_or_end(self, order: WorkOrder) -> Flight | None:
         hub = self._hub
