@@ -33,7 +33,7 @@ def test_greedy_keys_leave_room_only_where_there_are_others(several, keys, each)
 
 def test_a_keys_choices_can_be_limited():
     allowance = Allowance("a", KeyLimits(max_concurrent_choices=8), Pools(GatewaySettings(), False))
-    allowance.choices["other model"] = 5
+    allowance.count_choices("other model", 5)
     allowance.check_choices("m", 3, 4096, 4096)
     for choices, status in ((4, 429), (9, 400)):
         with pytest.raises(ApiError, match="may run 8") as refused:

@@ -131,11 +131,10 @@ async def test_a_full_gateway_refuses_and_still_cancels(guarded):
 
 
 async def test_a_full_engine_refuses(guarded):
-    async with (
-        session(guarded.url, "sk-secret-ada") as client,
-        client.post(CHAT, json=endless(n=10)) as running,
-    ):
-        assert running.status == 200
+    async with session(guarded.url, "sk-secret-ada") as client, asyncio.timeout(30):
+        # The engine's last beat may still count the streams of earlier tests.
+        while (await client.post(CHAT, json=endless(n=10))).status != 200:
+            await asyncio.sleep(0.05)
         assert await refused(client, chat(n=3)) == (1, "overloaded")
 
 

@@ -9,7 +9,7 @@ from tests.harness import Stack
 def _shared(broker, script_model, tmp_path_factory):
     with Stack(broker, tmp_path_factory.mktemp("faults"), *QUICK) as stack:
         for _ in range(2):
-            stack.add_gateway("--stall-timeout", 3)
+            stack.add_gateway("--stall-timeout", 3, "--routing", "conversation")
             stack.add_pipeline()
             stack.add_script_engine(script_model, "--drain-timeout", 1)
         yield stack
