@@ -64,7 +64,7 @@ def measure(stack, role, old, stop):
     with Clients(stack, step_ms=20) as clients:
         # One token a step, as a model gives them, only faster.
         script, step_ms = (filler(OLD_TOKENS + 5000), 1) if old else (filler(300), 20)
-        others = clients.rehearse([script, *make_scripts(24)])[1:]
+        others = clients.rehearse([script, *make_scripts(12), *(filler(150) for _ in range(12))])[1:]
         watched = clients.start(script, step_ms=step_ms).wait_started()
         victim = max(getattr(stack, f"{role}s"), key=lambda service: _streams(service, role))
         wait_for(lambda: watched.events > (OLD_TOKENS if old else 0), "the stream to grow", 600)
@@ -76,7 +76,9 @@ def measure(stack, role, old, stop):
         records = assert_unharmed(clients)
         assert role != "engine" or records[watched]["attempts"] == 2
     victim.restart()
-    return max(call.longest_stall for call in records if call.heard_at > stopped_at), restart_s
+    # Only plain text is timed. The other scripts are held back as calls or stop strings, fault or no fault.
+    timed = [call for call in records if call.script.kind == "filler" and call.heard_at > stopped_at]
+    return max(call.longest_stall for call in timed), restart_s
 
 
 def _streams(service, role):
