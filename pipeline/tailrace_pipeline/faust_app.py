@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import faust
@@ -50,12 +50,27 @@ class _App(faust.App):  # type: ignore[misc]
 
 
 class _Consumer(driver.Consumer):  # type: ignore[misc]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        # The offsets of seeks whose first record has not come yet.
+        self._sought: dict[TP, int] = {}
+
+    async def seek_wait(self, partitions: Mapping[TP, int]) -> None:
+        self._sought.update(partitions)
+        await super().seek_wait(partitions)
+
     async def getmany(self, timeout: float) -> AsyncIterator[Any]:
-        """A damaged batch would crash every worker that gets its lane. The lane's runner steps over it."""
         try:
-            async for item in super().getmany(timeout):
-                yield item
+            async for partition, message in super().getmany(timeout):
+                if partition in self._sought:
+                    if message.offset > self._sought[partition]:
+                        # It was fetched before the seek.
+                        continue
+                    del self._sought[partition]
+                    faust_internals.rewind(self, partition, message.offset)
+                yield partition, message
         except UNREADABLE:
+            # A damaged batch would crash every worker that gets its lane. The lane's runner steps over it.
             await asyncio.sleep(0.05)
 
     def verify_event_path(self, now: float, tp: TP) -> None:
@@ -168,7 +183,6 @@ class FaustLane:
         return time.time() - (answered_ms / 1000 if answered_ms else self._assigned_at)
 
     async def seek(self, offset: int) -> None:
-        """Also makes Faust forget how far it had read, or it would drop all before that."""
         with contextlib.suppress(*_NOT_ASSIGNED, TimeoutError):
             # Unlike `seek`, this runs on the consumer's own thread.
             await self._app.consumer.seek_wait({self._partition: offset})

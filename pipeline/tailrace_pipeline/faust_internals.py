@@ -1,6 +1,6 @@
 """Every use of a private attribute of Faust or aiokafka, each where neither has a public way.
 
-`tests/pipeline/test_faust_internals.py` tries each on a real broker. ruff keeps them out of other modules.
+`tests/pipeline` tries each on a real broker. ruff keeps them out of other modules.
 """
 
 import asyncio
@@ -29,6 +29,11 @@ async def commit(app: Any, partition: Any, offset: int, note: str) -> None:
 def shorten_long_poll(app: Any) -> None:
     """Faust hard-codes 1.5 s. A seek waits that out, as does a lane whose records lay unread for 0.1 s."""
     _consumer(app)._fetcher._fetch_max_wait_ms = LONG_POLL_MS
+
+
+def rewind(faust_consumer: Any, partition: Any, offset: int) -> None:
+    """Faust drops all before the last record that it handed over, even if that was under way at a seek."""
+    faust_consumer._read_offset[partition] = offset
 
 
 def leave_group_at_stop(app: Any) -> None:

@@ -132,13 +132,14 @@ class Worker:
             self._shared.vocabularies.want(beat.model_hash)
 
     async def _on_revoked(self, *_: Any, **__: Any) -> None:
+        # This also comes before the first assignment, and so before the first fetch.
+        faust_internals.shorten_long_poll(self._app)
         await self._pause()
 
     async def _on_assigned(self, _: Any, partitions: Any, **__: Any) -> None:
         await self._pause()
         if self._service.stopping.is_set():
             return
-        faust_internals.shorten_long_poll(self._app)
         self._deal({partition.partition for partition in partitions})
         # Without lanes there is nothing to hurry for, and a successor should cause a new deal.
         self._seat.note(self._instance_id if self._lanes else "")
