@@ -169,7 +169,9 @@ def main():
                 print(f"{kind:4} {policy:12} cached {cached:5.1%}, first token: {first_token}", flush=True)
                 missed |= policy == "soonest" and cached < LEAST_CACHED * pooled
             soonest = means.pop("soonest")
-            missed |= any(soonest > MOST_TIME * mean for mean in means.values())
+            for policy, mean in means.items():
+                print(f"{kind:4} soonest takes {soonest / mean:.3f} times as long as {policy}", flush=True)
+                missed |= soonest > MOST_TIME * mean
     return missed
 
 
