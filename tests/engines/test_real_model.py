@@ -1,4 +1,4 @@
-"""The default model through the whole stack, with the official SDK checking every answer."""
+"""A real model through the whole stack, with the official SDK checking every answer."""
 
 import json
 import random
@@ -9,11 +9,11 @@ import openai
 import psutil
 import pytest
 
-from tailrace_runtime.settings import DEFAULT_MODEL
 from tests.engines import cpu_vllm
 from tests.engines.driver import needs
 from tests.faults.audit import gauge
 from tests.harness import Stack, get, wait_for
+from tests.harness.models import SMALL_MODEL
 
 pytestmark = pytest.mark.timeout(cpu_vllm.START_SECONDS)
 needs("torch", "transformers")
@@ -57,7 +57,7 @@ def start(stack, name):
     """Each engine has a name of its own, and both answer to `either`."""
     if name not in stack.by_name:
         flags = ["--engine", name, "--served-model-name", name, "either", "--max-model-len", 1024]
-        flags += ["--dtype", cpu_vllm.DTYPE, "--max-num-seqs", SLOTS]
+        flags += ["--model", SMALL_MODEL, "--dtype", cpu_vllm.DTYPE, "--max-num-seqs", SLOTS]
         if name == "vllm":
             needs("vllm")
             flags += ["--num-gpu-blocks-override", CACHE_BLOCKS]
@@ -86,9 +86,9 @@ def test_greedy_output_equals_generate(served):
     }
     answer = served.client.chat.completions.create(**request)
 
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    output = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=cpu_vllm.DTYPE).generate(
+    output = AutoModelForCausalLM.from_pretrained(SMALL_MODEL, dtype=cpu_vllm.DTYPE).generate(
         **prompt, max_new_tokens=16, do_sample=False
     )
     expected = output[0, prompt["input_ids"].shape[1] :]

@@ -196,17 +196,20 @@ def greedy_text(adapter):
 
 
 def test_images_on_both_engines_and_through_a_kill(served, serve):
+    from huggingface_hub import snapshot_download
     from transformers import AutoProcessor
 
+    # As a folder, so that both engines and the reference have the same revision.
+    seer = snapshot_download(SEER, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     flags = ["--max-model-len", 512, "--mm-processor-kwargs", json.dumps(WHOLE_IMAGES)]
     vllm_flags = ["--limit-mm-per-prompt", '{"image": 1}', "--skip-mm-profiling"]
-    engines = [serve("transformers", SEER, *flags), serve("vllm", SEER, *flags, *vllm_flags)]
-    processor, red, blue = AutoProcessor.from_pretrained(SEER), circle("red"), circle("blue")
+    engines = [serve("transformers", seer, *flags), serve("vllm", seer, *flags, *vllm_flags)]
+    processor, red, blue = AutoProcessor.from_pretrained(seer), circle("red"), circle("blue")
     text = processor.apply_chat_template(asking({"type": "image"}, COLOUR), add_generation_prompt=True)
     length = len(processor(text=text, images=[Image.open(io.BytesIO(red))], **WHOLE_IMAGES)["input_ids"][0])
 
     for engine in ("transformers", "vllm"):
-        model = ready(served, engine, SEER)
+        model = ready(served, engine, seer)
         for colour, image in {"red": red, "blue": blue}.items():
             answers = ask_each_api(served, model, image)
             assert [(colour in said.lower(), tokens) for said, tokens in answers] == [(True, length)] * 3, (
