@@ -1,6 +1,6 @@
 """Replays a production trace through two gateways and eight `script` engines, under each routing policy.
 
-    python -m benchmarks.routing TRACE [--speed 5] [--kinds chat raw]
+    python -m benchmarks.routing TRACE [--speed 1.5] [--kinds chat raw]
 
 TRACE is Mooncake's `conversation_trace.jsonl`, or a part of it. Times are given at the trace's own speed.
 Exits with 1 unless `soonest` caches 90% of what one pooled cache would, and its mean time to the first token
@@ -151,7 +151,7 @@ def measure(broker, folder, model, trace, kind, speed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("trace", type=Path)
-    parser.add_argument("--speed", type=float, default=5)
+    parser.add_argument("--speed", type=float, default=1.5)
     parser.add_argument("--kinds", nargs="+", choices=("chat", "raw"), default=["chat", "raw"])
     parser.add_argument("--requests", type=int, help="only so many of the trace's")
     options = parser.parse_args()
