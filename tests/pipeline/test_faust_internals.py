@@ -5,29 +5,14 @@ ruff keeps such uses out of every other module.
 
 import asyncio
 import time
-import uuid
 
 import pytest
 from aiokafka.consumer.fetcher import OffsetResetStrategy
-from faust.types import TP
 
 from tailrace_pipeline import faust_internals
 from tailrace_pipeline.faust_app import create_app
-from tailrace_runtime.kafka.admin import open_cluster
-from tailrace_runtime.kafka.topics import Topic, group_id
-from tailrace_runtime.settings import KafkaSettings
+from tailrace_runtime.kafka.topics import group_id
 from tests.harness.topics import group_commits
-
-
-@pytest.fixture
-async def cluster(broker):
-    async with open_cluster(KafkaSettings(kafka=broker.address, prefix=uuid.uuid4().hex, lanes=1)) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def lane(cluster):
-    return TP(cluster.names[Topic.TOKENS], 0)
 
 
 @pytest.fixture
