@@ -43,6 +43,15 @@ def test_keep_alives_folding_and_unknown_kinds_leave_a_stream_as_it_is(api):
     assert len([json.loads(one) for one in data]) == stream.count(b"\n\n") - stream.count(b"[DONE]")
 
 
+@pytest.mark.parametrize("api", STREAMING)
+@pytest.mark.parametrize("size", [1, 2, 3, len(EVENTS)])
+def test_a_stream_is_the_same_however_its_events_are_framed(api, size):
+    singly, framed = renderer_for(api), renderer_for(api)
+    frames = [EVENTS[start : start + size] for start in range(0, len(EVENTS), size)]
+    expected = singly.opening() + b"".join(singly.render(*event) for event in EVENTS)
+    assert framed.opening() + b"".join(map(framed.render_all, frames)) == expected
+
+
 def test_each_api_counts_cached_tokens_its_own_way():
     usage = {api: whole(renderer_for(api))["usage"] for api in STREAMING}
     assert (usage["chat"]["prompt_tokens"], usage["chat"]["prompt_tokens_details"]["cached_tokens"]) == (9, 4)

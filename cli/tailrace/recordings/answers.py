@@ -56,7 +56,7 @@ def sse(recording: Recording, events: list[Event], api: str | None) -> bytes:
         events = [event for event in events if event[0] == 0]
     try:
         renderer = RENDERERS[head.api](head)
-        data = renderer.opening() + b"".join(renderer.render(*event) for event in events)
+        data = renderer.opening() + renderer.render_all(events)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise BadRecord(f"the stream cannot be rendered for the API {head.api!r:.40} ({error!r})") from None
     if recording.resumable and head.api == recording.opened.api:

@@ -22,6 +22,10 @@ class Renderer(ABC):
     def render(self, choice: int, kind: str, payload: Any) -> bytes:
         """Zero or more SSE events, each ending in a blank line. Unknown kinds give none."""
 
+    def render_all(self, events: Sequence[Event]) -> bytes:
+        """As `render` of each in turn. An API may have a quicker way."""
+        return b"".join([self.render(*event) for event in events])
+
     @abstractmethod
     def keep_alive(self) -> bytes:
         """What to send on a quiet stream. It changes no state."""

@@ -59,9 +59,6 @@ class EventStream:
         await self._open(response)
         subscription.sink = self._take
         try:
-            if subscription.feed.log.json_bytes < FIRST_EVENTS_BYTES:
-                # A new stream's first token does not queue behind readers of old ones.
-                self._write(self._render(subscription.catch_up()))
             while not (subscription.is_over or self._broken):
                 wake_in = subscription.feed.enforce_deadline()
                 if subscription.is_behind:
@@ -83,7 +80,11 @@ class EventStream:
         self._rendered_bytes = len(opening)
         self._hold(opening)
         await response.prepare(self._request)
-        self._write(self._number(opening))
+        data = self._number(opening)
+        if self._subscription.feed.log.json_bytes < FIRST_EVENTS_BYTES:
+            # A new stream's first token does not queue behind readers of old ones.
+            data += self._render(self._subscription.catch_up())
+        self._write(data)
 
     def _take(self, events: list[Event]) -> bool:
         """The subscription's sink. This runs for every frame of every stream."""
@@ -115,15 +116,14 @@ class EventStream:
     def _render(self, events: list[Event]) -> bytes:
         if self._broken:
             return b""
-        render = self._renderer.render
         try:
-            data = render(*events[0]) if len(events) == 1 else b"".join([render(*event) for event in events])
+            data = self._renderer.render_all(events)
         except Exception:
             log.exception(
                 "Cannot render a stream", extra={"fields": {"request_id": self._subscription.feed.id}}
             )
             self._broken = True
-            data = render(*error_event(_UNRENDERABLE))
+            data = self._renderer.render(*error_event(_UNRENDERABLE))
         self._rendered_bytes += len(data)
         return self._number(data) if self._numbered or self._skip else data
 

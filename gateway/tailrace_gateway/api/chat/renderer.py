@@ -43,6 +43,7 @@ class ChatRenderer(ChoicesRenderer):
         # The request had the older `functions`, and gets the answer that goes with those.
         self._is_older = bool(head.view.get("function_call"))
         self._before = [b'%b{"index":%d,"delta":{' % (self._start, index) for index in range(head.choices)]
+        self._before_text = [before + b'"content":' for before in self._before]
         self._after = b'},"logprobs":null,"finish_reason":null}' + self._end
         self._latest_call: dict[int, int] = {}
 
@@ -65,7 +66,7 @@ class ChatRenderer(ChoicesRenderer):
         if kind == "text":
             if self._held or self._is_detailed:
                 return self._chunk(choice, {"delta": {"content": payload}})
-            return b'%b"content":%b%b' % (self._before[choice], encode(payload), self._after)
+            return b"%b%b%b" % (self._before_text[choice], encode(payload), self._after)
         if kind == "reasoning":
             return self._reasoning(choice, payload)
         if kind == "arguments":

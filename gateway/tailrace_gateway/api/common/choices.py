@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import orjson
 
 from tailrace_gateway.api.common.errors import event_error, invalid, openai_error
-from tailrace_gateway.api.common.wire import data_event, encode
+from tailrace_gateway.api.common.wire import data_event, encode, without_line_breaks
 from tailrace_gateway.types import Order, Renderer
 from tailrace_schemas.api.generation import ChoicesGeneration, StreamOptions
 from tailrace_schemas.clean import TERMINAL, Event, PromptToken
@@ -70,6 +70,9 @@ class ChoicesRenderer(Renderer):
     whole_object: ClassVar[str]
     # A choice's fields in a chunk that adds nothing.
     nothing: ClassVar[dict[str, Any]]
+    # What goes before the JSON of a piece of text, for each choice, and what goes after it.
+    _before_text: list[bytes]
+    _after: bytes
 
     def __init__(self, head: Head) -> None:
         super().__init__(head)
@@ -94,6 +97,17 @@ class ChoicesRenderer(Renderer):
     @abstractmethod
     def _fold(self, choice: int, events: list[Event]) -> dict[str, Any]:
         """What one choice's events add up to, without its logprobs and finish reason."""
+
+    def render_all(self, events: Sequence[Event]) -> bytes:
+        """This runs for every frame of every stream, and most of those have only text."""
+        if self._held or self._is_detailed:
+            return super().render_all(events)
+        pieces: list[bytes] = []
+        for choice, kind, text in events:
+            if kind != "text":
+                return super().render_all(events)
+            pieces += self._before_text[choice], orjson.dumps(text), self._after
+        return without_line_breaks(b"".join(pieces))
 
     def keep_alive(self) -> bytes:
         """An empty chunk, because some clients lose what follows a comment line."""

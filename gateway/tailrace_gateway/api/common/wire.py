@@ -6,8 +6,11 @@ from tailrace_runtime.json.values import dumps
 
 
 def encode(value: Any) -> bytes:
-    """JSON that is one line for every client: some also split at these three characters."""
-    data = dumps(value)
+    return without_line_breaks(dumps(value))
+
+
+def without_line_breaks(data: bytes) -> bytes:
+    """Escapes the three characters that JSON allows in a string, and at which some clients split lines."""
     if data.isascii():
         return data
     return (

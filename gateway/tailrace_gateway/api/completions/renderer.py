@@ -16,7 +16,7 @@ class CompletionsRenderer(ChoicesRenderer):
 
     def __init__(self, head: Head) -> None:
         super().__init__(head)
-        self._before = [b'%b{"index":%d,"text":' % (self._start, index) for index in range(head.choices)]
+        self._before_text = [b'%b{"index":%d,"text":' % (self._start, index) for index in range(head.choices)]
         self._after = b',"logprobs":null,"finish_reason":null}' + self._end
         self._offsets: dict[int, int] = {}
 
@@ -39,7 +39,7 @@ class CompletionsRenderer(ChoicesRenderer):
             return self._render_shared(choice, kind, payload)
         if self._held or self._is_detailed:
             return self._chunk(choice, {"text": payload})
-        return b"%b%b%b" % (self._before[choice], encode(payload), self._after)
+        return b"%b%b%b" % (self._before_text[choice], encode(payload), self._after)
 
     def _echo(self, choice: int) -> str:
         prompts: list[str] = self.head.view.get("echo", [])
