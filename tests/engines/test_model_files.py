@@ -3,7 +3,9 @@
 import json
 import logging
 import random
+import re
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -20,7 +22,7 @@ from tailrace_runtime.settings import EngineSettings
 from tailrace_schemas.api.generation import Generation
 from tests.engines.driver import needs
 from tests.harness.models import SMALL_MODEL
-from tests.harness.processes import environment
+from tests.harness.processes import environment, run
 
 PLAIN = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
 
@@ -240,6 +242,24 @@ def test_a_mistake_gets_one_line(folder, options, message):
     with pytest.raises(UserError, match=message) as raised:
         card(**{"model": folder} | options)
     assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("cached", "message"),
+    [(False, "did not give it .*refused"), (True, "or Hugging Face is out of reach")],
+)
+def test_a_hub_that_is_out_of_reach_is_named_as_the_cause(folder, tmp_path_factory, cached, message):
+    cache, commit = tmp_path_factory.mktemp("hub"), "0" * 40
+    if cached:
+        model = cache / "models--mill--wheel"
+        shutil.copytree(folder, model / "snapshots" / commit, ignore=lambda *_: ["tokenizer.json"])
+        (model / "refs").mkdir()
+        (model / "refs" / "main").write_text(commit)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}", "HF_HUB_OFFLINE": None}
+        result = run("up", "--engine", "script", "--model", "mill/wheel", "--download-dir", cache, env=hub)
+    assert result.returncode == 2 and re.search(message, result.stderr), result.stderr
 
 
 def test_broken_and_missing_files(folder):

@@ -24,7 +24,9 @@ def convert_tokenizer(settings: EngineSettings, config: dict[str, Any]) -> tuple
     folder = source.fetch([*_VOCABULARIES, *(["*.py"] if settings.trust_remote_code else [])])
     advice = "name a model or folder that has one with --tokenizer"
     if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
-        raise UserError(f"{source.name} has no tokenizer.json: {advice}.")
+        # While Hugging Face fails, its client silently gives whatever part of a model is cached.
+        doubt = ", or Hugging Face is out of reach and it is not in the cache" if source.is_on_hub else ""
+        raise UserError(f"{source.name} has no tokenizer.json{doubt}: {advice}.")
     if importlib.util.find_spec("transformers") is None:
         install = install_command("tokenizers")
         raise UserError(f"{source.name} has no tokenizer.json: run `{install}` to convert it, or {advice}.")

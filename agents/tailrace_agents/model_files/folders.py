@@ -55,6 +55,10 @@ class ModelSource:
     def cache_dir(self) -> Path | None:
         return Path(self.settings.download_dir).expanduser() if self.settings.download_dir else None
 
+    @property
+    def is_on_hub(self) -> bool:
+        return not (self.name.lower().startswith(_OBJECT_STORES) or Path(self.name).expanduser().is_dir())
+
     def fetch(self, patterns: Sequence[str]) -> Path:
         """The folder that holds those of the files that match the patterns."""
         if self.name.lower().startswith(_OBJECT_STORES):
@@ -117,7 +121,8 @@ def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
         raise UserError(f"The model {name} has no revision {revision}.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(f"{unknown}, nor on Hugging Face (a private model needs HF_TOKEN).") from None
-    except errors.LocalEntryNotFoundError:
-        raise UserError(f"{unknown}, nor in the cache, and it could not be got from Hugging Face.") from None
+    except errors.LocalEntryNotFoundError as error:
+        cause = first_line(error.__cause__ or error)
+        raise UserError(f"{unknown}, nor in the cache, and Hugging Face did not give it ({cause}).") from None
     except Exception as error:  # The hub's HTTP library, and so its errors, differ between releases.
         raise UserError(f"Cannot download the model {name}: {first_line(error)}.") from None
