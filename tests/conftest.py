@@ -1,5 +1,6 @@
 """Fixtures for all tests. `tests.harness` describes them."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +15,8 @@ SHOWN_LOG_BYTES = 6000
 LOG_SIZES = pytest.StashKey[dict]()
 # Java's optimising compiler would cost these short-lived brokers more CPU than it saves them.
 os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
+# With torch, vLLM and the SDKs imported, each look for garbage has many objects to go through.
+gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

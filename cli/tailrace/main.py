@@ -1,10 +1,12 @@
 """Picks a subcommand. Only that one is imported, so that a gateway never loads what an engine needs."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
 from importlib.metadata import version
+from types import ModuleType
 
 from tailrace_runtime.errors import UserError
 
@@ -26,6 +28,15 @@ COMMANDS = {
 TAKE_VLLM_FLAGS = {"up", "engine"}
 
 
+def _import_command(name: str) -> ModuleType:
+    """Imports make many objects and no garbage. Looking for some would slow a restart by a tenth."""
+    gc.disable()
+    try:
+        return importlib.import_module(f"tailrace.commands.{name}")
+    finally:
+        gc.enable()
+
+
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
@@ -38,7 +49,7 @@ def main(argv: list[str] | None = None) -> int:
         command = subparsers.add_parser(name, help=summary, description=summary, epilog=epilog)
         command.allow_abbrev = False
         if argv[:1] == [name]:
-            module = importlib.import_module(f"tailrace.commands.{name}")
+            module = _import_command(name)
             module.add_arguments(command)
     try:
         if argv[:1] and argv[0] in TAKE_VLLM_FLAGS:
