@@ -61,7 +61,7 @@ def test_the_wheel_holds_every_file_of_every_package(wheel, repository):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_up_works_from_an_install_without_extras(source, wheel, repository, script_flags, tmp_path):
     origin = wheel if source == "wheel" else f"git+{repository.as_uri()}"
-    uv("venv", "--python", sys.executable, "venv", cwd=tmp_path)
+    uv("venv", "--python", os.environ.get("INSTALL_TEST_PYTHON", sys.executable), "venv", cwd=tmp_path)
     uv("pip", "install", "--python", "venv", origin, cwd=tmp_path)
     command = [tmp_path / "venv/bin/tailrace"]
 
