@@ -39,15 +39,32 @@ def broker(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def stack(broker, script_model, tmp_path_factory):
-    with Stack(broker, tmp_path_factory.mktemp("stack")) as stack:
+def _stack_by_folder():
+    stacks = {}
+    yield stacks
+    for stack in stacks.values():
+        stack.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _end_other_folders_stack(request, _stack_by_folder):
+    """Even an idle stack takes a tenth of a core."""
+    for folder in _stack_by_folder.keys() - {request.path.parent}:
+        _stack_by_folder.pop(folder).close()
+
+
+@pytest.fixture(scope="module")
+def stack(request, _stack_by_folder, broker, script_model, tmp_path_factory):
+    folder = request.path.parent
+    if folder not in _stack_by_folder:
+        _stack_by_folder[folder] = stack = Stack(broker, tmp_path_factory.mktemp("stack"))
         stack.add_script_engine(script_model)
         stack.add_pipeline()
         stack.add_gateway(*stack.files_flags)
-        yield stack.wait_ready()
+    return _stack_by_folder[folder].wait_ready()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def http(stack):
     with http_client(stack.url) as client:
         yield client

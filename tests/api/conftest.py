@@ -7,13 +7,13 @@ from jsonschema import Draft202012Validator
 from tests.api.helpers import anthropic_client, openai_client, sent
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def client(stack):
     with openai_client(stack.url) as client:
         yield client
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def claude(stack):
     with anthropic_client(stack.url) as client:
         yield client

@@ -3,7 +3,7 @@
 Fixtures (tests/conftest.py):
 
     broker        one Kafka for the whole run: `.address`. Never stop it; start your own `Broker` for that.
-    stack         one gateway, pipeline and `script` engine for the whole run. The model is `m`, with the
+    stack         one gateway, pipeline and `script` engine for a folder of tests. The model is `m`, with the
                   hermes and qwen3 parsers. Never stop its processes.
     http          an httpx client of that stack's gateway.
     new_stack     an empty `Stack` on the shared broker, with topics of its own, closed after the test.
@@ -21,10 +21,11 @@ A test with processes of its own:
         engine.kill()                                       # also terminate(), signal(), restart(), log
         wait_for(lambda: get(f"{gateway.url}/ready")[0] != 200)
 
-For a wider scope use `with Stack(broker, folder) as stack`. `Broker(folder)` is a Kafka that a test may kill
-and restart, `cluster(folder)` gives three, and `run("topics", ...)` runs a command to its end. `secured.py`
-has a broker with TLS, logins and ACLs, and `distant.py` one behind a slow network. Everything blocks, and may
-be called from async tests too. What the processes logged during a test is shown if it fails.
+For a wider scope use `with Stack(broker, folder) as stack`. A fixture of the scope `package` ends with its
+folder only if that has an `__init__.py`. `Broker(folder)` is a Kafka that a test may kill and restart,
+`cluster(folder)` gives three, and `run("topics", ...)` runs a command to its end. `secured.py` has a broker
+with TLS, logins and ACLs, and `distant.py` one behind a slow network. Everything blocks, and may be called
+from async tests too. What the processes logged during a test is shown if it fails.
 No process outlives pytest, however that ends.
 """
 

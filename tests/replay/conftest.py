@@ -9,7 +9,7 @@ from tests.harness.waiting import block_on
 from tests.replay.traffic import KEYS, TOTAL, drive
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def traffic(broker, script_model, tmp_path_factory):
     """The stack with its log of a thousand streams, what their clients were told, and their recording."""
     folder = tmp_path_factory.mktemp("traffic")

@@ -13,6 +13,8 @@ ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "OMP_NUM_THREADS": "1",
     "TORCH_COMPILE_DISABLE": "1",
+    # Or one of vLLM's libraries starts building GPU tools when it is imported.
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",
 }
 # Most CPUs are several times slower in the model's own bfloat16.
 DTYPE = "float32"
