@@ -50,8 +50,9 @@ def test_mutual_tls(secured):
         1,
     ]
     flags += ["--kafka-ca-file", secured.folder / "broker.crt"]
-    anonymous = run("topics", "--create", *flags, "--kafka-wait", 1)
-    assert (anonymous.returncode, anonymous.stderr.count("\n")) == (2, 1)
+    anonymous = run("topics", "--create", *flags)
+    assert (anonymous.returncode, anonymous.stderr.count("\n")) == (2, 1), anonymous.stderr
+    assert "wants a client certificate" in anonymous.stderr
     flags += [
         "--kafka-cert-file",
         secured.folder / "client.crt",

@@ -120,11 +120,20 @@ class _Search:
                 raise UserError(f"Kafka at {settings.kafka} refused the login: {cause.args[0]}.")
             if isinstance(cause, ssl.SSLCertVerificationError):
                 raise UserError(f"The certificate of Kafka at {settings.kafka} is not trusted: {cause}.")
+            if _is_certificate_alert(cause) or _is_certificate_alert(cause.__cause__):
+                raise UserError(
+                    f"Kafka at {settings.kafka} wants a client certificate that it trusts; "
+                    "check --kafka-cert-file and --kafka-key-file."
+                )
         if settings.kafka_sasl_mechanism == "OAUTHBEARER" and isinstance(causes[0], errors.StaleMetadata):
             self._empty_answers += 1
             if self._empty_answers >= EMPTY_ANSWERS_FOR_A_REFUSAL:
                 raise UserError(f"Kafka at {settings.kafka} refused the login's token; its log says why.")
         return f"Cannot reach Kafka at {settings.kafka}: {str(causes[0]) or 'it does not answer'}."
+
+
+def _is_certificate_alert(error: BaseException | None) -> bool:
+    return isinstance(error, ssl.SSLError) and "_ALERT_" in str(error) and "CERTIFICATE" in str(error)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import ssl
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
@@ -28,6 +30,7 @@ class Clients:
         self.login = login_options(settings)
         self._open: set[Any] = set()
         self._stopping: set[asyncio.Task[None]] = set()
+        logging.getLogger("asyncio").addFilter(_is_news)
 
     async def admin(self) -> Any:
         # Its own refresh would ask for every topic of the cluster.
@@ -99,6 +102,13 @@ def park(consumer: Any, partition: TopicPartition, offset: int = 0) -> None:
     consumer.assign([partition])
     consumer.seek(partition, offset)
     consumer.pause(partition)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """asyncio may log a broken connection's error once more, when it collects the connection as garbage."""
+    error = record.exc_info[1] if record.exc_info else None
+    unread = record.getMessage().startswith("Future exception was never retrieved")
+    return not (unread and isinstance(error, ConnectionError | ssl.SSLError))
 
 
 async def _stop(client: Any) -> None:
