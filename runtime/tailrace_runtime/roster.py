@@ -23,6 +23,8 @@ class Roster:
         self._timeout, self._clock = timeout, clock
         self._members: dict[str, _Member] = {}
         self._own_beat_at = self._counting_from = float("-inf")
+        # It has listened for so long that whoever it has not heard is dead.
+        self.has_heard_everyone = False
 
     @property
     def hearing(self) -> bool:
@@ -37,6 +39,7 @@ class Roster:
                 first = self._own_beat_at == float("-inf")
                 self._counting_from = now if first else now + self._timeout
             self._own_beat_at = now
+            self.has_heard_everyone |= now - self._counting_from > self._timeout
             forgotten = [name for name in self._members if self._silence(name) > 100 * self._timeout]
             for name in forgotten:
                 del self._members[name]

@@ -1,16 +1,20 @@
 """Gateways die, deadlines pass, and clients stop reading."""
 
 import json
+import signal
 import socket
+import threading
+import time
 
 import psutil
-from openai import OpenAI
+import pytest
+from openai import NotFoundError, OpenAI
 
 from tests.faults.audit import assert_unharmed, gauge
 from tests.faults.clients import Clients
 from tests.faults.scripts import filler, make_scripts
 from tests.faults.stacks import frozen
-from tests.harness import Stack, wait_for
+from tests.harness import Stack, get, wait_for
 
 
 def test_a_killed_gateway_takes_only_its_ordinary_streams_with_it(pairs, clients):
@@ -34,6 +38,22 @@ def test_a_killed_gateway_takes_only_its_ordinary_streams_with_it(pairs, clients
     with OpenAI(base_url=f"{survivor.url}/v1", api_key="x") as client:
         assert client.responses.retrieve(background.id).output_text == text
     wait_for(lambda: not sum(gauge(engine, "tailrace_engine_choices") for engine in pairs.engines))
+
+
+def test_a_new_gateway_denies_no_model_before_it_has_heard_every_engine(new_stack, script_model):
+    new_stack.add_script_engine(script_model), new_stack.add_pipeline()
+    late = new_stack.add_script_engine(script_model, "--served-model-name", "late")
+    new_stack.wait_ready()
+    with frozen(late):
+        # A new gateway reads the beats of the last 2.5 s.
+        time.sleep(3)
+        gateway = new_stack.add_gateway()
+        wait_for(lambda: '"m"' in get(f"{gateway.url}/v1/models")[1])
+        threading.Timer(0.5, late.signal, [signal.SIGCONT]).start()
+        with OpenAI(base_url=f"{gateway.url}/v1", api_key="x", max_retries=0) as client:
+            assert client.models.retrieve("late").id == "late"
+            with pytest.raises(NotFoundError):
+                client.models.retrieve("never")
 
 
 def test_deadlines_hold_with_and_without_the_pipeline(pairs, broker, tmp_path):

@@ -65,7 +65,7 @@ class Catalog:
         while name not in self._names(allowed) or not (model := self._available(name)):
             if not self._name_seen_at:
                 raise ApiError(503, "No engine has joined yet, so no model is served.", code="no_engine")
-            if name not in self._names(allowed):
+            if self._is_unknown(name, allowed):
                 raise self.unknown(name, allowed)
             if time.monotonic() >= give_up_at:
                 message = f"No engine for the model {name!r} came within {self._wait_s:g} s."
@@ -89,6 +89,12 @@ class Catalog:
             message = "`model` is required unless just one is served."
             raise ApiError(400, message, param="model", code="missing_required_parameter")
         return models[0].name if models else next(iter(self._names(allowed)), "")
+
+    def _is_unknown(self, name: str, allowed: list[str] | None) -> bool:
+        """Clients do not retry a 404, and a new gateway may not have heard the model's engines yet."""
+        if allowed is not None and name not in allowed:
+            return True
+        return name not in self._name_seen_at and self._roster.has_heard_everyone
 
     def _names(self, allowed: list[str] | None) -> Collection[str]:
         if allowed is None:

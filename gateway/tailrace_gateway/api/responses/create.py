@@ -57,7 +57,7 @@ async def _queue(inquiry: Inquiry) -> Outcome:
     if is_allowed and hub.queue.takes(model) and not hub.catalog.is_served(model):
         items, weight = await _items(asked, body, caller, hub)
         view, prompt_tokens = _view(asked, catalogue, asked), 0
-    elif model and not hub.catalog.is_served(model):
+    elif model and not hub.catalog.is_served(model) and hub.roster.has_heard_everyone:
         raise hub.catalog.unknown(model, caller.allowed_models)
     else:
         order = await prepare(body, caller, hub)
