@@ -14,7 +14,7 @@ from tests.faults.audit import assert_unharmed, gauge
 from tests.faults.clients import Clients
 from tests.faults.scripts import filler, make_scripts
 from tests.faults.stacks import frozen
-from tests.harness import Stack, get, wait_for
+from tests.harness import Stack, wait_for
 
 
 def test_a_killed_gateway_takes_only_its_ordinary_streams_with_it(pairs, clients):
@@ -47,8 +47,7 @@ def test_a_new_gateway_denies_no_model_before_it_has_heard_every_engine(new_stac
     with frozen(late):
         # A new gateway reads the beats of the last 2.5 s.
         time.sleep(3)
-        gateway = new_stack.add_gateway()
-        wait_for(lambda: '"m"' in get(f"{gateway.url}/v1/models")[1])
+        gateway = new_stack.add_gateway("--engine-wait", 2).wait_ready()
         threading.Timer(0.5, late.signal, [signal.SIGCONT]).start()
         with OpenAI(base_url=f"{gateway.url}/v1", api_key="x", max_retries=0) as client:
             assert client.models.retrieve("late").id == "late"

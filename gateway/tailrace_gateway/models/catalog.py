@@ -67,7 +67,8 @@ class Catalog:
                 raise ApiError(503, "No engine has joined yet, so no model is served.", code="no_engine")
             if self._is_unknown(name, allowed):
                 raise self.unknown(name, allowed)
-            if time.monotonic() >= give_up_at:
+            is_listening_for_it = name not in self._name_seen_at and self._roster.hearing
+            if time.monotonic() >= give_up_at and not is_listening_for_it:
                 message = f"No engine for the model {name!r} came within {self._wait_s:g} s."
                 raise ApiError(503, message, code="no_engine")
             await asyncio.sleep(0.1)
