@@ -112,9 +112,11 @@ async def test_a_key_without_limits_leaves_an_eighth_of_the_slots(crowded, abuse
     await assert_others_are_served(crowded, streams=32)
 
 
-async def test_no_key_gets_all_of_the_engines_for_one_request(abuser):
+async def test_no_key_gets_all_of_the_engines_for_one_request(crowded, abuser):
+    """That the engines are in use is no reason to ask for a retry."""
     body = {"model": "m", "prompt": ["a", "b"], "n": 128, "max_tokens": 1}
-    assert await abuser.post("unlimited", body, "/v1/completions") == [400]
+    async with session(crowded.url, "sk-polite") as client, client.post(CHAT, json=endless()):
+        assert await abuser.post("unlimited", body, "/v1/completions") == [400]
     assert "for all API keys" in abuser.answer["error"]["message"]
 
 

@@ -34,11 +34,13 @@ def test_greedy_keys_leave_room_only_where_there_are_others(several, keys, each)
 def test_a_keys_choices_can_be_limited():
     allowance = Allowance("a", KeyLimits(max_concurrent_choices=8), Pools(GatewaySettings(), False))
     allowance.count_choices("other model", 5)
-    allowance.check_choices("m", 3, 4096, 4096)
-    for choices, status in ((4, 429), (9, 400)):
-        with pytest.raises(ApiError, match="may run 8") as refused:
-            allowance.check_choices("m", choices, 4096, 4096)
-        assert refused.value.status == status
+    allowance.check_width(8, 4096)
+    allowance.check_choices("m", 3, 4096)
+    with pytest.raises(ApiError, match="may run 8") as for_now:
+        allowance.check_choices("m", 4, 4096)
+    with pytest.raises(ApiError, match="may run 8") as for_good:
+        allowance.check_width(9, 4096)
+    assert (for_now.value.status, for_good.value.status) == (429, 400)
 
 
 def test_an_ordinary_request_costs_its_prompt_alone():

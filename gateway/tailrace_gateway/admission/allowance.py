@@ -90,17 +90,21 @@ class Allowance:
         self.choices[model_hash] += choices
         self._all_choices.add(choices)
 
-    def check_choices(self, model_hash: str, choices: int, free: int, capacity: int) -> None:
-        """`free` and `capacity` are those of all the model's engines together."""
+    def check_width(self, choices: int, capacity: int) -> None:
+        """Refuses what no wait would help. `capacity` is that of all the model's engines together."""
         limit = self.limits.max_concurrent_choices
         if limit and choices > limit:
             raise _too_many_choices(choices, f"this API key may run {limit} at once")
+        if self.has_rivals and not is_fair(choices, capacity - choices):
+            raise _too_many_choices(choices, f"the model's engines hold {capacity} for all API keys")
+
+    def check_choices(self, model_hash: str, choices: int, free: int) -> None:
+        """`free` is the room in all the model's engines together."""
+        limit = self.limits.max_concurrent_choices
         if limit and self._all_choices.total + self.choices_elsewhere + choices > limit:
             raise ApiError(429, f"This API key may run {limit} choices at once.", code="rate_limit_exceeded")
         if not self.has_rivals:
             return
-        if not is_fair(choices, capacity - choices):
-            raise _too_many_choices(choices, f"the model's engines hold {capacity} for all API keys")
         if not is_fair(self.choices[model_hash] + self._all_choices.others + choices, free - choices):
             message = "This API key has its share of the model's engines; try again shortly."
             raise ApiError(429, message, code="overloaded")
