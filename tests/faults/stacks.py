@@ -6,6 +6,7 @@ import os
 import signal
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.errors import CommitFailedError
 from aiokafka.structs import OffsetAndMetadata
 
 from tests.faults.audit import gauge
@@ -56,15 +57,17 @@ def frozen(service):
 
 
 def commit(stack, offsets):
-    """For the pipeline's group. No worker may be running."""
+    """For the pipeline's group. No worker may be running. Kafka refuses while it still lists one."""
 
     async def send():
         options = {"group_id": stack.topic("pipeline"), "enable_auto_commit": False}
         async with AIOKafkaConsumer(bootstrap_servers=stack.kafka, **options) as consumer:
             consumer.assign(list(offsets))
-            await consumer.commit(offsets)
+            with contextlib.suppress(CommitFailedError):
+                await consumer.commit(offsets)
+                return True
 
-    block_on(send())
+    wait_for(lambda: block_on(send()), "the group to be empty", interval=0.5)
 
 
 def rewrite_snapshots(stack, change):
