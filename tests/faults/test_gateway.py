@@ -10,6 +10,7 @@ import psutil
 import pytest
 from openai import NotFoundError, OpenAI
 
+from tests.api.helpers import openai_client
 from tests.faults.audit import assert_unharmed, gauge
 from tests.faults.clients import Clients
 from tests.faults.scripts import filler, make_scripts
@@ -49,7 +50,7 @@ def test_a_new_gateway_denies_no_model_before_it_has_heard_every_engine(new_stac
         time.sleep(3)
         gateway = new_stack.add_gateway("--engine-wait", 2).wait_ready()
         threading.Timer(0.5, late.signal, [signal.SIGCONT]).start()
-        with OpenAI(base_url=f"{gateway.url}/v1", api_key="x", max_retries=0) as client:
+        with openai_client(gateway.url) as client:
             assert client.models.retrieve("late").id == "late"
             with pytest.raises(NotFoundError):
                 client.models.retrieve("never")
