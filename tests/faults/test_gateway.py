@@ -56,6 +56,23 @@ def test_a_new_gateway_denies_no_model_before_it_has_heard_every_engine(new_stac
                 client.models.retrieve("never")
 
 
+def test_a_new_gateway_queues_a_background_response_for_an_engine_that_is_late(new_stack, script_model):
+    new_stack.add_script_engine(script_model), new_stack.add_pipeline()
+    late = new_stack.add_script_engine(script_model, "--served-model-name", "late")
+    new_stack.wait_ready()
+    with frozen(late):
+        time.sleep(3)
+        new_stack.add_dispatcher().wait_ready()
+        gateway = new_stack.add_gateway().wait_ready()
+        threading.Timer(0.5, late.signal, [signal.SIGCONT]).start()
+        with openai_client(gateway.url) as client:
+            queued = client.responses.create(model="late", input="Go.", background=True)
+            assert queued.status == "queued"
+            assert new_stack.metrics_record(queued.id)["status"] == "completed"
+            with pytest.raises(NotFoundError):
+                client.responses.create(model="never", input="Go.", background=True)
+
+
 def test_deadlines_hold_with_and_without_the_pipeline(pairs, broker, tmp_path):
     with Stack(broker, tmp_path, prefix=pairs.prefix) as hasty, Clients(hasty) as clients:
         hasty.add_gateway("--request-timeout", 2, "--heartbeat-timeout", 3).wait_ready()
