@@ -41,36 +41,37 @@ def test_a_killed_gateway_takes_only_its_ordinary_streams_with_it(pairs, clients
     wait_for(lambda: not sum(gauge(engine, "tailrace_engine_choices") for engine in pairs.engines))
 
 
-def test_a_new_gateway_denies_no_model_before_it_has_heard_every_engine(new_stack, script_model):
+@pytest.fixture
+def late_engine(new_stack, script_model):
+    """The only engine of the model `late`. It is frozen, and a service that starts now has not heard it."""
     new_stack.add_script_engine(script_model), new_stack.add_pipeline()
     late = new_stack.add_script_engine(script_model, "--served-model-name", "late")
     new_stack.wait_ready()
     with frozen(late):
-        # A new gateway reads the beats of the last 2.5 s.
+        # A new service reads the beats of the last 2.5 s.
         time.sleep(3)
-        gateway = new_stack.add_gateway("--engine-wait", 2).wait_ready()
-        threading.Timer(0.5, late.signal, [signal.SIGCONT]).start()
-        with openai_client(gateway.url) as client:
-            assert client.models.retrieve("late").id == "late"
-            with pytest.raises(NotFoundError):
-                client.models.retrieve("never")
+        yield late
 
 
-def test_a_new_gateway_queues_a_background_response_for_an_engine_that_is_late(new_stack, script_model):
-    new_stack.add_script_engine(script_model), new_stack.add_pipeline()
-    late = new_stack.add_script_engine(script_model, "--served-model-name", "late")
-    new_stack.wait_ready()
-    with frozen(late):
-        time.sleep(3)
-        new_stack.add_dispatcher().wait_ready()
-        gateway = new_stack.add_gateway().wait_ready()
-        threading.Timer(0.5, late.signal, [signal.SIGCONT]).start()
-        with openai_client(gateway.url) as client:
-            queued = client.responses.create(model="late", input="Go.", background=True)
-            assert queued.status == "queued"
-            assert new_stack.metrics_record(queued.id)["status"] == "completed"
-            with pytest.raises(NotFoundError):
-                client.responses.create(model="never", input="Go.", background=True)
+def test_a_new_gateway_denies_no_model_before_it_has_heard_every_engine(new_stack, late_engine):
+    gateway = new_stack.add_gateway("--engine-wait", 2).wait_ready()
+    threading.Timer(0.5, late_engine.signal, [signal.SIGCONT]).start()
+    with openai_client(gateway.url) as client:
+        assert client.models.retrieve("late").id == "late"
+        with pytest.raises(NotFoundError):
+            client.models.retrieve("never")
+
+
+def test_a_new_gateway_queues_a_background_response_for_an_engine_that_is_late(new_stack, late_engine):
+    new_stack.add_dispatcher().wait_ready()
+    gateway = new_stack.add_gateway().wait_ready()
+    threading.Timer(0.5, late_engine.signal, [signal.SIGCONT]).start()
+    with openai_client(gateway.url) as client:
+        queued = client.responses.create(model="late", input="Go.", background=True)
+        assert queued.status == "queued"
+        assert new_stack.metrics_record(queued.id)["status"] == "completed"
+        with pytest.raises(NotFoundError):
+            client.responses.create(model="never", input="Go.", background=True)
 
 
 def test_deadlines_hold_with_and_without_the_pipeline(pairs, broker, tmp_path):
