@@ -13,6 +13,7 @@ from pydantic import Field, SecretStr, ValidationError
 from tailrace_gateway.admission.allowance import Allowance, KeyLimits, Pools
 from tailrace_gateway.crew import ALONE, Crew
 from tailrace_gateway.errors import ApiError
+from tailrace_runtime.codec import encode
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import StreamSettings
 from tailrace_runtime.text_files import read_text
@@ -68,6 +69,15 @@ class Keyring:
         if key_name not in self.allowances:
             self.allowances[key_name] = Allowance(key_name, KeyLimits(), self.pools)
         return self.allowances[key_name]
+
+    def cache_salt(self, key_name: str | None, client_salt: str | None) -> str | None:
+        """Return the salt that keeps a team's prompts apart from other teams' in the engines' caches.
+
+        It is the same in every process. Engines get only a hash, since some caches put a salt in file names.
+        """
+        if key_name is None and not client_salt:
+            return None
+        return hashlib.sha256(encode([key_name, client_salt or None])).hexdigest()
 
     def identify(self, headers: Mapping[str, str]) -> Allowance:
         if self.open_to_all:

@@ -59,6 +59,7 @@ class Streams:
         allowance.streams.check(1)
         self._check_pipelines(order)
         order.needs += self._granted_wishes(order)
+        order.cache_salt = self._keyring.cache_salt(caller.key_name, order.cache_salt)
         demand = await offload(sum(map(len, order.prompts)), _demand, order)
         engines = self._engines(order)
         allowance.check_width(order.choices, sum(map(capacity, engines)))
