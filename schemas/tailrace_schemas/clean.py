@@ -2,7 +2,7 @@
 
 | kind        | payload                   | meaning                                              |
 |-------------|---------------------------|------------------------------------------------------|
-| `start`     | null, or `Measure`        | Always first, unless an `error` is: an engine began. |
+| `start`     | null, or `Started`        | Always first, unless an `error` is: an engine began. |
 | `prompt`    | list of `PromptToken`     | The logprobs of the choice's prompt.                 |
 | `pooled`    | string                    | Its embedding or score: float32, in base 64.         |
 | `text`      | string                    | Content.                                             |
@@ -55,10 +55,9 @@ class ClientLeft(Cancelled, Delivery):
     reason: str = CLIENT_DISCONNECTED
 
 
-class Measure(Model):
-    """Of a prompt with images."""
-
-    prompt_tokens: int
+class Started(Model):
+    prompt_tokens: int | None = Field(default=None, description="Only for a prompt with images.")
+    model_version: str | None = Field(default=None, description="The version that writes the whole answer.")
 
 
 class Call(Model):

@@ -25,6 +25,7 @@ class Start(Record):
     head: Head
     deadline: float
     key_name: str | None = None
+    users: list[str] = Field(default=[], description="Every name that the request gave its user.")
     resumable: bool = Field(default=False, description="It came with `Tailrace-Resumable`.")
     background: bool = False
     context: dict[str, Any] = Field(default={}, description="What the API keeps, such as the input items.")

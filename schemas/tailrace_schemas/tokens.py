@@ -85,6 +85,7 @@ class Opened(StreamEntry):
     )
     key_name: str | None = None
     user: str | None = None
+    other_users: list[str] = Field(default=[], description="Further names that the request gave its user.")
     x_request_id: str | None = None
     traceparent: str | None = None
     replayed: bool = False

@@ -71,7 +71,8 @@ def test_a_stream_is_bare_data_lines(http):
     *chunks, last = sse(response)
     assert last.data == "[DONE]"
     assert chunks[0].json["choices"][0]["delta"]["role"] == "assistant"
-    assert {key for chunk in chunks for key in chunk.json} == {"id", "object", "created", "model", "choices"}
+    keys = {key for chunk in chunks for key in chunk.json}
+    assert keys == {"id", "object", "created", "model", "system_fingerprint", "choices"}
 
 
 def test_reasoning_text_and_parallel_calls(ask):

@@ -3,6 +3,7 @@
 import json
 import secrets
 import signal
+from functools import partial
 
 import openai
 import pytest
@@ -29,10 +30,10 @@ def rollout(broker, script_model, collector, tmp_path_factory):
     flags = ("--engine-wait", 1, "--drain-timeout", 0)
     with Stack(broker, tmp_path_factory.mktemp("rollout"), *flags, env=collector.env) as stack:
         for version in ("old", "old", "new"):
-            names = ("--served-model-name", version)
-            stack.add_script_engine(script_model, "--model-version", version, *names)
+            own = ("--served-model-name", version, "--script-cache-tokens", 100_000)
+            stack.add_script_engine(script_model, "--model-version", version, *own)
         stack.add_pipeline()
-        gateway = stack.add_gateway("--routing", "round-robin")
+        gateway = stack.add_gateway()
         stack.wait_ready()
         wait_for(lambda: gauge(gateway, "tailrace_live_members") == 5, "all to be heard")
         with client(stack.url) as stack.sdk:
@@ -51,7 +52,7 @@ def ask(sdk, trace_id=None, *, model="m", flags="01", options=None, **fields):
 
 
 def test_metrics_tell_the_versions_apart(rollout):
-    ids = [ask(rollout.sdk).id for _ in range(6)]
+    ids = [ask(rollout.sdk, model=name).id for name in ("old", "old", "new") * 2]
     with pytest.raises(openai.BadRequestError):
         ask(rollout.sdk, model="new", options={"step_ms": -1})
     assert sorted(rollout.metrics_record(one)["model_version"] for one in ids) == ["new"] * 2 + ["old"] * 4
@@ -62,6 +63,34 @@ def test_metrics_tell_the_versions_apart(rollout):
         ("new", 3, 1),
         ("old", 4, 0),
     ]
+
+
+def test_conversations_that_share_a_prefix_are_split_between_versions_and_stay_with_theirs(rollout):
+    system = {"role": "system", "content": "Mind the weir and the sluice. " * 250}
+
+    def version_for(*messages):
+        answer = rollout.sdk.chat.completions.create(model="m", messages=[system, *messages], max_tokens=1)
+        return answer.system_fingerprint
+
+    openings = [{"role": "user", "content": f"Question {number}"} for number in range(60)]
+    versions = [version_for(opening) for opening in openings]
+    assert 10 <= versions.count("new") <= 30 and versions.count("old") == 60 - versions.count("new")
+    later = [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
+    assert [version_for(opening, *later) for opening in openings[:20]] == versions[:20]
+
+
+def test_a_chain_of_responses_stays_with_its_version(rollout):
+    for number in range(8):
+        create = partial(rollout.sdk.responses.with_raw_response.create, model="m", max_output_tokens=16)
+        first = create(input=f"Question {number}", instructions="Be brief.")
+        second = create(input="Why?", previous_response_id=first.parse().id)
+        assert first.headers["Tailrace-Model-Version"] == second.headers["Tailrace-Model-Version"]
+
+
+def test_every_chunk_and_completion_names_its_version(rollout):
+    chunks = ask(rollout.sdk, model="new", stream=True, stream_options={"include_usage": True})
+    assert {chunk.system_fingerprint for chunk in chunks} == {"new"}
+    assert rollout.sdk.completions.create(model="old", prompt="a", max_tokens=2).system_fingerprint == "old"
 
 
 def test_a_request_gives_spans_in_its_callers_trace(rollout, collector):
@@ -118,7 +147,8 @@ def test_a_stream_moves_within_its_version_and_to_no_other(rollout, collector):
     running = lambda: [one for one in old if not one.stopped and gauge(one, "tailrace_engine_choices")]  # noqa: E731
     trace_id = secrets.token_hex(16)
     while True:
-        stream = ask(rollout.sdk, trace_id, options={"step_ms": 50}, max_tokens=5000, stream=True)
+        fields = {"max_tokens": 5000, "stream": True, "prompt_cache_key": trace_id}
+        stream = ask(rollout.sdk, trace_id, options={"step_ms": 50}, **fields)
         first = next(stream)
         if running():
             break

@@ -18,7 +18,7 @@ FORMAT = "tailrace.recording"
 VERSION = 1
 # The payload of each kind of clean event.
 PAYLOADS: dict[str, Any] = {
-    "start": clean.Measure | None,
+    "start": clean.Started | None,
     "prompt": list[clean.PromptToken],
     **dict.fromkeys(("text", "reasoning", "arguments", "pooled"), str),
     "call": clean.Call,

@@ -18,7 +18,7 @@ from tailrace_schemas.requests import Generate
 from tailrace_schemas.tokens import Opened, PromptLogprobs
 
 MOST_VOCABULARIES = 16
-_IDENTITIES = ("key_name", "user", "x_request_id", "traceparent", "batch_id", "custom_id")
+_IDENTITIES = ("key_name", "user", "other_users", "x_request_id", "traceparent", "batch_id", "custom_id")
 # A replay waits in no queue.
 _OF_THE_QUEUE = ("queued", "timeout_s", "renewed", "weight")
 # Of the text that Responses echoes, these are its own words and not the client's.

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.models.loads import Loads
+from tailrace_gateway.models.versions import choose_variant
 from tailrace_gateway.prompting import Prompter
 from tailrace_gateway.types import ServedModel
 from tailrace_runtime.cards import fetch_card
@@ -28,10 +28,8 @@ _ABILITIES = {
 
 
 class Catalog:
-    def __init__(
-        self, settings: StreamSettings, cluster: Cluster, roster: Roster, loads: Loads, wait_s: float
-    ) -> None:
-        self._settings, self._cluster, self._roster, self._loads = settings, cluster, roster, loads
+    def __init__(self, settings: StreamSettings, cluster: Cluster, roster: Roster, wait_s: float) -> None:
+        self._settings, self._cluster, self._roster = settings, cluster, roster
         self._wait_s = wait_s
         self._loaded: dict[str, tuple[ModelCard, Prompter]] = {}
         self._loading: dict[str, asyncio.Task[None]] = {}
@@ -57,12 +55,16 @@ class Catalog:
         return self._available(name) is not None
 
     async def model(
-        self, name: str | None, allowed: list[str] | None, task: Task | None = "generate"
+        self,
+        name: str | None,
+        allowed: list[str] | None,
+        task: Task | None = "generate",
+        conversation: str | None = None,
     ) -> ServedModel:
         """Waits a while for a model whose engines have all gone, or whose tokenizer is still loading."""
         name = self.only_name(allowed, task) if name is None else name
         give_up_at = time.monotonic() + self._wait_s
-        while name not in self._names(allowed) or not (model := self._available(name)):
+        while name not in self._names(allowed) or not (model := self._available(name, conversation)):
             if not self._name_seen_at:
                 raise ApiError(503, "No engine has joined yet, so no model is served.", code="no_engine")
             if self._is_unknown(name, allowed):
@@ -102,16 +104,15 @@ class Catalog:
             return self._name_seen_at
         return [name for name in self._name_seen_at if name in allowed]
 
-    def _available(self, name: str) -> ServedModel | None:
-        """During an upgrade one name can have two hashes. The least loaded engine's is used."""
+    def _available(self, name: str, conversation: str | None = None) -> ServedModel | None:
         if not (engines := [beat for beat in self._roster.engines(name) if beat.model_hash in self._loaded]):
             return None
-        engine = min(engines, key=self._loads.of)
-        assert engine.model_hash is not None
-        card, prompter = self._loaded[engine.model_hash]
-        sees_images = prompter.shows_images and bool(self._roster.engines(name, engine.model_hash, [IMAGES]))
-        parent = engine.names[0] if name in engine.adapters else None
-        return ServedModel(name, engine.model_hash, card, prompter, sees_images, parent)
+        model_hash, version = choose_variant(name, engines, conversation)
+        assert model_hash is not None
+        card, prompter = self._loaded[model_hash]
+        sees_images = prompter.shows_images and bool(self._roster.engines(name, model_hash, [IMAGES]))
+        parent = next((engine.names[0] for engine in engines if name in engine.adapters), None)
+        return ServedModel(name, model_hash, card, prompter, sees_images, parent, version)
 
     async def _load(self, model_hash: str) -> None:
         try:

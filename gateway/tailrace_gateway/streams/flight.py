@@ -10,7 +10,7 @@ from tailrace_gateway import instruments
 from tailrace_gateway.admission.allowance import Allowance
 from tailrace_gateway.admission.pools import Hold
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.streams.event_log import EventLog
+from tailrace_gateway.streams.event_log import START, EventLog
 from tailrace_gateway.streams.feed import DISCONNECTED, Feed, Subscription
 from tailrace_gateway.streams.records import OpeningRecords
 from tailrace_gateway.streams.wiring import Wiring
@@ -69,6 +69,12 @@ class Flight:
     @property
     def request_offset(self) -> int | None:
         return self.opened.request.offset if self.opened.request else None
+
+    def model_version(self) -> str | None:
+        """Return the version that the first event names. Ask before any event has been read."""
+        events, _ = self.feed.log.read(START)
+        starts = (payload for _, kind, payload in events[:1] if kind == "start" and payload)
+        return next((payload.get("model_version") for payload in starts), None)
 
     @property
     def has_output(self) -> bool:

@@ -60,7 +60,7 @@ class Hub:
         self._readiness: Readiness | None = None
         # A dispatcher's work waits in the queue instead.
         self.catalog = Catalog(
-            settings, cluster, presence.roster, loads, 0 if is_dispatcher else settings.engine_wait
+            settings, cluster, presence.roster, 0 if is_dispatcher else settings.engine_wait
         )
         self.queue = Queue(cluster, self.wiring, presence.roster)
         self.storage = Storage(settings.files_url)

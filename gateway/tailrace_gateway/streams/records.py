@@ -54,6 +54,7 @@ def _start(order: Order, opened: Opened, head: Head) -> Start:
         head=head,
         deadline=opened.deadline,
         key_name=opened.key_name,
+        users=[order.user, *order.other_users] if order.user else [],
         resumable=order.resumable,
         background=order.background,
         context=order.context,

@@ -145,8 +145,10 @@ class Streams:
 
     def _engines(self, order: Order) -> list[Heartbeat]:
         roster, model = self._presence.roster, order.model
-        if engines := roster.engines(model.name, model.hash, order.needs):
-            return engines
+        # Another version serves only if the chosen one has just left, or lacks a feature.
+        for version in (model.version, None):
+            if engines := roster.engines(model.name, model.hash, order.needs, version):
+                return engines
         if roster.engines(model.name, model.hash):
             message = f"No engine for this model has all that the request needs: {', '.join(order.needs)}."
             raise ApiError(400, message, code="unsupported_feature")
@@ -174,6 +176,7 @@ class Streams:
             view={name: True for name, value in order.view.items() if value is True},
             key_name=caller.key_name,
             user=order.user,
+            other_users=order.other_users,
             x_request_id=caller.request_id or order.request_id,
             traceparent=caller.traceparent,
             span=tracing.present_traceparent(),

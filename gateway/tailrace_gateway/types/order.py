@@ -57,6 +57,8 @@ class Order:
     # Features to add to those, if an engine has them.
     wishes: list[str] = field(default_factory=list)
     user: str | None = None
+    # Further names that the request gives its user. Only `user` goes into the metrics record.
+    other_users: list[str] = field(default_factory=list)
     # The caller's own name for it, where the transport carries none.
     request_id: str | None = None
     # The same for every turn of one conversation, so that they reach one engine and its prefix cache.

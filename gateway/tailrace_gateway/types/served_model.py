@@ -16,3 +16,5 @@ class ServedModel:
     sees_images: bool = False
     # Of an adapter: the model that it is for.
     parent: str | None = None
+    # The version of the weights that was chosen for this request.
+    version: str | None = None

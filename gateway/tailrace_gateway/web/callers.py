@@ -1,9 +1,12 @@
 """What a request's headers say about its caller."""
 
+import re
+
 from aiohttp import web
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 MAX_REQUEST_ID = 256
+_SECONDS = re.compile(r"[0-9]{1,9}(\.[0-9]{1,20})?")
 _TRACE_CONTEXT = TraceContextTextMapPropagator()
 
 
@@ -19,3 +22,11 @@ def traceparent(request: web.Request) -> str | None:
     checked: dict[str, str] = {}
     _TRACE_CONTEXT.inject(checked, _TRACE_CONTEXT.extract({"traceparent": sent.lower()}))
     return checked.get("traceparent")
+
+
+def read_timeout(request: web.Request) -> float | None:
+    """Return the seconds for which OpenAI's or Anthropic's SDK says that it will wait for an answer."""
+    for name in ("X-Stainless-Read-Timeout", "X-Stainless-Timeout"):
+        if _SECONDS.fullmatch(sent := request.headers.get(name, "")):
+            return float(sent) or None
+    return None

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -23,6 +24,7 @@ Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
 CALLER = web.RequestKey("caller", Caller)
 MEMORY = web.RequestKey("memory", Hold)
 STREAM_ID = web.RequestKey("stream_id", str)
+MODEL_VERSION = web.RequestKey("model_version", str)
 _BEGUN = web.RequestKey("begun", bool)
 # They hold no user's data, and need no key.
 PUBLIC = frozenset(
@@ -41,6 +43,8 @@ PUBLIC = frozenset(
     }
 )
 CLIENT_CLOSED = 499
+# Both SDKs repeat a request that got a 5xx. These have used much of an engine's time, and would fail again.
+_NOT_WORTH_REPEATING = ("too_many_attempts", "deadline_exceeded")
 
 
 class Door:
@@ -81,6 +85,8 @@ class Door:
             response.headers["X-Request-Id"] = response.headers["request-id"] = request_id
         if STREAM_ID in request:
             response.headers["Tailrace-Stream-Id"] = request[STREAM_ID]
+        if MODEL_VERSION in request:
+            response.headers["Tailrace-Model-Version"] = quote(request[MODEL_VERSION], safe="/@+:=,")
         if CALLER in request:
             response.headers.update(rate_limit_headers(self._hub.keyring.allowance(request[CALLER].key_name)))
         if self.closing:
@@ -126,8 +132,7 @@ def _refuse(request: web.Request, error: ApiError) -> web.Response:
     response = json_response(error_body(request.path, error, error.stream_id), error.status)
     if error.retry_after:
         response.headers["Retry-After"] = str(error.retry_after)
-    if error.code == "too_many_attempts":
-        # Both SDKs repeat a request that got a 500, and this one has already cost several engines.
+    if error.code in _NOT_WORTH_REPEATING:
         response.headers["x-should-retry"] = "false"
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"

@@ -1,6 +1,8 @@
 """Carries the APIs' operations over HTTP."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,18 +12,23 @@ from tailrace_gateway.api import RENDERERS
 from tailrace_gateway.api.common.headers import is_resumable, priority
 from tailrace_gateway.api.common.operations import Download, Fold, Inquiry, JsonBody, Operation, Replay
 from tailrace_gateway.errors import ApiError, gateway_failed
-from tailrace_gateway.streams.feed import DISCONNECTED, Subscription
+from tailrace_gateway.streams.feed import DEADLINE, DISCONNECTED, Subscription
 from tailrace_gateway.streams.flight import Flight
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Order
 from tailrace_gateway.web.answers import send_download, send_json
 from tailrace_gateway.web.bodies import read_body
-from tailrace_gateway.web.door import CALLER, MEMORY, STREAM_ID
+from tailrace_gateway.web.callers import read_timeout
+from tailrace_gateway.web.door import CALLER, MEMORY, MODEL_VERSION, STREAM_ID
 from tailrace_gateway.web.sse import SSE_HEADERS, EventStream
 from tailrace_gateway.web.uploads import RequestUpload
+from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import encode
 from tailrace_runtime.settings import GatewaySettings
 from tailrace_schemas.results import Head
+
+# An error has this long to reach a client before that gives up, or a tenth of its timeout if that is less.
+MAX_TIMEOUT_MARGIN_S = 5
 
 
 class _Started(NamedTuple):
@@ -90,11 +97,14 @@ class ApiRoutes:
     async def _answer(self, request: web.Request, started: _Started) -> web.StreamResponse:
         flight = started.flight
         request[STREAM_ID] = flight.head.id
+        if version := flight.model_version():
+            request[MODEL_VERSION] = version
         if started.stream:
             return await self._stream(request, flight.head, flight.subscription, numbered=started.resumable)
         if started.background:
             return await self._fold(request, Fold(flight.head, [[]], flight.head_bytes))
-        choices = await flight.gather()
+        with _failing_before_client_timeout(request, flight):
+            choices = await flight.gather()
         # Each choice may echo its prompt.
         size = sum(flight.head_bytes + events.json_bytes for events in choices)
         return await self._fold(request, Fold(flight.head, choices, size))
@@ -123,3 +133,23 @@ class ApiRoutes:
             request, request[CALLER], subscription, RENDERERS[head.api](head), self._settings
         )
         return await stream.send(numbered=numbered, skip=skip)
+
+
+@contextlib.contextmanager
+def _failing_before_client_timeout(request: web.Request, flight: Flight) -> Iterator[None]:
+    """End the stream just before its SDK gives up. After its own timeout, an SDK would run it twice more."""
+    if (timeout := read_timeout(request)) is None:
+        yield
+        return
+    message = (
+        f"The answer did not finish within the client's timeout of {timeout:g} s. "
+        "Stream it, or raise the timeout."
+    )
+    margin = min(timeout / 10, MAX_TIMEOUT_MARGIN_S)
+    seconds_left = timeout - margin - (now_ms() - flight.opened.t) / 1000
+    failure = DEADLINE.model_copy(update={"message": message})
+    timer = asyncio.get_running_loop().call_later(seconds_left, flight.give_up, failure)
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -88,7 +88,8 @@ class Stream:
     def accept(self, t: float) -> None:
         if self.accepted_t is None:
             self.accepted_t = t
-            self._emit(0, "start", {"prompt_tokens": self.measured} if self.measured else None)
+            facts = {"prompt_tokens": self.measured, "model_version": self.model_version}
+            self._emit(0, "start", {name: value for name, value in facts.items() if value} or None)
             if self.opened.renewed:
                 self._out.begun.append((self.id, self.lanes[0]))
 

@@ -76,3 +76,17 @@ TokenLimit: TypeAlias = Annotated[int, Field(ge=1, le=MAX_INT64), WHOLE]
 LogprobCount: TypeAlias = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), WHOLE]
 StopString: TypeAlias = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Stop: TypeAlias = StopString | Annotated[Items[StopString], Field(max_length=MAX_STOPS)]
+
+
+class UserFields(Body):
+    """The fields in which a request may name its end user. `tailrace erase --user` finds each of them."""
+
+    user: Label | None = None
+    safety_identifier: LooseLabel = Field(default=None, description="Newer name of `user`.")
+    metadata: Any = Field(default=None, description="Its `user_id` is another name for `user`.")
+
+    @property
+    def users(self) -> list[str]:
+        metadata = dict(self.metadata) if isinstance(self.metadata, dict | BaseModel) else {}
+        names = (self.user, self.safety_identifier, _label_or_none(metadata.get("user_id")))
+        return list(dict.fromkeys(filter(None, names)))

@@ -199,6 +199,7 @@ class ChatCompletion(Reply):
     object: Literal["chat.completion"]
     created: int
     model: str
+    system_fingerprint: str | None = Field(default=None, description="The version of the model.")
     choices: list[ChatChoice]
     usage: CompletionUsage
     prompt_token_ids: list[int] | None = None

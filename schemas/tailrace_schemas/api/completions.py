@@ -56,5 +56,6 @@ class Completion(Reply):
     object: Literal["text_completion"]
     created: int
     model: str
+    system_fingerprint: str | None = Field(default=None, description="The version of the model.")
     choices: list[CompletionChoice]
     usage: CompletionUsage

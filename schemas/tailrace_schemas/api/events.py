@@ -53,6 +53,7 @@ class Chunk(Reply):
     id: str
     created: int
     model: str
+    system_fingerprint: str | None = Field(default=None, description="The version of the model.")
     usage: CompletionUsage | UsageSoFar | None = Field(
         default=None,
         description="In the last chunk with `include_usage`; in all with `continuous_usage_stats`.",

@@ -22,6 +22,7 @@ from tailrace_schemas.api.base import (
     Reply,
     Stop,
     TokenId,
+    UserFields,
     absent_means,
     at_most,
 )
@@ -55,7 +56,7 @@ class StructuredOutputs(Body):
     }
 
 
-class Generation(Body):
+class Generation(UserFields):
     model: Name | None = Field(default=None, description=ONLY_MODEL)
     stream: bool | None = absent_means(False)
     temperature: Annotated[float, Field(ge=0, le=2)] | None = absent_means(1, _OR_THE_MODELS)
@@ -95,8 +96,6 @@ class Generation(Body):
         default=None, description="Requests that share it prefer one engine."
     )
     session_id: LooseLabel = Field(default=None, description="vLLM's name for `prompt_cache_key`.")
-    user: Label | None = None
-    safety_identifier: LooseLabel = Field(default=None, description="Newer name of `user`.")
     request_id: LooseLabel = Field(default=None, description="Stands in for the header `X-Request-Id`.")
     mm_processor_kwargs: Any = Field(default=None, description="Refused with images: set it on the engine.")
     engine_options: JsonObject | None = Field(default=None, description="Goes to the engine untouched.")

@@ -8,7 +8,7 @@ from tailrace_gateway.api.common.constraints import response_format_shape
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation
-from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order
+from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, opening_digest
 from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.offload import offload
@@ -26,11 +26,11 @@ async def create_chat_completion(inquiry: Inquiry) -> Order:
 
 async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     asked, conversation, draft = await offload(body.weight, _read, body.fields)
-    model = await hub.catalog.model(asked.model, caller.allowed_models)
+    model = await hub.catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
     prompt = await ChatPrompts(model, hub.settings, caller, cache_owner(caller.key_name, asked)).render(
         conversation
     )
-    order = await chat_order(draft, model, conversation.messages, prompt)
+    order = await chat_order(draft, model, prompt)
     show_choices(order, asked)
     ask_for_prompt_logprobs(order, asked)
     if asked.include_reasoning is False or reasoning_options(asked).exclude:
@@ -55,6 +55,7 @@ def _read(body: dict[str, Any]) -> tuple[ChatRequest, Conversation, Draft]:
         logprobs=(asked.top_logprobs or 0) if asked.logprobs else None,
         shape=response_format_shape(asked.response_format),
         toolbox=toolbox,
+        conversation=opening_digest(conversation.messages),
         thinking_budget=reasoning_options(asked).max_tokens,
     )
     return asked, conversation, draft

@@ -42,14 +42,14 @@ class ChatRenderer(ChoicesRenderer):
         self._hide_reasoning = bool(head.view.get("hide_reasoning"))
         # The request had the older `functions`, and gets the answer that goes with those.
         self._is_older = bool(head.view.get("function_call"))
-        self._before = [b'%b{"index":%d,"delta":{' % (self._start, index) for index in range(head.choices)]
-        self._before_text = [before + b'"content":' for before in self._before]
         self._after = b'},"logprobs":null,"finish_reason":null}' + self._end
         self._latest_call: dict[int, int] = {}
 
-    def opening(self) -> bytes:
-        # With images, the count of the prompt's tokens comes with the first event.
-        return b"" if self._counts_tokens and self.head.view.get("is_measured") else self._role_chunks()
+    def _prepare_chunks(self) -> None:
+        super()._prepare_chunks()
+        choices = range(self.head.choices)
+        self._before = [b'%b{"index":%d,"delta":{' % (self._start, index) for index in choices]
+        self._before_text = [before + b'"content":' for before in self._before]
 
     def _role_chunks(self) -> bytes:
         if not self._is_detailed:
@@ -77,8 +77,8 @@ class ChatRenderer(ChoicesRenderer):
             self._latest_call[choice] = payload["index"]
             call = {"index": payload["index"], **_call(payload, "")}
             return self._chunk(choice, {"delta": {"tool_calls": [call]}})
-        if kind == "start" and payload and self._counts_tokens:
-            self._prompt_tokens = payload["prompt_tokens"]
+        if kind == "start":
+            self._take_start(payload)
             return self._role_chunks()
         events = self._render_shared(choice, kind, payload)
         if self._hide_reasoning and kind in LISTS:

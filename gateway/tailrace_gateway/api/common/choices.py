@@ -32,7 +32,6 @@ def show_choices(order: Order, options: ChoicesGeneration) -> None:
         "logprobs": order.sampling.logprobs is not None,
         "token_ids": options.return_tokens_as_token_ids,
         "return_token_ids": options.return_token_ids,
-        "is_measured": order.images,
     }
     order.view = {key: True for key, value in switches.items() if value}
     order.lists_tokens = bool(switches["continuous_usage"] or options.return_token_ids)
@@ -84,11 +83,25 @@ class ChoicesRenderer(Renderer):
         self._is_detailed = self._returns_ids or self._counts_tokens
         self._tokens_so_far: Counter[int] = Counter()
         self._prompt_tokens = head.prompt_tokens
-        self._start = b'data: %b,"choices":[' % encode(self._envelope(self.chunk_object))[:-1]
+        self._fingerprint: str | None = None
+        self._prepare_chunks()
         self._end = b'],"usage":null}\n\n' if self._include_usage else b"]}\n\n"
         # Tokens, perhaps with logprobs, that wait for their choice's next event.
         self._held: dict[int, list[dict[str, Any]]] = {}
         self._finished: set[int] = set()
+
+    def _prepare_chunks(self) -> None:
+        """Encode what all chunks begin with. Subclasses add `_before_text`."""
+        envelope = self._envelope(self.chunk_object) | self._fingerprint_field()
+        self._start = b'data: %b,"choices":[' % encode(envelope)[:-1]
+
+    def _take_start(self, started: dict[str, Any] | None) -> None:
+        self._fingerprint = (started or {}).get("model_version")
+        self._prompt_tokens = (started or {}).get("prompt_tokens", self._prompt_tokens)
+        self._prepare_chunks()
+
+    def _fingerprint_field(self) -> dict[str, str]:
+        return {"system_fingerprint": self._fingerprint} if self._fingerprint else {}
 
     @abstractmethod
     def _logprobs(self, choice: int, entries: list[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -128,7 +141,7 @@ class ChoicesRenderer(Renderer):
             if ending:
                 usage = _usage(ending["usage"])
             yield b"," + encode(choice) if index else encode(choice)
-        yield b'],"usage":%b}' % encode(usage)
+        yield b"],%b" % encode(self._fingerprint_field() | {"usage": usage})[1:]
 
     def _whole_choice(self, index: int, events: Iterable[Event]) -> tuple[dict[str, Any], Any]:
         """With the payload of the stream's last event, if that is among the choice's."""
@@ -148,6 +161,8 @@ class ChoicesRenderer(Renderer):
                     token_ids += [entry["token_id"] for entry in payload]
                 if kind == "logprobs" and payload:
                     add(self._logprobs(index, payload))
+            elif kind == "start":
+                self._take_start(payload)
             elif kind == "prompt":
                 add(self._echoed_logprobs(index, payload))
                 said.append((index, kind, payload))
@@ -207,6 +222,8 @@ class ChoicesRenderer(Renderer):
         if kind in LISTS:
             self._held.setdefault(choice, []).extend(payload)
             self._tokens_so_far[choice] += len(payload)
+        elif kind == "start":
+            self._take_start(payload)
         elif kind == "finish":
             self._finished.add(choice)
             return self._chunk(choice, self.nothing, self._finish_reason(payload["reason"]))

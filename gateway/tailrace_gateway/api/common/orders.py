@@ -35,8 +35,11 @@ class Draft:
     stop: list[str] = field(default_factory=list)
     # The API's own limit on reasoning. Unlike `thinking_token_budget`, it goes unenforced where it must.
     thinking_budget: int | None = None
+    # The key that all turns of a conversation share. A key that the client sent replaces the API's own.
+    conversation: str | None = None
 
     def __post_init__(self) -> None:
+        self.conversation = self.options.prompt_cache_key or self.options.session_id or self.conversation
         self.shape = only_shape(self.options, self.shape)
         self.toolbox.check_sizes()
 
@@ -81,9 +84,10 @@ async def text_order(draft: Draft, model: ServedModel, prompts: list[TokenIds]) 
         needs=[STRUCTURAL_TAGS] if constraint and constraint.structural_tag is not None else [],
         priority=options.priority or 0,
         cache_salt=options.cache_salt or None,
-        user=options.user or options.safety_identifier,
+        user=next(iter(options.users), None),
+        other_users=options.users[1:],
         request_id=options.request_id,
-        conversation=options.prompt_cache_key or options.session_id,
+        conversation=draft.conversation,
     )
 
 
@@ -96,9 +100,7 @@ def _skips_special_tokens(options: Generation, card: ModelCard, constraint: Cons
     return card.sampling_defaults.get("skip_special_tokens") is not False
 
 
-async def chat_order(
-    draft: Draft, model: ServedModel, messages: list[dict[str, Any]], prompt: Prompt
-) -> Order:
+async def chat_order(draft: Draft, model: ServedModel, prompt: Prompt) -> Order:
     """An order whose output is read for reasoning and calls."""
     for name in ("truncate_prompt_tokens", "mm_processor_kwargs"):
         if prompt.images and getattr(draft.options, name):
@@ -107,7 +109,6 @@ async def chat_order(
     if prompt.images:
         order.images = prompt.images
         order.needs.append(IMAGES)
-    order.conversation = order.conversation or _opening_digest(messages)
     parsing, toolbox = order.parsing, draft.toolbox
     parsing.tool_parser = model.card.tool_parser
     parsing.reasoning_parser = model.card.reasoning_parser
@@ -126,8 +127,8 @@ async def chat_order(
     return order
 
 
-def _opening_digest(messages: list[dict[str, Any]]) -> str:
-    """The same for every turn of a conversation, so that they meet in one engine's cache."""
+def opening_digest(messages: list[dict[str, Any]]) -> str:
+    """Hash the messages up to the user's first. All turns of a conversation have those in common."""
     digest = hashlib.blake2b(digest_size=12)
     for message in messages:
         content = message["content"] or ""

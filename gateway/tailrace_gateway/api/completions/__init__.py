@@ -32,7 +32,7 @@ async def create_completion(inquiry: Inquiry) -> Order:
 
 async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     asked, draft = await offload(body.weight, _read, body.fields)
-    model = await hub.catalog.model(asked.model, caller.allowed_models)
+    model = await hub.catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
     sent = _prompts(asked)
     prompts = [await _tokens(prompt, asked, model, caller) for prompt in sent]
     order = await text_order(draft, model, prompts)

@@ -16,9 +16,13 @@ class CompletionsRenderer(ChoicesRenderer):
 
     def __init__(self, head: Head) -> None:
         super().__init__(head)
-        self._before_text = [b'%b{"index":%d,"text":' % (self._start, index) for index in range(head.choices)]
         self._after = b',"logprobs":null,"finish_reason":null}' + self._end
         self._offsets: dict[int, int] = {}
+
+    def _prepare_chunks(self) -> None:
+        super()._prepare_chunks()
+        choices = range(self.head.choices)
+        self._before_text = [b'%b{"index":%d,"text":' % (self._start, index) for index in choices]
 
     def opening(self) -> bytes:
         if self.head.view.get("echo_logprobs"):

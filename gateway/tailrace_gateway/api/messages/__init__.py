@@ -6,7 +6,7 @@ from tailrace_gateway.api.common.constraints import Shape
 from tailrace_gateway.api.common.errors import unsupported
 from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation, Outcome
-from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, strings
+from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, opening_digest, strings
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.messages.conversation import read_messages
 from tailrace_gateway.offload import offload
@@ -26,12 +26,11 @@ async def create_message(inquiry: Inquiry) -> Order:
 
 async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     asked, conversation, draft = await offload(body.weight, _read, body.fields)
-    model = await hub.catalog.model(asked.model, caller.allowed_models)
+    model = await hub.catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
     prompt = await ChatPrompts(model, hub.settings, caller, cache_owner(caller.key_name, asked)).render(
         conversation
     )
-    order = await chat_order(draft, model, conversation.messages, prompt)
-    order.user = order.user or (asked.metadata.user_id if asked.metadata else None)
+    order = await chat_order(draft, model, prompt)
     order.view = {
         "hide_reasoning": asked.thinking is not None and asked.thinking.display == "omitted",
         "fills_context": order.sampling.max_tokens < (asked.max_tokens or 0),
@@ -53,6 +52,7 @@ def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
         max_tokens=asked.max_tokens,
         shape=_shape(asked),
         toolbox=toolbox,
+        conversation=opening_digest(conversation.messages),
         stop=strings(asked.stop_sequences),
         thinking_budget=asked.thinking.budget_tokens if asked.thinking else None,
     )

@@ -58,7 +58,7 @@ class MessagesRenderer(Renderer):
             events = self._close() + self._open(kind, payload)
             return events if kind == "call" else events + self.render(choice, kind, payload)
         if kind == "start" and payload and self.head.view.get("is_measured"):
-            self._prompt_tokens = payload["prompt_tokens"]
+            self._prompt_tokens = payload.get("prompt_tokens", self._prompt_tokens)
             return self._start()
         if kind == "finish":
             self._stop = self._stop_fields(payload, self._called)

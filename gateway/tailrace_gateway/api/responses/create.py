@@ -7,7 +7,7 @@ from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.headers import is_resumable, priority
 from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import Fold, Inquiry, JsonBody, Outcome, Replay
-from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order
+from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, opening_digest
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.responses.history import History, gather_items
 from tailrace_gateway.api.responses.items import Item, chat_messages, to_store
@@ -82,6 +82,7 @@ async def _queue(inquiry: Inquiry) -> Outcome:
         ),
         deadline=caller.arrived_ms + LONGEST_WAIT_MS + hub.settings.request_timeout * 1000,
         key_name=caller.key_name,
+        users=asked.users,
         resumable=is_resumable(inquiry.headers),
         background=True,
         context={"input": items},
@@ -103,14 +104,15 @@ async def _items(asked: ResponseRequest, body: JsonBody, caller: Caller, hub: Hu
 async def prepare(body: JsonBody, caller: Caller, hub: Hub, history: History | None = None) -> Order:
     """`history` is that of a response that has waited, whose earlier turns may be gone by now."""
     asked, catalogue, draft = await offload(body.weight, _read, body.fields)
-    model = await hub.catalog.model(asked.model, caller.allowed_models)
     items, weight = history or await _items(asked, body, caller, hub)
+    draft.conversation = draft.conversation or await offload(weight, _opening_digest, items, catalogue)
+    model = await hub.catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
     chat_prompts = ChatPrompts(model, hub.settings, caller, cache_owner(caller.key_name, asked))
     prompts = _Prompts(asked, catalogue, model, chat_prompts, weight)
     if asked.truncation == "auto":
         items = await prompts.fitting(items)
     conversation = await prompts.conversation(items)
-    order = await chat_order(draft, model, conversation.messages, await prompts.render(conversation))
+    order = await chat_order(draft, model, await prompts.render(conversation))
     order.view = _view(asked, catalogue, order.sampling)
     order.store, order.background = asked.store is not False, bool(asked.background)
     if order.store or order.background:
@@ -118,6 +120,12 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub, history: History | N
         order.context = {"input": stored}
     order.weight = weight
     return order
+
+
+def _opening_digest(items: list[Item], catalogue: Catalogue) -> str:
+    """Leave `instructions` out, since they are not carried over to the next turn."""
+    first_by_user = next((index for index, item in enumerate(items) if item.get("role") == "user"), 0)
+    return opening_digest(chat_messages(items[: first_by_user + 1], catalogue.shown_name))
 
 
 def _read(body: dict[str, Any]) -> tuple[ResponseRequest, Catalogue, Draft]:
