@@ -1,7 +1,9 @@
 """Images on their way to an engine, which here counts a token for each 32 by 32 pixels."""
 
 import base64
+import re
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -97,12 +99,13 @@ def test_text_cannot_pass_for_an_image(mixed, images):
     assert (text.count(forged), found) == (3, images)
 
 
-@pytest.mark.parametrize(
+every_bad_image = pytest.mark.parametrize(
     ("url", "words"),
     [
-        (data_url(b"not an image"), "not a PNG"),
+        (data_url(b"<html>404</html>"), "not a PNG"),
         (data_url(circle(file_format="TIFF", size=(8, 8))), "not a PNG"),
         (data_url(RED[: len(RED) // 2]), "is broken"),
+        (data_url(BLUE[:-100]), "is broken"),
         ("data:image/png,abc", "base 64"),
         (data_url(RED + bytes(MOST_IMAGE_BYTES)), "bytes"),
         (data_url(circle(size=(1001, 1000))), "pixels"),
@@ -111,10 +114,67 @@ def test_text_cannot_pass_for_an_image(mixed, images):
     ],
     ids=lambda value: str(value)[:12],
 )
+
+
+@every_bad_image
 def test_a_bad_image_is_named(mixed, url, words):
     error = refusal(chat(mixed, asking(chat_image(data_url(BLUE)), "And", chat_image(url))))
     assert (error["param"], error["code"]) == ("messages[0].content[2]", "invalid_image")
     assert words in error["message"]
+
+
+def after_a_call(*urls):
+    """Makes a chat that ends with a tool's images."""
+    call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": [chat_image(url) for url in urls]}
+    return [*asking("Look."), {"role": "assistant", "tool_calls": [call]}, result]
+
+
+@every_bad_image
+def test_a_tools_bad_image_becomes_a_note_on_every_api_and_turn(mixed, url, words):
+    urls = [url, data_url(RED)]
+    blocks = [{"type": "image", "source": {"type": "url", "url": one}} for one in urls]
+    messages = [
+        *asking("Look."),
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look", "input": {}}]},
+        *asking({"type": "tool_result", "tool_use_id": "a", "content": blocks}),
+    ]
+    parts = [{"type": "input_image", "image_url": one} for one in urls]
+    items = [
+        {"role": "user", "content": "Look."},
+        {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": parts},
+    ]
+    respond = partial(mixed.openai.responses.create, model="seer", **says("Red."))
+    answer_ids = [
+        chat(mixed, after_a_call(*urls)).raise_for_status().json()["id"],
+        mixed.anthropic.messages.create(model="seer", messages=messages, max_tokens=2).id,
+        first := respond(input=items).id,
+        respond(input="Sure?", previous_response_id=first).id,
+    ]
+    for text, images in (seen(mixed, one) for one in answer_ids):
+        assert images == [RED]
+        assert re.search(rf"\[An image was left out, because it .*{words}.*\]<image>", text), text
+
+
+def test_a_user_is_refused_the_image_that_a_tool_is_forgiven(mixed):
+    url = data_url(RED[: len(RED) // 2])
+    error = refusal(chat(mixed, [*after_a_call(url), *asking(chat_image(url))]))
+    assert (error["param"], error["code"]) == ("messages[3].content[0]", "invalid_image")
+
+
+def test_the_oldest_images_of_tools_give_way_to_the_limit(mixed):
+    shots = [circle(size=(32, 32 + number)) for number in range(5)]
+    messages = [*asking(chat_image(data_url(RED))), *after_a_call(*map(data_url, shots))]
+    text, images = seen(mixed, chat(mixed, messages).raise_for_status().json()["id"])
+    assert images == [RED, *shots[2:]]
+    assert text.count("[An image was left out, because a prompt may have only 4 images.]") == 2
+
+
+def test_base_64_may_be_url_safe_and_unpadded(mixed):
+    content = RED + bytes(4 - len(RED) % 3)
+    url = "data:image/png;base64," + base64.urlsafe_b64encode(content).decode().removesuffix("==")
+    assert seen(mixed, chat(mixed, asking(chat_image(url))).raise_for_status().json()["id"])[1] == [content]
 
 
 def test_too_many_images_or_tokens_are_too_long_a_prompt(mixed):
@@ -173,4 +233,6 @@ def test_a_url_is_fetched_only_from_allowed_hosts_and_within_limits(mixed, pictu
         assert words in refusal(ask(path))["message"]
     for host in ("localhost", "127.0.0.1@localhost"):
         assert "--allowed-media-domains" in refusal(ask("/red", host))["message"]
+    gone = after_a_call(f"http://127.0.0.1:{pictures.server_port}/gone")
+    assert "its server answered 404.]" in seen(mixed, chat(mixed, gone).json()["id"])[0]
     assert {host for host, _ in pictures.asked} == {"127.0.0.1"}

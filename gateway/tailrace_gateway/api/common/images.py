@@ -1,148 +1,149 @@
-"""Gets a conversation's images, and checks what their headers tell. An engine decodes them."""
+"""Renders a conversation that may hold images.
 
-import asyncio
-import base64
-import io
-import time
+A user's image that cannot be used is an error. A tool's becomes a note, because an agent would send it again
+with every later turn, and so could never go on.
+"""
+
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-
-from PIL import Image as Pillow
+from typing import NamedTuple
 
 from tailrace_gateway.api.common.content import ImageLink, Piece, unseen
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.errors import ApiError
+from tailrace_gateway.api.common.image_loader import BadImage, ImageLoader, LoadedImage
 from tailrace_gateway.offload import in_thread
 from tailrace_gateway.prompting import Conversation, Prompt, image_mark
 from tailrace_gateway.types import Caller, ServedModel
-from tailrace_runtime.fetching import NotFetched, fetch
 from tailrace_runtime.settings import StreamSettings
-from tailrace_schemas.job import IMAGE_FORMATS, Image
+from tailrace_schemas.job import Image
 
-# For all of a request's images together.
-FETCH_SECONDS = 10
+# A prompt's images may together have the pixels of this many largest ones.
 LARGEST_IMAGES_IN_PIXELS = 4
 
 
+class _Links(NamedTuple):
+    """A conversation's images, by their place among all of them."""
+
+    of_users: dict[int, ImageLink]
+    of_tools: dict[int, ImageLink]
+
+
+class _OverLimit(Exception):
+    """Names the limit that a prompt's images have passed, such as `64 images`."""
+
+
+class _Room:
+    """Counts one prompt's images against their limits, and raises `_OverLimit`."""
+
+    def __init__(self, settings: StreamSettings) -> None:
+        self._settings = settings
+        self._images = self._pixels = self._bytes = 0
+
+    def count_image(self) -> None:
+        self._images += 1
+        if self._images > self._settings.max_images:
+            raise _OverLimit(f"{self._settings.max_images} images")
+
+    def count_size(self, file: LoadedImage) -> None:
+        self._pixels += file.pixels
+        self._bytes += len(file.base64)
+        if self._pixels > (most := LARGEST_IMAGES_IN_PIXELS * self._settings.max_image_pixels):
+            raise _OverLimit(f"{most} pixels of images")
+        if self._bytes > self._settings.max_body_bytes:
+            raise _OverLimit(f"{self._settings.max_body_bytes} bytes of images in base 64")
+
+
 class ChatPrompts:
-    """Of one request. It gets each image once, however often the conversation is rendered."""
+    """Serves one request, whose conversation may be rendered several times."""
 
     def __init__(
         self, model: ServedModel, settings: StreamSettings, caller: Caller, tenant: str | None
     ) -> None:
-        self._model, self._settings, self._caller, self._tenant = model, settings, caller, tenant
-        # By URL: the file in base 64, and its pixels.
-        self._files: dict[str, tuple[str, int]] = {}
-        self._fetch_until = time.monotonic() + FETCH_SECONDS
+        self._model, self._settings, self._tenant = model, settings, tenant
+        self._loader = ImageLoader(settings, caller, tenant)
 
     async def render(self, conversation: Conversation) -> Prompt:
         if any(isinstance(message["content"], list) for message in conversation.messages):
-            conversation, links = await in_thread(partial(self._with_marks, conversation))
-            conversation.images = await self._images(links)
+            links = await in_thread(partial(_links, conversation))
+            shown = await self._load(links) if self._model.sees_images else _without_vision(links)
+            conversation = await in_thread(partial(_with_marks, conversation, shown))
         return await self._model.prompter.chat(conversation, self._tenant)
 
-    def _with_marks(self, conversation: Conversation) -> tuple[Conversation, list[ImageLink]]:
-        links: list[ImageLink] = []
-        messages = [
-            message | {"content": self._text(message["content"], message["role"], links)}
-            if isinstance(message["content"], list)
-            else message
-            for message in conversation.messages
-        ]
-        return replace(conversation, messages=messages), links
+    async def _load(self, links: _Links) -> Iterator[Image | str]:
+        """Gives an image or a note for each link. Users' images get room first, then the newest of tools."""
+        room, rest = _Room(self._settings), ""
+        shown: dict[int, Image | str] = {}
+        for place, link in links.of_users.items():
+            shown[place] = await self._users_image(link, room)
+        try:
+            for place, link in reversed(links.of_tools.items()):
+                shown[place] = await self._tools_image(link, room)
+        except _OverLimit as limit:
+            rest = _note(f"a prompt may have only {limit}")
+        return (shown.get(place, rest) for place in range(len(links.of_users) + len(links.of_tools)))
 
-    def _text(self, pieces: list[Piece], role: str, links: list[ImageLink]) -> str:
-        if not self._model.sees_images:
-            is_result = role == "tool"
-            return "\n".join(
-                one if isinstance(one, str) else unseen(one, is_result=is_result) for one in pieces
-            )
-        texts = []
-        for place, piece in enumerate(pieces):
+    async def _users_image(self, link: ImageLink, room: _Room) -> Image:
+        """Leaves the pixels to the engine, which refuses the request if they are broken."""
+        try:
+            room.count_image()
+            room.count_size(file := await self._loader.load(link.url))
+        except BadImage as problem:
+            raise invalid(link.param, f"The image at `{link.param}` {problem}.", "invalid_image") from None
+        except _OverLimit as limit:
+            # These words make an agent shorten its history.
+            message = f"The prompt is too long: it may have {limit}, and `{link.param}` is beyond that."
+            raise invalid(link.param, message, "context_length_exceeded") from None
+        return Image(data=file.base64, param=link.param)
+
+    async def _tools_image(self, link: ImageLink, room: _Room) -> Image | str:
+        """A bad image takes room too, which bounds the work that one request can cause."""
+        try:
+            room.count_image()
+            room.count_size(file := await self._loader.load(link.url))
+            await self._loader.check_pixels(file)
+        except BadImage as problem:
+            return _note(f"it {problem}")
+        return Image(data=file.base64, param=link.param)
+
+
+def _note(reason: str) -> str:
+    return f"[An image was left out, because {reason}.]"
+
+
+def _links(conversation: Conversation) -> _Links:
+    links = _Links({}, {})
+    for message in conversation.messages:
+        found = links.of_tools if message["role"] == "tool" else links.of_users
+        for piece in message["content"] if isinstance(message["content"], list) else ():
             if isinstance(piece, ImageLink):
-                texts.append(image_mark(len(links)))
-                links.append(piece)
+                found[len(links.of_users) + len(links.of_tools)] = piece
+    return links
+
+
+def _without_vision(links: _Links) -> Iterator[str]:
+    in_order = sorted((links.of_users | links.of_tools).items())
+    return (unseen(link, is_result=place in links.of_tools) for place, link in in_order)
+
+
+def _with_marks(conversation: Conversation, shown: Iterator[Image | str]) -> Conversation:
+    """Makes each message's content one text. `shown` has what stands for each link, in their order."""
+    images: list[Image] = []
+
+    def text(pieces: list[Piece]) -> str:
+        texts, follows_text = [], False
+        for piece in pieces:
+            item = next(shown) if isinstance(piece, ImageLink) else piece
+            if isinstance(item, str):
+                texts.append(f"\n{item}" if follows_text else item)
             else:
-                texts.append(f"\n{piece}" if place and isinstance(pieces[place - 1], str) else piece)
+                texts.append(image_mark(len(images)))
+                images.append(item)
+            follows_text = isinstance(item, str)
         return "".join(texts)
 
-    async def _images(self, links: list[ImageLink]) -> list[Image]:
-        settings, images = self._settings, []
-        if len(links) > settings.max_images:
-            raise _too_much(links[settings.max_images], f"{settings.max_images} images")
-        most_pixels = LARGEST_IMAGES_IN_PIXELS * settings.max_image_pixels
-        all_pixels = all_bytes = 0
-        for link in links:
-            if link.url not in self._files:
-                self._files[link.url] = await self._file(link)
-            data, pixels = self._files[link.url]
-            if (all_pixels := all_pixels + pixels) > most_pixels:
-                raise _too_much(link, f"{most_pixels} pixels of images")
-            if (all_bytes := all_bytes + len(data)) > settings.max_body_bytes:
-                raise _too_much(link, f"{settings.max_body_bytes} bytes of images in base 64")
-            images.append(Image(data=data, param=link.param))
-        return images
-
-    async def _file(self, link: ImageLink) -> tuple[str, int]:
-        if not link.url:
-            raise _bad(link, "has no URL; send it as a data: URL")
-        content = None if link.url[:5].lower() == "data:" else await self._fetch(link)
-        return await in_thread(partial(self._checked, link, content))
-
-    async def _fetch(self, link: ImageLink) -> bytes:
-        size = 0
-
-        def count(more: int) -> None:
-            nonlocal size
-            size += more
-            self._check_size(link, size)
-            self._caller.hold_memory(3 * more)
-
-        try:
-            async with asyncio.timeout(self._fetch_until - time.monotonic()):
-                return await fetch(link.url, self._settings.allowed_media_domains, count)
-        except TimeoutError:
-            raise _bad(link, f"could not be fetched within {FETCH_SECONDS} s") from None
-        except NotFetched as error:
-            raise _bad(link, str(error)) from None
-
-    def _checked(self, link: ImageLink, content: bytes | None) -> tuple[str, int]:
-        if content is None:
-            content = _from_data_url(link)
-        self._check_size(link, len(content))
-        most = self._settings.max_image_pixels
-        try:
-            with Pillow.open(io.BytesIO(content), formats=IMAGE_FORMATS) as picture:
-                pixels = picture.width * picture.height
-        except Pillow.DecompressionBombError:
-            pixels = most + 1
-        except Exception:  # Each of Pillow's readers has errors of its own.
-            raise _bad(link, "is broken, or is not a PNG, JPEG, WebP or GIF file") from None
-        if pixels > most:
-            raise _bad(link, f"has more than {most} pixels")
-        return base64.b64encode(content).decode(), pixels
-
-    def _check_size(self, link: ImageLink, size: int) -> None:
-        if size > self._settings.max_image_bytes:
-            raise _bad(link, f"has more than {self._settings.max_image_bytes} bytes")
-
-
-def _from_data_url(link: ImageLink) -> bytes:
-    """The type that it names is not believed."""
-    prefix, _, data = link.url.partition(",")
-    try:
-        if prefix.lower().endswith(";base64"):
-            return base64.b64decode(data)
-    except ValueError:
-        pass
-    raise _bad(link, "is not in base 64")
-
-
-def _bad(link: ImageLink, problem: str) -> ApiError:
-    return invalid(link.param, f"The image at `{link.param}` {problem}.", "invalid_image")
-
-
-def _too_much(link: ImageLink, limit: str) -> ApiError:
-    """In the words that make an agent shorten its history."""
-    message = f"The prompt is too long: it may have {limit}, and `{link.param}` is beyond that."
-    return invalid(link.param, message, "context_length_exceeded")
+    messages = [
+        message | {"content": text(message["content"])} if isinstance(message["content"], list) else message
+        for message in conversation.messages
+    ]
+    return replace(conversation, messages=messages, images=images)
