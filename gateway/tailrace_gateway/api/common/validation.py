@@ -36,9 +36,14 @@ def _explain(errors: list[ErrorDetails], body: Mapping[str, Any]) -> ApiError:
     """Each branch of a union reports its own failure. The one that got furthest is the one meant."""
     field = _path(errors[0], body)[:1]
 
-    def progress(error: ErrorDetails) -> tuple[int, bool, int]:
+    def progress(error: ErrorDetails) -> tuple[list[int], bool, int]:
+        # A branch stops at its first bad item, so a later index is further.
+        steps = [step if isinstance(step, int) else 0 for step in _path(error, body)]
+        if error["type"] == "too_long":
+            # The list had as many good items as it may have.
+            steps.append(error["ctx"]["max_length"])
         had_right_type = not error["type"].endswith("_type")
-        return len(_path(error, body)), had_right_type, len(error["loc"])
+        return steps, had_right_type, len(error["loc"])
 
     error = max((error for error in errors if _path(error, body)[:1] == field), key=progress)
     path = _path(error, body)
@@ -48,9 +53,8 @@ def _explain(errors: list[ErrorDetails], body: Mapping[str, Any]) -> ApiError:
     if error["type"] == "none_required":
         return unsupported(param, f"`{param}` is not supported.")
     reason = "Input should be an object" if error["type"] == "model_type" else error["msg"]
-    return invalid(
-        param or None, f"Invalid `{param or 'body'}`: {reason.removeprefix('Value error, ')[:400]}."
-    )
+    reason = reason.removeprefix("Value error, ").replace(" after validation", "")
+    return invalid(param or None, f"Invalid `{param or 'body'}`: {reason[:400]}.")
 
 
 def _path(error: ErrorDetails, value: Any) -> list[str | int]:
