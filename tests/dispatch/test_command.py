@@ -40,6 +40,12 @@ def test_the_first_line_gives_the_endpoint(command, tmp_path):
     assert json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["object"] == "text_completion"
 
 
+def test_a_route_that_batches_lack_is_named_as_the_file_has_it(command):
+    result = command(b"\n" + jsonl([line("a", "/v1/audio/translations")]))
+    assert result.returncode == 2
+    assert "in.jsonl, line 2: `url` is '/v1/audio/translations', and must be one of /v1/chat" in result.stderr
+
+
 def test_a_failure_names_its_cause_and_leaves_the_output(command, tmp_path):
     (tmp_path / "out.jsonl").write_text("earlier")
     for flags, cause in [

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import aiohttp
 from pydantic import Field, SecretStr
@@ -18,6 +18,7 @@ from tailrace.options import add_options, read_options
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import Settings
 from tailrace_runtime.text_files import json_lines
+from tailrace_schemas.api.batches import Endpoint
 
 POLL_S = 0.5
 # In a batch's metadata. It is how the command finds the batch again, from any machine.
@@ -98,13 +99,19 @@ async def _join_or_create(client: BatchClient, settings: BatchSettings, file: Pa
 
 
 def _first_url(file: Path) -> str:
-    """If the first line is bad, the server says so."""
+    """If the first line is bad in another way, the server says so."""
     with file.open("rb") as content:
-        first = next((line for line in json_lines(content) if line.strip()), "")
+        lines = enumerate(json_lines(content), start=1)
+        number, first = next(((number, line) for number, line in lines if line.strip()), (None, ""))
     try:
-        return str(json.loads(first)["url"])
+        url = str(json.loads(first)["url"] or _USUAL_ENDPOINT)
     except (ValueError, LookupError, TypeError, RecursionError):
         return _USUAL_ENDPOINT
+    if url not in (endpoints := get_args(Endpoint)):
+        raise UserError(
+            f"{_place(file, number)}: `url` is {url[:80]!r}, and must be one of {', '.join(endpoints)}."
+        )
+    return url
 
 
 async def _follow(client: BatchClient, batch: dict[str, Any]) -> dict[str, Any]:

@@ -3,13 +3,21 @@
 import codecs
 from typing import Any, NamedTuple
 
-from tailrace_gateway.api import PREPARERS
+from tailrace_gateway.api import OPERATIONS, PREPARERS
 from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.api.common.operations import JsonBody
 from tailrace_gateway.errors import ApiError
 from tailrace_runtime.json.extent import MAX_DEPTH, MAX_HEAVY_VALUES, Extent
 from tailrace_runtime.json.values import loads
 from tailrace_schemas.api.batches import MAX_CUSTOM_ID_LENGTH
+
+# This maps each path of a route that can be queued to the route's main path.
+_ROUTES = {
+    path: operation.path
+    for operation in OPERATIONS
+    if operation.path in PREPARERS
+    for path in (operation.path, *operation.aliases)
+}
 
 
 class Line(NamedTuple):
@@ -22,14 +30,15 @@ class Line(NamedTuple):
         return body["model"] if isinstance(body, dict) and isinstance(body.get("model"), str) else None
 
     def url(self, endpoint: str | None) -> str:
-        """A batch has an endpoint, which its lines need not repeat."""
-        url = self.fields.get("url", endpoint)
-        if not isinstance(url, str) or url not in ([endpoint] if endpoint else PREPARERS):
-            wanted = f"the batch's endpoint, {endpoint}" if endpoint else f"one of {', '.join(PREPARERS)}"
+        """Gives the route's main path. A batch has an endpoint, which its lines need not repeat."""
+        url = self.fields.get("url") or endpoint
+        route = _ROUTES.get(url) if isinstance(url, str) else None
+        if route is None or (endpoint and route != _ROUTES[endpoint]):
+            wanted = f"the batch's endpoint, {endpoint}" if endpoint else f"one of {', '.join(_ROUTES)}"
             raise invalid("url", f"`url` is {quoted(str(url))}, and must be {wanted}.", "invalid_url")
-        if self.fields.get("method", "POST") != "POST":
+        if self.fields.get("method") not in (None, "POST"):
             raise invalid("method", "`method` must be POST.")
-        return url
+        return route
 
     def body(self, extent: Extent) -> JsonBody:
         if not isinstance(body := self.fields.get("body"), dict):

@@ -19,7 +19,10 @@ Endpoint: TypeAlias = Literal[
     "/v1/messages",
     "/v1/embeddings",
     "/v1/rerank",
+    "/v2/rerank",
+    "/rerank",
     "/v1/score",
+    "/score",
 ]
 Lifetime: TypeAlias = Annotated[int, Field(ge=3600, le=30 * 86_400)]
 _Metadata: TypeAlias = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
