@@ -6,14 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import cohere
 import openai
 import pytest
+from tokenizers import Tokenizer
 
 from tailrace_schemas.job import unpack_tokens
-from tests.dispatch.batches import ended, line, results, submit
+from tests.dispatch.batches import ended, jsonl, line, results, submit
+from tests.dispatch.test_submissions import ask
 from tests.harness import get, run, wait_for
-from tests.kinds.samples import DOCUMENTS, QUERY, job_of
+from tests.kinds.samples import DOCUMENTS, QUERY, RERANKER, job_of
 
 CLS, SEP = 101, 102
 LONG = "water " * 600
+CUT = "truncate_prompt_tokens"
 
 
 def vectors(answer):
@@ -67,7 +70,8 @@ def test_every_form_of_input_and_output_gives_the_same_vector(mixed):
         ("/v1/embeddings", {"input": "a", "model": "m"}, "model", "/v1/chat/completions"),
         ("/v1/embeddings", {"input": "a", "model": "reranker"}, "model", "/v1/rerank"),
         ("/v1/completions", {"prompt": "a", "model": "embedder"}, "model", "/v1/embeddings"),
-        ("/v1/rerank", {"query": "a", "documents": ["b", LONG]}, "documents[1]", "512"),
+        ("/v1/embeddings", {"input": "a", CUT: 2}, CUT, "at least 3"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], CUT: 4}, CUT, "at least 5"),
         ("/v1/score", {"text_1": ["a", "b"], "text_2": ["c"]}, "queries", "one for each"),
     ],
 )
@@ -92,6 +96,44 @@ def test_truncation_keeps_the_special_tokens_and_the_query(mixed):
         [["weir", "water water water water"]],
         [3],
     )
+
+
+def prompts_of(stack, answer_id):
+    return [unpack_tokens(packed).tolist() for packed in job_of(stack, answer_id)["prompts"]]
+
+
+@pytest.mark.parametrize("path", ["/v2/rerank", "/score"])
+@pytest.mark.parametrize(
+    ("query_words", "options"),
+    [
+        (1, {}),
+        (300, {}),
+        (508, {CUT: -1}),
+        (700, {"max_tokens_per_doc": 4096}),
+        (12, {CUT: 16}),
+        (12, {CUT: 15, "truncation_side": "left"}),
+    ],
+)
+def test_a_long_pair_is_cut_as_transformers_cuts_it(mixed, path, query_words, options):
+    def text(words):
+        return " ".join(str(number % 100) for number in range(words))
+
+    query, documents = text(query_words), [text(words) for words in (1, 6, 7, 12, 13, 300, 1000)]
+    body = {"query": query, "queries": query, "documents": documents, **options}
+    answer = mixed.http.post(path, json=body).raise_for_status().json()
+    reference = Tokenizer.from_pretrained(RERANKER)
+    most = options[CUT] if options.get(CUT, -1) > 0 else 512
+    reference.enable_truncation(most, direction=options.get("truncation_side", "right"))
+    assert prompts_of(mixed, answer["id"]) == [reference.encode(query, one).ids for one in documents]
+
+
+@pytest.mark.parametrize("client", [cohere.Client, cohere.ClientV2])
+def test_coheres_client_may_send_a_whole_book(mixed, client):
+    ranked = client(api_key="none", base_url=mixed.url).rerank(
+        model="reranker", query="weir", documents=["a b " * 140_000, "x"]
+    )
+    assert sorted(one.index for one in ranked.results) == [0, 1]
+    assert job_of(mixed, ranked.id)["pooling"]["pairs"] == [["weir", ("a b " * 254).strip()], ["weir", "x"]]
 
 
 def test_every_shape_of_reranking_and_scoring_agrees(mixed):
@@ -120,6 +162,22 @@ def test_a_batch_of_embeddings(mixed):
     for one in lines:
         direct = mixed.http.post("/v1/embeddings", json=one["body"]).json()
         assert answers[one["custom_id"]]["response"]["body"]["data"] == direct["data"]
+
+
+@pytest.mark.parametrize(
+    ("urls", "field"),
+    [(["/score", "/v1/score", None], "data"), (["/v2/rerank", "/rerank", "/v1/rerank"], "results")],
+)
+def test_queued_work_may_use_any_path_of_a_route(mixed, tmp_path, urls, field):
+    body = {"model": "reranker", "query": QUERY, "queries": QUERY, "documents": DOCUMENTS}
+    lines = [line(str(url), url, body) for url in urls]
+    (tmp_path / "in.jsonl").write_bytes(jsonl(lines))
+    command = run("batch", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--url", mixed.url)
+    assert command.returncode == 0, command.stderr
+    answers = (tmp_path / "out.jsonl").read_bytes().splitlines()
+    answers += [record.value for record in ask(mixed, lines[:2])]
+    expected = mixed.http.post(urls[0], json=body).json()[field]
+    assert [json.loads(one)["response"]["body"][field] for one in answers] == [expected] * 5
 
 
 def test_a_recording_replays_and_holds_no_document(mixed, tmp_path):

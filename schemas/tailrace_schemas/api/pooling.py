@@ -61,6 +61,8 @@ class EmbeddingRequest(PoolingRequest):
 
 
 class PairRequest(PoolingRequest):
+    """A query and a document that are too long for the model are cut, the longer one first."""
+
     max_tokens_per_query: Count | None = absent_means(0, "A longer query is cut; 0 for no limit.")
     max_tokens_per_doc: Count | None = absent_means(0, "A longer document is cut; 0 for no limit.")
 

@@ -19,7 +19,8 @@ from tailrace_schemas.job import Pooling
 async def prepare_embeddings(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     asked = await offload(body.weight, parse, EmbeddingRequest, body.fields)
     model = await hub.catalog.model(asked.model, caller.allowed_models, "embed")
-    pooling, inputs = Pooling(dimensions=_dimensions(asked, model)), Inputs(asked, model, caller)
+    pooling = Pooling(dimensions=_dimensions(asked, model))
+    inputs = Inputs(asked, model, caller, may_cut=asked.truncate_prompt_tokens is not None)
     is_single = isinstance(asked.input, str) or not asked.input or isinstance(asked.input[0], int)
     opening = closing = array("I")
     if asked.add_special_tokens is not False:
@@ -28,12 +29,12 @@ async def prepare_embeddings(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     for index, sent in enumerate(cast(list[str | list[int]], [asked.input] if is_single else asked.input)):
         param = "input" if is_single else f"input[{index}]"
         if isinstance(sent, str):
-            text = inputs.cut(await inputs.tokens(sent, param), inputs.most - len(opening) - len(closing))
+            text = inputs.cut(await inputs.tokens(sent, param), inputs.room(len(opening) + len(closing)))
             prompts.append(inputs.checked(opening + text + closing, param))
         else:
             await asyncio.sleep(0)
             check_token_ids(sent, model.card, param)
-            prompts.append(inputs.checked(inputs.cut(array("I", sent), inputs.most), param))
+            prompts.append(inputs.checked(inputs.cut(array("I", sent), inputs.room()), param))
     order = pooling_order("embeddings", "embd-", asked, model, prompts, pooling)
     order.weight += body.weight
     if asked.encoding_format == "base64":

@@ -1,8 +1,10 @@
 """What embeddings and scores share: fitting an input to the model, and the order."""
 
 import asyncio
+from typing import TypeVar
 
 from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
 from tailrace_gateway.types import Caller, Order, ServedModel
 from tailrace_schemas.api.pooling import PoolingRequest
@@ -13,43 +15,55 @@ MAX_ALL_TOKENS = 1 << 21
 # Inputs that are tokenized in one turn of the event loop, if they are short.
 _INPUTS_AT_ONCE, _SHORT_CHARS = 16, 256
 
+Cuttable = TypeVar("Cuttable", str, TokenIds)
+
 
 class Inputs:
     """Tokenizes the texts of one request."""
 
-    def __init__(self, asked: PoolingRequest, model: ServedModel, caller: Caller) -> None:
-        self._asked, self._model = asked, model
+    def __init__(self, asked: PoolingRequest, model: ServedModel, caller: Caller, *, may_cut: bool) -> None:
+        self._asked, self._model, self._may_cut = asked, model, may_cut
         self._tenant = repr((caller.key_name, asked.cache_salt)) if asked.cache_salt else caller.key_name
         self._texts = self._all_tokens = 0
         context, keep = model.card.max_model_len, asked.truncate_prompt_tokens
-        if keep == 0:
-            raise invalid("truncate_prompt_tokens", "`truncate_prompt_tokens` must be positive, or -1.")
-        self.may_cut = keep is not None
-        self.most = context if keep is None or keep == -1 else min(keep, context)
+        self._most = context if keep is None or keep == -1 else min(keep, context)
+
+    def room(self, special_tokens: int = 0, texts: int = 1) -> int:
+        """Gives how many tokens an input's texts may have together. Each must keep at least one."""
+        if self._most < (least := special_tokens + texts):
+            message = f"`truncate_prompt_tokens` must be at least {least} to leave any text, or -1."
+            raise invalid("truncate_prompt_tokens", message)
+        return self._most - special_tokens
 
     async def tokens(self, text: str, param: str) -> TokenIds:
-        """Without special tokens."""
+        """Adds no special tokens."""
         self._texts += 1
         if self._texts % _INPUTS_AT_ONCE == 0 or len(text) > _SHORT_CHARS:
             await asyncio.sleep(0)
         assert self._model.card.pooler
         if self._model.card.pooler.lowercases:
             text = await offload(len(text), text.lower)
-        return await self._model.prompter.text(text, False, self._tenant, param)
+        while True:
+            try:
+                return await self._model.prompter.text(text, False, self._tenant, param)
+            except ApiError as error:
+                if not self._may_cut or error.code != "context_length_exceeded":
+                    raise
+            # The tokenizer gives up far beyond the context, so half of this text is still enough.
+            text = self.cut(text, len(text) // 2)
 
-    def cut(self, tokens: TokenIds, room: int) -> TokenIds:
-        if not self.may_cut or len(tokens) <= room:
-            return tokens
-        room = max(room, 0)
-        return tokens[len(tokens) - room :] if self._asked.truncation_side == "left" else tokens[:room]
+    def cut(self, whole: Cuttable, length: int) -> Cuttable:
+        if not self._may_cut or len(whole) <= length:
+            return whole
+        return whole[len(whole) - length :] if self._asked.truncation_side == "left" else whole[:length]
 
     def checked(self, prompt: TokenIds, param: str) -> TokenIds:
         if not prompt:
             raise invalid(param, f"`{param}` has no tokens.")
-        if len(prompt) > self.most:
+        if len(prompt) > self._most:
             message = (
                 f"`{param}` makes {len(prompt)} tokens, but this model's maximum context length is "
-                f"{self.most} tokens. Shorten it, or set `truncate_prompt_tokens` to -1."
+                f"{self._most} tokens. Shorten it, or set `truncate_prompt_tokens` to -1."
             )
             raise invalid(param, message, "context_length_exceeded")
         self._all_tokens += len(prompt)

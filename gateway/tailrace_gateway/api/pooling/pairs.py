@@ -1,6 +1,5 @@
 """`/v1/rerank` and `/v1/score`: a cross-encoder reads each query together with its document."""
 
-from itertools import cycle
 from typing import NamedTuple
 
 from tailrace_gateway.api.common.errors import invalid
@@ -10,13 +9,15 @@ from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.pooling.orders import Inputs, pooling_order
 from tailrace_gateway.offload import offload
 from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.types import Caller, Order, ServedModel
+from tailrace_gateway.types import Caller, Order
 from tailrace_schemas.api.pooling import PairRequest, RerankRequest, ScoreRequest
 from tailrace_schemas.job import Pooling, TokenIds
 
 
 class _Text(NamedTuple):
     text: str
+    # The whole text has this many tokens. `tokens` has those that the request's own limit leaves.
+    length: int
     tokens: TokenIds
 
 
@@ -49,26 +50,30 @@ async def _order(
     api: str, asked: PairRequest, queries: list[str], documents: list[str], caller: Caller, hub: Hub
 ) -> Order:
     model = await hub.catalog.model(asked.model, caller.allowed_models, "score")
-    inputs, framing, pooling, prompts = Inputs(asked, model, caller), model.prompter.framing, Pooling(), []
-    room, text_size = inputs.most - framing.pair_length, 0
-    read_queries = []
-    for text in queries:
-        tokens = await inputs.tokens(text, "query")
-        # One that must be cut leaves half of the room to its documents.
-        kept = tokens[: asked.max_tokens_per_query or None]
-        read_queries.append(
-            await _text(model, text, tokens, kept if len(kept) < room else inputs.cut(kept, room // 2))
-        )
-    for index, (query, text) in enumerate(zip(cycle(read_queries), documents)):
-        param = f"documents[{index}]"
+    inputs, framing = Inputs(asked, model, caller, may_cut=True), model.prompter.framing
+    room, pooling, prompts, text_size = inputs.room(framing.pair_length, texts=2), Pooling(), [], 0
+
+    async def read(text: str, param: str, most: int | None) -> _Text:
         tokens = await inputs.tokens(text, param)
-        kept = inputs.cut(tokens[: asked.max_tokens_per_doc or None], room - len(query.tokens))
-        prompt, document_start = framing.pair(query.tokens, kept)
+        return _Text(text, len(tokens), tokens[: most or None])
+
+    async def cut(whole: _Text, length: int) -> tuple[str, TokenIds]:
+        """Also gives the text of what is kept, for the engines that take pairs only as text."""
+        kept = inputs.cut(whole.tokens, length)
+        return whole.text if len(kept) == whole.length else await model.prompter.decode(kept), kept
+
+    for index, text in enumerate(documents):
+        if index < len(queries):
+            query = await read(queries[index], "query", asked.max_tokens_per_query)
+        document = await read(text, param := f"documents[{index}]", asked.max_tokens_per_doc)
+        query_room = _query_room(len(query.tokens), len(document.tokens), room)
+        query_text, query_tokens = await cut(query, query_room)
+        document_text, document_tokens = await cut(document, room - query_room)
+        prompt, document_start = framing.pair(query_tokens, document_tokens)
         prompts.append(inputs.checked(prompt, param))
-        document = await _text(model, text, tokens, kept)
         pooling.document_starts.append(document_start)
-        pooling.pairs.append((query.text, document.text))
-        if (text_size := text_size + len(query.text) + len(document.text)) > hub.settings.max_body_bytes:
+        pooling.pairs.append((query_text, document_text))
+        if (text_size := text_size + len(query_text) + len(document_text)) > hub.settings.max_body_bytes:
             raise invalid(
                 param,
                 f"With their queries, the documents are over {hub.settings.max_body_bytes} characters.",
@@ -78,5 +83,6 @@ async def _order(
     return order
 
 
-async def _text(model: ServedModel, text: str, tokens: TokenIds, kept: TokenIds) -> _Text:
-    return _Text(text if len(kept) == len(tokens) else await model.prompter.decode(kept), kept)
+def _query_room(query: int, document: int, room: int) -> int:
+    """Shares the room as transformers does: the shorter text gets up to half, and the longer the rest."""
+    return min(query, room // 2) if query <= document else room - min(document, room // 2)
