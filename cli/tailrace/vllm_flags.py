@@ -7,13 +7,11 @@ from collections.abc import Collection, Iterable, MutableMapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
+from tailrace.config_file import as_flag, read_config
 from tailrace.options import flag, split_variable, variable
 from tailrace.vllm_server_options import HARMLESS, why_refused
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import Settings
-from tailrace_runtime.text_files import read_text
 
 _JSON_FLAGS = ("--default-chat-template-kwargs", "--override-generation-config", "--mm-processor-kwargs")
 
@@ -34,14 +32,16 @@ def translate(
     words: list[str], models: Iterable[type[Settings]], environ: MutableMapping[str, str] = os.environ
 ) -> list[str]:
     """Takes TAILRACE_ENGINE_ARGS out of `environ`. The command line beats it, and both beat `--config`."""
-    own_flags = {flag(name) for model in models for name in model.model_fields}
+    own_flags = {flag(name): field for model in models for name, field in model.model_fields.items()}
+    # In vLLM, --hf-token is a switch too.
+    text_flags = {name for name, field in own_flags.items() if field.annotation is not bool} - {"--hf-token"}
     given = _options(words)
     from_variable = _options(split_variable("engine_args", environ.pop(variable("engine_args"), "")))
     if not any(option.flag == "--engine-args" for option in given):
         given = _beneath(given, from_variable)
     options = [option for option in given if option.flag != "--config"]
     for config in (option for option in given if option.flag == "--config"):
-        options = _beneath(options, _read_config(config.values))
+        options = _beneath(options, _config_options(config.values, text_flags))
     kept = [_as_ours(option) for option in _with_dotted_merged(options) if _is_needed(option, own_flags)]
     return [word for option in kept for word in option.words()]
 
@@ -53,10 +53,7 @@ def _options(words: list[str]) -> list[Option]:
             word = word.removeprefix("--engine-args=")
         if word.startswith("--"):
             key, equals, value = word.partition("=")
-            name, dot, path = key.partition(".")
-            options.append(
-                Option(name.replace("_", "-") + dot + path, [value] if equals else [], bool(equals))
-            )
+            options.append(Option(as_flag(key), [value] if equals else [], bool(equals)))
         elif word.startswith("-") and word[1:2].isalpha():
             options.append(Option(word, []))
         elif options:
@@ -71,26 +68,17 @@ def _beneath(stronger: list[Option], weaker: list[Option]) -> list[Option]:
     return [*(option for option in weaker if option.flag not in taken), *stronger]
 
 
-def _read_config(values: list[str]) -> list[Option]:
-    if len(values) != 1:
+def _config_options(paths: list[str], text_flags: Collection[str]) -> list[Option]:
+    if len(paths) != 1:
         raise UserError("--config takes one YAML file.")
-    path = Path(values[0]).expanduser()
-    try:
-        config = yaml.safe_load(read_text(path)) or {}
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not YAML: {' '.join(str(error).split())}.") from None
-    if not isinstance(config, dict):
-        raise UserError(f"{path} must give one option a line, such as `max-model-len: 8192`.")
     options = []
-    for key, value in config.items():
-        name = str(key).replace("_", "-")
+    for name, value in read_config(Path(paths[0]).expanduser(), text_flags).items():
         if isinstance(value, bool):
-            options.append(Option(f"--{name}" if value else f"--no-{name}", []))
-        elif isinstance(value, list):
-            options += [Option(f"--{name}", [str(item) for item in value])] if value else []
-        elif value is not None:
-            text = json.dumps(value, default=str) if isinstance(value, dict) else str(value)
-            options.append(Option(f"--{name}", [text], is_joined=True))
+            options.append(Option(name if value else f"--no-{name.removeprefix('--')}", []))
+        elif isinstance(value, str):
+            options.append(Option(name, [value], is_joined=True))
+        elif value:
+            options.append(Option(name, value))
     return options
 
 
@@ -101,7 +89,12 @@ def _with_dotted_merged(options: list[Option]) -> list[Option]:
     for option in options:
         name, _, key = option.flag.partition(".")
         if name in _JSON_FLAGS and key and len(option.values) == 1:
-            objects.setdefault(name, {})[key] = _json_or_text(option.values[0])
+            *outer_keys, key = key.split(".")
+            target = objects.setdefault(name, {})
+            for outer in outer_keys:
+                if not isinstance(target := target.setdefault(outer, {}), dict):
+                    raise UserError(f"{option.flag} sets a key of `{outer}`, which is given a value too.")
+            target[key] = _json_or_text(option.values[0])
         else:
             others.append(option)
     return [*others, *(Option(name, [json.dumps(merged)]) for name, merged in objects.items())]

@@ -49,8 +49,95 @@ def test_a_config_file_sets_our_options_and_a_flag_beats_it(tmp_path, encoding):
     assert read("other", TAILRACE_ENGINE_ARGS=f"--config {path}").model == "other"
 
 
+@pytest.fixture
+def from_file(tmp_path):
+    def read_file(content):
+        (tmp_path / "serve.yaml").write_text(content)
+        return read(f"--config {tmp_path}/serve.yaml")
+
+    return read_file
+
+
 @pytest.mark.parametrize(
-    ("content", "message"), [("a: [", "is not YAML"), ("- a", "one option a line"), (None, "serve.yaml")]
+    "text",
+    ["1.10", "0123456", "0x1F", "1_000", "+1", "12:30", "1.5e+3", "2026-01-02T03:04:05Z", "2026-13-01"],
+)
+def test_a_value_in_a_config_file_stays_as_it_is_written(from_file, text):
+    settings = from_file(f"model-version: {text}\nserved-model-name:\n- {text}\ncode-revision: {text}")
+    assert (settings.model_version, settings.served_model_name) == (text, [text])
+    assert settings.engine_args == [f"--code-revision={text}"]
+
+
+def test_yes_and_no_are_text_unless_the_option_is_a_switch(from_file):
+    settings = from_file(
+        """
+        revision: no
+        model-version: true
+        served-model-name: [on, false, null]
+        tokenizer: ~
+        hf-token: true
+        trust-remote-code: yes
+        enforce-eager: off
+        max-model-len: 32_768
+        """
+    )
+    assert (settings.revision, settings.model_version) == ("no", "true")
+    assert settings.served_model_name == ["on", "false", "null"]
+    assert (settings.tokenizer, settings.hf_token, settings.trust_remote_code) == (None, None, True)
+    assert (settings.engine_args, settings.max_model_len) == (["--no-enforce-eager"], 32768)
+
+
+def test_nested_values_become_json_without_changing_text(from_file):
+    settings = from_file(
+        """
+        override-generation-config: &sampling {temperature: 0.70, min_p: 1e-5, top_p: .5, top_k: 1_000}
+        default-chat-template-kwargs:
+          <<: *sampling
+          texts: [0123, 12:30, 2026-01-02, "1", "no"]
+          on: [true, False, null]
+          version: 1.10
+          revision: 1234e56
+        lora-modules:
+          - {name: 2.50, path: /adapters/a}
+        """
+    )
+    sampling = {"temperature": 0.7, "min_p": 0.00001, "top_p": 0.5, "top_k": 1000}
+    assert settings.override_generation_config == sampling
+    assert settings.default_chat_template_kwargs == sampling | {
+        "texts": ["0123", "12:30", "2026-01-02", "1", "no"],
+        "on": [True, False, None],
+        "version": "1.10",
+        "revision": "1234e56",
+    }
+    assert settings.lora_modules == ['{"name": "2.50", "path": "/adapters/a"}']
+
+
+def test_keys_in_a_config_file_are_spelled_as_flags_are(from_file):
+    settings = from_file(
+        """
+        --max_model_len: 8
+        served-model-name: [a]
+        served_model_name: [b]
+        default_chat_template_kwargs.enable_thinking: false
+        mm-processor-kwargs.size.longest_edge: 512
+        """
+    )
+    assert (settings.max_model_len, settings.served_model_name) == (8, ["b"])
+    assert settings.default_chat_template_kwargs == {"enable_thinking": False}
+    assert settings.mm_processor_kwargs == {"size": {"longest_edge": 512}}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a: [", "is not YAML"),
+        ("- a", "one option a line"),
+        (None, "serve.yaml"),
+        ("hf-overrides:\n  language: no", 'line 2: `no` is ambiguous. Write false, or "no"'),
+        ("hf-overrides: &a [*a]", "contains itself"),
+        ("api-key: [!ENV KEY]", "line 1: the tag !ENV is not supported"),
+        ("[a]: b", "line 1: a key must be text"),
+    ],
 )
 def test_a_bad_config_file(tmp_path, content, message):
     if content:
