@@ -49,6 +49,18 @@ def test_a_salt_or_an_adapter_shares_no_prefix(owner):
     assert believed(blocks, *owner) == 512 and not any(believed(blocks, *other) for other in others)
 
 
+@pytest.mark.parametrize("whole", ["full_attention", "mla_attention", "sink_full_attention"])
+@pytest.mark.parametrize("other", ["mamba", "sliding_window", "chunked_local_attention", "cross_attention"])
+def test_of_a_hybrid_model_the_group_with_every_block_is_followed(whole, other):
+    blocks = VllmBlocks()
+    blocks.take(stored(128, 0, 1, group_idx=0, kv_cache_spec_kind=other))
+    blocks.take(stored(128, 0, 10, group_idx=1, kv_cache_spec_kind=whole))
+    blocks.take({"type": "BlockRemoved", "block_hashes": [0], "medium": "GPU", "group_idx": 0})
+    assert believed(blocks) == 1280
+    blocks.take({"type": "BlockRemoved", "block_hashes": [8, 9], "medium": "GPU", "group_idx": 1})
+    assert believed(blocks) == 1024
+
+
 def test_recent_prompts_lose_the_oldest_ones_end_first():
     cache = RecentPrompts(1024)
     older, newer = prefix_hashes(PROMPT[:800], None, None), prefix_hashes(PROMPT[1:600], None, None)

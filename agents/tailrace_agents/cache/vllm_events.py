@@ -10,6 +10,8 @@ from tailrace_agents.cache.held import HeldPrefixes
 from tailrace_runtime.prefixes import Prefix
 
 log = logging.getLogger("tailrace.engine")
+# These kinds of layers cache every block of a prompt. Others, such as Mamba and sliding windows, skip some.
+_CACHE_EVERY_BLOCK = ("full_attention", "mla_attention", "sink_full_attention")
 
 
 @dataclass(slots=True)
@@ -49,8 +51,8 @@ class VllmBlocks:
     def _store(self, event: dict[str, Any]) -> None:
         names, tokens, size = event["block_hashes"], array("I", event["token_ids"]), event["block_size"]
         group = event.get("group_idx") or 0
-        # A sliding window skips blocks.
-        if event.get("kv_cache_spec_sliding_window") or len(tokens) != len(names) * size:
+        kind = event.get("kv_cache_spec_kind") or "full_attention"
+        if kind not in _CACHE_EVERY_BLOCK or len(tokens) != len(names) * size:
             return
         self._group = group if self._group is None else self._group
         if group != self._group or not (prefix := self._start(event)):
