@@ -16,6 +16,18 @@ MAX_ALLOWED_TOKEN_IDS = 1024
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKEN_IDS = 128
 MAX_BAD_WORD_TOKENS = 1024
+# With these keys of vLLM's `extra_args`, one client could harm the others.
+REFUSED_ENGINE_OPTIONS = (
+    # These point the engine's connectors at other hosts.
+    "kv_transfer_params",
+    "ec_transfer_params",
+    # This repeats the events of cached blocks, so routing would still count on them after their eviction.
+    "kv_cache_report_mode",
+    # Without --diffusion-config, vLLM does not check these against the canvas before its core uses them.
+    "diffusion_canvas_length",
+    "diffusion_seed_canvas",
+    "diffusion_pinned",
+)
 
 
 def vllm_sampling(generation: RunningChoice, card: ModelCard) -> dict[str, Any]:
@@ -45,10 +57,17 @@ def check_for_vllm(generations: list[RunningChoice], card: ModelCard) -> None:
         )
     if job.pooling and job.engine_options:
         raise Refusal("vLLM takes no engine_options for embeddings and scores.", "engine_options")
-    # These would let a client point the engine's connectors at other hosts.
-    for key in ("kv_transfer_params", "ec_transfer_params"):
-        if key in job.engine_options:
+    _check_engine_options(job.engine_options)
+
+
+def _check_engine_options(options: dict[str, Any]) -> None:
+    for key in REFUSED_ENGINE_OPTIONS:
+        if key in options:
             raise Refusal(f"engine_options.{key} is not supported.", "engine_options")
+    # DeepSeek-OCR's logits processor makes a set of these in the engine core, where an error is fatal.
+    token_ids = options.get("whitelist_token_ids") or []
+    if not (isinstance(token_ids, list) and all(isinstance(token, int) for token in token_ids)):
+        raise Refusal("engine_options.whitelist_token_ids must be a list of token ids.", "engine_options")
 
 
 def goes_on_exactly(generation: RunningChoice) -> bool:

@@ -1,6 +1,7 @@
 """Puts a choice to vLLM's AsyncLLM, with its images and its adapter."""
 
 import asyncio
+import hashlib
 import itertools
 from array import array
 from typing import Any
@@ -61,11 +62,11 @@ class VllmRequests:
         )
 
     async def _with_images(self, job: Job, *, skip_mm_cache: bool = False) -> Any:
-        """vLLM knows each image by a hash of its pixels. No id may ever come from a client."""
         pictures = [await asyncio.to_thread(decode_image, image) for image in job.images]
         prompt = {
             "prompt_token_ids": unpack_tokens(job.prompts[0]).tolist(),
             "multi_modal_data": {"image": pictures},
+            "multi_modal_uuids": {"image": await asyncio.to_thread(_image_cache_keys, job)},
             "cache_salt": job.cache_salt,
         }
         (rendered,) = await self._engine.renderer.render_cmpl_async([prompt], skip_mm_cache=skip_mm_cache)
@@ -98,3 +99,11 @@ class VllmRequests:
             use_activation=pooling.use_activation,
             extra_kwargs=extra,
         )
+
+
+def _image_cache_keys(job: Job) -> list[str]:
+    """Hashes each image with the salt, which vLLM's own keys for its processor and encoder caches leave out.
+
+    vLLM takes two images with one key for the same image, so a key must never come from a client.
+    """
+    return [hashlib.sha256(f"{job.cache_salt}:{image.data}".encode()).hexdigest() for image in job.images]
