@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import threading
 
 import pytest
 
@@ -154,6 +155,50 @@ def test_a_model_that_always_fails_is_a_crash(llama, monkeypatch):
         (generation,) = engine.add(engine.make([5]))
         assert isinstance(wait_for(lambda: engine.crash), ZeroDivisionError)
         assert engine.heard[generation].failure is None
+
+
+def test_a_long_step_shows_progress_until_it_hangs(engine):
+    from torch.nn.modules.module import register_module_forward_pre_hook
+
+    may_hurry, hangs, has_hung = threading.Event(), threading.Event(), threading.Event()
+
+    def dawdle(*_):
+        if hangs.is_set():
+            has_hung.set()
+            may_hurry.wait()
+        may_hurry.wait(0.06)
+
+    before = engine.signs_of_life
+    with register_module_forward_pre_hook(dawdle):
+        try:
+            (generation,) = engine.add(engine.make([5, 6], max_tokens=500, ignore_eos=True))
+            engine.wait_for_tokens(generation)
+            # The step's end gives one sign, and its layers give the others.
+            assert engine.signs_of_life - before > 5
+            hangs.set()
+            has_hung.wait()
+            engine.abort(engine.make([1])[0])  # When this returns, the loop has heard all earlier signs.
+            before = engine.signs_of_life
+            # Requests that keep arriving must not hide the hang.
+            late = [engine.add(engine.make([7]))[0] for _ in range(20)]
+            assert engine.signs_of_life == before
+        finally:
+            may_hurry.set()
+    for one in (generation, *late):
+        engine.abort(one)
+
+
+def test_a_slow_preparation_shows_progress(engine, monkeypatch):
+    """The images of one request can take long to decode and to scale."""
+    engine.run([5], max_tokens=2)  # When this ends, so has the work of earlier tests.
+    prepare, before = engine.backend._prepare, engine.signs_of_life
+
+    def slow(generations):
+        wait_for(lambda: sum(range(100_000)) and engine.signs_of_life > before + 2, "progress", interval=0)
+        return prepare(generations)
+
+    monkeypatch.setattr(engine.backend, "_prepare", slow)
+    assert len(engine.run([5], max_tokens=2).tokens) == 2
 
 
 def test_engine_options_are_refused(engine):

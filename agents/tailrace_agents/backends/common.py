@@ -4,12 +4,13 @@ import asyncio
 import concurrent.futures
 import functools
 import threading
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from tokenizers import Tokenizer
 
-from tailrace_agents.backends.base import Refusal, RunningChoice
+from tailrace_agents.backends.base import Outlet, Refusal, RunningChoice
 from tailrace_schemas.model_card import ModelCard, too_long
 from tailrace_schemas.tokens import Failure, PromptRow, TokenLogprobs
 
@@ -17,6 +18,9 @@ T = TypeVar("T")
 
 # JSON has no minus infinity; this is OpenAI's stand-in.
 LOWEST_LOGPROB = -9999.0
+_PREPARING_CHECK_SECONDS = 0.25
+# Threads that use less of a core than this are only waiting.
+_LEAST_CPU_SHARE = 0.01
 
 
 async def in_thread(work: Callable[[], T]) -> T:
@@ -32,6 +36,22 @@ async def in_thread(work: Callable[[], T]) -> T:
 
     threading.Thread(target=run, name="load", daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+async def watch_preparation(running: Mapping[RunningChoice, object | None], outlet: Outlet) -> None:
+    """Reports progress while other threads prepare choices, as by scaling images, and the model has none.
+
+    `running` has None for each choice that is being prepared. Once the model has a choice, only the model's
+    own progress counts, so new requests cannot hide a hang.
+    """
+    before = 0.0
+    while True:
+        await asyncio.sleep(_PREPARING_CHECK_SECONDS)
+        used = time.process_time() - time.thread_time()
+        is_working = used - before > _LEAST_CPU_SHARE * _PREPARING_CHECK_SECONDS
+        if is_working and running and not any(running.values()):
+            outlet.progress()
+        before = used
 
 
 def tokenizer_of(card: ModelCard) -> Tokenizer:

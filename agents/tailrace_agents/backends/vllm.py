@@ -6,7 +6,13 @@ import os
 from typing import Any
 
 from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
-from tailrace_agents.backends.common import engine_failure, in_thread, prompt_row, token_logprobs
+from tailrace_agents.backends.common import (
+    engine_failure,
+    in_thread,
+    prompt_row,
+    token_logprobs,
+    watch_preparation,
+)
 from tailrace_agents.backends.orphans import Reaper
 from tailrace_agents.backends.vllm_config import engine_config
 from tailrace_agents.backends.vllm_jobs import (
@@ -76,7 +82,8 @@ class VllmBackend(Backend):
             raise
         config = self._engine.vllm_config
         self.slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
-        self._watchers = [asyncio.create_task(self._watch()), asyncio.create_task(self._time_grammars())]
+        watchers = (self._watch(), self._time_grammars(), watch_preparation(self._running, self.outlet))
+        self._watchers = [asyncio.create_task(watcher) for watcher in watchers]
         if config.cache_config.enable_prefix_caching:
             self._follow_cache(config)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
-from tailrace_agents.backends.common import check, in_thread
+from tailrace_agents.backends.common import check, in_thread, watch_preparation
 from tailrace_agents.backends.transformers.weights import fetch_weights
 from tailrace_agents.model_files.adapters import check_shapes, find_adapters
 from tailrace_runtime.errors import UserError
@@ -34,9 +34,10 @@ class TransformersBackend(Backend):
         self._prepare: Callable[[list[RunningChoice]], list[Any]]
         # None while `add` is still preparing the sequence.
         self._running: dict[RunningChoice, Sequence | Text | None] = {}
+        self._watcher: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        loop = asyncio.get_running_loop()
+        loop = self._loop = asyncio.get_running_loop()
         listeners = {
             "stepped": lambda reports: loop.call_soon_threadsafe(self._stepped, reports),
             "crashed": lambda error: loop.call_soon_threadsafe(self.outlet.crashed, error),
@@ -46,6 +47,7 @@ class TransformersBackend(Backend):
         else:
             self._scheduler = await in_thread(lambda: self._load(listeners))
         self._scheduler.start()
+        self._watcher = asyncio.create_task(watch_preparation(self._running, self.outlet))
 
     def _load(self, listeners: dict[str, Any]) -> "Scheduler":
         adapters = find_adapters(self.settings)
@@ -60,6 +62,7 @@ class TransformersBackend(Backend):
 
         self._vision = load_vision(folder, self.settings, self.card)
         model = CausalModel(folder, self.settings, adapters, sees=self._vision is not None)
+        self._adopt(model.module)
         self.adapters = [adapter.name for adapter in adapters]
         if self._vision:
             self.features |= {IMAGES}
@@ -77,7 +80,14 @@ class TransformersBackend(Backend):
         # So that the next batch is there when one ends.
         self.slots = 2 * batch_size
         self._prepare = lambda generations: [Text(generation) for generation in generations]
-        return PoolingScheduler(PoolingModel(folder, self.settings, pooler), batch_size, **listeners)
+        model = PoolingModel(folder, self.settings, pooler)
+        self._adopt(model.module)
+        return PoolingScheduler(model, batch_size, **listeners)
+
+    def _adopt(self, module: Any) -> None:
+        from tailrace_agents.backends.transformers.loading import report_progress
+
+        report_progress(module, lambda: self._loop.call_soon_threadsafe(self.outlet.progress))
 
     async def with_images(self, job: Job) -> TokenIds:
         assert self._vision
@@ -129,5 +139,7 @@ class TransformersBackend(Backend):
 
     async def stop(self) -> None:
         self._running.clear()
+        if self._watcher:
+            self._watcher.cancel()
         if scheduler := self._scheduler:
             await in_thread(lambda: scheduler.stop(_STOP_SECONDS))

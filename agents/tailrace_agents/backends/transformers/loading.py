@@ -1,6 +1,8 @@
 """Puts a model on its device, in the right type."""
 
 import os
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
 
 _MAX_FLOAT32_PARAMETERS = 2_000_000_000
+_PROGRESS_SECONDS = 0.05
 # vLLM's names beside torch's.
 _DTYPES = {"half": "float16", "float": "float32"} | {n: n for n in ("auto", "float16", "bfloat16", "float32")}
 
@@ -28,6 +31,21 @@ def load_model(auto_class: Any, folder: Path, settings: EngineSettings) -> Any:
     except Exception as error:
         raise cannot_run(settings, error) from error
     return model.float() if settings.dtype == "auto" and _wants_float32(model) else model
+
+
+def report_progress(model: Any, progress: Callable[[], object]) -> None:
+    """Has the model call `progress` as its layers finish, since one step can take minutes on a CPU."""
+    due = 0.0
+
+    def finished(*_: object) -> None:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + _PROGRESS_SECONDS
+            progress()
+
+    for module in model.modules():
+        if next(module.parameters(recurse=False), None) is not None:
+            module.register_forward_hook(finished)
 
 
 def cannot_run(settings: EngineSettings, error: Exception) -> UserError:

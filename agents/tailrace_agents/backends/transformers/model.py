@@ -24,11 +24,11 @@ _CACHE_SHARE = 0.4
 
 class CausalModel:
     def __init__(self, folder: Path, settings: EngineSettings, adapters: list[Adapter], sees: bool) -> None:
-        self._model = load_model(
+        self.module = load_model(
             AutoModelForImageTextToText if sees else AutoModelForCausalLM, folder, settings
         )
-        self.device = self._model.device
-        self._takes = inspect.signature(self._model.forward).parameters
+        self.device = self.module.device
+        self._takes = inspect.signature(self.module.forward).parameters
         self._takes_positions = "position_ids" in self._takes
         # PEFT's name for each adapter. Its own cannot have a dot.
         self._peft_names: dict[str | None, str] = {}
@@ -46,7 +46,7 @@ class CausalModel:
         how = "" if self.can_batch else " Its cache cannot be batched, so streams take turns."
         log.info(
             "Loaded %s on %s as %s, with room for %d tokens.%s",
-            *(settings.model, self.device, self._model.dtype, self.capacity, how),
+            *(settings.model, self.device, self.module.dtype, self.capacity, how),
         )
 
     def _tokens_that_fit(self) -> int:
@@ -64,11 +64,11 @@ class CausalModel:
 
         name = f"adapter{len(self._peft_names)}"
         if not self._peft_names:
-            self._model = get_peft_model(self._model, PeftConfig.from_pretrained(adapter.folder), name)
-        keys = self._model.load_adapter(adapter.folder, name, torch_device=str(self.device))
+            self.module = get_peft_model(self.module, PeftConfig.from_pretrained(adapter.folder), name)
+        keys = self.module.load_adapter(adapter.folder, name, torch_device=str(self.device))
         if unmatched := [*keys.unexpected_keys, *keys.missing_keys]:
             raise ValueError(f"only one of the two has {unmatched[0]}")
-        self._model.eval()
+        self.module.eval()
         self._peft_names |= {None: "__base__", adapter.name: name}
         self.check(adapter.name)
 
@@ -90,7 +90,7 @@ class CausalModel:
     ) -> tuple[Any, Any]:
         """Returns the logits at each row's last `kept` tokens, and the cache."""
         options: dict[str, Any] = {
-            name: value.to(self.device, self._model.dtype if value.is_floating_point() else None)
+            name: value.to(self.device, self.module.dtype if value.is_floating_point() else None)
             for name, value in images.items()
             if name in self._takes
         }
@@ -103,7 +103,7 @@ class CausalModel:
         if cache is None and self.can_batch:
             # Made without the config, it keeps whole sliding windows too; the mask still applies them.
             cache = DynamicCache()
-        output = self._model(
+        output = self.module(
             input_ids=tokens, attention_mask=mask, past_key_values=cache, use_cache=True, **options
         )
         return output.logits[:, -kept:].float(), output.past_key_values

@@ -55,9 +55,9 @@ class PoolingModel:
         if lacking:
             raise UserError(f"{settings.model} needs {min(lacking)}, which the transformers engine lacks.")
         model = load_model(AutoModelForSequenceClassification if is_scorer else AutoModel, folder, settings)
-        self._model = model.get_encoder() if model.config.is_encoder_decoder and not is_scorer else model
+        self.module = model.get_encoder() if model.config.is_encoder_decoder and not is_scorer else model
         self._padding = getattr(model.config, "pad_token_id", None) or 0
-        takes_types = "token_type_ids" in inspect.signature(self._model.forward).parameters
+        takes_types = "token_type_ids" in inspect.signature(self.module.forward).parameters
         self._has_types = is_scorer and takes_types and getattr(model.config, "type_vocab_size", 0) > 1
         self._dense = torch.nn.Sequential(*(_dense(path) for kind, path in modules if kind == "Dense"))
         self._dense.to(model.device)
@@ -70,11 +70,11 @@ class PoolingModel:
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def check(self) -> None:
         """Runs one token, and raises if the model cannot."""
-        self._model(input_ids=torch.ones((1, 1), dtype=torch.long, device=self._model.device))
+        self.module(input_ids=torch.ones((1, 1), dtype=torch.long, device=self.module.device))
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def run(self, generations: list[RunningChoice]) -> list[list[float]]:
-        device = self._model.device
+        device = self.module.device
         rows = [torch.tensor(generation.prompt.tolist()) for generation in generations]
         ids = pad_sequence(rows, batch_first=True, padding_value=self._padding).to(device)
         places = torch.arange(ids.shape[1], device=device)
@@ -83,7 +83,7 @@ class PoolingModel:
         if self._has_types:
             starts = [[_options(one).document_starts[one.choice]] for one in generations]
             inputs["token_type_ids"] = ((places >= torch.tensor(starts, device=device)) & mask).long()
-        output = self._model(**inputs)
+        output = self.module(**inputs)
         if self._pooler.task == "score":
             results = output.logits.float()
         else:
