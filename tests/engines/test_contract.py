@@ -54,7 +54,7 @@ def engine(request, tmp_path_factory):
         if name == "vllm":
             for variable, value in cpu_vllm.ENVIRONMENT.items():
                 patch.setenv(variable, value)
-            patch.syspath_prepend(cpu_vllm.ENVIRONMENT["PYTHONPATH"])
+            patch.syspath_prepend(cpu_vllm.FOLDER)
             # vLLM's own handler would split a step of eight streams over four turns of the loop.
             patch.setenv("VLLM_V1_OUTPUT_PROC_CHUNK_SIZE", "2")
             options |= {"engine_args": cpu_vllm.FLAGS, "dtype": cpu_vllm.DTYPE}

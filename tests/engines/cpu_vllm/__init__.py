@@ -1,10 +1,12 @@
 """What real vLLM needs in order to run without a GPU."""
 
+import os
 from pathlib import Path
 
 CONTEXT = 512
+FOLDER = str(Path(__file__).parent)
 ENVIRONMENT = {
-    "PYTHONPATH": str(Path(__file__).parent),
+    "PYTHONPATH": os.pathsep.join(filter(None, [FOLDER, os.environ.get("PYTHONPATH")])),
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
