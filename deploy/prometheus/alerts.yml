@@ -43,6 +43,12 @@ groups:
         labels: { severity: warning }
         annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot read its keys file." }
 
+      - alert: TailraceQueuePaused
+        expr: tailrace_queue_paused > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "The dispatcher at {{ $labels.instance }} has work of a team with no API key." }
+
   - name: tailrace-requests
     rules:
       - alert: TailraceRequestsFailing

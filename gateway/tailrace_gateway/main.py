@@ -49,13 +49,15 @@ async def serve(
 
 async def dispatch(service: Service, settings: DispatcherSettings) -> None:
     """It has nothing to drain: its streams go on, and its successor collects them."""
-    # Here, since a gateway has no use for it, and its metrics would show there.
+    # These are imported here, since their metrics would otherwise show on gateways too.
     from tailrace_gateway.dispatch.dispatcher import Dispatcher
+    from tailrace_gateway.dispatch.paused import PausedWork
 
     favour_the_loop()
     hub = Hub(service, settings, "dispatcher")
     dispatcher = Dispatcher(service, hub, settings)
-    async with serve_status(settings, dispatcher.why_not_ready):
+    paused = PausedWork(hub)
+    async with serve_status(settings, lambda: dispatcher.why_not_ready() or paused.why_not_ready()):
         await hub.join()
         await dispatcher.start()
         await service.until_stopped()

@@ -6,6 +6,7 @@ from tests.harness import Stack
 KEYS = """
 ann = "sk-ann"
 bob = "sk-bob"
+leaver = "sk-leaver"
 
 [narrow]
 key = "sk-narrow"

@@ -181,3 +181,14 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, job: gateway, instance: g }
             exp_annotations: { summary: "The gateway at g cannot read its keys file." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'tailrace_queue_paused{job="dispatcher", instance="d"}', values: 0 40 0x7 40x10 }
+    alert_rule_test:
+      - { alertname: TailraceQueuePaused, eval_time: 13m }
+      - alertname: TailraceQueuePaused
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dispatcher, instance: d }
+            exp_annotations: { summary: "The dispatcher at d has work of a team with no API key." }

@@ -65,10 +65,14 @@ class Keyring:
         self.pools.set_rivalry(len(limits) > 1)
 
     def allowance(self, key_name: str | None) -> Allowance:
-        """A name that is not listed has no limits. A dispatcher may get work from one."""
+        """A name that was never listed has no limits, so check `lacks_key` before starting its work."""
         if key_name not in self.allowances:
             self.allowances[key_name] = Allowance(key_name, KeyLimits(), self.pools)
         return self.allowances[key_name]
+
+    def lacks_key(self, key_name: str | None) -> bool:
+        """Return whether a team has no key here. Work that belongs to no team needs none."""
+        return key_name is not None and key_name not in self.names
 
     def cache_salt(self, key_name: str | None, client_salt: str | None) -> str | None:
         """Return the salt that keeps a team's prompts apart from other teams' in the engines' caches.

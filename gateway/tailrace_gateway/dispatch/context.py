@@ -53,10 +53,12 @@ class Context:
         return model if model and self.runner.knows(model, caller.allowed_models) else NO_MODEL
 
     def unfinished(self) -> Counter[tuple[str | None, str]]:
-        """By key and model."""
+        """Count by key and model. Paused work counts under no model, so that it wakes no engine."""
         counts: Counter[tuple[str | None, str]] = Counter()
         for backlog in self._backlogs:
-            counts.update({(backlog.key_name, model): count for model, count in backlog.unfinished.items()})
+            is_paused = self.hub.keyring.lacks_key(backlog.key_name)
+            for model, count in backlog.unfinished.items():
+                counts[backlog.key_name, NO_MODEL if is_paused else model] += count
         return +counts
 
 

@@ -141,10 +141,11 @@ class Responses:
     async def _start(self, waiting: WorkOrder, stored: Stored) -> Flight:
         hub, start = self._hub, stored.start
         assert start.queued is not None
+        caller = self._context.runner.authorize(caller_of(waiting))
         if not hub.catalog.is_served(waiting.model):
             raise ApiError(503, "No engine serves the model just now.", code="no_engine")
         with Hold(hub.keyring.allowance(waiting.key_name).memory, stored.footprint) as memory:
-            caller = replace(caller_of(waiting), hold_memory=memory.grow)
+            caller = replace(caller, hold_memory=memory.grow)
             history = History(start.context["input"], stored.footprint)
             order = await prepare(JsonBody(start.queued, stored.footprint), caller, hub, history)
             order.queued = Queued(waiting.expires, stream_id=waiting.id)

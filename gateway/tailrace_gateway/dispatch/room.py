@@ -55,6 +55,8 @@ class Room:
             self._waiting.pop(account, None)
 
     def _places(self, key_name: str | None, model: str) -> int:
+        if self._hub.keyring.lacks_key(key_name):
+            return 0
         if model == NO_MODEL:
             return NO_MODEL_PLACES
         hub, allowance = self._hub, self._hub.keyring.allowance(key_name)

@@ -152,9 +152,10 @@ class Runner:
         return line
 
     async def _start(self, journal: Journal, request: Request, label: Label) -> Flight:
-        hub, text = self._hub, await request.load()
-        with Hold(hub.keyring.allowance(request.caller.key_name).memory) as memory:
-            caller = replace(request.caller, arrived_ms=now_ms(), hold_memory=memory.grow)
+        hub, caller = self._hub, self.authorize(request.caller)
+        text = await request.load()
+        with Hold(hub.keyring.allowance(caller.key_name).memory) as memory:
+            caller = replace(caller, arrived_ms=now_ms(), hold_memory=memory.grow)
             extent = await offload(len(text), Extent().add, text)
             memory.grow(extent.footprint)
             line = await self._read(text, label)
@@ -164,6 +165,19 @@ class Runner:
             order.background = False
             order.queued = Queued(request.expires_ms, batch_id=request.batch_id, custom_id=line.custom_id)
             return await hub.streams.start(order, caller, partial(claim, journal, hub, request.name))
+
+    def authorize(self, caller: Caller) -> Caller:
+        """Return the caller with only the models that its team may still use.
+
+        A request that holds a place when its team loses its key gets a 503, and so tries again later.
+        """
+        if self._hub.keyring.lacks_key(caller.key_name):
+            raise ApiError(503, "The team has no API key on this dispatcher.", code="unavailable")
+        models = self._hub.keyring.allowance(caller.key_name).limits.models
+        if models is None:
+            return caller
+        earlier = models if caller.allowed_models is None else caller.allowed_models
+        return replace(caller, allowed_models=[model for model in earlier if model in models])
 
     def knows(self, model: str | None, allowed: list[str] | None) -> bool:
         return model in self._names.known and (allowed is None or model in allowed)

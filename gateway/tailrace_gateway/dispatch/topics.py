@@ -36,8 +36,12 @@ class QueueTopics:
 
     async def run(self) -> None:
         search_at = 0.0
+        checked_names = None
         while True:
             with contextlib.suppress(*TRANSIENT):
+                if checked_names != (names := self._keyring.names):
+                    await self._warn_of_unread_topics()
+                    checked_names = names
                 wanted = [topic for name in self._names() for topic in topics_for(name)]
                 for topic in [topic for topic in wanted if topic not in self._tried]:
                     await self._create(topic)
@@ -48,6 +52,14 @@ class QueueTopics:
                     await self._cluster.discover()
                     search_at = time.monotonic() + SEARCH_INTERVAL_S
             await asyncio.sleep(LOOK_INTERVAL_S)
+
+    async def _warn_of_unread_topics(self) -> None:
+        async with self._cluster.admin() as admin:
+            topics = await admin.list_topics()
+        start = f"{self._cluster.names[Topic.SUBMISSIONS]}."
+        for topic in topics:
+            if topic.startswith(start) and self._keyring.lacks_key(topic.removeprefix(start)):
+                log.warning("Not reading %s, since this dispatcher has no API key of that name", topic)
 
     def _names(self) -> list[str | None]:
         return [None, *filter(_FITS_A_TOPIC.fullmatch, self._keyring.names)]

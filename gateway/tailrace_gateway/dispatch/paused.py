@@ -1,0 +1,38 @@
+"""Tells the operator about queued work that waits because this dispatcher has no key of its team."""
+
+import logging
+
+from prometheus_client import Gauge
+
+from tailrace_gateway.streams.hub import Hub
+from tailrace_schemas.heartbeats import Heartbeat
+
+log = logging.getLogger("tailrace.dispatcher")
+PAUSED = Gauge("tailrace_queue_paused", "Queued requests of teams that have no API key on this dispatcher.")
+
+
+class PausedWork:
+    """It reads the backlog from this dispatcher's own heartbeats. Only the log names the teams."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._teams: set[str | None] = set()
+        hub.presence.listeners.append(self._on_beat)
+
+    def why_not_ready(self) -> str | None:
+        """Removing one key is routine, but a dispatcher that was given none is set up wrongly."""
+        if self._teams and self._hub.keyring.open_to_all:
+            return "queued work belongs to API keys; give this dispatcher --api-keys-file or --api-key"
+        return None
+
+    def _on_beat(self, beat: Heartbeat) -> None:
+        if beat.id != self._hub.presence.id:
+            return
+        paused = [backlog for backlog in beat.backlog if self._hub.keyring.lacks_key(backlog.key_name)]
+        teams = {backlog.key_name for backlog in paused}
+        for team in teams - self._teams:
+            log.warning(
+                "The queued work of %r is paused until --api-keys-file or --api-key has a key for it", team
+            )
+        self._teams = teams
+        PAUSED.set(sum(backlog.requests for backlog in paused))
