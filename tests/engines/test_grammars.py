@@ -136,6 +136,16 @@ def test_an_optional_call_to_one_tool(library, row):
     assert not grammar.accepts(write_calls(row, [("book", SHORT)] * 2))
 
 
+@pytest.mark.parametrize(
+    ("name", "opener"), [("gemma4", "<|tool_call>"), ("glm45", "<tool_call>"), ("mistral", "[TOOL_CALLS]")]
+)
+def test_free_text_cannot_be_a_wrong_call_without_its_opener(library, name, opener):
+    grammar = Family(library, name).grammar(Constraint(tools=TOOLS))
+    assert grammar.accepts("Give me a call: book it.")
+    call = write_calls(formats.tool_format(name), [("book", {"city": "Oslo"})])
+    assert not grammar.accepts(call.removeprefix(opener))
+
+
 @every_family
 def test_a_json_answer_or_a_call(library, row):
     family = Family(library, row.name)

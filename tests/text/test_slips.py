@@ -3,6 +3,7 @@
 import json
 import re
 from bisect import bisect_left
+from dataclasses import replace
 
 import pytest
 
@@ -206,3 +207,45 @@ def test_what_only_begins_like_a_header_is_text():
         parsing("muse"), " to=self<|message|>Set to=5 now.<|eom|><|start|>assistant<|message|>Go to=bob now"
     )
     assert (result["reasoning"], result["content"]) == ("Set to=5 now.", "Go to=bob now")
+
+
+DSML = ("deepseek_v32", "deepseek_v4", "deepseek_v41")
+
+
+@pytest.mark.parametrize("inner", DSML)
+@pytest.mark.parametrize("name", DSML)
+def test_any_dsml_section_may_stand_round_any_dsml_call(name, inner):
+    for tag in ("function_calls", "tool_calls", " calls", "toolcalls", "tool", None):
+        section = (f"<｜DSML｜{tag}>\n", f"\n</｜DSML｜{tag}>") if tag else ("", "")
+        row = replace(tool_format(inner), section_open=section[0], section_close=section[1])
+        result = parse(parsing(name), f"Now.\n\n{write_calls(row, CALLS)}", splits=())
+        assert (calls_of(result), result["content"]) == (CALLS, "Now."), tag
+        assert bool(result["malformed"]) == (write_calls(row, CALLS) != write_calls(tool_format(name), CALLS))
+
+
+@pytest.mark.parametrize(
+    ("name", "opener"),
+    [
+        ("gemma4", "<|tool_call>"),
+        ("gemma4", "<|tool_call>call:"),
+        ("functiongemma", "<start_function_call>"),
+        ("glm45", "<tool_call>"),
+        ("glm47", "<tool_call>"),
+        ("mistral", "[TOOL_CALLS]"),
+    ],
+)
+@pytest.mark.parametrize(
+    "thought", ["", "<|channel>thought\nWhy.<channel|>", "<|channel>thought\n<channel|>\n"]
+)
+def test_a_call_needs_no_opener_at_the_start_of_the_answer_or_after_a_call(name, opener, thought):
+    calls = write_calls(tool_format(name), CALLS).replace(opener, "")
+    result = parse(parsing(name, "gemma4"), thought + calls, splits=())
+    assert (calls_of(result), result["content"], result["malformed"]) == (CALLS, "", 3)
+
+
+@pytest.mark.parametrize(
+    "text", ["call: me", "call:other{a:1}", "note {a}", "Write call:note{count:1} for that."]
+)
+def test_prose_that_resembles_a_call_without_an_opener_is_content(text):
+    result = parse(parsing("gemma4", "gemma4"), f"<|channel>thought\nWhy.<channel|>{text}")
+    assert (result["tool_calls"], result["content"]) == ([], text)

@@ -77,6 +77,8 @@ class Calls:
             return self._instead_of_text(others)
         opener = _opener(self._row)
         others = tuple(other for other in others if other not in opener)
+        # The parser also takes these for calls, at the start of the answer and after another call.
+        others += tuple(formats.unopened_calls(self._row, self._calls))
         first = either(*(_after(opener, seq(self._open, call)) for call in self._calls.values()))
         section = seq(Prose(opener, others), first, self._rest)
         return seq(repeat(section, 0, None if self._parallel else 1), Prose(None, (opener, *others)))

@@ -14,7 +14,8 @@ from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import Spelling
 from tailrace_pipeline.text.tagged import TaggedArguments
 from tailrace_pipeline.text.values import Schema
-from tailrace_runtime.formats import CALL_ID, Envelope, Literals, Nested, Tagged
+from tailrace_pipeline.text.wrappers import Unwrapper, wrapper_keys
+from tailrace_runtime.formats import CALL_ID, Envelope, Json, Literals, Nested, Tagged
 
 # What a slip leaves between two calls of a list.
 DEBRIS = re.compile(r"[\s,;)}]*")
@@ -42,6 +43,13 @@ class CallParser:
                 jail.rewind(start)
         return None
 
+    def lacks_opener(self, spellings: Sequence[Spelling]) -> Reading[bool]:
+        """Reads a call's head if one starts here without its opener."""
+        yield from self.jail.spaces()
+        if not (yield from self.jail.peek(self._heads.unopened(spellings[0]))):
+            return False
+        return bool((yield from self.opening(spellings)))
+
     def section(self, spellings: Sequence[Spelling]) -> Reading[Spelling | None]:
         """Reads the calls that start here, if any, and returns how they were spelled."""
         if (opened := (yield from self.opening(spellings))) is None:
@@ -58,11 +66,15 @@ class CallParser:
 
     def call(self, spelling: Spelling, head: CallHead) -> Reading[None]:
         jail, out, syntax = self.jail, self.out, spelling.row.arguments
-        out.begin_call(head.name)
+        # A tool without a schema has no parameters, and a name that was not offered may have any.
+        parameters = self.tools.get(head.name) or ({"properties": {}} if head.name in self.tools else None)
+        schema = Schema([parameters], parameters)
+        schema.wrappers = wrapper_keys(schema)
+        # In JSON, a key's quote may come long before the key, and it is not kept waiting for that.
+        is_json = isinstance(syntax, Envelope | Json)
+        out.begin_call(head.name, Unwrapper(schema, '{"' if is_json and schema.keys() else "{"))
         if head.slipped or (head.ended_by and (yield from jail.skip_doubles(head.ended_by))):
             out.slip()
-        parameters = self.tools.get(head.name)
-        schema = Schema([parameters], parameters)
         if not (isinstance(syntax, Envelope) or head.at_arguments):
             yield from self._end_name(spelling)
         if isinstance(syntax, Envelope):

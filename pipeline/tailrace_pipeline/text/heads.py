@@ -2,11 +2,11 @@
 
 import re
 
-from tailrace_pipeline.text.jail import Jail, Reading, markers
+from tailrace_pipeline.text.jail import Jail, Markers, Reading, markers
 from tailrace_pipeline.text.json_text import MAX_NAME, CallHead, envelope_head
 from tailrace_pipeline.text.spelling import Spelling
 from tailrace_pipeline.text.tagged import MAX_TAG, attribute
-from tailrace_runtime.formats import Envelope, Literals, Tagged
+from tailrace_runtime.formats import Envelope, Literals, Tagged, unopened_calls
 
 NAME = re.compile(r"[\w.:/@-]*")
 BLANKS = re.compile(r"[ \t]*")
@@ -43,6 +43,10 @@ class HeadReader:
             return None
         return (yield from self._name(spelling, must_be_offered=True))
 
+    def unopened(self, spelling: Spelling) -> Markers:
+        """Returns the ways in which a call of an offered tool begins if its opener is missing."""
+        return markers(*unopened_calls(spelling.row, self.offered))
+
     def _expect(self, openers: tuple[str, ...]) -> Reading[bool]:
         for opener in openers:
             yield from self.jail.spaces()
@@ -53,7 +57,8 @@ class HeadReader:
     def _with_slips(
         self, spelling: Spelling, openers: tuple[str, ...], is_expected: bool
     ) -> Reading[CallHead | None]:
-        """Unless a call is expected here, its first opener must be there."""
+        """Unless a call is expected here or cannot be mistaken, its first opener must be there."""
+        is_expected = is_expected or bool((yield from self.jail.peek(self.unopened(spelling))))
         for opener in openers:
             if (yield from self._expect((opener,))):
                 yield from self.jail.skip_doubles(opener)

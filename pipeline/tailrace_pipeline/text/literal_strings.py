@@ -10,12 +10,17 @@ from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import Spelling
 from tailrace_pipeline.text.tagged import KEY, MAX_TAG
 from tailrace_pipeline.text.values import Value, escaped, python_as_json
+from tailrace_runtime.formats import Literals
 
 PYTHON_QUOTES = tuple(prefix + quote for prefix in ("", *"rRub") for quote in ('"', "'", '"""', "'''"))
 SIMPLE_ESCAPES = dict(zip("\n\\'\"abfnrtv", ["", *"\\'\"\a\b\f\n\r\t\v"], strict=True))
 HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 HEX, OCTAL, CHARACTER_NAME = re.compile("[0-9a-fA-F]*"), re.compile("[0-7]*"), re.compile(r"[{\w -]*")
-COLON = markers(":")
+ORDINARY_QUOTES, SLASH = markers('"', "'", '"""', "'''"), markers("/")
+ASSIGNS = (":", "=")
+# A string in ordinary quotes is held back this far, in case its first words are a quotation.
+MAX_QUOTATION = 64
+MAX_INNER_QUOTES = 8
 
 
 def python_string(jail: Jail, opener: str, write: Sink) -> Reading[bool]:
@@ -54,66 +59,118 @@ def _escape(jail: Jail) -> Reading[str]:
 
 
 class DelimitedStrings:
-    """One token both opens and closes them, so only what follows it shows which it does."""
+    """Reads Gemma's strings, which stand between two delimiter tokens or, by a slip, in ordinary quotes.
+
+    The same mark opens a string, closes it and may stand inside it, so only what follows shows which it does.
+    """
 
     def __init__(
-        self, jail: Jail, out: Pieces, spelling: Spelling, quote: str, is_listed: Callable[[str], bool]
+        self, jail: Jail, out: Pieces, spelling: Spelling, syntax: Literals, is_listed: Callable[[str], bool]
     ) -> None:
-        self.jail, self.out, self.quote, self.is_listed = jail, out, quote, is_listed
-        self.after_value = markers(",", "}", "]", *spelling.ends)
-        self.call_ends = tuple("}" + closer for closer in spelling.call_close)
+        assert syntax.quote
+        self.jail, self.out, self.delimiter, self.is_listed = jail, out, syntax.quote, is_listed
+        self.after_value = markers(",", "}", "]", syntax.close, *spelling.ends)
+        self.call_ends = tuple(syntax.close + closer for closer in spelling.call_close)
 
-    def read(self, value: Value, is_key: bool, in_object: bool) -> Reading[None]:
-        jail = self.jail
-        wanted = markers(self.quote, ",", *self.call_ends)
-        while found := (yield from jail.until(wanted, value.write)):
-            if found == self.quote:
-                closes = is_key or (yield from jail.looking(self.closes(in_object)))
-                jail.take(len(found))
+    def read(
+        self, quote: str, emit: Sink, types: frozenset[str], is_key: bool, in_object: bool
+    ) -> Reading[None]:
+        """Writes the string as JSON. Only ordinary quotes have escapes."""
+        jail, value, followers = self.jail, Value(emit, self.out.untyped, types), (",", *self.call_ends)
+        others = ['"' + follower for follower in followers] if quote == self.delimiter else ["\\"]
+        wanted = markers(quote, self.delimiter, *followers, *others)
+        inner_quotes = 0
+
+        def write(text: str) -> None:
+            nonlocal inner_quotes
+            inner_quotes += text.count('"')
+            value.write(text)
+
+        while found := (yield from jail.until(wanted, write)):
+            if found == "\\":
+                jail.take(1)
+                emit((yield from jail.accept(SLASH)) or (yield from _escape(jail)))
+            elif found in (quote, self.delimiter):
+                closes = is_key or (yield from jail.looking(self.closes(found, in_object)))
+                jail.take(len(found) if closes or found == self.delimiter else 1)
                 if closes:
                     return value.close()
-                value.write('"')
+                write('"' if found == self.delimiter else quote[0])
                 self.out.slip()
-            elif (yield from jail.looking(self._was_left_open(found))):
+            # An ordinary quote stands in for the closing delimiter only if it pairs with no other.
+            elif (found in followers or inner_quotes % 2 == 0) and (
+                yield from jail.looking(self._was_left_open(quote, found))
+            ):
+                jail.take(found.startswith('"'))
                 self.out.slip()
                 return value.close()
             else:
-                value.write(jail.take(1))
+                write(jail.take(1))
         return value.cut()
 
-    def closes(self, in_object: bool) -> Reading[bool]:
-        """Reads a delimiter. It ends a value if the notation goes on after it, and else is a quote."""
+    def closes(self, quote: str, in_object: bool) -> Reading[bool]:
+        """Reads a quote. It ends a value if the notation goes on after it, and else is part of the value."""
         jail = self.jail
-        jail.take(len(self.quote))
+        jail.take(len(quote))
         yield from jail.spaces()
         if jail.only_begins(self.after_value):
             return True
         if not (found := (yield from jail.accept(self.after_value))):
             return jail.only_begins(self.after_value) or (yield from self._is_member())
-        if found != "," or not in_object:
+        if found != "," or not in_object or (yield from jail.skip_to(ORDINARY_QUOTES)):
             return True
-        key = yield from jail.phrase(markers(":", self.quote, *self.after_value.strings), MAX_NAME)
-        if key is None or not (yield from jail.peek(markers(self.quote))):
+        quotes = markers(quote, self.delimiter)
+        key = yield from jail.phrase(markers(*ASSIGNS, *quotes.strings, *self.after_value.strings), MAX_NAME)
+        if key is None or not (yield from jail.peek(quotes)):
             return True
         return not key.strip() or self.is_listed(key.strip())
+
+    def begins_with_quotation(self, quote: str, in_object: bool) -> Reading[bool]:
+        """Reads a value that starts with an ordinary quote, to see whether that quote is part of the text.
+
+        It is if more text follows its partner, and a delimiter then closes the value.
+        """
+        self.jail.take(len(quote))
+        start, limit = self.jail.offset, MAX_QUOTATION
+        for _ in range(MAX_INNER_QUOTES):
+            found = yield from self._next_quote(quote, start + limit - self.jail.offset)
+            if not found or found in self.call_ends:
+                return False
+            if (yield from self.jail.looking(self.closes(found, in_object))):
+                return found == self.delimiter and limit > MAX_QUOTATION
+            self.jail.take(len(found))
+            limit = MAX_TAG if found == quote else limit
+        return False
+
+    def _next_quote(self, quote: str, limit: int) -> Reading[str]:
+        """Reads up to a quote that is not escaped, or to the call's end, and returns which of them it is."""
+        jail, end = self.jail, self.jail.offset + limit
+        escapes = () if quote == self.delimiter else ("\\\\", "\\" + quote[0])
+        wanted = markers(quote, self.delimiter, *self.call_ends, *escapes)
+        while (yield from jail.phrase(wanted, end - jail.offset)) is not None:
+            if (found := (yield from jail.peek(wanted))) not in escapes:
+                return found
+            jail.take(len(found))
+        return ""
 
     def _is_member(self) -> Reading[bool]:
         """Reads a key and its colon: one that the schema lists, or any whose value is a string."""
         jail = self.jail
+        quote = jail.take(len((yield from jail.skip_to(ORDINARY_QUOTES))))
         key = yield from jail.run(KEY, MAX_NAME)
-        if not (key and (yield from jail.accept(COLON))):
+        yield from jail.accept(markers(quote))
+        if not (key and (yield from jail.accept(markers(*ASSIGNS)))):
             return False
-        return self.is_listed(key) or bool((yield from jail.peek(markers(self.quote))))
+        return self.is_listed(key) or bool((yield from jail.peek(markers(self.delimiter))))
 
-    def _was_left_open(self, found: str) -> Reading[bool]:
-        """Another member or the call's end stands here. It is real if the next delimiter closes no string."""
-        jail = self.jail
+    def _was_left_open(self, quote: str, found: str) -> Reading[bool]:
+        """Another member or the call's end stands here. It is real if the next quote closes no string."""
+        jail, is_comma = self.jail, found.endswith(",")
         jail.take(len(found))
-        if found == "," and not (yield from self._is_member()):
+        if is_comma and not (yield from jail.looking(self._is_member())):
             return False
-        wanted = markers(self.quote, *self.call_ends)
-        if (yield from jail.phrase(wanted, MAX_TAG if found == "," else sys.maxsize)) is None:
+        if not (next_found := (yield from self._next_quote(quote, MAX_TAG if is_comma else sys.maxsize))):
             return (yield from jail.at_normal_end())
-        if (next_found := (yield from jail.peek(wanted))) == self.quote:
-            return not (yield from self.closes(in_object=True))
-        return found != "," or (yield from self._was_left_open(next_found))
+        if next_found not in self.call_ends:
+            return not (yield from self.closes(next_found, in_object=True))
+        return not is_comma or (yield from self._was_left_open(quote, next_found))

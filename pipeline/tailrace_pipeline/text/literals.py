@@ -3,8 +3,15 @@
 import re
 from dataclasses import dataclass
 
-from tailrace_pipeline.text.jail import Jail, Reading, markers
-from tailrace_pipeline.text.literal_strings import PYTHON_QUOTES, DelimitedStrings, python_string
+from tailrace_pipeline.text.jail import Jail, Reading, Sink, markers
+from tailrace_pipeline.text.json_text import MAX_NAME
+from tailrace_pipeline.text.literal_strings import (
+    ASSIGNS,
+    ORDINARY_QUOTES,
+    PYTHON_QUOTES,
+    DelimitedStrings,
+    python_string,
+)
 from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import Spelling
 from tailrace_pipeline.text.values import (
@@ -12,7 +19,6 @@ from tailrace_pipeline.text.values import (
     NUMBER,
     STRING,
     Schema,
-    Value,
     escaped,
     python_as_json,
     quoted,
@@ -48,19 +54,17 @@ class LiteralArguments:
     ) -> None:
         self.jail, self.out, self.syntax, self.schema = jail, out, syntax, schema
         self.ends = spelling.ends
-        self.quotes = (syntax.quote,) if syntax.quote else PYTHON_QUOTES
-        self.openers, self.closers = ("{[", "}]") if syntax.quote else ("{[(", "}])")
-        self.delimited = (
-            DelimitedStrings(jail, out, spelling, syntax.quote, self._lists) if syntax.quote else None
-        )
+        self.quotes = (syntax.quote, *ORDINARY_QUOTES.strings) if syntax.quote else PYTHON_QUOTES
+        self.openers, self.closers = "{[" + syntax.open, "}]" + syntax.close
+        self.delimited = DelimitedStrings(jail, out, spelling, syntax, self._lists) if syntax.quote else None
         # Where a call has no opener, its name is what shows that the one before was left open.
         self.next_call = markers(*(() if spelling.call_open else (name + syntax.open for name in offered)))
         self.containers: list[_Container] = []
         self.at_key = True
 
     def read(self) -> Reading[None]:
-        jail, emit, assigns = self.jail, self.out.arguments, (":", self.syntax.assign)
-        wanted = markers(*self.openers, *self.closers, ",", *assigns, *self.quotes, *self.ends)
+        jail, emit = self.jail, self.out.arguments
+        wanted = markers(*self.openers, *self.closers, ",", *ASSIGNS, *self.quotes, *self.ends)
         if not (yield from jail.skip_to(markers(self.syntax.open))):
             emit("{}")
             return
@@ -68,6 +72,11 @@ class LiteralArguments:
         while True:
             yield from jail.spaces()
             found = yield from jail.peek(wanted)
+            if self.delimited and found == "=":
+                if last == "key":
+                    self.out.slip()
+                else:
+                    found = ""  # It begins a word.
             if not found and last != "assign" and (yield from jail.peek(self.next_call)):
                 return
             if found in self.ends or not (yield from jail.next_char()):
@@ -82,7 +91,7 @@ class LiteralArguments:
                 continue
             if last == "comma":
                 emit(", ")
-            if found == "," or found in assigns:
+            if found == "," or found in ASSIGNS:
                 last = self._punctuation(jail.take(len(found)))
             else:
                 last = yield from self._operand(found, last)
@@ -108,7 +117,7 @@ class LiteralArguments:
             self._punctuation(",")
         kind = "key" if self.at_key else "value"
         if found in self.quotes:
-            yield from self._string(self.jail.take(len(found)))
+            yield from self._string(found)
         elif not found:
             is_whole = yield from self._word()
             return kind if is_whole else "broken"
@@ -146,17 +155,19 @@ class LiteralArguments:
     def _word(self) -> Reading[bool]:
         """False if it is neither a key nor a value."""
         jail, out, container = self.jail, self.out, self.containers[-1]
-        assigns = (":", self.syntax.assign) if self.at_key else ()
+        assigns = ASSIGNS if self.at_key else ()
         others = (self.syntax.quote,) if self.syntax.quote else ('"', "'", "\n")
         wanted = markers(*self.openers, *self.closers, ",", *assigns, *others, *self.ends)
         found = yield from jail.until(wanted, out.untyped.append)
+        if found == "=" and self.delimited and (yield from jail.looking(self._key_goes_on())):
+            found = yield from jail.until(markers(":"), out.untyped.append)
         written = "".join(out.untyped)
         word = written.strip()
         lacks_opener = (
             self.delimited is not None
             and found == self.syntax.quote
             and not self.at_key
-            and (yield from jail.looking(self.delimited.closes(container.brackets == "{}")))
+            and (yield from jail.looking(self.delimited.closes(found, container.brackets == "{}")))
         )
         out.untyped.clear()
         if self.at_key:
@@ -180,33 +191,53 @@ class LiteralArguments:
         out.slip()
         return True
 
+    def _key_goes_on(self) -> Reading[bool]:
+        """Gemma's keys are bare, so a `=` is part of one if the key is not yet known and a colon follows."""
+        if self._lists("".join(self.out.untyped).strip()):
+            return False
+        wanted = markers(*self.openers, *self.closers, ",", ":", *self.quotes, *self.ends)
+        yield from self.jail.phrase(wanted, MAX_NAME)
+        return (yield from self.jail.peek(wanted)) == ":"
+
     def _may_be_string(self, word: str) -> bool:
         types = self.containers[-1].current().types()
         # It would hide another argument, whose comma is missing.
-        keys = re.findall(rf"(\w+){re.escape(self.syntax.assign)}", word)
+        keys = re.findall(rf"\b(\w+)[={re.escape(self.syntax.assign)}]", word)
         if any(self._lists(key[start:]) for key in keys for start in range(min(len(key), MAX_NUMBER))):
             return False
         return "string" in types or (not types and bool(PLAIN_WORD.fullmatch(word)))
 
-    def _string(self, opener: str) -> Reading[None]:
-        out, container = self.out, self.containers[-1]
-        if self.delimited:
-            typed = self.syntax.quotes_any_type and not self.at_key
-            value = Value(out.arguments, out.untyped, container.current().types() if typed else STRING)
-            yield from self.delimited.read(value, self.at_key, container.brackets == "{}")
-            return
-        out.arguments('"')
+    def _string(self, quote: str) -> Reading[None]:
+        jail, out, container, is_key = self.jail, self.out, self.containers[-1], self.at_key
         key: list[str] = []
 
         def write(text: str) -> None:
             out.arguments(text)
-            if self.at_key:
+            if is_key:
                 key.append(text)
 
-        if (yield from python_string(self.jail, opener, write)):
+        if self.delimited:
+            yield from self._delimited_string(self.delimited, quote, write)
+        else:
             out.arguments('"')
-        if self.at_key:
-            container.key = "".join(key)
+            if (yield from python_string(jail, jail.take(len(quote)), write)):
+                out.arguments('"')
+        if is_key:
+            container.key = "".join(key).strip('"')
+
+    def _delimited_string(self, strings: DelimitedStrings, quote: str, write: Sink) -> Reading[None]:
+        container, types = self.containers[-1], STRING
+        in_object = container.brackets == "{}"
+        if quote != strings.delimiter:
+            self.out.slip()
+            if not self.at_key and (
+                yield from self.jail.looking(strings.begins_with_quotation(quote, in_object))
+            ):
+                return (yield from strings.read(strings.delimiter, write, STRING, False, in_object))
+        elif self.syntax.quotes_any_type and not self.at_key:
+            types = container.current().types()
+        self.jail.take(len(quote))
+        yield from strings.read(quote, write, types, self.at_key, in_object)
 
 
 def _scalar(word: str) -> str | None:

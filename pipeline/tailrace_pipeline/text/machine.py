@@ -49,7 +49,7 @@ class _Machine:
     def holding(self) -> bool:
         out, stops = self._out, self._stops
         return not self.done and bool(
-            self._jail.holding or out.newlines or out.untyped or (stops and stops.held)
+            self._jail.holding or out.newlines or out.untyped or out.wrapped or (stops and stops.held)
         )
 
     def held(self) -> tuple[str, str]:
@@ -66,6 +66,7 @@ class _Machine:
         parts = [
             (self._stops.held if self._stops else "", "may begin a stop string"),
             ("\n" * out.newlines, "newlines, which are layout if the reasoning ends here"),
+            ("".join(out.wrapped), "arguments that may stand in a wrapper"),
             ("".join(out.untyped), "a value that needs its end to be given a type"),
             (undecided, self._turn.doubt or doubt),
         ]

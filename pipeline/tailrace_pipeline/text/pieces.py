@@ -10,6 +10,7 @@ from tailrace_pipeline.text.attribution import Attribution
 from tailrace_pipeline.text.jail import Hidden
 from tailrace_pipeline.text.stops import Stops
 from tailrace_pipeline.text.values import is_json_object
+from tailrace_pipeline.text.wrappers import Unwrapper
 
 Piece: TypeAlias = tuple[str, Any]
 ALPHANUMERIC = string.ascii_letters + string.digits
@@ -35,12 +36,21 @@ class Pieces:
         self.broken_calls = 0  # Their arguments are no JSON object.
         self.malformed_calls = 0  # Those, and the calls that were read in spite of a slip.
         self.attribution: Attribution | None = None
-        self.in_call = False
         self.newlines = 0  # At the end of the reasoning so far: layout, unless more reasoning follows.
         self.untyped: list[str] = []  # A value that waits for its end to be given a type.
+        self._unwrapper: Unwrapper | None = None  # It is set during a call.
         self._ids = call_ids, seed, earlier_calls
         self._arguments: list[str] = []
         self._last_malformed = 0
+
+    @property
+    def in_call(self) -> bool:
+        return self._unwrapper is not None
+
+    @property
+    def wrapped(self) -> list[str]:
+        """The arguments that are held back because they may stand in a wrapper."""
+        return self._unwrapper.held if self._unwrapper else []
 
     def drain(self) -> list[Piece]:
         pieces, self.pieces = self.pieces, []
@@ -86,7 +96,7 @@ class Pieces:
         if self.attribution:
             self.attribution.wrote_reasoning(offset)
 
-    def begin_call(self, name: str) -> None:
+    def begin_call(self, name: str, unwrapper: Unwrapper) -> None:
         if self.done:
             return
         self.end_content()
@@ -94,10 +104,14 @@ class Pieces:
         identity = call_id(rule, seed, name, self.calls, earlier_calls)
         self._add("call", {"index": self.calls, "id": identity, "name": name})
         self.calls += 1
-        self.in_call = True
+        self._unwrapper = unwrapper
 
     def arguments(self, text: str) -> None:
-        if text and self.in_call:
+        if self._unwrapper:
+            self._add_arguments(self._unwrapper.feed(text))
+
+    def _add_arguments(self, text: str) -> None:
+        if text:
             self._add("arguments", text)
             self._arguments.append(text)
 
@@ -108,12 +122,15 @@ class Pieces:
             self.malformed_calls += 1
 
     def end_call(self) -> None:
-        if self.in_call:
+        if self._unwrapper:
+            self._add_arguments(self._unwrapper.end())
+            if self._unwrapper.unwrapped:
+                self.slip()
             if not is_json_object("".join(self._arguments)):
                 self.broken_calls += 1
                 self.slip()
             self._arguments.clear()
-            self.in_call = False
+            self._unwrapper = None
             self.done = self.one_call
 
     def _add(self, kind: str, payload: Any) -> None:

@@ -9,7 +9,7 @@ from tailrace_pipeline.text.jail import Jail, Markers, Reading, markers
 from tailrace_pipeline.text.json_text import QUOTE, CallHead, json_value
 from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import Plan, Spelling, distinctive, tags_among
-from tailrace_runtime.formats import Envelope, Frames, ReasoningFormat, Tagged
+from tailrace_runtime.formats import Envelope, Frames, ReasoningFormat, Tagged, unopened_calls
 
 # Text behind a false opener is searched again for a true one, but only if it is this short: that keeps the
 # cost linear where false openers nest.
@@ -42,7 +42,18 @@ class TurnParser:
                 yield from self._message(row.frames)
         elif row:
             yield from self._beginning(row, starts_in_reasoning)
+        yield from self._unopened_section()
         yield from self._content()
+
+    def _unopened_section(self) -> Reading[None]:
+        """A call may lack its opener at the start of the answer. Later on, such text is prose."""
+        row = self.plan.tools
+        if row and unopened_calls(row, self.tools):
+            spelling = next(spelling for spelling in self.plan.spellings if spelling.row is row)
+            if (yield from self.jail.looking(self.calls.lacks_opener(self._openers[spelling.opener]))):
+                yield from self.jail.spaces()
+                yield from self._section(spelling.opener)
+                yield from self._layout(self._content_markers())
 
     def _beginning(self, row: ReasoningFormat, in_reasoning: bool) -> Reading[None]:
         jail = self.jail

@@ -27,6 +27,7 @@ class Schema:
 
     def __init__(self, nodes: list[Any], root: Any) -> None:
         self._root = root
+        self.wrappers: tuple[str, ...] = ()  # A model may put the whole object under one of these keys.
         self._nodes: list[dict[str, Any]] = []
         pending = nodes[::-1]
         seen: set[int] = set()
@@ -46,11 +47,19 @@ class Schema:
     def lists(self, key: str) -> bool:
         return bool(self._properties(key))
 
+    def requires(self, key: str) -> bool:
+        return any(key in _listed(node.get("required")) for node in self._nodes)
+
+    def has_properties(self) -> bool:
+        return any("properties" in node for node in self._nodes)
+
     def keys(self) -> list[str]:
         listings = (node.get("properties") for node in self._nodes)
         return [key for listing in listings if isinstance(listing, dict) for key in listing]
 
     def member(self, key: str) -> "Schema":
+        if key in self.wrappers:
+            return _Wrapped(self._nodes, self._root)
         nodes = self._properties(key) or [node.get("additionalProperties") for node in self._nodes]
         return Schema(nodes, self._root)
 
@@ -64,6 +73,13 @@ class Schema:
     def _properties(self, key: str) -> list[Any]:
         listings = (node.get("properties") for node in self._nodes)
         return [listing[key] for listing in listings if isinstance(listing, dict) and key in listing]
+
+
+class _Wrapped(Schema):
+    """A wrapper's members have the tool's types, but the value may as well be no wrapper, and of any type."""
+
+    def types(self) -> frozenset[str]:
+        return frozenset()
 
 
 def _listed(value: Any) -> list[Any]:
@@ -104,6 +120,11 @@ def is_json(text: str) -> bool:
 
 def is_json_object(text: str) -> bool:
     return text.lstrip().startswith("{") and is_json(text)
+
+
+def object_keys(text: str) -> list[str]:
+    """The text must be a JSON object."""
+    return list(_check_json(text))
 
 
 class _SetsAsLists(ast.NodeTransformer):

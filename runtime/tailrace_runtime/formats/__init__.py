@@ -24,7 +24,7 @@ from tailrace_runtime.formats.rows import (
     joined,
     markers_of,
 )
-from tailrace_runtime.formats.slips import slips_of
+from tailrace_runtime.formats.slips import slips_of, unopened_calls
 
 __all__ = [
     "CALL_ID",
@@ -49,4 +49,5 @@ __all__ = [
     "slips_of",
     "tool_format",
     "tool_formats",
+    "unopened_calls",
 ]

@@ -1,9 +1,9 @@
 """The misspellings of a format that still have one sensible reading."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tailrace_runtime.formats.rows import ToolFormat, joined, markers_of
+from tailrace_runtime.formats.rows import Json, Literals, Tagged, ToolFormat, joined, markers_of
 
 _FENCE = "```"
 _FENCE_LANGUAGES = ("json", "python", "tool_code", "")
@@ -15,6 +15,24 @@ def slips_of(row: ToolFormat) -> tuple[ToolFormat, ...]:
     if row.bare:
         derived += _fenced(row)
     return (*row.slips, *derived)
+
+
+def unopened_calls(row: ToolFormat, names: Iterable[str]) -> list[str]:
+    """Returns how calls of these tools begin if their only opening tag is missing.
+
+    Each is a name and the marker after it. The list is empty where `slips_of` has an inner tag to go by.
+    """
+    openers = markers_of(row.call_open)
+    if row.section_open or row.reasoning or not openers or any("<" in inner for inner in openers[1:]):
+        return []
+    match row.arguments:
+        case Literals(open="{"):
+            return [f"{lead}{name}{{" for name in names for lead in ("", *openers[1:])]
+        case Tagged(key_open=key_open) if not row.name_close.strip():
+            return [name + row.name_close + key_open for name in names]
+        case Json() if row.name_close:
+            return [name + markers_of(row.name_close)[0] for name in names]
+    return []
 
 
 def _without_outer_openers(row: ToolFormat) -> Iterator[ToolFormat]:

@@ -258,6 +258,21 @@ _DSML = (
     _dsml("deepseek_v41", "calls", "deepseekv41", "deepseek_v4_1", prefix="｜DSML｜ "),
 )
 
+
+def _dsml_slips(row: ToolFormat) -> tuple[ToolFormat, ...]:
+    """Models mix the versions: the section of any, or a misspelt one, stands round the calls of any."""
+    tags = ("function_calls", "tool_calls", " calls", "toolcalls", "tool")
+    inners = _DSML[1:]  # V3.2 writes its calls as V4 does.
+    sections = [_in_section(inner, f"｜DSML｜{tag}") for inner in inners for tag in tags]
+    others = [
+        slip for slip in sections if (slip.section_open, slip.call_open) != (row.section_open, row.call_open)
+    ]
+    bare = [
+        replace(inner, section_open="", bare=True) for inner in inners if inner.call_open != row.call_open
+    ]
+    return (*others, *bare)
+
+
 _M3 = "]<]minimax[>["
 _TAGGED = (
     _function(
@@ -278,7 +293,7 @@ _TAGGED = (
         {"arguments": Envelope(), "name_close": ""},
     ),
     _invoke("minimax_m2", "minimax:tool_call"),
-    *(replace(row, slips=tuple(other for other in _DSML if other is not row)) for row in _DSML),
+    *(replace(row, slips=_dsml_slips(row)) for row in _DSML),
     _also(
         _invoke("dots", "dots_function_call"),
         {"arguments": Envelope(), "call_open": "", "name_close": "", "call_close": ""},
@@ -344,7 +359,9 @@ def _gemma(name: str, opener: str, closer: str, quote: str, quotes_any_type: boo
     row = ToolFormat(
         name=name, call_open=joined(opener, "call:"), arguments=syntax, call_close=closer, ignored=(end,)
     )
-    return _slipping(row, {"call_open": joined(opener, ":")})
+    return _slipping(
+        row, {"call_open": joined(opener, ":")}, {"arguments": replace(syntax, open="(", close=")")}
+    )
 
 
 _LITERALS = (
