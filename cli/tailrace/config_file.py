@@ -17,7 +17,7 @@ _DECIMAL = re.compile(r"[-+]?((0|[1-9][0-9]*(_[0-9]+)*)(\.[0-9]*)?|\.[0-9]+)([eE
 _TEXT_KEYS = ("name", "path", "model", "revision", "version")
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
     """Also takes `1e-5` for a number, as JSON does."""
 
 

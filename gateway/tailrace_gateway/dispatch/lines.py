@@ -12,7 +12,7 @@ from tailrace_runtime.json.values import loads
 from tailrace_schemas.api.batches import MAX_CUSTOM_ID_LENGTH
 
 # This maps each path of a route that can be queued to the route's main path.
-_ROUTES = {
+_ROUTES: dict[str, str] = {
     path: operation.path
     for operation in OPERATIONS
     if operation.path in PREPARERS
