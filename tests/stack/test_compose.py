@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tailrace.broker.config import PROPERTIES
 from tailrace.options import variable
 from tailrace.ports import free_port
 from tests.dispatch.batches import ended, line, submit, texts
@@ -97,6 +98,18 @@ def test_a_dot_env_file_sets_options_without_moving_the_containers_ports(config,
     )
 
 
+def kafka_properties(service):
+    """The image turns KAFKA_NODE_ID into node.id."""
+    return {key[6:].lower().replace("_", "."): value for key, value in service["environment"].items()}
+
+
+def test_every_internal_topic_of_kafka_fits_one_broker(config):
+    """Kafka's defaults need three brokers, and without its topic no transaction can begin."""
+    needed = {name: "1" for name in PROPERTIES if name.endswith((".replication.factor", ".min.isr"))}
+    assert "transaction.state.log.min.isr" in needed
+    assert needed.items() <= kafka_properties(config()["kafka"]).items()
+
+
 def on_this_machine(service, kafka_port):
     """The service with loopback for each host, and free ports in place of its container's own."""
     text = json.dumps(service).replace("0.0.0.0", "127.0.0.1").replace("kafka:9092", "127.0.0.1:9092")
@@ -114,8 +127,7 @@ def test_the_services_own_commands_and_environments_serve_a_real_model(config, t
     pytest.importorskip("transformers")
     services, port = config(TAILRACE_MODEL=SMALL_MODEL), free_port()
     kafka = on_this_machine(services["kafka"], port)
-    # The image turns KAFKA_NODE_ID into node.id.
-    properties = {key[6:].lower().replace("_", "."): value for key, value in kafka["environment"].items()}
+    properties = kafka_properties(kafka)
     names = ["engine", "pipeline", "pipeline", "dispatcher", "gateway"]
     replicas = [on_this_machine(services[name], port) for name in names]
     assert not any(map(is_healthy, [kafka, *replicas]))
