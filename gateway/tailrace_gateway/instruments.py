@@ -1,13 +1,11 @@
-"""The gateway's Prometheus metrics."""
+"""The gateway's Prometheus metrics. Anyone may read them, so no label names a team."""
 
 from prometheus_client import Counter, Gauge
 
 from tailrace_runtime.instruments import BulkHistogram
 
 RESPONSES = Counter("tailrace_http_responses", "HTTP responses begun.", ["route", "status"])
-REFUSALS = Counter(
-    "tailrace_refusals", "Requests that were answered with an error.", ["key_name", "status", "code"]
-)
+REFUSALS = Counter("tailrace_refusals", "Requests that were answered with an error.", ["status", "code"])
 EXPECTED_CACHED = Counter(
     "tailrace_gateway_expected_cached_tokens", "Prompt tokens that routing believed to be cached.", ["model"]
 )
@@ -18,6 +16,4 @@ START = BulkHistogram("tailrace_gateway_start_seconds", "From a request's arriva
 DURATION = BulkHistogram(
     "tailrace_gateway_request_seconds", "From a request's arrival until its stream ends."
 )
-BAD_KEYS_FILE = Gauge(
-    "tailrace_bad_keys_file", "1 while the keys file cannot be read, and old keys are in use."
-)
+BAD_KEYS_FILE = Gauge("tailrace_bad_keys_file", "1 while the keys file is missing or has a mistake.")

@@ -135,7 +135,7 @@ async def test_less_ballast_is_charged_and_the_refusal_is_logged_and_counted(cro
     body = chat() | {"engine_options": {"text": "Fine.", "ballast": "y" * 70_000}}
     assert [await abuser.post("thrifty", body) for _ in range(3)] == [[200], [200], [429]]
     gateway = crowded.gateways[0]
-    counted = 'tailrace_refusals_total{code="rate_limit_exceeded",key_name="thrifty",status="429"} 1.0'
+    counted = 'tailrace_refusals_total{code="rate_limit_exceeded",status="429"}'
     assert counted in get(f"{gateway.url}/metrics")[1]
     line = [line for line in gateway.log.splitlines() if "Request refused" in line][-1]
     fields = json.loads(line[line.index("{") :])

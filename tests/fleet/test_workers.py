@@ -71,6 +71,9 @@ async def test_limits_count_across_the_workers(crewed):
         ids = {(await first_chunk(response))["id"] for response in held[:4]}
         answers = [await through(crewed, worker, rare, chat()) for worker in each_in_turn[:6]]
         assert [response.status for response in answers] == [200] * 5 + [429]
+    metrics = get(f"{crewed.url}/metrics")[1]
+    assert "narrow" not in metrics and "rare" not in metrics
+    assert figure(crewed, 'tailrace_refusals_total{code="rate_limit_exceeded",status="429"}') == 6
     opened = [value["opened"] for value in crewed.values("requests") if value["type"] == "generate"]
     assert len({one["gateway"] for one in opened if one["id"] in ids}) == WORKERS
 

@@ -12,7 +12,7 @@ _OVER_A_LIMIT = (413, 429, 503)
 
 def note_refusal(error: ApiError, key_name: str | None, **fields: str | None) -> None:
     """`fields` go into the log line."""
-    instruments.REFUSALS.labels(key_name or "", error.status, error.code or "").inc()
+    instruments.REFUSALS.labels(error.status, error.code or "").inc()
     about = {
         "key_name": key_name,
         "status": error.status,
