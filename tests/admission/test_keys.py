@@ -1,10 +1,13 @@
 """API keys, their limits, and overload."""
 
 import asyncio
+import contextlib
 
 import pytest
 
 from tailrace_gateway.admission.keys import Keyring
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.web.door import PUBLIC
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.topics import topics_of
 from tailrace_runtime.settings import GatewaySettings
@@ -118,6 +121,17 @@ async def test_a_key_has_only_so_many_tokens_a_minute(guarded):
     assert code == "rate_limit_exceeded" and 100 < wait < 200
 
 
+async def test_no_open_route_and_no_other_key_shows_a_teams_name(guarded):
+    async with session(guarded.url, "sk-secret-thrifty") as client:
+        assert (await call(client, "POST", CHAT, chat(model="absent")))[0] == 404
+    pages = [get(service.url + path)[1] for service in guarded.services for path in PUBLIC]
+    async with session(guarded.url, "sk-secret-ada") as ada:
+        for path in (*PUBLIC, "/console/cluster", "/console/usage"):
+            pages.append(await (await ada.get(path)).text())
+    assert not any("thrifty" in page for page in pages)
+    assert 'tailrace_refusals_total{code="model_not_found",status="404"}' in get(f"{guarded.url}/metrics")[1]
+
+
 async def test_a_full_gateway_refuses_and_still_cancels(guarded):
     async with session(guarded.url, "sk-secret-ada") as client:
         resumable = {"Tailrace-Resumable": "true"}
@@ -172,6 +186,7 @@ async def test_no_key_is_written_to_kafka_or_a_log(guarded):
         ("", "holds no API key"),
         ("ada = sk-secret", "not TOML.*line 1"),
         ('[ada]\nkey = "sk-secret"\ntokens = 5', "ada.tokens"),
+        ('[ada]\nkey = "sk-secret"\ncache_group = ""', "ada.cache_group"),
         ('ada = "sk-secret"\nbob = "sk-secret"', "'bob' is empty, or the same as another"),
     ],
 )
@@ -180,6 +195,66 @@ def test_a_bad_keys_file_names_the_cause_and_no_key(tmp_path, text, complaint):
     with pytest.raises(UserError, match=complaint) as caught:
         Keyring(GatewaySettings(api_keys_file=path))
     assert "sk-secret" not in str(caught.value)
+
+
+def accepted(keyring, *keys):
+    def is_accepted(key):
+        with contextlib.suppress(ApiError):
+            return keyring.identify({"x-api-key": key})
+
+    return list(filter(is_accepted, keys))
+
+
+@pytest.mark.parametrize(
+    ("content", "kept"),
+    [
+        (b'ann = "sk-ann"\nbob = ["sk-bob", "sk-b#b\\\\2"]\noops', ["sk-ann", "sk-bob", "sk-b#b\\2"]),
+        (b'ann = "sk-ann"\noops', ["sk-ann"]),
+        (b'ann = "sk-ann" # and not "sk-bob"\n# bob = "sk-bob"\noops', ["sk-ann"]),
+        (b'ann = "sk-ann2"\nbob = ["old sk-bob", \'sk-b#b\\2\']\noops', ["sk-b#b\\2"]),
+        (b'ann=sk-ann\nbob = "sk-bob', ["sk-ann", "sk-bob"]),
+        ("ann = “sk-ann”".encode(), ["sk-ann"]),
+        (b'# Zo\xeb\nann = "sk-ann"', ["sk-ann"]),
+        ('ann = "sk-ann"\r\noops'.encode("utf-16"), ["sk-ann"]),
+        (b'[ann]\nkey = ["sk-ann", "sk-new"]\nweight = "high"', ["sk-ann"]),
+        (b'ann = "sk-ann"\ncat = "sk-ann"', ["sk-ann"]),
+        (b'// ann = "sk-ann"\n ; bob = "sk-bob"', []),
+        (b'# ann = "sk-ann"', []),
+        (b"", []),
+        (None, []),
+    ],
+)
+def test_a_bad_keys_file_keeps_only_the_old_keys_that_are_still_in_it(tmp_path, content, kept):
+    good = 'ann = "sk-ann"\nbob = ["sk-bob", \'sk-b#b\\2\']'
+    keys = ["sk-flag", "sk-ann", "sk-bob", "sk-b#b\\2"]
+    (path := tmp_path / "keys.toml").write_text(good)
+    keyring = Keyring(GatewaySettings(api_keys_file=path, api_key=["flag=sk-flag"]))
+    path.unlink() if content is None else path.write_bytes(content)
+    with pytest.raises(UserError):
+        keyring.load()
+    assert accepted(keyring, *keys, "sk-new", "") == ["sk-flag", *kept]
+    assert keyring.lacks_key("ann") == ("sk-ann" not in kept)
+
+    path.write_text(f"{good}\noops")
+    with pytest.raises(UserError):
+        keyring.load()
+    assert accepted(keyring, *keys) == keys
+
+
+def test_teams_share_a_cache_salt_only_within_a_group(tmp_path):
+    groups = {"ann": "red", "bob": "red", "cat": "blue", "dan": "eve"}
+    tables = [f'[{name}]\nkey = "sk-{name}"\ncache_group = "{group}"\n' for name, group in groups.items()]
+    (path := tmp_path / "keys.toml").write_text("".join(['eve = "sk-eve"\nred = "sk-red"\n', *tables]))
+    keyring = Keyring(GatewaySettings(api_keys_file=path))
+    apart = ["ann", "cat", "dan", "eve", "red", None]
+    client_salts = [None, "ann", "red", "eve"]
+    salts = {keyring.cache_salt(name, salt) for name in apart for salt in client_salts}
+    assert len(salts) == len(apart) * len(client_salts)
+    assert all(keyring.cache_salt("ann", salt) == keyring.cache_salt("bob", salt) for salt in client_salts)
+
+    path.write_text('bob = "sk-bob"\n' + tables[0])
+    keyring.load()
+    assert keyring.cache_salt("ann", None) != keyring.cache_salt("bob", None)
 
 
 def test_named_keys_with_commas_between_them_are_a_mistake():

@@ -87,7 +87,7 @@ def test_a_key_sees_only_its_models(new_key):
     assert http.post(CHAT, json=chat(model=None)).status_code >= 400
 
 
-def test_a_key_is_replaced_with_no_gap_and_a_bad_file_changes_nothing(pair):
+def test_a_key_is_replaced_with_no_gap_and_a_bad_file_adds_none(pair):
     gateway, file = pair.gateways[0], pair.folder / "keys.toml"
     file.write_bytes(b'\xef\xbb\xbf[ann]\r\nkey = ["sk-old", "sk-new"]\r\n')
     wait_for(lambda: status(gateway, "sk-old") == status(gateway, "sk-new") == 200, "both keys")
@@ -96,7 +96,7 @@ def test_a_key_is_replaced_with_no_gap_and_a_bad_file_changes_nothing(pair):
         wait_for(lambda: status(gateway, "sk-old") == 401, "the old key to go")
         assert next(running.iter_lines()).startswith("data: ")
 
-    file.write_text('[ann]\nkey = "sk-other"\nweight = "high"')
+    file.write_text('[ann]\nkey = ["sk-new", "sk-other"]\nweight = "high"')
     wait_for(lambda: "ann.weight" in gateway.log, "the reason")
     assert "tailrace_bad_keys_file 1.0" in get(f"{gateway.url}/metrics")[1]
     assert (status(gateway, "sk-new"), status(gateway, "sk-other")) == (200, 401)
@@ -104,3 +104,10 @@ def test_a_key_is_replaced_with_no_gap_and_a_bad_file_changes_nothing(pair):
     gateway.signal(signal.SIGHUP)
     gateway.wait_until(lambda: gateway.log.count("ann.weight") == 2, "the file to be read again")
     assert "sk-" not in gateway.log
+
+    file.unlink()
+    wait_for(lambda: status(gateway, "sk-new") == 401, "the keys of a deleted file to go")
+    assert status(gateway, "") == 401
+    file.write_text('ann = "sk-new"')
+    wait_for(lambda: status(gateway, "sk-new") == 200, "the key to be back")
+    assert "tailrace_bad_keys_file 0.0" in get(f"{gateway.url}/metrics")[1]

@@ -11,6 +11,14 @@ leaver = "sk-leaver"
 [narrow]
 key = "sk-narrow"
 models = ["other"]
+
+[left-twin]
+key = "sk-left-twin"
+cache_group = "ann"
+
+[right-twin]
+key = "sk-right-twin"
+cache_group = "ann"
 """
 
 
@@ -21,7 +29,7 @@ def fleet(broker, script_model, tmp_path_factory):
     (folder / "keys.toml").write_text(KEYS)
     with Stack(broker, folder, "--lanes", 2) as stack:
         flags = [*stack.files_flags, "--api-keys-file", folder / "keys.toml"]
-        stack.add_script_engine(script_model, "--max-num-seqs", 4)
+        stack.add_script_engine(script_model, "--max-num-seqs", 4, "--script-cache-tokens", 100_000)
         stack.add_pipeline()
         stack.add_gateway(*flags), stack.add_gateway(*flags)
         stack.add_dispatcher(*flags, "--queued-models", "later")

@@ -1,5 +1,6 @@
 """API keys. Only a key's name ever leaves this module."""
 
+import contextlib
 import hashlib
 import logging
 import re
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
+import webencodings
 from pydantic import Field, SecretStr, ValidationError
 
 from tailrace_gateway.admission.allowance import Allowance, KeyLimits, Pools
@@ -23,10 +25,16 @@ log = logging.getLogger("tailrace.gateway")
 _NAMED = re.compile(r"([\w.@-]{1,64})=([^=].*)")
 _NEXT_IN_A_LIST = re.compile(r",\s*([\w.@-]{1,64}=[^=]|$)")
 
+# These are the parts of a keys file that may not be valid TOML.
+_COMMENT_STRING_OR_WORD = re.compile(
+    r"""(?:#|^[ \t]*(?:;|//)).*|("(?:\\.|[^"\\\n])*"|'[^'\n]*')|([\w.~+/-]+=*)""", re.MULTILINE
+)
+
 
 class KeyEntry(KeyLimits):
     # Several while one is being replaced.
     key: SecretStr | Annotated[list[SecretStr], Field(min_length=1)]
+    cache_group: str | None = Field(default=None, min_length=1)
 
     @property
     def secrets(self) -> list[str]:
@@ -44,14 +52,34 @@ class Keyring:
         self.allowances: dict[str | None, Allowance] = {}
         # By digest, so that the time a lookup takes says nothing about a key.
         self._by_digest: dict[bytes, Allowance] = {}
+        self._last_good: dict[bytes, Allowance] = {}
+        self._cache_groups: dict[str | None, str | None] = {}
         self.names: set[str] = set()
         self.load()
 
     def load(self) -> None:
-        """Raises `UserError`, and then changes nothing."""
+        """Raises `UserError` for a bad file, and then keeps only the old keys whose secret is still in it."""
+        try:
+            self._last_good = self._read()
+        except UserError:
+            secrets = _possible_secrets(self._path) if self._path else []
+            secrets += [key for _, entry in self._from_flags for key in entry.secrets]
+            self._accept(
+                {one: self._last_good[one] for one in self._last_good.keys() & map(_digest, secrets)}
+            )
+            raise
+        self._accept(self._last_good)
+
+    def _accept(self, by_digest: dict[bytes, Allowance]) -> None:
+        self._by_digest = by_digest
+        self.names = {allowance.name for allowance in by_digest.values() if allowance.name is not None}
+        self.pools.set_rivalry(len(self.names) > 1)
+
+    def _read(self) -> dict[bytes, Allowance]:
+        """Set every team's limits and cache group, and return the keys. An error changes nothing."""
         entries = [*(_read_file(self._path) if self._path else []), *self._from_flags]
         names: dict[bytes, str] = {}
-        limits: dict[str, KeyLimits] = {}
+        limits: dict[str, KeyEntry] = {}
         for name, entry in entries:
             limits.setdefault(name, entry)
             for key in entry.secrets:
@@ -60,9 +88,8 @@ class Keyring:
                 names[_digest(key)] = name
         for name, own in limits.items():
             self.allowance(name).set_limits(own)
-        self._by_digest = {digest: self.allowance(name) for digest, name in names.items()}
-        self.names = set(limits)
-        self.pools.set_rivalry(len(limits) > 1)
+            self._cache_groups[name] = own.cache_group
+        return {digest: self.allowance(name) for digest, name in names.items()}
 
     def allowance(self, key_name: str | None) -> Allowance:
         """A name that was never listed has no limits, so check `lacks_key` before starting its work."""
@@ -81,7 +108,9 @@ class Keyring:
         """
         if key_name is None and not client_salt:
             return None
-        return hashlib.sha256(encode([key_name, client_salt or None])).hexdigest()
+        # A group is written differently from a team, so it shares nothing with a team of the same name.
+        owner = {"group": group} if (group := self._cache_groups.get(key_name)) else key_name
+        return hashlib.sha256(encode([owner, client_salt or None])).hexdigest()
 
     def identify(self, headers: Mapping[str, str]) -> Allowance:
         if self.open_to_all:
@@ -111,6 +140,19 @@ def _from_flag(text: str) -> tuple[str, KeyEntry]:
     # The same on every gateway, and too slow to compute for guessing a weak key from it.
     name = hashlib.pbkdf2_hmac("sha256", _digest(text), b"tailrace key name", 100_000).hex()[:12]
     return f"key-{name}", KeyEntry(key=SecretStr(text))
+
+
+def _possible_secrets(path: Path) -> list[str]:
+    """Return the strings and words of a bad keys file. A key that was commented out is not among them."""
+    try:
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8")
+    except OSError:
+        return []
+    found = []
+    for string, word in _COMMENT_STRING_OR_WORD.findall(text):
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            found.append(tomllib.loads(f"key = {string}")["key"].strip() if string else word)
+    return found
 
 
 def _read_file(path: Path) -> list[tuple[str, KeyEntry]]:

@@ -19,6 +19,7 @@ class KeysWatch:
         """Make it before the keyring, so that no change falls between the two."""
         self._path, self._asked = path, asyncio.Event()
         self._version_read = self._version()
+        self._problem: str | None = None
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._asked.set)
 
     async def run(self, keyring: Keyring) -> None:
@@ -30,7 +31,10 @@ class KeysWatch:
             # Only once it has stopped changing, since half a file may be valid too.
             if self._asked.is_set() or before == seen != self._version_read:
                 self._asked.clear()
-                self._version_read = seen
+                self._version_read, self._problem = seen, None
+                self._reload(keyring)
+            elif self._problem and seen == self._version_read:
+                # A file can become readable without changing, as after `chmod` or a passing disk error.
                 self._reload(keyring)
 
     def _reload(self, keyring: Keyring) -> None:
@@ -38,8 +42,11 @@ class KeysWatch:
             keyring.load()
         except UserError as error:
             instruments.BAD_KEYS_FILE.set(1)
-            log.error("Keeping the old API keys: %s", error)
+            if self._problem != str(error):
+                log.error("Keeping only the old API keys that are still in the file: %s", error)
+            self._problem = str(error)
         else:
+            self._problem = None
             instruments.BAD_KEYS_FILE.set(0)
             log.info("Read %d API keys from %s", len(keyring.names), self._path)
 
