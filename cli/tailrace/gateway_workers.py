@@ -6,6 +6,7 @@
 import argparse
 import contextlib
 import os
+import signal
 import socket
 import sys
 import threading
@@ -35,8 +36,19 @@ def run_workers(settings: GatewaySettings) -> int:
             for number in range(settings.workers)
         ]
         supervisor = Supervisor(workers)
+
+        def pass_on(number: int, _: object) -> None:
+            for worker in workers:
+                if worker.ready and worker.process:
+                    worker.process.send_signal(number)
+
+        def pass_sighup_on() -> None:
+            signal.signal(signal.SIGHUP, pass_on)
+
+        # SIGHUP asks a gateway to read its keys again. The supervisor would stop on it, unless it is ignored.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         try:
-            supervisor.run(on_ready=lambda: None)
+            supervisor.run(on_ready=pass_sighup_on)
         except StartFailed as failure:
             say(f"tailrace gateway: {failure}")
             return max(failure.code, 1)

@@ -95,6 +95,13 @@ async def test_prometheus_sees_one_gateway_also_when_a_worker_dies(crewed):
         assert (await call(narrow, "POST", CHAT, chat()))[0] == 200 and lost
 
 
+def test_sighup_makes_every_worker_read_the_keys_again(crewed):
+    gateway = crewed.gateways[0]
+    gateway.signal(signal.SIGHUP)
+    gateway.wait_until(lambda: gateway.log.count("Read 3 API keys") == WORKERS, "the keys to be read")
+    assert gateway.is_ready()
+
+
 async def test_a_signal_drains_them_all(crewed):
     gateway, processes = crewed.gateways[0], workers(crewed)
     async with session(crewed.url, "free") as free:
