@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 
 import pytest
 
@@ -11,6 +12,7 @@ from tailrace_gateway.web.door import PUBLIC
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.topics import topics_of
 from tailrace_runtime.settings import GatewaySettings
+from tests.api.helpers import http_client
 from tests.harness import Stack, get, wait_for
 from tests.harness.calls import CHAT, call, chat, endless, first_chunk, session
 
@@ -167,6 +169,20 @@ async def test_only_allowed_origins_may_call_from_a_browser(guarded):
                     )
                     exposed = response.headers.get("Access-Control-Expose-Headers", "")
                     assert ("X-Request-Id" in exposed) == bool(allowed)
+
+
+@pytest.mark.parametrize(("site", "status"), [("cross-site", 403), ("same-site", 403), ("same-origin", 200)])
+def test_another_sites_page_cannot_use_a_gateway_without_keys(http, site, status):
+    """A browser sends plain text without asking first, and only hides the answer from the page."""
+    headers = {"Origin": ORIGIN, "Sec-Fetch-Site": site, "Content-Type": "text/plain"}
+    answer = http.post(CHAT, content=json.dumps(chat()), headers=headers)
+    assert (answer.status_code, "--allowed-origins" in answer.text) == (status, status == 403)
+
+
+def test_an_allowed_page_can_use_a_gateway_without_keys(guarded):
+    with guarded.add_gateway("--allowed-origins", ORIGIN).wait_ready() as gateway:
+        headers = {"Origin": ORIGIN, "Sec-Fetch-Site": "cross-site"}
+        assert http_client(gateway.url).post(CHAT, json=chat(), headers=headers).status_code == 200
 
 
 async def test_no_key_is_written_to_kafka_or_a_log(guarded):

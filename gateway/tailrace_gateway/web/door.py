@@ -48,8 +48,8 @@ _NOT_WORTH_REPEATING = ("too_many_attempts", "deadline_exceeded")
 
 
 class Door:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, hub: Hub, allowed_origins: list[str]) -> None:
+        self._hub, self._allowed_origins = hub, set(allowed_origins)
         self.open_requests = 0
         self.closing = False
 
@@ -99,6 +99,8 @@ class Door:
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Before the body is read, so that a refusal costs little, and an upload counts from its start."""
         allowance = self._hub.keyring.identify(request.headers)
+        if self._hub.keyring.open_to_all and request.method == "POST":
+            self._check_origin(request)
         request[MEMORY] = memory = Hold(allowance.memory)
         request[CALLER] = Caller(
             key_name=allowance.name,
@@ -113,6 +115,13 @@ class Door:
         cancels = request.method == "DELETE" or _route(request).endswith("/cancel")
         with Hold(allowance.cancellations if cancels else allowance.connections, 1), memory:
             return await handler(request)
+
+    def _check_origin(self, request: web.Request) -> None:
+        """A browser lets any page post plain text or a form without a preflight, though not with a key."""
+        is_foreign = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+        if is_foreign and not self._allowed_origins & {"*", request.headers.get("Origin")}:
+            message = "This page's origin is not among the gateway's --allowed-origins."
+            raise ApiError(403, message, code="origin_not_allowed")
 
 
 def _route(request: web.Request) -> str:

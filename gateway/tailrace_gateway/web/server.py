@@ -28,7 +28,7 @@ class WebServer:
         self._hub, self._settings = hub, settings
         folder = hub.keyring.pools.crew.folder
         self.joint_metrics = JointMetrics(folder) if folder else None
-        self._door = Door(hub)
+        self._door = Door(hub, settings.allowed_origins)
         self._runner = web.AppRunner(
             self._app(), access_log=None, handler_cancellation=True, shutdown_timeout=0.5
         )
