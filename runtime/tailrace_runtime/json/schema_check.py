@@ -89,6 +89,8 @@ def is_regex(pattern: object) -> bool:
         try:
             with warnings.catch_warnings(action="ignore"):
                 re.compile(pattern)
+            # A cached pattern would compile at once, and so show one team that another had sent it.
+            re.purge()
         except (re.error, OverflowError, RecursionError):
             return False
     return True
