@@ -2,14 +2,16 @@
 
 Interactive work goes before queued work. Within each class, the key that has had the fewest tokens for its
 weight goes next, as in VTC (arXiv:2401.00588). Within a key, the lowest `priority` does, and then the oldest.
+A choice whose adapter has no slot when its turn comes takes the next one that is freed, and others pass it.
 """
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tailrace_agents.adapter_slots import AdapterSlots
 from tailrace_agents.backends.base import RunningChoice
 
 # An interactive choice that the back end has had for this long, with no token, may lack memory.
@@ -43,17 +45,24 @@ class _Account:
     # Its tokens, each divided by its weight.
     served: float = 0
     waiting: set[RunningChoice] = field(default_factory=set)
-    # Priority, arrival and choice. Those that are no longer waiting are dropped when they come up.
-    line: list[tuple[int, int, RunningChoice]] = field(default_factory=list)
+    # Each adapter has a heap of priority, arrival and choice. Those that no longer wait are dropped lazily.
+    lines: dict[str | None, list[tuple[int, int, RunningChoice]]] = field(default_factory=dict)
     # With the position up to which each is paid for.
     running: dict[RunningChoice, int] = field(default_factory=dict)
     # Those in the back end that had no token when last seen, with the time at which they went in.
     fresh: dict[RunningChoice, float] = field(default_factory=dict)
 
-    def next_in_line(self) -> RunningChoice:
-        while self.line[0][2] not in self.waiting:
-            heapq.heappop(self.line)
-        return self.line[0][2]
+    def next_in_line(self, held_adapters: Container[str | None]) -> RunningChoice | None:
+        for line in self.lines.values():
+            while line and line[0][2] not in self.waiting:
+                heapq.heappop(line)
+        heads = [line[0] for adapter, line in self.lines.items() if line and adapter not in held_adapters]
+        return min(heads)[2] if heads else None
+
+    def stop_waiting(self, generation: RunningChoice) -> None:
+        self.waiting.remove(generation)
+        if len(line := self.lines[generation.adapter]) > 2 * len(self.waiting):
+            line[:] = sorted(place for place in line if place[2] in self.waiting)
 
     def charge(self, generation: RunningChoice) -> None:
         self.served += (generation.position - self.running[generation]) / generation.standing.weight
@@ -71,6 +80,8 @@ class _Class:
     accounts: dict[str | None, _Account] = field(default_factory=dict)
     # What the latest key to start a choice had been served. A key that has not waited saves nothing up.
     level: float = 0
+    # The choices whose turn came when their adapter had no slot, oldest first and one for each adapter.
+    passed_over: list[RunningChoice] = field(default_factory=list)
 
     def backlogged(self) -> list[_Account]:
         return [account for account in self.accounts.values() if account.waiting]
@@ -86,9 +97,15 @@ class _Class:
 
 class Turns:
     def __init__(
-        self, slots: int | None, can_pause: Callable[[RunningChoice], bool], *, pools: bool = False
+        self,
+        slots: int | None,
+        can_pause: Callable[[RunningChoice], bool],
+        *,
+        pools: bool = False,
+        adapter_slots: Callable[[], int | None] = lambda: None,
     ) -> None:
         self._slots, self._can_pause = slots, can_pause
+        self._adapters = AdapterSlots(adapter_slots)
         self._interactive = _Class(_POOLED_LEAD if pools else _INTERACTIVE_LEAD)
         self._queued = _Class(_POOLED_LEAD if pools else _QUEUED_LEAD)
         self._arrivals = itertools.count()
@@ -111,12 +128,13 @@ class Turns:
         account.waiting.add(generation)
         # One that was paused, or has moved here, goes before those of its key that have not begun.
         arrival = -1 - next(self._arrivals) if generation.position else next(self._arrivals)
-        heapq.heappush(account.line, (generation.job.priority, arrival, generation))
+        line = account.lines.setdefault(generation.adapter, [])
+        heapq.heappush(line, (generation.job.priority, arrival, generation))
         self.waiting += 1
 
     def add_running(self, generation: RunningChoice) -> None:
         """For one that takes over the slot of a choice that has just been removed."""
-        self._run(self._open_account(generation), generation)
+        self._run(self._open_account(generation), generation, None)
 
     def remove(self, generation: RunningChoice) -> None:
         group, key_name = self._class_of(generation), generation.standing.key_name
@@ -128,12 +146,10 @@ class Turns:
             account.fresh.pop(generation, None)
             self._yielding.pop(generation, None)
             self._unpausable.discard(generation)
+            self._adapters.remove(generation)
             self.running -= 1
         elif generation in account.waiting:
-            account.waiting.remove(generation)
-            self.waiting -= 1
-            if len(account.line) > 2 * len(account.waiting):
-                account.line = sorted(place for place in account.line if place[2] in account.waiting)
+            self._stop_waiting(group, account, generation)
         else:
             return
         if generation.standing.is_queued:
@@ -146,15 +162,20 @@ class Turns:
         decision = Decision([], [])
         for group in (self._interactive, self._queued):
             group.bring_up_to_date()
-        while account := self._next_account(self._interactive):
-            if self._is_full and not self._pause_one(decision):
+        while self._interactive.backlogged() and (not self._is_full or any(self._pausable())):
+            generation = self._next_choice(self._interactive, now)
+            if self._free_adapter_slots(decision):
+                continue
+            if generation is None:
                 break
-            self._start(self._interactive, account, now, decision)
+            if self._is_full:
+                self._pause_one(decision)
+            self._start(generation, now, decision)
         if self._is_starved(now):
             self._make_room(now, decision)
         elif not self._interactive.backlogged():
-            while not self._is_full and (account := self._next_account(self._queued)):
-                self._start(self._queued, account, now, decision)
+            while not self._is_full and (generation := self._next_choice(self._queued, now)):
+                self._start(generation, now, decision)
         return decision
 
     @property
@@ -173,33 +194,54 @@ class Turns:
             self.queued += 1
         return account
 
-    def _next_account(self, group: _Class) -> _Account | None:
-        able = [account for account in group.backlogged() if self._may_start(group, account)]
-        return min(able, key=lambda account: account.served, default=None)
+    def _next_choice(self, group: _Class, now: float) -> RunningChoice | None:
+        for generation in group.passed_over:
+            if self._adapters.has_room_for(generation.adapter):
+                return generation
+        while True:
+            held = {one.adapter for one in group.passed_over}
+            held.update(self._adapters.to_drain(len(group.passed_over), now))
+            able = [
+                (account.served, first)
+                for account in group.backlogged()
+                if (first := account.next_in_line(held)) and self._may_start(group, account, first)
+            ]
+            if not able:
+                return None
+            _, generation = min(able, key=lambda pair: pair[0])
+            if self._adapters.has_room_for(generation.adapter):
+                return generation
+            group.passed_over.append(generation)
 
-    def _may_start(self, group: _Class, account: _Account) -> bool:
+    def _may_start(self, group: _Class, account: _Account, generation: RunningChoice) -> bool:
         if self._slots is None:
             return True
-        if group is self._queued and not self._can_pause(account.next_in_line()):
+        if group is self._queued and not self._can_pause(generation):
             most_unpausable = max(self._slots * 3 // 4, 1)
             if len(self._unpausable) >= most_unpausable:
                 return False
         return account.has_lead_left(group.lead)
 
-    def _start(self, group: _Class, account: _Account, now: float, decision: Decision) -> None:
-        generation = account.next_in_line()
-        heapq.heappop(account.line)
-        account.waiting.remove(generation)
+    def _stop_waiting(self, group: _Class, account: _Account, generation: RunningChoice) -> None:
+        account.stop_waiting(generation)
         self.waiting -= 1
+        if generation in group.passed_over:
+            group.passed_over.remove(generation)
+
+    def _start(self, generation: RunningChoice, now: float, decision: Decision) -> None:
+        group = self._class_of(generation)
+        account = group.accounts[generation.standing.key_name]
+        self._stop_waiting(group, account, generation)
         group.level = max(group.level, min(one.served for one in (account, *group.backlogged())))
         if not generation.position:
             account.served += _prompt_cost(generation) / generation.standing.weight
         if self._slots is not None:
             account.fresh[generation] = now
-        self._run(account, generation)
+        self._run(account, generation, now)
         decision.start.append(generation)
 
-    def _run(self, account: _Account, generation: RunningChoice) -> None:
+    def _run(self, account: _Account, generation: RunningChoice, now: float | None) -> None:
+        self._adapters.add(generation, now)
         account.running[generation] = generation.position
         self.running += 1
         if generation.standing.is_queued:
@@ -211,11 +253,20 @@ class Turns:
         """The newest first, which has the least to read again."""
         return (one for one in reversed(self._yielding) if not one.position or one not in self._unpausable)
 
-    def _pause_one(self, decision: Decision) -> bool:
-        if generation := next(self._pausable(), None):
+    def _pause(self, generations: list[RunningChoice], decision: Decision) -> None:
+        for generation in generations:
             self.remove(generation)
             decision.pause.append(generation)
-        return generation is not None
+
+    def _pause_one(self, decision: Decision) -> None:
+        self._pause(list(itertools.islice(self._pausable(), 1)), decision)
+
+    def _free_adapter_slots(self, decision: Decision) -> bool:
+        """Pauses queued work that keeps an interactive choice's adapter out, and returns whether it did."""
+        adapters = self._adapters.to_preempt(len(self._interactive.passed_over))
+        in_the_way = [one for one in self._pausable() if one.adapter in adapters] if adapters else []
+        self._pause(in_the_way, decision)
+        return bool(in_the_way)
 
     def _is_starved(self, now: float) -> bool:
         accounts = self._interactive.accounts.values()
@@ -226,9 +277,7 @@ class Turns:
         if now - self._made_room_at < PATIENCE_S:
             return
         self._made_room_at = now
-        for generation in [one for one in self._pausable() if one.position == len(one.generated)]:
-            self.remove(generation)
-            decision.pause.append(generation)
+        self._pause([one for one in self._pausable() if one.position == len(one.generated)], decision)
         self._pause_one(decision)
 
 
