@@ -198,6 +198,29 @@ def test_the_gateway_knows_what_vllm_has_cached(served):
     assert believed == reported < 384
 
 
+def test_a_team_is_served_from_its_own_cache_and_never_from_anothers(served):
+    model, prompt = start(served, "vllm"), random.Random(2).choices(range(100, 40_000), k=140)
+    gateway = served.add_gateway("--api-key", "red=sk-red", "blue=sk-blue")
+    gateway.wait_ready()
+    counter = "tailrace_gateway_expected_cached_tokens_total"
+
+    def believed_and_reported(key, **extra):
+        client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=key, max_retries=0)
+        wait_for(lambda: model in [listed.id for listed in client.models.list()], "the model to be listed")
+        before = gauge(gateway, counter)
+        usage = client.completions.create(model=model, prompt=prompt, max_tokens=2, extra_body=extra).usage
+        return gauge(gateway, counter) - before, usage.prompt_tokens_details.cached_tokens
+
+    assert believed_and_reported("sk-red") == (0, 0)
+    assert believed_and_reported("sk-red") == (128, 128)
+    assert believed_and_reported("sk-blue") == (0, 0)
+    # A client's own salt is no way into another team's cache, and may hold any character.
+    assert believed_and_reported("sk-red", cache_salt="a/b") == (0, 0)
+    assert believed_and_reported("sk-blue", cache_salt="a/b") == (0, 0)
+    assert believed_and_reported("sk-blue", cache_salt="a/b") == (128, 128)
+    gateway.kill()
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
