@@ -2,8 +2,10 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ from tailrace.vllm_flags import translate
 from tailrace.vllm_server_options import HARMLESS, why_refused
 from tailrace_agents.backends import vllm_jobs
 from tailrace_agents.model_files import load_card
+from tailrace_agents.model_files.adapters import Adapter
 from tailrace_runtime.settings import EngineSettings, GatewaySettings
 from tailrace_schemas.api import chat, completions, generation, messages, responses
 from tests.engines import cpu_vllm
@@ -55,6 +58,22 @@ FLAGS = [
         "false",
     ),
 ]
+# The flags in a row give one version, and each row gives another.
+SAME_VERSION = [
+    ["", "--dtype bfloat16 --kv-cache-dtype bfloat16 --max-num-seqs 3 --enable-lora"],
+    ["--dtype half", "--dtype float16"],
+    ["--kv-cache-dtype fp8", "--kv-cache-dtype fp8_e4m3"],
+    ["--quantization fp8"],
+    ["--hf-overrides.rms_norm_eps 0.1"],
+    ["--enable-lora --lora-dtype float16"],
+    ["--load-format dummy"],
+]
+# These keys of `extra_args` affect only their own request, and are checked before the engine core uses them.
+HARMLESS_ENGINE_OPTIONS = {
+    *("ngram_size", "window_size", "whitelist_token_ids"),
+    *("diffusion_max_steps", "diffusion_read_only", "diffusion_constrained"),
+    "session_id",
+}
 
 
 def settings_from(words):
@@ -89,7 +108,17 @@ def look_at_vllm(config_file):
     from vllm.utils.argparse_utils import FlexibleArgumentParser
     from vllm.v1.worker.gpu.sample import logit_bias
 
-    from tailrace_agents.backends.vllm_config import engine_config
+    from tailrace_agents.backends.vllm_config import engine_config, load_options
+
+    def options_with(flags):
+        given = settings_from(["--model", SMALL_MODEL, *flags.split()])
+        return json.dumps(load_options(*engine_config(given)), default=repr)
+
+    def max_loras(count, *flags):
+        adapters = [Adapter(str(number), Path(), 8) for number in range(count)]
+        return engine_config(settings_from(["--model", SMALL_MODEL, *flags]), adapters)[
+            1
+        ].lora_config.max_loras
 
     parser = FlexibleArgumentParser()
     serve = ServeSubcommand().subparser_init(parser.add_subparsers())
@@ -100,6 +129,8 @@ def look_at_vllm(config_file):
     return {
         "theirs": flat(theirs),
         "ours": flat(engine_config(settings_from(words))[1]),
+        "load_options": [[options_with(flags) for flags in group] for group in SAME_VERSION],
+        "max_loras": [max_loras(1), max_loras(3), max_loras(20), max_loras(3, "--max_loras", "1")],
         "defaults": theirs.model_config.get_diff_sampling_param(),
         "server_flags": sorted({action.dest for action in serve._actions} - engine_flags),
         "limits": [
@@ -171,6 +202,27 @@ def test_every_flag_of_the_server_is_honoured_explained_or_harmless(vllm):
     others = [name.replace("_", "-") for name in vllm["server_flags"] if name not in ours]
     assert len(others) > 20
     assert [name for name in others if name not in HARMLESS and not why_refused(name)] == []
+
+
+def test_options_that_change_the_answers_change_the_version(vllm):
+    rows = vllm["load_options"]
+    assert [len(set(row)) for row in rows] == [1] * len(SAME_VERSION)
+    assert len({row[0] for row in rows}) == len(SAME_VERSION)
+    # The transformers engine has the same options, so streams can move between the two.
+    assert json.loads(rows[0][0]) == {"dtype": "bfloat16"}
+
+
+def test_max_loras_is_the_number_of_adapters_up_to_a_cap_unless_it_is_given(vllm):
+    assert vllm["max_loras"] == [1, 3, 8, 1]
+
+
+def test_every_engine_option_that_vllm_reads_is_refused_or_harmless():
+    read = re.compile(r'\b(?:extra|extra_args|vllm_xargs)\.get\(\s*"(\w+)"')
+    sources = (
+        file.read_text() for file in Path(importlib.util.find_spec("vllm").origin).parent.rglob("*.py")
+    )
+    keys = {key for text in sources if re.search("extra_args|vllm_xargs", text) for key in read.findall(text)}
+    assert keys == {*vllm_jobs.REFUSED_ENGINE_OPTIONS, *HARMLESS_ENGINE_OPTIONS}
 
 
 def test_the_limits_of_the_gpu_sampler(vllm):

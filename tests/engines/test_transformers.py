@@ -4,9 +4,11 @@ import math
 import shutil
 import threading
 
+import psutil
 import pytest
 
 from tailrace_agents.backends.base import Refusal
+from tailrace_agents.model_files.versions import model_version
 from tailrace_runtime.errors import UserError
 from tests.engines.driver import Driver, needs
 from tests.harness import wait_for
@@ -199,6 +201,28 @@ def test_a_slow_preparation_shows_progress(engine, monkeypatch):
 
     monkeypatch.setattr(engine.backend, "_prepare", slow)
     assert len(engine.run([5], max_tokens=2).tokens) == 2
+
+
+def test_the_version_follows_the_type_that_the_model_runs_in(llama):
+    def version(dtype):
+        with Driver(engine="transformers", model=llama, dtype=dtype) as engine:
+            return model_version(engine.backend.settings, engine.backend.load_options)
+
+    assert version("auto") == version("float") != version("bfloat16")
+
+
+def test_the_room_for_tokens_is_within_a_containers_limit(llama, tmp_path, monkeypatch):
+    limit = tmp_path / "memory.max"
+    monkeypatch.setattr("tailrace_agents.backends.transformers.loading._MEMORY_LIMITS", [limit])
+
+    def room(text):
+        limit.write_text(f"{text}\n")
+        with Driver(engine="transformers", model=llama) as engine:
+            # A token takes 16 floats as key and as value, in each of two layers.
+            return engine.backend._scheduler._model.capacity * 256
+
+    assert room("max") > 100e6
+    assert 0 < room(psutil.Process().memory_info().rss + 200_000_000) < 100e6
 
 
 def test_engine_options_are_refused(engine):

@@ -11,6 +11,7 @@ from tailrace.ports import free_port
 from tailrace_agents.backends import upstream
 from tailrace_agents.backends.base import Refusal
 from tailrace_agents.model_files import load_card, served_names
+from tailrace_agents.model_files.versions import adapter_versions, model_version
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
 from tailrace_schemas.job import Constraint
@@ -33,6 +34,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/metrics":
             self.server.polls += 1
             self.wfile.write(f"vllm:kv_cache_usage_perc{{}} {next(self.server.cache_usage)}\n".encode())
+            self.wfile.write(self.server.info.encode())
         else:
             self.wfile.write(json.dumps({"data": self.server.models}).encode())
 
@@ -50,6 +52,7 @@ def server(script_model):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.models = [{"id": name, "root": str(script_model), "max_model_len": 300} for name in ("a", "b")]
         server.status, server.events, server.polls, server.cache_usage = 200, [], 0, itertools.repeat(0)
+        server.info = ""
         url = f"127.0.0.1:{server.server_port}"
         server.options = {"engine": "upstream", "upstream_url": url, "upstream_api_key": "secret"}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -83,6 +86,30 @@ def test_model_files_that_are_on_the_servers_machine(server, script_model):
     with pytest.raises(UserError, match="give --model"):
         load_card(EngineSettings(**server.options))
     assert load_card(EngineSettings(**server.options, model=str(script_model))).max_model_len == 300
+
+
+def test_the_version_covers_what_is_known_of_the_servers_types_and_adapters(server):
+    def version(cache_dtype, **options):
+        server.info = f'vllm:cache_config_info{{block_size="16",cache_dtype="{cache_dtype}"}} 1.0\n'
+        with Driver(**server.options, **options) as engine:
+            return model_version(engine.backend.settings, engine.backend.load_options)
+
+    def adapter_version(path):
+        server.models[2:] = [{"id": "tuned", "parent": "a", "root": path}]
+        return adapter_versions(EngineSettings(**server.options), "base")["tuned"]
+
+    assert version("auto") == server.models[0]["root"] != version("fp8") == version("fp8_e4m3")
+    assert version("auto") != version("auto", dtype="half") == version("float16", dtype="float16")
+    assert adapter_version("/adapters/1") != adapter_version("/adapters/2")
+
+
+def test_the_servers_max_loras_is_learned_once_it_tells(server, monkeypatch):
+    monkeypatch.setattr(upstream, "_WATCH_SECONDS", 0.02)
+    server.models += [{"id": name, "parent": "a", "root": name} for name in ("sql", "support")]
+    with Driver(**server.options) as engine:
+        assert engine.backend.adapter_slots is None
+        server.info = 'vllm:lora_requests_info{max_lora="3",running_lora_adapters="sql,support"} 1.7e+09\n'
+        assert wait_for(lambda: engine.backend.adapter_slots) == 3
 
 
 def test_a_wrong_address_or_key(server):

@@ -123,6 +123,10 @@ class Backend(ABC):
         self.slots = settings.max_num_seqs
         # The names of those that it has loaded.
         self.adapters: list[str] = []
+        # The most adapters that share a batch, or None for any number. The agent makes them take turns.
+        self.adapter_slots: int | None = None
+        # The options that change what the weights compute, such as `dtype`. They are part of the version.
+        self.load_options: dict[str, object] = {}
         # Of the model under None, and of adapters by name. The agent fills it in.
         self.versions: dict[str | None, str] = {}
         # What its cache holds, for routing. One that has a prefix cache keeps this up to date.
@@ -144,7 +148,7 @@ class Backend(ABC):
 
     @abstractmethod
     async def start(self) -> None:
-        """Loads the model. May replace its `card`, `slots`, `features` and `adapters` with what it learns."""
+        """Loads the model. It may replace its `card`, `features` and other attributes with what it learns."""
 
     @abstractmethod
     async def add(self, generations: list[RunningChoice]) -> None:

@@ -8,10 +8,12 @@ from typing import Any
 
 import aiohttp
 import orjson
+from prometheus_client.parser import text_string_to_metric_families
 
 from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
 from tailrace_agents.backends.common import engine_failure, in_thread, token_logprobs
 from tailrace_agents.backends.upstream_calls import UpstreamCalls, refusal_of
+from tailrace_agents.backends.vllm_config import cache_dtypes
 from tailrace_agents.backends.vllm_jobs import (
     GrammarClock,
     check_for_vllm,
@@ -24,6 +26,8 @@ from tailrace_agents.cache.held import RecentPrompts
 from tailrace_agents.grammar import StructuralTags
 from tailrace_agents.model_files.folders import first_line
 from tailrace_agents.model_files.upstream import ask_upstream, upstream_headers, upstream_url
+from tailrace_agents.model_files.versions import dtype_name
+from tailrace_runtime.errors import UserError
 from tailrace_runtime.json.values import dumps
 from tailrace_runtime.settings import EngineSettings
 from tailrace_schemas.heartbeats import STRUCTURAL_TAGS
@@ -69,7 +73,7 @@ class UpstreamBackend(Backend):
 
     async def start(self) -> None:
         served = await in_thread(lambda: ask_upstream(self.settings))
-        self._model, self.adapters = served.names[0], served.adapters
+        self._model, self.adapters = served.names[0], list(served.adapters)
         if not self.card.pooler:
             self._tags = await in_thread(lambda: StructuralTags(self.card))
         self._session = aiohttp.ClientSession(
@@ -80,6 +84,16 @@ class UpstreamBackend(Backend):
             read_bufsize=_READ_BUFFER,
         )
         self._calls = UpstreamCalls(self._session, self._url, self._model)
+        try:
+            metrics = await self._metrics()
+        except _BROKEN as error:
+            await self._session.close()
+            raise UserError(f"Cannot read {self._url}/metrics: {first_line(error)}.") from None
+        # The server tells its cache's types but not its model's, so only our own --dtype can name that.
+        dtype = dtype_name(self.settings.dtype)
+        self.load_options = cache_dtypes(_labels(metrics, "vllm:cache_config_info"), dtype)
+        if dtype != "auto":
+            self.load_options["dtype"] = dtype
         self._watcher = asyncio.create_task(self._watch())
 
     def check(self, generations: list[RunningChoice]) -> None:
@@ -270,24 +284,35 @@ class UpstreamBackend(Backend):
 
     async def _watch(self) -> None:
         """While our streams are silent, the server's metrics tell a queue or a prefill from a hang."""
-        assert self._session
         before = None
         while True:
             self._heard = False
             await asyncio.sleep(_WATCH_SECONDS)
+            if self.adapter_slots is None and len(self.adapters) > 1:
+                await self._learn_adapter_slots()
             if self._heard:
                 continue
             if await self._is_gone():
                 return
             if self._streams:
                 with contextlib.suppress(*_BROKEN):
-                    async with self._session.get(f"{self._url}/metrics", timeout=_PROBE) as answer:
-                        metrics = await answer.read()
+                    metrics = await self._metrics()
                     now = _SIGNS_OF_WORK.findall(metrics)
                     self._time_grammars(metrics)
                     if self._clock.is_running or (before is not None and now != before):
                         self.outlet.progress()
                     before = now
+
+    async def _metrics(self) -> bytes:
+        assert self._session
+        async with self._session.get(f"{self._url}/metrics", timeout=_PROBE) as answer:
+            return await answer.read()
+
+    async def _learn_adapter_slots(self) -> None:
+        """The server tells its --max-loras only once it has taken a step."""
+        with contextlib.suppress(*_BROKEN):
+            if most := _labels(await self._metrics(), "vllm:lora_requests_info").get("max_lora"):
+                self.adapter_slots = int(most)
 
     def _time_grammars(self, metrics: bytes) -> None:
         only_compiles = _SOME_DEFERRED.search(metrics) and not _SOME_RUNNING.search(metrics)
@@ -307,3 +332,9 @@ class UpstreamBackend(Backend):
         await asyncio.gather(*tasks, return_exceptions=True)
         if self._session:
             await self._session.close()
+
+
+def _labels(metrics: bytes, name: str) -> dict[str, str]:
+    """Returns the labels of the first series of that name, or none if it is absent."""
+    line = next((line for line in metrics.splitlines() if line.startswith(f"{name}{{".encode())), None)
+    return next(iter(text_string_to_metric_families(line.decode()))).samples[0].labels if line else {}

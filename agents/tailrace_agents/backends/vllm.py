@@ -14,7 +14,7 @@ from tailrace_agents.backends.common import (
     watch_preparation,
 )
 from tailrace_agents.backends.orphans import Reaper
-from tailrace_agents.backends.vllm_config import engine_config
+from tailrace_agents.backends.vllm_config import engine_config, load_options
 from tailrace_agents.backends.vllm_jobs import (
     GrammarClock,
     check_for_vllm,
@@ -82,6 +82,7 @@ class VllmBackend(Backend):
             raise
         config = self._engine.vllm_config
         self.slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
+        self.adapter_slots = config.lora_config.max_loras if config.lora_config else None
         watchers = (self._watch(), self._time_grammars(), watch_preparation(self._running, self.outlet))
         self._watchers = [asyncio.create_task(watcher) for watcher in watchers]
         if config.cache_config.enable_prefix_caching:
@@ -134,6 +135,7 @@ class VllmBackend(Backend):
             self._tags = StructuralTags(self.card, xgrammar)
         try:
             arguments, config = engine_config(self.settings, adapters, self._kv_events.endpoint)
+            self.load_options = load_options(arguments, config)
             engine = AsyncLLM.from_vllm_config(
                 config,
                 usage_context=UsageContext.OPENAI_API_SERVER,

@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from tailrace_agents.model_files.adapters import Adapter
+from tailrace_agents.model_files.versions import dtype_name
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
 
@@ -26,6 +27,22 @@ _SHARED = (
 )
 # vLLM makes room for ranks that are powers of two, from this one on.
 _SMALLEST_LORA_RANK = 8
+# The default of --max-loras is the number of adapters, up to this. Each slot takes memory from the KV cache.
+MOST_DEFAULT_LORAS = 8
+# These options of vLLM change the model's answers, and are empty unless they are given.
+_CHANGE_ANSWERS = (
+    "quantization_config",
+    "kv_cache_dtype_skip_layers",
+    "mm_encoder_attn_dtype",
+    "hf_overrides",
+    "hf_config_path",
+    "code_revision",
+    "disable_sliding_window",
+    "logits_processors",
+    "pooler_config",
+    "lora_target_modules",
+    "enable_tower_connector_lora",
+)
 
 
 def engine_config(
@@ -35,7 +52,7 @@ def engine_config(
     from vllm.config import KVEventsConfig
     from vllm.usage.usage_lib import UsageContext
 
-    arguments = engine_arguments(settings)
+    arguments = engine_arguments(settings, max_loras=min(len(adapters), MOST_DEFAULT_LORAS) or 1)
     # Under `auto`, one odd grammar can tie the engine to a library that takes no structural tags.
     if arguments.structured_outputs_config.backend == "auto":
         arguments.structured_outputs_config.backend = "xgrammar"
@@ -52,7 +69,35 @@ def engine_config(
     return arguments, arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
-def engine_arguments(settings: EngineSettings) -> Any:
+def load_options(arguments: Any, config: Any) -> dict[str, object]:
+    """Returns the options that change what the weights compute, with each `auto` as vLLM has resolved it."""
+    model, cache, lora = config.model_config, config.cache_config, config.lora_config
+    dtype = dtype_name(model.dtype)
+    options = {name: getattr(arguments, name) for name in _CHANGE_ANSWERS}
+    options |= cache_dtypes(vars(cache), dtype) | {
+        "dtype": dtype,
+        # A quantized checkpoint names its method in config.json, and vLLM's name for that depends on the GPU.
+        "quantization": None if model.model_arch_config.quantization_config else model.quantization,
+        "lora_dtype": dtype_name(lora.lora_dtype) if lora and lora.lora_dtype != model.dtype else None,
+        "logprobs_mode": None if model.logprobs_mode == "raw_logprobs" else model.logprobs_mode,
+        "random_weights": arguments.load_format == "dummy",
+    }
+    return {name: value for name, value in options.items() if value}
+
+
+def cache_dtypes(cache_config: Mapping[str, Any], dtype: str) -> dict[str, object]:
+    """Returns the types in vLLM's `CacheConfig` that differ from what `auto` would give."""
+    found: dict[str, object] = {}
+    # vLLM also fills in the Mamba types for a model that has no such layers.
+    has_mamba = str(cache_config.get("mamba_block_size")) != "None"
+    for name in ("cache_dtype", *(("mamba_cache_dtype", "mamba_ssm_cache_dtype") if has_mamba else ())):
+        inherited = found.get("mamba_cache_dtype", dtype)
+        if (own := dtype_name(cache_config.get(name, "auto"))) not in ("auto", inherited):
+            found[name] = own
+    return found
+
+
+def engine_arguments(settings: EngineSettings, **defaults: object) -> Any:
     """Read by vLLM's own parser."""
     from vllm import AsyncEngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -62,6 +107,7 @@ def engine_arguments(settings: EngineSettings) -> Any:
 
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="tailrace engine", add_help=False))
     parser.error = refuse
+    parser.set_defaults(**defaults)
     words = [word for word in settings.engine_args if not _negates_plain_switch(word, parser)]
     return AsyncEngineArgs.from_cli_args(parser.parse_args([*_shared_words(settings), *words]))
 

@@ -20,7 +20,8 @@ class UpstreamModel:
     names: list[str]
     root: str
     max_model_len: int | None
-    adapters: list[str]
+    # The path from which the server has loaded each adapter, by name.
+    adapters: dict[str, str]
 
 
 def upstream_url(settings: EngineSettings) -> str:
@@ -61,7 +62,7 @@ def ask_upstream(settings: EngineSettings) -> UpstreamModel:
         base = next((model for model in models if model["id"] == chosen.get("parent")), chosen)
         same = [model["id"] for model in models if model.get("root") and model["root"] == chosen.get("root")]
         names = list(dict.fromkeys([chosen["id"], *same]))
-        adapters = [model["id"] for model in models if model.get("parent") in names]
+        adapters = {model["id"]: str(model.get("root")) for model in models if model.get("parent") in names}
         return UpstreamModel(names, base.get("root") or base["id"], base.get("max_model_len"), adapters)
     except urllib.error.HTTPError as error:
         advice = ": check --upstream-api-key" if error.code in (401, 403) else ""

@@ -1,8 +1,10 @@
-"""Names the weights that an engine runs, so that a stream never moves to other ones."""
+"""Names the weights that an engine runs and how it runs them, so that no stream moves to another model."""
 
 import hashlib
+import json
 import logging
 import re
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,30 +19,52 @@ log = logging.getLogger(__name__)
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _OTHER_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+# These keys of config.json only tell how it was saved. The back end tells which type it really runs in.
+_IGNORED_CONFIG = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
+_DTYPE_ALIASES = {"half": "float16", "float": "float32", "fp8": "fp8_e4m3"}
 DIGITS = 12
 FILES_AT_ONCE = 8
 
 
-def model_version(settings: EngineSettings) -> str:
-    """Blocks. Call it once the back end has loaded the model, so that the weights are on this machine."""
+def model_version(settings: EngineSettings, load_options: Mapping[str, object] | None = None) -> str:
+    """Blocks. Call it once the back end has loaded the model, with that back end's `load_options`."""
     if settings.model_version:
         return settings.model_version
+    options = dict(load_options or {})
     if settings.engine in ("vllm", "transformers"):
+        if settings.mm_processor_kwargs:
+            options["mm_processor_kwargs"] = settings.mm_processor_kwargs
+        log.info("The version covers the weights, config.json and these options: %s.", _as_text(options))
         folder = ModelSource.of_model(settings).fetch(["config.json"])
+        config = read_json(folder / "config.json")
+        options["config"] = {key: value for key, value in config.items() if key not in _IGNORED_CONFIG}
         # vLLM streams the weights from object storage, and leaves no file.
         if files := _weight_files(folder):
             log.info("Naming the weights by their hash. --model-version would spare that.")
-            return _digest(files)
+            return _digest(files, options)
     source = ask_upstream(settings).root if settings.engine == "upstream" else settings.model
-    return f"{source}@{settings.revision}" if settings.revision else source
+    name = f"{source}@{settings.revision}" if settings.revision else source
+    return f"{name}#{_digest([], options)}" if options else name
 
 
 def adapter_versions(settings: EngineSettings, base_version: str) -> dict[str, str]:
     """Blocks."""
-    return {
-        adapter.name: f"{base_version}+{_digest([adapter.folder / file for file in ADAPTER_FILES])}"
-        for adapter in find_adapters(settings)
-    }
+    if settings.engine == "upstream":
+        digests = {
+            name: _digest([], {"path": path}) for name, path in ask_upstream(settings).adapters.items()
+        }
+    else:
+        digests = {
+            adapter.name: _digest([adapter.folder / file for file in ADAPTER_FILES], {})
+            for adapter in find_adapters(settings)
+        }
+    return {name: f"{base_version}+{digest}" for name, digest in digests.items()}
+
+
+def dtype_name(dtype: object) -> str:
+    """Gives one name to a type that torch and vLLM spell in several ways."""
+    name = str(dtype).removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -57,9 +81,14 @@ def _weight_files(folder: Path) -> list[Path]:
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _OTHER_WEIGHTS)), [])
 
 
-def _digest(files: list[Path]) -> str:
+def _digest(files: list[Path], options: Mapping[str, object]) -> str:
     with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-        return hashlib.sha256("".join(threads.map(_sha256, files)).encode()).hexdigest()[:DIGITS]
+        text = "".join(threads.map(_sha256, files)) + (_as_text(options) if options else "")
+    return hashlib.sha256(text.encode()).hexdigest()[:DIGITS]
+
+
+def _as_text(options: Mapping[str, object]) -> str:
+    return json.dumps(options, sort_keys=True, default=repr)
 
 
 def _sha256(file: Path) -> str:

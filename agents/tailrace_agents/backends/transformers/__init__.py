@@ -8,6 +8,7 @@ from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoic
 from tailrace_agents.backends.common import check, in_thread, watch_preparation
 from tailrace_agents.backends.transformers.weights import fetch_weights
 from tailrace_agents.model_files.adapters import check_shapes, find_adapters
+from tailrace_agents.model_files.versions import dtype_name
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
 from tailrace_schemas.heartbeats import IMAGES
@@ -87,6 +88,7 @@ class TransformersBackend(Backend):
     def _adopt(self, module: Any) -> None:
         from tailrace_agents.backends.transformers.loading import report_progress
 
+        self.load_options = {"dtype": dtype_name(module.dtype)}
         report_progress(module, lambda: self._loop.call_soon_threadsafe(self.outlet.progress))
 
     async def with_images(self, job: Job) -> TokenIds:

@@ -6,27 +6,30 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from transformers.utils import logging as transformers_logging
 
 from tailrace_agents.model_files.folders import first_line
+from tailrace_agents.model_files.versions import dtype_name
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.settings import EngineSettings
 
 _MAX_FLOAT32_PARAMETERS = 2_000_000_000
 _PROGRESS_SECONDS = 0.05
-# vLLM's names beside torch's.
-_DTYPES = {"half": "float16", "float": "float32"} | {n: n for n in ("auto", "float16", "bfloat16", "float32")}
+# A container's memory limit is in one of these, under cgroup v2 or v1.
+_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_DTYPES = ("auto", "bfloat16", "float", "float16", "float32", "half")
 
 
 def load_model(auto_class: Any, folder: Path, settings: EngineSettings) -> Any:
     if settings.dtype not in _DTYPES:
-        raise UserError(f"Unknown --dtype {settings.dtype}: use one of {', '.join(sorted(_DTYPES))}.")
+        raise UserError(f"Unknown --dtype {settings.dtype}: use one of {', '.join(_DTYPES)}.")
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     transformers_logging.disable_progress_bar()
     try:
         model = auto_class.from_pretrained(
-            folder, dtype=_DTYPES[settings.dtype], trust_remote_code=settings.trust_remote_code
+            folder, dtype=dtype_name(settings.dtype), trust_remote_code=settings.trust_remote_code
         ).to(device)
     except Exception as error:
         raise cannot_run(settings, error) from error
@@ -50,6 +53,14 @@ def report_progress(model: Any, progress: Callable[[], object]) -> None:
 
 def cannot_run(settings: EngineSettings, error: Exception) -> UserError:
     return UserError(f"transformers cannot run {settings.model}: {first_line(error)}.")
+
+
+def free_memory() -> int:
+    """Returns the bytes that this process can still take, from the machine and within its container."""
+    limits = [file.read_text().strip() for file in _MEMORY_LIMITS if file.exists()]
+    used = psutil.Process().memory_info().rss
+    left = [max(int(limit) - used, 0) for limit in limits if limit != "max"]
+    return int(min([psutil.virtual_memory().available, *left]))
 
 
 def use_this_thread() -> None:

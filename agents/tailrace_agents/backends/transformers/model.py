@@ -5,13 +5,12 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch.nn.functional import pad
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from tailrace_agents.backends.transformers.loading import cannot_run, load_model
+from tailrace_agents.backends.transformers.loading import cannot_run, free_memory, load_model
 from tailrace_agents.model_files.adapters import Adapter, misfit
 from tailrace_agents.model_files.folders import first_line
 from tailrace_runtime.settings import EngineSettings
@@ -51,7 +50,7 @@ class CausalModel:
 
     def _tokens_that_fit(self) -> int:
         if self.device.type in ("cpu", "mps"):
-            free = psutil.virtual_memory().available
+            free = free_memory()
         else:
             free, _ = torch.accelerator.get_memory_info()
         layers = getattr(self.check().cache, "layers", ())
