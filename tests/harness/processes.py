@@ -1,5 +1,6 @@
 """Real processes, with their output in files."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -8,16 +9,22 @@ from pathlib import Path
 
 import psutil
 
-from tailrace.children import TAILRACE, kill_group, spawn
+from tailrace.children import TAILRACE, TemporaryFolder, kill_group, spawn
 from tests.harness.waiting import TIMEOUT, get, wait_for
 
 LOG_FILES: list[Path] = []
 
 
+@functools.cache
+def _data_home():
+    return TemporaryFolder()
+
+
 def environment(extra=None):
-    """Ours, without the developer's own Tailrace settings. A value of None removes a variable."""
+    """Ours, without the developer's own Tailrace settings and data. A value of None removes a variable."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("TAILRACE_")}
     env |= {name: os.environ[name] for name in os.environ if name.endswith("_MIRROR")}
+    env["XDG_DATA_HOME"] = _data_home().path
     env |= {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": None, "OMP_NUM_THREADS": "1", **(extra or {})}
     return {name: str(value) for name, value in env.items() if value is not None}
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -56,11 +57,20 @@ class Up(Service):
     """`tailrace up` on a free port."""
 
     def __init__(self, folder, *flags, command=TAILRACE, env=None):
-        port = free_port()
+        port, self._starts = free_port(), 1
         super().__init__([*command, "up", "--port", port, *flags], folder / f"up-{port}.log", port, env)
 
     def is_ready(self):
-        return "Ctrl-C stops it" in self.log
+        return self.log.count("Ctrl-C stops it") == self._starts
+
+    def restart(self):
+        self._starts += 1
+        return super().restart()
+
+    def interrupt(self):
+        """Sends Ctrl-C as a terminal does, and returns the exit code."""
+        os.killpg(self.pid, signal.SIGINT)
+        return self.wait()
 
     def pids(self, name):
         """Of each start of a child that got ready."""

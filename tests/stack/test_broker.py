@@ -9,6 +9,7 @@ import pytest
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 from tailrace.broker import jars, java
+from tailrace.broker.data import try_lock
 from tailrace.ports import free_port
 from tailrace_runtime.errors import UserError
 from tests.harness import Broker, run
@@ -47,6 +48,14 @@ def test_a_data_folder_in_use_gets_one_sentence(broker):
     result = run("broker", "--port", free_port(), "--data-dir", broker.folder)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "Another broker is using" in result.stderr
+
+
+def test_the_default_data_folder_is_the_users_own_for_that_port(tmp_path):
+    port = free_port()
+    folder = tmp_path / f"tailrace/broker-{port}"
+    assert try_lock(folder, "kafka.lock")
+    result = run("broker", "--port", port, env={"XDG_DATA_HOME": tmp_path})
+    assert f"Another broker is using {folder}" in result.stderr
 
 
 def test_a_bad_property_is_named(tmp_path):

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import zipfile
@@ -75,8 +74,7 @@ def test_up_works_from_an_install_without_extras(source, wheel, repository, scri
 
         assert_serves(up.wait_ready().url)
         descendants = up.descendants()
-        os.killpg(up.pid, signal.SIGINT)  # As a terminal sends Ctrl-C.
-        assert up.wait() == 0
+        assert up.interrupt() == 0
         wait_gone(descendants)
     assert "Traceback" not in up.log
 

@@ -1,9 +1,9 @@
 """The options of the embedded broker."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tailrace_runtime.settings import Settings
 
@@ -13,8 +13,10 @@ class EmbeddedSettings(Settings):
 
     data_dir: Path | None = Field(
         default=None,
-        description="Where Kafka's log and files are kept (default: a temporary folder, removed at exit).",
+        description="Where Kafka's log and files are kept (default: a folder for this port, under "
+        "$XDG_DATA_HOME/tailrace).",
     )
+    temporary: bool = Field(default=False, description="Use a data folder that is removed at exit.")
     broker_property: list[Annotated[str, Field(pattern=r"^[\w.-]+=")]] = Field(
         default=[], description="More properties for the embedded Kafka, each KEY=VALUE."
     )
@@ -28,6 +30,12 @@ class EmbeddedSettings(Settings):
         pattern=r"^(https?|file)://",
         description="Fetch Java, if the machine has none, from this mirror of conda-forge.",
     )
+
+    @model_validator(mode="after")
+    def _has_one_folder(self) -> Self:
+        if self.temporary and self.data_dir:
+            raise ValueError("Choose --temporary or --data-dir, not both")
+        return self
 
 
 class BrokerSettings(EmbeddedSettings):

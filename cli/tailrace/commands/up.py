@@ -9,14 +9,14 @@ import os
 import shlex
 import signal
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field
 
-from tailrace.broker.cache import cache_dir
+from tailrace.broker.data import files_for_prefix, folder_for_port, make_private
 from tailrace.broker.launch import java_command
 from tailrace.broker.settings import EmbeddedSettings
 from tailrace.children import TAILRACE, TemporaryFolder
@@ -78,24 +78,27 @@ def run(args: argparse.Namespace) -> int:
     up, engine = read_options(UpSettings, args), read_options(EngineSettings, args)
     gateway, pipeline = read_options(GatewaySettings, args), read_options(PipelineSettings, args)
     dispatcher = read_options(DispatcherSettings, args)
-    gateway = gateway.model_copy(update={"port": gateway.port or free_port()})
+    chosen_port = gateway.port
+    gateway = gateway.model_copy(update={"port": chosen_port or free_port()})
     require_free(gateway.host, gateway.port)
     backend, _ = choose_backend(engine)
     _check_kafka(up, gateway)
     if os.environ.get("VLLM_API_KEY") and not (gateway.api_key or gateway.api_keys_file):
         say("VLLM_API_KEY is not read, so no key is asked for. Set TAILRACE_API_KEY.")
 
-    with closing(TemporaryFolder()) as scratch:
-        brokers, kafka = _kafka(up, scratch.path)
-        files = {
-            "files_url": gateway.files_url or _files_folder(up, gateway, scratch.path).resolve().as_uri()
-        }
+    with ExitStack() as at_exit:
+        scratch = at_exit.enter_context(closing(TemporaryFolder())).path if up.temporary else None
+        data_dir = scratch or _data_dir(up, chosen_port)
+        brokers, kafka = _kafka(up, data_dir)
+        files_url = gateway.files_url or _files_url(data_dir, gateway.prefix)
+        files = {"files_url": files_url}
         gateway, dispatcher = gateway.model_copy(update=files), dispatcher.model_copy(update=files)
         workers = {"pipeline": pipeline, "engine": engine, "dispatcher": dispatcher}
         supervisor = Supervisor([*brokers, *_services(workers, gateway, kafka)])
         say(f"Starting {engine.model} on the {backend} engine")
+        where = _where_data_is(up, data_dir, files_url)
         try:
-            supervisor.run(on_ready=lambda: print(_welcome(engine, gateway, kafka[1]), flush=True))
+            supervisor.run(on_ready=lambda: print(_welcome(engine, gateway, kafka[1], where), flush=True))
             say("Stopping")
         except StartFailed as failure:
             if failure.code == USER_ERROR_STATUS:  # The child has said why.
@@ -103,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
             say(f"tailrace up: {failure}")
             return 1
         finally:
-            _stop(supervisor, gateway.drain_timeout, data_is_kept=bool(up.kafka or up.data_dir))
+            _stop(supervisor, gateway.drain_timeout, data_is_kept=not up.temporary)
     return 0
 
 
@@ -124,23 +127,34 @@ async def _reach(settings: KafkaSettings) -> None:
         await wait_for_topics(cluster)
 
 
-def _kafka(up: UpSettings, scratch: Path) -> tuple[list[Child], list[str]]:
+def _data_dir(up: UpSettings, port: int) -> Path | None:
+    """On the user's own Kafka there is none by default."""
+    if up.data_dir:
+        return make_private(up.data_dir.absolute())
+    return None if up.kafka else folder_for_port("up", port)
+
+
+def _kafka(up: UpSettings, data_dir: Path | None) -> tuple[list[Child], list[str]]:
     """The broker to run, if any, and the flags with which services find Kafka."""
     if up.kafka:
         return [], ["--kafka", up.kafka]
     # Downloads come first, or the services would spend that time reporting that Kafka is out of reach.
     java_command(up.maven_mirror, up.conda_mirror)
     port = free_port()
-    command = [*TAILRACE, "broker", "--port", str(port), "--data-dir", str(up.data_dir or scratch / "kafka")]
+    command = [*TAILRACE, "broker", "--port", str(port), "--data-dir", str(data_dir), "--no-temporary"]
     broker = Child("broker", command, os.environ | as_environment(up), partial(is_listening, LOOPBACK, port))
     return [broker], ["--kafka", f"{LOOPBACK}:{port}", "--kafka-wait", str(EMBEDDED_KAFKA_WAIT)]
 
 
-def _files_folder(up: UpSettings, settings: KafkaSettings, scratch: Path) -> Path:
+def _files_url(data_dir: Path | None, prefix: str) -> str:
     """Files last for as long as the topics do, which know of their batches."""
-    if up.data_dir:
-        return up.data_dir / "files"
-    return cache_dir() / "files" / settings.prefix if up.kafka else scratch / "files"
+    return (data_dir / "files" if data_dir else files_for_prefix(prefix)).resolve().as_uri()
+
+
+def _where_data_is(up: UpSettings, data_dir: Path | None, files_url: str) -> str:
+    if up.temporary:
+        return f"Its data is in {data_dir}, which is removed at exit."
+    return f"Its files are kept at {files_url}" if up.kafka else f"Its data is kept in {data_dir}"
 
 
 def _services(workers: Mapping[str, Settings], gateway: GatewaySettings, kafka: list[str]) -> list[Child]:
@@ -165,9 +179,7 @@ def _is_ready(host: str, port: int) -> bool:
     try:
         with closing(http.client.HTTPConnection(host, port, timeout=1)) as connection:
             connection.request("GET", "/ready")
-            answer = connection.getresponse()
-            # On a Kafka that lacks the queue's topics, the dispatcher has said so, and the rest works.
-            return answer.status == 200 or b'"reason": "disabled' in answer.read()
+            return connection.getresponse().status == 200
     except (OSError, http.client.HTTPException):
         return False
 
@@ -181,7 +193,7 @@ def _task(engine: EngineSettings) -> str:
     return pooler.task if pooler else "generate"
 
 
-def _welcome(engine: EngineSettings, gateway: GatewaySettings, kafka: str) -> str:
+def _welcome(engine: EngineSettings, gateway: GatewaySettings, kafka: str, where: str) -> str:
     host = _reachable(gateway.host)
     url = f"http://[{host}]:{gateway.port}" if ":" in host else f"http://{host}:{gateway.port}"
     path, fields = _EXAMPLES[_task(engine)]
@@ -189,7 +201,8 @@ def _welcome(engine: EngineSettings, gateway: GatewaySettings, kafka: str) -> st
     endpoint = shlex.quote(url + path)
     key = ' -H "Authorization: Bearer $API_KEY"' if gateway.api_key or gateway.api_keys_file else ""
     curl = f"curl -N {endpoint}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
-    return f"\nTailrace is ready at {url}, with Kafka at {kafka}. Try:\n\n  {curl}\n\nCtrl-C stops it."
+    ready = f"Tailrace is ready at {url}, with Kafka at {kafka}."
+    return f"\n{ready} Try:\n\n  {curl}\n\n{where}\nCtrl-C stops it."
 
 
 def _stop(supervisor: Supervisor, drain_timeout: float, *, data_is_kept: bool) -> None:
