@@ -23,6 +23,7 @@ from tests.faults.stacks import frozen
 from tests.harness.brokers import damage
 from tests.harness.distant import DistantBroker
 from tests.harness.topics import configure_topic, create_topic, delete_topic, write_record
+from tests.harness.waiting import TIMEOUT
 
 
 @pytest.fixture(scope="module")
@@ -193,6 +194,24 @@ async def test_a_follower_starts_afresh_in_a_topic_that_was_created_again(own_br
         await write_record(address, name, value)
     assert (await follow(follower, values[0]))[-new_records:] == values
     assert losses == [0]
+
+
+@pytest.mark.parametrize("ending", ["commit_transaction", "abort_transaction"])
+async def test_the_marker_of_a_transaction_is_no_backlog(own_broker, cluster, ending):
+    follower, values = Follower(cluster, Topic.SUBMISSIONS, 0, committed_only=True), []
+
+    async def read():
+        async for records in follower.fetched():
+            values.extend(record.value for record in records)
+
+    async with AIOKafkaProducer(bootstrap_servers=own_broker.address, transactional_id=ending) as producer:
+        await producer.begin_transaction()
+        await producer.send_and_wait(cluster.names[Topic.SUBMISSIONS], b"work")
+        await getattr(producer, ending)()
+    async with running(read()), asyncio.timeout(TIMEOUT):
+        await until(lambda: follower.offset == 2)
+        assert follower.lag == 0
+    assert values == ([b"work"] if ending == "commit_transaction" else [])
 
 
 async def test_a_broker_that_hangs_is_given_up_and_tried_again(own_broker, cluster):

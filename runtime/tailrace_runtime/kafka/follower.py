@@ -117,6 +117,8 @@ class Follower:
             return await reader.fetch_records()
         if fetched:
             return as_records(fetched[self._partition])
+        # The consumer passes over a transaction's marker and its aborted records, and returns none of them.
+        self.offset = await self._consumer.position(self._partition)
         self._check_for_silence()
         return []
 
