@@ -9,6 +9,6 @@ from tailrace_schemas.base import Record
 
 
 class Coverage(Record):
-    """The latest counts."""
+    """A gateway writes this once it has filled a new topic from `results`. The latest one counts."""
 
     complete: bool = Field(description="Every deletion in `results` is in this topic too.")

@@ -1,7 +1,6 @@
 """Stored responses on a Kafka that is far away, and in lanes that are long. The relay counts the traffic."""
 
 import asyncio
-import json
 import time
 
 import pytest
@@ -9,7 +8,7 @@ from aiokafka import AIOKafkaProducer
 
 from tailrace_schemas.ids import StreamAddress, new_stream_id
 from tests.clusters.support import delete, start, store, stored_text
-from tests.harness import Stack, wait_for
+from tests.harness import Stack
 from tests.harness.calls import call, session
 from tests.harness.waiting import block_on
 
@@ -30,10 +29,6 @@ def far_gateway(stack, distant):
     gateway = stack.add_gateway("--kafka", distant.far).wait_ready()
     distant.reset()
     return gateway
-
-
-def coverage(stack):
-    return [json.loads(one.value)["complete"] for one in stack.records("deletions") if one.key == b"coverage"]
 
 
 async def lengthen(stack):
@@ -75,40 +70,18 @@ def test_an_old_response_is_found_without_reading_what_came_after(near, distant)
     assert distant.bytes_received < 10 << 20
 
 
-def test_deletions_by_a_gateway_that_makes_no_copies_count_too(near, distant):
-    kept, deleted = store(near.url, "Kept."), store(near.url, "Deleted.")
-    block_on(lengthen(near))
-    gateway = far_gateway(near, distant)
-
-    def old_gateway_beats(state):
-        beat = {"v": 1, "id": "gateway-0-0123456789ab", "role": "gateway", "t": 0, "state": state}
-        near.produce("heartbeats", json.dumps(beat).encode())
-
-    wait_for(lambda: old_gateway_beats("up") or coverage(near)[-1] is False, "the mark to go", interval=0.3)
-    near.produce("results", b'{"v":1}', f"{deleted}/deleted".encode(), 0)
-    assert [stored_text(gateway.url, one) for one in (deleted, kept)] == [404, "Kept."]
-
-    old_gateway_beats("gone")
-    wait_for(lambda: coverage(near)[-1], "the deletions to be copied", interval=0.3)
-    gateway = far_gateway(near, distant)
-    assert [stored_text(gateway.url, one) for one in (deleted, kept)] == [404, "Kept."]
-    assert distant.bytes_received < 10 << 20
-
-
 async def test_a_lookup_that_is_given_up_does_not_start_over(near, distant):
-    """Without `deletions`, a lookup has to read to the lane's end."""
-    kept = store(near.url, "Kept.")
+    """A lookup of an unknown id reads all that was written in the minutes after its time."""
+    stream_id = new_stream_id("resp_", StreamAddress(int(time.time() * 1000), 0, 0))
     await lengthen(near)
     gateway = far_gateway(near, distant)
-    near.delete_topic("deletions")
-    gateway.wait_until(lambda: "deletions is missing" in gateway.log)
     distant.round_trip_s = 0.01
     async with session(gateway.url) as client:
-        lookup = asyncio.create_task(call(client, "GET", f"/v1/responses/{kept}"))
+        lookup = asyncio.create_task(call(client, "GET", f"/v1/responses/{stream_id}"))
         while distant.bytes_received < FILLER_MB * 1e6 / 2:
             await asyncio.sleep(0.005)
         lookup.cancel()
-    assert stored_text(gateway.url, kept) == "Kept."
+    assert stored_text(gateway.url, stream_id) == 404
     assert FILLER_MB * 1e6 < distant.bytes_received < FILLER_MB * 1e6 * 1.2
 
 

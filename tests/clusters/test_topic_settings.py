@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import openai
 import pytest
+from aiokafka import AIOKafkaProducer
 
 from tailrace.broker.jars import ensure_jars
 from tailrace.ports import free_port
@@ -17,6 +19,7 @@ from tests.faults.audit import assert_unharmed
 from tests.faults.clients import Clients
 from tests.faults.scripts import filler, make_scripts
 from tests.harness import Broker, Stack, run, wait_for
+from tests.harness.waiting import block_on
 from tests.stack.support import ask, assert_serves
 
 
@@ -82,6 +85,33 @@ def test_a_record_that_no_engine_would_take_becomes_a_dead_letter(one_of_each):
     wait_for(lambda: letters() >= wanted, "the dead letters", interval=0.3)
     assert letters() == wanted
     assert "its key is not the id of an engine" in one_of_each.engines[0].log
+
+
+def is_stamped_by_the_broker(stack, topic):
+    """Whether a record that was sent with a time in 2001 gets the present one."""
+
+    async def send():
+        async with AIOKafkaProducer(bootstrap_servers=stack.kafka) as producer:
+            await producer.send_and_wait(stack.topic(topic), b"{}", partition=0, timestamp_ms=10**12)
+
+    block_on(send())
+    return [record for record in stack.records(topic) if record.value == b"{}"][-1].timestamp > 10**12
+
+
+def test_submissions_and_answers_expire_by_the_brokers_clock(new_stack):
+    new_stack.create_topic("submissions.ann", 1, {"retention.ms": "123456789"})
+    assert run("topics", "--create", "--lanes", 1, *new_stack.kafka_flags).returncode == 0
+    for topic in ("submissions", "answers", "submissions.ann"):
+        assert is_stamped_by_the_broker(new_stack, topic), topic
+    assert not is_stamped_by_the_broker(new_stack, "dead-letters")
+
+    # A dispatcher changes the topics that exist, and keeps their other settings.
+    new_stack.configure_topic("submissions", {"retention.ms": "123456789"})
+    new_stack.create_topic("submissions.bob", 1)
+    new_stack.add_dispatcher("--lanes", 1, "--api-key", "bob=sk-bob").wait_ready()
+    for topic in ("submissions", "submissions.bob"):
+        wait_for(partial(is_stamped_by_the_broker, new_stack, topic), f"the change of {topic}", interval=0.5)
+    assert "but it has retention.ms=123456789" in run("topics", *new_stack.kafka_flags).stdout
 
 
 @pytest.fixture

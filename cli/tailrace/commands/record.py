@@ -21,7 +21,6 @@ from tailrace.recordings.files import MOST_REMARKS
 from tailrace.recordings.gather import gather
 from tailrace.recordings.recorder import Recorder, Unrecordable
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.ids import stream_address
 
@@ -91,7 +90,9 @@ async def _record(
     async with connect(settings, topics) as cluster:
         recorder = Recorder(cluster, prompts=settings.prompts, identities=settings.identities)
         deleted = DeletedStreams(cluster, db)
-        await deleted.load(ids or await _select(cluster, settings, db))
+        if not ids:
+            await Selection(db, settings, replayed=False).load(cluster)
+        await deleted.load()
         for stream_id in filter(deleted.has, ids):
             if (missed := missed + 1) <= MOST_REMARKS:
                 remark(f"{stream_id} has been deleted.")
@@ -104,11 +105,6 @@ async def _record(
                 if (missed := missed + 1) <= MOST_REMARKS:
                     remark(f"{gathered.id} {reason}.")
     return saved, missed
-
-
-async def _select(cluster: Cluster, settings: RecordSettings, db: sqlite3.Connection) -> Iterable[str]:
-    await Selection(db, settings, replayed=False).load(cluster)
-    return (stream_id for (stream_id,) in db.execute("SELECT request_id FROM requests"))
 
 
 def _latest(db: sqlite3.Connection, limit: int | None) -> Iterable[str]:

@@ -18,14 +18,25 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import wait_for_topics
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.creation import replication_warning, set_retention
-from tailrace_runtime.kafka.topics import READS, KeyTopic, Topic, acls, retention_option, topic_spec
+from tailrace_runtime.kafka.creation import replication_warning, set_retention, use_broker_time
+from tailrace_runtime.kafka.topics import (
+    READS,
+    KeyTopic,
+    Topic,
+    acls,
+    is_for_clients,
+    retention_option,
+    topic_spec,
+)
 from tailrace_runtime.settings import KafkaSettings
 
 
 class TopicsSettings(KafkaSettings):
     kafka_wait: float = Field(default=15, gt=0, description="Seconds to wait for Kafka.")
-    create: bool = Field(default=False, description="Create the topics that are missing.")
+    create: bool = Field(
+        default=False,
+        description="Create missing topics, and have submissions and answers expire by the broker's clock.",
+    )
     set_retention: bool = Field(
         default=False,
         description="Give existing topics the retentions that are named. Older records are lost.",
@@ -73,9 +84,8 @@ async def _look(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, 
     async with Cluster(settings) as cluster:
         if settings.create or settings.set_retention:
             await wait_for_topics(cluster, create=settings.create)
-        if settings.set_retention:
             try:
-                await _set_retentions(cluster, settings)
+                await _update(cluster, settings)
             except TRANSIENT as error:
                 raise UserError(f"Kafka at {settings.kafka} failed ({error}); run this again.") from None
         # The list is of use without a broker too.
@@ -91,7 +101,8 @@ async def _look(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, 
     return cluster, configs
 
 
-async def _set_retentions(cluster: Cluster, settings: TopicsSettings) -> None:
+async def _update(cluster: Cluster, settings: TopicsSettings) -> None:
+    """Changes the settings of the topics that exist, also of the keys' own."""
     async with cluster.admin() as admin:
         names = await admin.list_topics()
     of_keys = tuple(f"{cluster.names[topic]}." for topic in (Topic.SUBMISSIONS, Topic.ANSWERS))
@@ -99,7 +110,12 @@ async def _set_retentions(cluster: Cluster, settings: TopicsSettings) -> None:
         if name.startswith(of_keys):
             cluster.add_topic(KeyTopic(name.removeprefix(f"{settings.prefix}.")))
     for topic, name in cluster.names.items():
-        if name in names and retention_option(topic) in settings.named_retentions:
+        if settings.create and is_for_clients(topic):
+            try:
+                await in_time(cluster, use_broker_time(cluster, topic))
+            except UserError as refusal:
+                print(refusal, file=sys.stderr)
+        if settings.set_retention and retention_option(topic) in settings.named_retentions:
             await in_time(cluster, set_retention(cluster, topic))
             print(f"Set the retention of {name}.", file=sys.stderr)
 

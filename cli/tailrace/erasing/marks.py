@@ -6,18 +6,14 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from tailrace.analytics.log import in_time, scan
+from tailrace.analytics.log import in_time
 from tailrace.erasing.streams import REASON, FoundStream
-from tailrace_gateway.streams.results.deletions import FEATURE
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.codec import BadRecord, decode, encode, validate
-from tailrace_runtime.errors import UserError
+from tailrace_runtime.codec import encode
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.base import VERSION
-from tailrace_schemas.heartbeats import Heartbeat
 from tailrace_schemas.ids import stream_address
 from tailrace_schemas.queue import ORDERS, WorkOrder
 from tailrace_schemas.results import Deleted, result_key
@@ -46,20 +42,6 @@ class Marks:
         finally:
             task.cancel()
 
-    async def check_heard(self) -> None:
-        """A gateway that has `deletions` looks nowhere else, and so would go on serving what was erased."""
-        cluster = self._cluster
-        if not (problem := cluster.problem(Topic.DELETIONS)):
-            return
-        async for records in scan(Reader(cluster, Topic.HEARTBEATS, 0), cluster, now_ms()):
-            for record in records:
-                with contextlib.suppress(BadRecord):
-                    if FEATURE in validate(Heartbeat, decode(record.value)).features:
-                        raise UserError(
-                            f"The gateways would not hear of it, as {problem}; `tailrace topics` prints what "
-                            "is needed. Nothing was erased."
-                        )
-
     async def stop_batch(self, lane: int, order: WorkOrder) -> None:
         erased = order.model_copy(update={"cancelled": True, "erased": True})
         await self._write([_Mark(Topic.QUEUE, lane, encode(erased), f"{ORDERS}{order.id}".encode())])
@@ -80,7 +62,7 @@ class Marks:
         await in_time(self._cluster, self._writer.flush())
 
     async def _write(self, marks: Iterable[_Mark]) -> None:
-        """A topic that is missing has no lanes, and gets nothing."""
+        """An id that was mistyped may name a lane that does not exist, which gets nothing."""
         cluster = self._cluster
         writable = (mark for mark in marks if mark.lane < cluster.partitions(mark.topic))
         while some := list(islice(writable, AT_ONCE)):

@@ -4,12 +4,10 @@ import logging
 from dataclasses import dataclass, field
 
 from tailrace_runtime.codec import BadRecord, decode, validate
-from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_runtime.prefixes import WITHOUT_THE_TOPIC
 from tailrace_runtime.roster import Roster
 from tailrace_schemas.heartbeats import Heartbeat
 from tailrace_schemas.job import unpack_tokens
@@ -40,30 +38,22 @@ class EngineCache:
 
 class Caches:
     def __init__(self, cluster: Cluster, roster: Roster) -> None:
-        self._cluster, self._roster = cluster, roster
-        self._follower: Follower | None = None
+        self._roster = roster
+        self._follower = Follower(cluster, Topic.PREFIXES, 0)
         self._by_engine: dict[str, EngineCache] = {}
 
     def of(self, engine: Heartbeat) -> EngineCache | None:
         """None if the engine reports nothing, or its reports do not get here."""
-        return self._by_engine.get(engine.id) if self._follower and not self._follower.why_stuck() else None
+        return None if self._follower.why_stuck() else self._by_engine.get(engine.id)
 
     async def join(self) -> None:
         """Before the first heartbeat, at which engines tell all that they hold."""
-        follower = Follower(self._cluster, Topic.PREFIXES, 0)
-        try:
-            if problem := self._cluster.problem(Topic.PREFIXES, 0):
-                raise UserError(problem)
-            await follower.seek()
-            self._follower = follower
-        except UserError as error:
-            log.warning(WITHOUT_THE_TOPIC, str(error).removesuffix("."))
+        await self._follower.seek()
 
     async def run(self) -> None:
-        if self._follower:
-            async for records in self._follower.fetched():
-                for record in records:
-                    self._take(record)
+        async for records in self._follower.fetched():
+            for record in records:
+                self._take(record)
 
     def _take(self, record: WholeRecord) -> None:
         try:

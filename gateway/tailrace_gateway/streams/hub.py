@@ -28,6 +28,7 @@ from tailrace_gateway.streams.wiring import Wiring
 from tailrace_runtime.instruments import BACKLOG, LAG
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.creation import keep_using_broker_time
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.topics import Topic, topics_of
 from tailrace_runtime.kafka.writer import Writer
@@ -71,10 +72,9 @@ class Hub:
         router = Router(settings.routing, loads, self._caches, presence.place)
         self.streams = Streams(service, self.wiring, presence, self.keyring, router)
         self.kept = KeptStreams(self.wiring, self._store, self.keyring, self.queue)
-        presence.listeners += [loads.on_beat, self.catalog.on_beat, self.deletions.on_beat]
+        presence.listeners += [loads.on_beat, self.catalog.on_beat]
         if settings.shared_limits:
             presence.listeners.append(self.shared_limits.on_beat)
-        presence.features = self.deletions.features
 
     @property
     def has_joined(self) -> bool:
@@ -89,10 +89,10 @@ class Hub:
     async def join(self) -> None:
         service, wiring = self._service, self.wiring
         await join_cluster(service, self.cluster)
-        self.deletions.enable()
         clean = Follower(self.cluster, Topic.CLEAN, await self.presence.claim_lane())
         await clean.seek()
         await self._caches.join()
+        await self.deletions.join()
         wiring.inbox.lane = clean.lane
         losses = Losses(self.cluster, wiring.inbox)
         clean.on_loss = losses.on_clean_lost
@@ -103,8 +103,10 @@ class Hub:
             losses.watch_tokens(),
             self._caches.run(),
             self._store.run(),
-            self.deletions.run(),
+            self.deletions.follow(),
+            self.deletions.keep_up(),
             self.streams.meter(),
+            keep_using_broker_time(self.cluster),
             self._keys_watch.run(self.keyring),
         ):
             service.spawn(work)

@@ -45,10 +45,8 @@ class Queue:
 
     def check_usable(self) -> None:
         if problem := self._cluster.problem(Topic.QUEUE):
-            message = (
-                f"Batches are off, as {problem}. Run `tailrace topics --create`, and restart the gateways."
-            )
-            raise ApiError(501, message, code="queue_unavailable")
+            message = f"No batch can start, as {problem}. `tailrace topics --create` creates it."
+            raise ApiError(503, message, code="queue_unavailable")
 
     def takes(self, model: str) -> bool:
         return any(model in beat.names for beat in self.dispatchers)
@@ -115,12 +113,11 @@ class Queue:
     def withdraw(self, start: Start) -> None:
         """So that a response that has been called off no longer counts as waiting."""
         lane = self._lane(f"{start.key_name} {start.head.model}")
-        if not self._cluster.problem(Topic.QUEUE):
-            self._wiring.writer.send(Topic.QUEUE, lane, None, f"{ORDERS}{start.head.id}".encode())
+        self._wiring.writer.send(Topic.QUEUE, lane, None, f"{ORDERS}{start.head.id}".encode())
 
     def _lane(self, name: str) -> int:
         """A key's responses for one model share a lane, and so start in order."""
-        return crc32(name.encode()) % max(self._cluster.partitions(Topic.QUEUE), 1)
+        return crc32(name.encode()) % self._cluster.partitions(Topic.QUEUE)
 
     async def _write(self, topic: Topic, lane: int, value: bytes, key: bytes, allowance: Allowance) -> None:
         if not (writer := self._wiring.writer_for(len(value), allowance)):

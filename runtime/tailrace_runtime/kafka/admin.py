@@ -5,7 +5,6 @@ import contextlib
 import logging
 import ssl
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator
 
 from aiokafka import errors
@@ -15,7 +14,7 @@ from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import RETRY_INTERVAL_S, Cluster
 from tailrace_runtime.kafka.creation import NotCreated, create_topic, replication_warning, retention_warning
 from tailrace_runtime.kafka.oauth import TokenRefused
-from tailrace_runtime.kafka.topics import OPTIONAL, AnyTopic, Topic
+from tailrace_runtime.kafka.topics import AnyTopic, Topic
 from tailrace_runtime.service import Service
 from tailrace_runtime.settings import KafkaSettings
 
@@ -24,7 +23,6 @@ _REFUSED_LOGIN = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechani
 # A broker that refuses a token answers with an empty list of brokers. So may one that is just starting.
 EMPTY_ANSWERS_FOR_A_REFUSAL = 12
 REMIND_INTERVAL_S = 20
-TRIES_FOR_OPTIONAL = 8
 
 
 @contextlib.asynccontextmanager
@@ -68,7 +66,6 @@ class _Search:
         self._cluster, self._create = cluster, create
         # Why Kafka will not create a topic. An administrator still may, so the wait goes on.
         self._refusals: dict[AnyTopic, NotCreated | None] = {}
-        self._tries: Counter[AnyTopic] = Counter()
         self._empty_answers = 0
 
     async def problem(self) -> str | None:
@@ -81,37 +78,20 @@ class _Search:
 
     async def _missing_topics(self) -> str | None:
         cluster, where = self._cluster, self._cluster.settings.kafka
-        missing = [topic for topic in cluster.names if topic not in cluster.found]
-        if self._create:
-            # The optional ones first, since services that wait for the others would go on without them.
-            for topic in sorted(missing, key=lambda topic: topic not in OPTIONAL):
-                if not self._is_refused(topic):
-                    self._tries[topic] += 1
-                    self._refusals[topic] = await create_topic(cluster, topic)
-        if not (awaited := [topic for topic in missing if self._is_awaited(topic)]):
-            for topic in missing:
-                if refusal := self._refusals.get(topic):
-                    log.warning("Going on without %s (%s)", cluster.names[topic], refusal.reason)
+        if not (missing := [topic for topic in cluster.names if topic not in cluster.found]):
             return None
-        names = self._names(awaited)
+        names = ", ".join(cluster.names[topic] for topic in missing)
         if not self._create:
             raise UserError(f"Kafka at {where} does not show {names}; check --prefix and the ACLs.")
-        refusal = self._refusals[awaited[0]]
+        for topic in missing:
+            if not ((refusal := self._refusals.get(topic)) and refusal.final):
+                self._refusals[topic] = await create_topic(cluster, topic)
+        refusal = self._refusals[missing[0]]
         reason = refusal.reason if refusal else "they are being created"
-        return f"Kafka at {where} lacks {names} ({reason}); `tailrace topics --create` creates them."
-
-    def _is_refused(self, topic: AnyTopic) -> bool:
-        refusal = self._refusals.get(topic)
-        return refusal is not None and refusal.final
-
-    def _is_awaited(self, topic: AnyTopic) -> bool:
-        """An optional topic gets a moment to appear. The ACLs may hide it even from its creator."""
-        if topic not in OPTIONAL:
-            return True
-        return self._create and not self._is_refused(topic) and self._tries[topic] < TRIES_FOR_OPTIONAL
-
-    def _names(self, topics: list[AnyTopic]) -> str:
-        return ", ".join(self._cluster.names[topic] for topic in topics)
+        return (
+            f"Kafka at {where} lacks {names}, or its ACLs hide them ({reason}); "
+            "`tailrace topics --create` creates them, and prints the ACLs."
+        )
 
     def _why_unreachable(self, causes: list[BaseException]) -> str:
         settings = self._cluster.settings

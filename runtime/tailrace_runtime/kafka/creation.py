@@ -1,4 +1,4 @@
-"""Creates a topic, or changes its retention, with as many of the settings as the cluster allows."""
+"""Creates a topic, or changes its settings, as far as the cluster allows."""
 
 import asyncio
 import contextlib
@@ -13,11 +13,13 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.clients import TRANSIENT
-from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.cluster import WATCH_INTERVAL_S, Cluster
 from tailrace_runtime.kafka.topics import (
+    BROKER_TIME,
     DISPENSABLE_SETTINGS,
     AnyTopic,
     TopicSpec,
+    is_for_clients,
     retention_config,
     retention_option,
     topic_spec,
@@ -28,6 +30,10 @@ _REFUSED_SETTING = (errors.PolicyViolationError, errors.InvalidConfigurationErro
 _CURES_ITSELF = (errors.InvalidReplicationFactorError, errors.RequestTimedOutError, errors.NotControllerError)
 # Kafka's number for a setting that the topic has of its own, and not from the broker.
 _SET_ON_TOPIC = 1
+
+
+class _SettingRefused(UserError):
+    """The cluster does not allow a setting's value."""
 
 
 class NotCreated(NamedTuple):
@@ -70,22 +76,53 @@ def _sets_to_drop(spec: TopicSpec) -> Iterator[tuple[str, ...]]:
 
 
 async def set_retention(cluster: Cluster, topic: AnyTopic) -> None:
-    """Returns once the broker shows it."""
     name, wanted = cluster.names[topic], retention_config(cluster.settings, topic)
-    # aiokafka's request replaces all of a topic's settings, so the others are sent again.
-    own = await _own_settings(cluster, name)
-    for change in (wanted, {"retention.ms": wanted["retention.ms"]}):
-        async with cluster.admin() as admin:
-            (answer,) = await admin.alter_configs(
-                [ConfigResource(ConfigResourceType.TOPIC, name, own | change)]
-            )
-        code, message, *_ = answer.resources[0]
-        if errors.for_code(code) not in _REFUSED_SETTING:
-            break
-    if code:
-        raise UserError(f"Kafka refused to change {name}, with {errors.for_code(code).message}: {message}")
-    if change != wanted:
+    try:
+        await _change(cluster, name, wanted)
+    except _SettingRefused:
+        await _change(cluster, name, {"retention.ms": wanted["retention.ms"]})
         log.warning("Kafka refused segment.ms for %s: %s", name, DISPENSABLE_SETTINGS["segment.ms"])
+
+
+async def use_broker_time(cluster: Cluster, topic: AnyTopic) -> None:
+    """Gives `BROKER_TIME` to a topic that was created without it, or warns that Kafka refused."""
+    name = cluster.names[topic]
+    if BROKER_TIME.items() <= (await _own_settings(cluster, name)).items():
+        return
+    try:
+        await _change(cluster, name, BROKER_TIME)
+    except UserError as refusal:
+        log.warning(
+            "%s. Until it has message.timestamp.type=LogAppendTime, %s",
+            *(str(refusal).removesuffix("."), DISPENSABLE_SETTINGS["message.timestamp.type"]),
+        )
+
+
+async def keep_using_broker_time(cluster: Cluster) -> None:
+    """Checks each topic of submissions or answers once when it appears."""
+    checked: set[AnyTopic] = set()
+    while True:
+        checked &= cluster.found.keys()
+        with contextlib.suppress(*TRANSIENT):
+            for topic in filter(is_for_clients, cluster.found.keys() - checked):
+                # The services' ACLs need not let them read settings.
+                with contextlib.suppress(UserError):
+                    await use_broker_time(cluster, topic)
+                checked.add(topic)
+        await asyncio.sleep(WATCH_INTERVAL_S)
+
+
+async def _change(cluster: Cluster, name: str, change: dict[str, str]) -> None:
+    """Returns once the broker shows the change."""
+    # aiokafka's request replaces all of a topic's settings, so the others are sent again.
+    resource = ConfigResource(ConfigResourceType.TOPIC, name, await _own_settings(cluster, name) | change)
+    async with cluster.admin() as admin:
+        (answer,) = await admin.alter_configs([resource])
+    code, message, *_ = answer.resources[0]
+    if code:
+        error = errors.for_code(code)
+        refusal = _SettingRefused if error in _REFUSED_SETTING else UserError
+        raise refusal(f"Kafka refused to change {name}, with {error.message}: {message}")
     while not change.items() <= (await _own_settings(cluster, name)).items():
         await asyncio.sleep(0.05)
 

@@ -38,17 +38,18 @@ class KeyTopic(str):
 AnyTopic: TypeAlias = Topic | KeyTopic
 
 LANED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.SNAPSHOTS)
-# The first release had none of these, and its topics and ACLs must remain enough.
-OPTIONAL = (Topic.DELETIONS, Topic.QUEUE, Topic.MODEL_NAMES, Topic.SUBMISSIONS, Topic.ANSWERS, Topic.PREFIXES)
 _COMPACTED = (Topic.MODELS, Topic.DELETIONS, Topic.QUEUE, Topic.MODEL_NAMES)
 _PARTITIONED = (*LANED, Topic.METRICS, Topic.QUEUE, Topic.SUBMISSIONS, Topic.ANSWERS)
 # Kafka's default.
 MAX_MESSAGE_BYTES = 1_048_588
+# By default, records expire by the time that their producer gave them, which for a backfill is long past.
+BROKER_TIME = {"message.timestamp.type": "LogAppendTime"}
 # What a managed Kafka may refuse, the least missed first, and what follows if it does.
 DISPENSABLE_SETTINGS = {
     "segment.ms": "records may outlive their retention by a segment of the cluster's size",
     "max.message.bytes": "writers find the cluster's limit, and keep to it",
     "min.insync.replicas": "the cluster decides how many brokers must have a record",
+    "message.timestamp.type": "a record that its producer gives an old time may expire before it is read",
     "retention.ms": "records are kept for as long as the cluster decides, which may be shorter or longer",
 }
 
@@ -73,7 +74,7 @@ READS = {
     },
     "replay": {Topic.CLEAN, Topic.DELETIONS},
     "metrics": {Topic.METRICS},
-    "erase": {Topic.TOKENS, Topic.RESULTS, Topic.METRICS, Topic.HEARTBEATS, Topic.DELETIONS, Topic.QUEUE},
+    "erase": {Topic.TOKENS, Topic.RESULTS, Topic.METRICS, Topic.DELETIONS, Topic.QUEUE},
 }
 _EVERY_SERVICE = {Topic.HEARTBEATS, Topic.DEAD_LETTERS}
 _GATEWAY_WRITES = {Topic.REQUESTS, Topic.TOKENS, Topic.RESULTS, Topic.DELETIONS, Topic.QUEUE, *_EVERY_SERVICE}
@@ -109,12 +110,19 @@ def topics_of(role: str) -> list[Topic]:
     return [topic for topic in Topic if topic in READS[role] | WRITES[role]]
 
 
+def is_for_clients(topic: AnyTopic) -> bool:
+    """Whether it holds submissions or answers, which other programs write and read."""
+    return isinstance(topic, KeyTopic) or topic in (Topic.SUBMISSIONS, Topic.ANSWERS)
+
+
 def topic_spec(settings: KafkaSettings, topic: AnyTopic, brokers: int) -> TopicSpec:
     replicas = settings.replication_factor or min(3, brokers)
     if topic in _COMPACTED:
         config = {"cleanup.policy": "compact", "segment.ms": str(HOUR_MS)}
     else:
         config = retention_config(settings, topic)
+    if is_for_clients(topic):
+        config |= BROKER_TIME
     config["max.message.bytes"] = str(MAX_MESSAGE_BYTES)
     config["min.insync.replicas"] = str(2 if replicas > 2 else 1)
     partitions = settings.lanes if topic in _PARTITIONED else 1
@@ -123,7 +131,7 @@ def topic_spec(settings: KafkaSettings, topic: AnyTopic, brokers: int) -> TopicS
 
 def retention_option(topic: AnyTopic) -> str | None:
     """Which of the settings' `RETENTIONS` a topic follows."""
-    if isinstance(topic, KeyTopic) or topic in (Topic.RESULTS, Topic.SUBMISSIONS, Topic.ANSWERS):
+    if is_for_clients(topic) or topic is Topic.RESULTS:
         return "store_retention"
     if topic is Topic.METRICS:
         return "metrics_retention"

@@ -1,37 +1,34 @@
-"""Knows which streams were deleted, without reading `results` from each one's time to its end.
+"""Knows which streams were deleted, by following the short topic `deletions`.
 
-Every deletion goes to `results`, and a copy to the short topic `deletions`. A gateway of the first release,
-or one that the ACLs keep out, makes no copies. While one runs, the topic is marked as incomplete and lookups
-read `results`. Afterwards one gateway reads all of `results`, copies what it finds, and marks it complete.
+Each deletion is also marked in `results`, where the first release marked it alone. So a topic that is new, or
+that Kafka has lost records of, is filled from `results` once, and a `Coverage` record then says so.
 """
 
 import asyncio
+import contextlib
 import logging
 import sqlite3
 import time
 
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.codec import BadRecord, decode, encode, validate
-from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.dead_letters import set_aside
 from tailrace_runtime.kafka.follower import Follower
-from tailrace_runtime.kafka.outbox import Refused
 from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import HOUR_MS, Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.shared_call import SharedCall
 from tailrace_schemas.deletions import Coverage
-from tailrace_schemas.heartbeats import Heartbeat
 from tailrace_schemas.ids import stream_address
 from tailrace_schemas.results import Deleted
 
 log = logging.getLogger("tailrace.gateway")
-FEATURE = "deletions"
 COVERAGE_KEY = b"coverage"
-CATCH_UP_TIMEOUT_S = 2
+# A wait for Kafka is broken off this often, to see whether the topic has gone.
+RECHECK_S = 2
 UPKEEP_INTERVAL_S = 0.5
 PURGE_INTERVAL_S = 3600
 # Between two fetches of the long read, which shares its event loop with streams.
@@ -42,11 +39,9 @@ class Deletions:
     def __init__(self, cluster: Cluster, writer: Writer, presence: Presence) -> None:
         self._cluster, self._writer, self._presence = cluster, writer, presence
         self._follower = Follower(cluster, Topic.DELETIONS, 0)
-        self._follower.on_loss = self._doubt
+        self._follower.on_loss = self._on_loss
         self._end = SharedCall(Reader(cluster, Topic.DELETIONS, 0, SMALL_FETCH_BYTES).end_offset)
-        self._enabled = self._complete = False
-        # How often the mark was called into doubt, and how many of those doubts the topic has been told of.
-        self._doubts = self._doubts_written = 0
+        self._is_complete = False
         self._db = sqlite3.connect("")
         self._db.executescript(
             """
@@ -55,73 +50,41 @@ class Deletions:
             """
         )
 
-    def enable(self) -> None:
-        """Before the gateway's first heartbeat."""
-        self._enabled = True
-        if problem := self._cluster.problem(Topic.DELETIONS):
-            self._disable(problem)
-
-    def features(self) -> list[str]:
-        return [FEATURE] if self._enabled else []
-
-    def on_beat(self, beat: Heartbeat) -> None:
-        if beat.role == "gateway" and FEATURE not in beat.features:
-            self._doubt()
-
     async def add(self, stream_id: str) -> None:
-        if not self._enabled:
-            return
-        record = (Topic.DELETIONS, 0, encode(Deleted()), stream_id.encode())
-        if self._cluster.problem(Topic.DELETIONS):
-            self._writer.send(*record)
-            return
-        try:
-            await self._writer.write(*record)
-        except Refused as refusal:
-            self._disable(str(refusal))
+        await self._writer.write(Topic.DELETIONS, 0, encode(Deleted()), stream_id.encode())
 
     def has(self, stream_id: str) -> bool:
         return self._db.execute("SELECT 1 FROM deleted WHERE id = ?", (stream_id,)).fetchone() is not None
 
-    async def knows_all(self) -> bool:
-        """Whether `has` now answers for every deletion that was acknowledged before this call."""
-        return await self._catch_up() and self._complete and self._doubts == self._doubts_written
+    async def catch_up(self) -> None:
+        """Waits until `has` answers for every deletion that was acknowledged before this call.
 
-    async def run(self) -> None:
-        if not self._enabled:
-            return
-        try:
-            await self._follower.seek(await Reader(self._cluster, Topic.DELETIONS, 0).start_offset())
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._follow())
-                tasks.create_task(self._keep_up())
-        except* UserError as refusals:
-            self._disable(str(refusals.exceptions[0]))
+        No deletion is acknowledged while the topic is missing, so what was read before stays right.
+        """
+        while not (self._is_complete and self._cluster.problem(Topic.DELETIONS)):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(RECHECK_S):
+                    await self._read_to_end()
+                    while not self._is_complete:
+                        await asyncio.sleep(0.005)
+                    return
 
-    def _disable(self, reason: str) -> None:
-        self._enabled = False
-        log.warning(
-            "Looking up an old stored response will be slow, as %s cannot be used: %s. Create it with "
-            "`tailrace topics --create`, grant the ACLs that this prints, and restart the gateways",
-            *(self._cluster.names[Topic.DELETIONS], reason.removesuffix(".")),
-        )
+    async def join(self) -> None:
+        """It reads a record, so that a missing ACL stops the start with a message."""
+        reader = Reader(self._cluster, Topic.DELETIONS, 0, SMALL_FETCH_BYTES)
+        start = await reader.start_offset()
+        await reader.record_at(start)
+        await self._follower.seek(start)
 
-    def _doubt(self) -> None:
-        self._doubts += 1
+    def _on_loss(self) -> None:
+        self._is_complete = False
 
-    async def _catch_up(self) -> bool:
-        if not self._enabled or self._cluster.problem(Topic.DELETIONS, 0) or self._follower.why_stuck():
-            return False
-        try:
-            async with asyncio.timeout(CATCH_UP_TIMEOUT_S):
-                end = await self._end()
-                while self._follower.offset < end:
-                    await asyncio.sleep(0.005)
-        except (TimeoutError, UserError):
-            return False
-        return True
+    async def _read_to_end(self) -> None:
+        end = await self._end()
+        while self._follower.offset < end or self._follower.why_stuck():
+            await asyncio.sleep(0.005)
 
-    async def _follow(self) -> None:
+    async def follow(self) -> None:
         async for messages in self._follower.fetched():
             with self._db:
                 for message in messages:
@@ -133,55 +96,43 @@ class Deletions:
     def _take(self, message: WholeRecord) -> None:
         stream_id = message.key.decode(errors="replace")
         if message.key == COVERAGE_KEY:
-            self._complete = validate(Coverage, decode(message.value)).complete
-        elif not stream_address(stream_id):
+            self._is_complete = validate(Coverage, decode(message.value)).complete
+        elif not (address := stream_address(stream_id)):
             raise BadRecord("its key is no stream id")
         elif message.value:
-            self._db.execute("INSERT OR IGNORE INTO deleted VALUES (?, ?)", (stream_id, message.timestamp))
+            # A writer whose clock is behind must not make the deletion expire before the stream does.
+            written_ms = max(message.timestamp, address.created_ms)
+            self._db.execute("INSERT OR IGNORE INTO deleted VALUES (?, ?)", (stream_id, written_ms))
         else:
             self._db.execute("DELETE FROM deleted WHERE id = ?", (stream_id,))
 
-    async def _keep_up(self) -> None:
+    async def keep_up(self) -> None:
+        """Fills the topic when it is incomplete, and removes deletions that nothing needs any more."""
         purged_at = time.monotonic()
-        while self._enabled:
-            await asyncio.sleep(UPKEEP_INTERVAL_S)
-            if (doubts := self._doubts) != self._doubts_written:
-                if await self._catch_up():
-                    if self._complete:
-                        await self._mark(complete=False)
-                    self._doubts_written = doubts
-            elif not self._complete and self._is_in_charge():
-                await self._copy_all()
-            elif time.monotonic() - purged_at > PURGE_INTERVAL_S and self._is_in_charge():
+        while True:
+            if not self._is_complete:
+                await self._read_to_end()
+            if not self._is_complete:
+                await self._copy_from_results()
+            elif time.monotonic() - purged_at > PURGE_INTERVAL_S and self._presence.is_first:
                 purged_at = time.monotonic()
                 await self._purge()
+            await asyncio.sleep(UPKEEP_INTERVAL_S)
 
-    def _is_in_charge(self) -> bool:
-        """The first of the gateways, when all of them make copies."""
-        roster = self._presence.roster
-        all_copy = all(FEATURE in beat.features for beat in roster.alive("gateway"))
-        return roster.hearing and all_copy and self._presence.role == "gateway" and self._presence.is_first
-
-    async def _mark(self, *, complete: bool) -> None:
-        await self._writer.write(Topic.DELETIONS, 0, encode(Coverage(complete=complete)), COVERAGE_KEY)
-        self._complete = complete
-
-    async def _copy_all(self) -> None:
-        if not await self._catch_up() or self._complete:
-            return
-        doubts = self._doubts
+    async def _copy_from_results(self) -> None:
+        """It stops as soon as the topic says that another process has done this."""
         for lane in range(self._cluster.partitions(Topic.RESULTS)):
             async for messages in Reader(self._cluster, Topic.RESULTS, lane).until():
+                if self._is_complete:
+                    return
                 for message in messages:
                     stream_id, _, part = message.key.decode(errors="replace").partition("/")
                     if part == "deleted" and stream_address(stream_id):
                         self._writer.send(Topic.DELETIONS, 0, encode(Deleted()), stream_id.encode())
                 await self._writer.flush(Topic.DELETIONS)
                 await asyncio.sleep(REST_S)
-                if self._doubts != doubts:
-                    return
-        if self._doubts == doubts:
-            await self._mark(complete=True)
+        if not self._is_complete:
+            await self._writer.write(Topic.DELETIONS, 0, encode(Coverage(complete=True)), COVERAGE_KEY)
             log.info("%s now lists every deleted response", self._cluster.names[Topic.DELETIONS])
 
     async def _purge(self) -> None:

@@ -1,7 +1,6 @@
 """Kept streams. Kafka's `results` topic holds them, and a stream's id says near which time to look."""
 
 import asyncio
-import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -51,26 +50,20 @@ class Store:
     async def delete(self, stream_id: str) -> None:
         """Also one that is not kept, or no longer: other topics may still have its text."""
         if address := self._in_some_lane(stream_id):
-            key = result_key(stream_id, "deleted")
             await self._deletions.add(stream_id)
+            # `deletions` is filled again from these marks if Kafka loses it.
+            key = result_key(stream_id, "deleted")
             await self._writer.write(Topic.RESULTS, address.clean_lane, encode(Deleted()), key)
 
     async def is_deleted(self, stream_id: str) -> bool:
-        if not (address := self._in_some_lane(stream_id)):
-            return False
-        if await self._deletions.knows_all() or self._deletions.has(stream_id):
-            return self._deletions.has(stream_id)
-        index, end = await self._index(address.clean_lane)
-        key, since_ms = result_key(stream_id, "deleted"), address.created_ms - CLOCK_SKEW_MS
-        return await index.find(key, since_ms, math.inf, end, lambda size: None) is not None
+        await self._deletions.catch_up()
+        return self._deletions.has(stream_id)
 
     async def get(self, stream_id: str, hold_memory: Callable[[int], None]) -> Stored | None:
         """Sees whatever was acknowledged before the call. `hold_memory` hears of each record that is read."""
         if not (address := self._address(stream_id)):
             return None
-        (index, end), deletions_known = await asyncio.gather(
-            self._index(address.clean_lane), self._deletions.knows_all()
-        )
+        (index, end), _ = await asyncio.gather(self._index(address.clean_lane), self._deletions.catch_up())
         if self._deletions.has(stream_id):
             return None
         find = partial(index.find, end=end, hold_memory=hold_memory)
@@ -80,8 +73,6 @@ class Store:
             if stored is None:
                 return None
             since_ms = min(address.created_ms, stored.written_ms) - USUAL_SKEW_MS
-            if not deletions_known and await find(result_key(stream_id, "deleted"), since_ms, math.inf):
-                return None
             # A pipeline that was down may write the result late, but not after its tokens have expired.
             until_ms = stored.start.deadline + self._cluster.settings.retention_hours * HOUR_MS
             if not stored.last and (
