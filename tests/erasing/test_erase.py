@@ -5,12 +5,16 @@ import json
 import openai
 import pytest
 
-from tests.api.helpers import anthropic_client, unique
+from tailrace_runtime.clock import now_ms
+from tailrace_schemas.ids import StreamAddress, new_stream_id
+from tests.api.helpers import APIS, anthropic_client, body_for, http_client, unique
 from tests.dispatch.batches import ended, endless_line, jsonl, line, submit, with_answers
 from tests.dispatch.test_message_batches import outcomes, request
 from tests.erasing.support import converse, holders, is_queued, opened, respond, store_of
 from tests.harness import wait_for
 from tests.harness.calls import endless
+from tests.harness.topics import expire_records
+from tests.harness.waiting import block_on
 
 RESUMABLE = {"extra_headers": {"Tailrace-Resumable": "true"}}
 
@@ -105,6 +109,86 @@ def test_by_user(site, erase, record):
     assert site.metrics_record(batch_id=mixed.id, user=user)["completion_tokens"] > 0
 
 
+def namings(user):
+    """Each way to name a user, beside other names and alone."""
+    return [
+        {"metadata": {"user_id": user}},
+        {"user": "another", "safety_identifier": user},
+        {"user": "another", "safety_identifier": "a third", "metadata": {"user_id": user}},
+    ]
+
+
+def post(site, path, headers=None, **fields):
+    """Returns the id of the answer."""
+    with http_client(site.url) as http:
+        headers = {"Authorization": "Bearer sk-ann", **(headers or {})}
+        return http.post(path, json=body_for(path, **fields), headers=headers).raise_for_status().json()["id"]
+
+
+def test_every_name_of_a_user_is_found_on_every_api(site, erase, record):
+    user = unique()
+    theirs = {post(site, path, **fields) for path in APIS for fields in namings(user)}
+    theirs |= {respond(site.ann, model="later", background=True, **fields) for fields in namings(user)}
+    other = post(site, "/v1/responses", user="another", metadata={"friend": user})
+    assert set(erase("--user", user).lines) == theirs
+    assert_unrecordable(record, *theirs)
+    assert site.ann.responses.retrieve(other).id == other
+
+
+def test_a_name_that_was_cut_to_its_limit_is_found(site, erase):
+    user = unique() + "x" * 2000
+    stream = converse(site.ann, safety_identifier=user)
+    assert erase("--user", user).lines == [stream]
+
+
+def test_further_names_are_shown_only_where_identities_are(site, record):
+    user = unique()
+    ids = [post(site, path, **namings(user)[-1]) for path in APIS]
+    for stream in ids:
+        assert user not in json.dumps(site.metrics_record(stream))
+        assert user not in site.ann.get(f"{site.url}/console/streams/{stream}", cast_to=str)
+    private, whole = record(*ids).lines, record(*ids, "--identities").lines
+    assert [user in one for one in private + whole] == [False] * len(ids) + [True] * len(ids)
+
+
+def test_what_is_stored_is_found_after_its_tokens_have_expired(site, erase):
+    user = unique()
+    fields = namings(user)[-1]
+    theirs = {post(site, path, RESUMABLE["extra_headers"], **fields) for path in APIS}
+    with anthropic_client(site.url, "sk-ann") as client:
+        batch = client.messages.batches.create(requests=[request("a", **fields)])
+        theirs |= {batch.id, outcomes(client.messages.batches, batch)["a"].message.id}
+    for stream in theirs - {batch.id}:
+        site.metrics_record(stream)
+    for lane in range(2):
+        block_on(expire_records(site.kafka, site.topic("tokens"), lane))
+    assert set(erase("--user", user).lines) == theirs
+
+
+def test_a_response_of_an_earlier_release_is_found_by_what_it_echoes(site, erase):
+    user = unique()
+    ids = [new_stream_id("resp_", StreamAddress(int(now_ms()), 0, 0)) for _ in namings(user)]
+    for stream, echo in zip(ids, namings(user), strict=True):
+        head = {"id": stream, "api": "responses", "model": "m", "created": 0, "prompt_tokens": 1}
+        start = {"v": 1, "head": head | {"view": {"echo": echo}}, "deadline": now_ms(), "key_name": "ann"}
+        site.produce("results", json.dumps(start).encode(), f"{stream}/start".encode(), 0)
+    assert set(erase("--user", user).lines) == set(ids)
+
+
+def test_the_exit_code_says_that_files_were_not_searched(site, cli, erase):
+    user = unique()
+    stream = respond(site.ann, user=user)
+    partly = cli("erase", "--user", user, *site.kafka_flags)
+    assert (partly.code, partly.lines) == (1, [stream]) and "--files-url" in partly.err
+    assert cli("erase", "--key", "bob", "--dry-run", *site.kafka_flags).code == 1
+    assert cli("erase", "--user", user, "--no-files", *site.kafka_flags).code == 0
+
+    batch = ended(site.ann, submit(site.ann, [line("a", user=user)]))
+    mistaken = cli("erase", "--user", user, "--no-files", *site.kafka_flags)
+    assert mistaken.code == 1 and batch.id in mistaken.err
+    assert {batch.id, batch.input_file_id} <= set(erase("--user", user).lines)
+
+
 def test_by_key_stops_a_running_batch(site, erase, record):
     cat, secret = site.cat, unique()
     other = site.bob.files.create(file=b"{}", purpose="batch")
@@ -173,15 +257,16 @@ def test_a_mistake_is_named(site, cli, flags, cause):
     assert cause in result.err
 
 
-def test_without_the_deletions_topic(site, record, cli):
+def test_deletions_outlive_their_topic(site, record, cli):
     deleted, kept = respond(site.ann), respond(site.ann)
     site.ann.responses.delete(deleted)
     site.delete_topic("deletions")
-    assert_unrecordable(record, deleted)
-    recorded = record(kept)
-    assert recorded.code == 0 and "deletions is missing" in recorded.err
-    # These gateways have had the topic, so the ACLs may be hiding it from the command alone.
-    refused = cli("erase", "--id", kept, *site.kafka_flags)
-    assert refused.code == 2 and "The gateways would not hear of it" in refused.err
-    assert site.ann.responses.retrieve(kept)
+    for refused in (record(deleted), cli("erase", "--id", kept, *site.kafka_flags)):
+        assert refused.code == 2 and f"does not show {site.topic('deletions')}" in refused.err
+    assert site.ann.responses.retrieve(kept).id == kept
+
     assert cli("topics", "--create", *site.kafka_flags).code == 0
+    wait_for(lambda: b"coverage" in [one.key for one in site.records("deletions")], "the topic to be filled")
+    assert_unrecordable(record, deleted)
+    with pytest.raises(openai.NotFoundError):
+        site.ann.responses.retrieve(deleted)

@@ -21,8 +21,7 @@ from tailrace_gateway.storage.batches import Batches, api_of, streams_of
 from tailrace_gateway.storage.files import Files
 from tailrace_gateway.storage.objects import Storage
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.topics import Topic, topics_of
+from tailrace_runtime.kafka.topics import topics_of
 from tailrace_runtime.settings import FilesUrl, KafkaSettings
 
 # A variable that was set for another command must not choose what is erased, so these are flags alone.
@@ -42,23 +41,30 @@ class EraseSettings(KafkaSettings):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, (metavar, text) in _CHOICES.items():
         parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=metavar, help=text)
+    parser.add_argument("--no-files", action="store_true", help="The gateways have no --files-url.")
     add_options(parser, EraseSettings, skip=CREATION_OPTIONS)
     parser.epilog = (
-        "Every option but --id, --user and --key is also an environment variable, TAILRACE_<OPTION>."
+        "Every option but --id, --user, --key and --no-files is also an environment variable, "
+        "TAILRACE_<OPTION>."
     )
 
 
 def run(args: argparse.Namespace) -> int:
+    """Exits with 1 if files or batches of those who were named may be left."""
     settings, targets = read_options(EraseSettings, args), Targets.of(args.id, args.user, args.key)
     storage = _open_storage(settings.files_url, targets)
     try:
         with scratch() as db:
-            asyncio.run(_run(settings, targets, storage, db))
+            batches = asyncio.run(_run(settings, targets, storage, db))
     except ApiError:
         raise UserError(
             f"The store at {settings.files_url} failed; run this again to erase the rest."
         ) from None
-    return 0
+    if storage.is_set_up or not targets.is_by_owner or (args.no_files and not batches):
+        return 0
+    hint = f"The log names the batch {min(batches)}." if batches else "If they have none, pass --no-files."
+    remark(f"Not all was searched: files and batches need the gateways' --files-url. {hint}")
+    return 1
 
 
 def _open_storage(url: str | None, targets: Targets) -> Storage:
@@ -70,23 +76,26 @@ def _open_storage(url: str | None, targets: Targets) -> Storage:
     return Storage(url)
 
 
-async def _run(settings: EraseSettings, targets: Targets, storage: Storage, db: sqlite3.Connection) -> None:
+async def _run(
+    settings: EraseSettings, targets: Targets, storage: Storage, db: sqlite3.Connection
+) -> set[str]:
+    """Returns the ids of the batches that the streams which it found belong to."""
     async with connect(settings, topics_of("erase")) as cluster:
         marks, deleted = Marks(cluster), DeletedStreams(cluster, db)
         streams, shelves = StreamSearch(cluster, db, targets), ShelfSearch(storage, targets)
-        await marks.check_heard()
         await streams.run()
         if storage.is_set_up:
-            await shelves.run(streams.batches)
+            await shelves.run(streams)
         for batch_id in shelves.batches:
             async for ids in streams_of(storage, batch_id):
                 streams.add(ids)
-        await deleted.load(stream.id for stream in streams.found())
-        _explain(cluster, targets, storage, streams, shelves)
+        await deleted.load()
+        _explain(targets, streams, shelves)
         if not settings.dry_run:
             async with marks.writing():
                 await _erase(marks, targets, storage, streams, shelves)
         _report(settings.dry_run, deleted, streams, shelves)
+    return streams.batches
 
 
 async def _erase(
@@ -111,9 +120,7 @@ async def _erase(
         await Files(storage, owner).delete(file_id)
 
 
-def _explain(
-    cluster: Cluster, targets: Targets, storage: Storage, streams: StreamSearch, shelves: ShelfSearch
-) -> None:
+def _explain(targets: Targets, streams: StreamSearch, shelves: ShelfSearch) -> None:
     """What a user might think erased, and is not."""
     for stream_id in sorted(targets.streams):
         if not streams.has(stream_id):
@@ -125,10 +132,6 @@ def _explain(
     if targets.streams:
         for batch_id in sorted(streams.batches - targets.batches):
             remark(f"The results of {batch_id} keep their copy until that batch is erased.")
-    if targets.is_by_owner and not storage.is_set_up:
-        remark("Without --files-url, files and batches stay.")
-    if shelves.batches and (problem := cluster.problem(Topic.QUEUE)):
-        remark(f"A running batch stops only when it misses its input, as {problem}.")
 
 
 def _report(is_dry: bool, deleted: DeletedStreams, streams: StreamSearch, shelves: ShelfSearch) -> None:

@@ -1,11 +1,11 @@
 """Finds the files and batches to erase, under `--files-url`."""
 
 import contextlib
-from collections.abc import Collection
 
-from tailrace.erasing.targets import Targets
+from tailrace.erasing.streams import StreamSearch
+from tailrace.erasing.targets import Targets, users_in
 from tailrace_gateway.dispatch.batch_input import as_utf8, text_lines
-from tailrace_gateway.storage.batches import INPUT, PREFIXES, SHELVES, Batches
+from tailrace_gateway.storage.batches import INPUT, PREFIXES, SHELVES, Batches, streams_of
 from tailrace_gateway.storage.files import FILE_PREFIX, FILES_SHELF, content_path
 from tailrace_gateway.storage.objects import Owner, Storage, data_path, is_id
 from tailrace_runtime.json.values import loads
@@ -22,7 +22,7 @@ class ShelfSearch:
         # The input files of those batches, where they are not erased too.
         self.inputs_left: set[str] = set()
 
-    async def run(self, batches_of_streams: Collection[str]) -> None:
+    async def run(self, streams: StreamSearch) -> None:
         """A user's request makes a whole file or batch theirs, since its text must go."""
         targets = self._targets
         files = await self._listed(FILES_SHELF, FILE_PREFIX)
@@ -37,8 +37,9 @@ class ShelfSearch:
                 source = view.asked.input_file_id if view else None
                 if (
                     not targets.users
-                    or batch_id in batches_of_streams
+                    or batch_id in streams.batches
                     or source in self.files
+                    or await self._has_one_of(streams, batch_id)
                     or await self._names_a_user(data_path(batch_id, INPUT))
                 ):
                     self.batches[batch_id] = owner
@@ -65,6 +66,13 @@ class ShelfSearch:
             file is not None and file.purpose == "batch" and await self._names_a_user(content_path(file_id))
         )
 
+    async def _has_one_of(self, streams: StreamSearch, batch_id: str) -> bool:
+        """A stream that was found only in `results` does not name its batch."""
+        async for ids in streams_of(self._storage, batch_id):
+            if any(map(streams.has, ids)):
+                return True
+        return False
+
     async def _names_a_user(self, path: str) -> bool:
         with contextlib.suppress(FileNotFoundError, UnicodeError):
             async for lines in text_lines(as_utf8(self._storage.read(path)), MAX_MESSAGE_BATCH_BYTES):
@@ -75,9 +83,6 @@ class ShelfSearch:
 
 def _users_of(line: bytes) -> set[str]:
     try:
-        body = loads(line)["body"]
-        metadata = body["metadata"] if isinstance(body.get("metadata"), dict) else {}
-    except (ValueError, LookupError, TypeError, AttributeError):
+        return users_in(loads(line)["body"])
+    except (ValueError, LookupError, TypeError):
         return set()
-    named = (body.get("user"), body.get("safety_identifier"), metadata.get("user_id"))
-    return {user for user in named if isinstance(user, str)}

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import NamedTuple
 
 from tailrace.analytics.log import scan
-from tailrace.erasing.targets import Targets
+from tailrace.erasing.targets import Targets, users_in
 from tailrace_gateway.streams.queue import called_off
 from tailrace_runtime.codec import BadRecord, decode, decode_frame, encode, validate
 from tailrace_runtime.kafka.chunks import WholeRecord
@@ -110,7 +110,8 @@ class StreamSearch:
     def _is_wanted(self, stream_id: str, about: Opened | RequestMetrics) -> bool:
         targets = self._targets
         is_named = stream_id in targets.streams or about.batch_id in targets.batches
-        is_wanted = is_named or targets.owns(about.key_name, about.user)
+        other_users = about.other_users if isinstance(about, Opened) else []
+        is_wanted = is_named or targets.owns(about.key_name, [about.user, *other_users])
         if is_wanted and about.batch_id:
             self.batches.add(about.batch_id)
         return is_wanted
@@ -151,8 +152,9 @@ class StreamSearch:
             self.add([stream_id])
         elif part == "start" and self._may_name_a_target(record):
             start = validate(Start, decode(record.value))
-            echo = echo if isinstance(echo := start.head.view.get("echo"), dict) else {}
-            is_owned = self._targets.owns(start.key_name, echo.get("user"), echo.get("safety_identifier"))
+            # Earlier releases wrote no `users`, but a stored response echoes its request's fields.
+            users = [*start.users, *users_in(start.head.view.get("echo"))]
+            is_owned = self._targets.owns(start.key_name, users)
             if is_owned or stream_id in self._targets.streams:
                 waits = start.queued is not None and self._is_in("queued", stream_id)
                 never_run = encode(called_off(start, cancellation(REASON))) if waits else None
