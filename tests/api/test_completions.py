@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import pytest
 
+from tailrace_gateway.api.completions.offsets import TextOffsets
 from tests.api.helpers import HARD_TEXT, THINK_SAY_CALL, says, sse
 
 # The SDK calls this whole API deprecated.
@@ -82,3 +83,51 @@ def test_logprobs(complete):
 def test_the_prompt_can_be_truncated(complete, side, kept):
     options = says("!", truncate_prompt_tokens=2, truncation_side=side)
     assert complete(prompt="one two three four", echo=True, **options).choices[0].text == f"{kept}!"
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "offsets"),
+    [
+        # The tokens are half of ざ, its other half, and " b".
+        ("ざ b", {}, [0, 0, 1, 3]),
+        ("one<|im_start|> two", {}, [0, 3, 3, 7]),
+        ("one<|im_start|> two", {"skip_special_tokens": False}, [0, 3, 15, 19]),
+        ("one two three", {"stop": "wo th"}, [0, 3, 5]),
+        ("one two three", {"stop": "wo x"}, [0, 3, 7, 13]),
+    ],
+)
+def test_offsets_lie_where_the_tokens_are_in_the_text(complete, text, options, offsets):
+    """The end-of-sequence token, if there is one, lies at the text's end."""
+    assert (
+        complete(prompt="a", logprobs=0, **says(text, **options)).choices[0].logprobs.text_offset == offsets
+    )
+
+
+def test_offsets_of_an_echo(http):
+    body = {"prompt": ["ざざ b", "a"], "echo": True, "logprobs": 0, "engine_options": {"text": "ざ c"}}
+    expected = [[0, 0, 1, 1, 2, 4, 4, 5, 7], [0, 1, 1, 2, 4]]
+    choices = http.post("/v1/completions", json=body).json()["choices"]
+    assert [choice["logprobs"]["text_offset"] for choice in choices] == expected
+    streamed = [[], []]
+    *chunks, _ = sse(http.post("/v1/completions", json=body | {"stream": True}))
+    for chunk in chunks:
+        (choice,) = chunk.json["choices"]
+        streamed[choice["index"]] += choice["logprobs"]["text_offset"] if choice["logprobs"] else []
+    assert streamed == expected
+
+
+@pytest.mark.parametrize(
+    ("tokens", "text", "expected"),
+    [
+        pytest.param([b"<s>", b" one", b" two"], "one two", [0, 0, 3], id="start token and leading space"),
+        pytest.param(["café".encode(), b" au"], "cafe\u0301 au", [0, 5], id="normalized prompt"),
+        pytest.param([b"\xe3", b"b", b"c"], "\ufffdbc", [0, 1, 2], id="broken character"),
+        pytest.param(
+            [b"\xe3", b"\x81", b"b", b"c"], "\ufffd\ufffdbc", [0, 0, 1, 3], id="replaced by the byte"
+        ),
+    ],
+)
+def test_offsets_where_tokens_and_text_differ(tokens, text, expected):
+    offsets = TextOffsets()
+    offsets.add_text(text)
+    assert [offsets.add_token(token) for token in tokens] == expected

@@ -13,6 +13,7 @@ from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
 from tailrace_gateway.api.common.sampling import check_token_ids
 from tailrace_gateway.api.common.thinking import limit_thinking
 from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.api.completions.offsets import partial_tokens
 from tailrace_gateway.offload import offload
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller, Order, ServedModel
@@ -45,6 +46,8 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
         limit_thinking(order, asked, [await model.prompter.ends_in_reasoning(ids) for ids in order.prompts])
     if asked.echo:
         order.view["echo"] = await _echoes(sent, prompts, order)
+    if order.view.get("echo_logprobs"):
+        order.view["partial_tokens"] = await offload(body.weight, partial_tokens, order)
     order.weight = body.weight
     return order
 

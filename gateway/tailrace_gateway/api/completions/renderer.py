@@ -1,11 +1,12 @@
 """Clean events as a text completion."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from tailrace_gateway.api.common.choices import ChoicesRenderer, token_logprobs
 from tailrace_gateway.api.common.prompt_logprobs import as_vllm_has_them
 from tailrace_gateway.api.common.wire import encode
+from tailrace_gateway.api.completions.offsets import REPLACEMENT, TextOffsets
 from tailrace_schemas.clean import Event, PromptToken
 from tailrace_schemas.results import Head
 
@@ -17,7 +18,9 @@ class CompletionsRenderer(ChoicesRenderer):
     def __init__(self, head: Head) -> None:
         super().__init__(head)
         self._after = b',"logprobs":null,"finish_reason":null}' + self._end
-        self._offsets: dict[int, int] = {}
+        self._offsets: dict[int, TextOffsets] = {}
+        # The first logprobs set this. From then on the offsets must see all text.
+        self._wants_offsets = False
 
     def _prepare_chunks(self) -> None:
         super()._prepare_chunks()
@@ -39,9 +42,13 @@ class CompletionsRenderer(ChoicesRenderer):
             fields: dict[str, Any] = {"index": choice, "text": self._echo(choice), **self._prompt_ids(choice)}
             fields |= {"logprobs": self._echoed_logprobs(choice, payload), "finish_reason": None}
             return self._start + encode(fields) + self._chunk_end(choice)
+        if kind == "logprobs":
+            self._wants_offsets = self._is_detailed = True
         if kind != "text":
             return self._render_shared(choice, kind, payload)
         if self._held or self._is_detailed:
+            if self._wants_offsets:
+                self._offsets_of(choice).add_text(payload)
             return self._chunk(choice, {"text": payload})
         return b"%b%b%b" % (self._before_text[choice], encode(payload), self._after)
 
@@ -50,10 +57,14 @@ class CompletionsRenderer(ChoicesRenderer):
         return prompts[choice * len(prompts) // self.head.choices] if prompts else ""
 
     def _logprobs(self, choice: int, entries: list[dict[str, Any]]) -> dict[str, Any]:
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offsets.get(choice, 0))
-            self._offsets[choice] = offsets[-1] + len(entry["token"])
+        return self._lists(entries, self._offsets_of(choice))
+
+    def _offsets_of(self, choice: int) -> TextOffsets:
+        if choice not in self._offsets:
+            self._offsets[choice] = TextOffsets(len(self._echo(choice)))
+        return self._offsets[choice]
+
+    def _lists(self, entries: list[dict[str, Any]], offsets: TextOffsets) -> dict[str, Any]:
         shown = token_logprobs(entries, self._token_ids)
         return {
             "tokens": [entry["token"] for entry in shown],
@@ -62,26 +73,47 @@ class CompletionsRenderer(ChoicesRenderer):
             "top_logprobs": [
                 {top["token"]: top["logprob"] for top in (*entry["top_logprobs"], entry)} for entry in shown
             ],
-            "text_offset": offsets,
+            "text_offset": [offsets.add_token(_written(entry)) for entry in entries],
         }
 
     def _echoed_logprobs(self, choice: int, tokens: list[PromptToken]) -> dict[str, list[Any]]:
         if not self.head.view.get("echo_logprobs"):
             return {}
-        entries = []
+        entries, partial = [], self.head.view.get("partial_tokens", {})
         for row in tokens:
             own, *others = (
                 {"token_id": token, "token": text, "logprob": logprob, "bytes": None}
                 for token, text, logprob, _ in row
             )
-            entries.append(own | {"top_logprobs": others})
-        lists = self._logprobs(choice, entries)
+            known = partial.get(str(own["token_id"])) if REPLACEMENT in own["token"] else None
+            data = bytes.fromhex(known) if known else own["token"].encode()
+            entries.append(own | {"bytes": data, "top_logprobs": others})
+        offsets = TextOffsets()
+        offsets.add_text(self._echo(choice))
+        lists = self._lists(entries, offsets)
         lists["top_logprobs"][0] = None
         return lists
 
     def _whole_choice(self, index: int, events: Iterable[Event]) -> tuple[dict[str, Any], Any]:
         self._offsets.pop(index, None)
-        return super()._whole_choice(index, events)
+        return super()._whole_choice(index, self._text_first(index, events))
+
+    def _text_first(self, choice: int, events: Iterable[Event]) -> Iterator[Event]:
+        """Hold logprobs back until the offsets have seen the text that they go with, as a stream does."""
+        held: list[Event] = []
+        for event in events:
+            _, kind, payload = event
+            if kind == "logprobs":
+                self._wants_offsets = True
+                held.append(event)
+                continue
+            if kind == "text" and self._wants_offsets:
+                self._offsets_of(choice).add_text(payload)
+            if kind != "jail":
+                yield from held
+                held = []
+            yield event
+        yield from held
 
     def _fold(self, choice: int, events: list[Event]) -> dict[str, Any]:
         text = "".join(payload for _, kind, payload in events if kind == "text")
@@ -90,3 +122,9 @@ class CompletionsRenderer(ChoicesRenderer):
             tokens = next((payload for _, kind, payload in events if kind == "prompt"), None)
             return fields | {"prompt_logprobs": tokens and as_vllm_has_them(tokens)}
         return fields
+
+
+def _written(entry: dict[str, Any]) -> bytes:
+    """Return what a token adds to the text. A hidden special token, or one in a stop string, adds nothing."""
+    is_hidden = entry.get("part", "text") != "text" and REPLACEMENT not in entry["token"]
+    return b"" if is_hidden else bytes(entry["bytes"])
