@@ -131,7 +131,7 @@ def test_a_last_assistant_turn_is_continued(claude, http, job):
     ("fields", "status", "kind", "named"),
     [
         ({"model": "moon"}, 404, "not_found_error", "moon"),
-        ({"max_tokens": 0}, 400, "invalid_request_error", "max_tokens"),
+        ({"max_tokens": -1}, 400, "invalid_request_error", "max_tokens"),
         ({"tool_choice": {"type": "tool", "name": "moon"}}, 400, "invalid_request_error", "moon"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},

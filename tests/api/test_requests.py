@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.api.helpers import APIS, CHAT_TIDE, CLAUDE_TIDE, FLAT_TIDE, PORT, body_for, sse
+from tests.api.helpers import APIS, ASK, CHAT_TIDE, CLAUDE_TIDE, FLAT_TIDE, PORT, body_for, sse
 from tests.harness.models import SCRIPT_CONTEXT
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = APIS
@@ -99,6 +99,11 @@ FORCED = {"tools": ["tide"], "require_call": True}
             {"guided_json": json.dumps(PORT), "thinking": False},
             {"json_schema": PORT, "may_reason": False},
         ),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}},
+            {"json_schema": {"type": "object"}},
+        ),
         (CHAT, {"structured_outputs": {"choice": ["a", "b"]}}, {"choice": ["a", "b"], "chat": True}),
         (COMPLETIONS, {"guided_regex": r"\p{L}+"}, {"regex": r"\p{L}+", "chat": False}),
         (RESPONSES, {"tools": [FLAT_TIDE], "tool_choice": "required"}, FORCED),
@@ -176,6 +181,23 @@ REFUSED = [
     (RESPONSES, {"tools": [FLAT_TIDE], "tool_choice": MOON}, "tool_choice"),
     (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
     (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+    (RESPONSES, {"tools": [{"type": "mcp", "server_label": "harbour"}]}, "tools[0]"),
+    (RESPONSES, {"tools": [FLAT_TIDE, {"type": "mcp", "server_label": "harbour"}]}, "tools[1]"),
+    (RESPONSES, {"tools": [FLAT_TIDE, {"type": "file_search", "vector_store_ids": ["v"]}]}, "tools[1]"),
+    (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0]"),
+    (
+        RESPONSES,
+        {"input": [*ASK, {"type": "additional_tools", "tools": [{"type": "shell"}]}]},
+        "input[1].tools[0]",
+    ),
+    (
+        RESPONSES,
+        {"input": [*ASK, {"type": "configuration_update", "tools": {"replace": []}}]},
+        "input[1].tools",
+    ),
+    (RESPONSES, {"multi_agent": {"enabled": True}}, "multi_agent"),
+    (CHAT, {"seed": 1.5}, "seed"),
+    (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"name": "a", **PORT}}}, SCHEMA),
     (RESPONSES, {"conversation": "conv_1"}, "conversation"),
     (RESPONSES, {"n": 2}, "n"),
 ]
@@ -198,6 +220,24 @@ def test_unsupported_options_may_have_their_neutral_values(http):
         "audio": None,
     }
     assert http.post(CHAT, json=body_for(CHAT, **neutral)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"seed": 1, "stop_token_ids": [7], "allowed_token_ids": [8, 9], "top_k": 5, "n": 2}),
+        (COMPLETIONS, {"prompt": [40, 41]}),
+        (COMPLETIONS, {"prompt": [[40], [41]]}),
+        (RESPONSES, {"max_tool_calls": 2}),
+    ],
+)
+def test_an_integer_may_be_written_with_a_decimal_point(http, job, path, fields):
+    body = body_for(path, **fields)
+    plain, pointed = (
+        http.post(path, json=one) for one in (body, json.loads(json.dumps(body), parse_int=float))
+    )
+    assert pointed.status_code == 200, pointed.text
+    assert job(pointed.json()["id"]) == job(plain.json()["id"])
 
 
 def test_schemas_of_every_draft_are_accepted(http):

@@ -297,3 +297,50 @@ def test_only_background_responses_can_be_cancelled(client):
 def test_compaction_is_refused_by_name(client):
     with pytest.raises(openai.BadRequestError, match="Compaction is not supported"):
         client.responses.compact(model="m", input="a")
+
+
+@pytest.mark.parametrize("kind", ["additional_tools", "tool_search_output"])
+@pytest.mark.parametrize("how", ["previous_response_id", "item_reference", "background", "truncation"])
+def test_tools_that_an_item_added_stay_in_the_conversation(client, kind, how):
+    calls = says(call(port="Cork"))
+    items = [{"type": kind, "tools": [FLAT_TIDE]}, *ASK]
+    if how == "truncation":
+        items.insert(1, {"role": "user", "content": "tide " * SCRIPT_CONTEXT})
+    first = client.responses.create(model="m", input=items, truncation="auto", **calls)
+    added, *_ = client.responses.input_items.list(first.id, order="asc")
+    assert (added.type, added.tools[0].name) == (kind, "tide") and "param" not in added.to_dict()
+    going_on = {"input": ASK, "previous_response_id": first.id, "background": how == "background"}
+    if how == "item_reference":
+        going_on = {"input": [{"type": "item_reference", "id": added.id}, *ASK]}
+    second = client.responses.create(model="m", **going_on, **calls)
+    *_, last = client.responses.retrieve(second.id, stream=True)
+    assert [(item.type, item.name) for item in last.response.output] == [("function_call", "tide")]
+
+
+def test_a_configuration_update_holds_for_later_turns(client, job):
+    shape = {"type": "json_schema", "name": "port", "schema": PORT}
+    update = {"type": "configuration_update", "reasoning": {"effort": "none"}, "text": {"format": shape}}
+    asked = {"model": "m", "reasoning": {"effort": "high"}, **says("{}")}
+    first = client.responses.create(input=[update, *ASK], **asked)
+    second = client.responses.create(input=ASK, previous_response_id=first.id, **asked)
+    sent = job(second.id)
+    assert sent["prompt"].endswith("<think>\n\n</think>\n\n") and sent["constraint"]["json_schema"] == PORT
+    assert client.responses.input_items.list(second.id, order="asc").data[0].reasoning.effort == "none"
+
+
+def test_input_tokens_are_counted_as_the_response_would_count_them(client):
+    first = client.responses.create(model="m", input="One?", **says("One."))
+    long = [{"role": "user", "content": "tide " * SCRIPT_CONTEXT}, *ASK]
+    for request in (
+        {"input": "x"},
+        {
+            "input": "Two?",
+            "previous_response_id": first.id,
+            "instructions": "Be brief.",
+            "tools": [FLAT_TIDE],
+        },
+        {"input": long, "truncation": "auto"},
+    ):
+        used = client.responses.create(model="m", **request, **says("!")).usage.input_tokens
+        assert client.responses.input_tokens.count(model="m", **request).input_tokens == used
+    assert client.responses.input_tokens.count(model="m", input=long).input_tokens > SCRIPT_CONTEXT

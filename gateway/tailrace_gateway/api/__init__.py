@@ -12,9 +12,10 @@ from tailrace_gateway.api import (
     tokenize,
 )
 from tailrace_gateway.api.chat.renderer import ChatRenderer
+from tailrace_gateway.api.common.counting import CountRenderer
 from tailrace_gateway.api.common.errors import error_body
 from tailrace_gateway.api.completions.renderer import CompletionsRenderer
-from tailrace_gateway.api.messages.renderer import CountRenderer, MessagesRenderer
+from tailrace_gateway.api.messages.renderer import MessagesRenderer
 from tailrace_gateway.api.pooling.renderers import EmbeddingsRenderer, RerankRenderer, ScoreRenderer
 from tailrace_gateway.api.responses import create
 from tailrace_gateway.api.responses.renderer import ResponsesRenderer

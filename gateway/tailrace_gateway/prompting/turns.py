@@ -55,6 +55,7 @@ def text_of(content: str | list[dict[str, Any]] | None) -> str:
 def read_turns(messages: list[Message], budget: Budget) -> list[HistoryTurn]:
     groups: list[list[HistoryTurn]] = []
     unanswered: dict[str, list[EarlierCall]] = {}
+    named_ids = {message.get("tool_call_id") for message in messages}
     awaiting_results = False
     _check_arguments(messages, budget)
     for message in messages:
@@ -62,7 +63,7 @@ def read_turns(messages: list[Message], budget: Budget) -> list[HistoryTurn]:
         turn = HistoryTurn(message["role"], text_of(message.get("content")), message.get("name"))
         if turn.role == "tool":
             awaiting_results = False
-            if call := _answered_call(message, unanswered):
+            if call := _answered_call(message, unanswered, named_ids):
                 call.result = turn.text
                 continue
         elif turn.role == "assistant":
@@ -80,10 +81,15 @@ def read_turns(messages: list[Message], budget: Budget) -> list[HistoryTurn]:
     return [merged(group) for group in groups]
 
 
-def _answered_call(message: Message, unanswered: dict[str, list[EarlierCall]]) -> EarlierCall | None:
+def _answered_call(
+    message: Message, unanswered: dict[str, list[EarlierCall]], named_ids: set[str | None]
+) -> EarlierCall | None:
     call_id = message.get("tool_call_id") or ""
     if not call_id and call_id not in unanswered and len(unanswered) == 1:
-        (call_id,) = unanswered
+        # A result without an id answers the only open call, unless that has its own or is another tool's.
+        ((call_id, calls),) = unanswered.items()
+        if call_id in named_ids or message.get("name") not in (None, calls[-1].name):
+            return None
     if call_id not in unanswered:
         return None
     call = unanswered[call_id].pop()

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from tailrace_schemas.api.base import (
     MAX_MESSAGES,
@@ -27,12 +27,18 @@ from tailrace_schemas.api.generation import (
 )
 
 
-class ContentPart(Body):
-    """Text, an image, or an assistant's `thinking`. Other media are refused, except in a tool's result."""
+class FileFields(Body):
+    filename: str | None = None
+    file_data: str | None = Field(default=None, description="A data: URL, or base 64.")
+
+
+class ContentPart(FileFields):
+    """Text, a text file, an image, or an assistant's `thinking`. Only a tool may send other media."""
 
     type: str = Field(examples=["text"])
     text: str | None = None
     image_url: Any = Field(default=None, description="A URL, or an object with one as its `url`.")
+    file: FileFields | None = Field(default=None, description="Chat has the fields of a file here.")
     refusal: str | None = None
     thinking: "Content | None" = None
 
@@ -49,6 +55,15 @@ class ChatToolCall(Body):
     id: str | None = None
     type: Literal["function"] | None = None
     function: CalledFunction
+
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_as_function(cls, value: Any) -> Any:
+        """A call of a custom tool is read as the Responses API shows it to the model."""
+        match value:
+            case {"type": "custom", "custom": {"name": name, "input": text}}:
+                return value | {"type": "function", "function": {"name": name, "arguments": {"input": text}}}
+        return value
 
 
 class Function(Body):
@@ -97,8 +112,13 @@ class AllowedToolsChoice(Body):
 
 
 class Thinking(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: ThinkingBudget | None = Field(default=None, description="Reasoning is closed after these.")
+
+    @property
+    def is_on(self) -> bool:
+        """`between_tools` is thinking turned off, except for short notes between calls."""
+        return self.type in ("enabled", "adaptive")
 
 
 class ChatReasoning(Body):

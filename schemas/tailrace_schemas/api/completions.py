@@ -6,12 +6,11 @@ from pydantic import Field
 
 from tailrace_schemas.api.base import (
     MAX_CHOICES,
-    MAX_INT64,
-    WHOLE,
     Items,
     LogprobCount,
     Reply,
     TokenId,
+    TokenLimitOrZero,
     absent_means,
 )
 from tailrace_schemas.api.generation import ChoicesGeneration, CompletionUsage, PromptLogprobList
@@ -24,7 +23,7 @@ class CompletionRequest(ChoicesGeneration):
         | Annotated[Items[str], Field(max_length=MAX_CHOICES)]
         | Annotated[Items[Items[TokenId]], Field(max_length=MAX_CHOICES)]
     ) = Field(description="Text or token ids, or a list of either.")
-    max_tokens: Annotated[int, Field(ge=0, le=MAX_INT64), WHOLE] | None = Field(
+    max_tokens: TokenLimitOrZero | None = Field(
         default=None, description="0 goes with `echo` or `prompt_logprobs`."
     )
     logprobs: LogprobCount | None = None

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from tailrace_schemas.api.base import (
     MAX_INT32,
@@ -56,6 +56,10 @@ class StructuredOutputs(Body):
     }
 
 
+class PromptCacheOptions(Body):
+    prewarm: bool | None = absent_means(False, "The engine reads the prompt, and writes nothing.")
+
+
 class Generation(UserFields):
     model: Name | None = Field(default=None, description=ONLY_MODEL)
     stream: bool | None = absent_means(False)
@@ -66,7 +70,7 @@ class Generation(UserFields):
     presence_penalty: Penalty | None = absent_means(0)
     frequency_penalty: Penalty | None = absent_means(0)
     repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = absent_means(1, _OR_THE_MODELS)
-    seed: Annotated[int, Field(ge=-MAX_INT64 - 1, le=MAX_INT64)] | None = None
+    seed: Annotated[int, Field(ge=-MAX_INT64 - 1, le=MAX_INT64), WHOLE] | None = None
     logit_bias: (
         Annotated[dict[str, float], Field(max_length=MAX_LISTED_TOKENS), at_most(MAX_LISTED_TOKENS)] | None
     ) = Field(default=None, description="A bias beyond 100 or -100 counts as that.")
@@ -95,6 +99,7 @@ class Generation(UserFields):
     prompt_cache_key: Label | None = Field(
         default=None, description="Requests that share it prefer one engine."
     )
+    prompt_cache_options: PromptCacheOptions | None = None
     session_id: LooseLabel = Field(default=None, description="vLLM's name for `prompt_cache_key`.")
     request_id: LooseLabel = Field(default=None, description="Stands in for the header `X-Request-Id`.")
     mm_processor_kwargs: Any = Field(default=None, description="Refused with images: set it on the engine.")
@@ -129,8 +134,17 @@ class Generation(UserFields):
 class JsonSchemaFormat(Body):
     name: Label | None = None
     description: str | None = None
-    schema_: JsonSchema = Field(alias="schema")
+    schema_: JsonSchema = Field(alias="schema", description="A format with a `name` may leave it out.")
     strict: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _any_object_without_a_schema(cls, value: Any) -> Any:
+        """With other keys, the schema was probably put in the wrong place, and that stays an error."""
+        if not isinstance(value, dict) or value.get("schema") is not None or "name" not in value:
+            return value
+        is_bare = value.keys() <= {"name", "description", "schema", "strict"}
+        return value | {"schema": {"type": "object"}} if is_bare else value
 
 
 class ResponseFormat(Body):

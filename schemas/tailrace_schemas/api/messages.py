@@ -14,15 +14,40 @@ from tailrace_schemas.api.base import (
     Name,
     Reply,
     Stop,
-    TokenLimit,
+    TokenLimitOrZero,
     absent_means,
 )
 from tailrace_schemas.api.chat import Thinking
 from tailrace_schemas.api.generation import ONLY_MODEL, Effort, Generation
 
 
+class MessagesTool(Body):
+    """One whose `type` is not `custom` is Anthropic's own. Most of those are refused."""
+
+    type: str | None = None
+    name: Name | None = None
+    description: str | None = None
+    input_schema: JsonSchema | None = None
+    strict: bool | None = absent_means(False)
+
+
+class ChangedTool(Body):
+    """A tool that is added or removed in mid-conversation, by its `name` or with its `definition`."""
+
+    name: Name | None = None
+    definition: MessagesTool | None = None
+
+
+class Source(Body):
+    type: str | None = Field(default=None, examples=["text"])
+    media_type: str | None = None
+    data: str | None = None
+    url: str | None = None
+    content: "str | Items[Block] | None" = None
+
+
 class Block(Body):
-    """`text`, `image`, `thinking`, `tool_use`, `tool_result`, or a `document` of plain text."""
+    """`text`, `image`, `thinking`, `tool_use`, `tool_result`, `search_result`, or a `document` of text."""
 
     type: str = Field(examples=["text"])
     text: str | None = None
@@ -34,22 +59,12 @@ class Block(Body):
     content: "str | Items[Block] | dict[str, Any] | None" = None
     is_error: bool | None = absent_means(False)
     tool_name: str | None = None
-    source: dict[str, Any] | str | None = None
-
-
-class Turn(Body):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[Block]
-
-
-class MessagesTool(Body):
-    """One whose `type` is not `custom` is Anthropic's own, and is left out."""
-
-    type: str | None = None
-    name: Name | None = None
-    description: str | None = None
-    input_schema: JsonSchema | None = None
-    strict: bool | None = absent_means(False)
+    source: Source | str | None = None
+    title: str | None = None
+    context: str | None = None
+    tabs: Items[dict[str, Any]] | None = Field(default=None, description="Of a `browser_state`.")
+    tool: ChangedTool | None = Field(default=None, description="Of a `tool_addition` or a `tool_removal`.")
+    tool_changes: "Items[Block] | None" = Field(default=None, description="Of a `compaction`.")
 
 
 class MessagesToolChoice(Body):
@@ -72,6 +87,13 @@ class OutputConfig(Body):
     format: OutputFormat | None = None
 
 
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[Block] | None = Field(default=None, description="Only a system turn may lack it.")
+    output_config: OutputConfig | None = Field(default=None, description="A system turn's sets the effort.")
+    clear_at: Literal["next_user_message", "never"] | None = absent_means("never", "Of a system turn.")
+
+
 class Metadata(Body):
     user_id: Label | None = None
 
@@ -88,7 +110,9 @@ class CountTokensRequest(Body):
 
 
 class MessagesRequest(Generation, CountTokensRequest):
-    max_tokens: TokenLimit | None = None
+    max_tokens: TokenLimitOrZero | None = Field(
+        default=None, description="With 0, the engine only reads the prompt."
+    )
     stop_sequences: Stop | None = None
     output_format: OutputFormat | None = Field(
         default=None, description="Older name of `output_config.format`."

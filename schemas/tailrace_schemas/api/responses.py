@@ -8,6 +8,7 @@ from tailrace_schemas.api.base import (
     MAX_INT32,
     MAX_MESSAGES,
     MAX_TOOLS,
+    WHOLE,
     Body,
     Items,
     JsonSchema,
@@ -42,7 +43,7 @@ class CustomToolFormat(Flat):
 
 
 class ResponseTool(Flat):
-    """A `function`, a `custom` tool or a `namespace` of those. Any other type is hosted, and left out."""
+    """A `function`, a `custom` tool or a `namespace` of those. Most other types are refused."""
 
     type: str = Field(examples=["function"])
     name: Name | None = None
@@ -64,6 +65,24 @@ class ToolChoice(ToolName):
 
     mode: Literal["none", "auto", "required"] | None = None
     tools: Annotated[Items[ToolName], Field(max_length=MAX_TOOLS)] | None = None
+
+
+class TextFormat(Flat):
+    type: Literal["text", "json_object", "json_schema"]
+    name: Label | None = None
+    description: str | None = None
+    schema_: JsonSchema | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+
+class TextOptions(Body):
+    format: TextFormat | None = None
+    verbosity: Verbosity | None = None
+
+
+class ReasoningOptions(Body):
+    effort: Effort | None = None
+    summary: Literal["auto", "concise", "detailed", "none"] | None = None
 
 
 class Item(Body):
@@ -101,7 +120,9 @@ class CustomCallItem(CallItem):
 
 class CallOutputItem(Item):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
     output: Content
 
 
@@ -115,6 +136,17 @@ class ItemReference(Body):
 class AdditionalTools(Item):
     type: Literal["additional_tools", "tool_search_output"]
     tools: Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)]
+    call_id: str | None = None
+    execution: Literal["server", "client"] | None = None
+
+
+class ConfigurationUpdate(Item):
+    """Sets `reasoning.effort` or `text.format` for the rest of the conversation."""
+
+    type: Literal["configuration_update"]
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
+    tools: None = Field(default=None, description="Not supported.")
 
 
 class AgentMessage(Item):
@@ -137,7 +169,7 @@ class CompactionItem(Item):
 
 
 class HostedItem(Item):
-    """What one of OpenAI's own tools did. It is left out of the prompt, as those tools are."""
+    """What one of OpenAI's own tools did. It is left out of the prompt."""
 
     type: Literal[
         "web_search_call",
@@ -185,6 +217,7 @@ InputItem: TypeAlias = Annotated[
     | CallOutputItem
     | ItemReference
     | AdditionalTools
+    | ConfigurationUpdate
     | AgentMessage
     | TimeReminder
     | CompactionItem
@@ -194,24 +227,6 @@ InputItem: TypeAlias = Annotated[
 ]
 
 
-class TextFormat(Flat):
-    type: Literal["text", "json_object", "json_schema"]
-    name: Label | None = None
-    description: str | None = None
-    schema_: JsonSchema | None = Field(default=None, alias="schema")
-    strict: bool | None = None
-
-
-class TextOptions(Body):
-    format: TextFormat | None = None
-    verbosity: Verbosity | None = None
-
-
-class ReasoningOptions(Body):
-    effort: Effort | None = None
-    summary: Literal["auto", "concise", "detailed", "none"] | None = None
-
-
 class ResponseRequest(Generation):
     input: str | Annotated[Items[InputItem], Field(max_length=MAX_MESSAGES)] | None = None
     instructions: str | None = None
@@ -219,7 +234,7 @@ class ResponseRequest(Generation):
     tools: Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = absent_means("auto")
     parallel_tool_calls: bool | None = absent_means(True)
-    max_tool_calls: Annotated[int, Field(ge=1, le=MAX_INT32)] | None = Field(
+    max_tool_calls: Annotated[int, Field(ge=1, le=MAX_INT32), WHOLE] | None = Field(
         default=None, description="Limits hosted tools, of which there are none."
     )
     max_output_tokens: TokenLimit | None = None
@@ -230,18 +245,23 @@ class ResponseRequest(Generation):
     truncation: Literal["auto", "disabled"] | None = absent_means("disabled")
     store: bool | None = absent_means(True)
     background: bool | None = absent_means(False)
+    generate: bool | None = absent_means(True, "False is the same as `prompt_cache_options.prewarm`.")
     metadata: Annotated[dict[str, Label], Field(max_length=64), at_most(64)] | None = None
     include_reasoning: bool | None = absent_means(True)
     chat_template_kwargs: dict[str, Any] | None = None
 
-    refused: ClassVar[dict[str, Any]] = Generation.refused | dict.fromkeys(
-        [
-            "conversation",
-            "prompt",
-            "context_management",
-            "previous_input_messages",
-            "enable_response_messages",
-        ]
+    refused: ClassVar[dict[str, Any]] = (
+        Generation.refused
+        | {"multi_agent": {"enabled": False}}
+        | dict.fromkeys(
+            [
+                "conversation",
+                "prompt",
+                "context_management",
+                "previous_input_messages",
+                "enable_response_messages",
+            ]
+        )
     )
 
 
@@ -263,7 +283,7 @@ class InputItemsQuery(Query):
 
 
 class ListedItem(Reply):
-    """A message, reasoning, a call or a call's output, with the fields that OpenAI gives it."""
+    """A message, reasoning, a call, a call's output or a setting, with the fields that OpenAI gives it."""
 
     id: str
     type: str
@@ -311,6 +331,11 @@ class ItemList(Reply):
     first_id: str
     last_id: str
     has_more: bool
+
+
+class InputTokenCount(Reply):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
 
 
 class DeletedResponse(Reply):

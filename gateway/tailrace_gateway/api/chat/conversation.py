@@ -59,7 +59,7 @@ def reasoning_options(asked: ChatPrompt) -> ChatReasoning:
     thinking, budget = asked.thinking, nested.max_tokens
     if isinstance(thinking, Thinking):
         budget = budget if thinking.budget_tokens is None else thinking.budget_tokens
-        thinking = thinking.type != "disabled"
+        thinking = thinking.is_on
     switches = (thinking, asked.enable_thinking, nested.enabled)
     enabled = next((switch for switch in switches if switch is not None), None)
     return nested.model_copy(update={"enabled": enabled, "max_tokens": budget})

@@ -1,5 +1,7 @@
 """Reduces a message's content to text and images."""
 
+import base64
+from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from tailrace_gateway.api.common.errors import invalid, quoted, unsupported
@@ -11,11 +13,12 @@ _THINKING_TYPES = frozenset({"thinking", "reasoning"})
 # Only the provider that wrote them can read these.
 _SEALED_TYPES = frozenset({"redacted_thinking", "encrypted_content"})
 _IMAGE_TYPES = ("image", "image_url", "input_image")
+_FILE_TYPES = ("file", "input_file")
 _MEDIA = {
     **dict.fromkeys(_IMAGE_TYPES, "An image"),
     **dict.fromkeys(("audio_url", "input_audio"), "A sound recording"),
-    **dict.fromkeys(("video_url", "input_video"), "A video"),
-    **dict.fromkeys(("file", "input_file", "document"), "A file"),
+    **dict.fromkeys(("video_url", "input_video", "input_video_reference"), "A video"),
+    **dict.fromkeys((*_FILE_TYPES, "document"), "A file"),
 }
 
 
@@ -38,6 +41,34 @@ def note_for(kind: str, param: str) -> str:
     if kind not in _MEDIA:
         raise not_text(kind, param)
     return f"[{_MEDIA[kind]} was left out, because this model reads only text.]"
+
+
+def labelled(tag: str, labels: dict[str, str | None], pieces: list[Piece]) -> list[Piece]:
+    """Put a document between tags, below the labels that name it. Without any, it stays as it is."""
+    lines = [f"{label}: {value}" for label, value in labels.items() if value]
+    return ["\n".join([f"<{tag}>", *lines, ""]), *pieces, f"</{tag}>"] if lines else pieces
+
+
+def file_text(media_type: str, encoded: str) -> str | None:
+    """Decode a file from base 64. Return None unless it is plain text in UTF-8."""
+    if encoded and "pdf" not in media_type:
+        with suppress(ValueError):
+            text = base64.b64decode(encoded, validate=True).decode("utf-8-sig")
+            if not text.startswith("%PDF") and "\0" not in text:
+                return text
+    return None
+
+
+def _file(part: ContentPart, param: str, is_result: bool) -> list[Piece]:
+    file = part.file or part
+    header, _, encoded = (file.file_data or "").rpartition(";base64,")
+    if (text := file_text(header, encoded)) is None:
+        if not is_result:
+            raise unsupported(
+                param, f"`{param}` is a file. Only plain text is supported, sent as `file_data`."
+            )
+        text = note_for(part.type, param)
+    return labelled("document", {"File name": file.filename}, [text])
 
 
 def unseen(image: ImageLink, *, is_result: bool) -> str:
@@ -87,6 +118,8 @@ def pieces_of(content: Content | None, param: str, *, is_result: bool = False) -
         elif part.type in _IMAGE_TYPES:
             url = part.image_url.get("url") if isinstance(part.image_url, dict) else part.image_url
             pieces.append(ImageLink(url if isinstance(url, str) else "", at))
+        elif part.type in _FILE_TYPES:
+            pieces += _file(part, at, is_result)
         elif is_result:
             pieces.append(note_for(part.type, at))
         else:

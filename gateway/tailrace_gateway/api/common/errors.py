@@ -1,9 +1,11 @@
 """Errors in the shape that each API's clients expect."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from tailrace_gateway.errors import ApiError
 from tailrace_schemas.tokens import Failure
+
+T = TypeVar("T")
 
 _SHARED_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _SHARED_TYPES | {
@@ -20,6 +22,12 @@ def invalid(param: str | None, message: str, code: str = "invalid_value") -> Api
 
 def unsupported(param: str, message: str) -> ApiError:
     return invalid(param, message, "unsupported_parameter")
+
+
+def required(value: T | None, param: str) -> T:
+    if value is None:
+        raise invalid(param, f"`{param}` is required.", "missing_required_parameter")
+    return value
 
 
 def quoted(text: str) -> str:

@@ -12,7 +12,7 @@ from tailrace_gateway.api.common.tools import Toolbox
 from tailrace_gateway.prompting import Prompt
 from tailrace_gateway.types import Order, ServedModel
 from tailrace_schemas.api.generation import Generation
-from tailrace_schemas.heartbeats import IMAGES, STRUCTURAL_TAGS
+from tailrace_schemas.heartbeats import IMAGES, PROMPT_LOGPROBS, STRUCTURAL_TAGS
 from tailrace_schemas.job import Constraint, Parsing, TokenIds
 from tailrace_schemas.model_card import ModelCard
 
@@ -37,8 +37,12 @@ class Draft:
     thinking_budget: int | None = None
     # The key that all turns of a conversation share. A key that the client sent replaces the API's own.
     conversation: str | None = None
+    # The engine reads the prompt, and writes nothing.
+    prewarm: bool = False
 
     def __post_init__(self) -> None:
+        if self.options.prompt_cache_options and self.options.prompt_cache_options.prewarm:
+            self.prewarm = True
         self.conversation = self.options.prompt_cache_key or self.options.session_id or self.conversation
         self.shape = only_shape(self.options, self.shape)
         self.toolbox.check_sizes()
@@ -64,7 +68,7 @@ async def text_order(draft: Draft, model: ServedModel, prompts: list[TokenIds]) 
     constraint = await constraint_for(draft.shape, draft.toolbox, card.tool_parser is not None)
     if constraint is not None:
         constraint.chat = constraint.may_reason = False
-    return Order(
+    order = Order(
         api=draft.api,
         id_prefix=draft.id_prefix,
         model=model,
@@ -89,6 +93,11 @@ async def text_order(draft: Draft, model: ServedModel, prompts: list[TokenIds]) 
         request_id=options.request_id,
         conversation=draft.conversation,
     )
+    if draft.prewarm:
+        sampling.max_tokens, sampling.min_tokens = 1, 0
+        order.stops_after = "measuring"
+        order.needs.append(PROMPT_LOGPROBS)
+    return order
 
 
 def _skips_special_tokens(options: Generation, card: ModelCard, constraint: Constraint | None) -> bool:

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from tailrace_gateway.api.common.errors import invalid, quoted
+from tailrace_gateway.api.common.errors import invalid, quoted, unsupported
 from tailrace_gateway.api.common.json_schemas import check_schema, check_size
 from tailrace_runtime.json.schema_check import without_null_keywords
 from tailrace_runtime.json.values import dumps
 from tailrace_schemas.api.base import MAX_ALL_SCHEMAS_BYTES, MAX_SCHEMA_BYTES, MAX_TOOLS
 from tailrace_schemas.job import Tool
+
+# Codex and Claude Code offer these hosted tools unasked, beside their functions, and can do without them.
+_DISPENSABLE = ("web_search", "tool_search", "advisor")
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +70,19 @@ class Toolbox:
             schema = offer.function.get("parameters")
             if schema and len(text := dumps(schema)) <= MAX_SCHEMA_BYTES and b":null" in text:
                 offer.function["parameters"] = without_null_keywords(schema)
+
+    def refuse_hosted(self, hosted: dict[str, str]) -> None:
+        """Take the types of the providers' own tools, by their fields. Raise if the answer depends on one.
+
+        Leaving it out would pass the model's own words off as the result of a search or a program.
+        """
+        for param, kind in hosted.items():
+            if not kind.startswith(_DISPENSABLE):
+                message = f"`{param}` has the type {quoted(kind)}, which is not supported."
+                raise unsupported(param, message)
+            if not self.offers:
+                message = f"`{param}` has the type {quoted(kind)} and no function beside it."
+                raise unsupported(param, f"{message} This server runs no tools, and cannot search the web.")
 
     def check_sizes(self) -> None:
         """The schemas go to every pipeline worker that has the stream, and into each of its snapshots."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tailrace_gateway.api.common.constraints import Shape
-from tailrace_gateway.api.common.errors import unsupported
+from tailrace_gateway.api.common.counting import token_count
 from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation, Outcome
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, opening_digest, strings
@@ -15,8 +15,6 @@ from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.types import Caller, Order
 from tailrace_schemas.api.events import MESSAGE_EVENTS
 from tailrace_schemas.api.messages import CountTokensRequest, Message, MessagesRequest, TokenCount
-from tailrace_schemas.heartbeats import IMAGES
-from tailrace_schemas.job import Parsing, Sampling
 
 
 async def create_message(inquiry: Inquiry) -> Order:
@@ -31,10 +29,11 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
         conversation
     )
     order = await chat_order(draft, model, prompt)
+    limit = None if draft.prewarm else asked.max_tokens
     order.view = {
         "hide_reasoning": asked.thinking is not None and asked.thinking.display == "omitted",
-        "fills_context": order.sampling.max_tokens < (asked.max_tokens or 0),
-        **({"is_measured": True, "max_tokens": asked.max_tokens} if order.images else {}),
+        "fills_context": order.sampling.max_tokens < (limit or 0),
+        **({"is_measured": True, "max_tokens": limit} if order.images else {}),
     }
     order.weight = body.weight
     return order
@@ -42,7 +41,6 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
 
 def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
     asked = parse(MessagesRequest, body)
-    _refuse_search(asked)
     conversation, toolbox = read_messages(asked)
     draft = Draft(
         api="messages",
@@ -50,6 +48,7 @@ def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
         options=asked,
         prompt_param="messages",
         max_tokens=asked.max_tokens,
+        prewarm=asked.max_tokens == 0,
         shape=_shape(asked),
         toolbox=toolbox,
         conversation=opening_digest(conversation.messages),
@@ -57,16 +56,6 @@ def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
         thinking_budget=asked.thinking.budget_tokens if asked.thinking else None,
     )
     return asked, conversation, draft
-
-
-def _refuse_search(asked: MessagesRequest) -> None:
-    """Such a request is a search, and its client would show the model's own words as the results."""
-    if asked.tool_choice and asked.tool_choice.type == "none":
-        return
-    if asked.tools and all((tool.type or "").startswith("web_search") for tool in asked.tools):
-        raise unsupported(
-            "tools", "Web search is the only tool offered, and this server cannot search the web."
-        )
 
 
 async def count_tokens(inquiry: Inquiry) -> Outcome:
@@ -77,22 +66,7 @@ async def count_tokens(inquiry: Inquiry) -> Outcome:
     model = await inquiry.hub.catalog.model(asked.model, inquiry.caller.allowed_models)
     caller = inquiry.caller
     prompt = await ChatPrompts(model, inquiry.hub.settings, caller, caller.key_name).render(conversation)
-    if not prompt.images:
-        return {"input_tokens": len(prompt.tokens)}
-    # Only an engine has the processor that tells how many tokens an image takes.
-    return Order(
-        api="count_tokens",
-        id_prefix="count_",
-        model=model,
-        prompts=[prompt.tokens],
-        sampling=Sampling(max_tokens=1),
-        parsing=Parsing(),
-        stream=False,
-        images=prompt.images,
-        stops_after="measuring",
-        needs=[IMAGES],
-        weight=body.weight,
-    )
+    return token_count(model, prompt, body.weight)
 
 
 def _shape(asked: MessagesRequest) -> Shape | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tailrace_gateway.api.common.errors import anthropic_error, event_error
 from tailrace_gateway.api.common.wire import encode, named_event
-from tailrace_gateway.types import Renderer, WholeRenderer
+from tailrace_gateway.types import Renderer
 from tailrace_runtime.json.values import dumps, loads
 from tailrace_schemas.clean import Event
 from tailrace_schemas.results import Head
@@ -144,12 +144,6 @@ class MessagesRenderer(Renderer):
 
     def _block_event(self, kind: str, **fields: Any) -> bytes:
         return named_event({"type": f"content_block_{kind}", "index": self._index, **fields})
-
-
-class CountRenderer(WholeRenderer):
-    def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
-        *_, (_, _, ending) = choices[0]
-        yield encode({"input_tokens": ending["usage"]["prompt_tokens"]})
 
 
 def _block(kind: str, payload: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.api.common.operations import Fold, Inquiry, Operation, Outcome, Replay
 from tailrace_gateway.api.common.validation import parse
-from tailrace_gateway.api.responses.create import create_response
+from tailrace_gateway.api.responses.create import count_input_tokens, create_response
 from tailrace_gateway.api.responses.history import find, input_items
 from tailrace_gateway.offload import offload
 from tailrace_gateway.streams.results.stored import Stored
@@ -13,6 +13,7 @@ from tailrace_schemas.api.events import RESPONSE_EVENTS
 from tailrace_schemas.api.responses import (
     DeletedResponse,
     InputItemsQuery,
+    InputTokenCount,
     ItemList,
     Response,
     ResponseRequest,
@@ -91,6 +92,7 @@ def _whole(stored: Stored) -> Outcome:
 
 OPERATIONS = [
     Operation("POST", "/v1/responses", create_response, Response, (ResponseRequest,), events=RESPONSE_EVENTS),
+    Operation("POST", "/v1/responses/input_tokens", count_input_tokens, InputTokenCount, (ResponseRequest,)),
     Operation("POST", "/v1/responses/compact", compact_response, None),
     Operation(
         "GET", "/v1/responses/{id}", retrieve_response, Response, query=RetrieveQuery, events=RESPONSE_EVENTS

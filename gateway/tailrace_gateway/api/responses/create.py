@@ -1,16 +1,19 @@
 """Turns a request for a response into an order."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from tailrace_gateway.api.common.constraints import ANY_OBJECT, Shape
-from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.counting import token_count
+from tailrace_gateway.api.common.errors import invalid, required
 from tailrace_gateway.api.common.headers import is_resumable, priority
 from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import Fold, Inquiry, JsonBody, Outcome, Replay
 from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, opening_digest
+from tailrace_gateway.api.common.sampling import fit_prompt
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.responses.history import History, gather_items
-from tailrace_gateway.api.responses.items import Item, chat_messages, to_store
+from tailrace_gateway.api.responses.items import SETTING_ITEMS, Item, chat_messages, to_store
 from tailrace_gateway.api.responses.tools import Catalogue
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
@@ -18,7 +21,13 @@ from tailrace_gateway.prompting import Conversation, Prompt
 from tailrace_gateway.streams.hub import Hub
 from tailrace_gateway.streams.queue import LONGEST_WAIT_MS
 from tailrace_gateway.types import Caller, Order, ServedModel
-from tailrace_schemas.api.responses import ResponseRequest, TextFormat, TextOptions
+from tailrace_schemas.api.responses import (
+    ConfigurationUpdate,
+    ReasoningOptions,
+    ResponseRequest,
+    TextFormat,
+    TextOptions,
+)
 from tailrace_schemas.job import Sampling
 from tailrace_schemas.results import Head, Start
 
@@ -41,6 +50,15 @@ _ECHOED = {
 _NEAREST_EFFORT = {"minimal": "low", "max": "xhigh"}
 
 
+class _Request(NamedTuple):
+    asked: ResponseRequest
+    # These include the items of earlier turns.
+    items: list[Item]
+    weight: int
+    catalogue: Catalogue
+    draft: Draft
+
+
 async def create_response(inquiry: Inquiry) -> Outcome:
     """Create a response."""
     if inquiry.body.fields.get("background") is True and inquiry.hub.queue.is_served:
@@ -51,12 +69,13 @@ async def create_response(inquiry: Inquiry) -> Outcome:
 async def _queue(inquiry: Inquiry) -> Outcome:
     """It is checked as far as it can be now, and prepared again when its turn comes."""
     body, caller, hub = inquiry.body, inquiry.caller, inquiry.hub
-    asked, catalogue, _ = await offload(body.weight, _read, body.fields)
+    asked = await offload(body.weight, parse, ResponseRequest, body.fields)
     model = asked.model or hub.catalog.only_name(caller.allowed_models)
     is_allowed = caller.allowed_models is None or model in caller.allowed_models
     if is_allowed and hub.queue.takes(model) and not hub.catalog.is_served(model):
-        items, weight = await _items(asked, body, caller, hub)
-        view, prompt_tokens = _view(asked, catalogue, asked), 0
+        read = await _read(body, caller, hub)
+        items, weight = read.items, read.weight
+        view, prompt_tokens = _view(read, read.asked), 0
     elif model and not hub.catalog.is_served(model) and hub.roster.has_heard_everyone:
         raise hub.catalog.unknown(model, caller.allowed_models)
     else:
@@ -94,32 +113,48 @@ async def _queue(inquiry: Inquiry) -> Outcome:
     return Replay(stored, 0) if asked.stream else Fold(start.head, [[]], stored.footprint)
 
 
-async def _items(asked: ResponseRequest, body: JsonBody, caller: Caller, hub: Hub) -> History:
-    history = await gather_items(asked, body.weight, caller, hub)
-    if not history.items and not asked.instructions:
-        raise invalid("input", "`input` is required.", "missing_required_parameter")
-    return history
+async def count_input_tokens(inquiry: Inquiry) -> Outcome:
+    """Count the tokens of the prompt that the same request for a response would get."""
+    read = await _read(inquiry.body, inquiry.caller, inquiry.hub)
+    model, _, prompt = await _prompt(read, inquiry.caller, inquiry.hub)
+    asked = read.asked
+    if asked.truncate_prompt_tokens is not None and not prompt.images:
+        prompt = replace(
+            prompt, tokens=fit_prompt(prompt.tokens, asked, asked.max_output_tokens, model.card, "input")
+        )
+    return token_count(model, prompt, read.weight, object="response.input_tokens")
 
 
 async def prepare(body: JsonBody, caller: Caller, hub: Hub, history: History | None = None) -> Order:
     """`history` is that of a response that has waited, whose earlier turns may be gone by now."""
-    asked, catalogue, draft = await offload(body.weight, _read, body.fields)
-    items, weight = history or await _items(asked, body, caller, hub)
-    draft.conversation = draft.conversation or await offload(weight, _opening_digest, items, catalogue)
-    model = await hub.catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
-    chat_prompts = ChatPrompts(model, hub.settings, caller, cache_owner(caller.key_name, asked))
-    prompts = _Prompts(asked, catalogue, model, chat_prompts, weight)
-    if asked.truncation == "auto":
-        items = await prompts.fitting(items)
-    conversation = await prompts.conversation(items)
-    order = await chat_order(draft, model, await prompts.render(conversation))
-    order.view = _view(asked, catalogue, order.sampling)
-    order.store, order.background = asked.store is not False, bool(asked.background)
+    read = await _read(body, caller, hub, history)
+    model, items, prompt = await _prompt(read, caller, hub)
+    order = await chat_order(read.draft, model, prompt)
+    order.view = _view(read, order.sampling)
+    order.store, order.background = read.asked.store is not False, bool(read.asked.background)
     if order.store or order.background:
-        stored, _ = await offload(weight, to_store, items, model.sees_images)
+        stored, _ = await offload(read.weight, to_store, items, model.sees_images)
         order.context = {"input": stored}
-    order.weight = weight
+    order.weight = read.weight
     return order
+
+
+async def _read(body: JsonBody, caller: Caller, hub: Hub, history: History | None = None) -> _Request:
+    asked = await offload(body.weight, parse, ResponseRequest, body.fields)
+    items, weight = history or await gather_items(asked, body.weight, caller, hub)
+    if not items and not asked.instructions:
+        raise invalid("input", "`input` is required.", "missing_required_parameter")
+    return await offload(weight, _request, asked, items, weight)
+
+
+async def _prompt(read: _Request, caller: Caller, hub: Hub) -> tuple[ServedModel, list[Item], Prompt]:
+    """Return the model, the items that are left after truncation, and their prompt."""
+    asked = read.asked
+    model = await hub.catalog.model(asked.model, caller.allowed_models, conversation=read.draft.conversation)
+    chat_prompts = ChatPrompts(model, hub.settings, caller, cache_owner(caller.key_name, asked))
+    prompts = _Prompts(asked, read.catalogue, model, chat_prompts, read.weight)
+    items = await prompts.fitting(read.items) if asked.truncation == "auto" else read.items
+    return model, items, await prompts.render(await prompts.conversation(items))
 
 
 def _opening_digest(items: list[Item], catalogue: Catalogue) -> str:
@@ -128,9 +163,23 @@ def _opening_digest(items: list[Item], catalogue: Catalogue) -> str:
     return opening_digest(chat_messages(items[: first_by_user + 1], catalogue.shown_name))
 
 
-def _read(body: dict[str, Any]) -> tuple[ResponseRequest, Catalogue, Draft]:
-    asked = parse(ResponseRequest, body)
-    catalogue = Catalogue(asked)
+def _apply_updates(asked: ResponseRequest, items: list[Item]) -> None:
+    """The conversation's `configuration_update` items replace the request's own settings."""
+    for item in items:
+        if item["type"] != "configuration_update":
+            continue
+        update = ConfigurationUpdate.model_validate(item)
+        if update.reasoning and update.reasoning.effort:
+            asked.reasoning = asked.reasoning or ReasoningOptions()
+            asked.reasoning.effort = update.reasoning.effort
+        if update.text and update.text.format:
+            asked.text = asked.text or TextOptions()
+            asked.text.format = update.text.format
+
+
+def _request(asked: ResponseRequest, items: list[Item], weight: int) -> _Request:
+    _apply_updates(asked, items)
+    catalogue = Catalogue(asked, items)
     wants_logprobs = asked.top_logprobs or "message.output_text.logprobs" in (asked.include or ())
     draft = Draft(
         api="responses",
@@ -141,8 +190,10 @@ def _read(body: dict[str, Any]) -> tuple[ResponseRequest, Catalogue, Draft]:
         logprobs=(asked.top_logprobs or 0) if wants_logprobs else None,
         shape=_shape(asked.text.format if asked.text else None),
         toolbox=catalogue.toolbox,
+        conversation=_opening_digest(items, catalogue),
+        prewarm=asked.generate is False,
     )
-    return asked, catalogue, draft
+    return _Request(asked, items, weight, catalogue, draft)
 
 
 class _Prompts:
@@ -180,15 +231,13 @@ class _Prompts:
             raise
 
     async def fitting(self, items: list[Item]) -> list[Item]:
-        """Drops as few of the oldest turns as leave room for an answer. System messages stay."""
+        """Drops as few of the oldest turns as leave room for an answer. System messages and settings stay."""
         context = self._model.card.max_model_len
         room = context - min(self._asked.max_output_tokens or context // 8 or 1, context // 2)
         starts = [0, *(index for index, item in enumerate(items) if index and item.get("role") == "user")]
 
         def since(start: int) -> list[Item]:
-            return [item for item in items[:start] if item.get("role") in ("system", "developer")] + items[
-                start:
-            ]
+            return [item for item in items[:start] if _is_never_dropped(item)] + items[start:]
 
         # Most histories fit whole, so the search tries that first.
         low, high, turn = 0, len(starts) - 1, 0
@@ -210,23 +259,26 @@ class _Prompts:
             return False
 
 
+def _is_never_dropped(item: Item) -> bool:
+    return item["type"] in SETTING_ITEMS or item.get("role") in ("system", "developer")
+
+
 def _shape(asked: TextFormat | None) -> Shape | None:
     if asked is None or asked.type == "text":
         return None
     if asked.type == "json_object":
         return Shape("json_schema", ANY_OBJECT, "text.format")
-    if asked.schema_ is None:
-        raise invalid("text.format.schema", "`text.format.schema` is required.", "missing_required_parameter")
-    return Shape("json_schema", asked.schema_, "text.format.schema")
+    return Shape("json_schema", required(asked.schema_, "text.format.schema"), "text.format.schema")
 
 
-def _view(
-    asked: ResponseRequest, catalogue: Catalogue, sampling: Sampling | ResponseRequest
-) -> dict[str, Any]:
+def _view(read: _Request, sampling: Sampling | ResponseRequest) -> dict[str, Any]:
     """Without a model, whose defaults make the `Sampling`, only what was asked can be echoed."""
+    asked, catalogue = read.asked, read.catalogue
     view: dict[str, Any] = {"echo": _echo(asked, catalogue, sampling), "calls": catalogue.calls()}
     if asked.include_reasoning is False:
         view["hide_reasoning"] = True
+    if read.draft.prewarm:
+        view["prewarm"] = True
     return view
 
 

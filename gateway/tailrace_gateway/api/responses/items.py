@@ -8,9 +8,11 @@ from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
 from tailrace_gateway.api.common.content import ImageLink, Piece, joined, pieces_of, texts_of, unseen
 from tailrace_runtime.json.values import dumps
 from tailrace_schemas.api.responses import (
+    AdditionalTools,
     AgentMessage,
     CallOutputItem,
     CompactionItem,
+    ConfigurationUpdate,
     CustomCallItem,
     FunctionCallItem,
     InputItem,
@@ -28,7 +30,13 @@ _PREFIXES = {
     "function_call_output": "fco",
     "custom_tool_call": "ctc",
     "custom_tool_call_output": "ctco",
+    "additional_tools": "at",
+    "tool_search_output": "tso",
+    "configuration_update": "cfg",
 }
+TOOL_ITEMS = ("additional_tools", "tool_search_output")
+# These items add no message, but hold for every later turn.
+SETTING_ITEMS = (*TOOL_ITEMS, "configuration_update")
 _COMPACTED = "[Earlier turns were left out, because only the provider that compacted them can read them.]"
 _ITEM_ID = re.compile(r"[a-z]+_([a-z2-7]{32})[io]\d+")
 
@@ -76,7 +84,16 @@ def stored_item(item: InputItem, param: str) -> Item | None:
     elif isinstance(item, CallOutputItem):
         pieces = pieces_of(item.output, f"{param}.output", is_result=True)
         output = item.output if isinstance(item.output, str) else [_input_part(one) for one in pieces]
-        stored = {"type": item.type, "call_id": item.call_id, "output": output, "status": "completed"}
+        stored = item.model_dump(exclude={"output"}, exclude_none=True) | {
+            "output": output,
+            "status": "completed",
+        }
+    elif isinstance(item, AdditionalTools):
+        stored = item.model_dump(exclude_none=True) | {"param": param}
+        if item.type == "additional_tools":
+            stored["role"] = "developer"
+        else:
+            stored |= {"execution": item.execution or "server", "status": "completed"}
     elif isinstance(item, FunctionCallItem):
         stored = item.model_dump(exclude_none=True) | {
             "arguments": item.arguments or "",
@@ -84,6 +101,8 @@ def stored_item(item: InputItem, param: str) -> Item | None:
         }
     elif isinstance(item, CustomCallItem):
         stored = item.model_dump(exclude_none=True) | {"status": "completed"}
+    elif isinstance(item, ConfigurationUpdate):
+        stored = item.model_dump(exclude_none=True, by_alias=True)
     elif isinstance(item, AgentMessage):
         sender = [f"Message from the agent {item.author}:"] if item.author else []
         stored = message_item("user", sender + texts_of(item.content, f"{param}.content", is_result=True))
@@ -109,15 +128,20 @@ def to_store(items: list[Item], sees_images: bool) -> tuple[list[Item], int]:
         if not sees_images:
             return _input_part(unseen(piece, is_result=is_result))
         image_bytes += len(piece.url)
-        return {name: value for name, value in part.items() if name != "param"}
+        return _without_param(part)
 
     stored = []
     for item in items:
         field = "content" if item["type"] == "message" else "output"
         if isinstance(parts := item.get(field), list):
             item = item | {field: [kept(part, field == "output") for part in parts]}
-        stored.append(item)
+        stored.append(_without_param(item))
     return stored, image_bytes
+
+
+def _without_param(fields: dict[str, Any]) -> dict[str, Any]:
+    """A place in the request serves only its errors, and means nothing to a later turn."""
+    return {name: value for name, value in fields.items() if name != "param"} if "param" in fields else fields
 
 
 def chat_messages(items: list[Item], shown_name: Callable[[str, str | None], str]) -> list[dict[str, Any]]:
@@ -125,7 +149,8 @@ def chat_messages(items: list[Item], shown_name: Callable[[str, str | None], str
     messages: list[dict[str, Any]] = []
     turn: list[Item] = []
     for item in items:
-        kind = item["type"]
+        if (kind := item["type"]) in SETTING_ITEMS:
+            continue
         is_output = kind.endswith("_output")
         by_model = not is_output and item.get("role", "assistant") == "assistant"
         if turn and (not by_model or (turn[-1]["type"] == kind == "message")):
@@ -134,9 +159,9 @@ def chat_messages(items: list[Item], shown_name: Callable[[str, str | None], str
         if by_model:
             turn.append(item)
         elif is_output:
-            messages.append(
-                {"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"])}
-            )
+            name = shown_name(item["name"], item.get("namespace")) if "name" in item else None
+            result = {"tool_call_id": item.get("call_id"), "name": name, "content": _content(item["output"])}
+            messages.append({"role": "tool", **result})
         else:
             messages.append({"role": item["role"], "content": _content(item["content"])})
     return messages + _assistant(turn, shown_name)

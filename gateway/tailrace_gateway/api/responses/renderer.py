@@ -113,7 +113,7 @@ class ResponsesRenderer(Renderer):
         elif kind == "start" and self._status == "queued":
             self._status = "in_progress"
             return self._state("in_progress")
-        elif kind == "finish":
+        elif kind == "finish" and not self.head.view.get("prewarm"):
             self._cut = payload["reason"] == "length"
             # Agents take an answer without any item for a broken one.
             empty = self._open_message() if self._kind is None else b""

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from tailrace_gateway.api.common.errors import invalid, quoted, unsupported
+from tailrace_gateway.api.common.errors import invalid, quoted, required, unsupported
 from tailrace_gateway.api.common.tools import Offer, Toolbox
+from tailrace_gateway.api.responses.items import TOOL_ITEMS, Item
 from tailrace_schemas.api.responses import (
-    AdditionalTools,
     ResponseRequest,
     ResponseTool,
     ToolChoice,
@@ -29,15 +29,18 @@ class _ListedTool(NamedTuple):
 
 
 class Catalogue:
-    """The request's tools, under the names by which the model knows them."""
+    """The tools of a request and of its items, under the names by which the model knows them."""
 
-    def __init__(self, asked: ResponseRequest) -> None:
+    def __init__(self, asked: ResponseRequest, items: list[Item]) -> None:
         self._asked = asked
-        members = list(_members(asked.tools or [], "tools", None))
+        hosted: dict[str, str] = {}
+        members = list(_members(asked.tools or [], "tools", None, hosted))
         known = {member.key for member in members}
-        for index, item in enumerate(asked.input if isinstance(asked.input, list) else ()):
-            if isinstance(item, AdditionalTools):
-                added = [m for m in _members(item.tools, f"input[{index}].tools", None) if m.key not in known]
+        for item in items:
+            if item["type"] in TOOL_ITEMS:
+                tools = [ResponseTool.model_validate(tool) for tool in item["tools"]]
+                listed = _members(tools, f"{item.get('param', 'input')}.tools", None, hosted)
+                added = [member for member in listed if member.key not in known]
                 known.update(member.key for member in added)
                 members += added
         uses = Counter(member.name for member in members)
@@ -47,6 +50,8 @@ class Catalogue:
         ]
         self._shown = {member.key: shown for shown, member in self._members}
         self.toolbox = self._toolbox()
+        if self.echoed_choice() != "none":
+            self.toolbox.refuse_hosted(hosted)
 
     def shown_name(self, name: str, namespace: str | None) -> str:
         return self._shown.get((namespace, name), name)
@@ -122,17 +127,20 @@ def _flat(tool: ToolName) -> dict[str, Any]:
     return tool.model_dump(include={"type", "name", "namespace"}, exclude_none=True)
 
 
-def _members(tools: list[ResponseTool], param: str, namespace: ResponseTool | None) -> Iterator[_ListedTool]:
+def _members(
+    tools: list[ResponseTool], param: str, namespace: ResponseTool | None, hosted: dict[str, str]
+) -> Iterator[_ListedTool]:
+    """Yield the tools that the model can call, and note the types of the others in `hosted`."""
     for index, tool in enumerate(tools):
         at = f"{param}[{index}]"
         if tool.type not in (*_CALLABLE, "namespace"):
+            hosted[at] = tool.type
             continue
-        if tool.name is None:
-            raise invalid(f"{at}.name", f"`{at}.name` is required.", "missing_required_parameter")
+        name = required(tool.name, f"{at}.name")
         if tool.type != "namespace":
-            yield _ListedTool(tool, tool.name, namespace, at)
+            yield _ListedTool(tool, name, namespace, at)
         elif namespace is None:
-            yield from _members(tool.tools or [], f"{at}.tools", tool)
+            yield from _members(tool.tools or [], f"{at}.tools", tool, hosted)
         else:
             raise invalid(at, "A namespace cannot hold another.")
 

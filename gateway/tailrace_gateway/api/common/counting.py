@@ -1,0 +1,38 @@
+"""Answers the routes that count a prompt's tokens."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from tailrace_gateway.api.common.operations import Outcome
+from tailrace_gateway.api.common.wire import encode
+from tailrace_gateway.prompting import Prompt
+from tailrace_gateway.types import Order, ServedModel, WholeRenderer
+from tailrace_schemas.clean import Event
+from tailrace_schemas.heartbeats import IMAGES
+from tailrace_schemas.job import Parsing, Sampling
+
+
+def token_count(model: ServedModel, prompt: Prompt, weight: int, **fields: str) -> Outcome:
+    """The answer has `input_tokens`, and the given fields."""
+    if not prompt.images:
+        return {**fields, "input_tokens": len(prompt.tokens)}
+    # Only an engine has the processor that tells how many tokens an image takes.
+    return Order(
+        api="count_tokens",
+        id_prefix="count_",
+        model=model,
+        prompts=[prompt.tokens],
+        sampling=Sampling(max_tokens=1),
+        parsing=Parsing(),
+        stream=False,
+        images=prompt.images,
+        stops_after="measuring",
+        needs=[IMAGES],
+        view=fields,
+        weight=weight,
+    )
+
+
+class CountRenderer(WholeRenderer):
+    def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
+        *_, (_, _, ending) = choices[0]
+        yield encode(self.head.view | {"input_tokens": ending["usage"]["prompt_tokens"]})
