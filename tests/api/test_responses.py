@@ -317,6 +317,16 @@ def test_tools_that_an_item_added_stay_in_the_conversation(client, kind, how):
     assert [(item.type, item.name) for item in last.response.output] == [("function_call", "tide")]
 
 
+def test_the_latest_item_defines_a_tool(client):
+    response = None
+    for description in ("Old.", "New."):
+        added = {"type": "additional_tools", "tools": [FLAT_TIDE | {"description": description}]}
+        response = client.responses.create(
+            model="m", input=[added, *ASK], previous_response_id=response and response.id, **says("!")
+        )
+    assert [tool.description for tool in response.tools] == ["New."]
+
+
 def test_a_configuration_update_holds_for_later_turns(client, job):
     shape = {"type": "json_schema", "name": "port", "schema": PORT}
     update = {"type": "configuration_update", "reasoning": {"effort": "none"}, "text": {"format": shape}}

@@ -36,13 +36,14 @@ class Catalogue:
         hosted: dict[str, str] = {}
         members = list(_members(asked.tools or [], "tools", None, hosted))
         known = {member.key for member in members}
+        # A later item's definition of a tool replaces an earlier item's, but not the request's.
+        added: dict[tuple[str | None, str], _ListedTool] = {}
         for item in items:
             if item["type"] in TOOL_ITEMS:
                 tools = [ResponseTool.model_validate(tool) for tool in item["tools"]]
                 listed = _members(tools, f"{item.get('param', 'input')}.tools", None, hosted)
-                added = [member for member in listed if member.key not in known]
-                known.update(member.key for member in added)
-                members += added
+                added |= {member.key: member for member in listed if member.key not in known}
+        members += added.values()
         uses = Counter(member.name for member in members)
         # A namespace lengthens a name only where two tools would otherwise share one.
         self._members = [
