@@ -24,6 +24,8 @@ from tailrace_schemas.heartbeats import PROMPT_LOGPROBS
 from tailrace_schemas.job import TokenIds
 
 MAX_ECHOED_CHARS = 32 << 20
+# Looking up one token takes about as long as working through so many bytes of a body.
+_TOKEN_WEIGHT = 64
 
 
 async def create_completion(inquiry: Inquiry) -> Order:
@@ -47,7 +49,8 @@ async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
     if asked.echo:
         order.view["echo"] = await _echoes(sent, prompts, order)
     if order.view.get("echo_logprobs"):
-        order.view["partial_tokens"] = await offload(body.weight, partial_tokens, order)
+        weight = _TOKEN_WEIGHT * sum(map(len, order.prompts))
+        order.view["partial_tokens"] = await offload(weight, partial_tokens, order)
     order.weight = body.weight
     return order
 

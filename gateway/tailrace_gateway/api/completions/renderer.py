@@ -85,8 +85,9 @@ class CompletionsRenderer(ChoicesRenderer):
                 {"token_id": token, "token": text, "logprob": logprob, "bytes": None}
                 for token, text, logprob, _ in row
             )
-            known = partial.get(str(own["token_id"])) if REPLACEMENT in own["token"] else None
-            data = bytes.fromhex(known) if known else own["token"].encode()
+            own_id, own_text, _, _ = row[0]
+            known = partial.get(str(own_id)) if REPLACEMENT in own_text else None
+            data = bytes.fromhex(known) if known else own_text.encode()
             entries.append(own | {"bytes": data, "top_logprobs": others})
         offsets = TextOffsets()
         offsets.add_text(self._echo(choice))
