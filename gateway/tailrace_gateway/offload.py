@@ -73,6 +73,11 @@ def work_for(key_name: str | None) -> None:
     _key_name.set(key_name)
 
 
+def working_for() -> str | None:
+    """Return the name of the key that the present task works for."""
+    return _key_name.get()
+
+
 async def offload(size: int, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Runs work on `size` bytes of data: at once if those are few, else in a thread."""
     if size <= LARGE_BYTES:

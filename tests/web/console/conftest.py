@@ -13,7 +13,7 @@ def keyed(broker, script_model, tmp_path_factory):
         keys = [part for name, key in KEYS.items() for part in ("--api-key", f"{name}={key}")]
         stack.add_script_engine(script_model, "--drain-timeout", "0")
         stack.add_pipeline()
-        stack.add_dispatcher(*stack.files_flags)
+        stack.add_dispatcher(*keys, *stack.files_flags)
         stack.add_gateway(*keys, *stack.files_flags)
         stack.add_gateway()
         yield stack.wait_ready()

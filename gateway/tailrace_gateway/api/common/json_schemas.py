@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from cachetools import LRUCache
 
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.offload import TooCostly, in_process
+from tailrace_gateway.offload import TooCostly, in_process, working_for
 from tailrace_runtime.json.schema_check import is_regex, schema_fault
 from tailrace_runtime.json.values import dumps
 from tailrace_schemas.api.base import MAX_SCHEMA_BYTES
@@ -24,7 +24,7 @@ SMALL_SCHEMA_BYTES = 2048
 # A check gets one second, and one more for each so many bytes.
 BYTES_PER_CPU_SECOND = 64 << 10
 # Agents send the same tools on every turn.
-_passed: LRUCache[bytes, bool] = LRUCache(8192)
+_passed: LRUCache[tuple[str | None, bytes], bool] = LRUCache(8192)
 
 
 def check_size(schema: dict[str, Any], param: str) -> int:
@@ -68,5 +68,6 @@ async def _apart(check: Callable[[], T], size: int, param: str) -> T:
         raise invalid(param, message) from None
 
 
-def _key(kind: str, text: bytes) -> bytes:
-    return hashlib.blake2b(text, digest_size=16, person=kind.encode()).digest()
+def _key(kind: str, text: bytes) -> tuple[str | None, bytes]:
+    """It holds the team, since a quick answer would show that another team had sent the same."""
+    return working_for(), hashlib.blake2b(text, digest_size=16, person=kind.encode()).digest()
