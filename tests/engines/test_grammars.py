@@ -312,6 +312,99 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(library, awkw
         family.grammar(Constraint(tools=[*TOOLS, Tool(name="odd", parameters=schema, strict=True)]))
 
 
+def mail_tool(to, **fields):
+    """The schema `to` stands at the top, in a list of objects, and behind a reference."""
+    copy = {"properties": {"to": {"$ref": "#/$defs/to"}, "n": {"type": "integer"}}, "required": ["to", "n"]}
+    properties = {"to": to, "copies": {"items": copy}, "code": BOOKING["properties"]["code"]}
+    parameters = {"properties": properties, "required": list(properties), "$defs": {"to": to}}
+    return Tool(name="mail", parameters=parameters, **fields)
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "gemma4"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z.]+$", "maxLength": 3}, "A", "a@bc"),
+        ({"type": "string", "pattern": "^(?=a)a$", "format": "date"}, "2028-02-29", "a"),
+        ({"type": "string", "pattern": "^(?<!a)b$", "minLength": 2}, "cc", "b"),
+        ({"type": "string", "pattern": r"^(a)\1$", "maxLength": 1}, "b", "aa"),
+        ({"type": "string", "pattern": "^a{20000}$", "maxLength": 1}, "b", "bb"),
+        ({"type": "string", "minLength": 20_000, "pattern": "^a$"}, "a", "b"),
+        ({"type": "array", "minItems": 20_000, "items": {"type": "integer"}}, [1], [True]),
+        ({"type": "integer", "minimum": 5, "maximum": 1}, 6, 2),
+        ({"type": "integer", "enum": ["a"]}, 1, "a"),
+        ({"type": "integer", "$ref": "other.json"}, 1, "a"),
+        ({"type": "integer", "allOf": [{"$ref": "#/$defs/to"}]}, 1, "a"),
+        ({"type": "integer", "allOf": [False]}, 1, "a"),
+        ({"type": "array", "items": nested(40), "maxItems": 1}, [[]], [[], []]),
+    ],
+    ids=lambda value: str(value)[:50],
+)
+def test_a_tool_that_is_not_strict_loses_only_what_cannot_be_enforced(library, name, schema, good, bad):
+    family, row = Family(library, name), formats.tool_format(name)
+    grammar = family.grammar(Constraint(tools=[mail_tool(schema)], require_call=True))
+    right = {"to": good, "copies": [{"to": good, "n": 1}], "code": "AB1"}
+    assert grammar.accepts(write_calls(row, [("mail", right)]))
+    for wrong in ({"to": bad}, {"copies": [{"to": bad, "n": 1}]}, {"copies": [{"to": good}]}, {"code": "A"}):
+        assert not grammar.accepts(write_calls(row, [("mail", right | wrong)])), wrong
+    with pytest.raises(Refusal, match="the tool 'mail'"):
+        family.grammar(Constraint(tools=[mail_tool(schema, strict=True)], require_call=True))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "integer", "enum": [1, 10**30]}, 10**30, "a"),
+        (
+            {"type": "object", "patternProperties": {"^x": {"const": 1}}, "additionalProperties": False},
+            {"x": 1},
+            1,
+        ),
+    ],
+)
+def test_a_keyword_that_is_left_out_does_not_rule_out_right_values(library, schema, good, bad):
+    tool, row = Tool(name="odd", parameters={"properties": {"a": schema}}), formats.tool_format("hermes")
+    grammar = Family(library, "hermes").grammar(Constraint(tools=[tool], require_call=True))
+    assert [grammar.accepts(write_calls(row, [("odd", {"a": a})])) for a in (good, bad)] == [True, False]
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder"])
+@pytest.mark.parametrize("pattern", [r"^\p{Greek}+$", "^(?i)greek$"])
+def test_an_upstream_is_not_sent_a_pattern_that_only_llguidance_reads(name, pattern):
+    tools = [mail_tool({"type": "string", "pattern": pattern})]
+    built = StructuralTags(Family("llguidance", name).card).build(Constraint(tools=tools, require_call=True))
+    assert "greek" not in built["structural_tag"].lower() and "copies" in built["structural_tag"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "good"),
+    [
+        ({"maxLength": 5}, "a é☃🧭"),
+        ({"minLength": 1}, "a"),
+        ({"minLength": 1, "maxLength": 200}, "a" * 200),
+        ({"maxLength": 100_000}, "a"),
+        ({"pattern": "é"}, "café ☃"),
+        ({"pattern": r"^[\s\w\u4e00-\u9fa5é-]+$"}, "a 水-é"),
+        ({"pattern": r"^[^[\]]{1,200}$"}, "a" * 200),
+        ({"pattern": r"\A[ -~]{0,200}\z"}, "a !#[]~"),
+        ({"pattern": r'^\S*"\\\t$'}, 'a"\\\t'),
+        ({"format": "email"}, "a.b+c@example.org"),
+    ],
+    ids=lambda value: str(value)[:50],
+)
+def test_a_string_with_limits_is_always_valid_json(library, limits, good):
+    schema = {"type": "string"} | limits
+    grammar = Family(library, "hermes").grammar(
+        Constraint(json_schema={"properties": {"a": {"items": schema}}})
+    )
+    written = json.dumps(good, ensure_ascii=False)[1:-1]
+    assert grammar.accepts(f'{{"a": ["{written}"]}}')
+    assert not grammar.accepts(r'{"a": ["\"\x\"@example.org"]}')
+    for raw in '\t\n\x00\x1f"':
+        for text in (raw, raw + written, raw + written[1:], written + raw):
+            assert not grammar.accepts(f'{{"a": ["{text}"]}}'), text
+
+
 @pytest.mark.parametrize(
     ("constraint", "good", "bad"),
     [
@@ -336,6 +429,7 @@ def test_other_answers_also_leave_room_for_reasoning(library, constraint, good, 
         {"regex": "a", "choice": ["a"]},
         {"require_call": True},
         {"regex": "a\\"},
+        {"regex": "(?!a)[ab]"},
     ],
     ids=str,
 )

@@ -106,15 +106,27 @@ def exactly(text: str) -> str:
     return re.sub(r"[][\\.*+?(){}|^$]", r"\\\g<0>", text)
 
 
+def regex_pieces(pattern: str) -> list[str]:
+    """Splits a pattern into escapes, character classes, counts, the openers of special groups, and characters."""
+    return _REGEX_PIECES.findall(pattern)
+
+
 def unanchored(pattern: str) -> str:
     """Both libraries match the whole text, and neither is sure to take anchors."""
-    return "".join(piece for piece in _PIECES.findall(pattern) if piece not in ("^", "$"))
+    return "".join(piece for piece in regex_pieces(pattern) if piece not in _STARTS | _ENDS)
 
 
 def anchored(pattern: str) -> str:
     """JSON Schema searches for a pattern, where xgrammar would match the whole string."""
-    pieces = _PIECES.findall(pattern)
-    return f"^{'' if '^' in pieces else '.*'}({unanchored(pattern)}){'' if '$' in pieces else '.*'}$"
+    pieces = set(regex_pieces(pattern))
+    return f"^{'' if pieces & _STARTS else '.*'}({unanchored(pattern)}){'' if pieces & _ENDS else '.*'}$"
+
+
+def check_pattern(pattern: str) -> None:
+    """Neither library enforces a look-ahead, and xgrammar would skip it in silence."""
+    check_repeats(pattern)
+    if {"(?=", "(?!"} & set(regex_pieces(pattern)):
+        raise Unenforceable("a look-ahead in a pattern cannot be enforced")
 
 
 def check_repeats(source: str) -> None:
@@ -136,6 +148,9 @@ def check_repeats(source: str) -> None:
 MAX_REPEATS = 10_000
 # An escape, a character class, a count of repeats as a regex or Lark writes it, or one character.
 _PIECES = re.compile(r"\\[xu]\{\w+}|\\.|\[(?:\\.|[^][\\])*]|\{[0-9\s,]+}|~\s*[0-9][0-9\s.]*|.", re.DOTALL)
+ESCAPE = r"\\[xu]\{[0-9a-fA-F]{1,6}}|\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\."
+_REGEX_PIECES = re.compile(rf"{ESCAPE}|\[(?:\\.|[^]\\])*+]?|\{{[0-9,]+}}|\(\?[=!a-zA-Z-]|.", re.DOTALL)
+_STARTS, _ENDS = {"^", r"\A"}, {"$", r"\z", r"\Z"}
 # Layout between two markers. Bounded, or a small model pads until its tokens run out.
 GAP = repeat(either("\n", " "), 0, 2)
 # The same inside JSON: a line break and an indent.

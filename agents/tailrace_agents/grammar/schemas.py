@@ -5,14 +5,18 @@ may admit less than the schema does, but not more: a keyword that cannot be enfo
 tool that is not strict, left out.
 """
 
+import json
+from collections.abc import Callable
 from typing import Any
 
-from tailrace_agents.grammar.nodes import MAX_REPEATS, Unenforceable, anchored, check_repeats
+from tailrace_agents.grammar.nodes import MAX_REPEATS, Unenforceable, anchored, check_pattern
 from tailrace_runtime.json.references import resolve
 from tailrace_runtime.json.schema_check import schema_fault
 from tailrace_runtime.json.values import fits_64_bits
 
 Schema = dict[str, Any]
+# It raises `Unenforceable` for a simplified schema that the grammar library refuses.
+Check = Callable[[Schema], None]
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _BY_TYPE = {
@@ -21,6 +25,7 @@ _BY_TYPE = {
     "string": ("pattern", "format", "minLength", "maxLength"),
     "number": (*_BOUNDS, "multipleOf"),
 }
+_SUBSCHEMAS = (*_BY_TYPE["object"], "items", "prefixItems")
 _UNSUPPORTED = (
     *("not", "if", "contains", "uniqueItems", "unevaluatedItems", "$dynamicRef", "$recursiveRef"),
     *("patternProperties", "propertyNames", "minProperties", "maxProperties"),
@@ -33,15 +38,17 @@ _CONSTRAINING = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", *_U
 FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _MAX_DEPTH = 24
 _MAX_SUBSCHEMAS = 20_000
+# Asking the library about one subschema counts as this many.
+_CHECK_COST = 10
 _MAX_LENGTH = 1_000_000
 _MAX_MULTIPLE = 1000
 
 
-def simplify(schema: Schema, *, strict: bool) -> Schema:
+def simplify(schema: Schema, *, strict: bool, check: Check | None = None) -> Schema:
     """Each subschema becomes `{}`, a `$ref` into `$defs`, an `anyOf`, an `enum`, or a single `type`."""
     if fault := schema_fault(schema, enforced=False):
         raise Unenforceable(f"it is not a valid JSON Schema: {fault}")
-    rewriter = _Rewriter(schema, strict)
+    rewriter = _Rewriter(schema, strict, check)
     simple = rewriter.rewrite(schema, 0)
     return simple | ({"$defs": rewriter.definitions} if rewriter.definitions else {})
 
@@ -52,17 +59,19 @@ def type_of(value: Any) -> str:
 
 
 class _Rewriter:
-    def __init__(self, root: Schema, strict: bool) -> None:
-        self._root, self._strict = root, strict
+    def __init__(self, root: Schema, strict: bool, check: Check | None) -> None:
+        self._root, self._strict, self._check = root, strict, check
+        self._verdicts: dict[str, bool] = {}
         self._names: dict[str, str] = {}
         self._budget = _MAX_SUBSCHEMAS
         self.definitions: Schema = {}
 
     def rewrite(self, given: Any, depth: int) -> Schema:
         self._budget -= 1
-        if depth > _MAX_DEPTH or self._budget < 0:
-            raise Unenforceable("it is too large or nested too deeply")
-        schema = _constraints(given)
+        schema = self._constraints(given)
+        if schema and (depth > _MAX_DEPTH or self._budget < 0):
+            self._refuse_if_strict("it is too large or nested too deeply")
+            schema = {"type": schema["type"]} if "type" in schema else {}
         if "$ref" in schema and len(schema) == 1:
             return self._reference(schema["$ref"])
         if "$ref" in schema or "allOf" in schema:
@@ -72,10 +81,14 @@ class _Rewriter:
             return self.rewrite(schema, depth + 1)
         for keyword in ("anyOf", "oneOf"):
             if options := schema.pop(keyword, None):
+                options = [each for each in options if each is not False] or options
                 return {"anyOf": [self.rewrite(self._merge(schema, each), depth + 1) for each in options]}
         for keyword in _UNSUPPORTED:
             if keyword in schema:
                 self._cannot(f"`{keyword}`")
+        if schema.get("patternProperties") and not schema.get("properties"):
+            # Without its patterns, the object could otherwise have no key at all.
+            schema["additionalProperties"] = True
 
         kinds = schema.get("type")
         kinds = [kinds] if isinstance(kinds, str) else kinds
@@ -83,19 +96,46 @@ class _Rewriter:
             values = [schema["const"]] if "const" in schema else schema["enum"]
             allowed = kinds and {*kinds, *(["integer"] if "number" in kinds else [])}
             if not (values := [value for value in values if not allowed or type_of(value) in allowed]):
-                raise Unenforceable("an `enum` has no value of its type")
-            return {"enum": values}
+                self._refuse_if_strict("an `enum` has no value of its type")
+            elif self._strict or (not _may_be_rounded(values) and self._compiles({"enum": values})):
+                return {"enum": values}
         kinds = kinds or [kind for kind, keywords in _BY_TYPE.items() if schema.keys() & keywords]
         typed = [self._typed(kind, schema, depth + 1) for kind in kinds]
         return {"anyOf": typed} if len(typed) > 1 else typed[0] if typed else {}
 
     def _cannot(self, what: str) -> None:
+        self._refuse_if_strict(f"{what} cannot be enforced")
+
+    def _refuse_if_strict(self, reason: str) -> None:
         if self._strict:
-            raise Unenforceable(f"{what} cannot be enforced")
+            raise Unenforceable(reason)
+
+    def _compiles(self, simple: Schema) -> bool:
+        if self._check is None:
+            return True
+        if (key := json.dumps(simple)) not in self._verdicts:
+            self._budget -= _CHECK_COST
+            try:
+                self._check(simple)
+                self._verdicts[key] = True
+            except Unenforceable:
+                self._verdicts[key] = False
+        return self._verdicts[key]
+
+    def _constraints(self, schema: Any) -> Schema:
+        """Returns a copy, without notes and without keywords that say nothing."""
+        if not isinstance(schema, dict):
+            if schema is not True:
+                self._refuse_if_strict("a part of it admits no value")
+            return {}
+        idle = {"uniqueItems": False, "minProperties": 0, "propertyNames": {"type": "string"}, "minLength": 0}
+        kept = ((key, value) for key, value in schema.items() if key in _CONSTRAINING)
+        return {key: value for key, value in kept if key not in idle or idle[key] != value}
 
     def _resolve(self, reference: str) -> Any:
         if (target := resolve(self._root, reference)) is None:
-            raise Unenforceable(f"the `$ref` {reference!r:.200} does not point into the schema")
+            self._refuse_if_strict(f"the `$ref` {reference!r:.200} does not point into the schema")
+            return {}
         return target
 
     def _reference(self, reference: str) -> Schema:
@@ -103,7 +143,8 @@ class _Rewriter:
             name = self._names[reference] = f"d{len(self._names)}"
             self.definitions[name] = self.rewrite(self._resolve(reference), 0)
             if name in self._leads_to(self.definitions[name], set()):
-                raise Unenforceable(f"the `$ref` {reference[:200]!r} stands for itself")
+                self._refuse_if_strict(f"the `$ref` {reference[:200]!r} stands for itself")
+                self.definitions[name] = {}
         return {"$ref": f"#/$defs/{self._names[reference]}"}
 
     def _leads_to(self, schema: Schema, seen: set[str]) -> set[str]:
@@ -118,7 +159,7 @@ class _Rewriter:
     def _merge(self, first: Schema, second: Any) -> Schema:
         """One schema that says what both do."""
         merged = dict(first)
-        for keyword, value in _constraints(second).items():
+        for keyword, value in self._constraints(second).items():
             held = merged.setdefault(keyword, value)
             if held == value:
                 continue
@@ -137,20 +178,36 @@ class _Rewriter:
 
     def _typed(self, kind: str, schema: Schema, depth: int) -> Schema:
         keywords = _BY_TYPE.get("number" if kind == "integer" else kind, ())
-        typed: Schema = {"type": kind} | {
-            keyword: schema[keyword] for keyword in keywords if keyword in schema
+        parts = {
+            keyword: schema[keyword] for keyword in keywords if keyword in schema and keyword in _SUBSCHEMAS
         }
+        limits: Schema = {"type": kind}
+        for keyword in keywords:
+            if keyword in schema and keyword not in parts:
+                more = limits | {keyword: schema[keyword]}
+                limits = more if self._strict or self._can_enforce(more) else limits
+        if kind == "object":
+            return self._object(parts, depth)
+        typed = self._limited(limits)
+        return self._array(typed | parts, depth) if kind == "array" else typed
+
+    def _can_enforce(self, limits: Schema) -> bool:
+        try:
+            simple = self._limited(limits)
+        except Unenforceable:
+            return False
+        return self._compiles(simple | {"items": {"type": "null"}} if simple["type"] == "array" else simple)
+
+    def _limited(self, limits: Schema) -> Schema:
+        """Simplifies a type and those of its keywords that hold no subschema."""
+        typed = dict(limits)
         for keyword, most in (("maxLength", _MAX_LENGTH), ("maxItems", MAX_REPEATS)):
             if keyword in typed:
                 typed[keyword] = min(int(typed[keyword]), most)
         if max(typed.get("minLength", 0), typed.get("minItems", 0)) > MAX_REPEATS:
             raise Unenforceable(f"it asks for more than {MAX_REPEATS:,} items or characters")
-        check_repeats(typed.get("pattern", ""))
-        if kind == "object":
-            return self._object(typed, depth)
-        if kind == "array":
-            return self._array(typed, depth)
-        return self._string(typed) if kind == "string" else self._number(typed)
+        check_pattern(typed.get("pattern", ""))
+        return self._string(typed) if typed["type"] == "string" else self._number(typed)
 
     def _object(self, schema: Schema, depth: int) -> Schema:
         # Keys that the schema does not name are an invitation to ramble, unless it asks for them.
@@ -217,12 +274,8 @@ def _as_set(kinds: str | list[str]) -> set[str]:
     return {kinds} if isinstance(kinds, str) else set(kinds)
 
 
-def _constraints(schema: Any) -> Schema:
-    """A copy, without notes and without keywords that say nothing."""
-    if schema is True:
-        return {}
-    if not isinstance(schema, dict):
-        raise Unenforceable("a part of it admits no value")
-    idle = {"uniqueItems": False, "minProperties": 0, "propertyNames": {"type": "string"}, "minLength": 0}
-    kept = ((key, value) for key, value in schema.items() if key in _CONSTRAINING)
-    return {key: value for key, value in kept if key not in idle or idle[key] != value}
+def _may_be_rounded(value: Any) -> bool:
+    """Grammar libraries read a number beyond 64 bits as a double, and would demand other digits."""
+    if isinstance(value, dict | list):
+        return any(map(_may_be_rounded, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and abs(value) >= 2**63

@@ -8,6 +8,7 @@ from typing import Any, assert_never
 from tailrace_agents.backends.base import Refusal, RunningChoice
 from tailrace_agents.backends.common import tokenizer_of
 from tailrace_agents.grammar import matchers
+from tailrace_agents.grammar.json_strings import check_dialect, with_valid_strings
 from tailrace_agents.grammar.nodes import (
     MAX_INDENT,
     JsonValue,
@@ -112,11 +113,13 @@ class _TagWriter:
                 avoid = [*node.avoid, *([node.until] if node.until else [])]
                 return self._then({"type": "any_text", "excludes": avoid}, node.until)
             case Regex():
+                if node.until:
+                    check_dialect(node.pattern)
                 return self._then({"type": "regex", "pattern": node.pattern}, node.until)
             case JsonValue():
                 return {
                     "type": "json_schema",
-                    "json_schema": node.schema,
+                    "json_schema": with_valid_strings(node.schema),
                     "max_whitespace_cnt": MAX_INDENT + 1,
                 }
             case Source():

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from tailrace_agents.backends.base import Refusal
 from tailrace_agents.grammar.calls import Calls, call_grammar
+from tailrace_agents.grammar.json_strings import with_valid_strings
 from tailrace_agents.grammar.nodes import (
     GAP,
     MAX_REPEATS,
@@ -15,13 +16,14 @@ from tailrace_agents.grammar.nodes import (
     Source,
     Tag,
     Unenforceable,
+    check_pattern,
     check_repeats,
     either,
     optional,
     seq,
     unanchored,
 )
-from tailrace_agents.grammar.schemas import simplify
+from tailrace_agents.grammar.schemas import Check, Schema, simplify
 from tailrace_runtime.formats import ReasoningFormat, ToolFormat, reasoning_in_force, tool_format
 from tailrace_schemas.job import Constraint, Tool
 from tailrace_schemas.model_card import ModelCard
@@ -60,7 +62,7 @@ def _compile(constraint: Constraint, card: ModelCard, compile_node: Callable[[No
         return compile_all()
     except Unenforceable:
         pass
-    # Try the parts one by one: to name the one at fault, or to do without its schema if it is not strict.
+    # Try the parts one by one: to name the one at fault, or to do without a keyword if it is not strict.
     if answer is not None:
         _blaming(_answer_subject(constraint), lambda: compile_node(answer))
     for tool in constraint.tools:
@@ -69,8 +71,28 @@ def _compile(constraint: Constraint, card: ModelCard, compile_node: Callable[[No
         except Unenforceable as error:
             if tool.strict:
                 raise _refusal(_tool_subject(tool), error) from None
-            calls[tool.name] = call_grammar(row, tool.name, _ANY_ARGUMENTS)
+            calls[tool.name] = _enforceable_call(row, tool, compile_node)
     return _blaming(("The tools", "tools"), compile_all)
+
+
+def _enforceable_call(row: ToolFormat, tool: Tool, compile_node: Callable[[Node], object]) -> Node:
+    """Leaves out each keyword that the library refuses. A schema that is too large as a whole is left out."""
+
+    def check(value: Schema) -> None:
+        # A format may write a value in its own way at the top, and as JSON further down.
+        arguments = _ANY_ARGUMENTS | {
+            "properties": {"v": value},
+            "required": ["v"],
+            "additionalProperties": False,
+        }
+        compile_node(seq(call_grammar(row, tool.name, arguments), JsonValue(value)))
+
+    call = _call(row, tool, check)
+    try:
+        compile_node(call)
+    except Unenforceable:
+        return call_grammar(row, tool.name, _ANY_ARGUMENTS)
+    return call
 
 
 def _refusal(subject: tuple[str, str], error: Exception) -> Refusal:
@@ -99,11 +121,11 @@ def _answer_subject(constraint: Constraint) -> tuple[str, str]:
     return f"The {name}", "structured_outputs"
 
 
-def _call(row: ToolFormat, tool: Tool) -> Node:
+def _call(row: ToolFormat, tool: Tool, check: Check | None = None) -> Node:
     given = {"type": "object"} | (tool.parameters or {"properties": {}})
     if given["type"] != "object":
         given["allOf"] = [{"type": "object"}, *given.get("allOf", ())]
-    schema = _blaming(_tool_subject(tool), lambda: simplify(given, strict=tool.strict))
+    schema = _blaming(_tool_subject(tool), lambda: simplify(given, strict=tool.strict, check=check))
     try:
         return call_grammar(row, tool.name, schema)
     except Unenforceable as error:
@@ -119,7 +141,8 @@ def _answer(constraint: Constraint) -> Node | None:
         raise Refusal(
             "Give only one of a JSON schema, a regex, a choice and a grammar.", "structured_outputs"
         )
-    _blaming(subject, lambda: check_repeats(constraint.regex or constraint.grammar or ""))
+    _blaming(subject, lambda: check_pattern(constraint.regex or ""))
+    _blaming(subject, lambda: check_repeats(constraint.grammar or ""))
     if schema is not None:
         return JsonValue(_blaming(subject, lambda: simplify(schema, strict=True)))
     if (tag := constraint.structural_tag) is not None:
@@ -143,11 +166,15 @@ def _bounded(part: Any) -> Any:
     bounded = {}
     for key, value in part.items():
         if key in ("pattern", "grammar") and isinstance(value, str):
-            check_repeats(value)
+            check_pattern(value) if key == "pattern" else check_repeats(value)
         elif key in ("min", "max") and isinstance(value, int | float) and value > MAX_REPEATS:
             raise Unenforceable(f"it repeats something more than {MAX_REPEATS:,} times")
-        is_schema = key == "json_schema" and isinstance(value, dict)
-        bounded[key] = simplify(value, strict=True) if is_schema else _bounded(value)
+        if key == "json_schema" and isinstance(value, dict):
+            simple = simplify(value, strict=True)
+            # xgrammar's other styles write strings raw.
+            bounded[key] = with_valid_strings(simple) if part.get("style", "json") == "json" else simple
+        else:
+            bounded[key] = _bounded(value)
     return bounded
 
 
