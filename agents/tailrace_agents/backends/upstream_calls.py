@@ -17,10 +17,11 @@ class UpstreamCalls:
         self._session, self._url, self._model = session, url, model
 
     async def pooled(self, generation: RunningChoice, pooling: Pooling) -> list[float]:
-        options = {"use_activation": pooling.use_activation}
+        options: dict[str, Any] = {"use_activation": pooling.use_activation}
         if pooling.pairs:
             # Token ids would not tell it where the document begins.
             query, document = pooling.pairs[generation.choice]
+            options["truncate_prompt_tokens"] = len(generation.prompt)
             answer = await self._post("/v1/score", generation, queries=query, documents=document, **options)
             return [answer["data"][0]["score"]]
         answer = await self._post(

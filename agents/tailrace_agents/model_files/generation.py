@@ -46,13 +46,18 @@ def sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
         raise UserError(f"The generation config's {problem['loc'][0]} is wrong: {problem['msg']}.") from None
     if "top_k" in defaults:
         defaults["top_k"] = max(checked.top_k, 0)
-    return defaults
+    # A number may have been given as text.
+    return {
+        key: getattr(checked, key, value) if isinstance(value, str) else value
+        for key, value in defaults.items()
+    }
 
 
 def max_tokens_ceiling(config: dict[str, Any], settings: EngineSettings) -> int | None:
     """The model's own `max_new_tokens` is only a default. One that the operator sets is a limit too."""
     operators = config if _names_folder(settings) else settings.override_generation_config
-    return operators.get("max_new_tokens")
+    ceiling = operators.get("max_new_tokens")
+    return None if ceiling is None else int(ceiling)
 
 
 def _names_folder(settings: EngineSettings) -> bool:

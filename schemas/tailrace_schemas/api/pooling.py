@@ -16,6 +16,7 @@ from tailrace_schemas.api.base import (
     Name,
     Reply,
     TokenId,
+    UserFields,
     absent_means,
 )
 
@@ -24,7 +25,7 @@ Count: TypeAlias = Annotated[int, Field(ge=0, le=MAX_INT32), WHOLE]
 Texts: TypeAlias = str | Annotated[Items[str], Field(min_length=1, max_length=MAX_INPUTS)]
 
 
-class PoolingRequest(Body):
+class PoolingRequest(UserFields):
     model: Name | None = Field(default=None, description="May be left out while only one can do this.")
     truncate_prompt_tokens: Annotated[int, Field(ge=-1, le=MAX_INT64), WHOLE] | None = Field(
         default=None, description="Keep this many tokens of each input; -1 for as many as fit."
@@ -35,7 +36,6 @@ class PoolingRequest(Body):
     )
     priority: Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64), WHOLE] | None = absent_means(0)
     cache_salt: Label | None = None
-    user: Label | None = None
     request_id: LooseLabel = Field(default=None, description="Stands in for the header `X-Request-Id`.")
     engine_options: JsonObject | None = Field(default=None, description="For the `script` engine.")
 

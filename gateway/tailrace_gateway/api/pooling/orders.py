@@ -93,7 +93,8 @@ def pooling_order(
         engine_options=asked.engine_options or {},
         priority=asked.priority or 0,
         cache_salt=asked.cache_salt or None,
-        user=asked.user,
+        user=next(iter(asked.users), None),
+        other_users=asked.users[1:],
         request_id=asked.request_id,
         weight=sum(prompt.itemsize * len(prompt) for prompt in prompts),
     )
