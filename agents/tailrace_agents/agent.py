@@ -5,10 +5,12 @@ import contextlib
 import logging
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice, Standing
 from tailrace_agents.backends.common import check_length, tokenizer_of
+from tailrace_agents.isolation import Isolation
 from tailrace_agents.outlet import LaneOutlet
 from tailrace_agents.runner import Runner
 from tailrace_agents.thinking import ThinkingWatch
@@ -21,7 +23,7 @@ from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.ids import member_lane, stream_address
 from tailrace_schemas.job import TokenIds, unpack_tokens
 from tailrace_schemas.requests import Abort, Generate, Retry
-from tailrace_schemas.tokens import NOT_STARTED, Opened
+from tailrace_schemas.tokens import NOT_STARTED
 
 log = logging.getLogger("tailrace.engine")
 REMEMBERED_STREAMS = 20_000
@@ -41,6 +43,7 @@ class Agent:
     ) -> None:
         self._id, self._backend, self._outlet, self._cluster = engine_id, backend, outlet, cluster
         self._runner = Runner(engine_id, backend, outlet, spawn)
+        self._isolation = Isolation(self._runner, outlet)
         self.turns = self._runner.turns
         # The last attempt of each stream that was begun or called off here. Records may come twice.
         self._settled: OrderedDict[str, int] = OrderedDict()
@@ -115,7 +118,8 @@ class Agent:
         # A queued response has only this one stream, and its dispatcher sends no more than a few too many.
         if running and running + choices > self._backend.settings.max_queue and not generate.opened.renewed:
             raise Refusal("The engine's queue is full; try again shortly.", status=429, code="overloaded")
-        await self._begin(generate, 0, lane, dict.fromkeys(range(choices), ()))
+        if generations := await self._prepare(generate, 0, lane, dict.fromkeys(range(choices), ())):
+            await self._runner.begin(generations, lane)
 
     async def _retry(self, retry: Retry, lane: int) -> None:
         # No timeout: a broker outage must fail nothing, and the stream has its deadline.
@@ -130,37 +134,28 @@ class Agent:
             raise Refusal(
                 "The engine was lost, and the request is gone from Kafka.", status=500, code="engine_lost"
             )
-        self._check_version(retry, original.opened)
         generated = {choice: unpack_tokens(tokens).tolist() for choice, tokens in retry.generated.items()}
-        await self._begin(original, retry.attempt, lane, generated)
+        prepare = partial(self._prepare, original, retry.attempt, lane, generated)
+        if retry.isolated_tokens:
+            await self._isolation.run(retry, lane, prepare)
+        elif generations := await prepare():
+            await self._runner.begin(generations, lane)
 
-    def _check_version(self, retry: Retry, opened: Opened) -> None:
-        """A worker of the first release knows nothing of versions, and names none."""
-        needed = retry.model_version if "model_version" in retry.model_fields_set else opened.model_version
-        if needed not in (None, self._backend.version_of(opened.model)):
-            message = (
-                f"The engine was lost, and the stream reached one that is not of the version {needed!r}."
-            )
-            raise Refusal(message, status=503, code="no_engine")
-
-    async def _begin(
+    async def _prepare(
         self, request: Generate, attempt: int, lane: int, generated: Mapping[int, Sequence[int]]
-    ) -> None:
+    ) -> list[RunningChoice]:
+        """Return the attempt's choices, or none if it has been called off."""
         stream_id, job = request.opened.id, request.job
         card = self._backend.card
         tokenizer = await asyncio.to_thread(tokenizer_of, card) if job.thinking else None
-        # A worker of a release that knows nothing of `needs` may have moved the stream here.
         if lacking := sorted(set(request.opened.needs) - self._backend.features):
             message = f"The stream reached an engine that lacks what it needs: {', '.join(lacking)}."
             raise Refusal(message, status=503, code="no_engine")
-        # A gateway of the first release takes every model for one that generates.
-        if card.pooler and not job.pooling:
-            raise Refusal("This model gives embeddings or scores, and generates nothing.", "model")
         prompts = [unpack_tokens(prompt) for prompt in job.prompts]
         if job.images:
             prompts = [await self._measure(request, attempt, lane)]
         if self._runner.is_leaving or attempt <= self._aborted.get(stream_id, -1):
-            return
+            return []
         adapter = request.opened.model if request.opened.model in self._backend.adapters else None
         standing = Standing(request.opened.key_name, request.opened.weight, request.opened.queued)
         generations = []
@@ -172,7 +167,7 @@ class Agent:
             )
         if generations:
             self._outlet.unread.add(generations)
-            await self._runner.begin(generations, lane)
+        return generations
 
     async def _measure(self, request: Generate, attempt: int, lane: int) -> TokenIds:
         """Returns the prompt with its images' tokens. Their pixels are not kept while the stream waits."""

@@ -18,6 +18,7 @@ from tailrace_agents.model_files.versions import adapter_versions, model_version
 from tailrace_agents.obituary import Obituary
 from tailrace_agents.outlet import LaneOutlet
 from tailrace_runtime.cards import PublishedCard
+from tailrace_runtime.clock_check import ClockCheck
 from tailrace_runtime.instruments import BACKLOG, LAG
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import Cluster
@@ -44,6 +45,7 @@ class Engine:
     def __init__(self, service: Service, settings: EngineSettings, obituary: Obituary) -> None:
         self._service, self._settings, self._obituary = service, settings, obituary
         self._phase: str | None = "loading the model"
+        self._clock: ClockCheck | None = None
 
     async def run(self, backend_class: type[Backend]) -> None:
         service, settings = self._service, self._settings
@@ -53,6 +55,9 @@ class Engine:
             self._phase = "waiting for Kafka"
             cluster = Cluster(settings, topics_of("engine"))
             await join_cluster(service, cluster)
+            self._presence = Presence(service, cluster, "engine")
+            self._clock = self._presence.clock
+            await self._presence.wait_for_clock()
             self._writer = Writer(cluster)
             service.spawn(self._writer.run())
             self._outlet = LaneOutlet(self._writer, service.crash)
@@ -70,16 +75,20 @@ class Engine:
                 await backend.stop()
 
     def _why_not_ready(self) -> str | None:
-        return self._phase or self._why_stuck() or self._presence.why_deaf()
+        return self._why_clock_is_wrong() or self._phase or self._why_stuck() or self._presence.why_deaf()
+
+    def _why_clock_is_wrong(self) -> str | None:
+        return self._clock.problem if self._clock else None
 
     def _why_stuck(self) -> str | None:
-        return self._writer.why_full() or self._writer.why_stuck([Topic.TOKENS]) or self._intake.why_stuck()
+        unwritten = self._writer.why_full() or self._writer.why_stuck([Topic.TOKENS])
+        return self._why_clock_is_wrong() or unwritten or self._intake.why_stuck()
 
     async def _work(self, cluster: Cluster, backend: Backend, names: list[str]) -> None:
         service, settings, outlet, writer = self._service, self._settings, self._outlet, self._writer
         card = PublishedCard(cluster, writer, backend.card)
         model_hash = await card.publish()
-        presence = self._presence = Presence(service, cluster, "engine")
+        presence = self._presence
         presence.features = lambda: sorted(backend.features)
         lane = await presence.claim_lane()
         self._obituary.prepare(presence.id)

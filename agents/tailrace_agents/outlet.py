@@ -1,5 +1,6 @@
 """Keeps track of the running choices, and turns a back end's reports into entries of their lanes."""
 
+import asyncio
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from tailrace_agents.backends.common import certain_logprobs, engine_failure
 from tailrace_agents.cache.unread import UnreadPrompts
 from tailrace_agents.frames import FrameSender
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.job import pack_floats
 from tailrace_schemas.tokens import Failure, PromptRow, TokenLogprobs
@@ -57,6 +59,12 @@ class LaneOutlet:
         FAILURES.labels(failure.code).inc()
         self.frames.draft(lane).after.append(entry("failed", stream_id, attempt, error=failure.model_dump()))
         self.on_failure(stream_id, attempt)
+
+    async def write_now(self, lane: int, fields: dict[str, Any]) -> None:
+        """Return once Kafka has this entry, and all that came before it."""
+        self.frames.draft(lane).after.append(fields)
+        await asyncio.sleep(0)
+        await self._writer.flush(Topic.TOKENS)
 
     def tokens(
         self, generation: RunningChoice, token_ids: list[int], logprobs: list[TokenLogprobs] | None = None

@@ -1,9 +1,10 @@
 """Hands choices to the back end when it is their turn, and takes those back that must yield."""
 
 import asyncio
+import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Literal
 
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
@@ -28,6 +29,9 @@ class Runner:
         self.turns = Turns(backend.slots, backend.can_pause, pools=backend.card.pooler is not None)
         self.starting = 0
         self.is_leaving = False
+        self.in_backend: set[RunningChoice] = set()
+        # While this is above zero, no waiting choice gets its turn.
+        self.holds = 0
         self._is_due = False
         self._tick: asyncio.TimerHandle | None = None
         outlet.on_forget = self._on_forget
@@ -73,6 +77,30 @@ class Runner:
         if own or not (unfinished and first.standing.is_queued):
             self._accept(first, lane)
 
+    async def begin_at_once(self, generations: list[RunningChoice], lane: int) -> None:
+        """Like `begin`, but without waiting for a turn. They can be paused afterwards."""
+        if unfinished := [generation for generation in generations if self._enter(generation, lane)]:
+            for generation in unfinished:
+                generation.said = list(generation.generated)
+                self.turns.add_running(generation)
+            await self._add(unfinished)
+        self._accept(generations[0], lane)
+
+    def pause(self, generations: list[RunningChoice]) -> None:
+        """Send those back to wait for their turn that can go on exactly."""
+        for generation in generations:
+            if generation.said is not None and self._backend.can_pause(generation):
+                self._pause(generation)
+
+    @contextlib.contextmanager
+    def holding_starts(self) -> Iterator[None]:
+        self.holds += 1
+        try:
+            yield
+        finally:
+            self.holds -= 1
+            self._advance()
+
     def _enter(self, generation: RunningChoice, lane: int) -> bool:
         """Returns whether it has anything left to generate."""
         self._outlet.begin(generation, lane)
@@ -95,6 +123,7 @@ class Runner:
 
     def _on_forget(self, generation: RunningChoice) -> None:
         self.turns.remove(generation)
+        self.in_backend.discard(generation)
         # Not at once: the back end may be in mid-report.
         if self.turns.waiting and not self._is_due:
             self._is_due = True
@@ -107,6 +136,8 @@ class Runner:
 
     def _decide(self) -> dict[str, list[RunningChoice]]:
         """Pauses those that must yield, and returns those to start, by stream."""
+        if self.holds:
+            return {}
         decision = self.turns.decide(self._loop.time())
         for generation in decision.pause:
             self._pause(generation)
@@ -151,6 +182,7 @@ class Runner:
         self.launch(cut.stream_id, cut.attempt, lane, replace())
 
     async def _add(self, generations: list[RunningChoice]) -> None:
+        self.in_backend.update(one for one in generations if one in self._outlet.running)
         await self._backend.add(generations)
         for generation in generations:
             # An abort or a pause may have come while the back end was adding it.

@@ -7,6 +7,7 @@ import time
 from typing import NamedTuple
 
 from aiokafka import TopicPartition
+from pydantic import BaseModel
 
 from tailrace_pipeline import instruments
 from tailrace_pipeline.core.lane import LaneState
@@ -24,8 +25,8 @@ from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.snapshots import Snapshot
 
 log = logging.getLogger("tailrace.pipeline")
-# The first release reads the rest of the note as a number, so nothing can be added to it.
 NOTE_PREFIX = "snapshot:"
+_TAKEOVER = " takeover:"
 # One is due when the lane has grown by several snapshots' worth, or by one's and a little time has passed.
 BUSY_GROWTH_BYTES = 4 << 20
 BUSY_GROWTH_FACTOR = 4
@@ -35,9 +36,27 @@ LONGEST_INTERVAL_S = 30
 SNAPSHOT_TIMEOUT_S = 30
 
 
+class TakeoverNote(BaseModel):
+    """Says that a worker has taken the lane since the checkpoint. `fatal_streams.py` explains it."""
+
+    # The stream that this worker is parsing by itself, and the one under which its predecessor died.
+    trying: str | None = None
+    suspect: str | None = None
+    fatal: list[str] = []
+
+
 class Commit(NamedTuple):
     offset: int
     note: str
+    takeover: TakeoverNote | None = None
+
+    @classmethod
+    def parse(cls, offset: int, metadata: str) -> "Commit":
+        note, _, takeover = metadata.partition(_TAKEOVER)
+        return cls(offset, note, TakeoverNote.model_validate_json(takeover) if takeover else None)
+
+    def metadata(self) -> str:
+        return f"{self.note}{_TAKEOVER}{self.takeover.model_dump_json()}" if self.takeover else self.note
 
     @property
     def is_checkpoint(self) -> bool:
@@ -55,6 +74,8 @@ class Checkpoints:
         self.growth = 0
         # The offset of the last one, or None if the group's commit is of a log that Kafka has lost.
         self.committed: int | None = 0
+        # The commit has a takeover note, so the next checkpoint is wanted even if nothing has happened.
+        self.has_takeover_note = False
         self._snapshot_size = 0
         self._tried_at = time.monotonic()
 
@@ -63,7 +84,7 @@ class Checkpoints:
             return False
         if self.growth > max(BUSY_GROWTH_BYTES, BUSY_GROWTH_FACTOR * self._snapshot_size):
             return True
-        worthwhile = not state.streams or self.growth > self._snapshot_size
+        worthwhile = self.has_takeover_note or not state.streams or self.growth > self._snapshot_size
         return time.monotonic() - self._tried_at > (QUIET_INTERVAL_S if worthwhile else LONGEST_INTERVAL_S)
 
     async def write(self, state: LaneState, cursor: Cursor, faust: FaustLane) -> None:
@@ -88,6 +109,7 @@ class Checkpoints:
         # 4. The commit names both. It fails if the lane has moved on to another worker.
         if await faust.commit(offset, f"{NOTE_PREFIX}{pointer}"):
             instruments.SNAPSHOTS.inc()
+            self.has_takeover_note = False
             if self.committed == before:
                 self.committed = offset
 
@@ -101,7 +123,7 @@ class Checkpoints:
                     commits = await admin.list_consumer_group_offsets(group, partitions=[partition])
                 # A coordinator that is still loading answers with no partition, and not with an error.
                 if commit := commits.get(partition):
-                    return Commit(commit.offset, commit.metadata or "") if commit.offset >= 0 else None
+                    return Commit.parse(commit.offset, commit.metadata or "") if commit.offset >= 0 else None
             await asyncio.sleep(0.2)
 
     async def read_snapshot(self, commit: Commit) -> tuple[Snapshot, int] | None:
@@ -122,4 +144,4 @@ class Checkpoints:
         return (snapshot, message.timestamp) if snapshot.next_offset >= commit.offset else None
 
     def _is_news(self, cursor: Cursor) -> bool:
-        return self.committed is None or cursor.safe > self.committed
+        return self.has_takeover_note or self.committed is None or cursor.safe > self.committed

@@ -14,6 +14,7 @@ from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 
 from tailrace_pipeline import faust_internals
+from tailrace_runtime.clock import now_ms
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.chunks import Outgoing, RawRecord
 from tailrace_runtime.kafka.clients import (
@@ -146,7 +147,7 @@ class FaustProducer(Producer):
     async def queue(self, topic: str, partition: int, record: Outgoing) -> asyncio.Future[Any]:
         try:
             receipt: asyncio.Future[Any] = await self._app.producer.send(
-                topic, record.key, record.value, partition, None, record.headers
+                topic, record.key, record.value, partition, now_ms() / 1000, record.headers
             )
         except ProducerSendError as error:
             # aiokafka raises the bare base class once its sender has died.

@@ -17,6 +17,7 @@ from tailrace_pipeline.checkpoints import Checkpoints
 from tailrace_pipeline.core.lane import LaneState
 from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.cursor import Cursor
+from tailrace_pipeline.fatal_streams import FatalStreamSearch
 from tailrace_pipeline.faust_app import FaustLane
 from tailrace_pipeline.outputs import Outputs
 from tailrace_pipeline.recovery import Recovery
@@ -123,7 +124,7 @@ class LaneRunner:
         # In case the frames that it was gathering for have not come.
         outputs.write_all(self.take_output(), self.number)
         instruments.observe_gaps(self.state.out.gaps)
-        for decision in self._watchdog.decide(self.state.streams.values(), now_ms()):
+        for decision in self._watchdog.decide(self.state, now_ms()):
             fields = decision.model_dump()
             outputs.writer.add_to_frame(Topic.TOKENS, self.number, encode([fields]))
             log.warning("Stepping in", extra={"fields": fields})
@@ -240,11 +241,13 @@ class LaneRunner:
 
     async def _recover(self) -> None:
         shared = self._shared
-        recovery = Recovery(shared.cluster, self.number, self._checkpoints, shared.vocabularies)
+        search = FatalStreamSearch(self._reader(), self.faust, shared.vocabularies)
+        recovery = Recovery(shared.cluster, self.number, self._checkpoints, shared.vocabularies, search)
         if not (recovered := await recovery.newer_than(self._cursor, has_run=self._has_run)):
             return
         self.state, self._cursor = recovered.state, recovered.cursor
         offset = self._checkpoints.committed = self._cursor.safe
+        self._checkpoints.has_takeover_note = search.has_left_note
         log.info("Lane %d resumes at offset %d with %d streams", self.number, offset, len(self.state.streams))
         shared.outputs.write_all(self.state.out, self.number)
         if recovered.lost_after_ms is not None:

@@ -1,15 +1,20 @@
 """The decisions that need a clock. Each is only written to the lane, and takes effect when read back."""
 
 from collections import Counter
-from collections.abc import Iterable
 
+from tailrace_pipeline.core.lane import LaneState
 from tailrace_pipeline.core.stream import Stream
 from tailrace_runtime.roster import Roster
 from tailrace_runtime.settings import PipelineSettings
-from tailrace_schemas.tokens import GATEWAY_LOST, Cancelled, Failed, Failure, Fenced, StreamEntry
+from tailrace_schemas.tokens import GATEWAY_LOST, Cancelled, Delivered, Failed, Failure, Fenced, StreamEntry
 
 # How long to wait for a decision to come back before making it again.
 REPEAT_MS = 5000
+# A living gateway has ended every answer this long after its deadline, unless Kafka has lost its entry.
+LAST_WORD_MS = 60_000
+# A stream's first isolation lasts for so many tokens. Each one that it passes makes the next one longer.
+ISOLATED_TOKENS = 4
+ISOLATION_GROWTH = 16
 
 
 class StreamWatchdog:
@@ -18,16 +23,21 @@ class StreamWatchdog:
         self._decided_at: dict[tuple[str, int], float] = {}
         self._orphaned_at: dict[str, float] = {}
 
-    def decide(self, streams: Iterable[Stream], now: float) -> list[StreamEntry]:
+    def decide(self, lane: LaneState, now: float) -> list[StreamEntry]:
         self._decided_at = {key: t for key, t in self._decided_at.items() if now - t < REPEAT_MS}
         self._orphaned_before, self._orphaned_at = self._orphaned_at, {}
         self._moved: Counter[str] = Counter()
         self._dead: dict[str, bool] = {}
-        decisions = []
-        for stream in streams:
+        decisions: list[StreamEntry] = []
+        for stream in lane.streams.values():
             if (stream.id, stream.attempt) not in self._decided_at and (decision := self._judge(stream, now)):
                 self._decided_at[stream.id, stream.attempt] = now
                 decisions.append(decision)
+        for stream_id, waiting in lane.records.undelivered.items():
+            is_overdue = self._is_dead(waiting.gateway) or now > waiting.deadline + LAST_WORD_MS
+            if is_overdue and (stream_id, -1) not in self._decided_at:
+                self._decided_at[stream_id, -1] = now
+                decisions.append(Delivered(t=now, id=stream_id))
         return decisions
 
     def _is_dead(self, member_id: str | None) -> bool:
@@ -51,10 +61,11 @@ class StreamWatchdog:
 
     def _rehome(self, stream: Stream, now: float) -> StreamEntry | None:
         left = stream.engine is not None and self._roster.has_left(stream.engine)
-        if not left and stream.deaths + 1 >= self._settings.max_attempts:
-            message = (
-                f"The request was given up after {stream.deaths + 1} engines were lost while running it."
-            )
+        deaths, most = stream.deaths + (not left), self._settings.max_attempts
+        # An engine's death may be any of its streams' fault, so the last attempt runs in isolation.
+        is_to_blame = stream.is_isolated or stream.broken or most == 1
+        if not left and deaths >= most and is_to_blame:
+            message = f"The request was given up after {deaths} engines were lost while running it."
             return _failed(stream, now, 500, "too_many_attempts", message)
         # Engines that die together are found dead one by one, and each would cost the stream an attempt.
         opened, version = stream.opened, stream.needed_version
@@ -66,8 +77,15 @@ class StreamWatchdog:
                 return None
             engine = min(engines, key=lambda beat: beat.streams + self._moved[beat.id]).id
             self._moved[engine] += len(stream.choices)
-            fence = {"reason": "left" if left else "gap" if stream.broken else "died", "engine": engine}
-            return Fenced.model_validate({"t": now, "id": stream.id, "attempt": stream.attempt, **fence})
+            is_last_attempt = deaths > 0 and deaths + 1 >= most
+            return Fenced(
+                t=now,
+                id=stream.id,
+                attempt=stream.attempt,
+                engine=engine,
+                reason="left" if left else "gap" if stream.broken else "died",
+                isolated_tokens=_isolated_tokens(stream) if is_last_attempt else 0,
+            )
         # With other engines under its model's name, its own kind has been replaced, and will not be back.
         if opened.queued and (serving or not self._roster.engines(opened.model)):
             return None
@@ -77,6 +95,10 @@ class StreamWatchdog:
             message = f"The engine was lost, and no {other} came within {self._settings.engine_wait:g} s."
             return _failed(stream, now, 503, "no_engine", message)
         return None
+
+
+def _isolated_tokens(stream: Stream) -> int:
+    return ISOLATED_TOKENS * int(ISOLATION_GROWTH ** min(stream.isolations_passed, 5))
 
 
 def _deadline(stream: Stream) -> float:

@@ -70,7 +70,7 @@ class Worker:
         if self._service.stopping.is_set():
             return "draining"
         if not self._joined:
-            return "joining its consumer group"
+            return self._presence.clock.problem or "joining its consumer group"
         return self._presence.why_deaf() or self._why_stuck()
 
     async def run(self) -> None:

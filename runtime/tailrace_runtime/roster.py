@@ -64,7 +64,20 @@ class Roster:
     def alive(self, role: str) -> list[Heartbeat]:
         """The last beat of each."""
         beats = [member.beat for member in self._members.values() if member.beat and member.beat.role == role]
-        return [beat for beat in beats if not self.is_dead(beat.id)]
+        return [beat for beat in beats if beat.state != "waiting" and not self.is_dead(beat.id)]
+
+    def clock_offsets(self, wall_ms: float, without: str) -> list[float]:
+        """Return how far ahead of `wall_ms` each living process's clock is. A group counts once."""
+        now = self._clock()
+        offsets = {
+            beat.group or beat.id: beat.t + (now - member.heard_at) * 1000 - wall_ms
+            for member in self._members.values()
+            if (beat := member.beat)
+            and (beat.group or beat.id) != without
+            and beat.state not in ("gone", "crashed")
+            if now - member.heard_at < self._timeout
+        }
+        return list(offsets.values())
 
     def engines(
         self,

@@ -39,7 +39,10 @@ class Heartbeat(Record):
     id: str
     role: str = Field(description="`engine`, `gateway`, `pipeline` or `dispatcher`.")
     t: float
-    state: str = Field(default="up", description="`starting`, `up`, `draining`, `gone` or `crashed`.")
+    state: str = Field(
+        default="up",
+        description="`waiting` for its clock's check, `starting`, `up`, `draining`, `gone` or `crashed`.",
+    )
     lanes: list[int] = Field(default=[], description="The lanes that it reads.")
     streams: int = Field(default=0, description="Open streams; for an engine, running choices.")
     names: list[str] = Field(

@@ -29,9 +29,7 @@ class Retry(Record):
     attempt: int
     request: Pointer
     generated: dict[int, str] = Field(description="The packed tokens so far of each unfinished choice.")
-    model_version: str | None = Field(
-        default=None, description="Null if any will do. Where it is absent, that of `opened` counts."
-    )
+    isolated_tokens: int = Field(default=0, description="It runs in isolation for so many new tokens.")
 
 
 class Abort(Record):

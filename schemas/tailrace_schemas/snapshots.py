@@ -44,8 +44,20 @@ class StreamState(Model):
     measured: int | None = None
     model_version: str | None = None
     moves: list[Move] = Field(default=[])
+    is_isolated: bool = False
+    isolations_passed: int = 0
     lanes: list[int]
     history: list[tuple[int, str, Any]] | None
+
+
+class Undelivered(Model):
+    """The metrics record of a completed stream, whose gateway may still tell the client of an error."""
+
+    record: dict[str, Any]
+    gateway: str
+    deadline: float
+    span: str | None
+    moves: list[Move]
 
 
 class Bookmark(Model):
@@ -63,3 +75,5 @@ class Snapshot(Record):
     ended: list[str] = Field(description="Streams that ended lately, and must not be opened again.")
     horizon: float = Field(description="Nor must any that began at or before this time.")
     ended_at: dict[str, float] = Field(default={}, description="Of those in `ended` that were `renewed`.")
+    undelivered: list[Undelivered] = Field(default=[])
+    fatal: list[str] = Field(default=[], description="Streams that kill workers, and are not open yet.")

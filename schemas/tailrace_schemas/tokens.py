@@ -102,6 +102,12 @@ class Opened(StreamEntry):
     custom_id: str | None = None
     model_version: str | None = Field(default=None, description="That of `engine`.")
     span: str | None = Field(default=None, description="The gateway's span, as a `traceparent`.")
+    confirms_delivery: bool = Field(
+        default=False, description="If it completes, its metrics record waits for its gateway's last entry."
+    )
+    parser_fingerprint: str | None = Field(
+        default=None, description="A worker whose parsers have another fingerprint fails the stream."
+    )
 
 
 class Accepted(StreamEntry):
@@ -187,6 +193,21 @@ class Fenced(StreamEntry):
     attempt: int
     engine: str
     reason: Literal["died", "left", "gap"]
+    isolated_tokens: int = Field(default=0, description="The next attempt runs in isolation for so many.")
+
+
+class Isolation(StreamEntry):
+    """The attempt begins or stops running in isolation. If its engine dies in between, it is to blame."""
+
+    type: Literal["isolation"] = "isolation"
+    attempt: int
+    phase: Literal["began", "passed"]
+
+
+class Delivered(StreamEntry):
+    """The gateway has told its client of no error but the stream's own, and never will."""
+
+    type: Literal["delivered"] = "delivered"
 
 
 class Watched(StreamEntry):
@@ -208,6 +229,8 @@ AnyEntry: TypeAlias = Annotated[
     | Failed
     | Cancelled
     | Fenced
+    | Isolation
+    | Delivered
     | Watched,
     Field(discriminator="type"),
 ]

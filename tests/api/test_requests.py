@@ -60,11 +60,11 @@ def test_sampling_options_reach_the_engine(http, job, path):
         "stop_token_ids": [41],
         "ignore_eos": True,
     }
-    others = {"engine_options": {"mine": [None, {"a": 1.5}]}, "priority": -3, "cache_salt": "salt"}
+    others = {"engine_options": {"mine": [None, {"a": 1.5}]}, "priority": -3, "cache_salt": "../salt"}
     got = job(http.post(path, json=body_for(path, 4.0, **sampling, **others)).json()["id"])
     assert got["sampling"].items() >= (sampling | {"max_tokens": 4}).items()
     assert (got["engine_options"], got["priority"]) == (others["engine_options"], -3)
-    assert got["cache_salt"]
+    assert got["cache_salt"].isalnum()
     assert got.get("constraint") is None
 
 
@@ -72,6 +72,21 @@ def test_sampling_options_reach_the_engine(http, job, path):
 def test_an_answer_may_fill_the_context(http, job, limit):
     answer = http.post(CHAT, json=body_for(CHAT, limit, engine_options={"text": "a"})).json()
     assert job(answer["id"])["sampling"]["max_tokens"] == SCRIPT_CONTEXT - answer["usage"]["prompt_tokens"]
+
+
+def test_a_resumable_request_of_many_choices_has_a_limit_on_its_tokens(http, job):
+    def post(max_tokens):
+        body = body_for("/v1/completions", max_tokens, n=128, engine_options={"text": "a"})
+        return http.post("/v1/completions", json=body | {"prompt": ["a"] * 8}, headers=resumable)
+
+    resumable = {"Tailrace-Resumable": "true"}
+    refusal = post(8000)
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "max_tokens")
+    assert "Lower `max_tokens` to 1024" in refusal.text
+    assert job(post(1024).json()["id"])["sampling"]["max_tokens"] == 1024
+    body = body_for(CHAT, None, n=128, engine_options={"text": "a"})
+    answer = http.post(CHAT, json=body, headers=resumable).json()
+    assert job(answer["id"])["sampling"]["max_tokens"] == 8192
 
 
 ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [MOON]}}

@@ -3,7 +3,8 @@ import pytest
 
 from tailrace_runtime.codec import encode
 from tailrace_schemas.metrics import RequestMetrics
-from tests.core.histories import ENGINE, START, entry, opened, restored, run, step
+from tailrace_schemas.tokens import NOT_STARTED
+from tests.core.histories import ENGINE, START, entry, new_lane, opened, restored, run, step
 
 
 def steps(tokenizer, stream, text, every_ms=10):
@@ -71,10 +72,48 @@ def test_a_cancel_releases_the_jail_and_freezes_the_counts(tokenizer, vocabulary
     assert lane.out.strays == {(ENGINE, stream["id"], 0)}
 
 
+def short_life(stream, engine_t=None):
+    accepted = entry("accepted", stream, engine_t or stream["t"], attempt=0)
+    return [stream, accepted, entry("cancelled", stream, stream["t"], reason="client_cancelled")]
+
+
+@pytest.mark.parametrize("wrong_clock", ["gateway", "engine", "replay"])
+def test_one_wrong_clock_shuts_no_new_stream_out(vocabulary, wrong_clock):
+    history = []
+    for t in (START, START + 65_000, START + 130_000):
+        ahead = t + 1_800_000
+        stream = opened(t if wrong_clock == "engine" else ahead, replayed=wrong_clock == "replay")
+        history += short_life(stream, t if wrong_clock == "gateway" else ahead)
+    lane, _ = run(vocabulary, *history, new := opened(START + 129_000))
+    assert list(lane.streams) == [new["id"]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "status", "code"),
+    [
+        ("delivered", {}, "completed", None),
+        ("cancelled", {"reason": "client_disconnected"}, "completed", None),
+        ("failed", {"error": NOT_STARTED.model_dump()}, "failed", "not_started"),
+    ],
+)
+def test_a_completed_streams_record_says_what_its_gateway_told(vocabulary, kind, fields, status, code):
+    stream = opened(gateway="gateway-0-first", confirms_delivery=True)
+    late_failure = entry("failed", stream, attempt=0, error={"code": "engine_error", "message": "Late."})
+    lane, seen = run(
+        vocabulary, stream, step(START, [stream["id"], 0, 0, 0, [504]]), ended(stream, 1), late_failure
+    )
+    assert seen.last(stream)[0] == "done" and not seen.metrics
+
+    lane = restored(vocabulary, encode(lane.snapshot(0)))
+    lane.apply(entry(kind, stream, **fields))
+    lane.apply(entry("failed", stream, error={"code": "repeated", "message": "Too late."}))
+    record = seen.take(lane).record(stream)
+    assert (record["status"], record["error_code"], record["completion_tokens"]) == (status, code, 1)
+
+
 def test_a_stream_that_was_forgotten_is_not_opened_again(vocabulary):
     old, new = opened(), opened(START + 120_000)
-    cancels = [entry("cancelled", stream, stream["t"], reason="client_cancelled") for stream in (old, new)]
-    lane, _ = run(vocabulary, old, cancels[0], new, cancels[1])
+    lane, _ = run(vocabulary, *short_life(old), *short_life(new))
     assert lane.snapshot(0)["ended"] == [new["id"]]
 
     lane = restored(vocabulary, encode(lane.snapshot(0)))
@@ -98,12 +137,19 @@ def test_a_damaged_row_fails_its_own_stream_only(vocabulary, row):
     [
         ({"model_hash": "other"}, "model_unavailable"),
         ({"parsing": {"tool_parser": "novel", "tools": [{"name": "a"}]}}, "unknown_parser"),
+        ({"parser_fingerprint": "another"}, "parser_changed"),
     ],
 )
 def test_a_stream_that_cannot_be_parsed_fails_and_is_counted(vocabulary, fields, code):
     stream = opened(**fields)
-    _, seen = run(vocabulary, stream)
-    assert seen.last(stream)[1]["code"] == seen.record(stream)["error_code"] == code
+    lane = new_lane(vocabulary)
+    lane.apply(stream)
+    # A reader who has had events from an earlier worker takes only an error that has no number.
+    assert [(number, error["code"]) for _, number, _, _, error in lane.out.events[0]] == [
+        (0, code),
+        (-1, code),
+    ]
+    assert [record["error_code"] for record in lane.out.metrics] == [code]
 
 
 def test_a_snapshot_that_parses_differently_ends_only_that_stream(tokenizer, vocabulary):

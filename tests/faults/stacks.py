@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import threading
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import CommitFailedError
@@ -54,6 +55,24 @@ def frozen(service):
         yield
     finally:
         service.signal(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def restarting(*services):
+    """Starts each again whenever it dies, as a supervisor would. Yields a list of the deaths."""
+    deaths, done = [], threading.Event()
+
+    def supervise():
+        while not done.wait(0.05):
+            deaths.extend(service.restart() for service in services if service.returncode is not None)
+
+    thread = threading.Thread(target=supervise)
+    thread.start()
+    try:
+        yield deaths
+    finally:
+        done.set()
+        thread.join()
 
 
 def commit(stack, offsets):

@@ -8,7 +8,7 @@ import time
 
 import psutil
 import pytest
-from openai import NotFoundError, OpenAI
+from openai import InternalServerError, NotFoundError, OpenAI
 
 from tests.api.helpers import openai_client
 from tests.faults.audit import assert_unharmed, gauge
@@ -74,6 +74,16 @@ def test_a_new_gateway_queues_a_background_response_for_an_engine_that_is_late(n
             client.responses.create(model="never", input="Go.", background=True)
 
 
+def test_a_gateway_that_starts_while_a_models_engines_are_down_does_not_deny_it(new_stack, late_engine):
+    gateway = new_stack.add_gateway("--engine-wait", 0).wait_ready()
+    with openai_client(gateway.url) as client:
+        with pytest.raises(NotFoundError):
+            client.completions.create(model="never", prompt="Go.")
+        with pytest.raises(InternalServerError) as raised:
+            client.completions.create(model="late", prompt="Go.")
+    assert (raised.value.status_code, raised.value.code) == (503, "no_engine")
+
+
 def test_deadlines_hold_with_and_without_the_pipeline(pairs, broker, tmp_path):
     with Stack(broker, tmp_path, prefix=pairs.prefix) as hasty, Clients(hasty) as clients:
         hasty.add_gateway("--request-timeout", 2, "--heartbeat-timeout", 3).wait_ready()
@@ -81,9 +91,14 @@ def test_deadlines_hold_with_and_without_the_pipeline(pairs, broker, tmp_path):
         alone = clients.start(filler(10_000)).wait_started()
         with frozen(pairs.pipelines[0]), frozen(pairs.pipelines[1]):
             unstarted = clients.start(filler(10_000))
-            alone.wait(), unstarted.wait()
+            # The engine finishes this one long before its client is told that it did not start.
+            finished = clients.start(filler(3), step_ms=0)
+            alone.wait(), unstarted.wait(), finished.wait()
         assert (watched.end, alone.end) == ("deadline_exceeded", "deadline_exceeded")
         assert (unstarted.status, unstarted.end) == (503, "not_started")
+        assert (finished.status, finished.end) == (503, "not_started")
+        record = pairs.metrics_record(completion_tokens=3, status="failed", timeout=30)
+        assert (record["error_code"], record["finish_reason"]) == ("not_started", None)
         for call in (watched, alone):
             record = pairs.metrics_record(call.id)
             assert (record["status"], record["error_code"]) == ("failed", "deadline_exceeded")

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from tailrace_pipeline.core.lane import LaneState
 from tailrace_pipeline.watchdog import StreamWatchdog
 from tailrace_runtime.roster import Roster
 from tailrace_runtime.settings import PipelineSettings
@@ -26,9 +27,13 @@ class World:
             attempt=0,
             deaths=0,
             broken=False,
+            is_isolated=False,
+            isolations_passed=0,
             choices=[0],
             needed_version=None,
         )
+        self.lane = LaneState(lambda _: None)
+        self.lane.streams["s"] = self.stream
 
     def live(self, seconds, *engines, **fields):
         """Returns the decisions made while the worker and these engines beat."""
@@ -40,7 +45,7 @@ class World:
                 self.roster.hear(
                     Heartbeat(id=name, role="engine", t=0, names=["m"], model_hash="h", **fields)
                 )
-            decisions += self.watchdog.decide([self.stream], self.now * 1000)
+            decisions += self.watchdog.decide(self.lane, self.now * 1000)
         return [(one.reason, one.engine) if one.type == "fenced" else one.error.code for one in decisions]
 
 
@@ -67,9 +72,16 @@ def test_a_clean_exit_is_no_death_however_late_a_successor_comes():
 
 def test_a_crash_counts_at_once():
     world = World()
-    world.stream.deaths = 2
+    world.stream.deaths, world.stream.is_isolated = 2, True
     world.live(1, "a", "b")
     assert world.live(1, "a", state="crashed") == ["too_many_attempts"]
+
+
+def test_a_stream_is_not_given_up_for_a_death_that_may_be_anothers_fault():
+    world = World()
+    world.stream.deaths = 7
+    world.live(1, "a", state="crashed")
+    assert world.live(1, "b") == [("died", "b")]
 
 
 def test_after_a_crash_a_stream_waits_for_a_sign_of_its_successor():

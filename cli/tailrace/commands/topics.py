@@ -24,9 +24,9 @@ from tailrace_runtime.kafka.topics import (
     KeyTopic,
     Topic,
     acls,
-    is_for_clients,
     retention_option,
     topic_spec,
+    wants_broker_time,
 )
 from tailrace_runtime.settings import KafkaSettings
 
@@ -35,7 +35,7 @@ class TopicsSettings(KafkaSettings):
     kafka_wait: float = Field(default=15, gt=0, description="Seconds to wait for Kafka.")
     create: bool = Field(
         default=False,
-        description="Create missing topics, and have submissions and answers expire by the broker's clock.",
+        description="Create missing topics, and have the broker stamp submissions, answers and heartbeats.",
     )
     set_retention: bool = Field(
         default=False,
@@ -110,7 +110,7 @@ async def _update(cluster: Cluster, settings: TopicsSettings) -> None:
         if name.startswith(of_keys):
             cluster.add_topic(KeyTopic(name.removeprefix(f"{settings.prefix}.")))
     for topic, name in cluster.names.items():
-        if settings.create and is_for_clients(topic):
+        if settings.create and wants_broker_time(topic):
             try:
                 await in_time(cluster, use_broker_time(cluster, topic))
             except UserError as refusal:

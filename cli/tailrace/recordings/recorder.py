@@ -21,6 +21,8 @@ MOST_VOCABULARIES = 16
 _IDENTITIES = ("key_name", "user", "other_users", "x_request_id", "traceparent", "batch_id", "custom_id")
 # A replay waits in no queue.
 _OF_THE_QUEUE = ("queued", "timeout_s", "renewed", "weight")
+# A replay has no gateway, and is meant to run through other parsers too.
+_OF_THE_LIVE_STREAM = ("confirms_delivery", "parser_fingerprint")
 # Of the text that Responses echoes, these are its own words and not the client's.
 _HARMLESS_ECHOES = ("truncation", "service_tier", "reasoning", "tool_choice")
 
@@ -41,7 +43,7 @@ class Recorder:
         vocabulary = await self._vocabulary(opened.model_hash)
         unkept = {"view": opened.view, "resumable": False}
         start: dict[str, Any] = gathered.start[0] if gathered.start else unkept
-        hidden = ("view", *_OF_THE_QUEUE, *(() if self._identities else _IDENTITIES))
+        hidden = ("view", *_OF_THE_QUEUE, *_OF_THE_LIVE_STREAM, *(() if self._identities else _IDENTITIES))
         line = {
             "format": FORMAT,
             "v": VERSION,

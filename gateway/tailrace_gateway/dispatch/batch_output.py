@@ -1,7 +1,6 @@
 """A batch's results. They go to the store in parts, which the journal lists, and are joined at the end."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import AsyncIterator
 
@@ -12,6 +11,7 @@ from tailrace_gateway.dispatch.waiting import patiently
 from tailrace_gateway.storage.batches import ERRORS, OUTPUT, RESULTS, WORK, Batches, result_file_id
 from tailrace_gateway.storage.files import Files
 from tailrace_gateway.storage.objects import Storage, data_path
+from tailrace_runtime.clock import now_s
 from tailrace_schemas.queue import Progress
 from tailrace_schemas.storage import BatchState, StoredBatch, StoredFile
 
@@ -34,7 +34,7 @@ class BatchOutput:
         self._saving = asyncio.Lock()
 
     def reach(self, status: str) -> None:
-        self.times.setdefault(status, int(time.time()))
+        self.times.setdefault(status, now_s())
 
     async def add(self, number: int, name: str, custom_id: str, answer: Answer) -> None:
         """While the store is slow this waits, and so no more work is started."""

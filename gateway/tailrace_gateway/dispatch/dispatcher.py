@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from prometheus_client import Gauge
@@ -12,6 +13,7 @@ from tailrace_gateway.dispatch.lane import Lane
 from tailrace_gateway.dispatch.names import ModelNames
 from tailrace_gateway.dispatch.room import NO_MODEL
 from tailrace_gateway.dispatch.topics import QueueTopics
+from tailrace_gateway.dispatch.waiting import first_of
 from tailrace_gateway.streams.hub import Hub
 from tailrace_runtime.kafka.group import Membership
 from tailrace_runtime.kafka.topics import Topic, group_id
@@ -40,9 +42,7 @@ class Dispatcher:
         hub.describe = self._describe
 
     def why_not_ready(self) -> str | None:
-        if not self._hub.has_joined:
-            return "waiting for Kafka"
-        return self._hub.presence.why_deaf() or self._why_idle()
+        return self._hub.why_no_requests() or self._hub.presence.why_deaf() or self._why_idle()
 
     async def start(self) -> None:
         self._service.spawn(self._topics.run())
@@ -69,7 +69,12 @@ class Dispatcher:
         offset = await self._names.load()
         self._service.spawn(self._names.follow(offset))
         self._service.spawn(self._names.keep_storing())
-        await self._membership.run()
+        clock = self._hub.presence.clock
+        while True:
+            await first_of(self._membership.run(), _until(lambda: bool(clock.problem)))
+            # Its lanes go to the other dispatchers for as long as its clock is wrong.
+            self._assign(set())
+            await _until(lambda: not clock.problem)
 
     def _assign(self, numbers: set[int]) -> None:
         for number in self._lanes.keys() - numbers:
@@ -108,3 +113,8 @@ class Dispatcher:
                 Backlog(key_name=name, model=model, requests=n) for (name, model), n in (+counts).items()
             ],
         }
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(TICK_S)

@@ -6,10 +6,13 @@ import time
 from collections.abc import Collection
 
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.models.past_names import past_names
 from tailrace_gateway.models.versions import choose_variant
 from tailrace_gateway.prompting import Prompter
 from tailrace_gateway.types import ServedModel
 from tailrace_runtime.cards import fetch_card
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.roster import Roster
 from tailrace_runtime.settings import StreamSettings
@@ -35,9 +38,13 @@ class Catalog:
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._hash_seen_at: dict[str, float] = {}
         self._name_seen_at: dict[str, float] = {}
+        self._recalling: asyncio.Task[None] | None = None
+        # By model hash, a cause that only the operator can mend.
+        self._load_errors: dict[str, UserError] = {}
 
     def on_beat(self, beat: Heartbeat) -> None:
         now = time.monotonic()
+        self._recalling = self._recalling or asyncio.create_task(self._recall_names())
         if model_hash := beat.model_hash:
             self._hash_seen_at[model_hash] = now
             self._name_seen_at.update(dict.fromkeys(beat.names, now))
@@ -47,6 +54,7 @@ class Catalog:
             for forgotten in [key for key, t in seen_at.items() if now - t > FORGET_S]:
                 del seen_at[forgotten]
                 self._loaded.pop(forgotten, None)
+                self._load_errors.pop(forgotten, None)
 
     def models(self, allowed: list[str] | None = None) -> list[ServedModel]:
         return [model for name in self._names(allowed) if (model := self._available(name))]
@@ -62,13 +70,19 @@ class Catalog:
         conversation: str | None = None,
     ) -> ServedModel:
         """Waits a while for a model whose engines have all gone, or whose tokenizer is still loading."""
-        name = self.only_name(allowed, task) if name is None else name
-        give_up_at = time.monotonic() + self._wait_s
-        while name not in self._names(allowed) or not (model := self._available(name, conversation)):
+        asked_name, give_up_at = name, time.monotonic() + self._wait_s
+        while True:
+            name = self.only_name(allowed, task) if asked_name is None else asked_name
+            if name in self._names(allowed) and (model := self._available(name, conversation)):
+                break
             if not self._name_seen_at:
                 raise ApiError(503, "No engine has joined yet, so no model is served.", code="no_engine")
             if self._is_unknown(name, allowed):
                 raise self.unknown(name, allowed)
+            if problem := self.load_problem(name):
+                raise ApiError(
+                    500, f"This gateway cannot load the model: {problem}", code="model_unavailable"
+                )
             is_listening_for_it = name not in self._name_seen_at and self._roster.hearing
             if time.monotonic() >= give_up_at and not is_listening_for_it:
                 message = f"No engine for the model {name!r} came within {self._wait_s:g} s."
@@ -78,6 +92,12 @@ class Catalog:
             message = f"The model {name!r} cannot do that. It {_ABILITIES[model.card.task]}."
             raise ApiError(400, message, param="model", code="unsupported_feature")
         return model
+
+    def load_problem(self, name: str | None = None) -> str | None:
+        """Say why the model of a living engine cannot be loaded, such as a parser that is not installed."""
+        engines = self._roster.engines(name) if name else self._roster.alive("engine")
+        errors = (self._load_errors.get(engine.model_hash or "") for engine in engines)
+        return next((str(error) for error in errors if error), None)
 
     def unknown(self, name: str, allowed: list[str] | None) -> ApiError:
         served = ", ".join(repr(model.name) for model in self.models(allowed)) or "none just now"
@@ -97,7 +117,13 @@ class Catalog:
         """Clients do not retry a 404, and a new gateway may not have heard the model's engines yet."""
         if allowed is not None and name not in allowed:
             return True
-        return name not in self._name_seen_at and self._roster.has_heard_everyone
+        has_recalled = self._recalling is not None and self._recalling.done()
+        return name not in self._name_seen_at and self._roster.has_heard_everyone and has_recalled
+
+    async def _recall_names(self) -> None:
+        """A model whose engines are all down must get a 503 here, as it does on older gateways."""
+        for name, t in (await past_names(self._cluster)).items():
+            self._name_seen_at.setdefault(name, time.monotonic() - max(now_ms() - t, 0) / 1000)
 
     def _names(self, allowed: list[str] | None) -> Collection[str]:
         if allowed is None:
@@ -123,6 +149,11 @@ class Catalog:
                 card,
                 await asyncio.to_thread(Prompter, card, trust_special_tokens=trust),
             )
+            self._load_errors.pop(model_hash, None)
+        except UserError as error:
+            log.error("Cannot load model %r: %s", model_hash, error)
+            self._load_errors[model_hash] = error
+            await asyncio.sleep(RELOAD_S)
         except Exception:
             log.exception("Cannot load model %r", model_hash)
             await asyncio.sleep(RELOAD_S)

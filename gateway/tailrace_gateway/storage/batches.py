@@ -1,13 +1,13 @@
 """One API key's batches, of OpenAI's kind or of Anthropic's."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Literal, NamedTuple, TypeAlias
 
 from tailrace_gateway.storage.expiry import forget_expiry, remove_at
 from tailrace_gateway.storage.files import FILE_PREFIX, Files
 from tailrace_gateway.storage.objects import Storage, data_path, is_id, new_id, shelf
+from tailrace_runtime.clock import now_s
 from tailrace_schemas.storage import BatchState, BatchStreams, Cancellation, StoredBatch
 
 Api: TypeAlias = Literal["openai", "anthropic"]
@@ -62,7 +62,7 @@ class Batches:
             load(data_path(batch_id, "state"), BatchState),
             load(data_path(batch_id, "cancellation"), Cancellation),
         )
-        if not asked or time.time() >= asked.kept_until:
+        if not asked or now_s() >= asked.kept_until:
             return None
         return BatchView(
             asked, end or state or BatchState(), end is not None, cancellation.at if cancellation else None

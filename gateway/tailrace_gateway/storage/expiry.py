@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Callable
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.storage.objects import Storage
+from tailrace_runtime.clock import now_s
 from tailrace_schemas.storage import Expiry
 
 SWEEP_INTERVAL_S = 600
@@ -26,9 +26,9 @@ def _path(when_s: int, item_id: str) -> str:
     return f"expiry/{when_s:012}-{item_id}"
 
 
-async def sweep(storage: Storage, now_s: float) -> None:
+async def sweep(storage: Storage, until_s: float) -> None:
     for name in await storage.names("expiry"):
-        if name > f"{int(now_s):012}":
+        if name > f"{int(until_s):012}":
             return
         if expiry := await storage.load(f"expiry/{name}", Expiry):
             await storage.remove(expiry.listed_at)
@@ -42,4 +42,4 @@ async def keep_sweeping(storage: Storage, is_in_charge: Callable[[], bool]) -> N
         # The store has logged it, and the next sweep tries again.
         with contextlib.suppress(ApiError):
             if is_in_charge():
-                await sweep(storage, time.time())
+                await sweep(storage, now_s())

@@ -1,10 +1,10 @@
 """One API key's files."""
 
-import time
 from collections.abc import AsyncIterator
 
 from tailrace_gateway.storage.expiry import forget_expiry, remove_at
 from tailrace_gateway.storage.objects import Storage, data_path, id_time_s, is_id, shelf
+from tailrace_runtime.clock import now_s
 from tailrace_schemas.storage import StoredFile
 
 FILE_PREFIX, FILES_SHELF = "file-", "files"
@@ -37,7 +37,7 @@ class Files:
         if not is_id(file_id, FILE_PREFIX):
             return None
         file = await self._storage.load(f"{self._shelf}/{file_id}", StoredFile)
-        return file if file and time.time() < file.expires_at else None
+        return file if file and now_s() < file.expires_at else None
 
     async def ids(self) -> list[str]:
         """The oldest first. Some may have expired."""

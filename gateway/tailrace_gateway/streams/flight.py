@@ -61,7 +61,7 @@ class Flight:
         self.lists_tokens = False
         self.makes_tokens = True
         self._tokens_charged = 0
-        self._in_lane = self._called_off = self._has_written = False
+        self._in_lane = self._called_off = self._has_written = self._has_recorded_ending = False
         self._writing: Parcel | None = None
         wiring.inbox.use(self.feed)
         self._count(1)
@@ -80,6 +80,11 @@ class Flight:
     def has_output(self) -> bool:
         """Its first event says only that an engine has accepted it."""
         return self.feed.next > 1
+
+    @property
+    def needs_receipt(self) -> bool:
+        """Whether its metrics record may be waiting to hear what the client was told."""
+        return self.opened.confirms_delivery and self._has_left and not self._has_recorded_ending
 
     async def submit(
         self,
@@ -255,7 +260,8 @@ class Flight:
             self.feed.fail(failure)
 
     def _record_ending(self, failure: Failure) -> None:
-        """It ends a stream that still runs. After the end, it only tells the console what the client got."""
+        """End the stream if it still runs, and tell the metrics and the console what the client got."""
+        self._has_recorded_ending = True
         t, stream_id, sent = now_ms(), self.opened.id, self.feed.next if self.introduced else 0
         if failure == DISCONNECTED:
             self._append(ClientLeft(t=t, id=stream_id, events_sent=sent))

@@ -53,6 +53,7 @@ class Hub:
         self.keyring = Keyring(settings, crew)
         self.cluster = cluster = Cluster(settings, topics_of(role))
         self.presence = presence = Presence(service, cluster, role)
+        presence.group = crew.name
         self.roster = presence.roster
         writer, bulk_writer, loads = Writer(cluster), Writer(cluster), Loads(for_queued_work=is_dispatcher)
         self.wiring = Wiring(settings, Inbox(writer), loads, writer, bulk_writer)
@@ -76,15 +77,15 @@ class Hub:
         if settings.shared_limits:
             presence.listeners.append(self.shared_limits.on_beat)
 
-    @property
-    def has_joined(self) -> bool:
-        return self._readiness is not None
+    def why_no_requests(self) -> str | None:
+        """Say why it takes no request at all."""
+        return self.presence.clock.problem or (None if self._readiness else "waiting for Kafka")
 
     def why_not_ready(self) -> str | None:
-        return self._readiness.why_not() if self._readiness else "waiting for Kafka"
+        return self._readiness.why_not() if self._readiness else self.why_no_requests()
 
     def why_unavailable(self) -> str | None:
-        return self._readiness.why_unavailable() if self._readiness else "waiting for Kafka"
+        return self._readiness.why_unavailable() if self._readiness else self.why_no_requests()
 
     async def join(self) -> None:
         service, wiring = self._service, self.wiring
@@ -121,8 +122,7 @@ class Hub:
 
     def _describe(self) -> dict[str, Any]:
         keys = self.shared_limits.report() if self.settings.shared_limits else {}
-        group = self.keyring.pools.crew.name
-        return {"streams": len(self.streams.flights), "keys": keys, "group": group, **self.describe()}
+        return {"streams": len(self.streams.flights), "keys": keys, **self.describe()}
 
     def _measure(self, clean: Follower) -> None:
         LAG.labels(Topic.CLEAN, clean.lane).set_function(lambda: clean.lag)

@@ -14,11 +14,13 @@ from tailrace_gateway.offload import offload
 from tailrace_gateway.streams import spans
 from tailrace_gateway.streams.feed import DEADLINE_MARGIN_S
 from tailrace_gateway.streams.flight import Flight
+from tailrace_gateway.streams.receipts import Receipts
 from tailrace_gateway.streams.records import OpeningRecords, head_of, opening_records
 from tailrace_gateway.streams.wiring import Wiring
 from tailrace_gateway.types import Caller, Order, Queued
 from tailrace_runtime import tracing
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.formats.fingerprint import parser_fingerprint
 from tailrace_runtime.prefixes import prefix_hashes
 from tailrace_runtime.presence import Presence
 from tailrace_runtime.service import Service
@@ -34,6 +36,7 @@ METER_INTERVAL_S = 0.25
 # Of `--retention-hours`: for how long a stream can count on its records.
 SAFE_RETENTION = 0.9
 # A pipeline worker has all of a kept stream's events in memory, and in each of its snapshots.
+MAX_KEPT_TOKENS = 1 << 20
 MAX_KEPT_LOGPROBS = 1 << 22
 _SHUTTING_DOWN = Failure(code="shutting_down", message="The gateway is shutting down.", status=503)
 
@@ -44,6 +47,7 @@ class Streams:
     ) -> None:
         self._service, self._wiring, self._presence, self._keyring = service, wiring, presence, keyring
         self._settings, self._router = wiring.settings, router
+        self._receipts = Receipts(wiring)
         self.flights: set[Flight] = set()
 
     async def start(
@@ -54,7 +58,7 @@ class Streams:
         `claim` gets the stream's id before Kafka hears of the stream.
         """
         spans.describe_order(order)
-        _check_kept_size(order)
+        _limit_kept_size(order)
         allowance = self._keyring.allowance(caller.key_name)
         allowance.streams.check(1)
         self._check_pipelines(order)
@@ -179,6 +183,8 @@ class Streams:
             other_users=order.other_users,
             x_request_id=caller.request_id or order.request_id,
             traceparent=caller.traceparent,
+            confirms_delivery=order.queued is None,
+            parser_fingerprint=parser_fingerprint(order.parsing),
             span=tracing.present_traceparent(),
             weight=self._keyring.allowance(caller.key_name).limits.weight,
         )
@@ -201,6 +207,8 @@ class Streams:
     def _close(self, flight: Flight) -> None:
         self.flights.remove(flight)
         self._router.forget(flight)
+        if flight.needs_receipt:
+            self._receipts.add(flight.opened.id, flight.feed.address.tokens_lane)
         flight.close()
 
 
@@ -217,14 +225,23 @@ def _demand(order: Order) -> Demand:
     )
 
 
-def _check_kept_size(order: Order) -> None:
-    """One choice is bounded by the model's context, which the operator has chosen."""
+def _limit_kept_size(order: Order) -> None:
+    """Lowers a default `max_tokens` to fit, and refuses the client's own.
+
+    A single choice needs no limit, since the model's context bounds it.
+    """
     sampling = order.sampling
-    if not order.is_kept or order.choices == 1 or sampling.logprobs is None:
+    if not order.is_kept or order.choices == 1:
         return
-    if (most := order.choices * sampling.max_tokens * (sampling.logprobs + 1)) > MAX_KEPT_LOGPROBS:
+    most = MAX_KEPT_TOKENS // order.choices
+    if sampling.logprobs is not None:
+        most = min(most, MAX_KEPT_LOGPROBS // (order.choices * (sampling.logprobs + 1)))
+    if sampling.max_tokens <= most:
+        return
+    if order.has_max_tokens or sampling.min_tokens > most:
         message = (
-            f"A resumable stream of several choices may have {MAX_KEPT_LOGPROBS} logprobs, and this one "
-            f"could have {most}. Lower `max_tokens`, `n` or the number of alternatives."
+            f"A resumable or queued request of several choices may have {MAX_KEPT_TOKENS} tokens and "
+            f"{MAX_KEPT_LOGPROBS} logprobs. Lower `max_tokens` to {most}, or ask for fewer choices."
         )
         raise ApiError(400, message, param="max_tokens", code="invalid_value")
+    sampling.max_tokens = most

@@ -41,6 +41,8 @@ class Order:
     parsing: Parsing
     stream: bool
     n: int = 1
+    # False if `sampling.max_tokens` is only a default.
+    has_max_tokens: bool = True
     constraint: Constraint | None = None
     thinking: ThinkingLimit | None = None
     images: list[Image] = field(default_factory=list)

@@ -109,8 +109,8 @@ class Door:
             hold_memory=memory.grow,
             allowed_models=allowance.limits.models,
         )
-        if not self._hub.has_joined:
-            raise ApiError(503, "The gateway is still waiting for Kafka.", code="unavailable")
+        if reason := self._hub.why_no_requests():
+            raise ApiError(503, f"The gateway is not ready: {reason}.", code="unavailable")
         work_for(allowance.name)
         cancels = request.method == "DELETE" or _route(request).endswith("/cancel")
         with Hold(allowance.cancellations if cancels else allowance.connections, 1), memory:

@@ -42,9 +42,8 @@ def metrics_record(stream: Accountable, failure: Failure | None, t: float) -> di
         "request_id": stream.id,
         "model": opened.model,
         "api": opened.api,
-        "status": _status(failure),
+        **ending(failure),
         "finish_reason": choices[0].machine.finish_reason if choices and choices[0].finished else None,
-        "error_code": failure.code if failure else None,
         "started_at_ms": opened.t,
         "choices": opened.choices,
         **usage(stream),
@@ -70,10 +69,11 @@ def metrics_record(stream: Accountable, failure: Failure | None, t: float) -> di
     }
 
 
-def _status(failure: Failure | None) -> str:
+def ending(failure: Failure | None) -> dict[str, str | None]:
+    """Return the fields of a metrics record that say how its stream ended."""
     if failure is None:
-        return "completed"
-    return "cancelled" if failure.code == CANCELLED else "failed"
+        return {"status": "completed", "error_code": None}
+    return {"status": "cancelled" if failure.code == CANCELLED else "failed", "error_code": failure.code}
 
 
 def _ms(span: float) -> float:

@@ -5,10 +5,12 @@ from typing import Any
 
 from tailrace_pipeline.core.ended import EndedStreams
 from tailrace_pipeline.core.output import LaneOutput
+from tailrace_pipeline.core.records import MetricsRecords
 from tailrace_pipeline.core.stream import Stream
 from tailrace_pipeline.text import Vocabulary
 from tailrace_runtime.codec import BadRecord, validate
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.formats.fingerprint import parser_fingerprint
 from tailrace_schemas import tokens as entries
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.clean import UNNUMBERED, Usage
@@ -27,13 +29,18 @@ _MODELS: dict[str, type[StreamEntry]] = {
     "failed": entries.Failed,
     "cancelled": entries.Cancelled,
     "fenced": entries.Fenced,
+    "isolation": entries.Isolation,
+    "delivered": entries.Delivered,
     "watched": entries.Watched,
 }
 _INTERNAL = Failure(code="pipeline_error", message="The pipeline could not process this stream.")
 _NO_MODEL = Failure(code="model_unavailable", message="The pipeline has no tokenizer for this model.")
 _DIVERGED = Failure(
     code="parser_changed",
-    message="The stream moved to a pipeline that parses it differently, so it cannot go on.",
+    message="The stream reached a pipeline worker whose parsers differ from those that it began with.",
+)
+_FATAL = Failure(
+    code="too_many_attempts", message="The request was given up, since it kills each worker that reads it."
 )
 _LOST = Failure(code="engine_lost", message="The engine was lost before the request was in the log.")
 _STALE = Failure(
@@ -48,6 +55,9 @@ class LaneState:
         """`vocabulary` looks a model hash up."""
         self.streams: dict[str, Stream] = {}
         self.out = LaneOutput()
+        self.records = MetricsRecords(self.out)
+        # These streams kill any worker that parses them, so they fail as soon as they are opened or restored.
+        self.fatal: set[str] = set()
         self._vocabulary = vocabulary
         self._ended = EndedStreams()
 
@@ -58,7 +68,7 @@ class LaneState:
             if kind == "step":
                 self._step(entry["rows"], entry["t"] + 0.0, entry.get("engine"))
             elif kind in _MODELS:
-                self.out.is_urgent = True
+                self.out.is_urgent |= kind != "delivered"
                 self._apply(validate(_MODELS[kind], entry))
             else:
                 raise BadRecord(f"unknown entry type {kind!r:.40}")
@@ -74,15 +84,19 @@ class LaneState:
             "ended": list(self._ended.ids),
             "horizon": self._ended.horizon,
             "ended_at": self._ended.times,
+            "undelivered": [waiting.model_dump() for waiting in self.records.undelivered.values()],
+            "fatal": sorted(self.fatal),
         }
 
     def restore_ended(self, snapshot: Snapshot) -> None:
         self._ended = EndedStreams(snapshot.ended, snapshot.horizon, snapshot.ended_at)
+        self.records.restore(snapshot.undelivered)
+        self.fatal.update(snapshot.fatal)
 
     def restore_stream(self, state: StreamState) -> None:
         stream, failure = self._create(state.opened, state.lanes[0])
-        if not stream.restore(state):
-            t = max(state.opened.t, *(choice.last_t for choice in state.choices))
+        if not stream.restore(state) or failure:
+            t = max([state.opened.t, *(choice.last_t for choice in state.choices)])
             stream.disown(failure or _DIVERGED, t)
             self._retire(stream, t)
 
@@ -91,6 +105,8 @@ class LaneState:
         for stream in list(self.streams.values()):
             stream.disown(failure, t)
             self._retire(stream, t)
+        for stream_id in list(self.records.undelivered):
+            self.records.release(stream_id)
 
     def _step(self, rows: list[Any], t: float, engine: str | None) -> None:
         find = self.streams.get
@@ -117,6 +133,8 @@ class LaneState:
                 self._open(entry)
         elif isinstance(entry, entries.Watched) and (stream is None or stream.kept_events is None):
             self.out.events[entry.lane].append((entry.id, UNNUMBERED, 0, "absent", None))
+        elif entry.id in self.records.undelivered and _is_last_word(entry):
+            self.records.release(entry.id, entry.error if isinstance(entry, entries.Failed) else None)
         elif stream is None or getattr(entry, "attempt", None) not in (None, stream.attempt):
             if isinstance(entry, entries.Accepted):
                 self._stray(entry.engine, entry.id, entry.attempt)
@@ -138,15 +156,24 @@ class LaneState:
             self.out.events[address.clean_lane].append((opened.id, 0, 0, "error", error))
             return
         stream, failure = self._create(opened, address.clean_lane)
-        if failure:
-            stream.fail(failure, opened.t)
+        if opened.failure:
+            stream.fail(opened.failure, opened.t)
+        elif failure:
+            # An earlier worker may have been able to parse it, and have sent events.
+            stream.disown(failure, opened.t)
+        if stream.over:
             self._retire(stream, opened.t)
 
     def _create(self, opened: entries.Opened, clean_lane: int) -> tuple[Stream, Failure | None]:
-        vocabulary = None if opened.failure else self._vocabulary(opened.model_hash)
+        failure = _FATAL if opened.id in self.fatal else opened.failure
+        self.fatal.discard(opened.id)
+        vocabulary = None if failure else self._vocabulary(opened.model_hash)
         try:
             stream = Stream(opened, clean_lane, vocabulary, self.out)
-            failure = (opened.failure or _NO_MODEL) if vocabulary is None else None
+            if vocabulary is None:
+                failure = failure or _NO_MODEL
+            elif opened.parser_fingerprint not in (None, parser_fingerprint(opened.parsing)):
+                failure = _DIVERGED
         except UserError as error:
             # Such as a format from a plug-in that only the engine has.
             stream = Stream(opened, clean_lane, None, self.out)
@@ -156,15 +183,24 @@ class LaneState:
 
     def _retire(self, stream: Stream, t: float) -> None:
         del self.streams[stream.id]
-        if stream.opened.renewed:
-            self._ended.add_renewed(stream.id, max(t, stream.opened.renewed))
-            return
-        address = stream_address(stream.id)
-        self._ended.add(stream.id, address.created_ms if address else 0, t)
+        self.records.add(stream)
+        opened, address = stream.opened, stream_address(stream.id)
+        gateway_t = opened.renewed or (address.created_ms if address else 0)
+        # A replay has the times of only one clock.
+        engine_t = 0 if opened.replayed else stream.accepted_t or 0
+        # A renewed stream's id says nothing of its age, so it is remembered from its end.
+        since = max(t, gateway_t) if opened.renewed else gateway_t
+        self._ended.add(stream.id, since, min(gateway_t, engine_t), is_renewed=bool(opened.renewed))
 
     def _stray(self, engine: str | None, stream_id: str, attempt: int) -> None:
         if engine:
             self.out.strays.add((engine, stream_id, attempt))
+
+
+def _is_last_word(entry: StreamEntry) -> bool:
+    """A gateway ends each stream with one of these. The failures that others write name an attempt."""
+    is_gateways_failure = isinstance(entry, entries.Failed) and entry.attempt is None
+    return is_gateways_failure or isinstance(entry, entries.Delivered | entries.Cancelled)
 
 
 def _change(stream: Stream, entry: StreamEntry) -> None:
@@ -189,5 +225,7 @@ def _change(stream: Stream, entry: StreamEntry) -> None:
             stream.fail(_LOST, entry.t)
         case entries.Fenced():
             stream.move(entry)
+        case entries.Isolation():
+            stream.take_isolation(entry)
         case entries.Watched():
             stream.watch(entry.lane)

@@ -1,17 +1,17 @@
-"""One stream: tokens in, numbered clean events out, and at the end a metrics record."""
+"""One stream: tokens in, and numbered clean events out."""
 
 from typing import Any, Literal
 from zlib import crc32
 
-from tailrace_pipeline.core.accounts import metrics_record, usage
+from tailrace_pipeline.core.accounts import usage
 from tailrace_pipeline.core.choice import Choice, Diverged, describe_logprobs, describe_prompt
-from tailrace_pipeline.core.output import LaneOutput, Trail
+from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.text import Piece, Vocabulary
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.clean import UNNUMBERED, Event, Part, cancellation
 from tailrace_schemas.job import pack_tokens
 from tailrace_schemas.snapshots import Move, StreamState
-from tailrace_schemas.tokens import ABANDONED, Accepted, Failure, Fenced, Opened, Pooled, PromptLogprobs
+from tailrace_schemas.tokens import Accepted, Failure, Fenced, Isolation, Opened, Pooled, PromptLogprobs
 
 _PLAIN_STATE = (
     "sequence",
@@ -23,6 +23,8 @@ _PLAIN_STATE = (
     "cached",
     "measured",
     "model_version",
+    "is_isolated",
+    "isolations_passed",
 )
 
 
@@ -35,7 +37,10 @@ class Stream:
         "_own_sink",
         "_sinks",
         "_vocabulary",
+        "cancel_reason",
         "choices",
+        "ended_t",
+        "failure",
         "id",
         "kept_events",
         "lanes",
@@ -58,7 +63,14 @@ class Stream:
         self.engine = opened.engine
         # The attempt has skipped tokens, and waits to be fenced.
         self.broken = False
+        # The attempt runs in isolation, so it is to blame if its engine dies.
+        self.is_isolated = False
+        self.isolations_passed = 0
         self.over = False
+        # These three say how it ended, once it is over.
+        self.ended_t = 0.0
+        self.failure: Failure | None = None
+        self.cancel_reason: str | None = None
         self.accepted_t: float | None = None
         self.cached: dict[int, int] = {}
         self.measured: int | None = None
@@ -177,14 +189,22 @@ class Stream:
         self._close(failure, t)
 
     def cancel(self, reason: str, t: float) -> None:
+        self.cancel_reason = reason
         self.fail(cancellation(reason), t)
-        self._out.metrics[-1]["error_code"] = reason
+
+    def take_isolation(self, entry: Isolation) -> None:
+        """A stream that has run in isolation without harm is not blamed for the engines that it has lost."""
+        if entry.phase == "passed" and self.is_isolated:
+            self.deaths = 0
+            self.isolations_passed += 1
+        self.is_isolated = entry.phase == "began"
 
     def move(self, fence: Fenced) -> None:
         """Gives the next attempt to an engine, with the tokens so far."""
         assert self.opened.request is not None
         self._command({"type": "abort"})
         self.attempt, self.engine, self.broken = self.attempt + 1, fence.engine, False
+        self.is_isolated = False
         if fence.reason != "left":
             self.deaths += 1
         self._note_move(fence)
@@ -192,7 +212,7 @@ class Stream:
             choice.index: pack_tokens(choice.tokens) for choice in self.choices if not choice.finished
         }
         retry = {"request": self.opened.request.model_dump(), "generated": generated}
-        self._command({"type": "retry", **retry, "model_version": self.needed_version})
+        self._command({"type": "retry", **retry, "isolated_tokens": fence.isolated_tokens})
 
     def watch(self, lane: int) -> None:
         """Says everything again in a `clean` lane, and keeps that lane informed."""
@@ -281,10 +301,7 @@ class Stream:
 
     def _close(self, failure: Failure | None, t: float) -> None:
         self.over = self._out.is_urgent = True
-        if failure != ABANDONED:
-            self._out.metrics.append(metrics_record(self, failure, t))
-            if self.opened.span or self.moves:
-                self._out.trails[self.id] = Trail(self.opened.span, self.moves)
+        self.failure, self.ended_t = failure, t
         if self.kept_events is not None:
             self._out.results.append((self.id, self.lanes[0], self.kept_events))
 

@@ -19,10 +19,10 @@ from tailrace_runtime.kafka.topics import (
     DISPENSABLE_SETTINGS,
     AnyTopic,
     TopicSpec,
-    is_for_clients,
     retention_config,
     retention_option,
     topic_spec,
+    wants_broker_time,
 )
 
 log = logging.getLogger("tailrace.kafka")
@@ -99,12 +99,12 @@ async def use_broker_time(cluster: Cluster, topic: AnyTopic) -> None:
 
 
 async def keep_using_broker_time(cluster: Cluster) -> None:
-    """Checks each topic of submissions or answers once when it appears."""
+    """Checks each topic that wants it once, when the topic appears."""
     checked: set[AnyTopic] = set()
     while True:
         checked &= cluster.found.keys()
         with contextlib.suppress(*TRANSIENT):
-            for topic in filter(is_for_clients, cluster.found.keys() - checked):
+            for topic in filter(wants_broker_time, cluster.found.keys() - checked):
                 # The services' ACLs need not let them read settings.
                 with contextlib.suppress(UserError):
                     await use_broker_time(cluster, topic)

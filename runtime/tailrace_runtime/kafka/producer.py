@@ -6,14 +6,19 @@ from typing import Any
 
 from aiokafka import errors
 
+from tailrace_runtime.clock import now_ms
 from tailrace_runtime.kafka.chunks import Outgoing
 from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, Clients
 
 # Beyond aiokafka's own timeouts. It has none for a send that waits for metadata when its producer is stopped.
 LONGEST_WAIT_S = 4 * REQUEST_TIMEOUT_S
+_LOG_APPEND_TIME = 1
 
 
 class Producer(ABC):
+    # The time that the broker gave the last record, if its topic has `LogAppendTime`.
+    broker_time_ms: int | None = None
+
     async def send(self, topic: str, partition: int, records: list[Outgoing]) -> list[int]:
         """Returns the records' offsets, once they are acknowledged.
 
@@ -27,6 +32,9 @@ class Producer(ABC):
                 # How aiokafka says that its metadata, which may be old, lacks the partition.
                 raise errors.UnknownTopicOrPartitionError from None
             answers = [await receipts[0]] if len(receipts) == 1 else await asyncio.gather(*receipts)
+        self.broker_time_ms = (
+            answers[-1].timestamp if answers[-1].timestamp_type == _LOG_APPEND_TIME else None
+        )
         return [answer.offset for answer in answers]
 
     @abstractmethod
@@ -51,7 +59,7 @@ class KafkaProducer(Producer):
             async with self._starting:
                 self._producer = self._producer or await self._clients.producer(self._timeout_s)
         receipt: asyncio.Future[Any] = await self._producer.send(
-            topic, record.value, key=record.key, partition=partition, headers=list(record.headers)
+            topic, record.value, record.key, partition, int(now_ms()), list(record.headers)
         )
         return receipt
 

@@ -49,7 +49,7 @@ DISPENSABLE_SETTINGS = {
     "segment.ms": "records may outlive their retention by a segment of the cluster's size",
     "max.message.bytes": "writers find the cluster's limit, and keep to it",
     "min.insync.replicas": "the cluster decides how many brokers must have a record",
-    "message.timestamp.type": "a record that its producer gives an old time may expire before it is read",
+    "message.timestamp.type": "its records expire by their writers' clocks, which may be wrong",
     "retention.ms": "records are kept for as long as the cluster decides, which may be shorter or longer",
 }
 
@@ -115,13 +115,18 @@ def is_for_clients(topic: AnyTopic) -> bool:
     return isinstance(topic, KeyTopic) or topic in (Topic.SUBMISSIONS, Topic.ANSWERS)
 
 
+def wants_broker_time(topic: AnyTopic) -> bool:
+    """The broker's stamps on heartbeats give it a vote on whose clock is right."""
+    return is_for_clients(topic) or topic is Topic.HEARTBEATS
+
+
 def topic_spec(settings: KafkaSettings, topic: AnyTopic, brokers: int) -> TopicSpec:
     replicas = settings.replication_factor or min(3, brokers)
     if topic in _COMPACTED:
         config = {"cleanup.policy": "compact", "segment.ms": str(HOUR_MS)}
     else:
         config = retention_config(settings, topic)
-    if is_for_clients(topic):
+    if wants_broker_time(topic):
         config |= BROKER_TIME
     config["max.message.bytes"] = str(MAX_MESSAGE_BYTES)
     config["min.insync.replicas"] = str(2 if replicas > 2 else 1)

@@ -20,6 +20,7 @@ from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.storage.batches import INPUT, RESULTS, Batches, BatchView
 from tailrace_gateway.storage.objects import UPLOAD_MEMORY_BYTES, data_path, new_id
 from tailrace_gateway.streams.queue import LONGEST_WAIT_MS
+from tailrace_runtime.clock import now_s
 from tailrace_schemas.api.batches import (
     MAX_MESSAGE_BATCH_BYTES,
     DeletedMessageBatch,
@@ -41,7 +42,7 @@ async def create_message_batch(inquiry: Inquiry) -> Outcome:
     hub.queue.check_usable()
     hub.keyring.allowance(caller.key_name).pay_for_request(0, 0)
     caller.hold_memory(UPLOAD_MEMORY_BYTES)
-    batch_id, now = new_id(batches.prefix), int(time.time())
+    batch_id, now = new_id(batches.prefix), now_s()
     await batches.reserve(batch_id, now + KEPT_S)
     requests = InlineRequests(hub.settings.max_body_bytes, caller.hold_memory)
     await hub.storage.write(

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.storage.batches import Batches, BatchView
 from tailrace_gateway.storage.objects import READ_BYTES
 from tailrace_gateway.streams.queue import work_order
+from tailrace_runtime.clock import now_s
 from tailrace_schemas.storage import BatchState, StoredBatch
 
 log = logging.getLogger("tailrace.gateway")
@@ -68,7 +68,7 @@ async def cancel(inquiry: Inquiry, batches: Batches) -> BatchView:
     if view.has_ended or view.cancelled_at or "finalizing" in view.state.times:
         return view
     await _order(inquiry, view.asked, cancelled=True)
-    at = int(time.time())
+    at = now_s()
     # Only for display, until the dispatcher says so itself.
     with contextlib.suppress(ApiError):
         await batches.note_cancellation(view.asked.id, at)

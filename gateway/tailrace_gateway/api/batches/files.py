@@ -1,6 +1,5 @@
 """`/v1/files`."""
 
-import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.storage.files import FILE_PREFIX, Files, content_path
 from tailrace_gateway.storage.objects import UPLOAD_MEMORY_BYTES, new_id
+from tailrace_runtime.clock import now_s
 from tailrace_runtime.json.values import well_formed
 from tailrace_schemas.api.batches import (
     MAX_FILE_BYTES,
@@ -38,7 +38,7 @@ async def create_file(inquiry: Inquiry) -> Outcome:
     except ApiError:
         await files.delete(file_id)
         raise
-    now = int(time.time())
+    now = now_s()
     file = StoredFile(
         id=file_id,
         bytes=size,

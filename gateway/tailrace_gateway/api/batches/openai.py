@@ -1,6 +1,5 @@
 """`/v1/batches`."""
 
-import time
 from typing import Any
 
 from tailrace_gateway.api.batches.common import cancel, find_batch, first_found, not_found, page, submit
@@ -12,6 +11,7 @@ from tailrace_gateway.storage.batches import Batches, BatchView
 from tailrace_gateway.storage.files import LONGEST_LIFE_S, Files
 from tailrace_gateway.storage.objects import new_id
 from tailrace_gateway.streams.queue import LONGEST_WAIT_MS
+from tailrace_runtime.clock import now_s
 from tailrace_schemas.api.batches import Batch, BatchesQuery, BatchList, BatchRequest
 from tailrace_schemas.storage import StoredBatch
 
@@ -28,7 +28,7 @@ async def create_batch(inquiry: Inquiry) -> Outcome:
     if file.purpose != "batch":
         raise invalid("input_file_id", "That file holds a batch's results, and not its requests.")
     hub.keyring.allowance(inquiry.caller.key_name).pay_for_request(0, 0)
-    now = int(time.time())
+    now = now_s()
     expires_at = now + LONGEST_WAIT_MS // 1000
     lifetime = asked.output_expires_after
     batch = StoredBatch(

@@ -83,6 +83,7 @@ async def text_order(draft: Draft, model: ServedModel, prompts: list[TokenIds]) 
             skip_special_tokens=_skips_special_tokens(options, card, constraint),
         ),
         stream=bool(options.stream),
+        has_max_tokens=draft.max_tokens is not None,
         constraint=constraint,
         engine_options=(options.vllm_xargs or {}) | (options.engine_options or {}),
         needs=[STRUCTURAL_TAGS] if constraint and constraint.structural_tag is not None else [],

@@ -1,8 +1,8 @@
 """The error that a stream's client was told.
 
 Mostly that is the stream's last event. But a gateway may end an answer by itself, as when no pipeline reads
-the lane in time, while the engine goes on to a good end. Its entry then lies behind that end, where the
-pipeline passes it over.
+the lane in time, while the engine goes on to a good end. Its entry then lies behind that end, and
+makes no event.
 """
 
 from typing import Any, NamedTuple

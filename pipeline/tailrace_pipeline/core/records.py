@@ -1,0 +1,54 @@
+"""Decides when a stream's metrics record goes out.
+
+A gateway can give up on an answer that the engine has finished, as when no worker reads the lane in time.
+Its entry then lies behind the stream's end. So the record of a completed stream waits for the gateway's
+last entry, and says what the client was told.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tailrace_pipeline.core.accounts import ending, metrics_record
+from tailrace_pipeline.core.output import LaneOutput, Trail
+from tailrace_pipeline.core.stream import Stream
+from tailrace_schemas.snapshots import Undelivered
+from tailrace_schemas.tokens import ABANDONED, Failure
+
+
+class MetricsRecords:
+    def __init__(self, out: LaneOutput) -> None:
+        self._out = out
+        self.undelivered: dict[str, Undelivered] = {}
+
+    def add(self, stream: Stream) -> None:
+        """Account for a stream that has ended."""
+        opened = stream.opened
+        if stream.failure == ABANDONED:
+            return
+        record = metrics_record(stream, stream.failure, stream.ended_t)
+        if stream.cancel_reason:
+            record["error_code"] = stream.cancel_reason
+        if stream.failure is None and opened.confirms_delivery and opened.gateway:
+            self.undelivered[stream.id] = Undelivered(
+                record=record,
+                gateway=opened.gateway,
+                deadline=opened.deadline,
+                span=opened.span,
+                moves=stream.moves,
+            )
+        else:
+            self._publish(record, Trail(opened.span, stream.moves))
+
+    def release(self, stream_id: str, told: Failure | None = None) -> None:
+        """Publish a record that has waited. `told` is an error that the client got instead of the answer."""
+        waiting = self.undelivered.pop(stream_id)
+        record = waiting.record | {**ending(told), "finish_reason": None} if told else waiting.record
+        self._publish(record, Trail(waiting.span, waiting.moves))
+
+    def restore(self, undelivered: Iterable[Undelivered]) -> None:
+        self.undelivered = {waiting.record["request_id"]: waiting for waiting in undelivered}
+
+    def _publish(self, record: dict[str, Any], trail: Trail) -> None:
+        self._out.metrics.append(record)
+        if trail.gateway_span or trail.moves:
+            self._out.trails[record["request_id"]] = trail
