@@ -107,7 +107,7 @@ def exactly(text: str) -> str:
 
 
 def regex_pieces(pattern: str) -> list[str]:
-    """Splits a pattern into escapes, character classes, counts, the openers of special groups, and characters."""
+    """Split a pattern into escapes, classes, counts, the openers of special groups, and characters."""
     return _REGEX_PIECES.findall(pattern)
 
 
