@@ -19,12 +19,12 @@ from pathlib import Path
 
 import psutil
 
-from tests.admission import abuses
-from tests.faults.audit import gauge
 from tests.harness import Broker, Stack, wait_for
 from tests.harness.calls import CHAT, chat, content, session
 from tests.harness.models import make_script_model
 from tests.harness.processes import peak_mb
+from tests.integration.limits import abuses
+from tests.system.faults.audit import gauge
 
 MOST_WAIT_S = 0.25
 MOST_GROWTH_MB = 300

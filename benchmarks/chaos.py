@@ -22,14 +22,14 @@ from aiokafka.errors import KafkaError
 
 from benchmarks.chaos_mix import EMBEDDER_NAME, Mix
 from tailrace_runtime.kafka.topics import topics_of
-from tests.faults.audit import distinct_records, problems
-from tests.faults.clients import Clients
-from tests.faults.scripts import make_scripts
 from tests.harness import Stack, cluster, get, wait_for
 from tests.harness.models import make_script_model
 from tests.harness.topics import admin_client
 from tests.harness.waiting import block_on
-from tests.kinds.samples import EMBEDDER
+from tests.integration.kinds.samples import EMBEDDER
+from tests.system.faults.audit import distinct_records, problems
+from tests.system.faults.clients import Clients
+from tests.system.faults.scripts import make_scripts
 
 ROLES = ("gateways", "pipelines", "engines", "dispatchers")
 KILLS_PER_BROKER_KILL = 12

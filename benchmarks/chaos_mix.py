@@ -10,10 +10,10 @@ from collections import Counter, defaultdict
 
 import openai
 
-from tests.api.helpers import openai_client
-from tests.dispatch.batches import ENDED, line, results, said, submit
 from tests.harness import wait_for
 from tests.harness.calls import CHAT
+from tests.integration.api.helpers import openai_client
+from tests.integration.dispatch.batches import ENDED, line, results, said, submit
 
 EMBEDDINGS, EMBEDDER_NAME = "/v1/embeddings", "embedder"
 TEXTS = [f"Text number {number}." for number in range(50)]

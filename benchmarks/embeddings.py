@@ -20,7 +20,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from tailrace_agents.backends.script import FILLER
 from tests.harness import Broker, Stack
-from tests.kinds.samples import EMBEDDER
+from tests.integration.kinds.samples import EMBEDDER
 
 LEAST_SHARE = 0.8
 CLIENTS = 2

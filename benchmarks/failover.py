@@ -13,11 +13,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.faults.audit import assert_unharmed, gauge
-from tests.faults.clients import Clients
-from tests.faults.scripts import filler, make_scripts
 from tests.harness import Broker, Stack, wait_for
 from tests.harness.models import make_script_model
+from tests.system.faults.audit import assert_unharmed, gauge
+from tests.system.faults.clients import Clients
+from tests.system.faults.scripts import filler, make_scripts
 
 OLD_TOKENS = 30_000
 

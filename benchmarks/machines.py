@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tailrace_pipeline.text import TokenMachine, Vocabulary
-from tailrace_schemas.job import Parsing, Tool
+from tailrace_schemas.records.job import Parsing, Tool
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ("pipeline", "runtime", "schemas")

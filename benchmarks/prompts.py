@@ -18,7 +18,7 @@ from unittest import mock
 from huggingface_hub import hf_hub_download
 
 from tailrace_gateway.prompting import Conversation, Prompter
-from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.records.model_card import ModelCard
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TICK_SECONDS = 0.001

@@ -24,11 +24,11 @@ import uvloop
 from tokenizers import Tokenizer
 
 from tailrace_agents.cache.held import RecentPrompts
-from tailrace_runtime.prefixes import BLOCK_TOKENS
-from tests.faults.audit import gauge
+from tailrace_runtime.models.prefixes import BLOCK_TOKENS
 from tests.harness import Broker, Stack, wait_for
 from tests.harness.calls import session
 from tests.harness.models import make_script_model
+from tests.system.faults.audit import gauge
 
 ENGINES, GATEWAYS, CACHE_TOKENS, PREFILL_RATE = 8, 2, 1_024_000, 12_000
 TRACE_BLOCK = 512

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tailrace_agents.backends.transformers.sampler import Draw, draw_tokens
-from tailrace_schemas.job import Sampling
+from tailrace_schemas.records.job import Sampling
 
 ROWS, VOCABULARY, ROUNDS = 64, 152_000, 7
 LEAST_GAIN_WITH_TOP_P = 5

@@ -21,9 +21,9 @@ import uvloop
 from tokenizers import Tokenizer
 
 from benchmarks.peers.load import Connection
-from tests.faults.audit import gauge
 from tests.harness import Broker, Stack
 from tests.harness.models import make_script_model
+from tests.system.faults.audit import gauge
 
 STEP_MS = 20
 PROSE = "The river ran past the old mill, and the people of the town would often walk there in the evening. "

@@ -19,10 +19,10 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from tests.faults.audit import gauge
-from tests.faults.scripts import KINDS, make_script, words
 from tests.harness import Broker, Stack, wait_for
 from tests.harness.models import make_script_model
+from tests.system.faults.audit import gauge
+from tests.system.faults.scripts import KINDS, make_script, words
 
 MIB = 1 << 20
 MOST_GROWTH_MIB = 5

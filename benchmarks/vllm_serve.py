@@ -16,10 +16,10 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from tailrace.ports import free_port
-from tailrace_runtime.settings import DEFAULT_MODEL
-from tests.engines import cpu_vllm
+from tailrace.local.ports import free_port
+from tailrace_runtime.service.settings import DEFAULT_MODEL
 from tests.harness import Broker, Process, Stack, get, wait_for
+from tests.integration.engines import cpu_vllm
 
 
 def profile(options, url, tokenizer, folder, seed):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.api.helpers import http_client
 from tests.harness import Broker, Stack
 from tests.harness.models import make_script_model
 from tests.harness.processes import LOG_FILES
+from tests.integration.api.helpers import http_client
 
 SHOWN_LOG_BYTES = 6000
 LOG_SIZES = pytest.StashKey[dict]()

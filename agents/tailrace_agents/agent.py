@@ -8,22 +8,22 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tailrace_agents.backends.base import Backend, Refusal, RunningChoice, Standing
+from tailrace_agents.backends.base import Backend, Refusal, RunningChoice, SchedulingClass
 from tailrace_agents.backends.common import check_length, tokenizer_of
-from tailrace_agents.isolation import Isolation
-from tailrace_agents.outlet import LaneOutlet
-from tailrace_agents.runner import Runner
-from tailrace_agents.thinking import ThinkingWatch
+from tailrace_agents.backends.thinking import ThinkingWatch
+from tailrace_agents.scheduling.isolation import Isolation
+from tailrace_agents.scheduling.runner import ChoiceRunner
+from tailrace_agents.transport.reporter import LaneReporter
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.codec import BadRecord, decode, validate
+from tailrace_runtime.encoding.records import BadRecord, decode, validate
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_schemas.ids import member_lane, stream_address
-from tailrace_schemas.job import TokenIds, unpack_tokens
-from tailrace_schemas.requests import Abort, Generate, Retry
-from tailrace_schemas.tokens import NOT_STARTED
+from tailrace_schemas.records.ids import member_lane, stream_address
+from tailrace_schemas.records.job import TokenIds, unpack_tokens
+from tailrace_schemas.records.requests import Abort, Generate, Retry
+from tailrace_schemas.records.tokens import NOT_STARTED
 
 log = logging.getLogger("tailrace.engine")
 REMEMBERED_STREAMS = 20_000
@@ -37,25 +37,25 @@ class Agent:
         self,
         engine_id: str,
         backend: Backend,
-        outlet: LaneOutlet,
+        reporter: LaneReporter,
         cluster: Cluster,
         spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
-        self._id, self._backend, self._outlet, self._cluster = engine_id, backend, outlet, cluster
-        self._runner = Runner(engine_id, backend, outlet, spawn)
-        self._isolation = Isolation(self._runner, outlet)
-        self.turns = self._runner.turns
+        self._id, self._backend, self._reporter, self._cluster = engine_id, backend, reporter, cluster
+        self._runner = ChoiceRunner(engine_id, backend, reporter, spawn)
+        self._isolation = Isolation(self._runner, reporter)
+        self.scheduler = self._runner.scheduler
         # The last attempt of each stream that was begun or called off here. Records may come twice.
         self._settled: OrderedDict[str, int] = OrderedDict()
         self._aborted: OrderedDict[str, int] = OrderedDict()
         self._job_readers = asyncio.Semaphore(JOB_READERS)
         self._measuring = asyncio.Semaphore(IMAGE_READERS)
         self._measuring_for: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
-        outlet.on_failure = self._abort
+        reporter.on_failure = self._abort
 
     @property
     def busy(self) -> bool:
-        return bool(self._outlet.running or self._runner.starting)
+        return bool(self._reporter.running or self._runner.starting)
 
     def handle(self, message: WholeRecord) -> None:
         """Never waits, so that no job holds up an abort. Raises `BadRecord`."""
@@ -65,7 +65,6 @@ class Agent:
                 generate = validate(Generate, record)
                 stream_id, lane = generate.opened.id, _lane(generate.opened.id)
                 if self._is_new(stream_id, 0):
-                    # As it came, with any fields that a newer gateway has for a newer pipeline.
                     request = {"lane": member_lane(self._id), "offset": message.first}
                     opened = {**record["opened"], "type": "opened", "request": request}
                     opened["model_version"] = self._backend.version_of(generate.opened.model)
@@ -85,12 +84,12 @@ class Agent:
     def abandon_all(self) -> None:
         """What a stopping back end reports must not end streams that another engine can go on with."""
         self._runner.is_leaving = True
-        for generation in list(self._outlet.running):
-            self._outlet.forget(generation)
+        for generation in list(self._reporter.running):
+            self._reporter.forget(generation)
 
     def _is_new(self, stream_id: str, attempt: int) -> bool:
         # A stream may run for longer than it is remembered.
-        running = [generation.attempt for generation in self._outlet.by_stream.get(stream_id, ())]
+        running = [generation.attempt for generation in self._reporter.by_stream.get(stream_id, ())]
         new = attempt > max([self._settled.get(stream_id, -1), *running])
         _remember(self._settled, stream_id, attempt)
         return new
@@ -98,22 +97,22 @@ class Agent:
     def _abort(self, stream_id: str, attempt: int, choice: int | None = None) -> None:
         if choice is None:
             _remember(self._aborted, stream_id, attempt)
-        for generation in list(self._outlet.by_stream.get(stream_id, ())):
+        for generation in list(self._reporter.by_stream.get(stream_id, ())):
             if generation.attempt <= attempt and choice in (None, generation.choice):
-                self._outlet.forget(generation)
+                self._reporter.forget(generation)
                 self._backend.abort(generation)
 
     async def _generate(self, generate: Generate, opened: dict[str, Any], lane: int) -> None:
-        self._outlet.frames.draft(lane).before.append(opened)
+        self._reporter.frames.draft(lane).before.append(opened)
         if generate.start_by is not None and now_ms() > generate.start_by:
             fields = {"request_id": generate.opened.id, "late_ms": round(now_ms() - generate.start_by)}
             log.warning(
                 "A job came too late; unless Kafka was down, check the clocks", extra={"fields": fields}
             )
             raise Refusal(NOT_STARTED.message, status=NOT_STARTED.status, code=NOT_STARTED.code)
-        job, running = generate.job, len(self._outlet.running)
+        job, running = generate.job, len(self._reporter.running)
         if not generate.opened.queued:
-            running -= self.turns.queued
+            running -= self.scheduler.queued
         choices = len(job.prompts) * job.n
         # A queued response has only this one stream, and its dispatcher sends no more than a few too many.
         if running and running + choices > self._backend.settings.max_queue and not generate.opened.renewed:
@@ -157,16 +156,20 @@ class Agent:
         if self._runner.is_leaving or attempt <= self._aborted.get(stream_id, -1):
             return []
         adapter = request.opened.model if request.opened.model in self._backend.adapters else None
-        standing = Standing(request.opened.key_name, request.opened.weight, request.opened.queued)
+        scheduling_class = SchedulingClass(
+            request.opened.key_name, request.opened.weight, request.opened.queued
+        )
         generations = []
         for choice, tokens in generated.items():
             watch = ThinkingWatch.of(job, choice, card, tokenizer, tokens) if tokenizer else None
             prompt = prompts[choice // job.n]
             generations.append(
-                RunningChoice(stream_id, attempt, choice, job, prompt, tokens, watch, standing, adapter)
+                RunningChoice(
+                    stream_id, attempt, choice, job, prompt, tokens, watch, scheduling_class, adapter
+                )
             )
         if generations:
-            self._outlet.unread.add(generations)
+            self._reporter.unread.add(generations)
         return generations
 
     async def _measure(self, request: Generate, attempt: int, lane: int) -> TokenIds:
@@ -177,7 +180,7 @@ class Agent:
         if job.stops_after != "measuring":
             check_length(len(prompt), card)
             job.sampling.max_tokens = min(job.sampling.max_tokens, card.max_model_len - len(prompt))
-        self._outlet.measured(request.opened.id, attempt, lane, len(prompt))
+        self._reporter.measured(request.opened.id, attempt, lane, len(prompt))
         return prompt
 
 

@@ -11,39 +11,39 @@ from tailrace_agents.backends import choose_backend
 from tailrace_agents.backends.base import Backend
 from tailrace_agents.backends.common import in_thread
 from tailrace_agents.cache.reports import CacheReporter
-from tailrace_agents.frames import FrameSender
-from tailrace_agents.intake import Intake
 from tailrace_agents.model_files import load_card, served_names
 from tailrace_agents.model_files.versions import adapter_versions, model_version
-from tailrace_agents.obituary import Obituary
-from tailrace_agents.outlet import LaneOutlet
-from tailrace_runtime.cards import PublishedCard
-from tailrace_runtime.clock_check import ClockCheck
-from tailrace_runtime.instruments import BACKLOG, LAG
+from tailrace_agents.transport.crashes import CrashReporter
+from tailrace_agents.transport.frames import FrameSender
+from tailrace_agents.transport.reporter import LaneReporter
+from tailrace_agents.transport.requests import RequestReader
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.topics import Topic, topics_of
 from tailrace_runtime.kafka.writer import Writer
-from tailrace_runtime.presence import Presence
-from tailrace_runtime.service import Service
-from tailrace_runtime.settings import EngineSettings
-from tailrace_runtime.status import serve_status
-from tailrace_schemas.heartbeats import Heartbeat
+from tailrace_runtime.membership.clock_check import ClockCheck
+from tailrace_runtime.membership.heartbeats import Presence
+from tailrace_runtime.models.cards import PublishedCard
+from tailrace_runtime.service.lifecycle import Service
+from tailrace_runtime.service.metrics import BACKLOG, LAG
+from tailrace_runtime.service.settings import EngineSettings
+from tailrace_runtime.service.status import serve_status
+from tailrace_schemas.records.heartbeats import Heartbeat
 
 log = logging.getLogger("tailrace.engine")
 RUNNING = Gauge("tailrace_engine_choices", "Choices that run or wait in this engine.")
 HELD = Gauge("tailrace_engine_held_choices", "Of those, the ones that wait for their turn.")
 
 
-async def serve(service: Service, settings: EngineSettings, obituary: Obituary) -> None:
+async def serve(service: Service, settings: EngineSettings, crash_reporter: CrashReporter) -> None:
     name, backend_class = choose_backend(settings)
-    service.spawn(obituary.publish_predecessors())
-    await Engine(service, settings.model_copy(update={"engine": name}), obituary).run(backend_class)
+    service.spawn(crash_reporter.publish_predecessors())
+    await Engine(service, settings.model_copy(update={"engine": name}), crash_reporter).run(backend_class)
 
 
 class Engine:
-    def __init__(self, service: Service, settings: EngineSettings, obituary: Obituary) -> None:
-        self._service, self._settings, self._obituary = service, settings, obituary
+    def __init__(self, service: Service, settings: EngineSettings, crash_reporter: CrashReporter) -> None:
+        self._service, self._settings, self._crash_reporter = service, settings, crash_reporter
         self._phase: str | None = "loading the model"
         self._clock: ClockCheck | None = None
 
@@ -60,9 +60,9 @@ class Engine:
             await self._presence.wait_for_clock()
             self._writer = Writer(cluster)
             service.spawn(self._writer.run())
-            self._outlet = LaneOutlet(self._writer, service.crash)
+            self._reporter = LaneReporter(self._writer, service.crash)
             self._phase = "loading the model"
-            backend = backend_class(settings, card, self._outlet)
+            backend = backend_class(settings, card, self._reporter)
             await backend.start()
             try:
                 version = await in_thread(lambda: model_version(settings))
@@ -75,40 +75,50 @@ class Engine:
                 await backend.stop()
 
     def _why_not_ready(self) -> str | None:
-        return self._why_clock_is_wrong() or self._phase or self._why_stuck() or self._presence.why_deaf()
+        return (
+            self._why_clock_is_wrong()
+            or self._phase
+            or self._why_stuck()
+            or self._presence.heartbeat_problem()
+        )
 
     def _why_clock_is_wrong(self) -> str | None:
         return self._clock.problem if self._clock else None
 
     def _why_stuck(self) -> str | None:
         unwritten = self._writer.why_full() or self._writer.why_stuck([Topic.TOKENS])
-        return self._why_clock_is_wrong() or unwritten or self._intake.why_stuck()
+        return self._why_clock_is_wrong() or unwritten or self._request_reader.why_stuck()
 
     async def _work(self, cluster: Cluster, backend: Backend, names: list[str]) -> None:
-        service, settings, outlet, writer = self._service, self._settings, self._outlet, self._writer
+        service, settings, reporter, writer = self._service, self._settings, self._reporter, self._writer
         card = PublishedCard(cluster, writer, backend.card)
         model_hash = await card.publish()
         presence = self._presence
         presence.features = lambda: sorted(backend.features)
         lane = await presence.claim_lane()
-        self._obituary.prepare(presence.id)
-        outlet.frames = FrameSender(writer, presence.id, settings.frame_interval)
-        agent = Agent(presence.id, backend, outlet, cluster, service.spawn)
-        intake = self._intake = Intake(cluster, writer, presence)
+        self._crash_reporter.prepare(presence.id)
+        reporter.frames = FrameSender(writer, presence.id, settings.frame_interval)
+        agent = Agent(presence.id, backend, reporter, cluster, service.spawn)
+        request_reader = self._request_reader = RequestReader(cluster, writer, presence)
         # Before the first beat, so that no request for this engine lies earlier.
-        await intake.start()
-        outlet.unread.held = backend.prefixes
-        reporter = CacheReporter(presence.id, cluster, outlet.unread, lambda: intake.offset)
-        presence.listeners += [reporter.on_beat, self._answer_crash]
+        await request_reader.start()
+        reporter.unread.held = backend.prefixes
+        cache_reporter = CacheReporter(presence.id, cluster, reporter.unread, lambda: request_reader.offset)
+        presence.listeners += [cache_reporter.on_heartbeat, self._answer_crash]
         for work in (
-            *(intake.read(agent.handle), intake.sweep(), card.keep(), self._watch_progress(agent)),
-            *(reporter.writer.run(), reporter.run()),
+            *(
+                request_reader.read(agent.handle),
+                request_reader.sweep(),
+                card.keep(),
+                self._watch_progress(agent),
+            ),
+            *(cache_reporter.writer.run(), cache_reporter.run()),
         ):
             service.spawn(work)
-        RUNNING.set_function(lambda: len(outlet.running))
-        HELD.set_function(lambda: agent.turns.waiting)
+        RUNNING.set_function(lambda: len(reporter.running))
+        HELD.set_function(lambda: agent.scheduler.waiting)
         BACKLOG.set_function(lambda: writer.backlog)
-        LAG.labels(Topic.REQUESTS, lane).set_function(lambda: intake.lag)
+        LAG.labels(Topic.REQUESTS, lane).set_function(lambda: request_reader.lag)
         facts = {
             "names": list(dict.fromkeys([*names, *backend.adapters])),
             "adapters": backend.adapters,
@@ -121,7 +131,11 @@ class Engine:
         }
 
         def load() -> dict[str, object]:
-            return {"streams": len(outlet.running), "queued": agent.turns.queued, "stuck": self._why_stuck()}
+            return {
+                "streams": len(reporter.running),
+                "queued": agent.scheduler.queued,
+                "stuck": self._why_stuck(),
+            }
 
         await presence.start(lambda: facts | load())
         self._phase = None
@@ -134,11 +148,11 @@ class Engine:
         finally:
             # Whatever still runs moves to other engines as soon as the pipeline hears that this one is gone.
             agent.abandon_all()
-            outlet.frames.close()
+            reporter.frames.close()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(writer.flush(), 2)
             await presence.leave()
-            self._obituary.withdraw()
+            self._crash_reporter.withdraw()
 
     def _answer_crash(self, beat: Heartbeat) -> None:
         """Another's streams come only to an engine that shows that it has not died along with it."""
@@ -153,6 +167,6 @@ class Engine:
             await asyncio.sleep(timeout / checks)
             # A back end that waits for Kafka is not at fault.
             await self._writer.room()
-            stuck = stuck + 1 if agent.turns.running and self._outlet.work_done == work_done else 0
-            work_done = self._outlet.work_done
+            stuck = stuck + 1 if agent.scheduler.running and self._reporter.work_done == work_done else 0
+            work_done = self._reporter.work_done
         raise RuntimeError(f"The back end has had work and made no progress for {timeout:g} s.")

@@ -9,11 +9,11 @@ import openai
 
 from benchmarks.queue import STEP_MS, Figure, add_engine
 from tailrace_agents.backends.script import FILLER
-from tests.api.helpers import openai_client
-from tests.dispatch.batches import ENDED, line, results, said
 from tests.harness import wait_for
 from tests.harness.calls import CHAT
 from tests.harness.processes import peak_mb
+from tests.integration.api.helpers import openai_client
+from tests.integration.dispatch.batches import ENDED, line, results, said
 
 LINE_BYTES = 4000
 KILLS, MOST_MB = 20, 400

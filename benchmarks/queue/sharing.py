@@ -6,10 +6,10 @@ import time
 from collections import Counter
 
 from benchmarks.queue import SLOTS, STEP_MS, Figure, add_engine, filler
-from tests.api.helpers import openai_client
-from tests.dispatch.batches import ended, line, submit, until, with_answers
-from tests.faults.audit import gauge
 from tests.harness.calls import CHAT, call, chat, content, session
+from tests.integration.api.helpers import openai_client
+from tests.integration.dispatch.batches import ended, line, submit, until, with_answers
+from tests.system.faults.audit import gauge
 
 CHATS = 500
 TOKENS_PER_MINUTE = 12_000

@@ -7,18 +7,18 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from tailrace.recordings.format import PAYLOADS, Recording
-from tailrace_schemas.clean import CleanFrame
-from tailrace_schemas.dead_letters import DeadLetter
-from tailrace_schemas.deletions import Coverage
-from tailrace_schemas.heartbeats import Heartbeat
-from tailrace_schemas.metrics import RequestMetrics
-from tailrace_schemas.model_card import ModelCard
-from tailrace_schemas.prefixes import CacheReport
-from tailrace_schemas.queue import Claim, Owner, Progress, ServedName, WorkOrder
-from tailrace_schemas.requests import Abort, Generate, Retry
-from tailrace_schemas.results import Begun, Deleted, Result, Start
-from tailrace_schemas.snapshots import Snapshot
-from tailrace_schemas.tokens import TokensFrame
+from tailrace_schemas.records.clean import CleanFrame
+from tailrace_schemas.records.dead_letters import DeadLetter
+from tailrace_schemas.records.deletions import Coverage
+from tailrace_schemas.records.heartbeats import Heartbeat
+from tailrace_schemas.records.metrics import RequestMetrics
+from tailrace_schemas.records.model_card import ModelCard
+from tailrace_schemas.records.prefixes import CacheReport
+from tailrace_schemas.records.queue import Claim, Owner, Progress, QueueEntry, ServedName
+from tailrace_schemas.records.requests import Abort, Generate, Retry
+from tailrace_schemas.records.results import Begun, Deleted, Result, Start
+from tailrace_schemas.records.snapshots import Snapshot
+from tailrace_schemas.records.tokens import TokensFrame
 
 MODELS: dict[str, Any] = {
     "requests": Generate | Retry | Abort,
@@ -31,7 +31,7 @@ MODELS: dict[str, Any] = {
     "results-deleted": Deleted,
     "deletions-deleted": Deleted,
     "deletions-coverage": Coverage,
-    "queue": Owner | WorkOrder | Claim | Progress,
+    "queue": Owner | QueueEntry | Claim | Progress,
     "model-names": ServedName,
     "snapshots": Snapshot,
     "models": ModelCard,

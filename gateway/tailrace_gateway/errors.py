@@ -1,7 +1,7 @@
 """An error that a client is told about."""
 
-from tailrace_schemas.clean import cancellation
-from tailrace_schemas.tokens import GATEWAY_LOST, Failure
+from tailrace_schemas.records.clean import cancellation
+from tailrace_schemas.records.tokens import GATEWAY_LOST, Failure
 
 _GATEWAY_LOST = cancellation(GATEWAY_LOST)
 

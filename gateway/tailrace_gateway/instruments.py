@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter, Gauge
 
-from tailrace_runtime.instruments import BulkHistogram
+from tailrace_runtime.service.metrics import BulkHistogram
 
 RESPONSES = Counter("tailrace_http_responses", "HTTP responses begun.", ["route", "status"])
 REFUSALS = Counter("tailrace_refusals", "Requests that were answered with an error.", ["status", "code"])

@@ -36,17 +36,17 @@ class TooCostly(Exception):
     """The work used up its time or memory."""
 
 
-class _Turns:
+class _PerKeyLimit:
     def __init__(self, per_key: int) -> None:
         self._per_key = per_key
         self._by_key: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()
 
     async def take(self, begin: Callable[[], Awaitable[T]]) -> T:
-        turns = self._by_key.setdefault(_key_name.get(), asyncio.Semaphore(self._per_key))
-        await turns.acquire()
+        semaphore = self._by_key.setdefault(_key_name.get(), asyncio.Semaphore(self._per_key))
+        await semaphore.acquire()
 
         def end(job: asyncio.Future[T]) -> None:
-            turns.release()
+            semaphore.release()
             if not job.cancelled():
                 job.exception()  # Or asyncio would report it, if the caller has left.
 
@@ -58,9 +58,9 @@ class _Turns:
 
 # Not the loop's default executor: long work must not queue ahead of its name look-ups.
 _THREADS = ThreadPoolExecutor(4, "offload")
-_THREAD_TURNS = _Turns(per_key=2)
+_THREAD_LIMIT = _PerKeyLimit(per_key=2)
 _PROCESSES = anyio.CapacityLimiter(2)
-_PROCESS_TURNS = _Turns(per_key=1)
+_PROCESS_LIMIT = _PerKeyLimit(per_key=1)
 
 
 def favour_the_loop() -> None:
@@ -92,14 +92,14 @@ async def offload(size: int, work: Callable[P, T], /, *args: P.args, **kwargs: P
 
 async def in_thread(work: Callable[[], T]) -> T:
     """For Python code, and library calls that are short or release the GIL."""
-    return await _THREAD_TURNS.take(partial(asyncio.get_running_loop().run_in_executor, _THREADS, work))
+    return await _THREAD_LIMIT.take(partial(asyncio.get_running_loop().run_in_executor, _THREADS, work))
 
 
 async def in_process(work: Callable[[], T], cpu_seconds: float) -> T:
     """For what may hold the GIL for long. The work must be picklable. Raises `TooCostly`."""
     begin = partial(anyio.to_process.run_sync, _within_limits, work, cpu_seconds, limiter=_PROCESSES)
     try:
-        return await _PROCESS_TURNS.take(begin)
+        return await _PROCESS_LIMIT.take(begin)
     except anyio.BrokenWorkerProcess as error:
         # It has a message only if the process could not start, which is no fault of the work.
         if error.args:

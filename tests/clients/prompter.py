@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import ClientSession, web
 
-from tailrace.ports import free_port
+from tailrace.local.ports import free_port
 
 PASSED_ON = ("authorization", "x-api-key", "anthropic-version", "anthropic-beta", "user-agent")
 

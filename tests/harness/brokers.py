@@ -6,10 +6,10 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tailrace.broker.config import single_node
-from tailrace.broker.launch import java_command, new_cluster_id, prepare
-from tailrace.children import TAILRACE
-from tailrace.ports import free_port
+from tailrace.local.broker.config import single_node
+from tailrace.local.broker.launch import java_command, new_cluster_id, prepare
+from tailrace.local.children import TAILRACE
+from tailrace.local.ports import free_port
 from tests.harness.processes import Process, environment
 
 # ApiVersions v0 with no client id. Kafka answers it only once it serves clients.

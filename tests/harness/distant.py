@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 
-from tailrace.ports import free_port
+from tailrace.local.ports import free_port
 from tests.harness.brokers import Broker
 
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-import pytest
+from tests.harness.programs import missing
 
 
 def _on_path(folder):
@@ -29,7 +29,7 @@ def with_format(folder, source):
 def clock_set_by(file):
     """The wall clock is off by what the file says, such as `+2h`, and follows changes to it."""
     if not (library := next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)):
-        pytest.skip("needs libfaketime")
+        missing("libfaketime")
     return {
         "LD_PRELOAD": library,
         "FAKETIME_TIMESTAMP_FILE": file,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tailrace.children import TAILRACE, TemporaryFolder, kill_group, spawn
+from tailrace.local.children import TAILRACE, TemporaryFolder, kill_group, spawn
 from tests.harness.waiting import TIMEOUT, get, wait_for
 
 LOG_FILES: list[Path] = []

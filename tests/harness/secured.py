@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tailrace.ports import free_port
+from tailrace.local.ports import free_port
 from tests.harness.brokers import Broker
 from tests.harness.waiting import TIMEOUT
 

@@ -5,8 +5,8 @@ import uuid
 from pathlib import Path
 
 import tests.harness.topics as topics
-from tailrace.children import TAILRACE
-from tailrace.ports import free_port
+from tailrace.local.children import TAILRACE
+from tailrace.local.ports import free_port
 from tests.harness.processes import Service
 from tests.harness.waiting import TIMEOUT, block_on, wait_for
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tailrace_agents.backends.base import Backend
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.extras import install_command
-from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.service.extras import install_command
+from tailrace_runtime.service.settings import EngineSettings
 
 # Module, class, and the packages that come with the extra of the same name.
 _BACKENDS: dict[str, tuple[str, str, tuple[str, ...]]] = {

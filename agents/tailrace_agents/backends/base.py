@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol
 
+from tailrace_agents.backends.thinking import ThinkingWatch
 from tailrace_agents.cache.held import HeldPrefixes
-from tailrace_agents.thinking import ThinkingWatch
-from tailrace_runtime.prefixes import prefix_hashes
-from tailrace_runtime.settings import EngineSettings
-from tailrace_schemas.heartbeats import PROMPT_LOGPROBS, THINKING_BUDGET
-from tailrace_schemas.job import Job, TokenIds
-from tailrace_schemas.model_card import ModelCard
-from tailrace_schemas.tokens import Failure, PromptRow, TokenLogprobs
+from tailrace_runtime.models.prefixes import prefix_hashes
+from tailrace_runtime.service.settings import EngineSettings
+from tailrace_schemas.records.heartbeats import PROMPT_LOGPROBS, THINKING_BUDGET
+from tailrace_schemas.records.job import Job, TokenIds
+from tailrace_schemas.records.model_card import ModelCard
+from tailrace_schemas.records.tokens import Failure, PromptRow, TokenLogprobs
 
 
 class Refusal(Exception):
@@ -25,7 +25,7 @@ class Refusal(Exception):
         self.failure = Failure(code=code, message=message, status=status, param=param)
 
 
-class Standing(NamedTuple):
+class SchedulingClass(NamedTuple):
     """What decides a stream's turn."""
 
     key_name: str | None = None
@@ -49,14 +49,14 @@ class RunningChoice:
     position: int = field(init=False)
     # For the outlet, while the reasoning may still outrun a budget.
     watch: ThinkingWatch | None = None
-    standing: Standing = field(default_factory=Standing)
+    scheduling_class: SchedulingClass = field(default_factory=SchedulingClass)
     adapter: str | None = None
     # All its tokens so far, if it is queued and so may be paused. The outlet adds to them.
     said: list[int] | None = field(init=False)
 
     def __post_init__(self) -> None:
         self.position = len(self.generated)
-        self.said = list(self.generated) if self.standing.is_queued else None
+        self.said = list(self.generated) if self.scheduling_class.is_queued else None
 
     def going_on(self, tokens: Sequence[int]) -> "RunningChoice":
         """Its successor in the same attempt."""
@@ -77,7 +77,7 @@ class RunningChoice:
         return None if seed is None else seed + self.choice % self.job.n
 
 
-class Outlet(Protocol):
+class Reporter(Protocol):
     """Where a back end reports, on the event loop's thread. One turn of the loop makes one step.
 
     Reports about a generation that has ended or was aborted are dropped.
@@ -117,8 +117,8 @@ class Backend(ABC):
     # The agent keeps to a thinking budget for any back end.
     features: frozenset[str] = frozenset({THINKING_BUDGET, PROMPT_LOGPROBS})
 
-    def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
-        self.settings, self.card, self.outlet = settings, card, outlet
+    def __init__(self, settings: EngineSettings, card: ModelCard, reporter: Reporter) -> None:
+        self.settings, self.card, self.reporter = settings, card, reporter
         # The most choices that it runs at once, or None for any number. The agent holds the others back.
         self.slots = settings.max_num_seqs
         # The names of those that it has loaded.

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from tokenizers import Tokenizer
 
-from tailrace_agents.backends.base import Outlet, Refusal, RunningChoice
-from tailrace_schemas.model_card import ModelCard, too_long
-from tailrace_schemas.tokens import Failure, PromptRow, TokenLogprobs
+from tailrace_agents.backends.base import Refusal, Reporter, RunningChoice
+from tailrace_schemas.records.model_card import ModelCard, too_long
+from tailrace_schemas.records.tokens import Failure, PromptRow, TokenLogprobs
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
-async def watch_preparation(running: Mapping[RunningChoice, object | None], outlet: Outlet) -> None:
+async def watch_preparation(running: Mapping[RunningChoice, object | None], reporter: Reporter) -> None:
     """Reports progress while other threads prepare choices, as by scaling images, and the model has none.
 
     `running` has None for each choice that is being prepared. Once the model has a choice, only the model's
@@ -50,7 +50,7 @@ async def watch_preparation(running: Mapping[RunningChoice, object | None], outl
         used = time.process_time() - time.thread_time()
         is_working = used - before > _LEAST_CPU_SHARE * _PREPARING_CHECK_SECONDS
         if is_working and running and not any(running.values()):
-            outlet.progress()
+            reporter.progress()
         before = used
 
 

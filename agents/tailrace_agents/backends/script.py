@@ -12,15 +12,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
 from tailrace_agents.backends.common import certain_logprobs, tokenizer_of
+from tailrace_agents.backends.images import decode_image
+from tailrace_agents.backends.reasoning import after_closer
 from tailrace_agents.backends.script_reading import PromptReader
-from tailrace_agents.images import decode_image
+from tailrace_agents.backends.thinking import ThinkingWatch
 from tailrace_agents.model_files.adapters import find_adapters
-from tailrace_agents.reasoning import after_closer
-from tailrace_agents.thinking import ThinkingWatch
 from tailrace_runtime.formats import reasoning_in_force
-from tailrace_schemas.heartbeats import IMAGES, STRUCTURAL_TAGS
-from tailrace_schemas.job import Job, TokenIds, unpack_tokens
-from tailrace_schemas.tokens import Failure
+from tailrace_schemas.records.heartbeats import IMAGES, STRUCTURAL_TAGS
+from tailrace_schemas.records.job import Job, TokenIds, unpack_tokens
+from tailrace_schemas.records.tokens import Failure
 
 FILLER = (
     "Below the wheel the water leaves by a narrow channel, and runs on under the willows to the river. "
@@ -61,7 +61,7 @@ class ScriptBackend(Backend):
         # The streams of each pace, and the clock that steps them.
         self._batches: dict[float, dict[RunningChoice, _Script]] = {}
         self._clocks: set[asyncio.Task[None]] = set()
-        self._reader = PromptReader(self.settings, self.outlet)
+        self._reader = PromptReader(self.settings, self.reporter)
         self.prefixes = self._reader.cache.held if self._reader.cache else None
 
     def check(self, generations: list[RunningChoice]) -> None:
@@ -90,7 +90,7 @@ class ScriptBackend(Backend):
         scripts = {generation: await self._write(generation, options) for generation in generations}
         for generation in generations:
             if generation.prompt_logprobs is not None:
-                self.outlet.prompt_logprobs(
+                self.reporter.prompt_logprobs(
                     generation, [[(token, 0.0, 1)] for token in generation.prompt[1:]]
                 )
         if self._reader.takes_time:
@@ -180,12 +180,12 @@ class ScriptBackend(Backend):
             # A late step is not made up for, as it would not be on a GPU.
             due = max(due + step_ms / 1000, loop.time())
             await asyncio.sleep(due - loop.time())
-            await self.outlet.room()
+            await self.reporter.room()
             self._step(scripts)
         del self._batches[step_ms]
 
     def _step(self, scripts: dict[RunningChoice, _Script]) -> None:
-        report = self.outlet.tokens
+        report = self.reporter.tokens
         for generation, script in list(scripts.items()):
             end = generation.position + script.per_step
             if tokens := script.tokens[generation.position : end]:
@@ -197,11 +197,11 @@ class ScriptBackend(Backend):
                     failure = Failure(
                         code="engine_error", message="The script engine failed, as it was told."
                     )
-                    self.outlet.fail(generation, failure)
+                    self.reporter.fail(generation, failure)
                 elif script.ending == "pooled":
-                    self.outlet.pooled(generation, self._vector(generation))
+                    self.reporter.pooled(generation, self._vector(generation))
                 else:
-                    self.outlet.end(generation, script.ending)
+                    self.reporter.end(generation, script.ending)
 
     def _vector(self, generation: RunningChoice) -> list[float]:
         """It means nothing, but is the same for the same prompt."""

@@ -3,18 +3,18 @@
 import asyncio
 from collections.abc import Callable
 
-from tailrace_agents.backends.base import Outlet, RunningChoice
+from tailrace_agents.backends.base import Reporter, RunningChoice
 from tailrace_agents.cache.held import RecentPrompts
-from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.service.settings import EngineSettings
 
 # It tells of its progress this often, and notices an abort.
 LONGEST_SLEEP_S = 0.25
 
 
 class PromptReader:
-    def __init__(self, settings: EngineSettings, outlet: Outlet) -> None:
+    def __init__(self, settings: EngineSettings, reporter: Reporter) -> None:
         self.cache = RecentPrompts(settings.script_cache_tokens) if settings.script_cache_tokens else None
-        self._rate, self._outlet = settings.script_prefill_rate, outlet
+        self._rate, self._reporter = settings.script_prefill_rate, reporter
         # In the order of their arrival, each with what to call once its prompt has been read.
         self._waiting: dict[RunningChoice, Callable[[], None]] = {}
         self._task: asyncio.Task[None] | None = None
@@ -32,7 +32,7 @@ class PromptReader:
             hashes = generation.prompt_prefixes()
             cached = self.cache.cached_tokens(hashes)
             self.cache.use(hashes)
-            self._outlet.cached(generation, cached)
+            self._reporter.cached(generation, cached)
         return len(generation.prompt) + len(generation.generated) - cached
 
     def line_up(self, generation: RunningChoice, when_read: Callable[[], None]) -> None:
@@ -55,7 +55,7 @@ class PromptReader:
             due += self.look_up(generation) / self._rate
             while generation in self._waiting and (left := due - loop.time()) > 0:
                 await asyncio.sleep(min(left, LONGEST_SLEEP_S))
-                self._outlet.progress()
+                self._reporter.progress()
             if when_read := self._waiting.pop(generation, None):
                 when_read()
             else:

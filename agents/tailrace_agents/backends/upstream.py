@@ -10,7 +10,7 @@ import aiohttp
 import orjson
 from prometheus_client.parser import text_string_to_metric_families
 
-from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
+from tailrace_agents.backends.base import Backend, Refusal, Reporter, RunningChoice
 from tailrace_agents.backends.common import engine_failure, in_thread, token_logprobs
 from tailrace_agents.backends.upstream_calls import UpstreamCalls, refusal_of
 from tailrace_agents.backends.vllm_config import cache_dtypes
@@ -27,11 +27,11 @@ from tailrace_agents.grammar import StructuralTags
 from tailrace_agents.model_files.folders import first_line
 from tailrace_agents.model_files.upstream import ask_upstream, upstream_headers, upstream_url
 from tailrace_agents.model_files.versions import dtype_name
+from tailrace_runtime.encoding.json_values import dumps
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.json.values import dumps
-from tailrace_runtime.settings import EngineSettings
-from tailrace_schemas.heartbeats import STRUCTURAL_TAGS
-from tailrace_schemas.model_card import ModelCard
+from tailrace_runtime.service.settings import EngineSettings
+from tailrace_schemas.records.heartbeats import STRUCTURAL_TAGS
+from tailrace_schemas.records.model_card import ModelCard
 
 # vLLM answers 200 and only then checks a request, so a refusal is its first event. One comes at once,
 # while a first token may wait in a queue for long.
@@ -57,8 +57,8 @@ _SOME_DEFERRED = re.compile(
 class UpstreamBackend(Backend):
     features = Backend.features | {STRUCTURAL_TAGS}
 
-    def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
-        super().__init__(settings, card, outlet)
+    def __init__(self, settings: EngineSettings, card: ModelCard, reporter: Reporter) -> None:
+        super().__init__(settings, card, reporter)
         self._url = upstream_url(settings)
         self.slots = settings.max_num_seqs or _MAX_NUM_SEQS
         self._session: aiohttp.ClientSession | None = None
@@ -179,12 +179,12 @@ class UpstreamBackend(Backend):
         try:
             if pooling := generation.job.pooling:
                 await pass_check()
-                self.outlet.pooled(generation, await self._calls.pooled(generation, pooling))
+                self.reporter.pooled(generation, await self._calls.pooled(generation, pooling))
                 return
             if generation.prompt_logprobs is not None:
                 rows = await self._calls.prompt_rows(generation)
                 await pass_check()
-                self.outlet.prompt_logprobs(generation, rows)
+                self.reporter.prompt_logprobs(generation, rows)
                 if generation.job.stops_after:
                     return
             async with contextlib.aclosing(self._events(body)) as events:  # type: ignore[type-var]
@@ -193,18 +193,18 @@ class UpstreamBackend(Backend):
                     reason = self._report(generation, event) or reason
             if reason == "abort":
                 # Nobody here asked for that. The server aborts all its requests when it gets a signal.
-                self.outlet.crashed(ConnectionError(f"The upstream at {self._url} is shutting down."))
+                self.reporter.crashed(ConnectionError(f"The upstream at {self._url} is shutting down."))
                 return
             if reason not in ("stop", "length"):
                 raise aiohttp.ClientPayloadError(f"it ended the stream with `{reason or 'no reason'}`")
-            self.outlet.end(generation, reason)
+            self.reporter.end(generation, reason)
         except Exception as error:
             refusal = await self._explain(error)
             if not verdict.done():
                 verdict.set_result(refusal)
             await begun.wait()
             if refusal:
-                self.outlet.fail(generation, refusal.failure)
+                self.reporter.fail(generation, refusal.failure)
         finally:
             self._streams.pop(generation, None)
             if not verdict.done():
@@ -230,7 +230,7 @@ class UpstreamBackend(Backend):
                         token_ids, sent["token_logprobs"], sent["top_logprobs"], strict=True
                     )
                 ]
-            self.outlet.tokens(generation, token_ids, logprobs)
+            self.reporter.tokens(generation, token_ids, logprobs)
         return choice.get("finish_reason")
 
     async def _explain(self, error: Exception) -> Refusal | None:
@@ -255,7 +255,7 @@ class UpstreamBackend(Backend):
             reason = first_line(error.os_error)
         except _BROKEN:
             return False  # Busy, perhaps. If it is stuck, the lack of progress tells.
-        self.outlet.crashed(ConnectionError(f"The upstream at {self._url} is gone: {reason}."))
+        self.reporter.crashed(ConnectionError(f"The upstream at {self._url} is gone: {reason}."))
         return True
 
     async def _check_grammars(self) -> None:
@@ -300,7 +300,7 @@ class UpstreamBackend(Backend):
                     now = _SIGNS_OF_WORK.findall(metrics)
                     self._time_grammars(metrics)
                     if self._clock.is_running or (before is not None and now != before):
-                        self.outlet.progress()
+                        self.reporter.progress()
                     before = now
 
     async def _metrics(self) -> bytes:
@@ -318,7 +318,7 @@ class UpstreamBackend(Backend):
         only_compiles = _SOME_DEFERRED.search(metrics) and not _SOME_RUNNING.search(metrics)
         for generation in self._clock.tick(self._streams if only_compiles else (), _WATCH_SECONDS):
             self.abort(generation)
-            self.outlet.fail(generation, self._clock.failure)
+            self.reporter.fail(generation, self._clock.failure)
 
     def abort(self, generation: RunningChoice) -> None:
         # vLLM aborts a request whose connection closes.

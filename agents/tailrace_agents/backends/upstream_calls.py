@@ -7,9 +7,9 @@ import orjson
 
 from tailrace_agents.backends.base import Refusal, RunningChoice
 from tailrace_agents.backends.common import prompt_row
-from tailrace_runtime.json.values import dumps
-from tailrace_schemas.job import Pooling, unpack_floats
-from tailrace_schemas.tokens import PromptRow
+from tailrace_runtime.encoding.json_values import dumps
+from tailrace_schemas.records.job import Pooling, unpack_floats
+from tailrace_schemas.records.tokens import PromptRow
 
 
 class UpstreamCalls:

@@ -5,7 +5,7 @@ import logging
 import os
 from typing import Any
 
-from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
+from tailrace_agents.backends.base import Backend, Refusal, Reporter, RunningChoice
 from tailrace_agents.backends.common import (
     engine_failure,
     in_thread,
@@ -29,10 +29,10 @@ from tailrace_agents.grammar import StructuralTags
 from tailrace_agents.model_files.adapters import Adapter, check_shapes, find_adapters
 from tailrace_agents.model_files.folders import first_line
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
-from tailrace_schemas.heartbeats import IMAGES, STRUCTURAL_TAGS
-from tailrace_schemas.job import Job, TokenIds
-from tailrace_schemas.model_card import ModelCard
+from tailrace_runtime.service.settings import EngineSettings
+from tailrace_schemas.records.heartbeats import IMAGES, STRUCTURAL_TAGS
+from tailrace_schemas.records.job import Job, TokenIds
+from tailrace_schemas.records.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +45,8 @@ class VllmBackend(Backend):
 
     features = Backend.features | {STRUCTURAL_TAGS}
 
-    def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
-        super().__init__(settings, card, outlet)
+    def __init__(self, settings: EngineSettings, card: ModelCard, reporter: Reporter) -> None:
+        super().__init__(settings, card, reporter)
         self._engine: Any = None
         self._reaper = Reaper()
         self._kv_events = KvEvents()
@@ -83,7 +83,7 @@ class VllmBackend(Backend):
         config = self._engine.vllm_config
         self.slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         self.adapter_slots = config.lora_config.max_loras if config.lora_config else None
-        watchers = (self._watch(), self._time_grammars(), watch_preparation(self._running, self.outlet))
+        watchers = (self._watch(), self._time_grammars(), watch_preparation(self._running, self.reporter))
         self._watchers = [asyncio.create_task(watcher) for watcher in watchers]
         if config.cache_config.enable_prefix_caching:
             self._follow_cache(config)
@@ -211,7 +211,7 @@ class VllmBackend(Backend):
         if stats is not None:
             self._only_compiles = bool(stats.num_skipped_waiting_reqs and not stats.num_running_reqs)
             if stats.num_running_reqs:
-                self.outlet.progress()
+                self.reporter.progress()
         self._flush()
 
     def _flush(self) -> None:
@@ -223,7 +223,7 @@ class VllmBackend(Backend):
     def _report(self, generation: RunningChoice, output: Any) -> None:
         if isinstance(output, Exception):
             self.abort(generation)
-            self.outlet.fail(generation, _refusal(output).failure)
+            self.reporter.fail(generation, _refusal(output).failure)
             return
         if generation.job.pooling:
             self._report_pooled(generation, output)
@@ -233,38 +233,38 @@ class VllmBackend(Backend):
             if generation.position == 0 and generation.prompt_logprobs is not None:
                 self._report_prompt(generation, output.prompt_logprobs)
             if generation.position == 0 and output.num_cached_tokens:
-                self.outlet.cached(generation, output.num_cached_tokens)
+                self.reporter.cached(generation, output.num_cached_tokens)
             logprobs = None
             if (count := generation.job.sampling.logprobs) is not None:
                 logprobs = [
                     token_logprobs(token, {each: entry.logprob for each, entry in seen.items()}, count)
                     for token, seen in zip(token_ids, choice.logprobs, strict=True)
                 ]
-            self.outlet.tokens(generation, list(token_ids), logprobs)
+            self.reporter.tokens(generation, list(token_ids), logprobs)
         if reason := choice.finish_reason:
             self._running.pop(generation, None)
             if reason in ("stop", "length"):
-                self.outlet.end(generation, reason)
+                self.reporter.end(generation, reason)
             elif reason == "abort":
                 # Not one of ours, which are no longer running. The core aborts all when it gets a signal.
-                self.outlet.crashed(RuntimeError("vLLM's engine core is shutting down."))
+                self.reporter.crashed(RuntimeError("vLLM's engine core is shutting down."))
             else:
-                self.outlet.fail(generation, engine_failure(f"vLLM ended the request with `{reason}`."))
+                self.reporter.fail(generation, engine_failure(f"vLLM ended the request with `{reason}`."))
 
     def _report_prompt(self, generation: RunningChoice, seen: list[Any]) -> None:
         rows = [
             prompt_row(token, {each: (entry.logprob, entry.rank) for each, entry in entries.items()})
             for token, entries in zip(generation.prompt[1:], list(seen)[1:], strict=True)
         ]
-        self.outlet.prompt_logprobs(generation, rows)
+        self.reporter.prompt_logprobs(generation, rows)
 
     def _report_pooled(self, generation: RunningChoice, output: Any) -> None:
         del self._running[generation]
         if values := output.outputs.data.float().flatten().tolist():
-            self.outlet.pooled(generation, values)
+            self.reporter.pooled(generation, values)
         else:
             # That is how vLLM tells of an abort, and this is none of ours.
-            self.outlet.crashed(RuntimeError("vLLM's engine core is shutting down."))
+            self.reporter.crashed(RuntimeError("vLLM's engine core is shutting down."))
 
     def abort(self, generation: RunningChoice) -> None:
         if request_id := self._running.pop(generation, None):
@@ -289,16 +289,16 @@ class VllmBackend(Backend):
                 timer.cancel()
             raise self._engine.dead_error
         except Exception as error:
-            self.outlet.crashed(error)
+            self.reporter.crashed(error)
 
     async def _time_grammars(self) -> None:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             for generation in self._clock.tick(self._running if self._only_compiles else (), _WATCH_SECONDS):
                 self.abort(generation)
-                self.outlet.fail(generation, self._clock.failure)
+                self.reporter.fail(generation, self._clock.failure)
             if self._clock.is_running:
-                self.outlet.progress()
+                self.reporter.progress()
 
     async def stop(self) -> None:
         self._running.clear()

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from tailrace_agents.model_files.adapters import Adapter
 from tailrace_agents.model_files.versions import dtype_name
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.service.settings import EngineSettings
 
 # Options that both have. Tailrace reads them, and passes them on.
 _SHARED = (

@@ -7,9 +7,9 @@ from typing import Any
 from tailrace_agents.backends.base import Refusal, RunningChoice
 from tailrace_agents.backends.common import bad_word_spellings, check, stop_ids, tokens_left
 from tailrace_agents.grammar import StructuralTags
-from tailrace_schemas.job import Sampling
-from tailrace_schemas.model_card import ModelCard
-from tailrace_schemas.tokens import Failure
+from tailrace_schemas.records.job import Sampling
+from tailrace_schemas.records.model_card import ModelCard
+from tailrace_schemas.records.tokens import Failure
 
 # The sizes of the GPU sampler's tables. vLLM accepts a request beyond one, and then its engine core dies.
 MAX_ALLOWED_TOKEN_IDS = 1024

@@ -7,13 +7,13 @@ from array import array
 from typing import Any
 
 from tailrace_agents.backends.base import RunningChoice
+from tailrace_agents.backends.images import decode_image
 from tailrace_agents.backends.vllm_jobs import vllm_sampling
-from tailrace_agents.images import decode_image
 from tailrace_agents.model_files.adapters import Adapter, misfit
 from tailrace_agents.model_files.folders import first_line
-from tailrace_runtime.settings import EngineSettings
-from tailrace_schemas.job import Job, Pooling, TokenIds, unpack_tokens
-from tailrace_schemas.model_card import ModelCard
+from tailrace_runtime.service.settings import EngineSettings
+from tailrace_schemas.records.job import Job, Pooling, TokenIds, unpack_tokens
+from tailrace_schemas.records.model_card import ModelCard
 
 VLLM_TASKS = {"generate": "generate", "embed": "embed", "score": "classify"}
 
@@ -56,7 +56,7 @@ class VllmRequests:
             prompt,
             self._pooling(generation, job.pooling) if job.pooling else self._sampling(generation, grammar),
             lora_request=self._adapters[generation.adapter],
-            priority=1 if has_priorities and generation.standing.is_queued else 0,
+            priority=1 if has_priorities and generation.scheduling_class.is_queued else 0,
             # The grammar has room for reasoning itself, so vLLM must apply it from the first token.
             reasoning_ended=True,
         )

@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
-from tailrace_runtime.prefixes import BLOCK_TOKENS, held_tokens
+from tailrace_runtime.models.prefixes import BLOCK_TOKENS, held_tokens
 
 
 class HeldPrefixes:

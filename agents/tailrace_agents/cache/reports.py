@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable
 
 from tailrace_agents.cache.held import HeldPrefixes
 from tailrace_agents.cache.unread import UnreadPrompts
-from tailrace_runtime.codec import encode
+from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.outbox import Refused
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
-from tailrace_runtime.prefixes import NOTICEABLE_TOKENS, WITHOUT_THE_TOPIC
-from tailrace_schemas.heartbeats import Heartbeat
-from tailrace_schemas.job import pack_tokens
-from tailrace_schemas.prefixes import CacheReport
+from tailrace_runtime.models.prefixes import NOTICEABLE_TOKENS
+from tailrace_schemas.records.heartbeats import Heartbeat
+from tailrace_schemas.records.job import pack_tokens
+from tailrace_schemas.records.prefixes import CacheReport
 
 log = logging.getLogger("tailrace.engine")
 # A change in what waits is told at once, but no more often than this.
@@ -34,7 +34,7 @@ class CacheReporter:
     def __init__(
         self, engine_id: str, cluster: Cluster, unread: UnreadPrompts, requests_offset: Callable[[], int]
     ) -> None:
-        self._id, self._cluster, self._unread, self._offset = engine_id, cluster, unread, requests_offset
+        self._id, self._unread, self._offset = engine_id, unread, requests_offset
         self._held = unread.held or HeldPrefixes()
         # Its own, so that tokens never wait behind a report.
         self.writer = Writer(cluster)
@@ -45,7 +45,7 @@ class CacheReporter:
         self._readers_heard_at: dict[str, float] = {}
         self._held.on_change, unread.on_change = self._on_cache_change, self._on_unread_change
 
-    def on_beat(self, beat: Heartbeat) -> None:
+    def on_heartbeat(self, beat: Heartbeat) -> None:
         """A new reader needs everything. It follows the topic from before it says `up`."""
         if beat.role in ("gateway", "dispatcher") and beat.state == "up":
             if beat.id not in self._readers_heard_at:
@@ -54,17 +54,15 @@ class CacheReporter:
             self._readers_heard_at[beat.id] = time.monotonic()
 
     async def run(self) -> None:
-        if problem := self._cluster.problem(Topic.PREFIXES):
-            log.warning(WITHOUT_THE_TOPIC, problem)
-            return
-        try:
-            while True:
+        while True:
+            try:
                 await self.writer.write(Topic.PREFIXES, 0, self._report(), self._id.encode())
-                await asyncio.sleep(LEAST_INTERVAL_S)
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._due.wait(), self._whole_at - time.monotonic())
-        except Refused as refusal:
-            log.warning(WITHOUT_THE_TOPIC, str(refusal).removesuffix("."))
+            except Refused as refusal:
+                log.warning("Routing does not know what this engine holds: %s", refusal)
+                await asyncio.sleep(WHOLE_INTERVAL_S)
+            await asyncio.sleep(LEAST_INTERVAL_S)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._due.wait(), self._whole_at - time.monotonic())
 
     def _on_cache_change(self) -> None:
         self._timer = self._timer or asyncio.get_running_loop().call_later(CACHE_DELAY_S, self._due.set)

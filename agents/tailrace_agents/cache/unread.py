@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tailrace_agents.backends.base import RunningChoice
 from tailrace_agents.cache.held import HeldPrefixes
-from tailrace_runtime.prefixes import held_tokens
+from tailrace_runtime.models.prefixes import held_tokens
 
 
 class _Prompt(NamedTuple):
@@ -28,7 +28,7 @@ class UnreadPrompts:
 
     def add(self, generations: Iterable[RunningChoice]) -> None:
         for generation in generations:
-            if generation.standing.is_queued or generation.choice % generation.job.n:
+            if generation.scheduling_class.is_queued or generation.choice % generation.job.n:
                 continue
             hashes, new_tokens = [], len(generation.prompt)
             if self.held:

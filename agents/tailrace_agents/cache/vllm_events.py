@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tailrace_agents.cache.held import HeldPrefixes
-from tailrace_runtime.prefixes import Prefix
+from tailrace_runtime.models.prefixes import Prefix
 
 log = logging.getLogger("tailrace.engine")
 # These kinds of layers cache every block of a prompt. Others, such as Mamba and sliding windows, skip some.

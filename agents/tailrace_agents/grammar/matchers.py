@@ -22,8 +22,8 @@ from tailrace_agents.grammar.nodes import (
     exactly,
 )
 from tailrace_agents.grammar.turn import compile_turn
-from tailrace_schemas.job import Constraint
-from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.records.job import Constraint
+from tailrace_schemas.records.model_card import ModelCard
 
 # llguidance repeats a whitespace pattern without limit, so the layout goes into the separators.
 _JSON_OPTIONS = {

@@ -113,7 +113,16 @@ def regex_pieces(pattern: str) -> list[str]:
 
 def unanchored(pattern: str) -> str:
     """Both libraries match the whole text, and neither is sure to take anchors."""
-    return "".join(piece for piece in regex_pieces(pattern) if piece not in _STARTS | _ENDS)
+    return "".join(
+        _without_set_syntax(piece) for piece in regex_pieces(pattern) if piece not in _STARTS | _ENDS
+    )
+
+
+def _without_set_syntax(piece: str) -> str:
+    """Inside a class, JSON Schema takes `[` and `&&` as characters, and llguidance as operations on sets."""
+    if not piece.startswith("["):
+        return piece
+    return "[" + re.sub(r"\\.|[\[&]", lambda found: found[0] if found[0][1:] else "\\" + found[0], piece[1:])
 
 
 def anchored(pattern: str) -> str:

@@ -1,10 +1,10 @@
 """What is left of a constraint after some output, for vLLM, which starts each grammar at its beginning."""
 
+from tailrace_agents.backends.reasoning import after_closer, after_opener, begun_of, closers
 from tailrace_agents.grammar.calls import call_openers
-from tailrace_agents.reasoning import after_closer, after_opener, begun_of, closers
 from tailrace_runtime.formats import ReasoningFormat, reasoning_in_force, tool_format
-from tailrace_schemas.job import Constraint
-from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.records.job import Constraint
+from tailrace_schemas.records.model_card import ModelCard
 
 # What `GAP` lets stand between reasoning and the answer.
 _GAP_CHARS = 2

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tailrace_agents.grammar.nodes import MAX_REPEATS, Unenforceable, anchored, check_pattern
-from tailrace_runtime.json.references import resolve
-from tailrace_runtime.json.schema_check import schema_fault
-from tailrace_runtime.json.values import fits_64_bits
+from tailrace_runtime.encoding.json_references import resolve
+from tailrace_runtime.encoding.json_schema import schema_fault
+from tailrace_runtime.encoding.json_values import fits_64_bits
 
 Schema = dict[str, Any]
 # It raises `Unenforceable` for a simplified schema that the grammar library refuses.

@@ -25,8 +25,8 @@ from tailrace_agents.grammar.nodes import (
 from tailrace_agents.grammar.resuming import remainder
 from tailrace_agents.grammar.turn import compile_turn
 from tailrace_runtime.formats import reasoning_in_force
-from tailrace_schemas.job import Constraint
-from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.records.job import Constraint
+from tailrace_schemas.records.model_card import ModelCard
 
 _CACHED = 64
 _MAX_NODES = 200_000

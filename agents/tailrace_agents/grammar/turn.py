@@ -25,8 +25,8 @@ from tailrace_agents.grammar.nodes import (
 )
 from tailrace_agents.grammar.schemas import Check, Schema, simplify
 from tailrace_runtime.formats import ReasoningFormat, ToolFormat, reasoning_in_force, tool_format
-from tailrace_schemas.job import Constraint, Tool
-from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.records.job import Constraint, Tool
+from tailrace_schemas.records.model_card import ModelCard
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tailrace_agents.model_files.card import language_config, served_names
 from tailrace_agents.model_files.folders import ModelSource, first_line, read_json
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.service.settings import EngineSettings
 
 ADAPTER_FILES = _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _IN_A_LAYER = re.compile(r"\.layers\.(\d+)\..*\.(\w+)\.lora_([AB])\.weight")

@@ -10,9 +10,9 @@ from tailrace_agents.model_files.templates import choose_parsers, load_templates
 from tailrace_agents.model_files.tokenizer import load_tokenizer, read_tokenizer_config
 from tailrace_agents.model_files.upstream import ask_upstream
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import AUTO_LENGTH, EngineSettings
+from tailrace_runtime.service.settings import AUTO_LENGTH, EngineSettings
 from tailrace_schemas.api.base import MAX_LOGPROBS
-from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.records.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from tokenizers import AddedToken, Tokenizer, processors
 
 from tailrace_agents.model_files.folders import ModelSource, first_line
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.extras import install_command
-from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.service.extras import install_command
+from tailrace_runtime.service.settings import EngineSettings
 
 TEKKEN = "tekken.json"
 _VOCABULARIES = ("*.model", "*.tiktoken", "vocab.*", "merges.txt", TEKKEN, "added_tokens.json")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tailrace_runtime.encoding.text import read_text
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
-from tailrace_runtime.text_files import read_text
+from tailrace_runtime.service.settings import EngineSettings
 
 _OBJECT_STORES = ("s3://", "gs://", "az://")
 

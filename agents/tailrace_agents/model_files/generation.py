@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from tailrace_agents.model_files.folders import read_json
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
-from tailrace_schemas.job import Sampling
+from tailrace_runtime.service.settings import EngineSettings
+from tailrace_schemas.records.job import Sampling
 
 _KEYS = (
     "temperature",

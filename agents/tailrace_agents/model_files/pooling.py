@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from tailrace_agents.model_files.folders import read_json
+from tailrace_runtime.encoding.text import read_text
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
-from tailrace_runtime.text_files import read_text
-from tailrace_schemas.model_card import Pooler
+from tailrace_runtime.service.settings import EngineSettings
+from tailrace_schemas.records.model_card import Pooler
 
 POOLING_FILES = ("modules.json", "sentence_bert_config.json", "[0-9]_*/config.json")
 

@@ -12,9 +12,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tailrace_agents.model_files.conversion import tekken_template, wants_tekken
 from tailrace_agents.model_files.folders import ModelSource, first_line, read_json
+from tailrace_runtime.encoding.text import read_text
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
-from tailrace_runtime.text_files import read_text
+from tailrace_runtime.service.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
 from tailrace_agents.model_files.conversion import convert_tokenizer, wants_tekken
 from tailrace_agents.model_files.folders import first_line, read_json
+from tailrace_runtime.encoding.text import read_text
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
-from tailrace_runtime.text_files import read_text
+from tailrace_runtime.service.settings import EngineSettings
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from tailrace_agents.model_files.folders import first_line
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.service.settings import EngineSettings
 
 _TIMEOUT = 10
 _MAX_BYTES = 4 << 20

@@ -11,7 +11,7 @@ from pathlib import Path
 from tailrace_agents.model_files.adapters import ADAPTER_FILES, find_adapters
 from tailrace_agents.model_files.folders import ModelSource, read_json
 from tailrace_agents.model_files.upstream import ask_upstream
-from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.service.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
 from tailrace.analytics.selection import Row
-from tailrace_runtime.codec import encode
+from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.errors import UserError
-from tailrace_schemas.metrics import RequestMetrics
+from tailrace_schemas.records.metrics import RequestMetrics
 
 ROW_GROUP = 20_000
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".parquet": "parquet"}

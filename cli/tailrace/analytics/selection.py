@@ -8,19 +8,19 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic import Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from tailrace.analytics.log import in_time, scan
 from tailrace.analytics.output import remark
 from tailrace.analytics.times import Time, show_time
-from tailrace.options import flag
+from tailrace.options.parsing import flag
 from tailrace_runtime.clock import CLOCK_SKEW_MS
-from tailrace_runtime.codec import BadRecord, decode, validate
+from tailrace_runtime.encoding.records import BadRecord, decode, validate
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.scanning import in_time, scan
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_runtime.settings import KafkaSettings
-from tailrace_schemas.metrics import RequestMetrics
+from tailrace_runtime.service.settings import KafkaSettings
+from tailrace_schemas.records.metrics import RequestMetrics
 
 Row: TypeAlias = dict[str, Any]
 Outcome: TypeAlias = Literal[

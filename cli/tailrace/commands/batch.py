@@ -14,11 +14,11 @@ from pydantic import Field, SecretStr
 from tqdm import tqdm
 
 from tailrace.batch_client import BatchClient
-from tailrace.options import add_options, read_options
+from tailrace.options.parsing import add_options, read_options
+from tailrace_runtime.encoding.text import read_lines
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import Settings
-from tailrace_runtime.text_files import json_lines
-from tailrace_schemas.api.batches import Endpoint
+from tailrace_runtime.service.settings import Settings
+from tailrace_schemas.api.batches import MAX_FILE_BYTES, Endpoint
 
 POLL_S = 0.5
 # In a batch's metadata. It is how the command finds the batch again, from any machine.
@@ -100,11 +100,10 @@ async def _join_or_create(client: BatchClient, settings: BatchSettings, file: Pa
 
 def _first_url(file: Path) -> str:
     """If the first line is bad in another way, the server says so."""
-    with file.open("rb") as content:
-        lines = enumerate(json_lines(content), start=1)
-        number, first = next(((number, line) for number, line in lines if line.strip()), (None, ""))
     try:
-        url = str(json.loads(first)["url"] or _USUAL_ENDPOINT)
+        with file.open("rb") as content:
+            number, _, first = next(read_lines(content, MAX_FILE_BYTES), (None, 0, b""))
+        url = str(json.loads(first or b"")["url"] or _USUAL_ENDPOINT)
     except (ValueError, LookupError, TypeError, RecursionError):
         return _USUAL_ENDPOINT
     if url not in (endpoints := get_args(Endpoint)):

@@ -5,13 +5,13 @@ import os
 import sys
 from pathlib import Path
 
-from tailrace.broker.config import single_node
-from tailrace.broker.data import folder_for_port, try_lock
-from tailrace.broker.launch import java_command, prepare
-from tailrace.broker.settings import BrokerSettings
-from tailrace.children import TemporaryFolder
-from tailrace.options import add_options, read_options
-from tailrace.ports import free_port, require_free
+from tailrace.local.broker.config import single_node
+from tailrace.local.broker.data import folder_for_port, try_lock
+from tailrace.local.broker.launch import java_command, prepare
+from tailrace.local.broker.settings import BrokerSettings
+from tailrace.local.children import TemporaryFolder
+from tailrace.local.ports import free_port, require_free
+from tailrace.options.parsing import add_options, read_options
 from tailrace_runtime.errors import UserError
 
 

@@ -2,10 +2,10 @@
 
 import argparse
 
-from tailrace.options import add_options, read_options
-from tailrace_gateway.main import dispatch
-from tailrace_runtime.service import run_service
-from tailrace_runtime.settings import DispatcherSettings
+from tailrace.options.parsing import add_options, read_options
+from tailrace_gateway.dispatcher_app import dispatch
+from tailrace_runtime.service.lifecycle import run_service
+from tailrace_runtime.service.settings import DispatcherSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,12 +2,12 @@
 
 import argparse
 
-from tailrace.options import add_options, read_options
-from tailrace.vllm_flags import translate
+from tailrace.options.parsing import add_options, read_options
+from tailrace.options.vllm_flags import translate
 from tailrace_agents.main import serve
-from tailrace_agents.obituary import Obituary
-from tailrace_runtime.service import run_service
-from tailrace_runtime.settings import EngineSettings
+from tailrace_agents.transport.crashes import CrashReporter
+from tailrace_runtime.service.lifecycle import run_service
+from tailrace_runtime.service.settings import EngineSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +20,8 @@ def translate_flags(words: list[str]) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     settings = read_options(EngineSettings, args)
-    obituary = Obituary(settings)
+    crash_reporter = CrashReporter(settings)
     try:
-        return run_service("engine", settings, lambda service: serve(service, settings, obituary))
+        return run_service("engine", settings, lambda service: serve(service, settings, crash_reporter))
     finally:
-        obituary.withdraw()
+        crash_reporter.withdraw()

@@ -10,19 +10,19 @@ from pydantic import Field
 
 from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
 from tailrace.analytics.output import count, remark, say
-from tailrace.erasing.deleted import DeletedStreams
-from tailrace.erasing.marks import Marks
-from tailrace.erasing.shelves import ShelfSearch
-from tailrace.erasing.streams import StreamSearch
-from tailrace.erasing.targets import Targets
-from tailrace.options import add_options, read_options
+from tailrace.options.parsing import add_options, read_options
+from tailrace_gateway.erasing.deleted import DeletedStreams
+from tailrace_gateway.erasing.listings import ListingSearch
+from tailrace_gateway.erasing.marks import Marks
+from tailrace_gateway.erasing.streams import StreamSearch
+from tailrace_gateway.erasing.targets import Targets
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.storage.batches import Batches, api_of, streams_of
 from tailrace_gateway.storage.files import Files
 from tailrace_gateway.storage.objects import Storage
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.topics import topics_of
-from tailrace_runtime.settings import FilesUrl, KafkaSettings
+from tailrace_runtime.service.settings import FilesUrl, KafkaSettings
 
 # A variable that was set for another command must not choose what is erased, so these are flags alone.
 _CHOICES = {
@@ -82,24 +82,24 @@ async def _run(
     """Returns the ids of the batches that the streams which it found belong to."""
     async with connect(settings, topics_of("erase")) as cluster:
         marks, deleted = Marks(cluster), DeletedStreams(cluster, db)
-        streams, shelves = StreamSearch(cluster, db, targets), ShelfSearch(storage, targets)
+        streams, listings = StreamSearch(cluster, db, targets), ListingSearch(storage, targets)
         await streams.run()
         if storage.is_set_up:
-            await shelves.run(streams)
-        for batch_id in shelves.batches:
+            await listings.run(streams)
+        for batch_id in listings.batches:
             async for ids in streams_of(storage, batch_id):
                 streams.add(ids)
         await deleted.load()
-        _explain(targets, streams, shelves)
+        _explain(targets, streams, listings)
         if not settings.dry_run:
             async with marks.writing():
-                await _erase(marks, targets, storage, streams, shelves)
-        _report(settings.dry_run, deleted, streams, shelves)
+                await _erase(marks, targets, storage, streams, listings)
+        _report(settings.dry_run, deleted, streams, listings)
     return streams.batches
 
 
 async def _erase(
-    marks: Marks, targets: Targets, storage: Storage, streams: StreamSearch, shelves: ShelfSearch
+    marks: Marks, targets: Targets, storage: Storage, streams: StreamSearch, listings: ListingSearch
 ) -> None:
     """Each step leaves what a second run needs to find the rest."""
 
@@ -107,34 +107,34 @@ async def _erase(
         await marks.hide(new := [stream_id for stream_id in ids if not streams.has(stream_id)])
         streams.add(new)
 
-    for batch_id in shelves.batches.keys() & streams.batch_orders.keys():
-        await marks.stop_batch(*streams.batch_orders[batch_id])
+    for batch_id in listings.batches.keys() & streams.batch_entries.keys():
+        await marks.stop_batch(*streams.batch_entries[batch_id])
     # One that was named and not found may be on its way to the log.
     await marks.hide(stream_id for stream_id in targets.streams if not streams.has(stream_id))
     await marks.hide(stream.id for stream in streams.found())
     await marks.end(streams.found())
     await marks.withdraw(streams.found())
-    for batch_id, owner in shelves.batches.items():
+    for batch_id, owner in listings.batches.items():
         await Batches(storage, owner, api_of(batch_id)).delete(batch_id, hide_new)
-    for file_id, owner in shelves.files.items():
+    for file_id, owner in listings.files.items():
         await Files(storage, owner).delete(file_id)
 
 
-def _explain(targets: Targets, streams: StreamSearch, shelves: ShelfSearch) -> None:
+def _explain(targets: Targets, streams: StreamSearch, listings: ListingSearch) -> None:
     """What a user might think erased, and is not."""
     for stream_id in sorted(targets.streams):
         if not streams.has(stream_id):
             remark(f"{stream_id} is not in the log: it has expired, or the id is wrong.")
-    for item_id in sorted((targets.files | targets.batches) - {*shelves.files, *shelves.batches}):
+    for item_id in sorted((targets.files | targets.batches) - {*listings.files, *listings.batches}):
         remark(f"{item_id} is not in the store: it has been removed, or the id is wrong.")
-    for file_id in sorted(shelves.inputs_left):
+    for file_id in sorted(listings.inputs_left):
         remark(f"The input file {file_id} stays until it is erased by its own id.")
     if targets.streams:
         for batch_id in sorted(streams.batches - targets.batches):
             remark(f"The results of {batch_id} keep their copy until that batch is erased.")
 
 
-def _report(is_dry: bool, deleted: DeletedStreams, streams: StreamSearch, shelves: ShelfSearch) -> None:
+def _report(is_dry: bool, deleted: DeletedStreams, streams: StreamSearch, listings: ListingSearch) -> None:
     new = earlier = 0
     for stream in streams.found():
         if deleted.has(stream.id):
@@ -142,10 +142,10 @@ def _report(is_dry: bool, deleted: DeletedStreams, streams: StreamSearch, shelve
         else:
             new += 1
             say(stream.id)
-    for item_id in (*shelves.files, *shelves.batches):
+    for item_id in (*listings.files, *listings.batches):
         say(item_id)
-    batches = "1 batch" if len(shelves.batches) == 1 else f"{len(shelves.batches):,} batches"
-    summary = f"{count(new, 'stream')}, {count(len(shelves.files), 'file')} and {batches}"
+    batches = "1 batch" if len(listings.batches) == 1 else f"{len(listings.batches):,} batches"
+    summary = f"{count(new, 'stream')}, {count(len(listings.files), 'file')} and {batches}"
     before = f"; {count(earlier, 'stream')} had been deleted before" if earlier else ""
     remark(f"{'Would erase' if is_dry else 'Erased'} {summary}{before}.")
     if new or earlier:

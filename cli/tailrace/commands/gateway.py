@@ -2,11 +2,11 @@
 
 import argparse
 
-from tailrace.gateway_workers import run_workers
-from tailrace.options import add_options, read_options
-from tailrace_gateway.main import serve
-from tailrace_runtime.service import run_service
-from tailrace_runtime.settings import GatewaySettings
+from tailrace.local.gateway_workers import run_workers
+from tailrace.options.parsing import add_options, read_options
+from tailrace_gateway.app import serve
+from tailrace_runtime.service.lifecycle import run_service
+from tailrace_runtime.service.settings import GatewaySettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

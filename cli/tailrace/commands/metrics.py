@@ -17,7 +17,7 @@ from tailrace.analytics.output import count, remark, replacing
 from tailrace.analytics.selection import Selection, SelectionSettings
 from tailrace.analytics.summary import Grouping, summarise, summary_columns
 from tailrace.analytics.tables import request_line, summary_table
-from tailrace.options import add_options, read_options
+from tailrace.options.parsing import add_options, read_options
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.topics import Topic
 

@@ -10,10 +10,10 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError
 
 from tailrace_pipeline.text import parse_text
+from tailrace_runtime.encoding.text import read_lines
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.text_files import json_lines
 from tailrace_schemas.base import Model
-from tailrace_schemas.job import Parsing, Tool
+from tailrace_schemas.records.job import Parsing, Tool
 
 MAX_LINE = 64 << 20
 
@@ -108,12 +108,11 @@ def _tool(function: Any) -> Tool:
 def _lines(path: str) -> Iterator[str]:
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
-            text = json_lines(file)
-            while line := text.readline(MAX_LINE):
-                if len(line) == MAX_LINE:
-                    raise UserError(f"{path}: a line is longer than {MAX_LINE:,} characters.")
-                if line.strip():
-                    yield line
-            text.detach()
+            for line in read_lines(file, MAX_LINE):
+                if line.text is None:
+                    raise UserError(f"{path}: a line is longer than {MAX_LINE:,} bytes.")
+                yield line.text.decode(errors="surrogateescape")
+    except UnicodeError:
+        raise UserError(f"{path} is not text.") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None

@@ -2,10 +2,10 @@
 
 import argparse
 
-from tailrace.options import add_options, read_options
-from tailrace_pipeline.worker import serve
-from tailrace_runtime.service import run_service
-from tailrace_runtime.settings import PipelineSettings
+from tailrace.options.parsing import add_options, read_options
+from tailrace_pipeline.main import serve
+from tailrace_runtime.service.lifecycle import run_service
+from tailrace_runtime.service.settings import PipelineSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,14 +15,14 @@ from pydantic import Field
 from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
 from tailrace.analytics.output import count, remark, replacing
 from tailrace.analytics.selection import FILTERS, Selection, SelectionSettings
-from tailrace.erasing.deleted import DeletedStreams
-from tailrace.options import add_options, flag, read_options
+from tailrace.options.parsing import add_options, flag, read_options
 from tailrace.recordings.files import MOST_REMARKS
 from tailrace.recordings.gather import gather
 from tailrace.recordings.recorder import Recorder, Unrecordable
+from tailrace_gateway.erasing.deleted import DeletedStreams
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_schemas.ids import stream_address
+from tailrace_schemas.records.ids import stream_address
 
 
 class RecordSettings(SelectionSettings):

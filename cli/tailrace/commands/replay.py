@@ -10,20 +10,20 @@ from pydantic import Field
 
 from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
 from tailrace.analytics.output import count, remark, say
-from tailrace.erasing.deleted import DeletedStreams
-from tailrace.options import add_options, flag, read_options
+from tailrace.options.parsing import add_options, flag, read_options
 from tailrace.recordings.answers import answer, answer_lines, difference, facts, quote, sse
 from tailrace.recordings.explain import explain
-from tailrace.recordings.files import Files, Found
+from tailrace.recordings.files import Found, RecordingFiles
 from tailrace.recordings.format import Recording
 from tailrace.recordings.live import LivePlayer
 from tailrace.recordings.player import Player, with_vocabularies
-from tailrace_runtime.codec import BadRecord, encode
+from tailrace_gateway.erasing.deleted import DeletedStreams
+from tailrace_runtime.encoding.records import BadRecord, encode
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.formats import reasoning_format, tool_format
 from tailrace_runtime.kafka.topics import topics_of
-from tailrace_runtime.settings import KafkaSettings, Settings
-from tailrace_schemas.clean import Event
+from tailrace_runtime.service.settings import KafkaSettings, Settings
+from tailrace_schemas.records.clean import Event
 
 
 class ReplayOptions(Settings):
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     # A `TAILRACE_KAFKA` that is set for the other commands must not make this one write to the log.
     live = options.live or args.kafka is not None
     _refuse_conflicts(options, live, args)
-    files = Files(args.files)
+    files = RecordingFiles(args.files)
     printer, streams = Printer(options, files, live), _streams(files, options, _alternatives(options))
     if live:
         asyncio.run(_play_live(read_options(KafkaSettings, args), options, streams, files, printer))
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 class Printer:
-    def __init__(self, options: ReplayOptions, files: Files, live: bool) -> None:
+    def __init__(self, options: ReplayOptions, files: RecordingFiles, live: bool) -> None:
         self._options, self._files, self._live = options, files, live
         self._sse = options.sse or options.api is not None
         self.streams = self.changed = 0
@@ -165,7 +165,7 @@ def _alternatives(options: ReplayOptions) -> dict[str, Any]:
     return changes
 
 
-def _streams(files: Files, options: ReplayOptions, changes: dict[str, Any]) -> Iterator[Found]:
+def _streams(files: RecordingFiles, options: ReplayOptions, changes: dict[str, Any]) -> Iterator[Found]:
     wanted, missing = set(options.id), set(options.id)
     for found in files:
         opened = found.recording.opened
@@ -178,7 +178,11 @@ def _streams(files: Files, options: ReplayOptions, changes: dict[str, Any]) -> I
 
 
 async def _play_live(
-    kafka: KafkaSettings, options: ReplayOptions, streams: Iterator[Found], files: Files, printer: Printer
+    kafka: KafkaSettings,
+    options: ReplayOptions,
+    streams: Iterator[Found],
+    files: RecordingFiles,
+    printer: Printer,
 ) -> None:
     async with connect(kafka, topics_of("replay")) as cluster:
         with scratch() as db:

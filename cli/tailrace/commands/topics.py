@@ -12,13 +12,13 @@ from typing import Any
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from pydantic import Field
 
-from tailrace.analytics.log import in_time
-from tailrace.options import add_options, read_options
+from tailrace.options.parsing import add_options, read_options
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import wait_for_topics
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.creation import replication_warning, set_retention, use_broker_time
+from tailrace_runtime.kafka.scanning import in_time
 from tailrace_runtime.kafka.topics import (
     READS,
     KeyTopic,
@@ -28,7 +28,7 @@ from tailrace_runtime.kafka.topics import (
     topic_spec,
     wants_broker_time,
 )
-from tailrace_runtime.settings import KafkaSettings
+from tailrace_runtime.service.settings import KafkaSettings
 
 
 class TopicsSettings(KafkaSettings):

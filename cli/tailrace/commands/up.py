@@ -16,21 +16,21 @@ from typing import Any
 
 from pydantic import Field
 
-from tailrace.broker.data import files_for_prefix, folder_for_port, make_private
-from tailrace.broker.launch import java_command
-from tailrace.broker.settings import EmbeddedSettings
-from tailrace.children import TAILRACE, TemporaryFolder
-from tailrace.options import add_options, as_environment, read_options
-from tailrace.ports import free_port, is_listening, require_free
-from tailrace.supervisor import Child, StartFailed, Supervisor, say
-from tailrace.vllm_flags import translate
+from tailrace.local.broker.data import files_for_prefix, folder_for_port, make_private
+from tailrace.local.broker.launch import java_command
+from tailrace.local.broker.settings import EmbeddedSettings
+from tailrace.local.children import TAILRACE, TemporaryFolder
+from tailrace.local.ports import free_port, is_listening, require_free
+from tailrace.local.supervisor import Child, StartFailed, Supervisor, say
+from tailrace.options.parsing import add_options, as_environment, read_options
+from tailrace.options.vllm_flags import translate
 from tailrace_agents.backends import choose_backend
 from tailrace_agents.model_files.folders import ModelSource, read_json
 from tailrace_agents.model_files.pooling import POOLING_FILES, read_pooler
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import wait_for_topics
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.settings import (
+from tailrace_runtime.service.settings import (
     DispatcherSettings,
     EngineSettings,
     GatewaySettings,

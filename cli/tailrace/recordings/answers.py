@@ -7,9 +7,9 @@ from typing import Any
 
 from tailrace.recordings.format import Recording
 from tailrace_pipeline.text import fold
-from tailrace_runtime.codec import BadRecord
-from tailrace_schemas.clean import TERMINAL, Event
-from tailrace_schemas.job import unpack_floats
+from tailrace_runtime.encoding.records import BadRecord
+from tailrace_schemas.records.clean import TERMINAL, Event
+from tailrace_schemas.records.job import unpack_floats
 
 _ONE_CHOICE_APIS = ("responses", "messages")
 

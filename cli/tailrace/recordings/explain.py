@@ -5,8 +5,8 @@ from typing import Any
 
 from tailrace.recordings.answers import quote
 from tailrace.recordings.player import Player
-from tailrace_schemas.clean import Event
-from tailrace_schemas.tokens import StepRow
+from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.tokens import StepRow
 
 TOKEN_COLUMN = 20
 # Of a long value that is held, this much of the end is shown, so that the output stays linear.
@@ -57,7 +57,7 @@ def _explain(player: Player, entry: dict[str, Any], jailed_at: dict[int, float])
             effects.append(f"ignored: {'the choice has finished' if choice.finished else why}")
         elif choice.held_since is not None:
             jailed_at.setdefault(choice.index, t)
-            held, why = choice.machine.held()
+            held, why = choice.machine.held(), choice.machine.why_holding()
             cut = "…" if len(held) > SHOWN_CHARACTERS else ""
             effects.append(f"jail holds {cut}{quote(held[-SHOWN_CHARACTERS:])}: {why}")
         token = quote(player.vocabulary.token_bytes(row.tokens[0]).decode(errors="backslashreplace"))

@@ -8,13 +8,13 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tailrace.analytics.output import remark
 from tailrace.recordings.format import FORMAT, VERSION, Recording
-from tailrace_runtime.codec import BadRecord, validate
-from tailrace_runtime.json.values import loads
-from tailrace_runtime.text_files import json_lines
+from tailrace_runtime.encoding.json_values import loads
+from tailrace_runtime.encoding.records import BadRecord, validate
+from tailrace_runtime.encoding.text import decode, read_lines
 
 MAX_LINE = 256 << 20
 SUFFIXES = (".jsonl", ".jsonl.gz")
@@ -27,7 +27,7 @@ class Found(NamedTuple):
     size: int
 
 
-class Files:
+class RecordingFiles:
     """A path is a file, a folder of files, or `-`."""
 
     def __init__(self, paths: Iterable[str]) -> None:
@@ -57,23 +57,18 @@ class Files:
     def _read(self, path: str) -> Iterator[Found]:
         number, blank = 0, True
         try:
-            with _open(path) as text:
-                while line := text.readline(MAX_LINE):
-                    number += 1
-                    if line.isspace():
-                        continue
+            with _open(path) as file:
+                for number, _, line in read_lines(file, MAX_LINE):
                     where, blank = f"{path}, line {number}", False
                     try:
-                        found = Found(where, _parse(line), len(line))
+                        found = Found(where, _parse(line), len(line or b""))
                     except BadRecord as error:
                         self.report(where, error)
-                        while line and not line.endswith("\n"):
-                            line = text.readline(MAX_LINE)
                     else:
                         yield found
             if blank:
                 self.report(path, "the file holds no stream")
-        except EOFError:
+        except (EOFError, UnicodeError):
             self.report(f"{path}, line {number + 1}", "the file is cut off here")
         except (gzip.BadGzipFile, zlib.error) as error:
             self.report(f"{path}, line {number + 1}", f"the compressed data is damaged ({error})")
@@ -82,23 +77,21 @@ class Files:
 
 
 @contextlib.contextmanager
-def _open(path: str) -> Iterator[io.TextIOWrapper]:
+def _open(path: str) -> Iterator[io.BufferedIOBase]:
     with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as raw:
-        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        with json_lines(file) as text:
-            yield text
+        yield gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
 
 
-def _parse(line: str) -> Recording:
-    if len(line) >= MAX_LINE:
-        raise BadRecord(f"the line is longer than {MAX_LINE:,} characters")
+def _parse(line: bytes | None) -> Recording:
+    if line is None:
+        raise BadRecord(f"the line is longer than {MAX_LINE:,} bytes")
     try:
         # Files that were joined have a byte order mark where each began.
-        value = loads(line.removeprefix("\ufeff").encode())
+        value = loads(decode(line).encode())
     except UnicodeError:
         raise BadRecord("the line is not UTF-8") from None
     except json.JSONDecodeError as error:
-        problem = "not JSON" if line.endswith("\n") else "cut off, or not JSON"
+        problem = "cut off, or not JSON" if line.startswith(b"{") else "not JSON"
         raise BadRecord(f"the line is {problem} ({error.msg}, at column {error.pos + 1})") from None
     except ValueError as error:
         raise BadRecord(f"the line is not JSON ({error})") from None

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
 
 from tailrace_pipeline.text.vocabulary import MAX_TOKEN_ID
-from tailrace_schemas import clean
 from tailrace_schemas.base import Model
-from tailrace_schemas.ids import stream_address
-from tailrace_schemas.job import Job, unpack_floats
-from tailrace_schemas.results import Head
-from tailrace_schemas.tokens import Opened, TokenLogprobs
+from tailrace_schemas.records import clean
+from tailrace_schemas.records.ids import stream_address
+from tailrace_schemas.records.job import Job, unpack_floats
+from tailrace_schemas.records.results import Head
+from tailrace_schemas.records.tokens import Opened, TokenLogprobs
 
 FORMAT = "tailrace.recording"
 VERSION = 1

@@ -10,18 +10,18 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace.analytics.log import scan
 from tailrace_runtime.clock import CLOCK_SKEW_MS
-from tailrace_runtime.codec import BadRecord, decode, decode_frame, encode, validate
+from tailrace_runtime.encoding.json_values import loads
+from tailrace_runtime.encoding.records import BadRecord, decode, decode_frame, encode, validate
 from tailrace_runtime.events import EventCursor
-from tailrace_runtime.json.values import loads
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.scanning import scan
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_schemas.ids import StreamAddress, stream_address
-from tailrace_schemas.results import Start
-from tailrace_schemas.tokens import Opened
+from tailrace_schemas.records.ids import StreamAddress, stream_address
+from tailrace_schemas.records.results import Start
+from tailrace_schemas.records.tokens import Opened
 
 STREAMS_PER_PASS = 20_000
 # Reading on costs less than seeking, up to this much of the log.

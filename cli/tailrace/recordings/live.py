@@ -12,25 +12,25 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace.analytics.log import in_time
-from tailrace.recordings.files import Files, Found
+from tailrace.recordings.files import Found, RecordingFiles
 from tailrace.recordings.format import Recording
 from tailrace.recordings.player import Player, closing_entries, with_vocabularies
 from tailrace.recordings.vocabularies import JoinedVocabularies
 from tailrace_pipeline.text.vocabulary import MAX_TOKEN_ID
-from tailrace_runtime.cards import publish_card
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.codec import BadRecord, decode_frame, encode
+from tailrace_runtime.encoding.json_values import loads
+from tailrace_runtime.encoding.records import BadRecord, decode_frame, encode
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.events import EventCursor
-from tailrace_runtime.json.values import loads
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
+from tailrace_runtime.kafka.scanning import in_time
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import BUSY_BYTES, Writer
-from tailrace_schemas.clean import Event
-from tailrace_schemas.ids import StreamAddress, new_stream_id, stream_address
-from tailrace_schemas.model_card import ModelCard
+from tailrace_runtime.models.cards import publish_card
+from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.ids import StreamAddress, new_stream_id, stream_address
+from tailrace_schemas.records.model_card import ModelCard
 
 MOST_PACED, MOST_UNPACED = 4096, 128
 # Recordings in one folder may be months apart.
@@ -86,7 +86,7 @@ class LivePlayer:
             "CREATE TABLE queue (t REAL, span REAL, place INTEGER, source TEXT, line BLOB, entries BLOB)"
         )
 
-    def load(self, streams: Iterable[Found], files: Files) -> None:
+    def load(self, streams: Iterable[Found], files: RecordingFiles) -> None:
         for (where, recording, _), vocabulary in with_vocabularies(streams, files):
             try:
                 entries = list(one_attempt(Player(recording, vocabulary)))

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tailrace.recordings.files import Files, Found
+from tailrace.recordings.files import Found, RecordingFiles
 from tailrace.recordings.format import Recording
 from tailrace.recordings.vocabularies import JoinedVocabularies
 from tailrace_pipeline.core.lane import LaneState
 from tailrace_pipeline.core.stream import Stream
 from tailrace_pipeline.text import Vocabulary
-from tailrace_runtime.codec import BadRecord
-from tailrace_schemas.clean import Event
+from tailrace_runtime.encoding.records import BadRecord
+from tailrace_schemas.records.clean import Event
 
 BATCH_CHARACTERS = 2 << 20
 
@@ -71,7 +71,7 @@ def closing_entries(stream: Stream, t: float) -> list[dict[str, Any]]:
     return [*ends, {"type": "cancelled", "t": t, "id": stream.id, "reason": "recording_ended"}]
 
 
-def with_vocabularies(streams: Iterable[Found], files: Files) -> Iterator[tuple[Found, Vocabulary]]:
+def with_vocabularies(streams: Iterable[Found], files: RecordingFiles) -> Iterator[tuple[Found, Vocabulary]]:
     for batch in _batches(streams):
         joined = JoinedVocabularies()
         places = [joined.add(found.recording) for found in batch]

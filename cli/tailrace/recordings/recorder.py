@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from tailrace.analytics.log import in_time
 from tailrace.analytics.output import remark
 from tailrace.recordings.format import FORMAT, VERSION, Recording
 from tailrace.recordings.gather import Gathered
 from tailrace_pipeline.text import Vocabulary
-from tailrace_pipeline.vocabularies import vocabulary_of
-from tailrace_runtime.cards import fetch_card
-from tailrace_runtime.codec import BadRecord, decode, encode, validate
+from tailrace_pipeline.worker.vocabularies import vocabulary_of
+from tailrace_runtime.encoding.records import BadRecord, decode, encode, validate
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
+from tailrace_runtime.kafka.scanning import in_time
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_schemas.job import unpack_tokens
-from tailrace_schemas.requests import Generate
-from tailrace_schemas.tokens import Opened, PromptLogprobs
+from tailrace_runtime.models.cards import fetch_card
+from tailrace_schemas.records.job import unpack_tokens
+from tailrace_schemas.records.requests import Generate
+from tailrace_schemas.records.tokens import Opened, PromptLogprobs
 
 MOST_VOCABULARIES = 16
 _IDENTITIES = ("key_name", "user", "other_users", "x_request_id", "traceparent", "batch_id", "custom_id")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tailrace.recordings.format import Recording
-from tailrace_runtime.codec import encode
+from tailrace_runtime.encoding.records import encode
 
 
 class JoinedVocabularies:

@@ -3,7 +3,8 @@
 import time
 from typing import Any
 
-from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome
+from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome
+from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.types import ServedModel
 from tailrace_schemas.api.models import ModelInfo, ModelList
 
@@ -11,29 +12,39 @@ from tailrace_schemas.api.models import ModelInfo, ModelList
 _STARTED = int(time.time())
 
 
-async def list_models(inquiry: Inquiry) -> Outcome:
-    """List the models that are served."""
-    models = sorted(inquiry.hub.catalog.models(inquiry.caller.allowed_models), key=lambda model: model.name)
-    page: dict[str, Any] = {"object": "list", "data": [_info(inquiry, model) for model in models]}
-    if _from_anthropic(inquiry):
-        first, last = (models[0].name, models[-1].name) if models else (None, None)
-        page |= {"has_more": False, "first_id": first, "last_id": last}
-    return page
+class ModelsApi:
+    def __init__(self, catalog: ModelCatalog) -> None:
+        self._catalog = catalog
+
+    def operations(self) -> list[Operation]:
+        return [
+            Operation("GET", "/v1/models", self.list_models, ModelList),
+            # Model names hold slashes.
+            Operation("GET", "/v1/models/{model:.+}", self.retrieve_model, ModelInfo),
+        ]
+
+    async def list_models(self, request: ApiRequest) -> Outcome:
+        """List the models that are served."""
+        models = sorted(self._catalog.models(request.caller.allowed_models), key=lambda model: model.name)
+        page: dict[str, Any] = {"object": "list", "data": [_info(request, model) for model in models]}
+        if _from_anthropic(request):
+            first, last = (models[0].name, models[-1].name) if models else (None, None)
+            page |= {"has_more": False, "first_id": first, "last_id": last}
+        return page
+
+    async def retrieve_model(self, request: ApiRequest) -> Outcome:
+        """Describe one model."""
+        return _info(
+            request,
+            await self._catalog.model(request.path["model"], request.caller.allowed_models, task=None),
+        )
 
 
-async def retrieve_model(inquiry: Inquiry) -> Outcome:
-    """Describe one model."""
-    return _info(
-        inquiry,
-        await inquiry.hub.catalog.model(inquiry.path["model"], inquiry.caller.allowed_models, task=None),
-    )
+def _from_anthropic(request: ApiRequest) -> bool:
+    return "anthropic-version" in request.headers
 
 
-def _from_anthropic(inquiry: Inquiry) -> bool:
-    return "anthropic-version" in inquiry.headers
-
-
-def _info(inquiry: Inquiry, model: ServedModel) -> dict[str, Any]:
+def _info(request: ApiRequest, model: ServedModel) -> dict[str, Any]:
     info = {
         "id": model.name,
         "object": "model",
@@ -44,7 +55,7 @@ def _info(inquiry: Inquiry, model: ServedModel) -> dict[str, Any]:
         "input_modalities": ["text", "image"] if model.sees_images else ["text"],
         "parent": model.parent,
     }
-    if _from_anthropic(inquiry):
+    if _from_anthropic(request):
         info |= {
             "type": "model",
             "display_name": model.name,
@@ -53,10 +64,3 @@ def _info(inquiry: Inquiry, model: ServedModel) -> dict[str, Any]:
             "max_input_tokens": model.card.max_model_len - 1,
         }
     return info
-
-
-OPERATIONS = [
-    Operation("GET", "/v1/models", list_models, ModelList),
-    # Model names hold slashes.
-    Operation("GET", "/v1/models/{model:.+}", retrieve_model, ModelInfo),
-]

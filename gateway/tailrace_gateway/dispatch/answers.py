@@ -8,9 +8,9 @@ from typing import Any, Literal
 from tailrace_gateway.api import RENDERERS, error_body
 from tailrace_gateway.api.common.errors import anthropic_error
 from tailrace_gateway.errors import ApiError
-from tailrace_runtime.codec import encode
-from tailrace_schemas.clean import Event
-from tailrace_schemas.results import Head
+from tailrace_runtime.encoding.records import encode
+from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.results import Head
 
 MAX_ANSWER_BYTES = 64 << 20
 _NOT_RUN = {

@@ -6,16 +6,16 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Generic, TypeVar
 
-from tailrace_gateway.dispatch.room import Place, Room
+from tailrace_gateway.dispatch.limiter import DispatchLimiter, Permit
 
 T = TypeVar("T")
 
 
 class Backlog(Generic[T]):
     def __init__(
-        self, room: Room, key_name: str | None, handle: Callable[[T, Place], Awaitable[None]]
+        self, limiter: DispatchLimiter, key_name: str | None, handle: Callable[[T, Permit], Awaitable[None]]
     ) -> None:
-        self._room, self.key_name, self._handle = room, key_name, handle
+        self._limiter, self.key_name, self._handle = limiter, key_name, handle
         self._tasks = asyncio.TaskGroup()
         self._waiting: dict[str, deque[T]] = {}
         # By model: those that wait, and those that run.
@@ -37,7 +37,7 @@ class Backlog(Generic[T]):
     def add_now(self, model: str, item: T) -> None:
         """For one that may need no engine. Its place is not taken yet."""
         self.unfinished[model] += 1
-        self._begin(model, item, Place(self._room, self.key_name, model))
+        self._begin(model, item, Permit(self._limiter, self.key_name, model))
 
     def discard(self, model: str, item: T) -> bool:
         """Returns whether it was still waiting."""
@@ -50,24 +50,24 @@ class Backlog(Generic[T]):
     async def _let_go(self, model: str) -> None:
         waiting = self._waiting[model]
         while waiting:
-            place = Place(self._room, self.key_name, model)
+            permit = Permit(self._limiter, self.key_name, model)
             try:
-                await place.take()
+                await permit.take()
             except asyncio.CancelledError:
-                place.release()
+                permit.release()
                 raise
             if waiting:
-                self._begin(model, waiting.popleft(), place)
+                self._begin(model, waiting.popleft(), permit)
             else:
-                place.release()
+                permit.release()
         del self._waiting[model]
 
-    def _begin(self, model: str, item: T, place: Place) -> None:
+    def _begin(self, model: str, item: T, permit: Permit) -> None:
         async def handle() -> None:
-            await self._handle(item, place)
+            await self._handle(item, permit)
 
         def end(_: object) -> None:
-            place.release()
+            permit.release()
             self.unfinished[model] -= 1
 
         # A callback, since a task that is cancelled before its first step runs no `finally`.

@@ -5,23 +5,25 @@ import logging
 from functools import partial
 
 from tailrace_gateway.dispatch.answers import Answer
-from tailrace_gateway.dispatch.batch_input import Index, as_utf8, text_lines
+from tailrace_gateway.dispatch.batch_input import Index, text_lines
 from tailrace_gateway.dispatch.batch_output import BatchOutput
-from tailrace_gateway.dispatch.context import Context, caller_of
+from tailrace_gateway.dispatch.context import DispatchContext
 from tailrace_gateway.dispatch.journal import Journal
+from tailrace_gateway.dispatch.launcher import caller_of
+from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.lines import read_line
-from tailrace_gateway.dispatch.room import Place
-from tailrace_gateway.dispatch.runner import Request, answer_of
-from tailrace_gateway.dispatch.waiting import first_of, patiently
+from tailrace_gateway.dispatch.retries import first_of, retry_forever
+from tailrace_gateway.dispatch.runner import QueuedRequest, answer_of
 from tailrace_gateway.offload import offload, work_for
 from tailrace_gateway.storage.batches import INPUT, WORK, Batches, BatchView, api_of
 from tailrace_gateway.storage.files import content_path
 from tailrace_gateway.storage.objects import data_path
 from tailrace_gateway.streams.queue import LONGEST_WAIT_MS
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.encoding.text import as_utf8
 from tailrace_schemas.api.batches import MAX_LINES, MAX_MESSAGE_REQUESTS
-from tailrace_schemas.queue import Progress, WorkOrder
-from tailrace_schemas.storage import BatchState, LineError, StoredBatch
+from tailrace_schemas.records.queue import Progress, QueueEntry
+from tailrace_schemas.records.storage import BatchState, LineError, StoredBatch
 
 log = logging.getLogger("tailrace.dispatcher")
 # A gateway stores a batch just after it has ordered it, unless it dies.
@@ -31,35 +33,37 @@ _GONE = LineError(code="file_not_found", message="The batch's input or results w
 _NOT_TEXT = LineError(code="invalid_json_line", message="The file is neither UTF-8 nor UTF-16 text.")
 
 
-async def run_batch(context: Context, journal: Journal, order: WorkOrder) -> None:
-    storage = context.hub.storage
+async def run_batch(context: DispatchContext, journal: Journal, entry: QueueEntry) -> None:
+    storage = context.storage
     if not storage.is_set_up:
-        log.error("The batch %s waits, because this dispatcher has no --files-url", order.id)
+        log.error("The batch %s waits, because this dispatcher has no --files-url", entry.id)
         await asyncio.Future()
-    work_for(order.key_name)
-    batches = Batches(storage, order.key_name, api_of(order.id))
-    if not order.erased:
-        await first_of(_see_through(context, journal, order, batches), _until_erased(journal, order.id))
-    if journal.is_erased(order.id):
-        await _erase(context, journal, order.id, batches)
-    journal.close_order(order.id)
-    journal.drop_claims(journal.claimed(order.id).values())
+    work_for(entry.key_name)
+    batches = Batches(storage, entry.key_name, api_of(entry.id))
+    if not entry.erased:
+        await first_of(_run_to_end(context, journal, entry, batches), _until_erased(journal, entry.id))
+    if journal.is_erased(entry.id):
+        await _erase(context, journal, entry.id, batches)
+    journal.close_entry(entry.id)
+    journal.drop_claims(journal.claimed(entry.id).values())
 
 
-async def _see_through(context: Context, journal: Journal, order: WorkOrder, batches: Batches) -> None:
-    if (view := await _find(batches, order)) and not view.has_ended:
-        state = await _Batch(context, journal, order, view.asked).run()
+async def _run_to_end(
+    context: DispatchContext, journal: Journal, entry: QueueEntry, batches: Batches
+) -> None:
+    if (view := await _find(batches, entry)) and not view.has_ended:
+        state = await _Batch(context, journal, entry, view.asked).run()
         # A dispatcher that was replaced finds its files gone, because the batch has ended.
-        if (latest := await patiently(batches.get, order.id)) and not latest.has_ended:
-            await patiently(batches.save_state, order.id, state, is_last=True)
+        if (latest := await retry_forever(batches.get, entry.id)) and not latest.has_ended:
+            await retry_forever(batches.save_state, entry.id, state, is_last=True)
         # If it was deleted meanwhile, what was written since must go too.
-        if not await patiently(batches.get, order.id):
-            await _erase(context, journal, order.id, batches)
+        if not await retry_forever(batches.get, entry.id):
+            await _erase(context, journal, entry.id, batches)
         log.info(
             "Batch ended",
-            extra={"fields": {"batch_id": order.id, "key_name": order.key_name, **state.counts}},
+            extra={"fields": {"batch_id": entry.id, "key_name": entry.key_name, **state.counts}},
         )
-    await patiently(context.hub.storage.remove_data, order.id, WORK)
+    await retry_forever(context.storage.remove_data, entry.id, WORK)
 
 
 async def _until_erased(journal: Journal, batch_id: str) -> None:
@@ -67,21 +71,20 @@ async def _until_erased(journal: Journal, batch_id: str) -> None:
         await asyncio.sleep(LOOK_INTERVAL_S)
 
 
-async def _erase(context: Context, journal: Journal, batch_id: str, batches: Batches) -> None:
-    hub = context.hub
+async def _erase(context: DispatchContext, journal: Journal, batch_id: str, batches: Batches) -> None:
     claimed = [stream_id for name in journal.claimed(batch_id).values() for stream_id in journal.claims[name]]
-    await patiently(hub.kept.hide, claimed)
+    await retry_forever(context.stored_streams.hide, claimed)
     await asyncio.gather(*map(context.runner.call_off, claimed))
     finalized_s = journal.progress.get(batch_id, Progress()).times.get("finalizing")
-    await patiently(batches.delete, batch_id, hub.kept.hide, finalized_s)
+    await retry_forever(batches.delete, batch_id, context.stored_streams.hide, finalized_s)
     log.info("Batch erased", extra={"fields": {"batch_id": batch_id}})
 
 
-async def _find(batches: Batches, order: WorkOrder) -> BatchView | None:
+async def _find(batches: Batches, entry: QueueEntry) -> BatchView | None:
     pause_s = 0.05
-    while not (view := await patiently(batches.get, order.id)):
-        if now_ms() > order.expires - LONGEST_WAIT_MS + STORED_WITHIN_MS:
-            log.warning("Dropping the batch %s, which is not under this dispatcher's --files-url", order.id)
+    while not (view := await retry_forever(batches.get, entry.id)):
+        if now_ms() > entry.expires - LONGEST_WAIT_MS + STORED_WITHIN_MS:
+            log.warning("Dropping the batch %s, which is not under this dispatcher's --files-url", entry.id)
             return None
         await asyncio.sleep(pause_s)
         pause_s = min(pause_s * 2, 10)
@@ -89,11 +92,13 @@ async def _find(batches: Batches, order: WorkOrder) -> BatchView | None:
 
 
 class _Batch:
-    def __init__(self, context: Context, journal: Journal, order: WorkOrder, batch: StoredBatch) -> None:
-        self._context, self._journal, self._order, self._batch = context, journal, order, batch
-        self._storage, self._max_bytes = context.hub.storage, context.hub.settings.max_body_bytes
-        self._caller, self._input = caller_of(order), data_path(batch.id, INPUT)
-        self._output = BatchOutput(self._storage, journal, batch, order.key_name)
+    def __init__(
+        self, context: DispatchContext, journal: Journal, entry: QueueEntry, batch: StoredBatch
+    ) -> None:
+        self._context, self._journal, self._entry, self._batch = context, journal, entry, batch
+        self._storage, self._max_bytes = context.storage, context.transport.settings.max_body_bytes
+        self._caller, self._input = caller_of(entry), data_path(batch.id, INPUT)
+        self._output = BatchOutput(self._storage, journal, batch, entry.key_name)
         self._index: Index | None = None
 
     async def run(self) -> BatchState:
@@ -104,7 +109,7 @@ class _Batch:
                 return self._failed(errors)
             if "finalizing" not in output.times:
                 await self._answer_all()
-            state = await patiently(output.join)
+            state = await retry_forever(output.join)
         except* FileNotFoundError:
             state = self._failed([_GONE])
         if not state.errors:
@@ -124,17 +129,17 @@ class _Batch:
     async def _check(self) -> list[LineError]:
         try:
             if file_id := self._batch.input_file_id:
-                async with self._context.turn_to_read(self._order.key_name):
-                    await patiently(self._copy, file_id)
+                async with self._context.turn_to_read(self._entry.key_name):
+                    await retry_forever(self._copy, file_id)
         except UnicodeError:
             return [_NOT_TEXT]
-        index = await patiently(self._read_index)
+        index = await retry_forever(self._read_index)
         if not index.errors:
             self._output.counts["total"] = len(index.starts)
             self._output.reach("in_progress")
             await self._output.save()
             # One that must wait for the key's other batches is read again when its turn has come.
-            self._index = None if self._context.running_batches[self._order.key_name].locked() else index
+            self._index = None if self._context.running_batches[self._entry.key_name].locked() else index
         return index.errors
 
     async def _copy(self, file_id: str) -> None:
@@ -142,8 +147,8 @@ class _Batch:
 
     async def _read_index(self) -> Index:
         max_lines = MAX_LINES if self._batch.api == "openai" else MAX_MESSAGE_REQUESTS
-        index = Index(max_lines, self._max_bytes, partial(self._context.line_for, caller=self._caller))
-        async with self._context.turn_to_read(self._order.key_name):
+        index = Index(max_lines, self._max_bytes, partial(self._context.backlog_key, caller=self._caller))
+        async with self._context.turn_to_read(self._entry.key_name):
             await index.build(self._storage, self._input)
         return index
 
@@ -162,21 +167,21 @@ class _Batch:
     def _is_cancelled(self) -> bool:
         return (
             "cancelling" in self._output.times
-            or self._journal.orders.get(self._order.id, self._order).cancelled
+            or self._journal.entries.get(self._entry.id, self._entry).cancelled
         )
 
     @property
     def _is_called_off(self) -> bool:
-        return self._is_cancelled or now_ms() >= self._order.expires
+        return self._is_cancelled or now_ms() >= self._entry.expires
 
     async def _until_called_off(self) -> None:
         while not self._is_called_off:
             await asyncio.sleep(LOOK_INTERVAL_S)
 
     async def _work(self) -> None:
-        context, key_name = self._context, self._order.key_name
+        context, key_name = self._context, self._entry.key_name
         async with context.running_batches[key_name]:
-            index = self._index or await patiently(self._read_index)
+            index = self._index or await retry_forever(self._read_index)
             claimed = self._journal.claimed(self._batch.id)
             async with context.backlog(key_name, partial(self._answer, index)) as backlog:
                 for model, numbers in index.by_model.items():
@@ -184,25 +189,25 @@ class _Batch:
                         if number not in self._output.done:
                             (backlog.add_now if number in claimed else backlog.add)(model, number)
 
-    async def _answer(self, index: Index, number: int, place: Place) -> None:
+    async def _answer(self, index: Index, number: int, permit: Permit) -> None:
         start, size = index.starts[number], index.sizes[number]
-        request = Request(
+        request = QueuedRequest(
             name=f"{self._batch.id}/{number}",
             caller=self._caller,
             size=size,
-            load=partial(patiently, self._storage.read_range, self._input, start, start + size),
+            load=partial(retry_forever, self._storage.read_range, self._input, start, start + size),
             endpoint=self._batch.endpoint,
             batch_id=self._batch.id,
-            expires_ms=self._order.expires,
+            expires_ms=self._entry.expires,
         )
-        label, answer = await self._context.runner.answer(self._journal, request, place)
+        label, answer = await self._context.runner.answer(self._journal, request, permit)
         assert label.custom_id is not None
         await self._output.add(number, request.name, label.custom_id, answer)
 
     async def _close_out(self) -> None:
         """Of a batch that is cancelled or has expired. A stream that has finished keeps its answer."""
         finished = await self._call_off_streams()
-        await patiently(self._answer_the_rest, finished)
+        await retry_forever(self._answer_the_rest, finished)
 
     async def _call_off_streams(self) -> dict[int, str]:
         """Returns the ids of those that had finished, by the numbers of their lines."""
@@ -223,17 +228,17 @@ class _Batch:
     async def _answer_the_rest(self, finished: dict[int, str]) -> None:
         not_run = Answer("canceled" if self._is_cancelled else "expired")
         number = 0
-        async with self._context.turn_to_read(self._order.key_name):
+        async with self._context.turn_to_read(self._entry.key_name):
             async for lines in text_lines(self._storage.read(self._input), self._max_bytes):
                 for line in lines:
                     if number not in self._output.done and line.text:
                         asked = await offload(len(line.text), read_line, line.text, self._max_bytes)
-                        answer = await self._kept_answer(finished[number]) if number in finished else None
+                        answer = await self._stored_answer(finished[number]) if number in finished else None
                         await self._output.add(
                             number, f"{self._batch.id}/{number}", asked.custom_id, answer or not_run
                         )
                     number += 1
 
-    async def _kept_answer(self, stream_id: str) -> Answer | None:
+    async def _stored_answer(self, stream_id: str) -> Answer | None:
         stored = await self._context.runner.collect(stream_id, self._caller)
         return await offload(stored.size, answer_of, stored) if stored else None

@@ -5,67 +5,21 @@ from array import array
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import NamedTuple
-
-import webencodings
 
 from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.dispatch.lines import read_line, too_long
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import in_thread
 from tailrace_gateway.storage.objects import Storage
-from tailrace_schemas.storage import LineError
+from tailrace_runtime.encoding.text import LineSplitter, TextLine
+from tailrace_schemas.records.storage import LineError
 
 MAX_ERRORS = 100
 
 
-class TextLine(NamedTuple):
-    # As an editor counts, from 1 and with the blank ones.
-    number: int
-    start: int
-    # None for one that is too long.
-    text: bytes | None
-
-
-async def as_utf8(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Passes on a byte that is not UTF-8, so that its line can be named. Bad UTF-16 raises `UnicodeError`."""
-    decoder = webencodings.IncrementalDecoder("utf-8", errors="surrogateescape")
-    async for chunk in chunks:
-        yield decoder.decode(chunk).encode(errors="surrogateescape")
-    yield decoder.decode(b"", final=True).encode(errors="surrogateescape")
-
-
-class _Splitter:
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        # Of the line that has not ended.
-        self._number, self._start, self._size = 1, 0, 0
-        self._pieces: list[bytes] = []
-
-    def feed(self, chunk: bytes) -> list[TextLine]:
-        *endings, rest = chunk.split(b"\n")
-        lines = [line for line in map(self._end_line, endings) if line.text is None or line.text.strip()]
-        self._add(rest)
-        return lines
-
-    def _add(self, piece: bytes) -> None:
-        self._size += len(piece)
-        if self._size <= self._max_bytes:
-            self._pieces.append(piece)
-
-    def _end_line(self, last_piece: bytes) -> TextLine:
-        self._add(last_piece)
-        line = TextLine(
-            self._number, self._start, b"".join(self._pieces) if self._size <= self._max_bytes else None
-        )
-        self._number, self._start, self._size = self._number + 1, self._start + self._size + 1, 0
-        self._pieces.clear()
-        return line
-
-
 async def text_lines(chunks: AsyncIterator[bytes], max_bytes: int) -> AsyncIterator[list[TextLine]]:
     """Those that are not blank, as many at a time as a piece of the file ends."""
-    splitter = _Splitter(max_bytes)
+    splitter = LineSplitter(max_bytes)
     async for chunk in chunks:
         yield await in_thread(partial(splitter.feed, chunk))
     yield splitter.feed(b"\n")
@@ -74,8 +28,8 @@ async def text_lines(chunks: AsyncIterator[bytes], max_bytes: int) -> AsyncItera
 class Index:
     """Where each request lies in the file. Requests are numbered from 0."""
 
-    def __init__(self, max_lines: int, max_bytes: int, line_for: Callable[[str | None], str]) -> None:
-        self._max_lines, self._max_bytes, self._line_for = max_lines, max_bytes, line_for
+    def __init__(self, max_lines: int, max_bytes: int, backlog_key: Callable[[str | None], str]) -> None:
+        self._max_lines, self._max_bytes, self._backlog_key = max_lines, max_bytes, backlog_key
         self.starts, self.sizes = array("Q"), array("Q")
         self.by_model: defaultdict[str, array[int]] = defaultdict(partial(array, "I"))
         self.errors: list[LineError] = []
@@ -115,6 +69,6 @@ class Index:
         if (first := first_lines.setdefault(digest, line.number)) != line.number:
             message = f"The custom_id {quoted(asked.custom_id)} is that of line {first} too."
             raise invalid("custom_id", message, "duplicate_custom_id")
-        self.by_model[self._line_for(asked.model)].append(len(self.starts))
+        self.by_model[self._backlog_key(asked.model)].append(len(self.starts))
         self.starts.append(line.start)
         self.sizes.append(len(line.text))

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import AsyncIterator
 
 from tailrace_gateway.dispatch.answers import Answer, anthropic_line, openai_line
+from tailrace_gateway.dispatch.completed import CompletedSet
 from tailrace_gateway.dispatch.journal import Journal
-from tailrace_gateway.dispatch.ledger import Ledger
-from tailrace_gateway.dispatch.waiting import patiently
+from tailrace_gateway.dispatch.retries import retry_forever
 from tailrace_gateway.storage.batches import ERRORS, OUTPUT, RESULTS, WORK, Batches, result_file_id
 from tailrace_gateway.storage.files import Files
 from tailrace_gateway.storage.objects import Storage, data_path
 from tailrace_runtime.clock import now_s
-from tailrace_schemas.queue import Progress
-from tailrace_schemas.storage import BatchState, StoredBatch, StoredFile
+from tailrace_schemas.records.queue import Progress
+from tailrace_schemas.records.storage import BatchState, StoredBatch, StoredFile
 
 PART_BYTES = 2 << 20
 # The pause between two parts grows with their number, since each saved progress lists them all.
@@ -26,7 +26,7 @@ class BatchOutput:
         self._batches, self._files = Batches(storage, key_name, batch.api), Files(storage, key_name)
         saved = journal.progress.get(batch.id) or Progress()
         # All four are ahead of what is saved.
-        self.done, self.counts, self.times = Ledger(saved), Counter(saved.counts), dict(saved.times)
+        self.done, self.counts, self.times = CompletedSet(saved), Counter(saved.counts), dict(saved.times)
         self._parts = list(saved.parts)
         self._lines: dict[str, list[bytes]] = {OUTPUT: [], ERRORS: []}
         self._unsaved: list[str] = []
@@ -71,9 +71,11 @@ class BatchOutput:
         taken = {kind: list(lines) for kind, lines in self._lines.items() if lines}
         parts = [f"{kind}-{self._journal.next_number():x}" for kind in taken]
         for part, lines in zip(parts, taken.values(), strict=True):
-            await patiently(self._storage.save, data_path(self._batch.id, WORK + part), b"".join(lines))
+            await retry_forever(self._storage.save, data_path(self._batch.id, WORK + part), b"".join(lines))
         if streams := [stream_id for name in names for stream_id in self._journal.claims.get(name, ())]:
-            await patiently(self._batches.note_streams, self._batch.id, self._journal.next_number(), streams)
+            await retry_forever(
+                self._batches.note_streams, self._batch.id, self._journal.next_number(), streams
+            )
         for kind, lines in taken.items():
             del self._lines[kind][: len(lines)]
         del self._unsaved[: len(names)]
@@ -84,7 +86,7 @@ class BatchOutput:
         # Whoever has erased the batch may have missed the latest note, so the claims must name those streams.
         if not self._journal.is_erased(self._batch.id):
             self._journal.drop_claims(names)
-        await patiently(
+        await retry_forever(
             self._batches.save_state, self._batch.id, BatchState(times=progress.times, counts=progress.counts)
         )
 

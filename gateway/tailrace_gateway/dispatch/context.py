@@ -4,15 +4,20 @@ import asyncio
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tailrace_gateway.dispatch.backlog import Backlog
+from tailrace_gateway.dispatch.limiter import NO_MODEL, DispatchLimiter, Permit
 from tailrace_gateway.dispatch.names import ModelNames
-from tailrace_gateway.dispatch.room import NO_MODEL, Place, Room
-from tailrace_gateway.dispatch.runner import Runner
-from tailrace_gateway.streams.hub import Hub
+from tailrace_gateway.dispatch.response_runner import ResponseRunner
+from tailrace_gateway.dispatch.runner import RequestRunner
+from tailrace_gateway.limits.keys import Keyring
+from tailrace_gateway.storage.objects import Storage
+from tailrace_gateway.streams.stored_streams import StoredStreams
+from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_gateway.types import Caller
-from tailrace_schemas.queue import WorkOrder
+from tailrace_runtime.kafka.cluster import Cluster
 
 T = TypeVar("T")
 # A running batch has its index in memory, and one that is being read has a line and an upload there.
@@ -20,9 +25,19 @@ RUNNING_BATCHES_PER_KEY = 32
 BATCHES_READ_AT_ONCE = 2
 
 
-class Context:
-    def __init__(self, hub: Hub, names: ModelNames) -> None:
-        self.hub, self.room, self.runner = hub, Room(hub), Runner(hub, names)
+@dataclass
+class DispatchContext:
+    cluster: Cluster
+    transport: StreamTransport
+    storage: Storage
+    stored_streams: StoredStreams
+    keyring: Keyring
+    names: ModelNames
+    limiter: DispatchLimiter
+    runner: RequestRunner
+    response_runner: ResponseRunner
+
+    def __post_init__(self) -> None:
         self._backlogs: set[Backlog[Any]] = set()
         self._reading = asyncio.Semaphore(BATCHES_READ_AT_ONCE)
         self._reading_for: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -32,9 +47,9 @@ class Context:
 
     @contextlib.asynccontextmanager
     async def backlog(
-        self, key_name: str | None, handle: Callable[[T, Place], Awaitable[None]]
+        self, key_name: str | None, handle: Callable[[T, Permit], Awaitable[None]]
     ) -> AsyncIterator[Backlog[T]]:
-        backlog = Backlog(self.room, key_name, handle)
+        backlog = Backlog(self.limiter, key_name, handle)
         self._backlogs.add(backlog)
         try:
             async with backlog.running():
@@ -48,24 +63,15 @@ class Context:
         async with self._reading_for[key_name], self._reading:
             yield
 
-    def line_for(self, model: str | None, caller: Caller) -> str:
+    def backlog_key(self, model: str | None, caller: Caller) -> str:
         """The line of a backlog in which a request for that model waits."""
-        return model if model and self.runner.knows(model, caller.allowed_models) else NO_MODEL
+        return model if model and self.names.knows(model, caller.allowed_models) else NO_MODEL
 
     def unfinished(self) -> Counter[tuple[str | None, str]]:
         """Count by key and model. Paused work counts under no model, so that it wakes no engine."""
         counts: Counter[tuple[str | None, str]] = Counter()
         for backlog in self._backlogs:
-            is_paused = self.hub.keyring.lacks_key(backlog.key_name)
+            is_paused = self.keyring.lacks_key(backlog.key_name)
             for model, count in backlog.unfinished.items():
                 counts[backlog.key_name, NO_MODEL if is_paused else model] += count
         return +counts
-
-
-def caller_of(order: WorkOrder) -> Caller:
-    return Caller(
-        key_name=order.key_name,
-        request_id=order.x_request_id,
-        traceparent=order.traceparent,
-        allowed_models=order.allowed_models,
-    )

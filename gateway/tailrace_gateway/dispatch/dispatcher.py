@@ -8,18 +8,16 @@ from typing import Any
 
 from prometheus_client import Gauge
 
-from tailrace_gateway.dispatch.context import Context
-from tailrace_gateway.dispatch.lane import Lane
-from tailrace_gateway.dispatch.names import ModelNames
-from tailrace_gateway.dispatch.room import NO_MODEL
+from tailrace_gateway.dispatch.context import DispatchContext
+from tailrace_gateway.dispatch.lane import QueueLane
+from tailrace_gateway.dispatch.limiter import NO_MODEL
+from tailrace_gateway.dispatch.retries import first_of
 from tailrace_gateway.dispatch.topics import QueueTopics
-from tailrace_gateway.dispatch.waiting import first_of
-from tailrace_gateway.streams.hub import Hub
 from tailrace_runtime.kafka.group import Membership
 from tailrace_runtime.kafka.topics import Topic, group_id
-from tailrace_runtime.service import Service
-from tailrace_runtime.settings import DispatcherSettings
-from tailrace_schemas.heartbeats import QUEUE, Backlog
+from tailrace_runtime.membership.heartbeats import Presence
+from tailrace_runtime.service.lifecycle import Service
+from tailrace_schemas.records.heartbeats import QUEUE, BacklogSize
 
 log = logging.getLogger("tailrace.dispatcher")
 TICK_S = 0.1
@@ -28,21 +26,17 @@ BACKLOG = Gauge("tailrace_queue_backlog", "Queued requests that have not ended."
 
 
 class Dispatcher:
-    def __init__(self, service: Service, hub: Hub, settings: DispatcherSettings) -> None:
-        self._service, self._hub = service, hub
-        self._names = ModelNames(hub.cluster, hub.wiring.writer, settings.queued_models)
-        self._context = Context(hub, self._names)
-        self._topics = QueueTopics(hub.cluster, hub.keyring)
-        self._membership = Membership(
-            hub.cluster, group_id(settings, "dispatcher"), Topic.QUEUE, self._assign
-        )
-        self._lanes: dict[int, tuple[Lane, asyncio.Task[None]]] = {}
+    def __init__(self, service: Service, presence: Presence, context: DispatchContext) -> None:
+        self._service, self._presence, self._context, self._names = service, presence, context, context.names
+        self._topics = QueueTopics(context.cluster, context.keyring)
+        group = group_id(service.settings, "dispatcher")
+        self._membership = Membership(context.cluster, group, Topic.QUEUE, self._assign)
+        self._lanes: dict[int, tuple[QueueLane, asyncio.Task[None]]] = {}
         self._in_group: asyncio.Task[None] | None = None
-        hub.presence.listeners.append(self._names.on_beat)
-        hub.describe = self._describe
+        presence.listeners.append(self._names.on_heartbeat)
 
     def why_not_ready(self) -> str | None:
-        return self._hub.why_no_requests() or self._hub.presence.why_deaf() or self._why_idle()
+        return self._presence.heartbeat_problem() or self._why_idle()
 
     async def start(self) -> None:
         self._service.spawn(self._topics.run())
@@ -56,8 +50,6 @@ class Dispatcher:
         await asyncio.wait(tasks, timeout=STOP_S)
 
     def _why_idle(self) -> str | None:
-        if not self._context.room.has_pipelines:
-            return "disabled until every pipeline worker is of this release"
         return self._topics.why_disabled() or self._membership.problem
 
     async def _take_part(self) -> None:
@@ -69,7 +61,7 @@ class Dispatcher:
         offset = await self._names.load()
         self._service.spawn(self._names.follow(offset))
         self._service.spawn(self._names.keep_storing())
-        clock = self._hub.presence.clock
+        clock = self._presence.clock
         while True:
             await first_of(self._membership.run(), _until(lambda: bool(clock.problem)))
             # Its lanes go to the other dispatchers for as long as its clock is wrong.
@@ -81,21 +73,21 @@ class Dispatcher:
             _, task = self._lanes.pop(number)
             task.cancel()
         for number in numbers - self._lanes.keys():
-            lane = Lane(self._context, number, self._topics.submitters)
+            lane = QueueLane(self._context, number, self._topics.submitters)
             self._lanes[number] = lane, self._service.spawn(lane.run())
         log.info("Lanes of the queue: %s", sorted(numbers))
 
     async def _tick(self) -> None:
         told = None
         while True:
-            self._context.room.admit_all()
+            self._context.limiter.admit_all()
             # Gateways queue responses only for a dispatcher that has said that it takes them.
             if (state := (self._why_idle() is None, len(self._names.known))) != told:
                 told = state
-                self._hub.presence.announce()
+                self._presence.announce()
             await asyncio.sleep(TICK_S)
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         counts = self._context.unfinished()
         for lane, _ in self._lanes.values():
             for source, _ in lane.submissions.values():
@@ -105,12 +97,11 @@ class Dispatcher:
             by_model[model] += requests
         for model in (NO_MODEL, *self._names.known):
             BACKLOG.labels(model).set(by_model[model])
-        features = self._hub.presence.features()
         return {
-            "features": features if self._why_idle() else [*features, QUEUE],
+            "features": [] if self._why_idle() else [QUEUE],
             "names": sorted(self._names.known),
             "backlog": [
-                Backlog(key_name=name, model=model, requests=n) for (name, model), n in (+counts).items()
+                BacklogSize(key_name=name, model=model, requests=n) for (name, model), n in (+counts).items()
             ],
         }
 

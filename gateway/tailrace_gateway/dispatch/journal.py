@@ -14,17 +14,26 @@ from collections.abc import Callable, Iterable
 
 from pydantic import BaseModel
 
-from tailrace_gateway.dispatch.waiting import first_of
-from tailrace_runtime.codec import BadRecord, decode, encode, validate
+from tailrace_gateway.dispatch.retries import first_of
+from tailrace_runtime.encoding.records import BadRecord, decode, encode, validate
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.dead_letters import set_aside
+from tailrace_runtime.kafka.dead_letters import send_to_dead_letters
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.outbox import Refused
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
-from tailrace_schemas.queue import CLAIMS, ORDERS, OWNER_KEY, PROGRESS, Claim, Owner, Progress, WorkOrder
+from tailrace_schemas.records.queue import (
+    CLAIMS,
+    ENTRIES,
+    OWNER_KEY,
+    PROGRESS,
+    Claim,
+    Owner,
+    Progress,
+    QueueEntry,
+)
 
 log = logging.getLogger("tailrace.dispatcher")
 # An owner numbers its progress from its own offset times this, and so above all that earlier ones can write.
@@ -42,12 +51,12 @@ class Journal:
         # Offsets of its own records, in order, each with whoever waits until it has been read.
         self._unread: deque[tuple[int, asyncio.Future[None]]] = deque()
         self._read_to = 0
-        self.orders: dict[str, WorkOrder] = {}
+        self.entries: dict[str, QueueEntry] = {}
         # By request, and then by stream. A request's name is its source's, a slash, and more.
         self.claims: dict[str, dict[str, Claim]] = {}
         self.progress: dict[str, Progress] = {}
         # Hears of an order's id, and of what it was before, whenever one comes, changes or goes.
-        self.on_order: Callable[[str, WorkOrder | None], None] = lambda order_id, before: None
+        self.on_entry: Callable[[str, QueueEntry | None], None] = lambda entry_id, before: None
 
     async def open(self) -> None:
         """Takes the lane over, and reads all that was written before."""
@@ -73,8 +82,8 @@ class Journal:
         """The names of a source's requests that have claims, by their numbers."""
         return {int(name.split("/")[1]): name for name in self.claims if name.startswith(f"{source}/")}
 
-    def is_erased(self, order_id: str) -> bool:
-        return order_id in self.orders and self.orders[order_id].erased
+    def is_erased(self, entry_id: str) -> bool:
+        return entry_id in self.entries and self.entries[entry_id].erased
 
     async def claim(self, request: str, stream_id: str, claim: Claim) -> None:
         self.claims.setdefault(request, {})[stream_id] = claim
@@ -95,15 +104,15 @@ class Journal:
             for stream_id in self.claims.pop(request, ()):
                 self._send(f"{CLAIMS}{request}/{stream_id}", None)
 
-    def close_order(self, order_id: str) -> None:
+    def close_entry(self, entry_id: str) -> None:
         """The order goes first, since without its claims and progress it would be done again."""
-        self._send(f"{ORDERS}{order_id}", None)
-        self.drop_remains(order_id)
+        self._send(f"{ENTRIES}{entry_id}", None)
+        self.drop_remains(entry_id)
 
-    def drop_remains(self, order_id: str) -> None:
-        self.drop_claims([order_id])
-        if self.progress.pop(order_id, None):
-            self._send(f"{PROGRESS}{order_id}", None)
+    def drop_remains(self, entry_id: str) -> None:
+        self.drop_claims([entry_id])
+        if self.progress.pop(entry_id, None):
+            self._send(f"{PROGRESS}{entry_id}", None)
 
     async def _confirm(self, key: str, record: BaseModel) -> None:
         """For a dispatcher that has been replaced it never returns, and is cancelled when `follow` does."""
@@ -143,15 +152,15 @@ class Journal:
         for request, claims in self.claims.items():
             for stream_id, claim in claims.items():
                 self._send(f"{CLAIMS}{request}/{stream_id}", claim)
-        for order_id, order in self.orders.items():
-            self._send(f"{ORDERS}{order_id}", order)
+        for entry_id, entry in self.entries.items():
+            self._send(f"{ENTRIES}{entry_id}", entry)
         await self._writer.flush(Topic.QUEUE)
 
     def _take(self, record: WholeRecord) -> None:
         key, value = record.key.decode(errors="replace"), record.value
         try:
-            if key.startswith(ORDERS):
-                self._take_order(key.removeprefix(ORDERS), value)
+            if key.startswith(ENTRIES):
+                self._take_entry(key.removeprefix(ENTRIES), value)
             elif key.startswith(PROGRESS):
                 self._take_progress(key.removeprefix(PROGRESS), value)
             elif key.startswith(CLAIMS):
@@ -159,15 +168,15 @@ class Journal:
             elif key != OWNER_KEY:
                 raise BadRecord("unknown key")
         except BadRecord as error:
-            set_aside(self._writer, Topic.QUEUE, self.lane, record, error)
+            send_to_dead_letters(self._writer, Topic.QUEUE, self.lane, record, error)
 
-    def _take_order(self, order_id: str, value: bytes) -> None:
-        before = self.orders.get(order_id)
+    def _take_entry(self, entry_id: str, value: bytes) -> None:
+        before = self.entries.get(entry_id)
         if value:
-            self.orders[order_id] = validate(WorkOrder, decode(value))
+            self.entries[entry_id] = validate(QueueEntry, decode(value))
         else:
-            self.orders.pop(order_id, None)
-        self.on_order(order_id, before)
+            self.entries.pop(entry_id, None)
+        self.on_entry(entry_id, before)
 
     def _take_progress(self, source: str, value: bytes) -> None:
         held = self.progress.get(source)

@@ -6,30 +6,32 @@ from collections.abc import Callable
 from zlib import crc32
 
 from tailrace_gateway.dispatch.batch import run_batch
-from tailrace_gateway.dispatch.context import Context
+from tailrace_gateway.dispatch.context import DispatchContext
 from tailrace_gateway.dispatch.journal import Journal
-from tailrace_gateway.dispatch.responses import Responses
+from tailrace_gateway.dispatch.responses import BackgroundResponses
+from tailrace_gateway.dispatch.retries import first_of
 from tailrace_gateway.dispatch.submissions import Submissions, topics_for
-from tailrace_gateway.dispatch.waiting import first_of
 from tailrace_runtime.kafka.group import SESSION_TIMEOUT_MS
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_schemas.queue import WorkOrder
+from tailrace_schemas.records.queue import QueueEntry
 
 log = logging.getLogger("tailrace.dispatcher")
 LOOK_INTERVAL_S = 0.5
 
 
-class Lane:
-    def __init__(self, context: Context, number: int, submitters: Callable[[], list[str | None]]) -> None:
+class QueueLane:
+    def __init__(
+        self, context: DispatchContext, number: int, submitters: Callable[[], list[str | None]]
+    ) -> None:
         """`submitters` names the keys whose topics are to be read. None stands for the common ones."""
         self._context, self._number, self._submitters = context, number, submitters
-        self._cluster = context.hub.cluster
+        self._cluster = context.cluster
         # By key and partition.
         self.submissions: dict[tuple[str | None, int], tuple[Submissions, asyncio.Task[None]]] = {}
 
     async def run(self) -> None:
         while True:
-            journal = Journal(self._cluster, self._context.hub.wiring.writer, self._number)
+            journal = Journal(self._cluster, self._context.transport.writer, self._number)
             await journal.open()
             await first_of(journal.follow(), self._work(journal))
             # If another has taken it by right, the group says so within that time, and this is cancelled.
@@ -38,29 +40,31 @@ class Lane:
 
     async def _work(self, journal: Journal) -> None:
         self._drop_orphans(journal)
-        responses: dict[str | None, Responses] = {}
+        responses: dict[str | None, BackgroundResponses] = {}
         async with asyncio.TaskGroup() as tasks:
 
-            def on_order(order_id: str, before: WorkOrder | None) -> None:
-                order = journal.orders.get(order_id)
+            def on_entry(entry_id: str, before: QueueEntry | None) -> None:
+                entry = journal.entries.get(entry_id)
                 # A batch looks for its cancellation itself, and a repeat changes nothing.
-                if (order and before) or not (order := order or before):
+                if (entry and before) or not (entry := entry or before):
                     return
-                if order.kind == "response":
-                    if order.key_name not in responses:
-                        responses[order.key_name] = Responses(self._context, journal, order.key_name)
-                        tasks.create_task(responses[order.key_name].run())
-                    responses[order.key_name].news.put_nowait(order)
+                if entry.kind == "response":
+                    if entry.key_name not in responses:
+                        responses[entry.key_name] = BackgroundResponses(
+                            self._context, journal, entry.key_name
+                        )
+                        tasks.create_task(responses[entry.key_name].run())
+                    responses[entry.key_name].news.put_nowait(entry)
                 elif not before:
-                    tasks.create_task(run_batch(self._context, journal, order))
+                    tasks.create_task(run_batch(self._context, journal, entry))
 
-            for order_id in journal.orders:
-                on_order(order_id, None)
-            journal.on_order = on_order
+            for entry_id in journal.entries:
+                on_entry(entry_id, None)
+            journal.on_entry = on_entry
             try:
                 await self._read_submissions(journal, tasks)
             finally:
-                journal.on_order = lambda order_id, before: None
+                journal.on_entry = lambda entry_id, before: None
                 self.submissions.clear()
 
     async def _read_submissions(self, journal: Journal, tasks: asyncio.TaskGroup) -> None:
@@ -89,7 +93,7 @@ class Lane:
 
         def is_orphan(name: str) -> bool:
             source = name.partition("/")[0]
-            return source not in journal.orders and not source.startswith(Topic.SUBMISSIONS)
+            return source not in journal.entries and not source.startswith(Topic.SUBMISSIONS)
 
         journal.drop_claims(list(filter(is_orphan, journal.claims)))
         for source in list(filter(is_orphan, journal.progress)):

@@ -1,23 +1,14 @@
 """A line of a batch, or a submission: `{"custom_id", "url", "body"}`."""
 
-import codecs
 from typing import Any, NamedTuple
 
-from tailrace_gateway.api import OPERATIONS, PREPARERS
 from tailrace_gateway.api.common.errors import invalid, quoted
-from tailrace_gateway.api.common.operations import JsonBody
+from tailrace_gateway.api.common.operations import JsonBody, Operation
 from tailrace_gateway.errors import ApiError
-from tailrace_runtime.json.extent import MAX_DEPTH, MAX_HEAVY_VALUES, Extent
-from tailrace_runtime.json.values import loads
+from tailrace_runtime.encoding.json_size import MAX_DEPTH, MAX_HEAVY_VALUES, Extent
+from tailrace_runtime.encoding.json_values import loads
+from tailrace_runtime.encoding.text import Utf8Transcoder
 from tailrace_schemas.api.batches import MAX_CUSTOM_ID_LENGTH
-
-# This maps each path of a route that can be queued to the route's main path.
-_ROUTES: dict[str, str] = {
-    path: operation.path
-    for operation in OPERATIONS
-    if operation.path in PREPARERS
-    for path in (operation.path, *operation.aliases)
-}
 
 
 class Line(NamedTuple):
@@ -29,12 +20,12 @@ class Line(NamedTuple):
         body = self.fields.get("body")
         return body["model"] if isinstance(body, dict) and isinstance(body.get("model"), str) else None
 
-    def url(self, endpoint: str | None) -> str:
-        """Gives the route's main path. A batch has an endpoint, which its lines need not repeat."""
+    def operation(self, routes: dict[str, Operation], endpoint: str | None) -> Operation:
+        """Look the line's route up. A batch has an endpoint, which its lines need not repeat."""
         url = self.fields.get("url") or endpoint
-        route = _ROUTES.get(url) if isinstance(url, str) else None
-        if route is None or (endpoint and route != _ROUTES[endpoint]):
-            wanted = f"the batch's endpoint, {endpoint}" if endpoint else f"one of {', '.join(_ROUTES)}"
+        route = routes.get(url) if isinstance(url, str) else None
+        if route is None or (endpoint and route is not routes[endpoint]):
+            wanted = f"the batch's endpoint, {endpoint}" if endpoint else f"one of {', '.join(routes)}"
             raise invalid("url", f"`url` is {quoted(str(url))}, and must be {wanted}.", "invalid_url")
         if self.fields.get("method") not in (None, "POST"):
             raise invalid("method", "`method` must be POST.")
@@ -58,11 +49,12 @@ def read_line(text: bytes, max_bytes: int) -> Line:
     """Raises `ApiError` only if not even its `custom_id` can be had."""
     if len(text) > max_bytes:
         raise too_long(max_bytes)
-    # A shorter one cannot hold too many.
-    if len(text) > MAX_HEAVY_VALUES and (excess := Extent().add(text).excess):
-        raise ApiError(413, f"The line holds {excess}.", code="request_too_large")
     try:
-        fields = loads(text.removeprefix(codecs.BOM_UTF8))
+        text = Utf8Transcoder().feed(text, final=True)
+        # A shorter one cannot hold too many.
+        if len(text) > MAX_HEAVY_VALUES and (excess := Extent().add(text).excess):
+            raise ApiError(413, f"The line holds {excess}.", code="request_too_large")
+        fields = loads(text)
     except ValueError as error:
         raise invalid(None, f"The line is not valid JSON: {error}.", "invalid_json_line") from None
     if not isinstance(fields, dict):

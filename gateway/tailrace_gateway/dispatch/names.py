@@ -3,15 +3,15 @@
 import asyncio
 from collections.abc import Iterable
 
-from tailrace_runtime.codec import encode
+from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
-from tailrace_schemas.heartbeats import Heartbeat
-from tailrace_schemas.queue import ServedName
+from tailrace_schemas.records.heartbeats import Heartbeat
+from tailrace_schemas.records.queue import ServedName
 
 STORE_INTERVAL_S = 0.5
 
@@ -23,7 +23,10 @@ class ModelNames:
         self._stored: set[str] = set()
         self.known = set(named_by_flag)
 
-    def on_beat(self, beat: Heartbeat) -> None:
+    def knows(self, model: str | None, allowed: list[str] | None) -> bool:
+        return model in self.known and (allowed is None or model in allowed)
+
+    def on_heartbeat(self, beat: Heartbeat) -> None:
         if beat.role == "engine":
             self._served.update(beat.names)
             self.known.update(beat.names)

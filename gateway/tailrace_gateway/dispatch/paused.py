@@ -4,8 +4,9 @@ import logging
 
 from prometheus_client import Gauge
 
-from tailrace_gateway.streams.hub import Hub
-from tailrace_schemas.heartbeats import Heartbeat
+from tailrace_gateway.limits.keys import Keyring
+from tailrace_runtime.membership.heartbeats import Presence
+from tailrace_schemas.records.heartbeats import Heartbeat
 
 log = logging.getLogger("tailrace.dispatcher")
 PAUSED = Gauge("tailrace_queue_paused", "Queued requests of teams that have no API key on this dispatcher.")
@@ -14,21 +15,21 @@ PAUSED = Gauge("tailrace_queue_paused", "Queued requests of teams that have no A
 class PausedWork:
     """It reads the backlog from this dispatcher's own heartbeats. Only the log names the teams."""
 
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, keyring: Keyring, presence: Presence) -> None:
+        self._keyring, self._presence = keyring, presence
         self._teams: set[str | None] = set()
-        hub.presence.listeners.append(self._on_beat)
+        presence.listeners.append(self._on_heartbeat)
 
     def why_not_ready(self) -> str | None:
         """Removing one key is routine, but a dispatcher that was given none is set up wrongly."""
-        if self._teams and self._hub.keyring.open_to_all:
+        if self._teams and self._keyring.open_to_all:
             return "queued work belongs to API keys; give this dispatcher --api-keys-file or --api-key"
         return None
 
-    def _on_beat(self, beat: Heartbeat) -> None:
-        if beat.id != self._hub.presence.id:
+    def _on_heartbeat(self, beat: Heartbeat) -> None:
+        if beat.id != self._presence.id:
             return
-        paused = [backlog for backlog in beat.backlog if self._hub.keyring.lacks_key(backlog.key_name)]
+        paused = [backlog for backlog in beat.backlog if self._keyring.lacks_key(backlog.key_name)]
         teams = {backlog.key_name for backlog in paused}
         for team in teams - self._teams:
             log.warning(

@@ -11,13 +11,13 @@ from cachetools import LRUCache
 
 from tailrace_gateway.dispatch.answers import Answer, openai_line, too_large
 from tailrace_gateway.dispatch.backlog import Backlog
-from tailrace_gateway.dispatch.context import Context
+from tailrace_gateway.dispatch.completed import CompletedSet
+from tailrace_gateway.dispatch.context import DispatchContext
 from tailrace_gateway.dispatch.journal import REFUSED_PAUSE_S, Journal
-from tailrace_gateway.dispatch.ledger import Ledger
+from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.lines import read_line
-from tailrace_gateway.dispatch.room import Place
-from tailrace_gateway.dispatch.runner import Label, Request
-from tailrace_gateway.dispatch.waiting import first_of
+from tailrace_gateway.dispatch.retries import first_of
+from tailrace_gateway.dispatch.runner import Label, QueuedRequest
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
 from tailrace_gateway.types import Caller
@@ -28,7 +28,7 @@ from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.outbox import Refused, TooLarge
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import AnyTopic, KeyTopic, Topic
-from tailrace_schemas.queue import Progress
+from tailrace_schemas.records.queue import Progress
 
 log = logging.getLogger("tailrace.dispatcher")
 # How far it reads past the oldest submission that has no answer.
@@ -47,13 +47,15 @@ def topics_for(key_name: str | None) -> tuple[AnyTopic, AnyTopic]:
 class Submissions:
     """It remembers only the offsets of those that wait, and reads each again when its turn has come."""
 
-    def __init__(self, context: Context, journal: Journal, key_name: str | None, partition: int) -> None:
+    def __init__(
+        self, context: DispatchContext, journal: Journal, key_name: str | None, partition: int
+    ) -> None:
         self._context, self._journal, self.key_name, self._partition = context, journal, key_name, partition
-        self._cluster = context.hub.cluster
+        self._cluster = context.cluster
         self._topic, self._answers = topics_for(key_name)
         self._source = f"{self._topic}:{partition}"
         saved = journal.progress.get(self._source) or Progress()
-        self._done, self._last_read = Ledger(saved), saved.last_read
+        self._done, self._last_read = CompletedSet(saved), saved.last_read
         self._unsaved: list[str] = []
         self._reader = Reader(self._cluster, self._topic, partition, FETCH_BYTES)
         self._reading = asyncio.Lock()
@@ -120,24 +122,24 @@ class Submissions:
             self._last_read = bookmark(record) or self._last_read
         model = None
         with contextlib.suppress(ApiError):
-            max_bytes = self._context.hub.settings.max_body_bytes
+            max_bytes = self._context.transport.settings.max_body_bytes
             model = (await offload(len(record.value), read_line, record.value, max_bytes)).model
         add = backlog.add_now if self._name(record) in self._journal.claims else backlog.add
-        add(self._context.line_for(model, self._caller), record.offset)
+        add(self._context.backlog_key(model, self._caller), record.offset)
 
     @property
     def _caller(self) -> Caller:
-        limits = self._context.hub.keyring.allowance(self.key_name).limits
+        limits = self._context.keyring.allowance(self.key_name).limits
         return Caller(key_name=self.key_name, allowed_models=limits.models)
 
     def _name(self, record: RawRecord) -> str:
         """An offset alone would be another record's, if the topic were created anew."""
         return f"{self._source}/{record.offset}/{record.timestamp:x}-{crc32(record.value):x}"
 
-    async def _answer(self, offset: int, place: Place) -> None:
+    async def _answer(self, offset: int, permit: Permit) -> None:
         try:
             request, headers = await self._request(offset)
-            label, answer = await self._context.runner.answer(self._journal, request, place)
+            label, answer = await self._context.runner.answer(self._journal, request, permit)
         except FileNotFoundError:
             log.warning("Retention has removed offset %d of %s before it was answered", offset, self._source)
             self._done.add(offset)
@@ -146,9 +148,11 @@ class Submissions:
         self._done.add(offset)
         self._unsaved.append(request.name)
 
-    async def _request(self, offset: int) -> tuple[Request, Headers]:
+    async def _request(self, offset: int) -> tuple[QueuedRequest, Headers]:
         record = await self._record(offset)
-        request = Request(self._name(record), self._caller, len(record.value), partial(self._text, offset))
+        request = QueuedRequest(
+            self._name(record), self._caller, len(record.value), partial(self._text, offset)
+        )
         return request, record.headers
 
     async def _text(self, offset: int) -> bytes:
@@ -173,7 +177,7 @@ class Submissions:
 
     async def _deliver(self, name: str, label: Label, answer: Answer, headers: Headers) -> None:
         """In one record, since its readers know nothing of ours in parts."""
-        cluster, writer = self._cluster, self._context.hub.wiring.bulk_writer
+        cluster, writer = self._cluster, self._context.transport.bulk_writer
         key = (label.custom_id or "").encode()
         await cluster.until_usable(self._answers)
         partitions = list(range(cluster.partitions(self._answers)))

@@ -6,8 +6,8 @@ import logging
 import re
 import time
 
-from tailrace_gateway.admission.keys import Keyring
 from tailrace_gateway.dispatch.submissions import topics_for
+from tailrace_gateway.limits.keys import Keyring
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.creation import create_topic

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace_schemas.job import Image, TokenIds
+from tailrace_schemas.records.job import Image, TokenIds
 
 Message = dict[str, Any]
 Tool = dict[str, Any]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.tokenizer import Tokenizer, release_free_memory
-from tailrace_schemas.job import TokenIds
+from tailrace_schemas.records.job import TokenIds
 
 CACHE_BYTES = 32 << 20
 MIN_PIECE_CHARS = 256

@@ -3,7 +3,7 @@
 from array import array
 from typing import Any
 
-from tailrace_schemas.job import TokenIds
+from tailrace_schemas.records.job import TokenIds
 
 
 class Framing:

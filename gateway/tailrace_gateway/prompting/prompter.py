@@ -15,8 +15,8 @@ from tailrace_gateway.prompting.tokenizer import Tokenizer, Untokenizable, relea
 from tailrace_gateway.prompting.turn_tokens import TurnGuard
 from tailrace_gateway.prompting.turns import text_of
 from tailrace_runtime.formats import reasoning_in_force, reasoning_state
-from tailrace_schemas.job import TokenIds
-from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.records.job import TokenIds
+from tailrace_schemas.records.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 

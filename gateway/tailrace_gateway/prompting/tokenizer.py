@@ -15,8 +15,8 @@ import tokenizers
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.fast import fast_twin
 from tailrace_gateway.prompting.framing import Framing
-from tailrace_runtime.json.values import well_formed
-from tailrace_schemas.job import TokenIds
+from tailrace_runtime.encoding.json_values import well_formed
+from tailrace_schemas.records.job import TokenIds
 
 # It would start a thread for every core, only to encode batches of one.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -8,8 +8,8 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import LARGE_BYTES
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.conversation import Message
-from tailrace_runtime.json.extent import Extent
-from tailrace_runtime.json.values import loads, well_formed
+from tailrace_runtime.encoding.json_size import Extent
+from tailrace_runtime.encoding.json_values import loads, well_formed
 
 
 @dataclass(slots=True)

@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from tailrace_gateway.storage.expiry import forget_expiry, remove_at
 from tailrace_gateway.storage.files import FILE_PREFIX, Files
-from tailrace_gateway.storage.objects import Storage, data_path, is_id, new_id, shelf
+from tailrace_gateway.storage.objects import Storage, data_path, is_id, listing_prefix, new_id
 from tailrace_runtime.clock import now_s
-from tailrace_schemas.storage import BatchState, BatchStreams, Cancellation, StoredBatch
+from tailrace_schemas.records.storage import BatchState, BatchStreams, Cancellation, StoredBatch
 
 Api: TypeAlias = Literal["openai", "anthropic"]
 PREFIXES: dict[Api, str] = {"openai": "batch_", "anthropic": "msgbatch_"}
-SHELVES: dict[Api, str] = {"openai": "batches", "anthropic": "message-batches"}
+LISTINGS: dict[Api, str] = {"openai": "batches", "anthropic": "message-batches"}
 # Under `data/ID/`. All that begins with `WORK` is removed when the batch ends.
 WORK, INPUT, RESULTS, STREAMS = "work-", "work-input", "results", "streams-"
 # The two files that an OpenAI batch may make.
@@ -44,20 +44,24 @@ class BatchView(NamedTuple):
 class Batches:
     def __init__(self, storage: Storage, key_name: str | None, api: Api) -> None:
         self._files = Files(storage, key_name)
-        self._storage, self._shelf, self.prefix = storage, shelf(SHELVES[api], key_name), PREFIXES[api]
+        self._storage, self._listing_prefix, self.prefix = (
+            storage,
+            listing_prefix(LISTINGS[api], key_name),
+            PREFIXES[api],
+        )
 
     async def reserve(self, batch_id: str, kept_until: int) -> None:
-        await remove_at(self._storage, kept_until, batch_id, f"{self._shelf}/{batch_id}")
+        await remove_at(self._storage, kept_until, batch_id, f"{self._listing_prefix}/{batch_id}")
 
     async def publish(self, batch: StoredBatch) -> None:
-        await self._storage.save(f"{self._shelf}/{batch.id}", batch)
+        await self._storage.save(f"{self._listing_prefix}/{batch.id}", batch)
 
     async def get(self, batch_id: str) -> BatchView | None:
         if not is_id(batch_id, self.prefix):
             return None
         load = self._storage.load
         asked, end, state, cancellation = await asyncio.gather(
-            load(f"{self._shelf}/{batch_id}", StoredBatch),
+            load(f"{self._listing_prefix}/{batch_id}", StoredBatch),
             load(data_path(batch_id, "end"), BatchState),
             load(data_path(batch_id, "state"), BatchState),
             load(data_path(batch_id, "cancellation"), Cancellation),
@@ -70,7 +74,7 @@ class Batches:
 
     async def ids(self) -> list[str]:
         """The oldest first. Some may have expired."""
-        return await self._storage.names(self._shelf)
+        return await self._storage.names(self._listing_prefix)
 
     async def save_state(self, batch_id: str, state: BatchState, *, is_last: bool = False) -> None:
         """The last has a name of its own, so that a dispatcher that was replaced cannot undo it."""
@@ -102,7 +106,7 @@ class Batches:
                 await self._files.delete(result_file_id(batch_id, kind, finalized_s))
         for prefix in (WORK, RESULTS):
             await storage.remove_data(batch_id, prefix)
-        await storage.remove(f"{self._shelf}/{batch_id}")
+        await storage.remove(f"{self._listing_prefix}/{batch_id}")
         await storage.remove_data(batch_id)
         if view:
             await forget_expiry(storage, view.asked.kept_until, batch_id)

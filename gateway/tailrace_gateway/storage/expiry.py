@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.storage.objects import Storage
 from tailrace_runtime.clock import now_s
-from tailrace_schemas.storage import Expiry
+from tailrace_schemas.records.storage import Expiry
 
 SWEEP_INTERVAL_S = 600
 

@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterator
 
 from tailrace_gateway.storage.expiry import forget_expiry, remove_at
-from tailrace_gateway.storage.objects import Storage, data_path, id_time_s, is_id, shelf
+from tailrace_gateway.storage.objects import Storage, data_path, id_time_s, is_id, listing_prefix
 from tailrace_runtime.clock import now_s
-from tailrace_schemas.storage import StoredFile
+from tailrace_schemas.records.storage import StoredFile
 
-FILE_PREFIX, FILES_SHELF = "file-", "files"
+FILE_PREFIX, FILES_LISTING = "file-", "files"
 LONGEST_LIFE_S = 30 * 86_400
 
 
@@ -18,17 +18,17 @@ def content_path(file_id: str) -> str:
 class Files:
     def __init__(self, storage: Storage, key_name: str | None) -> None:
         storage.check_set_up()
-        self._storage, self._shelf = storage, shelf(FILES_SHELF, key_name)
+        self._storage, self._listing_prefix = storage, listing_prefix(FILES_LISTING, key_name)
 
     async def write(self, file_id: str, chunks: AsyncIterator[bytes]) -> int:
         """Returns the size. Nobody sees the file before `publish`."""
         await remove_at(
-            self._storage, id_time_s(file_id) + LONGEST_LIFE_S, file_id, f"{self._shelf}/{file_id}"
+            self._storage, id_time_s(file_id) + LONGEST_LIFE_S, file_id, f"{self._listing_prefix}/{file_id}"
         )
         return await self._storage.write(content_path(file_id), chunks)
 
     async def publish(self, file: StoredFile) -> None:
-        path = f"{self._shelf}/{file.id}"
+        path = f"{self._listing_prefix}/{file.id}"
         if file.expires_at - file.created_at < LONGEST_LIFE_S:
             await remove_at(self._storage, file.expires_at, file.id, path)
         await self._storage.save(path, file)
@@ -36,16 +36,16 @@ class Files:
     async def get(self, file_id: str) -> StoredFile | None:
         if not is_id(file_id, FILE_PREFIX):
             return None
-        file = await self._storage.load(f"{self._shelf}/{file_id}", StoredFile)
+        file = await self._storage.load(f"{self._listing_prefix}/{file_id}", StoredFile)
         return file if file and now_s() < file.expires_at else None
 
     async def ids(self) -> list[str]:
         """The oldest first. Some may have expired."""
-        return await self._storage.names(self._shelf)
+        return await self._storage.names(self._listing_prefix)
 
     async def delete(self, file_id: str) -> None:
         """The content goes first, so that the file can be found and deleted again if the store fails."""
-        path = f"{self._shelf}/{file_id}"
+        path = f"{self._listing_prefix}/{file_id}"
         file = await self._storage.load(path, StoredFile)
         await self._storage.remove_data(file_id)
         await self._storage.remove(path)

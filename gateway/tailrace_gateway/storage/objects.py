@@ -20,7 +20,7 @@ from pydantic import BaseModel
 
 from tailrace_gateway.errors import ApiError
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.codec import decode, encode, validate
+from tailrace_runtime.encoding.records import decode, encode, validate
 from tailrace_runtime.errors import UserError
 
 if TYPE_CHECKING:
@@ -51,20 +51,20 @@ def id_time_s(item_id: str) -> int:
     return int(item_id[-35:-24], 16) // 1000
 
 
-class Owner(str):
+class KeyHash(str):
     """A key, as paths name it. It serves wherever this package takes a key's name."""
 
     @classmethod
-    def of(cls, key_name: str | None) -> "Owner":
+    def of(cls, key_name: str | None) -> "KeyHash":
         """A name may hold anything, so its hash stands for it."""
-        if isinstance(key_name, Owner):
+        if isinstance(key_name, KeyHash):
             return key_name
         return cls("open" if key_name is None else hashlib.sha256(key_name.encode()).hexdigest()[:32])
 
 
-def shelf(kind: str, key_name: str | None) -> str:
+def listing_prefix(kind: str, key_name: str | None) -> str:
     """Where a key's files or batches are listed."""
-    return f"{kind}/{Owner.of(key_name)}"
+    return f"{kind}/{KeyHash.of(key_name)}"
 
 
 def data_path(item_id: str, name: str) -> str:

@@ -9,21 +9,21 @@ from typing import NamedTuple
 
 import cramjam
 
-from tailrace_runtime.json.values import dumps, loads
-from tailrace_schemas.clean import Event
+from tailrace_runtime.encoding.json_values import dumps, loads
+from tailrace_schemas.records.clean import Event
 
 BLOCK_BYTES = 16 << 10
 # So that a block is never much larger than that.
 _EVENTS_AT_ONCE = 16
 
 
-class Place(NamedTuple):
+class LogPosition(NamedTuple):
     block: int
     # In the block's JSON, so it holds when the block is compressed.
     offset: int
 
 
-START = Place(0, 0)
+START = LogPosition(0, 0)
 
 
 class EventLog:
@@ -36,8 +36,8 @@ class EventLog:
         self.json_bytes = 0
 
     @property
-    def end(self) -> Place:
-        return Place(len(self._blocks), len(self._open))
+    def end(self) -> LogPosition:
+        return LogPosition(len(self._blocks), len(self._open))
 
     def add(self, events: Sequence[Event]) -> int:
         """Returns the bytes of the blocks that this has filled."""
@@ -53,26 +53,26 @@ class EventLog:
                 filled += len(block)
         return filled
 
-    def read(self, place: Place) -> tuple[list[Event], Place]:
+    def read(self, position: LogPosition) -> tuple[list[Event], LogPosition]:
         """The events from there to the end of their block, and the place after them."""
-        if place.block < len(self._blocks):
+        if position.block < len(self._blocks):
             items, after = (
-                bytes(cramjam.zstd.decompress(self._blocks[place.block])),
-                Place(place.block + 1, 0),
+                bytes(cramjam.zstd.decompress(self._blocks[position.block])),
+                LogPosition(position.block + 1, 0),
             )
         else:
             items, after = bytes(self._open), self.end
-        return loads(b"[%b]" % items[place.offset : -1]), after
+        return loads(b"[%b]" % items[position.offset : -1]), after
 
-    def forget(self, place: Place) -> int:
+    def forget(self, position: LogPosition) -> int:
         """Frees the block at a place that nobody will read again, and returns its bytes."""
-        if place.block >= len(self._blocks):
+        if position.block >= len(self._blocks):
             return 0
-        block, self._blocks[place.block] = self._blocks[place.block], b""
+        block, self._blocks[position.block] = self._blocks[position.block], b""
         return len(block)
 
     def __iter__(self) -> Iterator[Event]:
-        place = START
-        while place != self.end:
-            events, place = self.read(place)
+        position = START
+        while position != self.end:
+            events, position = self.read(position)
             yield from events

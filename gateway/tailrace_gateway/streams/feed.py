@@ -1,18 +1,18 @@
 """One stream's events at this gateway, and its readers."""
 
 import asyncio
-import sys
 from collections.abc import Callable, Iterable
+from enum import Enum, auto
 from typing import Protocol
 
-from tailrace_gateway.admission.pools import Hold
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.streams.event_log import START, EventLog, Place
+from tailrace_gateway.limits.pools import Hold
+from tailrace_gateway.streams.event_log import START, EventLog, LogPosition
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.events import EventCursor
-from tailrace_schemas.clean import CLIENT_DISCONNECTED, UNNUMBERED, Event, Usage, cancellation
-from tailrace_schemas.ids import stream_address
-from tailrace_schemas.tokens import RECORDS_LOST, Failure
+from tailrace_schemas.records.clean import CLIENT_DISCONNECTED, UNNUMBERED, Event, Usage, cancellation
+from tailrace_schemas.records.ids import stream_address
+from tailrace_schemas.records.tokens import RECORDS_LOST, Failure
 
 # The pipeline's own verdict on a deadline gets this long to arrive.
 DEADLINE_MARGIN_S = 2
@@ -27,8 +27,19 @@ def error_event(failure: Failure) -> Event:
     return 0, "error", {**failure.model_dump(), "usage": dict.fromkeys(Usage.model_fields, 0), "t": now_ms()}
 
 
-class Owner(Protocol):
+class StreamOwner(Protocol):
     def give_up(self, failure: Failure) -> None: ...
+
+
+class FeedState(Enum):
+    # This gateway started the stream, and gets its events from the first.
+    FOLLOWING = auto()
+    # Another gateway started it, so the pipeline was asked to send its events here too.
+    JOINED = auto()
+    # The pipeline has answered that the stream is not open.
+    ABSENT = auto()
+    # This gateway made up the last event, so the stream may still run.
+    FAILED_HERE = auto()
 
 
 class Feed(EventCursor):
@@ -45,15 +56,11 @@ class Feed(EventCursor):
         self.subscriptions: list[Subscription] = []
         # Taken from the lane, and not yet delivered.
         self.arrived: list[Event] = []
-        # Another gateway started the stream, so the pipeline is asked to say its events again.
-        self.is_joining = False
+        self.state = FeedState.FOLLOWING
+        # This is when the pipeline was last asked for the stream's events.
         self.asked_ms = 0.0
-        # The pipeline has answered that the stream is not open.
-        self.is_absent = False
-        # Its last event was made up here, so the stream may still run.
-        self.failed_here = False
         # The flight that started it, if that is at this gateway. It can end the stream in Kafka too.
-        self.owner: Owner | None = None
+        self.owner: StreamOwner | None = None
 
     @property
     def has_heard(self) -> bool:
@@ -61,8 +68,18 @@ class Feed(EventCursor):
         return self.next > (1 if self.failed_here else 0)
 
     @property
-    def trusts_numbers(self) -> bool:
-        return self.next < sys.maxsize
+    def is_absent(self) -> bool:
+        return self.state is FeedState.ABSENT
+
+    @property
+    def failed_here(self) -> bool:
+        return self.state is FeedState.FAILED_HERE
+
+    def note_request(self) -> None:
+        """Note that the pipeline has been asked to send the stream's events again."""
+        self.asked_ms = now_ms()
+        if not self.last:
+            self.state = FeedState.JOINED
 
     def give_up(self, failure: Failure) -> None:
         if self.owner:
@@ -72,22 +89,18 @@ class Feed(EventCursor):
 
     def pass_over(self, kind: str) -> None:
         """Hears of a row that it did not take. Nearly always that is a repeat."""
-        if kind == "absent":
-            self.is_absent = True
+        if kind == "absent" and not self.last:
+            self.state = FeedState.ABSENT
             for subscription in self.subscriptions:
                 subscription.wake()
-        elif self.gap and not self.is_joining:
+        elif self.gap and self.state is FeedState.FOLLOWING:
             self.fail(RECORDS_LOST)
-
-    def distrust_numbers(self) -> None:
-        """From now on every numbered event is a repeat, and only an error outside the count gets through."""
-        self.next = sys.maxsize
 
     def fail(self, failure: Failure) -> None:
         """Ends the stream for the readers at this gateway alone."""
         choice, kind, payload = error_event(failure)
         if self.takes(UNNUMBERED, kind, payload):
-            self.failed_here = True
+            self.state = FeedState.FAILED_HERE
             self.arrived.append((choice, kind, payload))
             self.deliver()
 
@@ -110,9 +123,9 @@ class Feed(EventCursor):
         events, self.arrived = self.arrived, []
         wanted_later = self.keeps_all
         for subscription in self.subscriptions:
-            if subscription.place is None and not subscription.sink(events):
-                subscription.place = self.log.end
-            if subscription.place is not None:
+            if subscription.position is None and not subscription.sink(events):
+                subscription.position = self.log.end
+            if subscription.position is not None:
                 wanted_later = True
                 subscription.wake()
             elif self.last:
@@ -134,12 +147,12 @@ class Feed(EventCursor):
 class Subscription:
     """One reader's way through a feed: each event once, in order."""
 
-    __slots__ = ("_waiter", "cut_short", "feed", "place", "sink")
+    __slots__ = ("_waiter", "cut_short", "feed", "position", "sink")
 
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
         # Where the reader is in the feed's log, or None while it keeps up.
-        self.place: Place | None = START
+        self.position: LogPosition | None = START
         # Gets new events while the reader keeps up. If it returns False, the reader has fallen behind.
         self.sink: Callable[[list[Event]], bool] = lambda events: False
         # How the reader's answer ended, if the stream's last event does not tell that.
@@ -149,7 +162,7 @@ class Subscription:
 
     @property
     def is_behind(self) -> bool:
-        return self.place is not None
+        return self.position is not None
 
     @property
     def is_over(self) -> bool:
@@ -157,17 +170,17 @@ class Subscription:
 
     def catch_up(self) -> list[Event]:
         """The next few events that it has missed."""
-        feed, place = self.feed, self.place
-        assert place is not None
-        events, after = feed.log.read(place)
-        self.place = None if after == feed.log.end else after
+        feed, position = self.feed, self.position
+        assert position is not None
+        events, after = feed.log.read(position)
+        self.position = None if after == feed.log.end else after
         if not feed.keeps_all:
-            feed.memory.shrink(feed.log.forget(place))
+            feed.memory.shrink(feed.log.forget(position))
         return events
 
     def skip_all(self) -> None:
         """For a reader that waits only for the end."""
-        self.place, self.sink = None, lambda events: True
+        self.position, self.sink = None, lambda events: True
 
     def wake(self) -> None:
         if self._waiter and not self._waiter.done():

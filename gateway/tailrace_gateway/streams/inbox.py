@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from tailrace_gateway.streams.feed import Feed
-from tailrace_runtime.codec import BadRecord, decode_frame
+from tailrace_runtime.encoding.records import BadRecord, decode_frame
 from tailrace_runtime.kafka.chunks import WholeRecord
-from tailrace_runtime.kafka.dead_letters import set_aside
+from tailrace_runtime.kafka.dead_letters import send_to_dead_letters
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
@@ -42,7 +42,7 @@ class Inbox:
             try:
                 self._sort(decode_frame(record.value, "events"), touched)
             except BadRecord as error:
-                set_aside(self._writer, Topic.CLEAN, self.lane, record, error)
+                send_to_dead_letters(self._writer, Topic.CLEAN, self.lane, record, error)
         # However many frames came, each socket is written once.
         for feed in touched:
             feed.deliver()

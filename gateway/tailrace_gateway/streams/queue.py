@@ -6,24 +6,25 @@ from collections import Counter
 from typing import Literal
 from zlib import crc32
 
-from tailrace_gateway.admission.allowance import Allowance
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.limits.allowance import Allowance
+from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.offload import offload
 from tailrace_gateway.streams.records import start_record
-from tailrace_gateway.streams.results.stored import Stored
-from tailrace_gateway.streams.wiring import Wiring
+from tailrace_gateway.streams.results.stored import StoredStream
+from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_gateway.types import Caller
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.codec import encode
+from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.outbox import Refused
 from tailrace_runtime.kafka.topics import HOUR_MS, Topic
-from tailrace_runtime.roster import Roster
-from tailrace_schemas.heartbeats import QUEUE, Heartbeat
-from tailrace_schemas.ids import StreamAddress, member_lane, new_stream_id, stream_address
-from tailrace_schemas.queue import ORDERS, WorkOrder
-from tailrace_schemas.results import Start, result_key
-from tailrace_schemas.tokens import ABANDONED, NOT_STARTED, Failure, Opened
+from tailrace_runtime.membership.roster import Roster
+from tailrace_schemas.records.heartbeats import QUEUE, Heartbeat
+from tailrace_schemas.records.ids import StreamAddress, member_lane, new_stream_id, stream_address
+from tailrace_schemas.records.queue import ENTRIES, QueueEntry
+from tailrace_schemas.records.results import Start, result_key
+from tailrace_schemas.records.tokens import NOT_STARTED, Abandoned, Failure, Opened
 
 log = logging.getLogger("tailrace.gateway")
 LONGEST_WAIT_MS = 24 * HOUR_MS
@@ -31,9 +32,11 @@ LONGEST_WAIT_MS = 24 * HOUR_MS
 MOST_WAITING_PER_KEY = 1_000_000
 
 
-class Queue:
-    def __init__(self, cluster: Cluster, wiring: Wiring, roster: Roster) -> None:
-        self._cluster, self._wiring, self._roster = cluster, wiring, roster
+class WorkQueue:
+    def __init__(
+        self, cluster: Cluster, transport: StreamTransport, roster: Roster, keyring: Keyring
+    ) -> None:
+        self._cluster, self._transport, self._roster, self._keyring = cluster, transport, roster, keyring
 
     @property
     def dispatchers(self) -> list[Heartbeat]:
@@ -63,68 +66,59 @@ class Queue:
     def new_response_id(self, model: str) -> str:
         """Any engine can write to any lane, though it costs the least in its own."""
         engines = self._roster.engines(model)
-        lane = member_lane(min(engines, key=self._wiring.loads.of).id) if engines else 0
-        return new_stream_id("resp_", StreamAddress(int(now_ms()), lane, self._wiring.inbox.lane))
+        lane = member_lane(min(engines, key=self._transport.loads.of).id) if engines else 0
+        return new_stream_id("resp_", StreamAddress(int(now_ms()), lane, self._transport.inbox.lane))
 
-    async def add_response(
-        self, start: Start, weight: int, image_bytes: int, caller: Caller, allowance: Allowance
-    ) -> Stored:
+    async def add_response(self, start: Start, weight: int, image_bytes: int, caller: Caller) -> StoredStream:
         """Once it returns, the response can be looked up, and will run whatever dies."""
-        wiring, head = self._wiring, start.head
+        transport, head, allowance = self._transport, start.head, self._keyring.allowance(caller.key_name)
         if self.waiting(caller.key_name).total() >= MOST_WAITING_PER_KEY:
             message = f"This API key has {MOST_WAITING_PER_KEY} requests waiting."
             raise ApiError(429, message, code="rate_limit_exceeded", retry_after=60)
-        record = await offload(weight, start_record, start, wiring.max_start_bytes)
+        record = await offload(weight, start_record, start, transport.max_start_bytes)
         allowance.pay_for_request(head.prompt_tokens, len(record), image_bytes)
         key = result_key(head.id, "start")
-        await self._write(Topic.RESULTS, wiring.inbox.lane, record, key, allowance)
-        await self.add(work_order("response", head.id, caller, head.model), allowance)
-        return Stored(start, int(now_ms()), len(record))
+        await self._write(Topic.RESULTS, transport.inbox.lane, record, key, allowance)
+        await self.add(queue_entry("response", head.id, caller, head.model))
+        return StoredStream(start, int(now_ms()), len(record))
 
-    async def add(self, order: WorkOrder, allowance: Allowance) -> None:
+    async def add(self, entry: QueueEntry) -> None:
         """An order with the id of an earlier one replaces it."""
-        lane = self._lane(order.id if order.kind == "batch" else f"{order.key_name} {order.model}")
-        await self._write(Topic.QUEUE, lane, encode(order), f"{ORDERS}{order.id}".encode(), allowance)
+        lane = self._lane(entry.id if entry.kind == "batch" else f"{entry.key_name} {entry.model}")
+        allowance = self._keyring.allowance(entry.key_name)
+        await self._write(Topic.QUEUE, lane, encode(entry), f"{ENTRIES}{entry.id}".encode(), allowance)
 
     def call_off(self, start: Start, failure: Failure) -> None:
         """Ends a queued response, unless its stream has been opened."""
         address = stream_address(start.head.id)
         assert address is not None
-        self._wiring.append(address.tokens_lane, called_off(start, failure))
+        self._transport.append(address.tokens_lane, never_run_entry(start, failure))
 
     async def abandon(self, stream_id: str) -> None:
         """From its return on, the stream is either open already or can never be. Its lane's order decides."""
         if address := stream_address(stream_id):
-            never_run = Opened(
-                t=now_ms(),
-                id=stream_id,
-                api="",
-                model="",
-                model_hash="",
-                prompt_tokens=0,
-                deadline=now_ms(),
-                keep=True,
-                queued=True,
-                failure=ABANDONED,
-            )
-            self._wiring.append(address.tokens_lane, never_run)
-            await self._wiring.writer.flush(Topic.TOKENS)
+            self._transport.append(address.tokens_lane, Abandoned(t=now_ms(), id=stream_id))
+            await self.flush()
+
+    async def flush(self) -> None:
+        """Wait until Kafka has every entry that was written to a stream's lane so far."""
+        await self._transport.writer.flush(Topic.TOKENS)
 
     def withdraw(self, start: Start) -> None:
         """So that a response that has been called off no longer counts as waiting."""
         lane = self._lane(f"{start.key_name} {start.head.model}")
-        self._wiring.writer.send(Topic.QUEUE, lane, None, f"{ORDERS}{start.head.id}".encode())
+        self._transport.writer.send(Topic.QUEUE, lane, None, f"{ENTRIES}{start.head.id}".encode())
 
     def _lane(self, name: str) -> int:
         """A key's responses for one model share a lane, and so start in order."""
         return crc32(name.encode()) % self._cluster.partitions(Topic.QUEUE)
 
     async def _write(self, topic: Topic, lane: int, value: bytes, key: bytes, allowance: Allowance) -> None:
-        if not (writer := self._wiring.writer_for(len(value), allowance)):
+        if not (writer := self._transport.writer_for(len(value), allowance)):
             raise ApiError(503, "Too much is waiting to be written to Kafka; try again.", code="unavailable")
         allowance.unsent_bytes += len(value)
         try:
-            await asyncio.wait_for(writer.write(topic, lane, value, key), self._wiring.start_wait_s)
+            await asyncio.wait_for(writer.write(topic, lane, value, key), self._transport.start_wait_s)
         except TimeoutError:
             raise ApiError.from_failure(NOT_STARTED) from None
         except Refused as refusal:
@@ -134,7 +128,7 @@ class Queue:
             allowance.unsent_bytes -= len(value)
 
 
-def called_off(start: Start, failure: Failure) -> Opened:
+def never_run_entry(start: Start, failure: Failure) -> Opened:
     """The entry that ends a queued response which never ran."""
     return Opened(
         t=now_ms(),
@@ -153,10 +147,10 @@ def called_off(start: Start, failure: Failure) -> Opened:
     )
 
 
-def work_order(
+def queue_entry(
     kind: Literal["batch", "response"], work_id: str, caller: Caller, model: str = ""
-) -> WorkOrder:
-    return WorkOrder(
+) -> QueueEntry:
+    return QueueEntry(
         kind=kind,
         id=work_id,
         key_name=caller.key_name,

@@ -2,32 +2,37 @@
 
 from dataclasses import dataclass
 
-from tailrace_gateway.models.catalog import Catalog
-from tailrace_gateway.streams.wiring import Wiring
+from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_runtime.presence import Presence
-from tailrace_schemas.heartbeats import Heartbeat
-from tailrace_schemas.ids import member_lane
+from tailrace_runtime.membership.heartbeats import Presence
+from tailrace_schemas.records.heartbeats import Heartbeat
+from tailrace_schemas.records.ids import member_lane
 
 # No stream runs without the first three, and no stored one without the last.
 _NEEDED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.RESULTS)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Readiness:
     cluster: Cluster
     presence: Presence
-    catalog: Catalog
-    wiring: Wiring
-    clean: Follower
+    catalog: ModelCatalog
+    transport: StreamTransport
+    # This is set once the process has joined the cluster.
+    clean: Follower | None = None
+
+    def why_no_requests(self) -> str | None:
+        """Say why the process takes no request at all."""
+        return self.presence.clock.problem or (None if self.clean else "waiting for Kafka")
 
     def why_unavailable(self) -> str | None:
         """Stored responses, files and batches need Kafka, but no engine."""
-        return self.presence.why_deaf() or self._why_cut_off()
+        return self.why_no_requests() or self.presence.heartbeat_problem() or self._why_cut_off()
 
-    def why_not(self) -> str | None:
+    def why_not_ready(self) -> str | None:
         if reason := self.why_unavailable():
             return reason
         roster = self.presence.roster
@@ -41,10 +46,11 @@ class Readiness:
         return self._why_no_pipeline([engine for engine in engines if not engine.stuck])
 
     def _why_cut_off(self) -> str | None:
+        assert self.clean is not None
         for topic in _NEEDED:
             if problem := self.cluster.problem(topic):
                 return problem
-        writers = (self.wiring.writer, self.wiring.bulk_writer)
+        writers = (self.transport.writer, self.transport.bulk_writer)
         return self.clean.why_stuck() or next(filter(None, (one.why_stuck(_NEEDED) for one in writers)), None)
 
     def _why_no_pipeline(self, engines: list[Heartbeat]) -> str | None:

@@ -3,17 +3,17 @@
 import asyncio
 from collections import defaultdict
 
-from tailrace_gateway.streams.wiring import Wiring
+from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_runtime.clock import now_ms
-from tailrace_schemas.tokens import Delivered
+from tailrace_schemas.records.tokens import Delivered
 
 # Each write costs round trips to Kafka, so a busy gateway gathers its receipts for this long.
 INTERVAL_S = 0.5
 
 
 class Receipts:
-    def __init__(self, wiring: Wiring) -> None:
-        self._wiring = wiring
+    def __init__(self, transport: StreamTransport) -> None:
+        self._transport = transport
         self._by_lane: defaultdict[int, list[Delivered]] = defaultdict(list)
         self._timer: asyncio.TimerHandle | None = None
 
@@ -25,5 +25,5 @@ class Receipts:
     def _write(self) -> None:
         by_lane, self._by_lane = self._by_lane, defaultdict(list)
         for lane, receipts in by_lane.items():
-            self._wiring.append(lane, *receipts)
+            self._transport.append(lane, *receipts)
         self._timer = asyncio.get_running_loop().call_later(INTERVAL_S, self._write) if by_lane else None

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.types import Order
-from tailrace_runtime.codec import encode
-from tailrace_runtime.json.extent import MAX_HEAVY_VALUES, Extent
-from tailrace_schemas.requests import Generate
-from tailrace_schemas.results import Head, Start
-from tailrace_schemas.tokens import Opened
+from tailrace_gateway.types import GenerationRequest
+from tailrace_runtime.encoding.json_size import MAX_HEAVY_VALUES, Extent
+from tailrace_runtime.encoding.records import encode
+from tailrace_schemas.records.requests import Generate
+from tailrace_schemas.records.results import Head, Start
+from tailrace_schemas.records.tokens import Opened
 
 
 class OpeningRecords(NamedTuple):
@@ -26,38 +26,38 @@ class OpeningRecords(NamedTuple):
         return len(self.request) + len(self.start or b"")
 
 
-def head_of(order: Order, opened: Opened) -> Head:
+def head_of(generation: GenerationRequest, opened: Opened) -> Head:
     return Head(
         id=opened.id,
-        api=order.api,
+        api=generation.api,
         model=opened.model,
         created=int(opened.t / 1000),
         prompt_tokens=opened.prompt_tokens,
         choices=opened.choices,
-        view=order.view,
+        view=generation.view,
     )
 
 
 def opening_records(
-    order: Order, opened: Opened, head: Head, start_by: float, max_start_bytes: int
+    generation: GenerationRequest, opened: Opened, head: Head, start_by: float, max_start_bytes: int
 ) -> OpeningRecords:
-    request = encode(Generate(opened=opened, job=order.job(), start_by=start_by))
+    request = encode(Generate(opened=opened, job=generation.job(), start_by=start_by))
     has_start = opened.keep and not opened.renewed
-    start = start_record(_start(order, opened, head), max_start_bytes) if has_start else None
+    start = start_record(_start(generation, opened, head), max_start_bytes) if has_start else None
     schemas = [tool.parameters for tool in opened.parsing.tools]
-    image_bytes = order.image_bytes + min(order.image_bytes, len(start or b""))
+    image_bytes = generation.image_bytes + min(generation.image_bytes, len(start or b""))
     return OpeningRecords(request, start, len(encode(head.view)), len(encode(schemas)), image_bytes)
 
 
-def _start(order: Order, opened: Opened, head: Head) -> Start:
+def _start(generation: GenerationRequest, opened: Opened, head: Head) -> Start:
     return Start(
         head=head,
         deadline=opened.deadline,
         key_name=opened.key_name,
-        users=[order.user, *order.other_users] if order.user else [],
-        resumable=order.resumable,
-        background=order.background,
-        context=order.context,
+        users=[generation.user, *generation.other_users] if generation.user else [],
+        resumable=generation.resumable,
+        background=generation.background,
+        context=generation.context,
     )
 
 

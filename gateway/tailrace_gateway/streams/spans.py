@@ -2,34 +2,34 @@
 
 from opentelemetry import trace
 
-from tailrace_gateway.streams.flight import Flight
-from tailrace_gateway.types import Order
-from tailrace_runtime import tracing
+from tailrace_gateway.streams.owned import OwnedStream
+from tailrace_gateway.types import GenerationRequest
+from tailrace_runtime.service import tracing
 
 
-def describe_order(order: Order) -> None:
+def describe_generation(generation: GenerationRequest) -> None:
     if not (span := trace.get_current_span()).is_recording():
         return
-    tracing.name_request(span, order.api, order.model.name)
-    if not order.pooling:
+    tracing.name_request(span, generation.api, generation.model.name)
+    if not generation.pooling:
         span.set_attributes(
             {
-                "gen_ai.request.max_tokens": order.sampling.max_tokens,
-                "gen_ai.request.temperature": order.sampling.temperature,
-                "gen_ai.request.top_p": order.sampling.top_p,
-                "gen_ai.request.choice.count": order.choices,
-                "gen_ai.request.stream": order.stream,
+                "gen_ai.request.max_tokens": generation.sampling.max_tokens,
+                "gen_ai.request.temperature": generation.sampling.temperature,
+                "gen_ai.request.top_p": generation.sampling.top_p,
+                "gen_ai.request.choice.count": generation.choices,
+                "gen_ai.request.stream": generation.stream,
             }
         )
 
 
-def describe_end(flight: Flight) -> None:
+def describe_end(stream: OwnedStream) -> None:
     """As far as it has come when its caller leaves."""
     if not (span := trace.get_current_span()).is_recording():
         return
-    last = flight.feed.last
+    last = stream.feed.last
     ending = last.payload if last and isinstance(last.payload, dict) else {}
-    usage = None if flight.feed.failed_here else ending.get("usage")
-    tracing.note_answer(span, flight.opened.id, flight.opened.model, usage)
+    usage = None if stream.feed.failed_here else ending.get("usage")
+    tracing.note_answer(span, stream.opened.id, stream.opened.model, usage)
     if last and last.is_error:
         tracing.note_error(span, ending.get("code", "_OTHER"))

@@ -5,29 +5,29 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from tailrace_gateway import instruments
-from tailrace_gateway.admission.keys import Keyring
-from tailrace_gateway.admission.pools import Hold
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.models.loads import capacity
-from tailrace_gateway.models.routing import Demand, Router
+from tailrace_gateway.limits.keys import Keyring
+from tailrace_gateway.limits.pools import Hold
 from tailrace_gateway.offload import offload
+from tailrace_gateway.routing.loads import capacity
+from tailrace_gateway.routing.router import Demand, Router
 from tailrace_gateway.streams import spans
 from tailrace_gateway.streams.feed import DEADLINE_MARGIN_S
-from tailrace_gateway.streams.flight import Flight
+from tailrace_gateway.streams.owned import OwnedStream
 from tailrace_gateway.streams.receipts import Receipts
 from tailrace_gateway.streams.records import OpeningRecords, head_of, opening_records
-from tailrace_gateway.streams.wiring import Wiring
-from tailrace_gateway.types import Caller, Order, Queued
-from tailrace_runtime import tracing
+from tailrace_gateway.streams.transport import StreamTransport
+from tailrace_gateway.types import Caller, GenerationRequest, Queued
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.formats.fingerprint import parser_fingerprint
-from tailrace_runtime.prefixes import prefix_hashes
-from tailrace_runtime.presence import Presence
-from tailrace_runtime.service import Service
-from tailrace_schemas.heartbeats import LISTS_TOKENS, PROMPT_ENTRIES, Heartbeat
-from tailrace_schemas.ids import StreamAddress, member_lane, new_stream_id
-from tailrace_schemas.results import Head
-from tailrace_schemas.tokens import Failure, Opened
+from tailrace_runtime.membership.heartbeats import Presence
+from tailrace_runtime.models.prefixes import prefix_hashes
+from tailrace_runtime.service import tracing
+from tailrace_runtime.service.lifecycle import Service
+from tailrace_schemas.records.heartbeats import Heartbeat
+from tailrace_schemas.records.ids import StreamAddress, member_lane, new_stream_id
+from tailrace_schemas.records.results import Head
+from tailrace_schemas.records.tokens import Failure, Opened
 
 PROMPT_START_TOKENS = 64
 # Of a request with more, the others count as not cached.
@@ -36,72 +36,85 @@ METER_INTERVAL_S = 0.25
 # Of `--retention-hours`: for how long a stream can count on its records.
 SAFE_RETENTION = 0.9
 # A pipeline worker has all of a kept stream's events in memory, and in each of its snapshots.
-MAX_KEPT_TOKENS = 1 << 20
-MAX_KEPT_LOGPROBS = 1 << 22
+MAX_STORED_TOKENS = 1 << 20
+MAX_STORED_LOGPROBS = 1 << 22
 _SHUTTING_DOWN = Failure(code="shutting_down", message="The gateway is shutting down.", status=503)
 
 
-class Streams:
+class StreamStarter:
     def __init__(
-        self, service: Service, wiring: Wiring, presence: Presence, keyring: Keyring, router: Router
+        self,
+        service: Service,
+        transport: StreamTransport,
+        presence: Presence,
+        keyring: Keyring,
+        router: Router,
     ) -> None:
-        self._service, self._wiring, self._presence, self._keyring = service, wiring, presence, keyring
-        self._settings, self._router = wiring.settings, router
-        self._receipts = Receipts(wiring)
-        self.flights: set[Flight] = set()
+        self._service, self._transport, self._presence, self._keyring = service, transport, presence, keyring
+        self._settings, self._router = transport.settings, router
+        self._receipts = Receipts(transport)
+        self.owned: dict[OwnedStream, None] = {}
 
     async def start(
-        self, order: Order, caller: Caller, claim: Callable[[str], Awaitable[None]] | None = None
-    ) -> Flight:
+        self,
+        generation: GenerationRequest,
+        caller: Caller,
+        claim: Callable[[str], Awaitable[None]] | None = None,
+    ) -> OwnedStream:
         """Returns once an engine has accepted the job, or the log has one that nobody awaits. Then `leave`.
 
         `claim` gets the stream's id before Kafka hears of the stream.
         """
-        spans.describe_order(order)
-        _limit_kept_size(order)
+        spans.describe_generation(generation)
+        _limit_stored_size(generation)
         allowance = self._keyring.allowance(caller.key_name)
         allowance.streams.check(1)
-        self._check_pipelines(order)
-        order.needs += self._granted_wishes(order)
-        order.cache_salt = self._keyring.cache_salt(caller.key_name, order.cache_salt)
-        demand = await offload(sum(map(len, order.prompts)), _demand, order)
-        engines = self._engines(order)
-        allowance.check_width(order.choices, sum(map(capacity, engines)))
+        self._check_pipelines(generation)
+        generation.required_features += self._available_preferences(generation)
+        generation.cache_salt = self._keyring.cache_salt(caller.key_name, generation.cache_salt)
+        demand = await offload(sum(map(len, generation.prompts)), _demand, generation)
+        engines = self._engines(generation)
+        allowance.check_width(generation.choices, sum(map(capacity, engines)))
         route = self._router.choose(engines, demand)
-        opened = self._opened(order, caller, route.engine)
-        head = head_of(order, opened)
+        opened = self._opened(generation, caller, route.engine)
+        head = head_of(generation, opened)
         # A little before this gateway gives up, so that an engine that is just in time is also heard.
-        start_by = min(now_ms() + (self._wiring.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
-        max_start_bytes = self._wiring.max_start_bytes
+        start_by = min(now_ms() + (self._transport.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
+        max_start_bytes = self._transport.max_start_bytes
         records = await offload(
-            order.weight + order.image_bytes, opening_records, order, opened, head, start_by, max_start_bytes
+            generation.weight + generation.image_bytes,
+            opening_records,
+            generation,
+            opened,
+            head,
+            start_by,
+            max_start_bytes,
         )
-        flight = self._admit(opened, head, records, engines)
-        self._router.note_sent(flight, route, demand)
+        stream = self._admit(opened, head, records, engines)
+        self._router.note_sent(stream, route, demand)
         instruments.EXPECTED_CACHED.labels(opened.model).inc(route.cached_tokens)
-        flight.lists_tokens = order.lists_tokens or order.sampling.logprobs is not None
-        flight.makes_tokens = not (order.pooling or order.stops_after)
+        stream.events_per_token = _events_per_token(generation)
         try:
-            in_background = order.background or opened.queued
-            await flight.submit(
+            in_background = generation.background or opened.queued
+            await stream.submit(
                 records, in_background=in_background, claim=partial(claim, opened.id) if claim else None
             )
         except BaseException as error:
-            self.leave(flight)
+            self.leave(stream)
             if isinstance(error, ApiError):
                 error.stream_id = opened.id
             raise
-        flight.introduced = order.stream or order.background
-        return flight
+        stream.client_knows_id = generation.stream or generation.background
+        return stream
 
-    def leave(self, flight: Flight) -> None:
+    def leave(self, stream: OwnedStream) -> None:
         """Its caller has what it wants, or has gone."""
-        spans.describe_end(flight)
-        flight.leave()
-        if flight.feed.last:
-            self._close(flight)
+        spans.describe_end(stream)
+        stream.leave()
+        if stream.feed.last:
+            self._close(stream)
         else:
-            self._service.spawn(flight.see_out()).add_done_callback(lambda _: self._close(flight))
+            self._service.spawn(stream.wait_for_end()).add_done_callback(lambda _: self._close(stream))
 
     async def meter(self) -> None:
         """Charges keys for output as it is made."""
@@ -111,85 +124,88 @@ class Streams:
                 allowance.requests.catch_up()
                 allowance.tokens.catch_up()
             if any(allowance.tokens.per_minute for allowance in self._keyring.allowances.values()):
-                for flight in self.flights:
-                    flight.meter()
+                for stream in self.owned:
+                    stream.meter()
 
     def abandon_all(self) -> None:
         """At the end of a drain. Streams that need this gateway fail; others only lose a reader."""
-        for flight in self.flights:
-            if not flight.opened.detached:
-                flight.give_up(_SHUTTING_DOWN)
+        for stream in self.owned:
+            if not stream.opened.detached:
+                stream.give_up(_SHUTTING_DOWN)
 
-    def _admit(self, opened: Opened, head: Head, records: OpeningRecords, engines: list[Heartbeat]) -> Flight:
+    def _admit(
+        self, opened: Opened, head: Head, records: OpeningRecords, engines: list[Heartbeat]
+    ) -> OwnedStream:
         """Nothing waits between the checks and the counts, so no other order gets in between."""
         allowance = self._keyring.allowance(opened.key_name)
         allowance.streams.check(1)
         remembered = records.head_bytes + records.schema_bytes
         allowance.memory.check(remembered)
-        allowance.check_choices(opened.model_hash, opened.choices, self._wiring.loads.free(engines))
+        allowance.check_choices(opened.model_hash, opened.choices, self._transport.loads.free(engines))
         allowance.pay_for_request(opened.prompt_tokens, records.size, records.image_bytes)
-        flight = Flight(self._wiring, opened, head, allowance, Hold(allowance.memory, remembered))
-        self.flights.add(flight)
-        return flight
+        stream = OwnedStream(self._transport, opened, head, allowance, Hold(allowance.memory, remembered))
+        self.owned[stream] = None
+        return stream
 
-    def _check_pipelines(self, order: Order) -> None:
-        needed = {}
-        if order.lists_tokens:
-            needed[LISTS_TOKENS] = "Token ids and continuous usage"
-        if order.images or order.pooling or order.prompt_logprobs is not None:
-            needed[PROMPT_ENTRIES] = "Images, embeddings, scores and prompt logprobs"
-        for feature, what in needed.items():
-            if any(feature not in beat.features for beat in self._presence.roster.alive("pipeline")):
-                message = f"{what} need a newer release of every pipeline worker."
+    def _check_pipelines(self, generation: GenerationRequest) -> None:
+        """Any worker may get the stream's lane, so each must have what the stream needs."""
+        for worker in self._presence.roster.alive("pipeline"):
+            if lacking := sorted(set(generation.pipeline_features) - set(worker.features)):
+                message = f"A pipeline worker lacks what the request needs: {', '.join(lacking)}."
                 raise ApiError(400, message, code="unsupported_feature")
 
-    def _granted_wishes(self, order: Order) -> list[str]:
-        roster, model = self._presence.roster, order.model
-        return [wish for wish in order.wishes if roster.engines(model.name, model.hash, [*order.needs, wish])]
+    def _available_preferences(self, generation: GenerationRequest) -> list[str]:
+        roster, model = self._presence.roster, generation.model
+        return [
+            wish
+            for wish in generation.preferred_features
+            if roster.engines(model.name, model.hash, [*generation.required_features, wish])
+        ]
 
-    def _engines(self, order: Order) -> list[Heartbeat]:
-        roster, model = self._presence.roster, order.model
+    def _engines(self, generation: GenerationRequest) -> list[Heartbeat]:
+        roster, model = self._presence.roster, generation.model
         # Another version serves only if the chosen one has just left, or lacks a feature.
         for version in (model.version, None):
-            if engines := roster.engines(model.name, model.hash, order.needs, version):
+            if engines := roster.engines(model.name, model.hash, generation.required_features, version):
                 return engines
         if roster.engines(model.name, model.hash):
-            message = f"No engine for this model has all that the request needs: {', '.join(order.needs)}."
+            features = ", ".join(generation.required_features)
+            message = f"No engine for this model has all that the request needs: {features}."
             raise ApiError(400, message, code="unsupported_feature")
         raise ApiError(503, "The last engine for this model has just left; try again.", code="no_engine")
 
-    def _opened(self, order: Order, caller: Caller, engine: Heartbeat) -> Opened:
-        address = StreamAddress(int(now_ms()), member_lane(engine.id), self._wiring.inbox.lane)
+    def _opened(self, generation: GenerationRequest, caller: Caller, engine: Heartbeat) -> Opened:
+        address = StreamAddress(int(now_ms()), member_lane(engine.id), self._transport.inbox.lane)
         opened = Opened(
             t=caller.arrived_ms,
-            id=new_stream_id(order.id_prefix, address),
-            api=order.api,
-            model=order.model.name,
-            model_hash=order.model.hash,
-            choices=order.choices,
-            prompt_tokens=sum(map(len, order.prompts)),
-            parsing=order.parsing,
-            needs=order.needs,
+            id=new_stream_id(generation.id_prefix, address),
+            api=generation.api,
+            model=generation.model.name,
+            model_hash=generation.model.hash,
+            choices=generation.choices,
+            prompt_tokens=sum(map(len, generation.prompts)),
+            parsing=generation.parsing,
+            needs=generation.required_features,
             deadline=caller.arrived_ms + self._settings.request_timeout * 1000,
             engine=engine.id,
-            model_version=engine.version_of(order.model.name),
+            model_version=engine.version_of(generation.model.name),
             gateway=self._presence.id,
-            detached=order.is_detached,
-            keep=order.is_kept,
-            lists_tokens=order.lists_tokens,
-            view={name: True for name, value in order.view.items() if value is True},
+            detached=generation.is_detached,
+            keep=generation.is_stored,
+            lists_tokens=generation.lists_tokens,
+            view={name: True for name, value in generation.view.items() if value is True},
             key_name=caller.key_name,
-            user=order.user,
-            other_users=order.other_users,
-            x_request_id=caller.request_id or order.request_id,
+            user=generation.user,
+            other_users=generation.other_users,
+            x_request_id=caller.request_id or generation.request_id,
             traceparent=caller.traceparent,
-            confirms_delivery=order.queued is None,
-            parser_fingerprint=parser_fingerprint(order.parsing),
+            confirms_delivery=generation.queued is None,
+            parser_fingerprint=parser_fingerprint(generation.parsing),
             span=tracing.present_traceparent(),
             weight=self._keyring.allowance(caller.key_name).limits.weight,
         )
-        if order.queued:
-            self._mark_queued(opened, order.queued)
+        if generation.queued:
+            self._mark_queued(opened, generation.queued)
         return opened
 
     def _mark_queued(self, opened: Opened, queued: Queued) -> None:
@@ -204,44 +220,52 @@ class Streams:
         if queued.stream_id:
             opened.id, opened.renewed = queued.stream_id, now_ms()
 
-    def _close(self, flight: Flight) -> None:
-        self.flights.remove(flight)
-        self._router.forget(flight)
-        if flight.needs_receipt:
-            self._receipts.add(flight.opened.id, flight.feed.address.tokens_lane)
-        flight.close()
+    def _close(self, stream: OwnedStream) -> None:
+        del self.owned[stream]
+        self._router.forget(stream)
+        if stream.needs_receipt:
+            self._receipts.add(stream.opened.id, stream.feed.address.tokens_lane)
+        stream.close()
 
 
-def _demand(order: Order) -> Demand:
-    adapter = order.model.name if order.model.parent else None
+def _events_per_token(generation: GenerationRequest) -> int:
+    if generation.pooling or generation.stops_after:
+        return 0
+    return 2 if generation.lists_tokens or generation.sampling.logprobs is not None else 1
+
+
+def _demand(generation: GenerationRequest) -> Demand:
+    adapter = generation.model.name if generation.model.parent else None
     return Demand(
-        choices=order.choices,
-        prompt_tokens=sum(map(len, order.prompts)),
+        choices=generation.choices,
+        prompt_tokens=sum(map(len, generation.prompts)),
         prefixes=[
-            prefix_hashes(prompt, adapter, order.cache_salt) for prompt in order.prompts[:ROUTED_PROMPTS]
+            prefix_hashes(prompt, adapter, generation.cache_salt)
+            for prompt in generation.prompts[:ROUTED_PROMPTS]
         ],
-        conversation=(order.conversation or "").encode() or order.prompts[0][:PROMPT_START_TOKENS].tobytes(),
-        is_anonymous=not order.conversation,
+        conversation=(generation.conversation or "").encode()
+        or generation.prompts[0][:PROMPT_START_TOKENS].tobytes(),
+        is_anonymous=not generation.conversation,
     )
 
 
-def _limit_kept_size(order: Order) -> None:
+def _limit_stored_size(generation: GenerationRequest) -> None:
     """Lowers a default `max_tokens` to fit, and refuses the client's own.
 
     A single choice needs no limit, since the model's context bounds it.
     """
-    sampling = order.sampling
-    if not order.is_kept or order.choices == 1:
+    sampling = generation.sampling
+    if not generation.is_stored or generation.choices == 1:
         return
-    most = MAX_KEPT_TOKENS // order.choices
+    most = MAX_STORED_TOKENS // generation.choices
     if sampling.logprobs is not None:
-        most = min(most, MAX_KEPT_LOGPROBS // (order.choices * (sampling.logprobs + 1)))
+        most = min(most, MAX_STORED_LOGPROBS // (generation.choices * (sampling.logprobs + 1)))
     if sampling.max_tokens <= most:
         return
-    if order.has_max_tokens or sampling.min_tokens > most:
+    if generation.has_max_tokens or sampling.min_tokens > most:
         message = (
-            f"A resumable or queued request of several choices may have {MAX_KEPT_TOKENS} tokens and "
-            f"{MAX_KEPT_LOGPROBS} logprobs. Lower `max_tokens` to {most}, or ask for fewer choices."
+            f"A resumable or queued request of several choices may have {MAX_STORED_TOKENS} tokens and "
+            f"{MAX_STORED_LOGPROBS} logprobs. Lower `max_tokens` to {most}, or ask for fewer choices."
         )
         raise ApiError(400, message, param="max_tokens", code="invalid_value")
     sampling.max_tokens = most

@@ -1,8 +1,8 @@
 """What the APIs, the streams and the transports hand to each other."""
 
 from tailrace_gateway.types.caller import Caller
-from tailrace_gateway.types.order import Order, Queued
+from tailrace_gateway.types.generation import GenerationRequest, Queued
 from tailrace_gateway.types.renderer import Renderer, WholeRenderer
 from tailrace_gateway.types.served_model import ServedModel
 
-__all__ = ["Caller", "Order", "Queued", "Renderer", "ServedModel", "WholeRenderer"]
+__all__ = ["Caller", "GenerationRequest", "Queued", "Renderer", "ServedModel", "WholeRenderer"]

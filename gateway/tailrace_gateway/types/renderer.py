@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tailrace_schemas.clean import Event
-from tailrace_schemas.results import Head
+from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.results import Head
 
 
 class Renderer(ABC):

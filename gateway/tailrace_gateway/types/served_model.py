@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tailrace_gateway.prompting import Prompter
-from tailrace_schemas.model_card import ModelCard
+from tailrace_schemas.records.model_card import ModelCard
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,8 @@ from typing import Any, Protocol
 
 from tailrace_pipeline.core.choice import Choice
 from tailrace_schemas.base import VERSION
-from tailrace_schemas.clean import CANCELLED
-from tailrace_schemas.tokens import Failure, Opened
+from tailrace_schemas.records.clean import CANCELLED
+from tailrace_schemas.records.tokens import Failure, Opened
 
 
 class Accountable(Protocol):

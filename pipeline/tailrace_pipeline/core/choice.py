@@ -8,10 +8,10 @@ from zlib import crc32
 import orjson
 
 from tailrace_pipeline.text import TokenMachine, Vocabulary
-from tailrace_schemas.clean import PromptToken
-from tailrace_schemas.job import Parsing, pack_tokens, unpack_tokens
-from tailrace_schemas.snapshots import ChoiceState
-from tailrace_schemas.tokens import PromptLogprobs, TokenLogprobs
+from tailrace_schemas.records.clean import PromptToken
+from tailrace_schemas.records.job import Parsing, pack_tokens, unpack_tokens
+from tailrace_schemas.records.snapshots import ChoiceState
+from tailrace_schemas.records.tokens import PromptLogprobs, TokenLogprobs
 
 
 class Diverged(Exception):
@@ -21,7 +21,7 @@ class Diverged(Exception):
 class Choice:
     __slots__ = (
         *("checksum", "finished", "first_step", "first_t", "held_since", "index", "jailed_ms", "last_t"),
-        *("has_prompt_logprobs", "logprobs", "longest_gap", "machine", "tokens"),
+        *("has_prompt_logprobs", "held_for", "logprobs", "longest_gap", "machine", "tokens"),
     )
 
     def __init__(self, stream_id: str, index: int, vocabulary: Vocabulary, parsing: Parsing) -> None:
@@ -37,6 +37,7 @@ class Choice:
         self.first_step = 0
         self.last_t = self.longest_gap = self.jailed_ms = 0.0
         self.held_since: float | None = None
+        self.held_for: str | None = None
         self.has_prompt_logprobs = False
 
     def note(self, pieces: list[tuple[str, Any]]) -> None:
@@ -44,10 +45,10 @@ class Choice:
             data = payload.encode() if kind == "text" else orjson.dumps((kind, payload))
             self.checksum = crc32(data, self.checksum)
 
-    def time_jail(self, t: float, holding: bool) -> None:
+    def time_jail(self, t: float, why: str | None) -> None:
         if self.held_since is not None:
             self.jailed_ms += max(t - self.held_since, 0)
-        self.held_since = t if holding else None
+        self.held_since, self.held_for = t if why else None, why
 
     def state(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in ChoiceState.model_fields}
@@ -71,6 +72,8 @@ class Choice:
         same = self.checksum == state.checksum and (state.finished or not self.machine.done)
         for name, value in state:
             setattr(self, name, tokens if name == "tokens" else value)
+        if self.held_since is not None and not self.held_for:
+            self.held_for = self.machine.why_holding()
         if not same:
             raise Diverged
 

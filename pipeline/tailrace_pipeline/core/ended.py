@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Mapping
 
-from tailrace_schemas.ids import stream_address
+from tailrace_schemas.records.ids import stream_address
 
 WINDOW_MS = 60_000
 MOST = 50_000

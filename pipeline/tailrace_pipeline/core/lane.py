@@ -8,15 +8,15 @@ from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.core.records import MetricsRecords
 from tailrace_pipeline.core.stream import Stream
 from tailrace_pipeline.text import Vocabulary
-from tailrace_runtime.codec import BadRecord, validate
+from tailrace_runtime.encoding.records import BadRecord, validate
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.formats.fingerprint import parser_fingerprint
-from tailrace_schemas import tokens as entries
 from tailrace_schemas.base import VERSION
-from tailrace_schemas.clean import UNNUMBERED, Usage
-from tailrace_schemas.ids import stream_address
-from tailrace_schemas.snapshots import Snapshot, StreamState
-from tailrace_schemas.tokens import Failure, StreamEntry
+from tailrace_schemas.records import tokens as entries
+from tailrace_schemas.records.clean import UNNUMBERED, Event, Usage
+from tailrace_schemas.records.ids import stream_address
+from tailrace_schemas.records.snapshots import Snapshot, StreamState
+from tailrace_schemas.records.tokens import Failure, StreamEntry
 
 _MODELS: dict[str, type[StreamEntry]] = {
     "opened": entries.Opened,
@@ -31,6 +31,7 @@ _MODELS: dict[str, type[StreamEntry]] = {
     "fenced": entries.Fenced,
     "isolation": entries.Isolation,
     "delivered": entries.Delivered,
+    "abandoned": entries.Abandoned,
     "watched": entries.Watched,
 }
 _INTERNAL = Failure(code="pipeline_error", message="The pipeline could not process this stream.")
@@ -97,13 +98,13 @@ class LaneState:
         stream, failure = self._create(state.opened, state.lanes[0])
         if not stream.restore(state) or failure:
             t = max([state.opened.t, *(choice.last_t for choice in state.choices)])
-            stream.disown(failure or _DIVERGED, t)
+            stream.force_fail(failure or _DIVERGED, t)
             self._retire(stream, t)
 
-    def disown_all(self, failure: Failure, t: float) -> None:
+    def force_fail_all(self, failure: Failure, t: float) -> None:
         """For when the log that led to these streams is gone, so that no entry in it can end them."""
         for stream in list(self.streams.values()):
-            stream.disown(failure, t)
+            stream.force_fail(failure, t)
             self._retire(stream, t)
         for stream_id in list(self.records.undelivered):
             self.records.release(stream_id)
@@ -128,10 +129,10 @@ class LaneState:
 
     def _apply(self, entry: StreamEntry) -> None:
         stream = self.streams.get(entry.id)
-        if isinstance(entry, entries.Opened):
+        if isinstance(entry, entries.Opened | entries.Abandoned):
             if stream is None and entry.id not in self._ended.ids:
-                self._open(entry)
-        elif isinstance(entry, entries.Watched) and (stream is None or stream.kept_events is None):
+                self._begin(entry)
+        elif isinstance(entry, entries.Watched) and (stream is None or stream.stored_events is None):
             self.out.events[entry.lane].append((entry.id, UNNUMBERED, 0, "absent", None))
         elif entry.id in self.records.undelivered and _is_last_word(entry):
             self.records.release(entry.id, entry.error if isinstance(entry, entries.Failed) else None)
@@ -147,20 +148,30 @@ class LaneState:
             if stream.over:
                 self._retire(stream, entry.t)
 
-    def _open(self, opened: entries.Opened) -> None:
-        if not (address := stream_address(opened.id)):
-            raise BadRecord(f"not a stream id: {opened.id!r:.80}")
-        if (opened.renewed or address.created_ms) <= self._ended.horizon:
+    def _begin(self, entry: entries.Opened | entries.Abandoned) -> None:
+        """Apply the first entry of a stream."""
+        if not (address := stream_address(entry.id)):
+            raise BadRecord(f"not a stream id: {entry.id!r:.80}")
+        renewed = entry.renewed if isinstance(entry, entries.Opened) else None
+        events = self.out.events[address.clean_lane]
+        if (renewed or address.created_ms) <= self._ended.horizon:
             # If it has run before, its readers drop this as a repeat.
-            error = {**_STALE.model_dump(), "usage": dict.fromkeys(Usage.model_fields, 0), "t": opened.t}
-            self.out.events[address.clean_lane].append((opened.id, 0, 0, "error", error))
-            return
-        stream, failure = self._create(opened, address.clean_lane)
+            events.append((entry.id, 0, *_error_event(_STALE, entry.t)))
+        elif isinstance(entry, entries.Opened):
+            self._open(entry, address.clean_lane)
+        else:
+            error = _error_event(entries.ABANDONED, entry.t)
+            events.append((entry.id, 0, *error))
+            self.out.results.append((entry.id, address.clean_lane, [error]))
+            self._ended.add(entry.id, address.created_ms, 0, is_renewed=False)
+
+    def _open(self, opened: entries.Opened, clean_lane: int) -> None:
+        stream, failure = self._create(opened, clean_lane)
         if opened.failure:
             stream.fail(opened.failure, opened.t)
         elif failure:
             # An earlier worker may have been able to parse it, and have sent events.
-            stream.disown(failure, opened.t)
+            stream.force_fail(failure, opened.t)
         if stream.over:
             self._retire(stream, opened.t)
 
@@ -195,6 +206,10 @@ class LaneState:
     def _stray(self, engine: str | None, stream_id: str, attempt: int) -> None:
         if engine:
             self.out.strays.add((engine, stream_id, attempt))
+
+
+def _error_event(failure: Failure, t: float) -> Event:
+    return 0, "error", {**failure.model_dump(), "usage": dict.fromkeys(Usage.model_fields, 0), "t": t}
 
 
 def _is_last_word(entry: StreamEntry) -> bool:

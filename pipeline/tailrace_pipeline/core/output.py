@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from tailrace_schemas.clean import Event
-from tailrace_schemas.snapshots import Move
+from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.snapshots import Move
 
 # Stream id, sequence number, choice, kind, payload.
 CleanRow: TypeAlias = tuple[str, int, int, str, Any]
 
 
-class Trail(NamedTuple):
+class SpanInfo(NamedTuple):
     """What a stream's spans need beside its metrics record."""
 
     gateway_span: str | None = None
@@ -29,7 +29,7 @@ class LaneOutput:
     begun: list[tuple[str, int]] = field(default_factory=list)
     metrics: list[dict[str, Any]] = field(default_factory=list)
     # By stream id, for those of `metrics` that have one.
-    trails: dict[str, Trail] = field(default_factory=dict)
+    span_infos: dict[str, SpanInfo] = field(default_factory=dict)
     # Engine id, and the record for it.
     commands: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     # Engine id, stream id and attempt of work that nobody wants.

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from tailrace_pipeline.core.accounts import ending, metrics_record
-from tailrace_pipeline.core.output import LaneOutput, Trail
+from tailrace_pipeline.core.output import LaneOutput, SpanInfo
 from tailrace_pipeline.core.stream import Stream
-from tailrace_schemas.snapshots import Undelivered
-from tailrace_schemas.tokens import ABANDONED, Failure
+from tailrace_schemas.records.snapshots import Undelivered
+from tailrace_schemas.records.tokens import ABANDONED, Failure
 
 
 class MetricsRecords:
@@ -23,6 +23,7 @@ class MetricsRecords:
     def add(self, stream: Stream) -> None:
         """Account for a stream that has ended."""
         opened = stream.opened
+        # Stored lanes may say `abandoned` with an `opened` entry that carries this failure.
         if stream.failure == ABANDONED:
             return
         record = metrics_record(stream, stream.failure, stream.ended_t)
@@ -37,18 +38,18 @@ class MetricsRecords:
                 moves=stream.moves,
             )
         else:
-            self._publish(record, Trail(opened.span, stream.moves))
+            self._publish(record, SpanInfo(opened.span, stream.moves))
 
     def release(self, stream_id: str, told: Failure | None = None) -> None:
         """Publish a record that has waited. `told` is an error that the client got instead of the answer."""
         waiting = self.undelivered.pop(stream_id)
         record = waiting.record | {**ending(told), "finish_reason": None} if told else waiting.record
-        self._publish(record, Trail(waiting.span, waiting.moves))
+        self._publish(record, SpanInfo(waiting.span, waiting.moves))
 
     def restore(self, undelivered: Iterable[Undelivered]) -> None:
         self.undelivered = {waiting.record["request_id"]: waiting for waiting in undelivered}
 
-    def _publish(self, record: dict[str, Any], trail: Trail) -> None:
+    def _publish(self, record: dict[str, Any], span_info: SpanInfo) -> None:
         self._out.metrics.append(record)
-        if trail.gateway_span or trail.moves:
-            self._out.trails[record["request_id"]] = trail
+        if span_info.gateway_span or span_info.moves:
+            self._out.span_infos[record["request_id"]] = span_info

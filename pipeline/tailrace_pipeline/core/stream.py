@@ -8,10 +8,18 @@ from tailrace_pipeline.core.choice import Choice, Diverged, describe_logprobs, d
 from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.text import Piece, Vocabulary
 from tailrace_schemas.base import VERSION
-from tailrace_schemas.clean import UNNUMBERED, Event, Part, cancellation
-from tailrace_schemas.job import pack_tokens
-from tailrace_schemas.snapshots import Move, StreamState
-from tailrace_schemas.tokens import Accepted, Failure, Fenced, Isolation, Opened, Pooled, PromptLogprobs
+from tailrace_schemas.records.clean import UNNUMBERED, Event, Part, cancellation
+from tailrace_schemas.records.job import pack_tokens
+from tailrace_schemas.records.snapshots import Move, StreamState
+from tailrace_schemas.records.tokens import (
+    Accepted,
+    Failure,
+    Fenced,
+    Isolation,
+    Opened,
+    Pooled,
+    PromptLogprobs,
+)
 
 _PLAIN_STATE = (
     "sequence",
@@ -42,7 +50,7 @@ class Stream:
         "ended_t",
         "failure",
         "id",
-        "kept_events",
+        "stored_events",
         "lanes",
         "moves",
         "opened",
@@ -76,7 +84,7 @@ class Stream:
         self.measured: int | None = None
         self.model_version = opened.model_version
         self.moves: list[Move] = []
-        self.kept_events: list[Event] | None = [] if opened.keep else None
+        self.stored_events: list[Event] | None = [] if opened.keep else None
         self.lanes = [clean_lane]
         self._own_sink = out.events[clean_lane]
         self._sinks = [self._own_sink]
@@ -135,7 +143,7 @@ class Stream:
                 out = machine.feed(token)
             if isinstance(out, str):
                 choice.checksum = crc32(out.encode(), choice.checksum)
-                if self.kept_events is None:
+                if self.stored_events is None:
                     # `_emit`, for a stream that only its own gateway can read.
                     self._own_sink.append((self.id, self.sequence, choice.index, "text", out))
                     self.sequence += 1
@@ -147,10 +155,9 @@ class Stream:
                 self._command({"type": "abort", "choice": choice.index})
                 self._finish(choice, "stop", t)
                 return
-        holding = not isinstance(out, str) and machine.holding
-        if holding is (choice.held_since is None):
-            choice.time_jail(t, holding)
-            why = machine.held()[1] if holding else None
+        why = machine.why_holding() if not isinstance(out, str) and machine.holding else None
+        if why != choice.held_for:
+            choice.time_jail(t, why)
             self._emit(choice.index, "jail", {"why": why, "position": len(choice.tokens)})
 
     def take_prompt_logprobs(self, entry: PromptLogprobs) -> None:
@@ -181,7 +188,7 @@ class Stream:
         """Ends the stream. Unless its machines cannot be trusted, what the jail holds goes out first."""
         for choice in self.choices:
             if not choice.finished:
-                choice.time_jail(t, False)
+                choice.time_jail(t, None)
                 if release:
                     self._empty_jail(choice, "abort")
         self._command({"type": "abort"})
@@ -216,9 +223,9 @@ class Stream:
 
     def watch(self, lane: int) -> None:
         """Says everything again in a `clean` lane, and keeps that lane informed."""
-        assert self.kept_events is not None
+        assert self.stored_events is not None
         sink = self._out.events[lane]
-        sink.extend((self.id, sequence, *event) for sequence, event in enumerate(self.kept_events))
+        sink.extend((self.id, sequence, *event) for sequence, event in enumerate(self.stored_events))
         if lane not in self.lanes:
             self.lanes.append(lane)
             self._sinks.append(sink)
@@ -228,7 +235,7 @@ class Stream:
             "opened": self.opened.model_dump(),
             "choices": [choice.state() for choice in self.choices],
             "lanes": self.lanes,
-            "history": self.kept_events,
+            "history": self.stored_events,
             "moves": [move.model_dump() for move in self.moves],
             **{name: getattr(self, name) for name in _PLAIN_STATE},
         }
@@ -237,7 +244,7 @@ class Stream:
         """Returns whether today's machines agree with what the client was told."""
         for name in _PLAIN_STATE:
             setattr(self, name, getattr(state, name))
-        self.lanes, self.kept_events, self.moves = state.lanes, state.history, state.moves
+        self.lanes, self.stored_events, self.moves = state.lanes, state.history, state.moves
         self._sinks = [self._out.events[lane] for lane in state.lanes]
         agreed = len(self.choices) == len(state.choices)
         for choice, choice_state in zip(self.choices, state.choices, strict=False):
@@ -247,7 +254,7 @@ class Stream:
                 agreed = False
         return agreed
 
-    def disown(self, failure: Failure, t: float) -> None:
+    def force_fail(self, failure: Failure, t: float) -> None:
         """Fails a stream whose readers may be ahead of our count, and would drop a numbered error."""
         self.fail(failure, t, release=False)
         for sink in self._sinks:
@@ -265,8 +272,8 @@ class Stream:
         for sink in self._sinks:
             sink.append((self.id, self.sequence, choice, kind, payload))
         self.sequence += 1
-        if self.kept_events is not None:
-            self.kept_events.append((choice, kind, payload))
+        if self.stored_events is not None:
+            self.stored_events.append((choice, kind, payload))
 
     def _emit_pieces(self, choice: Choice, pieces: list[Piece]) -> None:
         choice.note(pieces)
@@ -290,7 +297,7 @@ class Stream:
     def _finish(self, choice: Choice, reason: Literal["stop", "length"], t: float) -> None:
         machine = choice.machine
         self._empty_jail(choice, reason)
-        choice.time_jail(t, False)
+        choice.time_jail(t, None)
         choice.finished = reason
         finish = {"reason": machine.finish_reason, "stop": machine.stop_match, "tokens": len(choice.tokens)}
         self._emit(choice.index, "finish", finish)
@@ -302,8 +309,8 @@ class Stream:
     def _close(self, failure: Failure | None, t: float) -> None:
         self.over = self._out.is_urgent = True
         self.failure, self.ended_t = failure, t
-        if self.kept_events is not None:
-            self._out.results.append((self.id, self.lanes[0], self.kept_events))
+        if self.stored_events is not None:
+            self._out.results.append((self.id, self.lanes[0], self.stored_events))
 
     def _command(self, fields: dict[str, Any]) -> None:
         if self.engine:

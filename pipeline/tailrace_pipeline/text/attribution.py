@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from tailrace_pipeline.text.jail import Jail
-from tailrace_schemas.clean import Part
+from tailrace_schemas.records.clean import Part
 
 
 @dataclass(slots=True)

@@ -17,6 +17,7 @@ Sink: TypeAlias = Callable[[str], object]
 SPACES = re.compile(r"[ \t\r\n]*")
 # What may stand between a marker and its double: its own padding, or the quote of its attribute.
 BETWEEN_DOUBLES = re.compile(r'["\n]*')
+RECENT_CHARS = 16
 
 
 class Hidden(str):
@@ -104,6 +105,12 @@ class Jail:
         start = self._starts[0] if self._starts else self.offset
         whole = "".join(self._kept) + self.text
         return whole[len(whole) - (self.end - start) :]
+
+    def holds_whitespace(self) -> bool:
+        """Look only at the end of what is held, so that asking at every step stays cheap."""
+        start = self._starts[0] if self._starts else self.offset
+        recent = "".join(self._kept[-RECENT_CHARS:]) + self.text
+        return recent[len(recent) - min(self.end - start, RECENT_CHARS) :].isspace()
 
     def __enter__(self) -> int:
         self._starts.append(self.offset)

@@ -7,8 +7,8 @@ from tailrace_pipeline.text.jail import Jail, Reading, Sink, markers
 from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import Spelling, tags_among
 from tailrace_pipeline.text.values import is_json_object
+from tailrace_runtime.encoding.json_values import is_well_formed
 from tailrace_runtime.formats import Envelope
-from tailrace_runtime.json.values import is_well_formed
 
 MAX_NAME = 256
 ARGUMENT_KEYS = ("arguments", "parameters", "args")

@@ -11,7 +11,7 @@ from tailrace_pipeline.text.spelling import plan_for
 from tailrace_pipeline.text.stops import Stops
 from tailrace_pipeline.text.turn import TurnParser
 from tailrace_pipeline.text.vocabulary import Vocabulary
-from tailrace_schemas.job import Parsing
+from tailrace_schemas.records.job import Parsing
 
 Reason = Literal["stop", "length", "abort"]
 
@@ -52,26 +52,32 @@ class _Machine:
             self._jail.holding or out.newlines or out.untyped or out.wrapped or (stops and stops.held)
         )
 
-    def held(self) -> tuple[str, str]:
-        """What the jail holds, and why."""
-        out, undecided = self._out, self._jail.held()
-        if undecided.isspace():
-            doubt = "whitespace, which may be only layout"
-        else:
-            doubt = (
-                "may be a marker that ends a value or the call"
-                if out.in_call
-                else "may begin a marker or a call"
-            )
-        parts = [
-            (self._stops.held if self._stops else "", "may begin a stop string"),
-            ("\n" * out.newlines, "newlines, which are layout if the reasoning ends here"),
-            ("".join(out.wrapped), "arguments that may stand in a wrapper"),
-            ("".join(out.untyped), "a value that needs its end to be given a type"),
-            (undecided, self._turn.doubt or doubt),
-        ]
-        parts = [] if self.done else [(text, reason) for text, reason in parts if text]
-        return "".join(text for text, _ in parts), "; ".join(reason for _, reason in parts)
+    def held(self) -> str:
+        """Return the text that is held back."""
+        out, before_stop = self._out, self._stops.held if self._stops else ""
+        parts = [before_stop, "\n" * out.newlines, *out.wrapped, *out.untyped, self._jail.held()]
+        return "" if self.done else "".join(parts)
+
+    def why_holding(self) -> str:
+        """Return the reasons for which text is held back, or "" if none is."""
+        out, jail = self._out, self._jail
+        reasons = (
+            self._stops and self._stops.held and "may begin a stop string",
+            out.newlines and "newlines, which are layout if the reasoning ends here",
+            out.wrapped and "arguments that may stand in a wrapper",
+            out.untyped and "a value that needs its end to be given a type",
+            jail.holding and (self._turn.doubt or self._why_undecided()),
+        )
+        return (
+            "" if self.done else "; ".join(reason for reason in reasons if isinstance(reason, str) and reason)
+        )
+
+    def _why_undecided(self) -> str:
+        if self._jail.holds_whitespace():
+            return "whitespace, which may be only layout"
+        if self._out.in_call:
+            return "may be a marker that ends a value or the call"
+        return "may begin a marker or a call"
 
     def finish(self, reason: Reason) -> list[Piece]:
         """Releases the jail. An aborted stream counts as cut off, as by the token limit."""
@@ -165,12 +171,15 @@ class TokenMachine(_Machine):
     def holding(self) -> bool:
         return super().holding or (bool(self._detokenizer.unfinished) and not self.done)
 
-    def held(self) -> tuple[str, str]:
-        text, reason = super().held()
+    def held(self) -> str:
+        unfinished = b"" if self.done else self._detokenizer.unfinished
+        return super().held() + unfinished.decode(errors="backslashreplace")
+
+    def why_holding(self) -> str:
+        reasons = super().why_holding()
         if self._detokenizer.unfinished and not self.done:
-            text += self._detokenizer.unfinished.decode(errors="backslashreplace")
-            reason = "; ".join(filter(None, (reason, "part of a character")))
-        return text, reason
+            return "; ".join(filter(None, (reasons, "part of a character")))
+        return reasons
 
     def finish(self, reason: Reason) -> list[Piece]:
         self._is_quiet = self._is_clear = _never

@@ -5,7 +5,7 @@ from typing import Any
 
 from tailrace_pipeline.text.machine import Reason, TextMachine
 from tailrace_pipeline.text.pieces import Piece
-from tailrace_schemas.job import Parsing
+from tailrace_schemas.records.job import Parsing
 
 
 def fold(pieces: Iterable[Piece | str], finish_reason: str | None) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from json.encoder import encode_basestring
 from typing import Any
 
-from tailrace_runtime.json.references import resolve
-from tailrace_runtime.json.values import arguments_text
+from tailrace_runtime.encoding.json_references import resolve
+from tailrace_runtime.encoding.json_values import arguments_text
 
 MAX_SUBSCHEMAS = 256
 STRING = frozenset({"string"})

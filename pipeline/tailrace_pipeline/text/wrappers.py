@@ -4,7 +4,7 @@ import json
 import re
 
 from tailrace_pipeline.text.values import Schema, is_json_object, object_keys, typed
-from tailrace_runtime.json.values import is_well_formed
+from tailrace_runtime.encoding.json_values import is_well_formed
 
 WRAPPER_KEYS = ("arguments", "input", "parameters", "args", "params")
 # The key and the start of its value must lie within this many characters.

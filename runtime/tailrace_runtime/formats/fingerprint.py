@@ -7,7 +7,7 @@ from typing import Any
 
 from tailrace_runtime.formats.registry import reasoning_in_force, tool_format
 from tailrace_runtime.formats.rows import markers_of
-from tailrace_schemas.job import Parsing
+from tailrace_schemas.records.job import Parsing
 
 # Raise it when a change to the parsers' code gives other events for the same tokens and formats.
 PARSER_REVISION = 1

@@ -15,8 +15,8 @@ from tailrace_runtime.kafka.cluster import RETRY_INTERVAL_S, Cluster
 from tailrace_runtime.kafka.creation import NotCreated, create_topic, replication_warning, retention_warning
 from tailrace_runtime.kafka.oauth import TokenRefused
 from tailrace_runtime.kafka.topics import AnyTopic, Topic
-from tailrace_runtime.service import Service
-from tailrace_runtime.settings import KafkaSettings
+from tailrace_runtime.service.lifecycle import Service
+from tailrace_runtime.service.settings import KafkaSettings
 
 log = logging.getLogger("tailrace.kafka")
 _REFUSED_LOGIN = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError, TokenRefused)

@@ -10,7 +10,7 @@ from tailrace_runtime.kafka.chunks import RawRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import AnyTopic
-from tailrace_schemas.snapshots import Bookmark
+from tailrace_schemas.records.snapshots import Bookmark
 
 CHECK_INTERVAL_S = 3
 # Records bear their writers' times, which differ a little.

@@ -10,7 +10,7 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient
 
 from tailrace_runtime.kafka.login import login_options
-from tailrace_runtime.settings import KafkaSettings
+from tailrace_runtime.service.settings import KafkaSettings
 
 REQUEST_TIMEOUT_S = 10
 # Load balancers and firewalls drop idle connections without a word, some after four minutes. The next

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from aiokafka import TopicPartition, errors
 
+from tailrace_runtime.concurrency import SharedCall
 from tailrace_runtime.kafka.chunks import CHUNK_BYTES
 from tailrace_runtime.kafka.clients import TRANSIENT, Clients
 from tailrace_runtime.kafka.pool import ConsumerPool
 from tailrace_runtime.kafka.topics import LANED, AnyTopic, Topic, topic_name
-from tailrace_runtime.settings import KafkaSettings
-from tailrace_runtime.shared_call import SharedCall
+from tailrace_runtime.service.settings import KafkaSettings
 
 log = logging.getLogger("tailrace.kafka")
 WATCH_INTERVAL_S = 4

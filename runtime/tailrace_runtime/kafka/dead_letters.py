@@ -5,11 +5,11 @@ import logging
 
 from prometheus_client import Counter
 
-from tailrace_runtime.codec import encode
+from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
-from tailrace_schemas.dead_letters import DeadLetter
+from tailrace_schemas.records.dead_letters import DeadLetter
 
 log = logging.getLogger("tailrace.kafka")
 KEPT_BYTES = 256 << 10
@@ -18,7 +18,9 @@ for _topic in Topic:
     DEAD_LETTERS.labels(_topic)
 
 
-def set_aside(writer: Writer, topic: Topic, lane: int, message: WholeRecord, error: Exception) -> None:
+def send_to_dead_letters(
+    writer: Writer, topic: Topic, lane: int, message: WholeRecord, error: Exception
+) -> None:
     """The key says where the record lay, since several services may report the same one."""
     log.warning("Unreadable record in %s[%d] at offset %d: %r", topic, lane, message.first, error)
     DEAD_LETTERS.labels(topic).inc()

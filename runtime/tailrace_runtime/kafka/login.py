@@ -7,7 +7,7 @@ from aiokafka.helpers import create_ssl_context
 
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.oauth import token_provider
-from tailrace_runtime.settings import KafkaSettings
+from tailrace_runtime.service.settings import KafkaSettings
 
 
 def login_options(settings: KafkaSettings) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from aiokafka.errors import KafkaConnectionError
 from pydantic import BaseModel, Field, ValidationError
 
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.extras import install_command
-from tailrace_runtime.settings import KafkaSettings
+from tailrace_runtime.service.extras import install_command
+from tailrace_runtime.service.settings import KafkaSettings
 
 TIMEOUT_S = 10
 

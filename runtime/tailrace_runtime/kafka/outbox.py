@@ -49,7 +49,7 @@ class TooLarge(Refused):
 
 
 @dataclass(eq=False, slots=True)
-class Parcel:
+class PendingWrite:
     """A value, or a piece of a frame."""
 
     value: bytes | None
@@ -88,10 +88,10 @@ class Outbox:
         # Bytes that Kafka has not acknowledged.
         self.backlog = 0
         self._cluster, self._producer, self._count = cluster, producer, count
-        self._waiting: deque[Parcel] = deque()
-        self._sending: list[Parcel] = []
+        self._waiting: deque[PendingWrite] = deque()
+        self._sending: list[PendingWrite] = []
         # Each waits until its parcel, and so all before it, are done with.
-        self._flushes: dict[Parcel, list[asyncio.Future[None]]] = {}
+        self._flushes: dict[PendingWrite, list[asyncio.Future[None]]] = {}
         self._work = asyncio.Event()
         self._moved_at = 0.0
         self._error: BaseException | None = None
@@ -110,13 +110,13 @@ class Outbox:
         name = self._cluster.names[self.topic]
         return self._cluster.problem(self.topic, self._partition) or f"cannot write to {name}: {cause}"
 
-    def add(self, parcel: Parcel) -> None:
+    def add(self, pending: PendingWrite) -> None:
         if not self.backlog:
             self._moved_at = time.monotonic()
-        self._waiting.append(parcel)
-        self._resize(parcel.size)
-        if parcel.written is not None:
-            parcel.written.add_done_callback(lambda _: self._withdraw(parcel))
+        self._waiting.append(pending)
+        self._resize(pending.size)
+        if pending.written is not None:
+            pending.written.add_done_callback(lambda _: self._withdraw(pending))
         self._work.set()
 
     def flushed(self) -> asyncio.Future[None]:
@@ -151,70 +151,70 @@ class Outbox:
         except TRANSIENT as error:
             await self._after_failure(error)
             return
-        parcels, self._sending = self._sending, []
+        batch, self._sending = self._sending, []
         self._moved_at, self._error, self._failures = time.monotonic(), None, 0
         self._suspects = max(self._suspects - 1, 0)
-        for parcel in parcels:
-            if parcel.written is not None and not parcel.written.done():
-                parcel.written.set_result(offsets[parcel])
-            if parcel.on_written:
-                parcel.on_written()
-            self._settle(parcel, [])
+        for pending in batch:
+            if pending.written is not None and not pending.written.done():
+                pending.written.set_result(offsets[pending])
+            if pending.on_written:
+                pending.on_written()
+            self._settle(pending, [])
 
     def _take(self, room: int) -> None:
         """As many as fit, and at least one."""
         while self._waiting and (not self._sending or self._waiting[0].size <= room):
-            parcel = self._waiting.popleft()
-            self._sending.append(parcel)
-            parcel.has_left = True
-            room -= parcel.size
+            pending = self._waiting.popleft()
+            self._sending.append(pending)
+            pending.has_left = True
+            room -= pending.size
 
-    async def _send(self, limit: int) -> dict[Parcel, int]:
+    async def _send(self, limit: int) -> dict[PendingWrite, int]:
         """Returns where each record's first parcel lies."""
-        records: dict[Parcel, Outgoing] = {}
+        records: dict[PendingWrite, Outgoing] = {}
         for in_frame, group in groupby(self._sending, attrgetter("in_frame")):
-            parcels = list(group)
+            batch = list(group)
             if in_frame:
-                items = b",".join([parcel.value or b"" for parcel in parcels])
-                records[parcels[0]] = Outgoing(None, b"%s%s]}" % (_FRAME_START[self.topic], items))
+                items = b",".join([pending.value or b"" for pending in batch])
+                records[batch[0]] = Outgoing(None, b"%s%s]}" % (_FRAME_START[self.topic], items))
             else:
                 records.update(
-                    {parcel: Outgoing(parcel.key, parcel.value, parcel.headers) for parcel in parcels}
+                    {pending: Outgoing(pending.key, pending.value, pending.headers) for pending in batch}
                 )
-        parcel, record = next(iter(records.items()))
-        if record.value is None or len(record.value) <= limit or len(records) > 1 or parcel.stays_whole:
+        pending, record = next(iter(records.items()))
+        if record.value is None or len(record.value) <= limit or len(records) > 1 or pending.stays_whole:
             return dict(zip(records, await self._produce(list(records.values())), strict=True))
         offsets = []
         for part in split(record.key, record.value, limit):
             offsets += await self._produce([part])
             self._moved_at = time.monotonic()
-            if parcel.withdrawn:
+            if pending.withdrawn:
                 break
-        return {parcel: offsets[0]}
+        return {pending: offsets[0]}
 
     async def _produce(self, records: list[Outgoing]) -> list[int]:
         self._batch_bytes = sum(len(record.value or b"") for record in records)
         return await self._producer.send(self._cluster.names[self.topic], self._partition, records)
 
     async def _after_failure(self, error: BaseException) -> None:
-        parcels, self._sending, self._error = self._sending, [], error
-        self._waiting.extendleft(reversed(parcels))
-        for parcel in parcels:
-            self._withdraw(parcel)
-        is_uncut = len(parcels) == 1 and parcels[0].stays_whole
+        batch, self._sending, self._error = self._sending, [], error
+        self._waiting.extendleft(reversed(batch))
+        for pending in batch:
+            self._withdraw(pending)
+        is_uncut = len(batch) == 1 and batch[0].stays_whole
         if isinstance(error, _TOO_LARGE) and not is_uncut and self._lower_limit():
             return
         if isinstance(error, _REFUSALS):
-            if len(parcels) > 1:
-                self._suspects = len(parcels)
+            if len(batch) > 1:
+                self._suspects = len(batch)
                 return
-            if (written := parcels[0].written) is not None and not written.done():
+            if (written := batch[0].written) is not None and not written.done():
                 name = self._cluster.names[self.topic]
                 message = (
                     f"Kafka answered {describe(error)} for {name}; `tailrace topics` prints what it needs."
                 )
                 written.set_exception((TooLarge if isinstance(error, _TOO_LARGE) else Refused)(message))
-                self._remove(parcels[0])
+                self._remove(batch[0])
                 return
         self._failures += 1
         if self._failures % FAILURES_BEFORE_RECONNECTING == 0 and not isinstance(error, _REFUSALS):
@@ -232,23 +232,25 @@ class Outbox:
         log.info("%s refused a batch of %d bytes, so it gets at most %d", name, self._batch_bytes, limit)
         return True
 
-    def _withdraw(self, parcel: Parcel) -> None:
-        if parcel.withdrawn and parcel in self._waiting:
-            self._remove(parcel)
+    def _withdraw(self, pending: PendingWrite) -> None:
+        if pending.withdrawn and pending in self._waiting:
+            self._remove(pending)
 
-    def _remove(self, parcel: Parcel) -> None:
-        place = self._waiting.index(parcel)
+    def _remove(self, pending: PendingWrite) -> None:
+        place = self._waiting.index(pending)
         del self._waiting[place]
-        self._settle(parcel, [self._waiting[place - 1]] if place else self._sending)
+        self._settle(pending, [self._waiting[place - 1]] if place else self._sending)
 
-    def _settle(self, parcel: Parcel, ahead: list[Parcel]) -> None:
-        self._resize(-parcel.size)
+    def _settle(self, pending: PendingWrite, ahead: list[PendingWrite]) -> None:
+        self._resize(-pending.size)
         # Its writer may keep the parcel for long.
-        parcel.value = None
+        pending.value = None
         if self._flushes:
-            self._wait_behind(ahead, self._flushes.pop(parcel, []))
+            self._wait_behind(ahead, self._flushes.pop(pending, []))
 
-    def _wait_behind(self, ahead: list[Parcel] | deque[Parcel], futures: list[asyncio.Future[None]]) -> None:
+    def _wait_behind(
+        self, ahead: list[PendingWrite] | deque[PendingWrite], futures: list[asyncio.Future[None]]
+    ) -> None:
         futures = [future for future in futures if not future.done()]
         if not ahead:
             for future in futures:

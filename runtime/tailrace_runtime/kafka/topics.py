@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeAlias
 
-from tailrace_runtime.settings import KafkaSettings
+from tailrace_runtime.service.settings import KafkaSettings
 
 HOUR_MS = 3_600_000
 

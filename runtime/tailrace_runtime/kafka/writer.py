@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 
 from tailrace_runtime.kafka.chunks import Headers
 from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
-from tailrace_runtime.kafka.outbox import Outbox, Parcel
+from tailrace_runtime.kafka.outbox import Outbox, PendingWrite
 from tailrace_runtime.kafka.producer import KafkaProducer, Producer
 from tailrace_runtime.kafka.topics import AnyTopic, Topic
 
@@ -41,17 +41,17 @@ class Writer:
         then: Callable[[], None] | None = None,
     ) -> None:
         """Tries until it is written, and calls `then`."""
-        self._add(topic, lane, Parcel(value, key, on_written=then))
+        self._add(topic, lane, PendingWrite(value, key, on_written=then))
 
     def add_to_frame(self, topic: AnyTopic, lane: int, json_list: bytes) -> None:
         """Adds the items of a non-empty JSON list to the lane's next frame."""
-        self._add(topic, lane, Parcel(json_list[1:-1], in_frame=True))
+        self._add(topic, lane, PendingWrite(json_list[1:-1], in_frame=True))
 
-    def post(self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None = None) -> Parcel:
+    def post(self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None = None) -> PendingWrite:
         """For a value that somebody waits for, with the parcel's `written`."""
-        parcel = Parcel(value, key, written=asyncio.get_running_loop().create_future())
-        self._outbox(topic, lane).add(parcel)
-        return parcel
+        pending = PendingWrite(value, key, written=asyncio.get_running_loop().create_future())
+        self._outbox(topic, lane).add(pending)
+        return pending
 
     async def write(self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None = None) -> int:
         """Returns the value's first offset, or raises `Refused`. Cancel it to withdraw the value."""
@@ -64,7 +64,9 @@ class Writer:
     ) -> None:
         """As `write`, in one record. Raises `TooLarge` if the topic takes none so large."""
         written: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._outbox(topic, lane).add(Parcel(value, key, written=written, headers=headers, stays_whole=True))
+        self._outbox(topic, lane).add(
+            PendingWrite(value, key, written=written, headers=headers, stays_whole=True)
+        )
         await written
 
     async def flush(self, *topics: Topic) -> None:
@@ -107,14 +109,14 @@ class Writer:
     def _busy(self, topics: Collection[AnyTopic]) -> list[Outbox]:
         return [outbox for outbox in self._outboxes.values() if outbox.backlog and outbox.topic in topics]
 
-    def _add(self, topic: AnyTopic, lane: int, parcel: Parcel) -> None:
+    def _add(self, topic: AnyTopic, lane: int, pending: PendingWrite) -> None:
         if topic is Topic.METRICS or 0 <= lane < self._cluster.partitions(topic):
-            self._outbox(topic, lane).add(parcel)
+            self._outbox(topic, lane).add(pending)
             return
         # Only a damaged record can name such a lane.
         log.error("Dropping a record for %s[%d], which has never existed", topic, lane)
-        if parcel.on_written:
-            parcel.on_written()
+        if pending.on_written:
+            pending.on_written()
 
     def _outbox(self, topic: AnyTopic, lane: int) -> Outbox:
         if (outbox := self._outboxes.get((topic, lane))) is None:

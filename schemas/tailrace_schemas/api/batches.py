@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import BaseModel, Field
 
 from tailrace_schemas.api.base import WHOLE, Body, Items, JsonObject, Reply, at_most
-from tailrace_schemas.storage import LineError
+from tailrace_schemas.records.storage import LineError
 
 MAX_FILE_BYTES = 200 << 20
 MAX_LINES = 50_000

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from tailrace_schemas.api.base import Reply
-from tailrace_schemas.model_card import Task
+from tailrace_schemas.records.model_card import Task
 
 
 class ModelInfo(Reply):

@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tailrace_agents.backends.base import Backend, Outlet, Refusal, RunningChoice
+from tailrace_agents.backends.base import Backend, Refusal, Reporter, RunningChoice
 from tailrace_agents.backends.common import check, in_thread, watch_preparation
 from tailrace_agents.backends.transformers.weights import fetch_weights
 from tailrace_agents.model_files.adapters import check_shapes, find_adapters
 from tailrace_agents.model_files.versions import dtype_name
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
-from tailrace_schemas.heartbeats import IMAGES
-from tailrace_schemas.job import Job, TokenIds
-from tailrace_schemas.model_card import ModelCard, Pooler
+from tailrace_runtime.service.settings import EngineSettings
+from tailrace_schemas.records.heartbeats import IMAGES
+from tailrace_schemas.records.job import Job, TokenIds
+from tailrace_schemas.records.model_card import ModelCard, Pooler
 
 if TYPE_CHECKING:
     from tailrace_agents.backends.transformers.pooling import PoolingScheduler, Text
@@ -27,8 +27,8 @@ _STOP_SECONDS = 10
 
 
 class TransformersBackend(Backend):
-    def __init__(self, settings: EngineSettings, card: ModelCard, outlet: Outlet) -> None:
-        super().__init__(settings, card, outlet)
+    def __init__(self, settings: EngineSettings, card: ModelCard, reporter: Reporter) -> None:
+        super().__init__(settings, card, reporter)
         self.slots: int = settings.max_num_seqs or _MAX_NUM_SEQS
         self._scheduler: Scheduler | PoolingScheduler | None = None
         # Makes what the scheduler takes. It blocks.
@@ -41,14 +41,14 @@ class TransformersBackend(Backend):
         loop = self._loop = asyncio.get_running_loop()
         listeners = {
             "stepped": lambda reports: loop.call_soon_threadsafe(self._stepped, reports),
-            "crashed": lambda error: loop.call_soon_threadsafe(self.outlet.crashed, error),
+            "crashed": lambda error: loop.call_soon_threadsafe(self.reporter.crashed, error),
         }
         if pooler := self.card.pooler:
             self._scheduler = await in_thread(lambda: self._load_pooling(pooler, listeners))
         else:
             self._scheduler = await in_thread(lambda: self._load(listeners))
         self._scheduler.start()
-        self._watcher = asyncio.create_task(watch_preparation(self._running, self.outlet))
+        self._watcher = asyncio.create_task(watch_preparation(self._running, self.reporter))
 
     def _load(self, listeners: dict[str, Any]) -> "Scheduler":
         adapters = find_adapters(self.settings)
@@ -89,7 +89,7 @@ class TransformersBackend(Backend):
         from tailrace_agents.backends.transformers.loading import report_progress
 
         self.load_options = {"dtype": dtype_name(module.dtype)}
-        report_progress(module, lambda: self._loop.call_soon_threadsafe(self.outlet.progress))
+        report_progress(module, lambda: self._loop.call_soon_threadsafe(self.reporter.progress))
 
     async def with_images(self, job: Job) -> TokenIds:
         assert self._vision
@@ -116,24 +116,26 @@ class TransformersBackend(Backend):
         self._scheduler.submit(wanted)
 
     def _stepped(self, reports: "list[Report]") -> None:
-        self.outlet.progress()
+        self.reporter.progress()
         for report in reports:
             generation = report.generation
             if generation not in self._running:
                 continue
             if report.prompt_rows is not None:
-                self.outlet.prompt_logprobs(generation, report.prompt_rows)
+                self.reporter.prompt_logprobs(generation, report.prompt_rows)
             if report.pooled is not None:
                 self.abort(generation)
-                self.outlet.pooled(generation, report.pooled)
+                self.reporter.pooled(generation, report.pooled)
             if report.token is not None:
-                self.outlet.tokens(generation, [report.token], [report.logprobs] if report.logprobs else None)
+                self.reporter.tokens(
+                    generation, [report.token], [report.logprobs] if report.logprobs else None
+                )
             if report.failure:
                 self.abort(generation)
-                self.outlet.fail(generation, report.failure)
+                self.reporter.fail(generation, report.failure)
             elif report.finish:
                 self.abort(generation)
-                self.outlet.end(generation, report.finish)
+                self.reporter.end(generation, report.finish)
 
     def abort(self, generation: RunningChoice) -> None:
         if sequence := self._running.pop(generation, None):

@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 from tailrace_agents.model_files.folders import first_line
 from tailrace_agents.model_files.versions import dtype_name
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.service.settings import EngineSettings
 
 _MAX_FLOAT32_PARAMETERS = 2_000_000_000
 _PROGRESS_SECONDS = 0.05

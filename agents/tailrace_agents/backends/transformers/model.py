@@ -13,7 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from tailrace_agents.backends.transformers.loading import cannot_run, free_memory, load_model
 from tailrace_agents.model_files.adapters import Adapter, misfit
 from tailrace_agents.model_files.folders import first_line
-from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.service.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 

@@ -21,9 +21,9 @@ from tailrace_agents.backends.transformers.step import Report
 from tailrace_agents.model_files.folders import first_line, read_json
 from tailrace_agents.model_files.pooling import read_modules
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
-from tailrace_schemas.job import Pooling
-from tailrace_schemas.model_card import Pooler
+from tailrace_runtime.service.settings import EngineSettings
+from tailrace_schemas.records.job import Pooling
+from tailrace_schemas.records.model_card import Pooler
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class PoolingScheduler(ModelThread[Text]):
     def _next_batch(self) -> list[RunningChoice]:
         self._collect(is_idle=not self._waiting)
         alive = (text for text in self._waiting if not text.done)
-        self._waiting = sorted(alive, key=lambda text: text.generation.standing.is_queued)
+        self._waiting = sorted(alive, key=lambda text: text.generation.scheduling_class.is_queued)
         batch: list[RunningChoice] = []
         longest = 0
         for text in self._waiting[: self._batch_size]:

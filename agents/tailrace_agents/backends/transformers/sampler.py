@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tailrace_schemas.job import Sampling
+from tailrace_schemas.records.job import Sampling
 
 GREEDY_BELOW = 1e-5
 # A draw picks a block of this many tokens, and then a token in it.

@@ -185,4 +185,4 @@ class Scheduler(ModelThread[Sequence]):
 
 def _priority(sequence: Sequence) -> int:
     """The agent has put them in order, but for queued ones that were here before an interactive one."""
-    return 1 if sequence.generation.standing.is_queued else 0
+    return 1 if sequence.generation.scheduling_class.is_queued else 0

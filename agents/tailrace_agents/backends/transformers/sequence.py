@@ -13,9 +13,9 @@ from tailrace_agents.backends.transformers.sampler import Draw
 from tailrace_agents.backends.transformers.vision import Vision
 from tailrace_agents.grammar import Matchers
 from tailrace_agents.model_files.folders import first_line
-from tailrace_schemas.job import Sampling
-from tailrace_schemas.model_card import ModelCard
-from tailrace_schemas.tokens import PromptRow
+from tailrace_schemas.records.job import Sampling
+from tailrace_schemas.records.model_card import ModelCard
+from tailrace_schemas.records.tokens import PromptRow
 
 
 class Sequences:

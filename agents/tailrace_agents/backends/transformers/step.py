@@ -10,7 +10,7 @@ from tailrace_agents.backends.base import Refusal, RunningChoice
 from tailrace_agents.backends.common import engine_failure, prompt_row, token_logprobs
 from tailrace_agents.backends.transformers.sampler import Drawn, draw_tokens
 from tailrace_agents.backends.transformers.sequence import Sequence
-from tailrace_schemas.tokens import Failure, PromptRow, TokenLogprobs
+from tailrace_schemas.records.tokens import Failure, PromptRow, TokenLogprobs
 
 _NO_TOKEN = Refusal("No token is left that the grammar, allowed_token_ids and bad_words all allow.").failure
 _NO_NUMBERS = engine_failure(

@@ -11,12 +11,12 @@ from transformers import AutoProcessor
 
 from tailrace_agents.backends.base import Refusal
 from tailrace_agents.backends.common import check_length
-from tailrace_agents.images import decode_image
+from tailrace_agents.backends.images import decode_image
 from tailrace_agents.model_files.card import language_config
 from tailrace_agents.model_files.folders import first_line, read_json
-from tailrace_runtime.settings import EngineSettings
-from tailrace_schemas.job import Image, Job, TokenIds, unpack_tokens
-from tailrace_schemas.model_card import ModelCard
+from tailrace_runtime.service.settings import EngineSettings
+from tailrace_schemas.records.job import Image, Job, TokenIds, unpack_tokens
+from tailrace_schemas.records.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 

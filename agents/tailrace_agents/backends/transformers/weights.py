@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tailrace_agents.model_files.folders import ModelSource, read_json
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.settings import EngineSettings
+from tailrace_runtime.service.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 

@@ -15,12 +15,15 @@ from tailrace_gateway.api.batches.common import (
 )
 from tailrace_gateway.api.batches.inline import InlineRequests
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome
+from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome
 from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.storage.batches import INPUT, RESULTS, Batches, BatchView
-from tailrace_gateway.storage.objects import UPLOAD_MEMORY_BYTES, data_path, new_id
-from tailrace_gateway.streams.queue import LONGEST_WAIT_MS
+from tailrace_gateway.storage.objects import UPLOAD_MEMORY_BYTES, Storage, data_path, new_id
+from tailrace_gateway.streams.queue import LONGEST_WAIT_MS, WorkQueue
+from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_runtime.clock import now_s
+from tailrace_runtime.service.settings import StreamSettings
 from tailrace_schemas.api.batches import (
     MAX_MESSAGE_BATCH_BYTES,
     DeletedMessageBatch,
@@ -29,85 +32,112 @@ from tailrace_schemas.api.batches import (
     MessageBatchList,
     MessageBatchRequest,
 )
-from tailrace_schemas.storage import StoredBatch
+from tailrace_schemas.records.storage import StoredBatch
 
 KEPT_S = 29 * 86_400
 _PATH = "/v1/messages/batches"
 
 
-async def create_message_batch(inquiry: Inquiry) -> Outcome:
-    """Queue requests for messages."""
-    assert inquiry.upload is not None
-    batches, hub, caller = _batches(inquiry), inquiry.hub, inquiry.caller
-    hub.queue.check_usable()
-    hub.keyring.allowance(caller.key_name).pay_for_request(0, 0)
-    caller.hold_memory(UPLOAD_MEMORY_BYTES)
-    batch_id, now = new_id(batches.prefix), now_s()
-    await batches.reserve(batch_id, now + KEPT_S)
-    requests = InlineRequests(hub.settings.max_body_bytes, caller.hold_memory)
-    await hub.storage.write(
-        data_path(batch_id, INPUT), requests.lines(inquiry.upload.chunks(MAX_MESSAGE_BATCH_BYTES))
-    )
-    batch = StoredBatch(
-        id=batch_id,
-        api="anthropic",
-        endpoint="/v1/messages",
-        created_at=now,
-        expires_at=now + LONGEST_WAIT_MS // 1000,
-        kept_until=now + KEPT_S,
-        requests=requests.count,
-        output_lifetime_s=KEPT_S,
-    )
-    return _shown(await submit(inquiry, batches, batch), inquiry)
+class MessageBatchesApi:
+    def __init__(
+        self,
+        settings: StreamSettings,
+        storage: Storage,
+        queue: WorkQueue,
+        keyring: Keyring,
+        stored_streams: StoredStreams,
+    ) -> None:
+        self._settings = settings
+        self._storage = storage
+        self._queue = queue
+        self._keyring = keyring
+        self._stored_streams = stored_streams
+
+    def operations(self) -> list[Operation]:
+        return [
+            Operation(
+                "POST",
+                _PATH,
+                self.create_message_batch,
+                MessageBatch,
+                (MessageBatchRequest,),
+                uploads="application/json",
+            ),
+            Operation("GET", _PATH, self.list_message_batches, MessageBatchList, query=MessageBatchesQuery),
+            Operation("GET", f"{_PATH}/{{id}}", self.retrieve_message_batch, MessageBatch),
+            Operation("POST", f"{_PATH}/{{id}}/cancel", self.cancel_message_batch, MessageBatch),
+            Operation("GET", f"{_PATH}/{{id}}/results", self.message_batch_results, None, downloads=True),
+            Operation("DELETE", f"{_PATH}/{{id}}", self.delete_message_batch, DeletedMessageBatch),
+        ]
+
+    async def create_message_batch(self, request: ApiRequest) -> Outcome:
+        """Queue requests for messages."""
+        assert request.upload is not None
+        batches, caller = self._batches(request), request.caller
+        self._queue.check_usable()
+        self._keyring.allowance(caller.key_name).pay_for_request(0, 0)
+        caller.hold_memory(UPLOAD_MEMORY_BYTES)
+        batch_id, now = new_id(batches.prefix), now_s()
+        await batches.reserve(batch_id, now + KEPT_S)
+        requests = InlineRequests(self._settings.max_body_bytes, caller.hold_memory)
+        await self._storage.write(
+            data_path(batch_id, INPUT), requests.lines(request.upload.chunks(MAX_MESSAGE_BATCH_BYTES))
+        )
+        batch = StoredBatch(
+            id=batch_id,
+            api="anthropic",
+            endpoint="/v1/messages",
+            created_at=now,
+            expires_at=now + LONGEST_WAIT_MS // 1000,
+            kept_until=now + KEPT_S,
+            requests=requests.count,
+            output_lifetime_s=KEPT_S,
+        )
+        return _shown(await submit(batch, batches, self._queue, request.caller), request)
+
+    async def list_message_batches(self, request: ApiRequest) -> Outcome:
+        """List this key's message batches, the newest first."""
+        query, batches = parse(MessageBatchesQuery, dict(request.query)), self._batches(request)
+        ids = await batches.ids()
+        if query.before_id:
+            nearest_first = [one for one in ids if one > query.before_id]
+        else:
+            nearest_first = [one for one in reversed(ids) if not query.after_id or one < query.after_id]
+        found = await first_found(nearest_first, batches.get, query.limit + 1)
+        views = sorted(found[: query.limit], key=lambda view: view.asked.id, reverse=True)
+        return page([_shown(view, request) for view in views], len(found) > query.limit)
+
+    async def retrieve_message_batch(self, request: ApiRequest) -> Outcome:
+        """Tell whether a message batch has ended."""
+        return _shown(await find_batch(request, self._batches(request)), request)
+
+    async def cancel_message_batch(self, request: ApiRequest) -> Outcome:
+        """Cancel a message batch, and keep what is finished."""
+        return _shown(await cancel(request, self._batches(request), self._queue), request)
+
+    async def message_batch_results(self, request: ApiRequest) -> Outcome:
+        """Get the results of a message batch that has ended, in any order."""
+        batch_id = await self._ended(request, "It has results only then.")
+        return await download(
+            request, self._storage, data_path(batch_id, RESULTS), not_found("batch", batch_id)
+        )
+
+    async def delete_message_batch(self, request: ApiRequest) -> Outcome:
+        """Delete a message batch that has ended."""
+        batch_id = await self._ended(request, "Cancel it first.")
+        await self._batches(request).delete(batch_id, self._stored_streams.hide)
+        return {"id": batch_id, "message_batch_id": batch_id, "type": "message_batch_deleted"}
+
+    def _batches(self, request: ApiRequest) -> Batches:
+        return Batches(self._storage, request.caller.key_name, "anthropic")
+
+    async def _ended(self, request: ApiRequest, advice: str) -> str:
+        if not (view := await find_batch(request, self._batches(request))).has_ended:
+            raise invalid("id", f"The batch has not ended. {advice}")
+        return view.asked.id
 
 
-async def list_message_batches(inquiry: Inquiry) -> Outcome:
-    """List this key's message batches, the newest first."""
-    query, batches = parse(MessageBatchesQuery, dict(inquiry.query)), _batches(inquiry)
-    ids = await batches.ids()
-    if query.before_id:
-        nearest_first = [one for one in ids if one > query.before_id]
-    else:
-        nearest_first = [one for one in reversed(ids) if not query.after_id or one < query.after_id]
-    found = await first_found(nearest_first, batches.get, query.limit + 1)
-    views = sorted(found[: query.limit], key=lambda view: view.asked.id, reverse=True)
-    return page([_shown(view, inquiry) for view in views], len(found) > query.limit)
-
-
-async def retrieve_message_batch(inquiry: Inquiry) -> Outcome:
-    """Tell whether a message batch has ended."""
-    return _shown(await find_batch(inquiry, _batches(inquiry)), inquiry)
-
-
-async def cancel_message_batch(inquiry: Inquiry) -> Outcome:
-    """Cancel a message batch, and keep what is finished."""
-    return _shown(await cancel(inquiry, _batches(inquiry)), inquiry)
-
-
-async def message_batch_results(inquiry: Inquiry) -> Outcome:
-    """Get the results of a message batch that has ended, in any order."""
-    batch_id = await _ended(inquiry, "It has results only then.")
-    return await download(inquiry, data_path(batch_id, RESULTS), not_found("batch", batch_id))
-
-
-async def delete_message_batch(inquiry: Inquiry) -> Outcome:
-    """Delete a message batch that has ended."""
-    batch_id = await _ended(inquiry, "Cancel it first.")
-    await _batches(inquiry).delete(batch_id, inquiry.hub.kept.hide)
-    return {"id": batch_id, "message_batch_id": batch_id, "type": "message_batch_deleted"}
-
-
-def _batches(inquiry: Inquiry) -> Batches:
-    return Batches(inquiry.hub.storage, inquiry.caller.key_name, "anthropic")
-
-
-async def _ended(inquiry: Inquiry, advice: str) -> str:
-    if not (view := await find_batch(inquiry, _batches(inquiry))).has_ended:
-        raise invalid("id", f"The batch has not ended. {advice}")
-    return view.asked.id
-
-
-def _shown(view: BatchView, inquiry: Inquiry) -> dict[str, Any]:
+def _shown(view: BatchView, request: ApiRequest) -> dict[str, Any]:
     asked, has_ended = view.asked, view.has_ended
     counts = view.state.counts if has_ended else {"processing": asked.requests}
     return {
@@ -123,7 +153,7 @@ def _shown(view: BatchView, inquiry: Inquiry) -> dict[str, Any]:
         "ended_at": _rfc_3339(max(view.state.times.values())) if has_ended else None,
         "cancel_initiated_at": _rfc_3339(view.cancelled_at) if view.cancelled_at else None,
         "archived_at": None,
-        "results_url": f"{_own_address(inquiry.headers)}{_PATH}/{asked.id}/results" if has_ended else None,
+        "results_url": f"{_own_address(request.headers)}{_PATH}/{asked.id}/results" if has_ended else None,
     }
 
 
@@ -139,15 +169,3 @@ def _own_address(headers: Mapping[str, str]) -> str:
 
 def _rfc_3339(seconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
-
-
-OPERATIONS = [
-    Operation(
-        "POST", _PATH, create_message_batch, MessageBatch, (MessageBatchRequest,), uploads="application/json"
-    ),
-    Operation("GET", _PATH, list_message_batches, MessageBatchList, query=MessageBatchesQuery),
-    Operation("GET", f"{_PATH}/{{id}}", retrieve_message_batch, MessageBatch),
-    Operation("POST", f"{_PATH}/{{id}}/cancel", cancel_message_batch, MessageBatch),
-    Operation("GET", f"{_PATH}/{{id}}/results", message_batch_results, None, downloads=True),
-    Operation("DELETE", f"{_PATH}/{{id}}", delete_message_batch, DeletedMessageBatch),
-]

@@ -7,13 +7,14 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from tailrace_gateway.api.common.errors import quoted
-from tailrace_gateway.api.common.operations import Download, Inquiry
+from tailrace_gateway.api.common.operations import ApiRequest, Download
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.storage.batches import Batches, BatchView
-from tailrace_gateway.storage.objects import READ_BYTES
-from tailrace_gateway.streams.queue import work_order
+from tailrace_gateway.storage.objects import READ_BYTES, Storage
+from tailrace_gateway.streams.queue import WorkQueue, queue_entry
+from tailrace_gateway.types import Caller
 from tailrace_runtime.clock import now_s
-from tailrace_schemas.storage import BatchState, StoredBatch
+from tailrace_schemas.records.storage import BatchState, StoredBatch
 
 log = logging.getLogger("tailrace.gateway")
 T = TypeVar("T")
@@ -39,35 +40,35 @@ def page(data: list[dict[str, Any]], has_more: bool) -> dict[str, Any]:
     return {"data": data, "first_id": first, "last_id": last, "has_more": has_more}
 
 
-async def download(inquiry: Inquiry, path: str, missing: ApiError) -> Download:
-    inquiry.caller.hold_memory(2 * READ_BYTES)
+async def download(request: ApiRequest, storage: Storage, path: str, missing: ApiError) -> Download:
+    request.caller.hold_memory(2 * READ_BYTES)
     try:
-        return Download(await inquiry.hub.storage.size(path), inquiry.hub.storage.read(path))
+        return Download(await storage.size(path), storage.read(path))
     except FileNotFoundError:
         raise missing from None
 
 
-async def find_batch(inquiry: Inquiry, batches: Batches) -> BatchView:
-    if view := await batches.get(inquiry.path["id"]):
+async def find_batch(request: ApiRequest, batches: Batches) -> BatchView:
+    if view := await batches.get(request.path["id"]):
         return view
-    raise not_found("batch", inquiry.path["id"])
+    raise not_found("batch", request.path["id"])
 
 
-async def submit(inquiry: Inquiry, batches: Batches, batch: StoredBatch) -> BatchView:
+async def submit(batch: StoredBatch, batches: Batches, queue: WorkQueue, caller: Caller) -> BatchView:
     """It is queued first, so that a batch that can be seen is sure to run. Its dispatcher waits for it."""
-    await _order(inquiry, batch, cancelled=False)
+    await _enqueue(batch, queue, caller, cancelled=False)
     await batches.publish(batch)
-    if not inquiry.hub.queue.is_served:
+    if not queue.is_served:
         log.warning("The batch %s waits, because no `tailrace dispatcher` is running", batch.id)
     return BatchView(batch, BatchState(), has_ended=False, cancelled_at=None)
 
 
-async def cancel(inquiry: Inquiry, batches: Batches) -> BatchView:
+async def cancel(request: ApiRequest, batches: Batches, queue: WorkQueue) -> BatchView:
     """One that has ended stays as it is."""
-    view = await find_batch(inquiry, batches)
+    view = await find_batch(request, batches)
     if view.has_ended or view.cancelled_at or "finalizing" in view.state.times:
         return view
-    await _order(inquiry, view.asked, cancelled=True)
+    await _enqueue(view.asked, queue, request.caller, cancelled=True)
     at = now_s()
     # Only for display, until the dispatcher says so itself.
     with contextlib.suppress(ApiError):
@@ -75,9 +76,8 @@ async def cancel(inquiry: Inquiry, batches: Batches) -> BatchView:
     return view._replace(cancelled_at=at)
 
 
-async def _order(inquiry: Inquiry, batch: StoredBatch, *, cancelled: bool) -> None:
-    hub, caller = inquiry.hub, inquiry.caller
-    hub.queue.check_usable()
-    order = work_order("batch", batch.id, caller)
-    order.expires, order.cancelled = batch.expires_at * 1000, cancelled
-    await hub.queue.add(order, hub.keyring.allowance(caller.key_name))
+async def _enqueue(batch: StoredBatch, queue: WorkQueue, caller: Caller, *, cancelled: bool) -> None:
+    queue.check_usable()
+    entry = queue_entry("batch", batch.id, caller)
+    entry.expires, entry.cancelled = batch.expires_at * 1000, cancelled
+    await queue.add(entry)

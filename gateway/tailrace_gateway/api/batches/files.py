@@ -5,13 +5,13 @@ from typing import Any
 
 from tailrace_gateway.api.batches.common import download, first_found, not_found, page
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.operations import FormField, Inquiry, Operation, Outcome
+from tailrace_gateway.api.common.operations import ApiRequest, FormField, Operation, Outcome
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.storage.files import FILE_PREFIX, Files, content_path
-from tailrace_gateway.storage.objects import UPLOAD_MEMORY_BYTES, new_id
+from tailrace_gateway.storage.objects import UPLOAD_MEMORY_BYTES, Storage, new_id
 from tailrace_runtime.clock import now_s
-from tailrace_runtime.json.values import well_formed
+from tailrace_runtime.encoding.json_values import well_formed
 from tailrace_schemas.api.batches import (
     MAX_FILE_BYTES,
     DeletedFile,
@@ -20,7 +20,7 @@ from tailrace_schemas.api.batches import (
     FileObject,
     FilesQuery,
 )
-from tailrace_schemas.storage import StoredFile
+from tailrace_schemas.records.storage import StoredFile
 
 MAX_FIELD_BYTES = 1024
 MAX_FIELDS = 16
@@ -29,33 +29,90 @@ MAX_FILENAME_LENGTH = 255
 _FORM_BYTES = 64 << 10
 
 
-async def create_file(inquiry: Inquiry) -> Outcome:
-    """Upload a file of JSON Lines for a batch."""
-    files, file_id = _files(inquiry), new_id(FILE_PREFIX)
-    inquiry.caller.hold_memory(UPLOAD_MEMORY_BYTES)
-    try:
-        form, size = await _receive(inquiry, files, file_id)
-    except ApiError:
-        await files.delete(file_id)
-        raise
-    now = now_s()
-    file = StoredFile(
-        id=file_id,
-        bytes=size,
-        filename=form.file,
-        purpose=form.purpose,
-        created_at=now,
-        expires_at=now + form.seconds,
-    )
-    await files.publish(file)
-    return _shown(file)
+class FilesApi:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    def operations(self) -> list[Operation]:
+        return [
+            Operation(
+                "POST", "/v1/files", self.create_file, FileObject, (FileForm,), uploads="multipart/form-data"
+            ),
+            Operation("GET", "/v1/files", self.list_files, FileList, query=FilesQuery),
+            Operation("GET", "/v1/files/{id}", self.retrieve_file, FileObject),
+            Operation("GET", "/v1/files/{id}/content", self.download_file, None, downloads=True),
+            Operation("DELETE", "/v1/files/{id}", self.delete_file, DeletedFile),
+        ]
+
+    async def create_file(self, request: ApiRequest) -> Outcome:
+        """Upload a file of JSON Lines for a batch."""
+        files, file_id = self._files(request), new_id(FILE_PREFIX)
+        request.caller.hold_memory(UPLOAD_MEMORY_BYTES)
+        try:
+            form, size = await _receive(request, files, file_id)
+        except ApiError:
+            await files.delete(file_id)
+            raise
+        now = now_s()
+        file = StoredFile(
+            id=file_id,
+            bytes=size,
+            filename=form.file,
+            purpose=form.purpose,
+            created_at=now,
+            expires_at=now + form.seconds,
+        )
+        await files.publish(file)
+        return _shown(file)
+
+    async def list_files(self, request: ApiRequest) -> Outcome:
+        """List this key's files."""
+        query, files = parse(FilesQuery, dict(request.query)), self._files(request)
+        ids = await files.ids()
+        if query.order == "desc":
+            ids = [one for one in reversed(ids) if not query.after or one < query.after]
+        else:
+            ids = [one for one in ids if not query.after or one > query.after]
+
+        async def wanted(file_id: str) -> StoredFile | None:
+            file = await files.get(file_id)
+            return file if file and query.purpose in (None, file.purpose) else None
+
+        found = await first_found(ids, wanted, query.limit + 1)
+        return {
+            "object": "list",
+            **page([_shown(file) for file in found[: query.limit]], len(found) > query.limit),
+        }
+
+    async def retrieve_file(self, request: ApiRequest) -> Outcome:
+        """Describe a file."""
+        return _shown(await self._find(request))
+
+    async def download_file(self, request: ApiRequest) -> Outcome:
+        """Get a file's content."""
+        file = await self._find(request)
+        return await download(request, self._storage, content_path(file.id), not_found("file", file.id))
+
+    async def delete_file(self, request: ApiRequest) -> Outcome:
+        """Delete a file. A batch that has begun has a copy, and goes on."""
+        file = await self._find(request)
+        await self._files(request).delete(file.id)
+        return {"id": file.id, "object": "file", "deleted": True}
+
+    def _files(self, request: ApiRequest) -> Files:
+        return Files(self._storage, request.caller.key_name)
+
+    async def _find(self, request: ApiRequest) -> StoredFile:
+        if file := await self._files(request).get(request.path["id"]):
+            return file
+        raise not_found("file", request.path["id"])
 
 
-async def _receive(inquiry: Inquiry, files: Files, file_id: str) -> tuple[FileForm, int]:
-    assert inquiry.upload is not None
+async def _receive(request: ApiRequest, files: Files, file_id: str) -> tuple[FileForm, int]:
+    assert request.upload is not None
     fields: dict[str, str] = {}
     size = 0
-    async for field in inquiry.upload.fields(MAX_FILE_BYTES + _FORM_BYTES):
+    async for field in request.upload.fields(MAX_FILE_BYTES + _FORM_BYTES):
         if field.name in fields or len(fields) == MAX_FIELDS:
             raise invalid(field.name[:64], f"The form repeats a field, or has more than {MAX_FIELDS}.")
         if field.name == "file":
@@ -77,62 +134,5 @@ async def _within(field: FormField, max_bytes: int) -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def list_files(inquiry: Inquiry) -> Outcome:
-    """List this key's files."""
-    query, files = parse(FilesQuery, dict(inquiry.query)), _files(inquiry)
-    ids = await files.ids()
-    if query.order == "desc":
-        ids = [one for one in reversed(ids) if not query.after or one < query.after]
-    else:
-        ids = [one for one in ids if not query.after or one > query.after]
-
-    async def wanted(file_id: str) -> StoredFile | None:
-        file = await files.get(file_id)
-        return file if file and query.purpose in (None, file.purpose) else None
-
-    found = await first_found(ids, wanted, query.limit + 1)
-    return {
-        "object": "list",
-        **page([_shown(file) for file in found[: query.limit]], len(found) > query.limit),
-    }
-
-
-async def retrieve_file(inquiry: Inquiry) -> Outcome:
-    """Describe a file."""
-    return _shown(await _find(inquiry))
-
-
-async def download_file(inquiry: Inquiry) -> Outcome:
-    """Get a file's content."""
-    file = await _find(inquiry)
-    return await download(inquiry, content_path(file.id), not_found("file", file.id))
-
-
-async def delete_file(inquiry: Inquiry) -> Outcome:
-    """Delete a file. A batch that has begun has a copy, and goes on."""
-    file = await _find(inquiry)
-    await _files(inquiry).delete(file.id)
-    return {"id": file.id, "object": "file", "deleted": True}
-
-
-def _files(inquiry: Inquiry) -> Files:
-    return Files(inquiry.hub.storage, inquiry.caller.key_name)
-
-
-async def _find(inquiry: Inquiry) -> StoredFile:
-    if file := await _files(inquiry).get(inquiry.path["id"]):
-        return file
-    raise not_found("file", inquiry.path["id"])
-
-
 def _shown(file: StoredFile) -> dict[str, Any]:
     return {**file.model_dump(exclude={"v"}), "object": "file", "status": "processed"}
-
-
-OPERATIONS = [
-    Operation("POST", "/v1/files", create_file, FileObject, (FileForm,), uploads="multipart/form-data"),
-    Operation("GET", "/v1/files", list_files, FileList, query=FilesQuery),
-    Operation("GET", "/v1/files/{id}", retrieve_file, FileObject),
-    Operation("GET", "/v1/files/{id}/content", download_file, None, downloads=True),
-    Operation("DELETE", "/v1/files/{id}", delete_file, DeletedFile),
-]

@@ -1,6 +1,5 @@
 """Turns the `requests` of a message batch into the lines of a batch file, as the body comes."""
 
-import codecs
 import hashlib
 import json
 from collections.abc import AsyncIterator, Callable
@@ -13,7 +12,8 @@ from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import in_thread
-from tailrace_runtime.json.extent import MAX_DEPTH, Extent
+from tailrace_runtime.encoding.json_size import MAX_DEPTH, Extent
+from tailrace_runtime.encoding.text import as_utf8
 from tailrace_schemas.api.batches import MAX_MESSAGE_REQUESTS, BatchedMessage
 
 
@@ -31,12 +31,13 @@ class InlineRequests:
         return len(self._digests)
 
     async def lines(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-        is_first = True
-        async for chunk in chunks:
-            text, is_first = chunk.removeprefix(codecs.BOM_UTF8) if is_first else chunk, False
-            self._measure(text)
-            if text and (lines := await in_thread(partial(self._take, text))):
-                yield lines
+        try:
+            async for text in as_utf8(chunks):
+                self._measure(text)
+                if text and (lines := await in_thread(partial(self._take, text))):
+                    yield lines
+        except UnicodeError:
+            raise invalid(None, "The request body is not text.", "invalid_json") from None
         yield self._take(None)
         if not self.count:
             raise invalid("requests", "`requests` needs at least one request.", "missing_required_parameter")

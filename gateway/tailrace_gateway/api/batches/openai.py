@@ -4,71 +4,82 @@ from typing import Any
 
 from tailrace_gateway.api.batches.common import cancel, find_batch, first_found, not_found, page, submit
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.operations import Inquiry, Operation, Outcome
+from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome
 from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.offload import offload
 from tailrace_gateway.storage.batches import Batches, BatchView
 from tailrace_gateway.storage.files import LONGEST_LIFE_S, Files
-from tailrace_gateway.storage.objects import new_id
-from tailrace_gateway.streams.queue import LONGEST_WAIT_MS
+from tailrace_gateway.storage.objects import Storage, new_id
+from tailrace_gateway.streams.queue import LONGEST_WAIT_MS, WorkQueue
 from tailrace_runtime.clock import now_s
 from tailrace_schemas.api.batches import Batch, BatchesQuery, BatchList, BatchRequest
-from tailrace_schemas.storage import StoredBatch
+from tailrace_schemas.records.storage import StoredBatch
 
 # The first of these that a batch has reached is its status.
 _STATUSES = ("failed", "cancelled", "expired", "completed", "cancelling", "finalizing", "in_progress")
 
 
-async def create_batch(inquiry: Inquiry) -> Outcome:
-    """Queue the requests of a file."""
-    batches, hub = _batches(inquiry), inquiry.hub
-    asked = await offload(inquiry.body.weight, parse, BatchRequest, inquiry.body.fields)
-    if not (file := await Files(hub.storage, inquiry.caller.key_name).get(asked.input_file_id)):
-        raise not_found("file", asked.input_file_id, "input_file_id")
-    if file.purpose != "batch":
-        raise invalid("input_file_id", "That file holds a batch's results, and not its requests.")
-    hub.keyring.allowance(inquiry.caller.key_name).pay_for_request(0, 0)
-    now = now_s()
-    expires_at = now + LONGEST_WAIT_MS // 1000
-    lifetime = asked.output_expires_after
-    batch = StoredBatch(
-        id=new_id(batches.prefix),
-        api="openai",
-        endpoint=asked.endpoint,
-        created_at=now,
-        expires_at=expires_at,
-        kept_until=expires_at + LONGEST_LIFE_S,
-        input_file_id=file.id,
-        metadata=asked.metadata,
-        output_lifetime_s=lifetime.seconds if lifetime else LONGEST_LIFE_S,
-    )
-    await batches.reserve(batch.id, batch.kept_until)
-    return shown(await submit(inquiry, batches, batch))
+class BatchesApi:
+    def __init__(self, storage: Storage, queue: WorkQueue, keyring: Keyring) -> None:
+        self._storage = storage
+        self._queue = queue
+        self._keyring = keyring
 
+    def operations(self) -> list[Operation]:
+        return [
+            Operation("POST", "/v1/batches", self.create_batch, Batch, (BatchRequest,)),
+            Operation("GET", "/v1/batches", self.list_batches, BatchList, query=BatchesQuery),
+            Operation("GET", "/v1/batches/{id}", self.retrieve_batch, Batch),
+            Operation("POST", "/v1/batches/{id}/cancel", self.cancel_batch, Batch),
+        ]
 
-async def list_batches(inquiry: Inquiry) -> Outcome:
-    """List this key's batches, the newest first."""
-    query, batches = parse(BatchesQuery, dict(inquiry.query)), _batches(inquiry)
-    ids = [one for one in reversed(await batches.ids()) if not query.after or one < query.after]
-    found = await first_found(ids, batches.get, query.limit + 1)
-    return {
-        "object": "list",
-        **page([shown(view) for view in found[: query.limit]], len(found) > query.limit),
-    }
+    async def create_batch(self, request: ApiRequest) -> Outcome:
+        """Queue the requests of a file."""
+        batches = self._batches(request)
+        asked = await offload(request.body.weight, parse, BatchRequest, request.body.fields)
+        if not (file := await Files(self._storage, request.caller.key_name).get(asked.input_file_id)):
+            raise not_found("file", asked.input_file_id, "input_file_id")
+        if file.purpose != "batch":
+            raise invalid("input_file_id", "That file holds a batch's results, and not its requests.")
+        self._keyring.allowance(request.caller.key_name).pay_for_request(0, 0)
+        now = now_s()
+        expires_at = now + LONGEST_WAIT_MS // 1000
+        lifetime = asked.output_expires_after
+        batch = StoredBatch(
+            id=new_id(batches.prefix),
+            api="openai",
+            endpoint=asked.endpoint,
+            created_at=now,
+            expires_at=expires_at,
+            kept_until=expires_at + LONGEST_LIFE_S,
+            input_file_id=file.id,
+            metadata=asked.metadata,
+            output_lifetime_s=lifetime.seconds if lifetime else LONGEST_LIFE_S,
+        )
+        await batches.reserve(batch.id, batch.kept_until)
+        return shown(await submit(batch, batches, self._queue, request.caller))
 
+    async def list_batches(self, request: ApiRequest) -> Outcome:
+        """List this key's batches, the newest first."""
+        query, batches = parse(BatchesQuery, dict(request.query)), self._batches(request)
+        ids = [one for one in reversed(await batches.ids()) if not query.after or one < query.after]
+        found = await first_found(ids, batches.get, query.limit + 1)
+        return {
+            "object": "list",
+            **page([shown(view) for view in found[: query.limit]], len(found) > query.limit),
+        }
 
-async def retrieve_batch(inquiry: Inquiry) -> Outcome:
-    """Tell how far a batch has got."""
-    return shown(await find_batch(inquiry, _batches(inquiry)))
+    async def retrieve_batch(self, request: ApiRequest) -> Outcome:
+        """Tell how far a batch has got."""
+        return shown(await find_batch(request, self._batches(request)))
 
+    async def cancel_batch(self, request: ApiRequest) -> Outcome:
+        """Cancel a batch, and keep what is finished."""
+        return shown(await cancel(request, self._batches(request), self._queue))
 
-async def cancel_batch(inquiry: Inquiry) -> Outcome:
-    """Cancel a batch, and keep what is finished."""
-    return shown(await cancel(inquiry, _batches(inquiry)))
-
-
-def _batches(inquiry: Inquiry) -> Batches:
-    return Batches(inquiry.hub.storage, inquiry.caller.key_name, "openai")
+    def _batches(self, request: ApiRequest) -> Batches:
+        return Batches(self._storage, request.caller.key_name, "openai")
 
 
 def shown(view: BatchView) -> dict[str, Any]:
@@ -100,11 +111,3 @@ def shown(view: BatchView) -> dict[str, Any]:
             "total_tokens": prompt + completion,
         },
     }
-
-
-OPERATIONS = [
-    Operation("POST", "/v1/batches", create_batch, Batch, (BatchRequest,)),
-    Operation("GET", "/v1/batches", list_batches, BatchList, query=BatchesQuery),
-    Operation("GET", "/v1/batches/{id}", retrieve_batch, Batch),
-    Operation("POST", "/v1/batches/{id}/cancel", cancel_batch, Batch),
-]

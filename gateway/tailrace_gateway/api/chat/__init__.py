@@ -6,39 +6,58 @@ from tailrace_gateway.api.chat.conversation import read_chat, reasoning_options
 from tailrace_gateway.api.common.choices import show_choices
 from tailrace_gateway.api.common.constraints import response_format_shape
 from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.generation import Draft, cache_owner, chat_generation, opening_digest
 from tailrace_gateway.api.common.images import ChatPrompts
-from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation
-from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, opening_digest
+from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Operation
 from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.offload import offload
 from tailrace_gateway.prompting import Conversation
-from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.types import Caller, Order
+from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.types import Caller, GenerationRequest
+from tailrace_runtime.service.settings import StreamSettings
 from tailrace_schemas.api.chat import ChatCompletion, ChatRequest
 from tailrace_schemas.api.events import CHAT_EVENTS
 
 
-async def create_chat_completion(inquiry: Inquiry) -> Order:
-    """Answer a conversation."""
-    return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
+class ChatApi:
+    def __init__(self, settings: StreamSettings, catalog: ModelCatalog) -> None:
+        self._settings = settings
+        self._catalog = catalog
 
+    def operations(self) -> list[Operation]:
+        return [
+            Operation(
+                "POST",
+                "/v1/chat/completions",
+                self.create_chat_completion,
+                ChatCompletion,
+                (ChatRequest,),
+                events=CHAT_EVENTS,
+                headers=("Tailrace-Resumable",),
+                prepare=self.prepare,
+            )
+        ]
 
-async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
-    asked, conversation, draft = await offload(body.weight, _read, body.fields)
-    model = await hub.catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
-    prompt = await ChatPrompts(model, hub.settings, caller, cache_owner(caller.key_name, asked)).render(
-        conversation
-    )
-    order = await chat_order(draft, model, prompt)
-    show_choices(order, asked)
-    ask_for_prompt_logprobs(order, asked)
-    if asked.include_reasoning is False or reasoning_options(asked).exclude:
-        order.view["hide_reasoning"] = True
-    if asked.functions:
-        order.view["function_call"] = True
-    order.weight = body.weight
-    return order
+    async def create_chat_completion(self, request: ApiRequest) -> GenerationRequest:
+        """Answer a conversation."""
+        return await self.prepare(request.body, request.caller)
+
+    async def prepare(self, body: JsonBody, caller: Caller) -> GenerationRequest:
+        asked, conversation, draft = await offload(body.weight, _read, body.fields)
+        model = await self._catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
+        prompt = await ChatPrompts(model, self._settings, caller, cache_owner(caller.key_name, asked)).render(
+            conversation
+        )
+        generation = await chat_generation(draft, model, prompt)
+        show_choices(generation, asked)
+        ask_for_prompt_logprobs(generation, asked)
+        if asked.include_reasoning is False or reasoning_options(asked).exclude:
+            generation.view["hide_reasoning"] = True
+        if asked.functions:
+            generation.view["function_call"] = True
+        generation.weight = body.weight
+        return generation
 
 
 def _read(body: dict[str, Any]) -> tuple[ChatRequest, Conversation, Draft]:
@@ -59,16 +78,3 @@ def _read(body: dict[str, Any]) -> tuple[ChatRequest, Conversation, Draft]:
         thinking_budget=reasoning_options(asked).max_tokens,
     )
     return asked, conversation, draft
-
-
-OPERATIONS = [
-    Operation(
-        "POST",
-        "/v1/chat/completions",
-        create_chat_completion,
-        ChatCompletion,
-        (ChatRequest,),
-        events=CHAT_EVENTS,
-        headers=("Tailrace-Resumable",),
-    )
-]

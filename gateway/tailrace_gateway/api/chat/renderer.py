@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from tailrace_gateway.api.common.choices import LISTS, ChoicesRenderer, token_logprobs
 from tailrace_gateway.api.common.prompt_logprobs import as_vllm_has_them
 from tailrace_gateway.api.common.wire import encode
-from tailrace_schemas.clean import Event
-from tailrace_schemas.results import Head
+from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.results import Head
 
 
 def _not_reasoning(tokens: list[dict[str, Any]], before_reasoning: bool) -> list[dict[str, Any]]:

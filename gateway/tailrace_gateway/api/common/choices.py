@@ -9,11 +9,11 @@ import orjson
 
 from tailrace_gateway.api.common.errors import event_error, invalid, openai_error
 from tailrace_gateway.api.common.wire import data_event, encode, without_line_breaks
-from tailrace_gateway.types import Order, Renderer
+from tailrace_gateway.types import GenerationRequest, Renderer
 from tailrace_schemas.api.generation import ChoicesGeneration, StreamOptions
-from tailrace_schemas.clean import TERMINAL, Event, PromptToken
-from tailrace_schemas.job import pack_tokens, unpack_tokens
-from tailrace_schemas.results import Head
+from tailrace_schemas.records.clean import TERMINAL, Event, PromptToken
+from tailrace_schemas.records.job import pack_tokens, unpack_tokens
+from tailrace_schemas.records.results import Head
 
 _DONE = b"data: [DONE]\n\n"
 # Each prompt is repeated `n` times, so a small request could otherwise ask for gigabytes.
@@ -22,24 +22,29 @@ MAX_ECHOED_TOKENS = 4 << 20
 LISTS = ("logprobs", "tokens")
 
 
-def show_choices(order: Order, options: ChoicesGeneration) -> None:
+def show_choices(generation: GenerationRequest, options: ChoicesGeneration) -> None:
     """Tells the order what its answer must show. The view has only what differs from the defaults."""
-    order.n = options.n or 1
+    generation.n = options.n or 1
     streaming = options.stream_options or StreamOptions()
     switches = {
         "include_usage": streaming.include_usage,
-        "continuous_usage": order.stream and streaming.include_usage and streaming.continuous_usage_stats,
-        "logprobs": order.sampling.logprobs is not None,
+        "continuous_usage": generation.stream
+        and streaming.include_usage
+        and streaming.continuous_usage_stats,
+        "logprobs": generation.sampling.logprobs is not None,
         "token_ids": options.return_tokens_as_token_ids,
         "return_token_ids": options.return_token_ids,
     }
-    order.view = {key: True for key, value in switches.items() if value}
-    order.lists_tokens = bool(switches["continuous_usage"] or options.return_token_ids)
+    generation.view = {key: True for key, value in switches.items() if value}
+    generation.lists_tokens = bool(switches["continuous_usage"] or options.return_token_ids)
     if options.return_token_ids:
-        if order.api == "completions" and order.n * sum(map(len, order.prompts)) > MAX_ECHOED_TOKENS:
+        if (
+            generation.api == "completions"
+            and generation.n * sum(map(len, generation.prompts)) > MAX_ECHOED_TOKENS
+        ):
             message = f"`return_token_ids` would repeat more than {MAX_ECHOED_TOKENS} tokens of prompt."
             raise invalid("return_token_ids", message)
-        order.view["prompts"] = [pack_tokens(prompt) for prompt in order.prompts]
+        generation.view["prompts"] = [pack_tokens(prompt) for prompt in generation.prompts]
 
 
 def token_logprobs(entries: list[dict[str, Any]], as_ids: bool = False) -> list[dict[str, Any]]:

@@ -6,9 +6,9 @@ from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.json_schemas import check_regex, check_schema, check_size
 from tailrace_gateway.api.common.tools import Toolbox
 from tailrace_gateway.api.common.validation import refuse
-from tailrace_runtime.json.values import dumps, loads
+from tailrace_runtime.encoding.json_values import dumps, loads
 from tailrace_schemas.api.generation import Generation, ResponseFormat, StructuredOutputs
-from tailrace_schemas.job import Constraint
+from tailrace_schemas.records.job import Constraint
 
 ANY_OBJECT = {"type": "object"}
 

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from tailrace_gateway.api.common.errors import invalid, quoted, unsupported
 from tailrace_gateway.errors import ApiError
+from tailrace_runtime.encoding.text import decode
 from tailrace_schemas.api.chat import Content, ContentPart
 
 _TEXT_TYPES = frozenset({"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal"})
@@ -50,10 +51,10 @@ def labelled(tag: str, labels: dict[str, str | None], pieces: list[Piece]) -> li
 
 
 def file_text(media_type: str, encoded: str) -> str | None:
-    """Decode a file from base 64. Return None unless it is plain text in UTF-8."""
+    """Decode a file from base 64. Return None unless it is plain text."""
     if encoded and "pdf" not in media_type:
         with suppress(ValueError):
-            text = base64.b64decode(encoded, validate=True).decode("utf-8-sig")
+            text = decode(base64.b64decode(encoded, validate=True))
             if not text.startswith("%PDF") and "\0" not in text:
                 return text
     return None

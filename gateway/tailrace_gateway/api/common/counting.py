@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from tailrace_gateway.api.common.operations import Outcome
 from tailrace_gateway.api.common.wire import encode
 from tailrace_gateway.prompting import Prompt
-from tailrace_gateway.types import Order, ServedModel, WholeRenderer
-from tailrace_schemas.clean import Event
-from tailrace_schemas.heartbeats import IMAGES
-from tailrace_schemas.job import Parsing, Sampling
+from tailrace_gateway.types import GenerationRequest, ServedModel, WholeRenderer
+from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.heartbeats import IMAGES
+from tailrace_schemas.records.job import Parsing, Sampling
 
 
 def token_count(model: ServedModel, prompt: Prompt, weight: int, **fields: str) -> Outcome:
@@ -16,7 +16,7 @@ def token_count(model: ServedModel, prompt: Prompt, weight: int, **fields: str) 
     if not prompt.images:
         return {**fields, "input_tokens": len(prompt.tokens)}
     # Only an engine has the processor that tells how many tokens an image takes.
-    return Order(
+    return GenerationRequest(
         api="count_tokens",
         id_prefix="count_",
         model=model,
@@ -26,7 +26,7 @@ def token_count(model: ServedModel, prompt: Prompt, weight: int, **fields: str) 
         stream=False,
         images=prompt.images,
         stops_after="measuring",
-        needs=[IMAGES],
+        required_features=[IMAGES],
         view=fields,
         weight=weight,
     )

@@ -3,7 +3,7 @@
 from typing import Any, TypeVar
 
 from tailrace_gateway.errors import ApiError
-from tailrace_schemas.tokens import Failure
+from tailrace_schemas.records.tokens import Failure
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from PIL import Image as Pillow
 
 from tailrace_gateway.offload import in_thread
 from tailrace_gateway.types import Caller
-from tailrace_runtime.fetching import NotFetched, fetch
-from tailrace_runtime.image_files import open_image
-from tailrace_runtime.settings import StreamSettings
+from tailrace_runtime.images.fetching import NotFetched, fetch
+from tailrace_runtime.images.files import open_image
+from tailrace_runtime.service.settings import StreamSettings
 
 # All of a request's images must arrive within this time.
 FETCH_SECONDS = 10

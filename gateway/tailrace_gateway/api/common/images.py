@@ -15,8 +15,8 @@ from tailrace_gateway.api.common.image_loader import BadImage, ImageLoader, Load
 from tailrace_gateway.offload import in_thread
 from tailrace_gateway.prompting import Conversation, Prompt, image_mark
 from tailrace_gateway.types import Caller, ServedModel
-from tailrace_runtime.settings import StreamSettings
-from tailrace_schemas.job import Image
+from tailrace_runtime.service.settings import StreamSettings
+from tailrace_schemas.records.job import Image
 
 # A prompt's images may together have the pixels of this many largest ones.
 LARGEST_IMAGES_IN_PIXELS = 4

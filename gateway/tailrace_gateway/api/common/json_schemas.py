@@ -14,8 +14,8 @@ from cachetools import LRUCache
 
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.offload import TooCostly, in_process, working_for
-from tailrace_runtime.json.schema_check import is_regex, schema_fault
-from tailrace_runtime.json.values import dumps
+from tailrace_runtime.encoding.json_schema import is_regex, schema_fault
+from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.api.base import MAX_SCHEMA_BYTES
 
 T = TypeVar("T")

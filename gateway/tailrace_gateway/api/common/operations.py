@@ -6,11 +6,10 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from pydantic import BaseModel
 
-from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.streams.results.stored import Stored
-from tailrace_gateway.types import Caller, Order
-from tailrace_schemas.clean import Event
-from tailrace_schemas.results import Head
+from tailrace_gateway.streams.results.stored import StoredStream
+from tailrace_gateway.types import Caller, GenerationRequest
+from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.results import Head
 
 
 class JsonBody(NamedTuple):
@@ -34,11 +33,10 @@ class Upload(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Inquiry:
+class ApiRequest:
     """One request, as its operation sees it."""
 
     caller: Caller
-    hub: Hub
     # Empty for an operation that takes none.
     body: JsonBody
     path: Mapping[str, str]
@@ -51,11 +49,11 @@ class Inquiry:
 class Replay(NamedTuple):
     """A kept stream to send as SSE, live or finished, without its first `skip` SSE events."""
 
-    stored: Stored
+    stored: StoredStream
     skip: int
 
 
-class Fold(NamedTuple):
+class WholeAnswer(NamedTuple):
     """A stream's events to send as one JSON answer."""
 
     head: Head
@@ -73,7 +71,7 @@ class Download(NamedTuple):
 
 
 # A JSON answer, an order to start, or a stream or a file to send.
-Outcome: TypeAlias = dict[str, Any] | Order | Replay | Fold | Download
+Outcome: TypeAlias = dict[str, Any] | GenerationRequest | Replay | WholeAnswer | Download
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +79,7 @@ class Operation:
     method: str
     path: str
     # Its name is the operation's id, and its docstring the summary.
-    handler: Callable[[Inquiry], Awaitable[Outcome]]
+    handler: Callable[[ApiRequest], Awaitable[Outcome]]
     # The JSON of a success, if it can answer with JSON.
     result: type[BaseModel] | None
     # The shapes that the body may have.
@@ -95,3 +93,5 @@ class Operation:
     downloads: bool = False
     # Other paths at which it answers.
     aliases: tuple[str, ...] = ()
+    # A route that can be queued has this function, which turns a body into a generation request.
+    prepare: Callable[[JsonBody, Caller], Awaitable[GenerationRequest]] | None = None

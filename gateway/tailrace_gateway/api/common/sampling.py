@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_schemas.api.generation import Generation
-from tailrace_schemas.job import Sampling, TokenIds
-from tailrace_schemas.model_card import ModelCard, too_long
+from tailrace_schemas.records.job import Sampling, TokenIds
+from tailrace_schemas.records.model_card import ModelCard, too_long
 
 _MAX_BIAS = 100.0
 _COPIED = (

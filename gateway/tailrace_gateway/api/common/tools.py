@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from tailrace_gateway.api.common.errors import invalid, quoted, unsupported
 from tailrace_gateway.api.common.json_schemas import check_schema, check_size
-from tailrace_runtime.json.schema_check import without_null_keywords
-from tailrace_runtime.json.values import dumps
+from tailrace_runtime.encoding.json_schema import without_null_keywords
+from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.api.base import MAX_ALL_SCHEMAS_BYTES, MAX_SCHEMA_BYTES, MAX_TOOLS
-from tailrace_schemas.job import Tool
+from tailrace_schemas.records.job import Tool
 
 # Codex and Claude Code offer these hosted tools unasked, beside their functions, and can do without them.
 _DISPENSABLE = ("web_search", "tool_search", "advisor")

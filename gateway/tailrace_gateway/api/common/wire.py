@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tailrace_runtime.json.values import dumps
+from tailrace_runtime.encoding.json_values import dumps
 
 
 def encode(value: Any) -> bytes:

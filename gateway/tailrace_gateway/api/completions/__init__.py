@@ -7,52 +7,71 @@ from typing import Any, cast
 from tailrace_gateway.api.common.choices import MAX_ECHOED_TOKENS, show_choices
 from tailrace_gateway.api.common.constraints import response_format_shape
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation
-from tailrace_gateway.api.common.orders import Draft, cache_owner, text_order
+from tailrace_gateway.api.common.generation import Draft, cache_owner, text_generation
+from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Operation
 from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
 from tailrace_gateway.api.common.sampling import check_token_ids
 from tailrace_gateway.api.common.thinking import limit_thinking
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.completions.offsets import partial_tokens
 from tailrace_gateway.offload import offload
-from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.types import Caller, Order, ServedModel
+from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.types import Caller, GenerationRequest, ServedModel
 from tailrace_schemas.api.base import MAX_CHOICES
 from tailrace_schemas.api.completions import Completion, CompletionRequest
 from tailrace_schemas.api.events import COMPLETION_EVENTS
-from tailrace_schemas.heartbeats import PROMPT_LOGPROBS
-from tailrace_schemas.job import TokenIds
+from tailrace_schemas.records.heartbeats import PROMPT_LOGPROBS
+from tailrace_schemas.records.job import TokenIds
 
 MAX_ECHOED_CHARS = 32 << 20
 # Looking up one token takes about as long as working through so many bytes of a body.
 _TOKEN_WEIGHT = 64
 
 
-async def create_completion(inquiry: Inquiry) -> Order:
-    """Continue one prompt, or each of several."""
-    return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
+class CompletionsApi:
+    def __init__(self, catalog: ModelCatalog) -> None:
+        self._catalog = catalog
 
+    def operations(self) -> list[Operation]:
+        return [
+            Operation(
+                "POST",
+                "/v1/completions",
+                self.create_completion,
+                Completion,
+                (CompletionRequest,),
+                events=COMPLETION_EVENTS,
+                headers=("Tailrace-Resumable",),
+                prepare=self.prepare,
+            )
+        ]
 
-async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
-    asked, draft = await offload(body.weight, _read, body.fields)
-    model = await hub.catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
-    sent = _prompts(asked)
-    prompts = [await _tokens(prompt, asked, model, caller) for prompt in sent]
-    order = await text_order(draft, model, prompts)
-    show_choices(order, asked)
-    ask_for_prompt_logprobs(order, asked, echoes=bool(asked.echo))
-    if asked.max_tokens == 0:
-        order.stops_after = "measuring" if order.prompt_logprobs is None else "prompt_logprobs"
-        order.needs.append(PROMPT_LOGPROBS)
-    if asked.thinking_token_budget is not None:
-        limit_thinking(order, asked, [await model.prompter.ends_in_reasoning(ids) for ids in order.prompts])
-    if asked.echo:
-        order.view["echo"] = await _echoes(sent, prompts, order)
-    if order.view.get("echo_logprobs"):
-        weight = _TOKEN_WEIGHT * sum(map(len, order.prompts))
-        order.view["partial_tokens"] = await offload(weight, partial_tokens, order)
-    order.weight = body.weight
-    return order
+    async def create_completion(self, request: ApiRequest) -> GenerationRequest:
+        """Continue one prompt, or each of several."""
+        return await self.prepare(request.body, request.caller)
+
+    async def prepare(self, body: JsonBody, caller: Caller) -> GenerationRequest:
+        asked, draft = await offload(body.weight, _read, body.fields)
+        model = await self._catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
+        sent = _prompts(asked)
+        prompts = [await _tokens(prompt, asked, model, caller) for prompt in sent]
+        generation = await text_generation(draft, model, prompts)
+        show_choices(generation, asked)
+        ask_for_prompt_logprobs(generation, asked, echoes=bool(asked.echo))
+        if asked.max_tokens == 0:
+            generation.stops_after = "measuring" if generation.prompt_logprobs is None else "prompt_logprobs"
+            generation.required_features.append(PROMPT_LOGPROBS)
+        if asked.thinking_token_budget is not None:
+            limit_thinking(
+                generation, asked, [await model.prompter.ends_in_reasoning(ids) for ids in generation.prompts]
+            )
+        if asked.echo:
+            generation.view["echo"] = await _echoes(sent, prompts, generation)
+        if generation.view.get("echo_logprobs"):
+            weight = _TOKEN_WEIGHT * sum(map(len, generation.prompts))
+            generation.view["partial_tokens"] = await offload(weight, partial_tokens, generation)
+        generation.weight = body.weight
+        return generation
 
 
 def _read(body: dict[str, Any]) -> tuple[CompletionRequest, Draft]:
@@ -79,17 +98,19 @@ async def _tokens(
     return array("I", prompt)
 
 
-async def _echoes(sent: list[str | list[int]], prompts: list[TokenIds], order: Order) -> list[str]:
+async def _echoes(
+    sent: list[str | list[int]], prompts: list[TokenIds], generation: GenerationRequest
+) -> list[str]:
     """As they were sent, unless they were ids or have been truncated."""
-    if order.n * sum(map(len, order.prompts)) > MAX_ECHOED_TOKENS:
+    if generation.n * sum(map(len, generation.prompts)) > MAX_ECHOED_TOKENS:
         raise invalid("echo", f"`echo` would repeat more than {MAX_ECHOED_TOKENS} tokens.")
     echoes, length = [], 0
-    for prompt, tokens, kept in zip(sent, prompts, order.prompts, strict=True):
+    for prompt, tokens, kept in zip(sent, prompts, generation.prompts, strict=True):
         await asyncio.sleep(0)
         is_whole = isinstance(prompt, str) and len(kept) == len(tokens)
-        echo = str(prompt) if is_whole else await order.model.prompter.decode(kept)
+        echo = str(prompt) if is_whole else await generation.model.prompter.decode(kept)
         echoes.append(echo)
-        length += order.n * len(echo)
+        length += generation.n * len(echo)
         if length > MAX_ECHOED_CHARS:
             raise invalid("echo", f"`echo` would repeat more than {MAX_ECHOED_CHARS} characters.")
     return echoes
@@ -99,16 +120,3 @@ def _prompts(asked: CompletionRequest) -> list[str | list[int]]:
     prompt = asked.prompt
     single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
     return cast(list[str | list[int]], [prompt] if single else prompt)
-
-
-OPERATIONS = [
-    Operation(
-        "POST",
-        "/v1/completions",
-        create_completion,
-        Completion,
-        (CompletionRequest,),
-        events=COMPLETION_EVENTS,
-        headers=("Tailrace-Resumable",),
-    )
-]

@@ -4,7 +4,7 @@ import codecs
 import re
 from unicodedata import normalize
 
-from tailrace_gateway.types import Order
+from tailrace_gateway.types import GenerationRequest
 
 REPLACEMENT = "\ufffd"
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
@@ -13,13 +13,13 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _UNPRINTABLE = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 256))
 
 
-def partial_tokens(order: Order) -> dict[str, str]:
+def partial_tokens(generation: GenerationRequest) -> dict[str, str]:
     """Return the bytes, in hex, of the prompts' tokens that may hold part of a character.
 
     The events give only a prompt token's text, in which such bytes are replaced.
     """
-    ids, found = sorted(set().union(*order.prompts)), {}
-    for token_id, spelling in zip(ids, order.model.prompter.token_strings(ids), strict=True):
+    ids, found = sorted(set().union(*generation.prompts)), {}
+    for token_id, spelling in zip(ids, generation.model.prompter.token_strings(ids), strict=True):
         byte = _BYTE_TOKEN.fullmatch(spelling)
         data = (
             bytes.fromhex(byte[1]) if byte else spelling.translate(_UNPRINTABLE).encode("latin-1", "ignore")

@@ -7,8 +7,8 @@ from tailrace_gateway.api.common.choices import ChoicesRenderer, token_logprobs
 from tailrace_gateway.api.common.prompt_logprobs import as_vllm_has_them
 from tailrace_gateway.api.common.wire import encode
 from tailrace_gateway.api.completions.offsets import REPLACEMENT, TextOffsets
-from tailrace_schemas.clean import Event, PromptToken
-from tailrace_schemas.results import Head
+from tailrace_schemas.records.clean import Event, PromptToken
+from tailrace_schemas.records.results import Head
 
 
 class CompletionsRenderer(ChoicesRenderer):

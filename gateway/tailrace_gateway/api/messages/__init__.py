@@ -4,39 +4,77 @@ from typing import Any
 
 from tailrace_gateway.api.common.constraints import Shape
 from tailrace_gateway.api.common.counting import token_count
+from tailrace_gateway.api.common.generation import (
+    Draft,
+    cache_owner,
+    chat_generation,
+    opening_digest,
+    strings,
+)
 from tailrace_gateway.api.common.images import ChatPrompts
-from tailrace_gateway.api.common.operations import Inquiry, JsonBody, Operation, Outcome
-from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, opening_digest, strings
+from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Operation, Outcome
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.messages.conversation import read_messages
 from tailrace_gateway.offload import offload
 from tailrace_gateway.prompting import Conversation
-from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.types import Caller, Order
+from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.types import Caller, GenerationRequest
+from tailrace_runtime.service.settings import StreamSettings
 from tailrace_schemas.api.events import MESSAGE_EVENTS
 from tailrace_schemas.api.messages import CountTokensRequest, Message, MessagesRequest, TokenCount
 
 
-async def create_message(inquiry: Inquiry) -> Order:
-    """Answer a conversation, in Anthropic's format."""
-    return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
+class MessagesApi:
+    def __init__(self, settings: StreamSettings, catalog: ModelCatalog) -> None:
+        self._settings = settings
+        self._catalog = catalog
 
+    def operations(self) -> list[Operation]:
+        return [
+            Operation(
+                "POST",
+                "/v1/messages",
+                self.create_message,
+                Message,
+                (MessagesRequest,),
+                events=MESSAGE_EVENTS,
+                headers=("Tailrace-Resumable",),
+                prepare=self.prepare,
+            ),
+            Operation(
+                "POST", "/v1/messages/count_tokens", self.count_tokens, TokenCount, (CountTokensRequest,)
+            ),
+        ]
 
-async def prepare(body: JsonBody, caller: Caller, hub: Hub) -> Order:
-    asked, conversation, draft = await offload(body.weight, _read, body.fields)
-    model = await hub.catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
-    prompt = await ChatPrompts(model, hub.settings, caller, cache_owner(caller.key_name, asked)).render(
-        conversation
-    )
-    order = await chat_order(draft, model, prompt)
-    limit = None if draft.prewarm else asked.max_tokens
-    order.view = {
-        "hide_reasoning": asked.thinking is not None and asked.thinking.display == "omitted",
-        "fills_context": order.sampling.max_tokens < (limit or 0),
-        **({"is_measured": True, "max_tokens": limit} if order.images else {}),
-    }
-    order.weight = body.weight
-    return order
+    async def create_message(self, request: ApiRequest) -> GenerationRequest:
+        """Answer a conversation, in Anthropic's format."""
+        return await self.prepare(request.body, request.caller)
+
+    async def prepare(self, body: JsonBody, caller: Caller) -> GenerationRequest:
+        asked, conversation, draft = await offload(body.weight, _read, body.fields)
+        model = await self._catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
+        prompt = await ChatPrompts(model, self._settings, caller, cache_owner(caller.key_name, asked)).render(
+            conversation
+        )
+        generation = await chat_generation(draft, model, prompt)
+        limit = None if draft.prewarm else asked.max_tokens
+        generation.view = {
+            "hide_reasoning": asked.thinking is not None and asked.thinking.display == "omitted",
+            "fills_context": generation.sampling.max_tokens < (limit or 0),
+            **({"is_measured": True, "max_tokens": limit} if generation.images else {}),
+        }
+        generation.weight = body.weight
+        return generation
+
+    async def count_tokens(self, request: ApiRequest) -> Outcome:
+        """Count the tokens of the prompt that the same request for a message would get."""
+        body = request.body
+        asked = await offload(body.weight, parse, CountTokensRequest, body.fields)
+        conversation, _ = await offload(body.weight, read_messages, asked)
+        model = await self._catalog.model(asked.model, request.caller.allowed_models)
+        caller = request.caller
+        prompt = await ChatPrompts(model, self._settings, caller, caller.key_name).render(conversation)
+        return token_count(model, prompt, body.weight)
 
 
 def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
@@ -58,34 +96,9 @@ def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
     return asked, conversation, draft
 
 
-async def count_tokens(inquiry: Inquiry) -> Outcome:
-    """Count the tokens of the prompt that the same request for a message would get."""
-    body = inquiry.body
-    asked = await offload(body.weight, parse, CountTokensRequest, body.fields)
-    conversation, _ = await offload(body.weight, read_messages, asked)
-    model = await inquiry.hub.catalog.model(asked.model, inquiry.caller.allowed_models)
-    caller = inquiry.caller
-    prompt = await ChatPrompts(model, inquiry.hub.settings, caller, caller.key_name).render(conversation)
-    return token_count(model, prompt, body.weight)
-
-
 def _shape(asked: MessagesRequest) -> Shape | None:
     if asked.output_config and asked.output_config.format:
         return Shape("json_schema", asked.output_config.format.schema_, "output_config.format.schema")
     if asked.output_format:
         return Shape("json_schema", asked.output_format.schema_, "output_format.schema")
     return None
-
-
-OPERATIONS = [
-    Operation(
-        "POST",
-        "/v1/messages",
-        create_message,
-        Message,
-        (MessagesRequest,),
-        events=MESSAGE_EVENTS,
-        headers=("Tailrace-Resumable",),
-    ),
-    Operation("POST", "/v1/messages/count_tokens", count_tokens, TokenCount, (CountTokensRequest,)),
-]

@@ -17,7 +17,7 @@ from tailrace_gateway.api.common.errors import invalid, required, unsupported
 from tailrace_gateway.api.common.tools import Toolbox
 from tailrace_gateway.api.messages.tools import TOOL_CHANGES, messages_toolbox
 from tailrace_gateway.prompting import Conversation
-from tailrace_runtime.json.values import dumps
+from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.api.messages import Block, CountTokensRequest, Source
 
 # Claude Code changes this block with every request, which would defeat the engines' prefix caches.

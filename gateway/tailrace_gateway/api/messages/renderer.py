@@ -6,9 +6,9 @@ from typing import Any
 from tailrace_gateway.api.common.errors import anthropic_error, event_error
 from tailrace_gateway.api.common.wire import encode, named_event
 from tailrace_gateway.types import Renderer
-from tailrace_runtime.json.values import dumps, loads
-from tailrace_schemas.clean import Event
-from tailrace_schemas.results import Head
+from tailrace_runtime.encoding.json_values import dumps, loads
+from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.results import Head
 
 # Clients drop thinking that has no signature. Nothing checks this one.
 SIGNATURE = "dGFpbHJhY2U="

@@ -8,17 +8,17 @@ from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import JsonBody
 from tailrace_gateway.api.common.sampling import check_token_ids
 from tailrace_gateway.api.common.validation import parse
-from tailrace_gateway.api.pooling.orders import Inputs, pooling_order
+from tailrace_gateway.api.pooling.generation import Inputs, pooling_generation
 from tailrace_gateway.offload import offload
-from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.types import Caller, Order, ServedModel
+from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.types import Caller, GenerationRequest, ServedModel
 from tailrace_schemas.api.pooling import EmbeddingRequest
-from tailrace_schemas.job import Pooling
+from tailrace_schemas.records.job import Pooling
 
 
-async def prepare_embeddings(body: JsonBody, caller: Caller, hub: Hub) -> Order:
+async def prepare_embeddings(body: JsonBody, caller: Caller, catalog: ModelCatalog) -> GenerationRequest:
     asked = await offload(body.weight, parse, EmbeddingRequest, body.fields)
-    model = await hub.catalog.model(asked.model, caller.allowed_models, "embed")
+    model = await catalog.model(asked.model, caller.allowed_models, "embed")
     pooling = Pooling(dimensions=_dimensions(asked, model))
     inputs = Inputs(asked, model, caller, may_cut=asked.truncate_prompt_tokens is not None)
     is_single = isinstance(asked.input, str) or not asked.input or isinstance(asked.input[0], int)
@@ -35,11 +35,11 @@ async def prepare_embeddings(body: JsonBody, caller: Caller, hub: Hub) -> Order:
             await asyncio.sleep(0)
             check_token_ids(sent, model.card, param)
             prompts.append(inputs.checked(inputs.cut(array("I", sent), inputs.room()), param))
-    order = pooling_order("embeddings", "embd-", asked, model, prompts, pooling)
-    order.weight += body.weight
+    generation = pooling_generation("embeddings", "embd-", asked, model, prompts, pooling)
+    generation.weight += body.weight
     if asked.encoding_format == "base64":
-        order.view["base64"] = True
-    return order
+        generation.view["base64"] = True
+    return generation
 
 
 def _dimensions(asked: EmbeddingRequest, model: ServedModel) -> int | None:

@@ -3,15 +3,16 @@
 from typing import NamedTuple
 
 from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.generation import strings
 from tailrace_gateway.api.common.operations import JsonBody
-from tailrace_gateway.api.common.orders import strings
 from tailrace_gateway.api.common.validation import parse
-from tailrace_gateway.api.pooling.orders import Inputs, pooling_order
+from tailrace_gateway.api.pooling.generation import Inputs, pooling_generation
 from tailrace_gateway.offload import offload
-from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.types import Caller, Order
+from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.types import Caller, GenerationRequest
+from tailrace_runtime.service.settings import StreamSettings
 from tailrace_schemas.api.pooling import PairRequest, RerankRequest, ScoreRequest
-from tailrace_schemas.job import Pooling, TokenIds
+from tailrace_schemas.records.job import Pooling, TokenIds
 
 
 class _Text(NamedTuple):
@@ -21,66 +22,71 @@ class _Text(NamedTuple):
     tokens: TokenIds
 
 
-async def prepare_rerank(body: JsonBody, caller: Caller, hub: Hub) -> Order:
-    asked = await offload(body.weight, parse, RerankRequest, body.fields)
-    sent = [asked.documents] if isinstance(asked.documents, str) else asked.documents
-    documents = [one if isinstance(one, str) else one.text for one in sent]
-    order = await _order("rerank", asked, [asked.query], documents, caller, hub)
-    order.view = {"top_n": asked.top_n or 0}
-    if asked.return_documents is not False:
-        order.view["documents"] = documents
-    order.weight += body.weight
-    return order
+class PairRequests:
+    def __init__(self, settings: StreamSettings, catalog: ModelCatalog) -> None:
+        self._settings = settings
+        self._catalog = catalog
 
+    async def prepare_rerank(self, body: JsonBody, caller: Caller) -> GenerationRequest:
+        asked = await offload(body.weight, parse, RerankRequest, body.fields)
+        sent = [asked.documents] if isinstance(asked.documents, str) else asked.documents
+        documents = [one if isinstance(one, str) else one.text for one in sent]
+        generation = await self._generation("rerank", asked, [asked.query], documents, caller)
+        generation.view = {"top_n": asked.top_n or 0}
+        if asked.return_documents is not False:
+            generation.view["documents"] = documents
+        generation.weight += body.weight
+        return generation
 
-async def prepare_score(body: JsonBody, caller: Caller, hub: Hub) -> Order:
-    asked = await offload(body.weight, parse, ScoreRequest, body.fields)
-    queries, documents = strings(asked.queries), strings(asked.documents)
-    if len(queries) not in (1, len(documents)):
-        message = (
-            f"There are {len(queries)} queries for {len(documents)} documents. Give one, or one for each."
-        )
-        raise invalid("queries", message)
-    order = await _order("score", asked, queries, documents, caller, hub)
-    order.weight += body.weight
-    return order
-
-
-async def _order(
-    api: str, asked: PairRequest, queries: list[str], documents: list[str], caller: Caller, hub: Hub
-) -> Order:
-    model = await hub.catalog.model(asked.model, caller.allowed_models, "score")
-    inputs, framing = Inputs(asked, model, caller, may_cut=True), model.prompter.framing
-    room, pooling, prompts, text_size = inputs.room(framing.pair_length, texts=2), Pooling(), [], 0
-
-    async def read(text: str, param: str, most: int | None) -> _Text:
-        tokens = await inputs.tokens(text, param)
-        return _Text(text, len(tokens), tokens[: most or None])
-
-    async def cut(whole: _Text, length: int) -> tuple[str, TokenIds]:
-        """Also gives the text of what is kept, for the engines that take pairs only as text."""
-        kept = inputs.cut(whole.tokens, length)
-        return whole.text if len(kept) == whole.length else await model.prompter.decode(kept), kept
-
-    for index, text in enumerate(documents):
-        if index < len(queries):
-            query = await read(queries[index], "query", asked.max_tokens_per_query)
-        document = await read(text, param := f"documents[{index}]", asked.max_tokens_per_doc)
-        query_room = _query_room(len(query.tokens), len(document.tokens), room)
-        query_text, query_tokens = await cut(query, query_room)
-        document_text, document_tokens = await cut(document, room - query_room)
-        prompt, document_start = framing.pair(query_tokens, document_tokens)
-        prompts.append(inputs.checked(prompt, param))
-        pooling.document_starts.append(document_start)
-        pooling.pairs.append((query_text, document_text))
-        if (text_size := text_size + len(query_text) + len(document_text)) > hub.settings.max_body_bytes:
-            raise invalid(
-                param,
-                f"With their queries, the documents are over {hub.settings.max_body_bytes} characters.",
+    async def prepare_score(self, body: JsonBody, caller: Caller) -> GenerationRequest:
+        asked = await offload(body.weight, parse, ScoreRequest, body.fields)
+        queries, documents = strings(asked.queries), strings(asked.documents)
+        if len(queries) not in (1, len(documents)):
+            message = (
+                f"There are {len(queries)} queries for {len(documents)} documents. Give one, or one for each."
             )
-    order = pooling_order(api, f"{api}-", asked, model, prompts, pooling)
-    order.weight += text_size
-    return order
+            raise invalid("queries", message)
+        generation = await self._generation("score", asked, queries, documents, caller)
+        generation.weight += body.weight
+        return generation
+
+    async def _generation(
+        self, api: str, asked: PairRequest, queries: list[str], documents: list[str], caller: Caller
+    ) -> GenerationRequest:
+        model = await self._catalog.model(asked.model, caller.allowed_models, "score")
+        inputs, framing = Inputs(asked, model, caller, may_cut=True), model.prompter.framing
+        room, pooling, prompts, text_size = inputs.room(framing.pair_length, texts=2), Pooling(), [], 0
+
+        async def read(text: str, param: str, most: int | None) -> _Text:
+            tokens = await inputs.tokens(text, param)
+            return _Text(text, len(tokens), tokens[: most or None])
+
+        async def cut(whole: _Text, length: int) -> tuple[str, TokenIds]:
+            """Also gives the text of what is kept, for the engines that take pairs only as text."""
+            kept = inputs.cut(whole.tokens, length)
+            return whole.text if len(kept) == whole.length else await model.prompter.decode(kept), kept
+
+        for index, text in enumerate(documents):
+            if index < len(queries):
+                query = await read(queries[index], "query", asked.max_tokens_per_query)
+            document = await read(text, param := f"documents[{index}]", asked.max_tokens_per_doc)
+            query_room = _query_room(len(query.tokens), len(document.tokens), room)
+            query_text, query_tokens = await cut(query, query_room)
+            document_text, document_tokens = await cut(document, room - query_room)
+            prompt, document_start = framing.pair(query_tokens, document_tokens)
+            prompts.append(inputs.checked(prompt, param))
+            pooling.document_starts.append(document_start)
+            pooling.pairs.append((query_text, document_text))
+            if (
+                text_size := text_size + len(query_text) + len(document_text)
+            ) > self._settings.max_body_bytes:
+                raise invalid(
+                    param,
+                    f"With their queries, the documents are over {self._settings.max_body_bytes} characters.",
+                )
+        generation = pooling_generation(api, f"{api}-", asked, model, prompts, pooling)
+        generation.weight += text_size
+        return generation
 
 
 def _query_room(query: int, document: int, room: int) -> int:

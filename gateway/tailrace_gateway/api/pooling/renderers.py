@@ -5,9 +5,9 @@ from typing import Any
 
 from tailrace_gateway.api.common.wire import encode
 from tailrace_gateway.types import WholeRenderer
-from tailrace_schemas.clean import Event
-from tailrace_schemas.job import unpack_floats
-from tailrace_schemas.results import Head
+from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.job import unpack_floats
+from tailrace_schemas.records.results import Head
 
 _ITEMS_PER_PIECE = 32
 

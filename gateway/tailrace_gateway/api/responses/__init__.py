@@ -3,12 +3,13 @@
 from typing import Any
 
 from tailrace_gateway.api.common.errors import invalid, quoted
-from tailrace_gateway.api.common.operations import Fold, Inquiry, Operation, Outcome, Replay
+from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome, Replay, WholeAnswer
 from tailrace_gateway.api.common.validation import parse
-from tailrace_gateway.api.responses.create import count_input_tokens, create_response
+from tailrace_gateway.api.responses.create import ResponseCreator
 from tailrace_gateway.api.responses.history import find, input_items
 from tailrace_gateway.offload import offload
-from tailrace_gateway.streams.results.stored import Stored
+from tailrace_gateway.streams.results.stored import StoredStream
+from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_schemas.api.events import RESPONSE_EVENTS
 from tailrace_schemas.api.responses import (
     DeletedResponse,
@@ -19,41 +20,88 @@ from tailrace_schemas.api.responses import (
     ResponseRequest,
     RetrieveQuery,
 )
-from tailrace_schemas.clean import Event
+from tailrace_schemas.records.clean import Event
 
 
-async def retrieve_response(inquiry: Inquiry) -> Outcome:
-    """Get a stored response, or stream its events, live or finished."""
-    query = parse(RetrieveQuery, dict(inquiry.query))
-    stored = await _find_to_read(inquiry)
-    if query.stream:
-        return Replay(stored, query.starting_after + 1)
-    return _whole(stored)
+class ResponsesApi:
+    def __init__(self, creator: ResponseCreator, stored_streams: StoredStreams) -> None:
+        self._creator = creator
+        self._stored_streams = stored_streams
+
+    def operations(self) -> list[Operation]:
+        return [
+            Operation(
+                "POST",
+                "/v1/responses",
+                self._creator.create_response,
+                Response,
+                (ResponseRequest,),
+                events=RESPONSE_EVENTS,
+                prepare=self._creator.prepare,
+            ),
+            Operation(
+                "POST",
+                "/v1/responses/input_tokens",
+                self._creator.count_input_tokens,
+                InputTokenCount,
+                (ResponseRequest,),
+            ),
+            Operation("POST", "/v1/responses/compact", compact_response, None),
+            Operation(
+                "GET",
+                "/v1/responses/{id}",
+                self.retrieve_response,
+                Response,
+                query=RetrieveQuery,
+                events=RESPONSE_EVENTS,
+            ),
+            Operation("DELETE", "/v1/responses/{id}", self.delete_response, DeletedResponse),
+            Operation("POST", "/v1/responses/{id}/cancel", self.cancel_response, Response),
+            Operation(
+                "GET",
+                "/v1/responses/{id}/input_items",
+                self.list_input_items,
+                ItemList,
+                query=InputItemsQuery,
+            ),
+        ]
+
+    async def retrieve_response(self, request: ApiRequest) -> Outcome:
+        """Get a stored response, or stream its events, live or finished."""
+        query = parse(RetrieveQuery, dict(request.query))
+        stored = await self._find_to_read(request)
+        if query.stream:
+            return Replay(stored, query.starting_after + 1)
+        return _whole(stored)
+
+    async def delete_response(self, request: ApiRequest) -> Outcome:
+        """Delete a stored response, and cancel it if it still runs."""
+        stored = await find(request.path["id"], request.caller, self._stored_streams)
+        await self._stored_streams.delete(stored)
+        return {"id": stored.start.head.id, "object": "response", "deleted": True}
+
+    async def cancel_response(self, request: ApiRequest) -> Outcome:
+        """Cancel a background response. One that has ended stays as it is."""
+        stored = await find(request.path["id"], request.caller, self._stored_streams)
+        if not stored.start.background:
+            raise invalid(
+                "id", "Only a background response can be cancelled. For others, close the connection."
+            )
+        return _whole(await self._stored_streams.cancel(stored))
+
+    async def list_input_items(self, request: ApiRequest) -> Outcome:
+        """List the items that a response was made from, those of earlier turns included."""
+        query = parse(InputItemsQuery, dict(request.query))
+        stored = await self._find_to_read(request)
+        return await offload(stored.footprint, _page_of_items, stored, query)
+
+    async def _find_to_read(self, request: ApiRequest) -> StoredStream:
+        stored = await find(request.path["id"], request.caller, self._stored_streams)
+        request.caller.hold_memory(stored.footprint)
+        return stored
 
 
-async def delete_response(inquiry: Inquiry) -> Outcome:
-    """Delete a stored response, and cancel it if it still runs."""
-    stored = await find(inquiry.path["id"], inquiry.caller, inquiry.hub)
-    await inquiry.hub.kept.delete(stored)
-    return {"id": stored.start.head.id, "object": "response", "deleted": True}
-
-
-async def cancel_response(inquiry: Inquiry) -> Outcome:
-    """Cancel a background response. One that has ended stays as it is."""
-    stored = await find(inquiry.path["id"], inquiry.caller, inquiry.hub)
-    if not stored.start.background:
-        raise invalid("id", "Only a background response can be cancelled. For others, close the connection.")
-    return _whole(await inquiry.hub.kept.cancel(stored))
-
-
-async def list_input_items(inquiry: Inquiry) -> Outcome:
-    """List the items that a response was made from, those of earlier turns included."""
-    query = parse(InputItemsQuery, dict(inquiry.query))
-    stored = await _find_to_read(inquiry)
-    return await offload(stored.footprint, _page_of_items, stored, query)
-
-
-def _page_of_items(stored: Stored, query: InputItemsQuery) -> dict[str, Any]:
+def _page_of_items(stored: StoredStream, query: InputItemsQuery) -> dict[str, Any]:
     items = input_items(stored)
     if query.order == "desc":
         items.reverse()
@@ -74,30 +122,11 @@ def _page_of_items(stored: Stored, query: InputItemsQuery) -> dict[str, Any]:
     }
 
 
-async def compact_response(inquiry: Inquiry) -> Outcome:
+async def compact_response(request: ApiRequest) -> Outcome:
     """Always a 400: compaction is not supported."""
     raise invalid(None, "Compaction is not supported. Shorten `input`, or set `truncation`.", "unsupported")
 
 
-async def _find_to_read(inquiry: Inquiry) -> Stored:
-    stored = await find(inquiry.path["id"], inquiry.caller, inquiry.hub)
-    inquiry.caller.hold_memory(stored.footprint)
-    return stored
-
-
-def _whole(stored: Stored) -> Outcome:
+def _whole(stored: StoredStream) -> Outcome:
     so_far: list[Event] = [] if stored.is_waiting else [(0, "start", None)]
-    return Fold(stored.start.head, [stored.events or so_far], stored.size)
-
-
-OPERATIONS = [
-    Operation("POST", "/v1/responses", create_response, Response, (ResponseRequest,), events=RESPONSE_EVENTS),
-    Operation("POST", "/v1/responses/input_tokens", count_input_tokens, InputTokenCount, (ResponseRequest,)),
-    Operation("POST", "/v1/responses/compact", compact_response, None),
-    Operation(
-        "GET", "/v1/responses/{id}", retrieve_response, Response, query=RetrieveQuery, events=RESPONSE_EVENTS
-    ),
-    Operation("DELETE", "/v1/responses/{id}", delete_response, DeletedResponse),
-    Operation("POST", "/v1/responses/{id}/cancel", cancel_response, Response),
-    Operation("GET", "/v1/responses/{id}/input_items", list_input_items, ItemList, query=InputItemsQuery),
-]
+    return WholeAnswer(stored.start.head, [stored.events or so_far], stored.size)

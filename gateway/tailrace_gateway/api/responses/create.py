@@ -6,21 +6,24 @@ from typing import Any, NamedTuple
 from tailrace_gateway.api.common.constraints import ANY_OBJECT, Shape
 from tailrace_gateway.api.common.counting import token_count
 from tailrace_gateway.api.common.errors import invalid, required
+from tailrace_gateway.api.common.generation import Draft, cache_owner, chat_generation, opening_digest
 from tailrace_gateway.api.common.headers import is_resumable, priority
 from tailrace_gateway.api.common.images import ChatPrompts
-from tailrace_gateway.api.common.operations import Fold, Inquiry, JsonBody, Outcome, Replay
-from tailrace_gateway.api.common.orders import Draft, cache_owner, chat_order, opening_digest
+from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Outcome, Replay, WholeAnswer
 from tailrace_gateway.api.common.sampling import fit_prompt
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.responses.history import History, gather_items
 from tailrace_gateway.api.responses.items import SETTING_ITEMS, Item, chat_messages, to_store
-from tailrace_gateway.api.responses.tools import Catalogue
+from tailrace_gateway.api.responses.tools import ToolIndex
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
 from tailrace_gateway.prompting import Conversation, Prompt
-from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.streams.queue import LONGEST_WAIT_MS
-from tailrace_gateway.types import Caller, Order, ServedModel
+from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.streams.queue import LONGEST_WAIT_MS, WorkQueue
+from tailrace_gateway.streams.stored_streams import StoredStreams
+from tailrace_gateway.types import Caller, GenerationRequest, ServedModel
+from tailrace_runtime.membership.roster import Roster
+from tailrace_runtime.service.settings import StreamSettings
 from tailrace_schemas.api.responses import (
     ConfigurationUpdate,
     ReasoningOptions,
@@ -28,8 +31,8 @@ from tailrace_schemas.api.responses import (
     TextFormat,
     TextOptions,
 )
-from tailrace_schemas.job import Sampling
-from tailrace_schemas.results import Head, Start
+from tailrace_schemas.records.job import Sampling
+from tailrace_schemas.records.results import Head, Start
 
 _ECHOED = {
     "instructions",
@@ -55,112 +58,124 @@ class _Request(NamedTuple):
     # These include the items of earlier turns.
     items: list[Item]
     weight: int
-    catalogue: Catalogue
+    tool_index: ToolIndex
     draft: Draft
 
 
-async def create_response(inquiry: Inquiry) -> Outcome:
-    """Create a response."""
-    if inquiry.body.fields.get("background") is True and inquiry.hub.queue.is_served:
-        return await _queue(inquiry)
-    return await prepare(inquiry.body, inquiry.caller, inquiry.hub)
+class ResponseCreator:
+    def __init__(
+        self,
+        settings: StreamSettings,
+        catalog: ModelCatalog,
+        roster: Roster,
+        stored_streams: StoredStreams,
+        queue: WorkQueue,
+    ) -> None:
+        self._settings = settings
+        self._catalog = catalog
+        self._roster = roster
+        self._stored_streams = stored_streams
+        self._queue = queue
 
+    async def create_response(self, request: ApiRequest) -> Outcome:
+        """Create a response."""
+        if request.body.fields.get("background") is True and self._queue.is_served:
+            return await self._enqueue(request)
+        return await self.prepare(request.body, request.caller)
 
-async def _queue(inquiry: Inquiry) -> Outcome:
-    """It is checked as far as it can be now, and prepared again when its turn comes."""
-    body, caller, hub = inquiry.body, inquiry.caller, inquiry.hub
-    asked = await offload(body.weight, parse, ResponseRequest, body.fields)
-    model = asked.model or hub.catalog.only_name(caller.allowed_models)
-    is_allowed = caller.allowed_models is None or model in caller.allowed_models
-    if is_allowed and hub.queue.takes(model) and not hub.catalog.is_served(model):
-        read = await _read(body, caller, hub)
-        items, weight = read.items, read.weight
-        view, prompt_tokens = _view(read, read.asked), 0
-    elif model and not hub.catalog.is_served(model) and hub.roster.has_heard_everyone:
-        raise hub.catalog.unknown(model, caller.allowed_models)
-    else:
-        order = await prepare(body, caller, hub)
-        items, weight = order.context["input"], order.weight
-        view, prompt_tokens = order.view, len(order.prompts[0])
-    items, image_bytes = await offload(weight, to_store, items, sees_images=True)
-    created = int(caller.arrived_ms / 1000)
-    response_id = hub.queue.new_response_id(model)
-    request = body.fields | {
-        "input": None,
-        "model": model,
-        "priority": priority(inquiry.headers, asked.priority or 0),
-    }
-    start = Start(
-        head=Head(
-            id=response_id,
-            api="responses",
-            model=model,
-            created=created,
-            prompt_tokens=prompt_tokens,
-            view=view,
-        ),
-        deadline=caller.arrived_ms + LONGEST_WAIT_MS + hub.settings.request_timeout * 1000,
-        key_name=caller.key_name,
-        users=asked.users,
-        resumable=is_resumable(inquiry.headers),
-        background=True,
-        context={"input": items},
-        queued=request,
-    )
-    stored = await hub.queue.add_response(
-        start, weight, image_bytes, caller, hub.keyring.allowance(caller.key_name)
-    )
-    return Replay(stored, 0) if asked.stream else Fold(start.head, [[]], stored.footprint)
-
-
-async def count_input_tokens(inquiry: Inquiry) -> Outcome:
-    """Count the tokens of the prompt that the same request for a response would get."""
-    read = await _read(inquiry.body, inquiry.caller, inquiry.hub)
-    model, _, prompt = await _prompt(read, inquiry.caller, inquiry.hub)
-    asked = read.asked
-    if asked.truncate_prompt_tokens is not None and not prompt.images:
-        prompt = replace(
-            prompt, tokens=fit_prompt(prompt.tokens, asked, asked.max_output_tokens, model.card, "input")
+    async def _enqueue(self, request: ApiRequest) -> Outcome:
+        """It is checked as far as it can be now, and prepared again when its turn comes."""
+        body, caller = request.body, request.caller
+        asked = await offload(body.weight, parse, ResponseRequest, body.fields)
+        model = asked.model or self._catalog.only_name(caller.allowed_models)
+        is_allowed = caller.allowed_models is None or model in caller.allowed_models
+        if is_allowed and self._queue.takes(model) and not self._catalog.is_served(model):
+            read = await self._read(body, caller)
+            items, weight = read.items, read.weight
+            view, prompt_tokens = _view(read, read.asked), 0
+        elif model and not self._catalog.is_served(model) and self._roster.has_heard_everyone:
+            raise self._catalog.unknown(model, caller.allowed_models)
+        else:
+            generation = await self.prepare(body, caller)
+            items, weight = generation.context["input"], generation.weight
+            view, prompt_tokens = generation.view, len(generation.prompts[0])
+        items, image_bytes = await offload(weight, to_store, items, sees_images=True)
+        created = int(caller.arrived_ms / 1000)
+        response_id = self._queue.new_response_id(model)
+        fields = body.fields | {
+            "input": None,
+            "model": model,
+            "priority": priority(request.headers, asked.priority or 0),
+        }
+        start = Start(
+            head=Head(
+                id=response_id,
+                api="responses",
+                model=model,
+                created=created,
+                prompt_tokens=prompt_tokens,
+                view=view,
+            ),
+            deadline=caller.arrived_ms + LONGEST_WAIT_MS + self._settings.request_timeout * 1000,
+            key_name=caller.key_name,
+            users=asked.users,
+            resumable=is_resumable(request.headers),
+            background=True,
+            context={"input": items},
+            queued=fields,
         )
-    return token_count(model, prompt, read.weight, object="response.input_tokens")
+        stored = await self._queue.add_response(start, weight, image_bytes, caller)
+        return Replay(stored, 0) if asked.stream else WholeAnswer(start.head, [[]], stored.footprint)
+
+    async def count_input_tokens(self, request: ApiRequest) -> Outcome:
+        """Count the tokens of the prompt that the same request for a response would get."""
+        read = await self._read(request.body, request.caller)
+        model, _, prompt = await self._prompt(read, request.caller)
+        asked = read.asked
+        if asked.truncate_prompt_tokens is not None and not prompt.images:
+            prompt = replace(
+                prompt, tokens=fit_prompt(prompt.tokens, asked, asked.max_output_tokens, model.card, "input")
+            )
+        return token_count(model, prompt, read.weight, object="response.input_tokens")
+
+    async def prepare(
+        self, body: JsonBody, caller: Caller, history: History | None = None
+    ) -> GenerationRequest:
+        """`history` is that of a response that has waited, whose earlier turns may be gone by now."""
+        read = await self._read(body, caller, history)
+        model, items, prompt = await self._prompt(read, caller)
+        generation = await chat_generation(read.draft, model, prompt)
+        generation.view = _view(read, generation.sampling)
+        generation.store, generation.background = read.asked.store is not False, bool(read.asked.background)
+        if generation.store or generation.background:
+            stored, _ = await offload(read.weight, to_store, items, model.sees_images)
+            generation.context = {"input": stored}
+        generation.weight = read.weight
+        return generation
+
+    async def _read(self, body: JsonBody, caller: Caller, history: History | None = None) -> _Request:
+        asked = await offload(body.weight, parse, ResponseRequest, body.fields)
+        items, weight = history or await gather_items(asked, body.weight, caller, self._stored_streams)
+        if not items and not asked.instructions:
+            raise invalid("input", "`input` is required.", "missing_required_parameter")
+        return await offload(weight, _request, asked, items, weight)
+
+    async def _prompt(self, read: _Request, caller: Caller) -> tuple[ServedModel, list[Item], Prompt]:
+        """Return the model, the items that are left after truncation, and their prompt."""
+        asked = read.asked
+        model = await self._catalog.model(
+            asked.model, caller.allowed_models, conversation=read.draft.conversation
+        )
+        chat_prompts = ChatPrompts(model, self._settings, caller, cache_owner(caller.key_name, asked))
+        prompts = _Prompts(asked, read.tool_index, model, chat_prompts, read.weight)
+        items = await prompts.fitting(read.items) if asked.truncation == "auto" else read.items
+        return model, items, await prompts.render(await prompts.conversation(items))
 
 
-async def prepare(body: JsonBody, caller: Caller, hub: Hub, history: History | None = None) -> Order:
-    """`history` is that of a response that has waited, whose earlier turns may be gone by now."""
-    read = await _read(body, caller, hub, history)
-    model, items, prompt = await _prompt(read, caller, hub)
-    order = await chat_order(read.draft, model, prompt)
-    order.view = _view(read, order.sampling)
-    order.store, order.background = read.asked.store is not False, bool(read.asked.background)
-    if order.store or order.background:
-        stored, _ = await offload(read.weight, to_store, items, model.sees_images)
-        order.context = {"input": stored}
-    order.weight = read.weight
-    return order
-
-
-async def _read(body: JsonBody, caller: Caller, hub: Hub, history: History | None = None) -> _Request:
-    asked = await offload(body.weight, parse, ResponseRequest, body.fields)
-    items, weight = history or await gather_items(asked, body.weight, caller, hub)
-    if not items and not asked.instructions:
-        raise invalid("input", "`input` is required.", "missing_required_parameter")
-    return await offload(weight, _request, asked, items, weight)
-
-
-async def _prompt(read: _Request, caller: Caller, hub: Hub) -> tuple[ServedModel, list[Item], Prompt]:
-    """Return the model, the items that are left after truncation, and their prompt."""
-    asked = read.asked
-    model = await hub.catalog.model(asked.model, caller.allowed_models, conversation=read.draft.conversation)
-    chat_prompts = ChatPrompts(model, hub.settings, caller, cache_owner(caller.key_name, asked))
-    prompts = _Prompts(asked, read.catalogue, model, chat_prompts, read.weight)
-    items = await prompts.fitting(read.items) if asked.truncation == "auto" else read.items
-    return model, items, await prompts.render(await prompts.conversation(items))
-
-
-def _opening_digest(items: list[Item], catalogue: Catalogue) -> str:
+def _opening_digest(items: list[Item], tool_index: ToolIndex) -> str:
     """Leave `instructions` out, since they are not carried over to the next turn."""
     first_by_user = next((index for index, item in enumerate(items) if item.get("role") == "user"), 0)
-    return opening_digest(chat_messages(items[: first_by_user + 1], catalogue.shown_name))
+    return opening_digest(chat_messages(items[: first_by_user + 1], tool_index.shown_name))
 
 
 def _apply_updates(asked: ResponseRequest, items: list[Item]) -> None:
@@ -179,7 +194,7 @@ def _apply_updates(asked: ResponseRequest, items: list[Item]) -> None:
 
 def _request(asked: ResponseRequest, items: list[Item], weight: int) -> _Request:
     _apply_updates(asked, items)
-    catalogue = Catalogue(asked, items)
+    tool_index = ToolIndex(asked, items)
     wants_logprobs = asked.top_logprobs or "message.output_text.logprobs" in (asked.include or ())
     draft = Draft(
         api="responses",
@@ -189,31 +204,32 @@ def _request(asked: ResponseRequest, items: list[Item], weight: int) -> _Request
         max_tokens=asked.max_output_tokens,
         logprobs=(asked.top_logprobs or 0) if wants_logprobs else None,
         shape=_shape(asked.text.format if asked.text else None),
-        toolbox=catalogue.toolbox,
-        conversation=_opening_digest(items, catalogue),
+        toolbox=tool_index.toolbox,
+        conversation=_opening_digest(items, tool_index),
         prewarm=asked.generate is False,
     )
-    return _Request(asked, items, weight, catalogue, draft)
+    return _Request(asked, items, weight, tool_index, draft)
 
 
 class _Prompts:
     def __init__(
         self,
         asked: ResponseRequest,
-        catalogue: Catalogue,
+        tool_index: ToolIndex,
         model: ServedModel,
         prompts: ChatPrompts,
         weight: int,
     ) -> None:
-        self._asked, self._catalogue, self._model, self._prompts = asked, catalogue, model, prompts
+        self._asked, self._tool_index, self._model, self._prompts = asked, tool_index, model, prompts
         self._weight = weight
 
     async def conversation(self, items: list[Item]) -> Conversation:
         asked = self._asked
         messages = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
         conversation = Conversation(
-            messages=messages + await offload(self._weight, chat_messages, items, self._catalogue.shown_name),
-            tools=self._catalogue.toolbox.shown(),
+            messages=messages
+            + await offload(self._weight, chat_messages, items, self._tool_index.shown_name),
+            tools=self._tool_index.toolbox.shown(),
             template_kwargs=asked.chat_template_kwargs or {},
             reasoning_effort=asked.reasoning.effort if asked.reasoning else None,
             verbosity=asked.text.verbosity if asked.text else None,
@@ -273,8 +289,8 @@ def _shape(asked: TextFormat | None) -> Shape | None:
 
 def _view(read: _Request, sampling: Sampling | ResponseRequest) -> dict[str, Any]:
     """Without a model, whose defaults make the `Sampling`, only what was asked can be echoed."""
-    asked, catalogue = read.asked, read.catalogue
-    view: dict[str, Any] = {"echo": _echo(asked, catalogue, sampling), "calls": catalogue.calls()}
+    asked, tool_index = read.asked, read.tool_index
+    view: dict[str, Any] = {"echo": _echo(asked, tool_index, sampling), "calls": tool_index.calls()}
     if asked.include_reasoning is False:
         view["hide_reasoning"] = True
     if read.draft.prewarm:
@@ -283,13 +299,13 @@ def _view(read: _Request, sampling: Sampling | ResponseRequest) -> dict[str, Any
 
 
 def _echo(
-    asked: ResponseRequest, catalogue: Catalogue, sampling: Sampling | ResponseRequest
+    asked: ResponseRequest, tool_index: ToolIndex, sampling: Sampling | ResponseRequest
 ) -> dict[str, Any]:
     echo = {name: value for name in sorted(_ECHOED) if (value := getattr(asked, name)) is not None}
     echo |= sampling.model_dump(
         include={"temperature", "top_p", "presence_penalty", "frequency_penalty"}, exclude_none=True
     )
-    echo |= {"tools": catalogue.echoed_tools(), "tool_choice": catalogue.echoed_choice()}
+    echo |= {"tools": tool_index.echoed_tools(), "tool_choice": tool_index.echoed_choice()}
     if asked.text:
         echo["text"] = _echoed_text(asked.text)
     if reasoning := asked.reasoning:

@@ -2,7 +2,7 @@
 
 import re
 
-from tailrace_runtime.json.values import loads
+from tailrace_runtime.encoding.json_values import loads
 
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 _LONGEST_OPENING = 256

@@ -13,17 +13,17 @@ from tailrace_gateway.api.responses.items import Item, message_item, response_of
 from tailrace_gateway.api.responses.renderer import ResponsesRenderer
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
-from tailrace_gateway.streams.hub import Hub
-from tailrace_gateway.streams.results.stored import INFLATION, Stored
+from tailrace_gateway.streams.results.stored import INFLATION, StoredStream
+from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.types import Caller
-from tailrace_runtime.json.values import dumps
+from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.api.responses import InputItem, ItemReference, ResponseRequest
 
 MAX_REFERENCED_RESPONSES = 1024
 
 
-async def find(response_id: str, caller: Caller, hub: Hub, param: str = "id") -> Stored:
-    stored = await hub.kept.find(response_id, caller)
+async def find(response_id: str, caller: Caller, streams: StoredStreams, param: str = "id") -> StoredStream:
+    stored = await streams.find(response_id, caller)
     if stored is None or stored.start.head.api != "responses" or "input" not in stored.start.context:
         code = "previous_response_not_found" if param == "previous_response_id" else "response_not_found"
         message = f"No stored response has the id {quoted(response_id)}. It may have expired or been deleted."
@@ -31,7 +31,7 @@ async def find(response_id: str, caller: Caller, hub: Hub, param: str = "id") ->
     return stored
 
 
-def input_items(stored: Stored) -> list[Item]:
+def input_items(stored: StoredStream) -> list[Item]:
     return with_ids(stored.start.context["input"], stored.start.head.id)
 
 
@@ -41,8 +41,10 @@ class History(NamedTuple):
     weight: int
 
 
-async def gather_items(asked: ResponseRequest, body_weight: int, caller: Caller, hub: Hub) -> History:
-    earlier = _EarlierItems(caller, hub)
+async def gather_items(
+    asked: ResponseRequest, body_weight: int, caller: Caller, streams: StoredStreams
+) -> History:
+    earlier = _EarlierItems(caller, streams)
     items: list[Item] = []
     if asked.previous_response_id:
         items = await earlier.read(asked.previous_response_id, "previous_response_id")
@@ -61,12 +63,12 @@ async def gather_items(asked: ResponseRequest, body_weight: int, caller: Caller,
 class _EarlierItems:
     """Reads items from stored responses, and counts them against the caller's key."""
 
-    def __init__(self, caller: Caller, hub: Hub) -> None:
-        self._caller, self._hub = caller, hub
+    def __init__(self, caller: Caller, streams: StoredStreams) -> None:
+        self._caller, self._streams = caller, streams
         self.weight = 0
 
     async def read(self, response_id: str, param: str, only: Container[str] | None = None) -> list[Item]:
-        stored = await find(response_id, self._caller, self._hub, param)
+        stored = await find(response_id, self._caller, self._streams, param)
         if not stored.last:
             raise invalid(param, f"The response {quoted(response_id)} is still running.")
         items, weight = await offload(stored.size, _history_of, stored, only)
@@ -77,7 +79,7 @@ class _EarlierItems:
         return items
 
 
-def _history_of(stored: Stored, only: Container[str] | None) -> History:
+def _history_of(stored: StoredStream, only: Container[str] | None) -> History:
     events = ((choice, kind, payload) for choice, kind, payload in stored.events or () if kind != "logprobs")
     items = [*input_items(stored), *ResponsesRenderer(stored.start.head).response_after(events)["output"]]
     if only is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
 from tailrace_gateway.api.common.content import ImageLink, Piece, joined, pieces_of, texts_of, unseen
-from tailrace_runtime.json.values import dumps
+from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.api.responses import (
     AdditionalTools,
     AgentMessage,

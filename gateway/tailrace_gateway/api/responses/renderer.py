@@ -11,8 +11,8 @@ from tailrace_gateway.api.common.wire import encode, named_event
 from tailrace_gateway.api.responses.custom_input import CustomInput
 from tailrace_gateway.api.responses.items import Item, item_id, output_text
 from tailrace_gateway.types import Renderer
-from tailrace_schemas.clean import CANCELLED, Event
-from tailrace_schemas.results import Head
+from tailrace_schemas.records.clean import CANCELLED, Event
+from tailrace_schemas.records.results import Head
 
 # Open Responses demands every one of these on every response.
 _ECHO_DEFAULTS: dict[str, Any] = {

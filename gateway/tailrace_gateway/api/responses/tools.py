@@ -28,7 +28,7 @@ class _ListedTool(NamedTuple):
         return self.namespace.name if self.namespace else None, self.name
 
 
-class Catalogue:
+class ToolIndex:
     """The tools of a request and of its items, under the names by which the model knows them."""
 
     def __init__(self, asked: ResponseRequest, items: list[Item]) -> None:

@@ -11,19 +11,19 @@ import sqlite3
 import time
 
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.codec import BadRecord, decode, encode, validate
+from tailrace_runtime.concurrency import SharedCall
+from tailrace_runtime.encoding.records import BadRecord, decode, encode, validate
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.dead_letters import set_aside
+from tailrace_runtime.kafka.dead_letters import send_to_dead_letters
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import HOUR_MS, Topic
 from tailrace_runtime.kafka.writer import Writer
-from tailrace_runtime.presence import Presence
-from tailrace_runtime.shared_call import SharedCall
-from tailrace_schemas.deletions import Coverage
-from tailrace_schemas.ids import stream_address
-from tailrace_schemas.results import Deleted
+from tailrace_runtime.membership.heartbeats import Presence
+from tailrace_schemas.records.deletions import Coverage
+from tailrace_schemas.records.ids import stream_address
+from tailrace_schemas.records.results import Deleted
 
 log = logging.getLogger("tailrace.gateway")
 COVERAGE_KEY = b"coverage"
@@ -91,7 +91,7 @@ class Deletions:
                     try:
                         self._take(message)
                     except BadRecord as error:
-                        set_aside(self._writer, Topic.DELETIONS, 0, message, error)
+                        send_to_dead_letters(self._writer, Topic.DELETIONS, 0, message, error)
 
     def _take(self, message: WholeRecord) -> None:
         stream_id = message.key.decode(errors="replace")

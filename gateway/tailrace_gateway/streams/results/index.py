@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from cachetools import LRUCache
 
+from tailrace_runtime.concurrency import SharedCall
 from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck, bookmark
 from tailrace_runtime.kafka.chunks import Assembler, RawRecord, WholeRecord, whole_key
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import FETCH_BYTES, SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_runtime.shared_call import SharedCall
-from tailrace_schemas.snapshots import Bookmark
+from tailrace_schemas.records.snapshots import Bookmark
 
 T = TypeVar("T")
 # By index and offset.

@@ -10,16 +10,16 @@ from weakref import WeakValueDictionary
 from tailrace_gateway.offload import offload
 from tailrace_gateway.streams.results.deletions import Deletions
 from tailrace_gateway.streams.results.index import LaneIndex, record_cache
-from tailrace_gateway.streams.results.stored import INFLATION, Stored, from_start, with_result
+from tailrace_gateway.streams.results.stored import INFLATION, StoredStream, from_start, with_result
 from tailrace_runtime.clock import CLOCK_SKEW_MS, now_ms
-from tailrace_runtime.codec import BadRecord, encode
+from tailrace_runtime.encoding.records import BadRecord, encode
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.dead_letters import set_aside
+from tailrace_runtime.kafka.dead_letters import send_to_dead_letters
 from tailrace_runtime.kafka.topics import HOUR_MS, Topic
 from tailrace_runtime.kafka.writer import Writer
-from tailrace_schemas.ids import StreamAddress, stream_address
-from tailrace_schemas.results import Deleted, result_key
+from tailrace_schemas.records.ids import StreamAddress, stream_address
+from tailrace_schemas.records.results import Deleted, result_key
 
 # The time in an id and that of its first record nearly always agree this well.
 USUAL_SKEW_MS = 1000
@@ -33,10 +33,10 @@ class _Lookups:
     """Of one stream. They take turns, so that the first reads its records for all."""
 
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    found: Stored | None = None
+    found: StoredStream | None = None
 
 
-class Store:
+class ResultStore:
     def __init__(self, cluster: Cluster, writer: Writer, deletions: Deletions, start_wait_s: float) -> None:
         """`start_wait_s` is for how long a gateway tries to write a stream's start."""
         self._cluster, self._writer, self._deletions = cluster, writer, deletions
@@ -45,7 +45,7 @@ class Store:
         self._lanes: dict[int, LaneIndex] = {}
         self._cache = record_cache()
         self._lookups: WeakValueDictionary[str, _Lookups] = WeakValueDictionary()
-        self._in_use: WeakValueDictionary[str, Stored] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[str, StoredStream] = WeakValueDictionary()
 
     async def delete(self, stream_id: str) -> None:
         """Also one that is not kept, or no longer: other topics may still have its text."""
@@ -59,7 +59,7 @@ class Store:
         await self._deletions.catch_up()
         return self._deletions.has(stream_id)
 
-    async def get(self, stream_id: str, hold_memory: Callable[[int], None]) -> Stored | None:
+    async def get(self, stream_id: str, hold_memory: Callable[[int], None]) -> StoredStream | None:
         """Sees whatever was acknowledged before the call. `hold_memory` hears of each record that is read."""
         if not (address := self._address(stream_id)):
             return None
@@ -116,7 +116,7 @@ class Store:
             if self._lanes.get(lane) is index:
                 del self._lanes[lane]
 
-    async def _read_start(self, stream_id: str, address: StreamAddress, find: _Find) -> Stored | None:
+    async def _read_start(self, stream_id: str, address: StreamAddress, find: _Find) -> StoredStream | None:
         until_ms = address.created_ms + self._start_wait_ms + CLOCK_SKEW_MS
         for skew_ms in (USUAL_SKEW_MS, CLOCK_SKEW_MS):
             if record := await find(result_key(stream_id, "start"), address.created_ms - skew_ms, until_ms):
@@ -126,10 +126,10 @@ class Store:
         return None
 
     async def _decode(
-        self, address: StreamAddress, record: WholeRecord, decode: Callable[[], Stored]
-    ) -> Stored | None:
+        self, address: StreamAddress, record: WholeRecord, decode: Callable[[], StoredStream]
+    ) -> StoredStream | None:
         try:
             return await offload(len(record.value) * INFLATION, decode)
         except BadRecord as error:
-            set_aside(self._writer, Topic.RESULTS, address.clean_lane, record, error)
+            send_to_dead_letters(self._writer, Topic.RESULTS, address.clean_lane, record, error)
             return None

@@ -7,9 +7,9 @@ from itertools import islice
 import ijson
 
 from tailrace_gateway.streams.event_log import EventLog
-from tailrace_runtime.codec import BadRecord, decode, validate
+from tailrace_runtime.encoding.records import BadRecord, decode, validate
 from tailrace_runtime.events import LastEvent
-from tailrace_schemas.results import Result, Start
+from tailrace_schemas.records.results import Result, Start
 
 _EVENTS_AT_ONCE = 64
 # Decoded, a record takes about so many times its bytes.
@@ -17,7 +17,7 @@ INFLATION = 4
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
-class Stored:
+class StoredStream:
     """All who read the stream at one time share it, so nothing in it is ever changed."""
 
     start: Start
@@ -41,12 +41,12 @@ class Stored:
         return self.footprint + (self.events.json_bytes if self.events else 0)
 
 
-def from_start(record: bytes, written_ms: int) -> Stored:
+def from_start(record: bytes, written_ms: int) -> StoredStream:
     """Raises `BadRecord`."""
-    return Stored(validate(Start, decode(record)), written_ms, len(record) * INFLATION)
+    return StoredStream(validate(Start, decode(record)), written_ms, len(record) * INFLATION)
 
 
-def with_result(stored: Stored, record: bytes) -> Stored:
+def with_result(stored: StoredStream, record: bytes) -> StoredStream:
     """Raises `BadRecord`. Decoded in one go, a long result would stop the gateway and fill its memory."""
     events, footprint, last = EventLog(), stored.footprint, None
     try:
@@ -61,4 +61,4 @@ def with_result(stored: Stored, record: bytes) -> Stored:
         raise BadRecord(f"not JSON: {error!r:.200}") from None
     if last is None:
         raise BadRecord("no list of events")
-    return Stored(stored.start, stored.written_ms, footprint, events, last)
+    return StoredStream(stored.start, stored.written_ms, footprint, events, last)

@@ -1,0 +1,1 @@
+"""Decides which choices run in the back end, and when."""

@@ -1,0 +1,197 @@
+"""Hands choices to the back end when it is their turn, and takes those back that must yield."""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Literal
+
+from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
+from tailrace_agents.scheduling.fair import FairScheduler
+from tailrace_agents.transport.reporter import LaneReporter, entry
+from tailrace_schemas.records.tokens import Failure
+
+log = logging.getLogger("tailrace.engine")
+TICK_S = 0.01
+
+
+class ChoiceRunner:
+    def __init__(
+        self,
+        engine_id: str,
+        backend: Backend,
+        reporter: LaneReporter,
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+    ) -> None:
+        self._id, self._backend, self._reporter, self._spawn = engine_id, backend, reporter, spawn
+        self._loop = asyncio.get_running_loop()
+        self.scheduler = FairScheduler(
+            backend.slots, backend.can_pause, pools=backend.card.pooler is not None
+        )
+        self.starting = 0
+        self.is_leaving = False
+        self.in_backend: set[RunningChoice] = set()
+        # While this is above zero, no waiting choice gets its turn.
+        self.holds = 0
+        self._is_due = False
+        self._tick: asyncio.TimerHandle | None = None
+        reporter.on_forget = self._on_forget
+        reporter.on_cut = self._go_on
+
+    def launch(self, stream_id: str, attempt: int, lane: int, work: Coroutine[Any, Any, None]) -> None:
+        """Runs work for a stream, which fails if the work does."""
+
+        def fail(failure: Failure) -> None:
+            if not self.is_leaving:
+                self._reporter.report_failure(stream_id, attempt, lane, failure)
+
+        async def guarded() -> None:
+            try:
+                await work
+            except Refusal as refusal:
+                fail(refusal.failure)
+            except Exception as error:
+                log.exception("Could not start a stream", extra={"fields": {"request_id": stream_id}})
+                message = f"The engine could not start the request ({type(error).__name__})."
+                fail(Failure(code="engine_error", message=message))
+            finally:
+                self.starting -= 1
+
+        self.starting += 1
+        self._spawn(guarded())
+
+    async def begin(self, generations: list[RunningChoice], lane: int) -> None:
+        """The choices of one attempt. Raises `Refusal`."""
+        unfinished = [generation for generation in generations if self._enter(generation, lane)]
+        for generation in unfinished:
+            self.scheduler.add(generation)
+        first = generations[0]
+        starts = self._decide()
+        # Its own go in without a further turn of the loop, so that `opened` and `accepted` share a frame.
+        own = starts.pop(first.stream_id, None)
+        self._launch_all(starts)
+        if own:
+            await self._add(own)
+        elif unfinished:
+            self._backend.check(unfinished)
+        # A client hears at once that its request will run. Queued work has none, and is `queued` so far.
+        if own or not (unfinished and first.scheduling_class.is_queued):
+            self._accept(first, lane)
+
+    async def begin_at_once(self, generations: list[RunningChoice], lane: int) -> None:
+        """Like `begin`, but without waiting for a turn. They can be paused afterwards."""
+        if unfinished := [generation for generation in generations if self._enter(generation, lane)]:
+            for generation in unfinished:
+                generation.said = list(generation.generated)
+                self.scheduler.add_running(generation)
+            await self._add(unfinished)
+        self._accept(generations[0], lane)
+
+    def pause(self, generations: list[RunningChoice]) -> None:
+        """Send those back to wait for their turn that can go on exactly."""
+        for generation in generations:
+            if generation.said is not None and self._backend.can_pause(generation):
+                self._pause(generation)
+
+    @contextlib.contextmanager
+    def holding_starts(self) -> Iterator[None]:
+        self.holds += 1
+        try:
+            yield
+        finally:
+            self.holds -= 1
+            self._advance()
+
+    def _enter(self, generation: RunningChoice, lane: int) -> bool:
+        """Returns whether it has anything left to generate."""
+        self._reporter.begin(generation, lane)
+        if reason := self._already_ended(generation):
+            self._reporter.end(generation, reason)
+        return reason is None
+
+    def _already_ended(self, generation: RunningChoice) -> Literal["stop", "length"] | None:
+        """A death or a pause may come between a choice's last token and its `ended` entry."""
+        sampling = generation.job.sampling
+        if generation.job.stops_after == "measuring":
+            return "length"
+        if generation.position > sampling.min_tokens:
+            last = generation.generated[-1]
+            if last in sampling.stop_token_ids or (
+                last in self._backend.card.eos_token_ids and not sampling.ignore_eos
+            ):
+                return "stop"
+        return "length" if generation.position >= sampling.max_tokens else None
+
+    def _on_forget(self, generation: RunningChoice) -> None:
+        self.scheduler.remove(generation)
+        self.in_backend.discard(generation)
+        # Not at once: the back end may be in mid-report.
+        if self.scheduler.waiting and not self._is_due:
+            self._is_due = True
+            self._loop.call_soon(self._advance)
+
+    def _advance(self) -> None:
+        self._is_due = False
+        if not self.is_leaving:
+            self._launch_all(self._decide())
+
+    def _decide(self) -> dict[str, list[RunningChoice]]:
+        """Pauses those that must yield, and returns those to start, by stream."""
+        if self.holds:
+            return {}
+        decision = self.scheduler.decide(self._loop.time())
+        for generation in decision.pause:
+            self._pause(generation)
+        if self._tick:
+            self._tick.cancel()
+        self._tick = self._loop.call_later(TICK_S, self._advance) if self.scheduler.needs_clock else None
+        starts = defaultdict(list)
+        for generation in decision.start:
+            starts[generation.stream_id].append(generation)
+        return starts
+
+    def _pause(self, generation: RunningChoice) -> None:
+        lane = self._reporter.forget(generation)
+        assert lane is not None and generation.said is not None
+        self._backend.abort(generation)
+        if self._enter(successor := generation.going_on(generation.said), lane):
+            self.scheduler.add(successor)
+
+    def _launch_all(self, starts: dict[str, list[RunningChoice]]) -> None:
+        async def start(generations: list[RunningChoice], lane: int) -> None:
+            # Some may have been paused or aborted since.
+            if wanted := [generation for generation in generations if generation in self._reporter.running]:
+                await self._add(wanted)
+                if wanted[0].scheduling_class.is_queued:
+                    self._accept(wanted[0], lane)
+
+        for stream_id, generations in starts.items():
+            lane = self._reporter.running[generations[0]]
+            self.launch(stream_id, generations[0].attempt, lane, start(generations, lane))
+
+    def _go_on(self, cut: RunningChoice, lane: int, tokens: list[int]) -> None:
+        """After a thinking budget's end, in the same slot. The back end is in mid-report, and hears later."""
+        successor = cut.going_on(tokens)
+        if has_more := self._enter(successor, lane):
+            self.scheduler.add_running(successor)
+
+        async def replace() -> None:
+            self._backend.abort(cut)
+            if has_more:
+                await self._add([successor])
+
+        self.launch(cut.stream_id, cut.attempt, lane, replace())
+
+    async def _add(self, generations: list[RunningChoice]) -> None:
+        self.in_backend.update(one for one in generations if one in self._reporter.running)
+        await self._backend.add(generations)
+        for generation in generations:
+            # An abort or a pause may have come while the back end was adding it.
+            if generation not in self._reporter.running:
+                self._backend.abort(generation)
+
+    def _accept(self, generation: RunningChoice, lane: int) -> None:
+        by = {"engine": self._id, "model_version": self._backend.version_of(generation.adapter)}
+        accepted = entry("accepted", generation.stream_id, generation.attempt, **by)
+        self._reporter.frames.draft(lane).before.append(accepted)

@@ -1,0 +1,1 @@
+"""What an engine reads from Kafka and writes to it."""

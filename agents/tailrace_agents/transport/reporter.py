@@ -1,0 +1,163 @@
+"""Keeps track of the running choices, and turns a back end's reports into entries of their lanes."""
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from prometheus_client import Counter
+
+from tailrace_agents.backends.base import RunningChoice
+from tailrace_agents.backends.common import certain_logprobs, engine_failure
+from tailrace_agents.cache.unread import UnreadPrompts
+from tailrace_agents.transport.frames import FrameSender
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.writer import Writer
+from tailrace_schemas.records.job import pack_floats
+from tailrace_schemas.records.tokens import Failure, PromptRow, TokenLogprobs
+
+FAILURES = Counter("tailrace_engine_failures", "Attempts that this engine refused or failed.", ["code"])
+
+
+class LaneReporter:
+    frames: FrameSender
+
+    def __init__(self, writer: Writer, crash: Callable[[BaseException], None]) -> None:
+        self._writer, self._crash = writer, crash
+        # Each choice that runs or waits, with its `tokens` lane.
+        self.running: dict[RunningChoice, int] = {}
+        self.by_stream: dict[str, list[RunningChoice]] = {}
+        self.on_failure: Callable[[str, int], None] = lambda stream_id, attempt: None
+        self.on_forget: Callable[[RunningChoice], None] = lambda generation: None
+        # Gets a choice that was forgotten at the end of its thinking budget, its lane, and all its tokens.
+        self.on_cut: Callable[[RunningChoice, int, list[int]], None] = lambda generation, lane, tokens: None
+        self.unread = UnreadPrompts()
+        self._signs_of_life = 0
+
+    @property
+    def work_done(self) -> int:
+        """Grows whenever the back end gets anywhere."""
+        return self._signs_of_life + self.frames.steps
+
+    def begin(self, generation: RunningChoice, lane: int) -> None:
+        self.running[generation] = lane
+        self.by_stream.setdefault(generation.stream_id, []).append(generation)
+
+    def forget(self, generation: RunningChoice) -> int | None:
+        """Returns its lane, if it was running."""
+        if (lane := self.running.pop(generation, None)) is not None:
+            siblings = self.by_stream[generation.stream_id]
+            siblings.remove(generation)
+            if not siblings:
+                del self.by_stream[generation.stream_id]
+            self.unread.discard(generation)
+            self.on_forget(generation)
+        return lane
+
+    def report_failure(self, stream_id: str, attempt: int, lane: int, failure: Failure) -> None:
+        FAILURES.labels(failure.code).inc()
+        self.frames.draft(lane).after.append(entry("failed", stream_id, attempt, error=failure.model_dump()))
+        self.on_failure(stream_id, attempt)
+
+    async def write_now(self, lane: int, fields: dict[str, Any]) -> None:
+        """Return once Kafka has this entry, and all that came before it."""
+        self.frames.draft(lane).after.append(fields)
+        await asyncio.sleep(0)
+        await self._writer.flush(Topic.TOKENS)
+
+    def tokens(
+        self, generation: RunningChoice, token_ids: list[int], logprobs: list[TokenLogprobs] | None = None
+    ) -> None:
+        if (lane := self.running.get(generation)) is None or not token_ids:
+            return
+        if generation.watch and self._cut(generation, lane, token_ids, logprobs):
+            return
+        row = (generation.stream_id, generation.attempt, generation.choice, generation.position, token_ids)
+        draft = self.frames.draft(lane)
+        if generation.position == len(generation.generated):
+            draft.has_first_token = True
+            self.unread.discard(generation)
+        generation.position += len(token_ids)
+        if generation.said is not None:
+            generation.said += token_ids
+        draft.rows.append(row if logprobs is None else (*row, logprobs))
+        draft.tokens += len(token_ids)
+
+    def _cut(
+        self, generation: RunningChoice, lane: int, token_ids: list[int], logprobs: list[TokenLogprobs] | None
+    ) -> bool:
+        """Closes the reasoning, if these tokens go beyond its budget."""
+        watch = generation.watch
+        assert watch
+        cut = watch.take(token_ids)
+        if watch.is_over:
+            generation.watch = None
+        if cut is None:
+            return False
+        sampling = generation.job.sampling
+        closer = cut.closer[: sampling.max_tokens - len(watch.tokens)]
+        if logprobs is not None:
+            logprobs = logprobs[: cut.kept] + certain_logprobs(closer, sampling.logprobs or 0)
+        self.tokens(generation, token_ids[: cut.kept] + closer, logprobs)
+        self.forget(generation)
+        self.on_cut(generation, lane, watch.tokens + closer)
+        return True
+
+    def cached(self, generation: RunningChoice, count: int) -> None:
+        # A prompt counts once, and only as its first choice found it in the first attempt to give tokens.
+        prompt, sibling = divmod(generation.choice, generation.job.n)
+        is_first = sibling == 0 and generation.position == 0
+        if (lane := self.running.get(generation)) is not None and count and is_first:
+            cached = entry("cached", generation.stream_id, generation.attempt, prompt=prompt, tokens=count)
+            self.frames.draft(lane).before.append(cached)
+
+    def measured(self, stream_id: str, attempt: int, lane: int, prompt_tokens: int) -> None:
+        self.frames.draft(lane).before.append(
+            entry("measured", stream_id, attempt, prompt_tokens=prompt_tokens)
+        )
+
+    def prompt_logprobs(self, generation: RunningChoice, rows: list[PromptRow]) -> None:
+        if (lane := self.running.get(generation)) is None:
+            return
+        self.progress()
+        told = {"choice": generation.choice, "first_token": generation.prompt[0], "rows": rows}
+        self.frames.draft(lane).before.append(
+            entry("prompt_logprobs", generation.stream_id, generation.attempt, **told)
+        )
+        if generation.job.stops_after:
+            # The back end makes one token all the same, which nobody hears of.
+            self.end(generation, "length")
+
+    def pooled(self, generation: RunningChoice, values: Sequence[float]) -> None:
+        self.progress()
+        if not math.isfinite(sum(values)):
+            self.fail(generation, engine_failure("The model's result is not a number; try another --dtype."))
+        elif (lane := self.forget(generation)) is not None:
+            told = {"choice": generation.choice, "values": pack_floats(values)}
+            self.frames.draft(lane).after.append(
+                entry("pooled", generation.stream_id, generation.attempt, **told)
+            )
+
+    def end(self, generation: RunningChoice, reason: Literal["stop", "length"]) -> None:
+        if (lane := self.forget(generation)) is not None:
+            where = {"choice": generation.choice, "position": generation.position}
+            ended = entry("ended", generation.stream_id, generation.attempt, reason=reason, **where)
+            self.frames.draft(lane).after.append(ended)
+
+    def fail(self, generation: RunningChoice, failure: Failure) -> None:
+        if (lane := self.running.get(generation)) is not None:
+            self.report_failure(generation.stream_id, generation.attempt, lane, failure)
+
+    def progress(self) -> None:
+        self._signs_of_life += 1
+
+    def crashed(self, error: BaseException) -> None:
+        self._crash(error)
+
+    async def room(self) -> None:
+        await self._writer.room()
+
+
+def entry(kind: str, stream_id: str, attempt: int, **fields: Any) -> dict[str, Any]:
+    return {"type": kind, "t": now_ms(), "id": stream_id, "attempt": attempt, **fields}

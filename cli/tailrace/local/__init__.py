@@ -1,0 +1,1 @@
+"""Runs a broker and the services as child processes on this machine."""

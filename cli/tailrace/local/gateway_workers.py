@@ -1,0 +1,107 @@
+"""`tailrace gateway --workers N`: one process that holds the port and keeps N workers running.
+
+`python -m tailrace.local.gateway_workers FOLDER NUMBER` is one worker. Its options are in the environment.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+
+from tailrace.local.children import TemporaryFolder
+from tailrace.local.supervisor import Child, StartFailed, Supervisor, say
+from tailrace.options.parsing import as_environment, read_options
+from tailrace_gateway.app import serve
+from tailrace_gateway.http.joint_metrics import socket_of
+from tailrace_gateway.http.server import open_port
+from tailrace_gateway.limits.worker_group import WorkerGroup
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.service.lifecycle import run_service
+from tailrace_runtime.service.settings import GatewaySettings
+
+# Beyond the drain, for a worker's last writes.
+EXIT_MARGIN_S = 6
+_HAND_OUT = "port"
+
+
+def run_workers(settings: GatewaySettings) -> int:
+    with open_port(settings) as listener, contextlib.closing(TemporaryFolder()) as scratch:
+        _hand_out(listener, scratch.path)
+        workers = [
+            _worker(settings, WorkerGroup(scratch.path, number, settings.workers))
+            for number in range(settings.workers)
+        ]
+        supervisor = Supervisor(workers)
+
+        def pass_on(number: int, _: object) -> None:
+            for worker in workers:
+                if worker.ready and worker.process:
+                    worker.process.send_signal(number)
+
+        def pass_sighup_on() -> None:
+            signal.signal(signal.SIGHUP, pass_on)
+
+        # SIGHUP asks a gateway to read its keys again. The supervisor would stop on it, unless it is ignored.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        try:
+            supervisor.run(on_ready=pass_sighup_on)
+        except StartFailed as failure:
+            say(f"tailrace gateway: {failure}")
+            return max(failure.code, 1)
+        finally:
+            # Or clients would queue on a port that no worker takes them from.
+            listener.close()
+            supervisor.stop([worker.name for worker in workers], settings.drain_timeout + EXIT_MARGIN_S)
+    return 0
+
+
+def _worker(settings: GatewaySettings, worker_group: WorkerGroup) -> Child:
+    folder = worker_group.folder
+    assert folder
+
+    def serves() -> bool:
+        return child.process is not None and socket_of(folder, child.process.pid).exists()
+
+    command = [sys.executable, "-P", "-m", __name__, str(folder), str(worker_group.number)]
+    env = os.environ | as_environment(settings)
+    child = Child(
+        f"worker {worker_group.number + 1}", command, env, serves, after_exit=worker_group.reset_live_counters
+    )
+    return child
+
+
+def _hand_out(listener: socket.socket, folder: Path) -> None:
+    """Workers ask for it. If they inherited it, so would their watchers, which would keep the port open."""
+    desk = socket.create_server(str(folder / _HAND_OUT), family=socket.AF_UNIX)
+
+    def answer() -> None:
+        while True:
+            connection, _ = desk.accept()
+            with connection, contextlib.suppress(OSError):
+                socket.send_fds(connection, [b"."], [listener.fileno()])
+
+    threading.Thread(target=answer, name="port", daemon=True).start()
+
+
+def _work(folder: Path, number: int) -> int:
+    settings = read_options(GatewaySettings, argparse.Namespace())
+    with socket.socket(socket.AF_UNIX) as desk:
+        desk.connect(str(folder / _HAND_OUT))
+        _, (descriptor,), _, _ = socket.recv_fds(desk, 1, 1)
+    os.set_inheritable(descriptor, False)
+    worker_group, listener = WorkerGroup(folder, number, settings.workers), socket.socket(fileno=descriptor)
+    try:
+        return run_service(
+            "gateway", settings, lambda service: serve(service, settings, worker_group, listener)
+        )
+    except UserError as error:
+        say(f"tailrace gateway: {error}")
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(_work(Path(sys.argv[1]), int(sys.argv[2])))

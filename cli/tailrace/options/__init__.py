@@ -1,0 +1,1 @@
+"""Reads options from flags, the environment and `--config`, including those of `vllm serve`."""

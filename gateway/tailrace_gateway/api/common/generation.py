@@ -1,0 +1,150 @@
+"""Builds the order that every API ends in."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from tailrace_gateway.api.common.constraints import Shape, constraint_for, only_shape
+from tailrace_gateway.api.common.errors import invalid, unsupported
+from tailrace_gateway.api.common.sampling import fit_prompt, sampling_for
+from tailrace_gateway.api.common.thinking import limit_thinking
+from tailrace_gateway.api.common.tools import Toolbox
+from tailrace_gateway.prompting import Prompt
+from tailrace_gateway.types import GenerationRequest, ServedModel
+from tailrace_schemas.api.generation import Generation
+from tailrace_schemas.records.heartbeats import IMAGES, PROMPT_LOGPROBS, STRUCTURAL_TAGS
+from tailrace_schemas.records.job import Constraint, Parsing, TokenIds
+from tailrace_schemas.records.model_card import ModelCard
+
+_DIGESTED_PIECES = 8
+
+
+@dataclass(slots=True)
+class Draft:
+    """What an API has read from its own fields, beside the options that all share."""
+
+    api: str
+    id_prefix: str
+    options: Generation
+    # The field to blame for an empty or overlong prompt.
+    prompt_param: str
+    max_tokens: int | None
+    logprobs: int | None = None
+    shape: Shape | None = None
+    toolbox: Toolbox = field(default_factory=Toolbox)
+    stop: list[str] = field(default_factory=list)
+    # The API's own limit on reasoning. Unlike `thinking_token_budget`, it goes unenforced where it must.
+    thinking_budget: int | None = None
+    # The key that all turns of a conversation share. A key that the client sent replaces the API's own.
+    conversation: str | None = None
+    # The engine reads the prompt, and writes nothing.
+    prewarm: bool = False
+
+    def __post_init__(self) -> None:
+        if self.options.prompt_cache_options and self.options.prompt_cache_options.prewarm:
+            self.prewarm = True
+        self.conversation = self.options.prompt_cache_key or self.options.session_id or self.conversation
+        self.shape = only_shape(self.options, self.shape)
+        self.toolbox.check_sizes()
+
+
+def strings(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
+
+
+def cache_owner(tenant: str | None, options: Generation) -> str | None:
+    """A salt separates the tokenizer's cache as it does the engine's, so that timing tells nothing."""
+    return repr((tenant, options.cache_salt)) if options.cache_salt else tenant
+
+
+async def text_generation(draft: Draft, model: ServedModel, prompts: list[TokenIds]) -> GenerationRequest:
+    """An order with no parsers: all of its output is content."""
+    options, card = draft.options, model.card
+    if (draft.logprobs or 0) > card.max_logprobs:
+        param = "logprobs" if draft.api == "completions" else "top_logprobs"
+        raise invalid(param, f"`{param}` may be {card.max_logprobs} at most for this model.")
+    prompts = [fit_prompt(tokens, options, draft.max_tokens, card, draft.prompt_param) for tokens in prompts]
+    sampling = sampling_for(options, draft.max_tokens, draft.logprobs, card, max(map(len, prompts)))
+    constraint = await constraint_for(draft.shape, draft.toolbox, card.tool_parser is not None)
+    if constraint is not None:
+        constraint.chat = constraint.may_reason = False
+    generation = GenerationRequest(
+        api=draft.api,
+        id_prefix=draft.id_prefix,
+        model=model,
+        prompts=prompts,
+        sampling=sampling,
+        parsing=Parsing(
+            stop=[stop for stop in dict.fromkeys(draft.stop + strings(options.stop)) if stop],
+            include_stop_str_in_output=bool(options.include_stop_str_in_output),
+            min_tokens=sampling.min_tokens,
+            stop_token_ids=sampling.stop_token_ids,
+            ignore_eos=sampling.ignore_eos,
+            skip_special_tokens=_skips_special_tokens(options, card, constraint),
+        ),
+        stream=bool(options.stream),
+        has_max_tokens=draft.max_tokens is not None,
+        constraint=constraint,
+        engine_options=(options.vllm_xargs or {}) | (options.engine_options or {}),
+        required_features=[STRUCTURAL_TAGS] if constraint and constraint.structural_tag is not None else [],
+        priority=options.priority or 0,
+        cache_salt=options.cache_salt or None,
+        user=next(iter(options.users), None),
+        other_users=options.users[1:],
+        request_id=options.request_id,
+        conversation=draft.conversation,
+    )
+    if draft.prewarm:
+        sampling.max_tokens, sampling.min_tokens = 1, 0
+        generation.stops_after = "measuring"
+        generation.required_features.append(PROMPT_LOGPROBS)
+    return generation
+
+
+def _skips_special_tokens(options: Generation, card: ModelCard, constraint: Constraint | None) -> bool:
+    """A grammar may take a special token for its text. Hiding that would break the answer's shape."""
+    if constraint and constraint.demands:
+        return False
+    if options.skip_special_tokens is not None:
+        return options.skip_special_tokens
+    return card.sampling_defaults.get("skip_special_tokens") is not False
+
+
+async def chat_generation(draft: Draft, model: ServedModel, prompt: Prompt) -> GenerationRequest:
+    """An order whose output is read for reasoning and calls."""
+    for name in ("truncate_prompt_tokens", "mm_processor_kwargs"):
+        if prompt.images and getattr(draft.options, name):
+            raise unsupported(name, f"`{name}` is not supported with images.")
+    generation = await text_generation(draft, model, [prompt.tokens])
+    if prompt.images:
+        generation.images = prompt.images
+        generation.required_features.append(IMAGES)
+    parsing, toolbox = generation.parsing, draft.toolbox
+    parsing.tool_parser = model.card.tool_parser
+    parsing.reasoning_parser = model.card.reasoning_parser
+    parsing.starts_in_reasoning = prompt.starts_in_reasoning
+    parsing.earlier_calls = prompt.earlier_calls
+    if toolbox.mode != "none":
+        parsing.tools = [offer.tool() for offer in toolbox.offers]
+        parsing.tool_choice = toolbox.mode
+        parsing.parallel_tool_calls = toolbox.parallel
+    if constraint := generation.constraint:
+        constraint.chat = True
+        constraint.starts_in_reasoning = prompt.starts_in_reasoning
+        constraint.may_reason = prompt.may_reason
+    if prompt.may_reason or not model.prompter.reasons:
+        limit_thinking(generation, draft.options, [prompt.starts_in_reasoning], draft.thinking_budget)
+    return generation
+
+
+def opening_digest(messages: list[dict[str, Any]]) -> str:
+    """Hash the messages up to the user's first. All turns of a conversation have those in common."""
+    digest = hashlib.blake2b(digest_size=12)
+    for message in messages:
+        content = message["content"] or ""
+        for piece in content[:_DIGESTED_PIECES] if isinstance(content, list) else [content]:
+            text = piece if isinstance(piece, str) else piece.url
+            digest.update(f"{len(text)} {text[:1024]} {text[-1024:]}".encode())
+        if message["role"] == "user":
+            break
+    return digest.hexdigest()

@@ -1,0 +1,71 @@
+"""Assembles a gateway's process, and runs it."""
+
+import asyncio
+import socket
+
+from aiohttp import web
+
+from tailrace_gateway.console import console_routes
+from tailrace_gateway.console.cluster import ClusterView
+from tailrace_gateway.console.inspector import Inspector
+from tailrace_gateway.console.usage import UsageView
+from tailrace_gateway.http.reference import reference_routes
+from tailrace_gateway.http.routes import ApiRoutes
+from tailrace_gateway.http.server import WebServer, open_port
+from tailrace_gateway.limits.worker_group import ALONE, WorkerGroup
+from tailrace_gateway.offload import favour_the_loop
+from tailrace_gateway.services import GatewayServices
+from tailrace_gateway.storage.expiry import keep_sweeping
+from tailrace_runtime.service import tracing
+from tailrace_runtime.service.lifecycle import Service
+from tailrace_runtime.service.settings import GatewaySettings
+
+
+async def serve(
+    service: Service,
+    settings: GatewaySettings,
+    worker_group: WorkerGroup = ALONE,
+    listener: socket.socket | None = None,
+) -> None:
+    """The workers of one gateway have a `worker_group` and a `listener` in common."""
+    favour_the_loop()
+    tracing.start(service, "gateway")
+    parts = GatewayServices(service, settings, worker_group=worker_group)
+    server = WebServer(settings, parts.keyring, parts.readiness, _routes(parts, settings))
+    listener = listener or open_port(settings)
+    (serving,) = worker_group.live_counters("serving", 1)
+    # One listens at once, so that `/health` answers while Kafka does not. No other takes a request before
+    # it could serve it, nor lets `/ready` pass while that one could not.
+    if listens_early := worker_group.number == 0 and not serving.total:
+        await server.start(listener)
+    try:
+        await parts.join()
+        if not listens_early:
+            while worker_group.number and not serving.total:
+                await asyncio.sleep(0.05)
+            await server.start(listener)
+        serving.add(1)
+        if server.joint_metrics:
+            await server.joint_metrics.start()
+        service.spawn(keep_sweeping(parts.storage, lambda: parts.presence.is_first))
+        await service.until_stopped()
+        await server.stop_listening()
+        await service.drain(lambda: server.is_busy)
+        parts.starter.abandon_all()
+    finally:
+        await server.close()
+    await parts.leave()
+
+
+def _routes(parts: GatewayServices, settings: GatewaySettings) -> list[web.RouteDef]:
+    operations, api = parts.operations(), ApiRoutes(settings, parts.starter, parts.stored_streams)
+    shared_limits = parts.shared_limits if settings.shared_limits else None
+    return [
+        *(route for operation in operations for route in api.routes(operation)),
+        *reference_routes(operations, needs_key=not parts.keyring.open_to_all),
+        *console_routes(
+            ClusterView(parts.cluster, parts.presence, parts.catalog, parts.readiness),
+            UsageView(parts.keyring, shared_limits, parts.queue, parts.roster, parts.storage.is_set_up),
+            Inspector(parts.cluster, parts.presence, parts.catalog, parts.stored_streams, parts.deletions),
+        ),
+    ]

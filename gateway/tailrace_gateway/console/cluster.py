@@ -1,0 +1,55 @@
+"""`/console/cluster`: the processes that this gateway hears, and how long ago it heard them."""
+
+import time
+from typing import Any
+
+from cachetools import LRUCache
+
+from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.streams.readiness import Readiness
+from tailrace_gateway.types import Caller
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.membership.heartbeats import Presence
+from tailrace_schemas.records.heartbeats import Heartbeat
+
+MAX_MEMBERS = 16_384
+_ROLES = ("engine", "pipeline", "gateway", "dispatcher")
+_SHOWN = {"id", "role", "state", "lanes", "streams", "names", "backend", "capacity", "stuck", "model_version"}
+
+
+class ClusterView:
+    def __init__(
+        self, cluster: Cluster, presence: Presence, catalog: ModelCatalog, readiness: Readiness
+    ) -> None:
+        self._cluster, self._presence, self._catalog, self._readiness = cluster, presence, catalog, readiness
+        # The roster counts no silence during an outage, nor soon after, so that nobody is taken for dead.
+        self._heard_at: LRUCache[str, float] = LRUCache(MAX_MEMBERS)
+        self._made_at = time.monotonic()
+        presence.listeners.append(self._on_heartbeat)
+
+    def describe(self, caller: Caller) -> dict[str, Any]:
+        roster = self._presence.roster
+        beats = [beat for role in _ROLES for beat in sorted(roster.alive(role), key=lambda beat: beat.id)]
+        models = self._catalog.models(caller.allowed_models)
+        return {
+            "key_name": caller.key_name,
+            "hearing": roster.is_connected,
+            "age_s": self._silence(self._presence.id),
+            "problem": self._readiness.why_not_ready(),
+            "lanes": self._cluster.lanes,
+            "models": sorted(model.name for model in models),
+            "chat_models": {model.name: model.sees_images for model in models if not model.card.pooler},
+            "members": [self._shown(beat, caller.allowed_models) for beat in beats],
+        }
+
+    def _on_heartbeat(self, beat: Heartbeat) -> None:
+        self._heard_at[beat.id] = time.monotonic()
+
+    def _silence(self, member_id: str) -> float:
+        return round(time.monotonic() - self._heard_at.get(member_id, self._made_at), 1)
+
+    def _shown(self, beat: Heartbeat, allowed_models: list[str] | None) -> dict[str, Any]:
+        names = [name for name in beat.names if allowed_models is None or name in allowed_models]
+        silence = self._silence(beat.id)
+        is_late = silence > self._presence.timeout_s / 2
+        return beat.model_dump(include=_SHOWN) | {"names": names, "silent_s": silence if is_late else None}

@@ -1,0 +1,151 @@
+"""The routes under `/console/streams/{id}`. Each first finds the stream, and checks whose it is."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
+
+from aiohttp import web
+
+from tailrace_gateway.console.report import Report
+from tailrace_gateway.console.scan import Scan, TooFar
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.http.answers import uncached_json
+from tailrace_gateway.http.middleware import CALLER
+from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.streams.results.deletions import Deletions
+from tailrace_gateway.streams.stored_streams import StoredStreams
+from tailrace_gateway.types import Caller
+from tailrace_runtime.encoding.records import BadRecord, validate
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.membership.heartbeats import Presence
+from tailrace_schemas.records.ids import StreamAddress, stream_address
+from tailrace_schemas.records.tokens import Opened
+
+MAX_INSPECTIONS = 8
+MAX_INSPECTIONS_PER_KEY = 4
+FIND_TIMEOUT_S = 30
+
+
+class Inspector:
+    def __init__(
+        self,
+        cluster: Cluster,
+        presence: Presence,
+        catalog: ModelCatalog,
+        stored_streams: StoredStreams,
+        deletions: Deletions,
+    ) -> None:
+        self._cluster, self._presence, self._catalog = cluster, presence, catalog
+        self._stored_streams, self._deletions = stored_streams, deletions
+        self._running: Counter[str | None] = Counter()
+
+    async def inspect(self, request: web.Request) -> web.StreamResponse:
+        stream_id, caller = request.match_info["id"], request[CALLER]
+        address = self._address(stream_id)
+        tokens = self._scan(Topic.TOKENS, address.tokens_lane, stream_id)
+        clean = self._scan(Topic.CLEAN, address.clean_lane, stream_id)
+        with self._turn(caller.key_name):
+            async with self._in_time():
+                opened = await self._find(stream_id, caller, address, tokens)
+                await clean.rewind(address.created_ms, lambda event: event[1] == 0)
+            models = [model for model in self._catalog.models() if model.hash == opened.model_hash]
+            prompter = models[0].prompter if models else None
+            report = Report(prompter, partial(self._deletions.has, stream_id))
+            await report.begin(request, opened, address)
+            await report.follow(tokens, clean)
+            return report.response
+
+    async def cancel(self, request: web.Request) -> web.Response:
+        """One that has ended stays as it is."""
+        stream_id, caller = request.match_info["id"], request[CALLER]
+        address = self._address(stream_id)
+        tokens = self._scan(Topic.TOKENS, address.tokens_lane, stream_id)
+        with self._turn(caller.key_name):
+            async with self._in_time():
+                await self._find(stream_id, caller, address, tokens)
+        self._stored_streams.call_off(stream_id)
+        return web.Response(status=202)
+
+    async def was_deleted(self, request: web.Request) -> web.Response:
+        """A page asks this again and again about the stream that it shows, so a no reads nothing."""
+        stream_id, caller = request.match_info["id"], request[CALLER]
+        if not self._deletions.has(stream_id):
+            return uncached_json({"deleted": False})
+        address = self._address(stream_id)
+        tokens = self._scan(Topic.TOKENS, address.tokens_lane, stream_id)
+        with self._turn(caller.key_name):
+            async with self._in_time():
+                return uncached_json({"deleted": await _own_opened(caller, address, tokens) is not None})
+
+    async def _find(self, stream_id: str, caller: Caller, address: StreamAddress, tokens: Scan) -> Opened:
+        opened = await _own_opened(caller, address, tokens)
+        if await self._stored_streams.is_deleted(stream_id):
+            raise _not_found()
+        if opened and not opened.keep:
+            return opened
+        stored = await self._stored_streams.find(stream_id, caller)
+        if opened and stored:
+            return opened
+        if stored and stored.is_waiting:
+            message = "This response is waiting in the queue. Inspect it again when it has begun."
+            raise ApiError(409, message, code="stream_queued")
+        raise _not_found()
+
+    def _address(self, stream_id: str) -> StreamAddress:
+        address = stream_address(stream_id)
+        if not address:
+            message = (
+                "No such stream: that is not a stream's id. An answer has it as `id`, "
+                "and an error as `stream_id`, whatever `X-Request-Id` was sent."
+            )
+            raise ApiError(404, message, code="stream_not_found")
+        if max(address.tokens_lane, address.clean_lane) >= self._cluster.lanes:
+            raise _not_found()
+        return address
+
+    def _scan(self, topic: Topic, lane: int, stream_id: str) -> Scan:
+        # Small fetches, because each is unpacked and searched in one turn of the event loop.
+        return Scan(Reader(self._cluster, topic, lane, SMALL_FETCH_BYTES), stream_id)
+
+    @contextlib.asynccontextmanager
+    async def _in_time(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(FIND_TIMEOUT_S):
+                yield
+        except (TimeoutError, TooFar):
+            message = "The stream could not be found in time. `tailrace record` has no such limit."
+            if reason := self._presence.heartbeat_problem():
+                message = f"The stream cannot be read: {reason}."
+            raise ApiError(503, message, code="unavailable") from None
+
+    @contextlib.contextmanager
+    def _turn(self, tenant: str | None) -> Iterator[None]:
+        if self._running.total() >= MAX_INSPECTIONS or self._running[tenant] >= MAX_INSPECTIONS_PER_KEY:
+            message = "Too many streams are being inspected; try again shortly."
+            raise ApiError(429, message, code="overloaded")
+        self._running[tenant] += 1
+        try:
+            yield
+        finally:
+            self._running[tenant] -= 1
+
+
+async def _own_opened(caller: Caller, address: StreamAddress, tokens: Scan) -> Opened | None:
+    entry = await tokens.rewind(address.created_ms, lambda entry: entry.get("type") == "opened")
+    try:
+        opened = validate(Opened, entry)
+    except BadRecord:
+        return None
+    return opened if opened.key_name == caller.key_name else None
+
+
+def _not_found() -> ApiError:
+    message = (
+        "No such stream: the id is wrong, or it never reached Kafka, has expired, was deleted "
+        "or is another API key's."
+    )
+    return ApiError(404, message, code="stream_not_found")

@@ -1,0 +1,133 @@
+"""Writes a stream's raw tokens and clean events as JSON Lines, until it ends."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from aiohttp import web
+
+from tailrace_gateway.console.scan import Scan, TooFar
+from tailrace_gateway.console.timeline import Timeline
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.prompting import Prompter
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.encoding.records import encode
+from tailrace_schemas.records.ids import StreamAddress
+from tailrace_schemas.records.tokens import Opened
+
+FOLLOW_TIMEOUT_S = 600
+POLL_S = 0.04
+KEEP_ALIVE_S = 10
+# After a gateway has ended an answer, the pipeline gets this long to end the stream too.
+PIPELINE_WAIT_MS = 2000
+# A gateway's verdict may lie behind the stream's end. The search for it stops when it has passed both.
+AFTER_END_MS = 5000
+AFTER_END_BYTES = 8 << 20
+_HEADERS = {
+    "Content-Type": "application/x-ndjson",
+    "Cache-Control": "no-store",
+    "X-Accel-Buffering": "no",
+    "X-Content-Type-Options": "nosniff",
+}
+_SHOWN: dict[str, Any] = {
+    **dict.fromkeys(("id", "t", "api", "model", "choices", "prompt_tokens", "engine", "gateway"), True),
+    **dict.fromkeys(("key_name", "user", "x_request_id", "traceparent", "replayed"), True),
+    "parsing": {"tool_parser", "reasoning_parser", "stop", "include_stop_str_in_output"},
+    "view": {"hide_reasoning"},
+}
+
+
+class Report:
+    def __init__(self, prompter: Prompter | None, is_deleted: Callable[[], bool]) -> None:
+        self.response = web.StreamResponse(headers=_HEADERS)
+        self._prompter, self._is_deleted, self._timeline = prompter, is_deleted, Timeline()
+        self._texts: dict[int, str | None] = {}
+        self._written_at = 0.0
+        self._has_caught_up = False
+
+    async def begin(self, request: web.Request, opened: Opened, address: StreamAddress) -> None:
+        await self.response.prepare(request)
+        lanes = {"tokens_lane": address.tokens_lane, "clean_lane": address.clean_lane}
+        shown = opened.model_dump(include=_SHOWN)
+        await self._write({"type": "opened", **shown, **lanes, "has_text": self._prompter is not None})
+
+    async def follow(self, tokens: Scan, clean: Scan) -> None:
+        timeline, limit = self._timeline, None
+        try:
+            async with asyncio.timeout(FOLLOW_TIMEOUT_S):
+                while timeline.wants_more and not self._is_deleted():
+                    await self._advance(tokens, clean)
+                    if (
+                        (verdict := timeline.verdict)
+                        and clean.caught_up
+                        and now_ms() > verdict.t + PIPELINE_WAIT_MS
+                    ):
+                        break
+                if timeline.has_ended:
+                    await self._find_verdict(tokens, clean.found_ms)
+        except TimeoutError:
+            limit = "time"
+        except TooFar:
+            limit = "bytes"
+        end: dict[str, Any] = {"type": "end", "limit": "length" if timeline.cut else limit}
+        if self._is_deleted():
+            end["limit"] = "deleted"
+        elif told := timeline.told():
+            end["told"] = told
+        # The reader may have stalled, and must not keep its turn.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(KEEP_ALIVE_S):
+                await self._write(end)
+
+    async def _find_verdict(self, tokens: Scan, ended_ms: int) -> None:
+        enough_bytes = tokens.scanned_bytes + AFTER_END_BYTES
+        while not self._timeline.verdict:
+            for entry in await tokens.more():
+                self._timeline.note_verdict(entry)
+            is_far = tokens.scanned_bytes > enough_bytes and tokens.reached_ms > ended_ms + AFTER_END_MS
+            if tokens.caught_up or is_far:
+                return
+
+    async def _advance(self, tokens: Scan, clean: Scan) -> None:
+        timeline, behind = self._timeline, False
+        # Events first: the tokens that led to one are always in the log before it.
+        if timeline.wants_events:
+            for event in await clean.more():
+                timeline.add_event(event)
+            behind = not clean.caught_up
+        if timeline.wants_entries:
+            for entry in await tokens.more():
+                timeline.add_entry(entry)
+            behind = behind or not tokens.caught_up
+            if tokens.caught_up:
+                timeline.entries_caught_up()
+        news: dict[str, Any] = {
+            "tokens": [[*token, await self._text(token[2])] for token in timeline.tokens],
+            "marks": timeline.marks,
+            "events": timeline.events,
+        }
+        timeline.tokens, timeline.marks, timeline.events = [], [], []
+        is_live = not behind and timeline.wants_events
+        is_due = (is_live and not self._has_caught_up) or time.monotonic() - self._written_at > KEEP_ALIVE_S
+        self._has_caught_up = self._has_caught_up or is_live
+        if is_due or any(news.values()):
+            await self._write({"type": "news", **news, "now": now_ms() if is_live else None})
+        if not behind and timeline.wants_more:
+            await asyncio.sleep(POLL_S)
+
+    async def _text(self, token: int) -> str | None:
+        if self._prompter and token not in self._texts:
+            try:
+                (piece,), text = self._prompter.token_strings([token]), await self._prompter.decode([token])
+            except ApiError:
+                return None
+            # SentencePiece drops the space of a token that stands first.
+            self._texts[token] = " " + text if piece.count("▁") > text.count(" ") + text.count("▁") else text
+            await asyncio.sleep(0)
+        return self._texts.get(token)
+
+    async def _write(self, line: dict[str, Any]) -> None:
+        self._written_at = time.monotonic()
+        await self.response.write(encode(line) + b"\n")

@@ -1,0 +1,101 @@
+"""Picks one stream out of a lane that it shares with others, a little at a time."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tailrace_runtime.encoding.records import BadRecord, decode_frame
+from tailrace_runtime.kafka.chunks import WholeRecord
+from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.topics import Topic
+
+MAX_SCANNED_BYTES = 1 << 30
+MIN_REST_S = 0.002
+REST_PER_WORK = 8
+# A record has its writer's time, and an id its gateway's. They nearly always agree, so look close by first.
+LOOK_BACK_MS = (1000, 60_000)
+LOOK_AHEAD_MS = 120_000
+
+
+class TooFar(Exception):
+    """The scan has read all that it may."""
+
+
+class Scan:
+    def __init__(self, reader: Reader, stream_id: str) -> None:
+        self._reader, self._id, self._needle = reader, stream_id, stream_id.encode()
+        self.scanned_bytes = 0
+        # When the last record that was read was written, and the last one of this stream.
+        self.reached_ms = self.found_ms = 0
+        self._work_s = 0.0
+
+    @property
+    def caught_up(self) -> bool:
+        return not self._reader.lag
+
+    async def rewind(self, created_ms: int, is_first: Callable[[Any], bool]) -> Any:
+        """Returns the stream's first item, which `more` then gives again; None if the lane lacks it."""
+        reader = self._reader
+        for look_back in LOOK_BACK_MS:
+            reader.seek(await reader.offset_at(created_ms - look_back))
+            while True:
+                messages = await self._fetch()
+                for message, item in self._sift(messages):
+                    if is_first(item):
+                        reader.seek(message.first)
+                        return item
+                if self.caught_up or (messages and messages[0].timestamp > created_ms + LOOK_AHEAD_MS):
+                    break
+        return None
+
+    async def more(self) -> list[Any]:
+        """The stream's next entries or events. A step comes with this stream's rows alone."""
+        return [item for _, item in self._sift(await self._fetch())]
+
+    async def _fetch(self) -> list[WholeRecord]:
+        if self.scanned_bytes > MAX_SCANNED_BYTES:
+            raise TooFar
+        await asyncio.sleep(MIN_REST_S + self._work_s * REST_PER_WORK)
+        messages = await self._reader.fetch()
+        self.scanned_bytes += sum(len(message.value) for message in messages)
+        if messages:
+            self.reached_ms = messages[-1].timestamp
+        return messages
+
+    def _sift(self, messages: list[WholeRecord]) -> list[tuple[WholeRecord, Any]]:
+        began = time.thread_time()
+        found = [
+            (message, item)
+            for message in messages
+            if self._needle in message.value
+            for item in self._ours(message.value)
+        ]
+        self._work_s = time.thread_time() - began
+        if found:
+            self.found_ms = found[-1][0].timestamp
+        return found
+
+    def _ours(self, frame: bytes) -> list[Any]:
+        """What cannot be read is passed over: the lane's regular reader reports it."""
+        clean = self._reader.topic is Topic.CLEAN
+        try:
+            items = decode_frame(frame, "events" if clean else "entries")
+        except BadRecord:
+            return []
+        if clean:
+            return self._our_rows(items)
+        ours = []
+        for entry in items:
+            if not isinstance(entry, dict):
+                continue
+            if rows := self._our_rows(entry.get("rows")):
+                ours.append({**entry, "rows": rows})
+            elif entry.get("id") == self._id:
+                ours.append(entry)
+        return ours
+
+    def _our_rows(self, rows: Any) -> list[Any]:
+        if not isinstance(rows, list):
+            return []
+        return [row for row in rows if isinstance(row, list) and len(row) >= 5 and row[0] == self._id]

@@ -1,0 +1,144 @@
+"""One stream's log, without the repeats and the stale attempts that the pipeline and the gateway drop too."""
+
+from bisect import bisect_left
+from collections import Counter
+from typing import Any
+
+from tailrace_gateway.console.verdict import Verdict, gateway_verdict, pipeline_verdict
+from tailrace_runtime.encoding.records import BadRecord, validate
+from tailrace_runtime.events import EventCursor
+from tailrace_schemas.records import tokens as entries
+from tailrace_schemas.records.clean import TERMINAL, Done, Finish
+
+MAX_TOKENS = 20_000
+MAX_EVENTS = 40_000
+
+
+class Timeline:
+    """Takes entries and events in their lanes' order. What is new collects in the three lists."""
+
+    def __init__(self) -> None:
+        # Choice, time and token id.
+        self.tokens: list[tuple[int, float, int]] = []
+        # Entries other than steps, and a `dropped` one for tokens that did not count.
+        self.marks: list[dict[str, Any]] = []
+        self.events: list[list[Any]] = []
+        # How the gateway ended the client's answer, if it did so by itself.
+        self.verdict: Verdict | None = None
+        # Of every event that was listed.
+        self._numbers: list[int] = []
+        self._cursor = EventCursor()
+        self._attempt = self._seen = 0
+        self._broken = self._over = False
+        self._positions: Counter[int] = Counter()
+        self._ended: set[int] = set()
+        # The engine runs on for a moment past a stop string, so only the pipeline knows a choice's length.
+        self._lengths: dict[int, int] = {}
+        self._total: int | None = None
+
+    @property
+    def cut(self) -> bool:
+        return self._seen > MAX_TOKENS or self._cursor.next > MAX_EVENTS
+
+    @property
+    def wants_entries(self) -> bool:
+        if self._over or self._seen > MAX_TOKENS:
+            return False
+        if self._total is None:
+            return True
+        counted = sum(min(n, self._lengths.get(choice, n)) for choice, n in self._positions.items())
+        return counted < self._total
+
+    @property
+    def wants_events(self) -> bool:
+        return not self._cursor.last and self._cursor.next <= MAX_EVENTS
+
+    @property
+    def wants_more(self) -> bool:
+        return self.wants_entries or self.wants_events
+
+    @property
+    def has_ended(self) -> bool:
+        return self._cursor.last is not None
+
+    def told(self) -> dict[str, Any] | None:
+        """The error that the client got, and how many of the listed events it can have got before."""
+        if not (verdict := self.verdict or pipeline_verdict(self._cursor.last)):
+            return None
+        sent = self._cursor.next if verdict.events_sent is None else verdict.events_sent
+        error = verdict.error.model_dump(include={"status", "code", "message"})
+        return {**error, "t": verdict.t, "events": bisect_left(self._numbers, sent)}
+
+    def entries_caught_up(self) -> None:
+        """If the last event has come, no token that counts can follow."""
+        self._over = self._over or self._total is not None
+
+    def note_verdict(self, raw: Any) -> None:
+        """Of the entries behind the stream's end, only this still matters."""
+        self.verdict = self.verdict or gateway_verdict(raw)
+
+    def add_entry(self, raw: Any) -> None:
+        self.note_verdict(raw)
+        try:
+            (entry,) = validate(entries.TokensFrame, {"entries": [raw]}).entries
+        except BadRecord:
+            return
+        if self._over or self._seen > MAX_TOKENS:
+            return
+        if isinstance(entry, entries.Step):
+            for row in entry.rows:
+                self._add_row(row, entry.t)
+        elif getattr(entry, "attempt", None) in (None, self._attempt):
+            self._change(entry)
+
+    def add_event(self, row: list[Any]) -> None:
+        _, number, choice, kind, payload = row[:5]
+        if not (
+            self.wants_events and isinstance(number, int) and self._cursor.takes(number, str(kind), payload)
+        ):
+            return
+        try:
+            if kind == "finish":
+                self._lengths[choice] = validate(Finish, payload).tokens
+            elif kind in TERMINAL:
+                self._total = validate(Done, payload).usage.completion_tokens
+        except (BadRecord, TypeError):
+            return
+        if kind == "pooled":
+            payload = {"size": len(payload.rstrip("=")) * 3 // 16, "first": payload[:32]}
+        if kind not in ("logprobs", "tokens", "prompt"):
+            self.events.append([choice, kind, payload])
+            self._numbers.append(self._cursor.next - 1)
+
+    def _add_row(self, row: entries.Row, t: float) -> None:
+        _, attempt, choice, position, tokens, _ = entries.StepRow(*row)
+        expected, current = self._positions[choice], attempt == self._attempt
+        if choice in self._ended or (current and position < expected):
+            return
+        self._broken = self._broken or (current and position > expected)
+        room = max(MAX_TOKENS - self._seen, 0)
+        self._seen += len(tokens)
+        if current and not self._broken:
+            self.tokens += [(choice, t, token) for token in tokens[:room]]
+            self._positions[choice] += len(tokens)
+        elif tokens:
+            self.marks.append({"type": "dropped", "t": t, "attempt": attempt, "tokens": len(tokens)})
+
+    def _change(self, entry: entries.Entry) -> None:
+        match entry:
+            case entries.Ended():
+                if self._broken or entry.choice in self._ended:
+                    return
+                self._broken = entry.position != self._positions[entry.choice]
+                if not self._broken:
+                    self._ended.add(entry.choice)
+                return
+            case entries.Fenced():
+                self._attempt, self._broken = self._attempt + 1, False
+            case entries.Failed() | entries.Cancelled():
+                self._over = True
+            case entries.Accepted():
+                pass
+            case _:
+                return
+        self.marks.append({**entry.model_dump(exclude={"id"}), "positions": dict(self._positions)})

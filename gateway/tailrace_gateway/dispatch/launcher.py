@@ -1,0 +1,99 @@
+"""Starts the streams of queued requests, each under a claim in the journal."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import replace
+
+from tailrace_gateway.api.common.errors import quoted
+from tailrace_gateway.dispatch.journal import Journal
+from tailrace_gateway.dispatch.names import ModelNames
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.limits.keys import Keyring
+from tailrace_gateway.limits.pools import Hold
+from tailrace_gateway.offload import LARGE_BYTES
+from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.streams.owned import OwnedStream
+from tailrace_gateway.streams.starter import StreamStarter
+from tailrace_gateway.types import Caller, GenerationRequest
+from tailrace_runtime.clock import now_ms
+from tailrace_schemas.records.queue import Claim, QueueEntry
+
+# Each key may have this many bodies in memory. A body is dropped once its stream has started.
+SMALL_BODIES, LARGE_BODIES = 64, 1
+
+
+class Launcher:
+    def __init__(
+        self,
+        keyring: Keyring,
+        catalog: ModelCatalog,
+        names: ModelNames,
+        starter: StreamStarter,
+        start_wait_s: float,
+    ) -> None:
+        self._keyring, self._catalog, self._names = keyring, catalog, names
+        self._starter, self._start_wait_s = starter, start_wait_s
+        self._small: defaultdict[str | None, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(SMALL_BODIES)
+        )
+        self._large: defaultdict[str | None, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(LARGE_BODIES)
+        )
+
+    def body_slot(self, key_name: str | None, size: int) -> asyncio.Semaphore:
+        """Return the semaphore to hold while a request's body is in memory."""
+        return (self._large if size > LARGE_BYTES else self._small)[key_name]
+
+    def hold_memory(self, key_name: str | None, size: int = 0) -> Hold:
+        return Hold(self._keyring.allowance(key_name).memory, size)
+
+    def authorize(self, caller: Caller) -> Caller:
+        """Return the caller with only the models that its team may still use.
+
+        A request that holds a permit when its team loses its key gets a 503, and so tries again later.
+        """
+        if self._keyring.lacks_key(caller.key_name):
+            raise ApiError(503, "The team has no API key on this dispatcher.", code="unavailable")
+        models = self._keyring.allowance(caller.key_name).limits.models
+        if models is None:
+            return caller
+        earlier = models if caller.allowed_models is None else caller.allowed_models
+        return replace(caller, allowed_models=[model for model in earlier if model in models])
+
+    def check_model(self, model: str | None, caller: Caller) -> None:
+        """The catalog would call a model unknown whose engines have been away for long."""
+        if model is None:
+            return
+        if not self._names.knows(model, caller.allowed_models):
+            message = (
+                f"The model {quoted(model)} does not exist: no engine has served it to this API key, "
+                "and --queued-models does not name it."
+            )
+            raise ApiError(404, message, param="model", code="model_not_found")
+        self.check_served(model)
+
+    def check_served(self, model: str) -> None:
+        if not self._catalog.is_served(model):
+            raise ApiError(503, "No engine serves the model just now.", code="no_engine")
+
+    async def start(
+        self, generation: GenerationRequest, caller: Caller, journal: Journal, name: str
+    ) -> OwnedStream:
+        """Start a stream for the request that the journal calls `name`. Afterwards, call `leave`."""
+
+        async def claim(stream_id: str) -> None:
+            await journal.claim(name, stream_id, Claim(opens_by=now_ms() + self._start_wait_s * 1000))
+
+        return await self._starter.start(generation, caller, claim)
+
+    def leave(self, stream: OwnedStream) -> None:
+        self._starter.leave(stream)
+
+
+def caller_of(entry: QueueEntry) -> Caller:
+    return Caller(
+        key_name=entry.key_name,
+        request_id=entry.x_request_id,
+        traceparent=entry.traceparent,
+        allowed_models=entry.allowed_models,
+    )

@@ -1,0 +1,110 @@
+"""Runs one background response. It has its id already, and so gets only one stream."""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+from tailrace_gateway.api.common.operations import JsonBody
+from tailrace_gateway.api.responses.create import ResponseCreator
+from tailrace_gateway.api.responses.history import History
+from tailrace_gateway.dispatch.journal import Journal
+from tailrace_gateway.dispatch.launcher import Launcher, caller_of
+from tailrace_gateway.dispatch.limiter import Permit
+from tailrace_gateway.dispatch.retries import first_of, is_retryable, pause_after, retry_forever
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.streams.owned import OwnedStream
+from tailrace_gateway.streams.queue import WorkQueue
+from tailrace_gateway.streams.results.stored import StoredStream
+from tailrace_gateway.streams.stored_streams import StoredStreams
+from tailrace_gateway.types import Queued
+from tailrace_runtime.clock import now_ms
+from tailrace_schemas.records.queue import QueueEntry
+from tailrace_schemas.records.tokens import RECORDS_LOST, Failure
+
+log = logging.getLogger("tailrace.dispatcher")
+_EXPIRED = Failure(code="queue_expired", message="No engine began the response within 24 hours.", status=504)
+_FAILED = Failure(code="server_error", message="The dispatcher failed; its log has the cause.")
+
+
+class ResponseRunner:
+    def __init__(
+        self, launcher: Launcher, stored_streams: StoredStreams, queue: WorkQueue, creator: ResponseCreator
+    ) -> None:
+        self._launcher, self._stored_streams = launcher, stored_streams
+        self._queue, self._creator = queue, creator
+
+    async def run(self, journal: Journal, entry: QueueEntry, permit: Permit) -> None:
+        """Return once the response has ended."""
+        caller = caller_of(entry)
+        settled = None
+        while True:
+            earlier = journal.claims.get(entry.id, {}).get(entry.id)
+            if earlier and earlier is not settled:
+                settled = earlier
+                if await retry_forever(self._stored_streams.outcome, entry.id, caller, earlier.opens_by):
+                    return
+            if now_ms() < entry.expires:
+                await first_of(permit.take(), asyncio.sleep((entry.expires - now_ms()) / 1000))
+            try:
+                if await self._try(journal, entry):
+                    return
+            except ApiError as error:
+                await pause_after(error)
+
+    async def _try(self, journal: Journal, entry: QueueEntry) -> bool:
+        """Returns whether the response has ended. Raises `ApiError` for what may pass."""
+        if not (stream := await self._start_or_end(journal, entry)):
+            return True
+        try:
+            await self._wait_for_end(entry, stream)
+            return not stream.feed.failed_here
+        finally:
+            self._launcher.leave(stream)
+
+    async def _wait_for_end(self, entry: QueueEntry, stream: OwnedStream) -> None:
+        feed = stream.feed
+        stream.subscription.skip_all()
+        while not (feed.last or feed.is_absent):
+            await stream.subscription.wait(feed.enforce_deadline())
+        if feed.last:
+            return
+        # It was over before the pipeline heard that this dispatcher watches it, so only its result tells.
+        stored = await retry_forever(self._stored_streams.outcome, entry.id, caller_of(entry), opens_by_ms=0)
+        if stored and stored.events:
+            feed.take_all(stored.events)
+        if not feed.last:
+            feed.fail(RECORDS_LOST)
+
+    async def _start_or_end(self, journal: Journal, entry: QueueEntry) -> OwnedStream | None:
+        stored = await self._stored_streams.find(entry.id, caller_of(entry))
+        if not stored or stored.last:
+            return None
+        failure = _EXPIRED
+        try:
+            if now_ms() < entry.expires:
+                async with self._launcher.body_slot(entry.key_name, stored.footprint):
+                    return await self._start(journal, entry, stored)
+        except ApiError as error:
+            if is_retryable(error):
+                raise
+            failure = error.as_failure()
+        except Exception:
+            log.exception("Could not start a response", extra={"fields": {"request_id": entry.id}})
+            failure = _FAILED
+        self._queue.call_off(stored.start, failure)
+        await self._queue.flush()
+        return None
+
+    async def _start(self, journal: Journal, entry: QueueEntry, stored: StoredStream) -> OwnedStream:
+        start = stored.start
+        assert start.queued is not None
+        caller = self._launcher.authorize(caller_of(entry))
+        self._launcher.check_served(entry.model)
+        with self._launcher.hold_memory(entry.key_name, stored.footprint) as memory:
+            caller = replace(caller, hold_memory=memory.grow)
+            history = History(start.context["input"], stored.footprint)
+            generation = await self._creator.prepare(
+                JsonBody(start.queued, stored.footprint), caller, history
+            )
+            generation.queued = Queued(entry.expires, stream_id=entry.id)
+            return await self._launcher.start(generation, caller, journal, entry.id)

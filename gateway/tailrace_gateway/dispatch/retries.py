@@ -1,0 +1,39 @@
+"""Ways of waiting. Queued work has no client who could try again, so the dispatcher does that itself."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar
+
+from tailrace_gateway.errors import ApiError
+
+T = TypeVar("T")
+P = ParamSpec("P")
+LONGEST_PAUSE_S = 30
+
+
+def is_retryable(error: ApiError) -> bool:
+    return error.status in (429, 503)
+
+
+async def pause_after(error: ApiError) -> None:
+    """Unevenly, so that those who were refused together do not come back together."""
+    await asyncio.sleep(min(error.retry_after or 1, LONGEST_PAUSE_S) * random.uniform(0.5, 1))
+
+
+async def retry_forever(call: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Tries until Kafka or the file store has done it. Both log why they fail."""
+    while True:
+        try:
+            return await call(*args, **kwargs)
+        except ApiError as error:
+            await pause_after(error)
+
+
+async def first_of(*works: Coroutine[Any, Any, Any]) -> None:
+    """Returns when one has ended, and the others have been cancelled and have cleaned up."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(work) for work in works]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,50 @@
+"""Assembles a dispatcher's process, and runs it."""
+
+from tailrace_gateway.dispatch.context import DispatchContext
+from tailrace_gateway.dispatch.dispatcher import Dispatcher
+from tailrace_gateway.dispatch.launcher import Launcher
+from tailrace_gateway.dispatch.limiter import DispatchLimiter
+from tailrace_gateway.dispatch.names import ModelNames
+from tailrace_gateway.dispatch.paused import PausedWork
+from tailrace_gateway.dispatch.response_runner import ResponseRunner
+from tailrace_gateway.dispatch.runner import RequestRunner
+from tailrace_gateway.offload import favour_the_loop
+from tailrace_gateway.services import GatewayServices
+from tailrace_runtime.service.lifecycle import Service
+from tailrace_runtime.service.settings import DispatcherSettings
+from tailrace_runtime.service.status import serve_status
+
+
+async def dispatch(service: Service, settings: DispatcherSettings) -> None:
+    """A dispatcher has nothing to drain: its streams go on, and its successor collects them."""
+    favour_the_loop()
+    parts = GatewayServices(service, settings, "dispatcher")
+    dispatcher = Dispatcher(service, parts.presence, _context(parts, settings))
+    paused = PausedWork(parts.keyring, parts.presence)
+
+    def why_not_ready() -> str | None:
+        return parts.readiness.why_no_requests() or dispatcher.why_not_ready() or paused.why_not_ready()
+
+    async with serve_status(settings, why_not_ready):
+        await parts.join(dispatcher.describe)
+        await dispatcher.start()
+        await service.until_stopped()
+        await dispatcher.stop()
+    await parts.leave()
+
+
+def _context(parts: GatewayServices, settings: DispatcherSettings) -> DispatchContext:
+    stored_streams, queue, transport = parts.stored_streams, parts.queue, parts.transport
+    names = ModelNames(parts.cluster, transport.writer, settings.queued_models)
+    launcher = Launcher(parts.keyring, parts.catalog, names, parts.starter, transport.start_wait_s)
+    return DispatchContext(
+        cluster=parts.cluster,
+        transport=transport,
+        storage=parts.storage,
+        stored_streams=stored_streams,
+        keyring=parts.keyring,
+        names=names,
+        limiter=DispatchLimiter(parts.keyring, parts.catalog, parts.roster),
+        runner=RequestRunner(launcher, stored_streams, queue, parts.operations(), settings.max_body_bytes),
+        response_runner=ResponseRunner(launcher, stored_streams, queue, parts.response_creator),
+    )

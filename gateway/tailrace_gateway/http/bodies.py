@@ -1,0 +1,85 @@
+"""Request bodies: bounded in size, values, depth and time, and counted against their key."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from aiohttp import web
+
+from tailrace_gateway.api.common.operations import JsonBody
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.offload import TEXT_SPEEDUP, offload
+from tailrace_runtime.encoding.json_size import MAX_DEPTH, Extent
+from tailrace_runtime.encoding.json_values import loads, loads_slowly
+from tailrace_runtime.encoding.text import as_utf8
+
+CHUNK_BYTES = 128 << 10
+READ_TIMEOUT_S = 60
+# orjson holds the GIL for some tens of milliseconds to build so many.
+MOST_HEAVY_VALUES_AT_ONCE = 1 << 16
+MOST_VALUES_AT_ONCE = 1 << 19
+MOST_BYTES_AT_ONCE = 8 << 20
+
+
+async def read_body(request: web.Request, max_bytes: int, hold_memory: Callable[[int], None]) -> JsonBody:
+    extent = Extent()
+    text = await _receive(request, max_bytes, extent, hold_memory)
+    weight = extent.footprint - extent.size + extent.size // TEXT_SPEEDUP
+    is_huge = (
+        extent.heavy_values > MOST_HEAVY_VALUES_AT_ONCE
+        or extent.values > MOST_VALUES_AT_ONCE
+        or extent.size > MOST_BYTES_AT_ONCE
+    )
+    fields = await offload(weight, parse_body, text, loads_slowly if is_huge else loads)
+    # Only now, since the depth of what is no JSON means nothing.
+    if extent.depth > MAX_DEPTH:
+        raise _invalid(f"The request body is nested more than {MAX_DEPTH} deep.")
+    return JsonBody(fields, weight)
+
+
+def parse_body(text: bytes, parse: Callable[[bytes], Any] = loads) -> dict[str, Any]:
+    try:
+        body = parse(text)
+    except ValueError as error:
+        raise _invalid(f"The request body is not valid JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise _invalid("The request body must be a JSON object.")
+    return body
+
+
+async def _receive(
+    request: web.Request, max_bytes: int, extent: Extent, hold_memory: Callable[[int], None]
+) -> bytes:
+    """Measures it as it comes, so that too much is refused before any of it is built."""
+    too_long = f"The request body is over {max_bytes} bytes."
+    if (request.content_length or 0) > max_bytes:
+        raise _too_large(too_long)
+    chunks = []
+    try:
+        async with asyncio.timeout(READ_TIMEOUT_S):
+            async for chunk in as_utf8(request.content.iter_chunked(CHUNK_BYTES)):
+                held = extent.footprint
+                if extent.add(chunk).size > max_bytes:
+                    raise _too_large(too_long)
+                if extent.excess:
+                    raise _too_large(f"The request body holds {extent.excess}.")
+                hold_memory(extent.footprint - held)
+                chunks.append(chunk)
+                if len(chunk) >= CHUNK_BYTES // 2:
+                    # More is likely to be waiting, so the next read would not let others run.
+                    await asyncio.sleep(0)
+    except TimeoutError:
+        raise ApiError(408, f"The request body did not arrive within {READ_TIMEOUT_S} s.") from None
+    except UnicodeError:
+        raise _invalid("The request body is not text.") from None
+    except web.RequestPayloadError:
+        raise _invalid("The request body is damaged, or does not match its Content-Encoding.") from None
+    return await offload(extent.size // TEXT_SPEEDUP, b"".join, chunks)
+
+
+def _too_large(message: str) -> ApiError:
+    return ApiError(413, message, code="request_too_large")
+
+
+def _invalid(message: str) -> ApiError:
+    return ApiError(400, message, code="invalid_json")

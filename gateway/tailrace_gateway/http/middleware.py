@@ -1,0 +1,149 @@
+"""Round every request: its key, what it holds, errors in the API's shape, and headers."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+from urllib.parse import quote
+
+from aiohttp import web
+
+from tailrace_gateway import instruments
+from tailrace_gateway.api import error_body
+from tailrace_gateway.errors import ApiError, gateway_failed
+from tailrace_gateway.http.answers import json_response
+from tailrace_gateway.http.callers import client_request_id, traceparent
+from tailrace_gateway.http.rate_limits import rate_limit_headers
+from tailrace_gateway.limits.keys import Keyring
+from tailrace_gateway.limits.pools import Hold
+from tailrace_gateway.limits.refusals import note_refusal
+from tailrace_gateway.offload import work_for
+from tailrace_gateway.streams.readiness import Readiness
+from tailrace_gateway.types import Caller
+
+log = logging.getLogger("tailrace.gateway")
+Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
+CALLER = web.RequestKey("caller", Caller)
+MEMORY = web.RequestKey("memory", Hold)
+STREAM_ID = web.RequestKey("stream_id", str)
+MODEL_VERSION = web.RequestKey("model_version", str)
+_BEGUN = web.RequestKey("begun", bool)
+# They hold no user's data, and need no key.
+PUBLIC = frozenset(
+    {
+        "/",
+        "/docs",
+        "/docs/{file}",
+        "/openapi.json",
+        "/health",
+        "/ready",
+        "/available",
+        "/metrics",
+        "/ping",
+        "/version",
+        "/load",
+    }
+)
+CLIENT_CLOSED = 499
+# Both SDKs repeat a request that got a 5xx. These have used much of an engine's time, and would fail again.
+_NOT_WORTH_REPEATING = ("too_many_attempts", "deadline_exceeded")
+
+
+class RequestMiddleware:
+    def __init__(self, keyring: Keyring, readiness: Readiness, allowed_origins: list[str]) -> None:
+        self._keyring, self._readiness, self._allowed_origins = keyring, readiness, set(allowed_origins)
+        self.open_requests = 0
+        self.closing = False
+
+    @web.middleware
+    async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self.open_requests += 1
+        try:
+            # A browser sends no key with a preflight.
+            if _route(request) in PUBLIC or request.method == "OPTIONS":
+                return await handler(request)
+            return await self._admit(request, handler)
+        except ApiError as error:
+            return _refuse(request, error)
+        except web.HTTPError as error:
+            message = f"{error.reason}: {request.method} {request.raw_path[:200]!a}."
+            response = _refuse(request, ApiError(error.status, message))
+            if "Allow" in error.headers:
+                response.headers["Allow"] = error.headers["Allow"]
+            return response
+        except ConnectionError:
+            return web.Response(status=CLIENT_CLOSED)
+        except Exception:
+            if request.get(_BEGUN):
+                raise
+            log.exception("Could not answer", extra={"fields": {"path": request.path}})
+            return _refuse(request, gateway_failed())
+        finally:
+            self.open_requests -= 1
+
+    async def on_prepare(self, request: web.Request, response: web.StreamResponse) -> None:
+        if request_id := client_request_id(request) or request.get(STREAM_ID):
+            # OpenAI's SDK reads the first, and Anthropic's the second.
+            response.headers["X-Request-Id"] = response.headers["request-id"] = request_id
+        if STREAM_ID in request:
+            response.headers["Tailrace-Stream-Id"] = request[STREAM_ID]
+        if MODEL_VERSION in request:
+            response.headers["Tailrace-Model-Version"] = quote(request[MODEL_VERSION], safe="/@+:=,")
+        if CALLER in request:
+            response.headers.update(rate_limit_headers(self._keyring.allowance(request[CALLER].key_name)))
+        if self.closing:
+            response.force_close()
+            response.headers["Connection"] = "close"
+        if not request.get(_BEGUN):
+            request[_BEGUN] = True
+            instruments.RESPONSES.labels(_route(request), response.status).inc()
+
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Before the body is read, so that a refusal costs little, and an upload counts from its start."""
+        allowance = self._keyring.identify(request.headers)
+        if self._keyring.open_to_all and request.method == "POST":
+            self._check_origin(request)
+        request[MEMORY] = memory = Hold(allowance.memory)
+        request[CALLER] = Caller(
+            key_name=allowance.name,
+            request_id=client_request_id(request),
+            traceparent=traceparent(request),
+            hold_memory=memory.grow,
+            allowed_models=allowance.limits.models,
+        )
+        if reason := self._readiness.why_no_requests():
+            raise ApiError(503, f"The gateway is not ready: {reason}.", code="unavailable")
+        work_for(allowance.name)
+        cancels = request.method == "DELETE" or _route(request).endswith("/cancel")
+        with Hold(allowance.cancellations if cancels else allowance.connections, 1), memory:
+            return await handler(request)
+
+    def _check_origin(self, request: web.Request) -> None:
+        """A browser lets any page post plain text or a form without a preflight, though not with a key."""
+        is_foreign = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+        if is_foreign and not self._allowed_origins & {"*", request.headers.get("Origin")}:
+            message = "This page's origin is not among the gateway's --allowed-origins."
+            raise ApiError(403, message, code="origin_not_allowed")
+
+
+def _route(request: web.Request) -> str:
+    resource = request.match_info.route.resource
+    return resource.canonical if resource else "unknown"
+
+
+def _refuse(request: web.Request, error: ApiError) -> web.Response:
+    if error.stream_id:
+        request[STREAM_ID] = error.stream_id
+    error.stream_id = request.get(STREAM_ID)
+    key_name = request[CALLER].key_name if CALLER in request else None
+    note_refusal(error, key_name, route=_route(request), x_request_id=client_request_id(request))
+    if request.get(_BEGUN) and request.transport:
+        # Only a broken connection can still tell the client that the answer is not whole.
+        request.transport.abort()
+    response = json_response(error_body(request.path, error, error.stream_id), error.status)
+    if error.retry_after:
+        response.headers["Retry-After"] = str(error.retry_after)
+    if error.code in _NOT_WORTH_REPEATING:
+        response.headers["x-should-retry"] = "false"
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

@@ -1,0 +1,58 @@
+"""`/openapi.json`, and `/docs`: Swagger UI on that document. It loads nothing from another host."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+
+from aiohttp import web
+
+from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.http.openapi import openapi_document
+from tailrace_gateway.offload import in_thread
+from tailrace_runtime.encoding.records import encode
+
+# Relative links, so that it also works under a proxy's prefix.
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Tailrace API</title>
+<link rel="icon" href="data:,">
+<link rel="stylesheet" href="docs/swagger-ui.css">
+<div id="viewer"></div>
+<script src="docs/swagger-ui-bundle.js"></script>
+<script src="docs/start.js"></script>
+</html>
+"""
+# By default the viewer sends the document's address to a public validator.
+_START = 'SwaggerUIBundle({url: "openapi.json", dom_id: "#viewer", validatorUrl: null, deepLinking: true});'
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+_VIEWER_FILES = ("swagger-ui.css", "swagger-ui-bundle.js")
+
+
+def reference_routes(operations: Sequence[Operation], *, needs_key: bool) -> list[web.RouteDef]:
+    @cache
+    def document() -> bytes:
+        return encode(openapi_document(operations, needs_key=needs_key))
+
+    async def openapi(request: web.Request) -> web.Response:
+        # Making it takes too long for the event loop.
+        return web.Response(body=await in_thread(document), content_type="application/json")
+
+    async def page(request: web.Request) -> web.Response:
+        return web.Response(
+            text=_PAGE, content_type="text/html", headers={"Content-Security-Policy": _POLICY}
+        )
+
+    async def file(request: web.Request) -> web.StreamResponse:
+        name = request.match_info["file"]
+        if name == "start.js":
+            return web.Response(text=_START, content_type="text/javascript")
+        if name not in _VIEWER_FILES:
+            raise web.HTTPNotFound
+        return web.FileResponse(str(files("swagger_ui") / "static" / name))
+
+    return [web.get("/openapi.json", openapi), web.get("/docs", page), web.get("/docs/{file}", file)]

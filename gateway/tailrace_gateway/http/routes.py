@@ -1,0 +1,172 @@
+"""Carries the APIs' operations over HTTP."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from aiohttp import web
+
+from tailrace_gateway.api import RENDERERS
+from tailrace_gateway.api.common.headers import is_resumable, priority
+from tailrace_gateway.api.common.operations import (
+    ApiRequest,
+    Download,
+    JsonBody,
+    Operation,
+    Replay,
+    WholeAnswer,
+)
+from tailrace_gateway.errors import ApiError, gateway_failed
+from tailrace_gateway.http.answers import send_download, send_json
+from tailrace_gateway.http.bodies import read_body
+from tailrace_gateway.http.callers import read_timeout
+from tailrace_gateway.http.middleware import CALLER, MEMORY, MODEL_VERSION, STREAM_ID
+from tailrace_gateway.http.sse import SSE_HEADERS, EventStream
+from tailrace_gateway.http.uploads import RequestUpload
+from tailrace_gateway.streams.feed import DEADLINE, DISCONNECTED, Subscription
+from tailrace_gateway.streams.owned import OwnedStream
+from tailrace_gateway.streams.starter import StreamStarter
+from tailrace_gateway.streams.stored_streams import StoredStreams
+from tailrace_gateway.types import GenerationRequest
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.encoding.records import encode
+from tailrace_runtime.service.settings import GatewaySettings
+from tailrace_schemas.records.results import Head
+
+# An error has this long to reach a client before that gives up, or a tenth of its timeout if that is less.
+MAX_TIMEOUT_MARGIN_S = 5
+
+
+class _Started(NamedTuple):
+    """All that is still needed of an order once its stream runs."""
+
+    stream: OwnedStream
+    is_streamed: bool
+    background: bool
+    resumable: bool
+
+
+class ApiRoutes:
+    def __init__(
+        self, settings: GatewaySettings, starter: StreamStarter, stored_streams: StoredStreams
+    ) -> None:
+        self._settings, self._starter, self._stored_streams = settings, starter, stored_streams
+        # However many readers are behind, only one catches up in each turn of the event loop.
+        self._catching_up = asyncio.Lock()
+
+    def routes(self, operation: Operation) -> list[web.RouteDef]:
+        handler = partial(self._handle, operation)
+        return [web.route(operation.method, path, handler) for path in (operation.path, *operation.aliases)]
+
+    async def _handle(self, operation: Operation, request: web.Request) -> web.StreamResponse:
+        outcome = await self._perform(operation, request)
+        if isinstance(outcome, _Started):
+            # The body and the order are gone, and the stream counts what it keeps of them.
+            request[MEMORY].release()
+            try:
+                return await self._answer(request, outcome)
+            except (ConnectionError, asyncio.CancelledError):
+                # The reader of a stream may well hang up once it has the last event.
+                if not outcome.is_streamed:
+                    outcome.stream.subscription.cut_short = DISCONNECTED
+                raise
+            except Exception as error:
+                told = error if isinstance(error, ApiError) else gateway_failed()
+                outcome.stream.subscription.cut_short = told.as_failure()
+                raise
+            finally:
+                self._starter.leave(outcome.stream)
+        if isinstance(outcome, Replay):
+            return await self._replay(request, outcome)
+        if isinstance(outcome, WholeAnswer):
+            return await self._send_whole(request, outcome)
+        if isinstance(outcome, Download):
+            return await send_download(request, outcome, self._settings.stall_timeout)
+        text = encode(outcome)
+        return await send_json(
+            request, iter([text]), len(text), request[CALLER], self._settings.stall_timeout
+        )
+
+    async def _perform(
+        self, operation: Operation, request: web.Request
+    ) -> dict[str, Any] | Replay | WholeAnswer | Download | _Started:
+        caller, body = request[CALLER], JsonBody({})
+        upload = RequestUpload(request) if operation.uploads else None
+        if operation.bodies and not upload:
+            body = await read_body(request, self._settings.max_body_bytes, caller.hold_memory)
+        outcome = await operation.handler(
+            ApiRequest(caller, body, request.match_info, request.query, request.headers, upload)
+        )
+        if not isinstance(outcome, GenerationRequest):
+            return outcome
+        outcome.resumable = is_resumable(request.headers)
+        outcome.priority = priority(request.headers, outcome.priority)
+        stream = await self._starter.start(outcome, caller)
+        return _Started(stream, outcome.stream, outcome.background, outcome.resumable)
+
+    async def _answer(self, request: web.Request, started: _Started) -> web.StreamResponse:
+        stream = started.stream
+        request[STREAM_ID] = stream.head.id
+        if version := stream.model_version():
+            request[MODEL_VERSION] = version
+        if started.is_streamed:
+            return await self._stream(request, stream.head, stream.subscription, numbered=started.resumable)
+        if started.background:
+            return await self._send_whole(request, WholeAnswer(stream.head, [[]], stream.head_bytes))
+        with _failing_before_client_timeout(request, stream):
+            choices = await stream.gather()
+        # Each choice may echo its prompt.
+        size = sum(stream.head_bytes + events.json_bytes for events in choices)
+        return await self._send_whole(request, WholeAnswer(stream.head, choices, size))
+
+    async def _send_whole(self, request: web.Request, whole: WholeAnswer) -> web.StreamResponse:
+        request[STREAM_ID] = whole.head.id
+        pieces = RENDERERS[whole.head.api](whole.head).whole(whole.choices)
+        return await send_json(request, pieces, whole.size, request[CALLER], self._settings.stall_timeout)
+
+    async def _replay(self, request: web.Request, replay: Replay) -> web.StreamResponse:
+        start = replay.stored.start
+        request[STREAM_ID] = start.head.id
+        if request.method == "POST":
+            # A queued response may wait for hours, and its body is gone.
+            request[MEMORY].release()
+            request[MEMORY].grow(replay.stored.footprint)
+        if request.method == "HEAD":
+            return web.Response(headers=SSE_HEADERS)
+        async with self._stored_streams.follow(replay.stored) as subscription:
+            return await self._stream(request, start.head, subscription, start.resumable, replay.skip)
+
+    async def _stream(
+        self, request: web.Request, head: Head, subscription: Subscription, numbered: bool, skip: int = 0
+    ) -> web.StreamResponse:
+        stream = EventStream(
+            request,
+            request[CALLER],
+            subscription,
+            RENDERERS[head.api](head),
+            self._settings,
+            self._catching_up,
+        )
+        return await stream.send(numbered=numbered, skip=skip)
+
+
+@contextlib.contextmanager
+def _failing_before_client_timeout(request: web.Request, stream: OwnedStream) -> Iterator[None]:
+    """End the stream just before its SDK gives up. After its own timeout, an SDK would run it twice more."""
+    if (timeout := read_timeout(request)) is None:
+        yield
+        return
+    message = (
+        f"The answer did not finish within the client's timeout of {timeout:g} s. "
+        "Stream it, or raise the timeout."
+    )
+    margin = min(timeout / 10, MAX_TIMEOUT_MARGIN_S)
+    seconds_left = timeout - margin - (now_ms() - stream.opened.t) / 1000
+    failure = DEADLINE.model_copy(update={"message": message})
+    timer = asyncio.get_running_loop().call_later(seconds_left, stream.give_up, failure)
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -1,0 +1,139 @@
+"""What one key may still use on this gateway."""
+
+import math
+from collections import Counter
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.limits.buckets import Bucket
+from tailrace_gateway.limits.pools import Pool, Share, is_fair
+from tailrace_gateway.limits.worker_group import ALONE, WorkerGroup
+from tailrace_runtime.service.settings import StreamSettings
+
+USUAL_MAX_BODY_BYTES = 32 << 20
+BODIES_IN_MEMORY = 32
+# Beside its running requests, a key with a limit on those polls, resumes, counts tokens and so on.
+SPARE_CONNECTIONS = 32
+SPARE_BODIES = 4
+# A request costs its prompt's tokens, or more if its records in Kafka are larger than those pay for.
+FREE_RECORD_BYTES = 16 << 10
+RECORD_BYTES_PER_TOKEN = 64
+# An image's tokens are charged once an engine has counted them. Its bytes count so many times less.
+IMAGE_DISCOUNT = 64
+
+
+class KeyLimits(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    max_concurrent_requests: int | None = Field(default=None, ge=1)
+    max_concurrent_choices: int | None = Field(default=None, ge=1)
+    tokens_per_minute: int | None = Field(default=None, ge=1)
+    requests_per_minute: int | None = Field(default=None, ge=1)
+    weight: float = Field(default=1, ge=0.001, le=1_000_000)
+    models: list[str] | None = None
+
+
+class Pools:
+    """Of one gateway."""
+
+    def __init__(
+        self, settings: StreamSettings, has_several_keys: bool, worker_group: WorkerGroup = ALONE
+    ) -> None:
+        self.worker_group, self.largest_body = (
+            worker_group,
+            max(settings.max_body_bytes, USUAL_MAX_BODY_BYTES),
+        )
+        slots = settings.max_concurrent_requests
+        most_bytes = settings.max_held_bytes or BODIES_IN_MEMORY * self.largest_body
+        connections, cancellations, streams, memory = worker_group.live_counters("pools", 4)
+        self.connections = Pool("requests open", slots, has_several_keys, connections)
+        # Apart from the others, so that cancelling works on a full gateway.
+        self.cancellations = Pool("cancellations open", slots, has_several_keys, cancellations)
+        self.streams = Pool("requests running", slots, has_several_keys, streams)
+        self.memory = Pool("bytes of requests and answers in memory", most_bytes, has_several_keys, memory)
+
+    def set_has_several_keys(self, has_several_keys: bool) -> None:
+        for pool in (self.connections, self.cancellations, self.streams, self.memory):
+            pool.has_several_keys = has_several_keys
+
+
+class Allowance:
+    def __init__(self, name: str | None, limits: KeyLimits, pools: Pools) -> None:
+        self.name, self._pools = name, pools
+        owner = f"key {name!r}"
+        connections, cancellations, streams, memory, self._all_choices = pools.worker_group.live_counters(
+            owner, 5
+        )
+        self.connections = Share(pools.connections, counter=connections)
+        self.cancellations = Share(pools.cancellations, counter=cancellations)
+        self.streams, self.memory = Share(pools.streams, counter=streams), Share(pools.memory, counter=memory)
+        self.requests, self.tokens = map(Bucket, pools.worker_group.lasting_counters(owner, 2))
+        # Through this process, by model hash.
+        self.choices: Counter[str] = Counter()
+        # Those that run through other gateways, where limits are shared.
+        self.choices_elsewhere = 0
+        # Of its records that wait to be written to Kafka.
+        self.unsent_bytes = 0
+        self.set_limits(limits)
+
+    @property
+    def has_several_keys(self) -> bool:
+        return self._pools.streams.has_several_keys
+
+    def set_limits(self, limits: KeyLimits) -> None:
+        """What it holds and has used stays."""
+        self.limits, running = limits, limits.max_concurrent_requests
+        self.streams.limit = running
+        self.connections.limit = self.cancellations.limit = (
+            2 * running + SPARE_CONNECTIONS if running else None
+        )
+        self.memory.limit = (running + SPARE_BODIES) * self._pools.largest_body if running else None
+        self.requests.set_limit(limits.requests_per_minute)
+        self.tokens.set_limit(limits.tokens_per_minute)
+
+    def count_choices(self, model_hash: str, choices: int) -> None:
+        """Negative when they end."""
+        self.choices[model_hash] += choices
+        self._all_choices.add(choices)
+
+    def check_width(self, choices: int, capacity: int) -> None:
+        """Refuses what no wait would help. `capacity` is that of all the model's engines together."""
+        limit = self.limits.max_concurrent_choices
+        if limit and choices > limit:
+            raise _too_many_choices(choices, f"this API key may run {limit} at once")
+        if self.has_several_keys and not is_fair(choices, capacity - choices):
+            raise _too_many_choices(choices, f"the model's engines hold {capacity} for all API keys")
+
+    def check_choices(self, model_hash: str, choices: int, free: int) -> None:
+        """`free` is the room in all the model's engines together."""
+        limit = self.limits.max_concurrent_choices
+        if limit and self._all_choices.total + self.choices_elsewhere + choices > limit:
+            raise ApiError(429, f"This API key may run {limit} choices at once.", code="rate_limit_exceeded")
+        if not self.has_several_keys:
+            return
+        if not is_fair(self.choices[model_hash] + self._all_choices.others + choices, free - choices):
+            message = "This API key has its share of the model's engines; try again shortly."
+            raise ApiError(429, message, code="overloaded")
+
+    def pay_for_request(self, prompt_tokens: int, record_bytes: int, image_bytes: int = 0) -> None:
+        """Any balance of tokens above zero admits it, so a long prompt or answer can leave a debt."""
+        counted_bytes = record_bytes - image_bytes + image_bytes // IMAGE_DISCOUNT
+        cost = max(prompt_tokens, (counted_bytes - FREE_RECORD_BYTES) // RECORD_BYTES_PER_TOKEN)
+        if (per_minute := self.tokens.per_minute) and cost - prompt_tokens > per_minute:
+            message = (
+                f"Beside its prompt, this request holds so much that its {record_bytes} bytes count as "
+                f"{cost} tokens. This API key has {per_minute} tokens per minute."
+            )
+            raise ApiError(413, message, code="request_too_large")
+        for unit, bucket in (("tokens", self.tokens), ("requests", self.requests)):
+            if wait_s := bucket.seconds_until(1):
+                message = f"This API key has used its {bucket.per_minute} {unit} per minute."
+                raise ApiError(429, message, code="rate_limit_exceeded", retry_after=math.ceil(wait_s))
+        self.requests.spend(1)
+        self.tokens.spend(cost)
+
+
+def _too_many_choices(choices: int, why: str) -> ApiError:
+    message = f"The request has {choices} choices, and {why}. Lower `n`, or send fewer prompts at a time."
+    return ApiError(400, message, param="n", code="invalid_value")

@@ -1,0 +1,83 @@
+"""What the workers of one gateway share, so that to limits they are one: counts, in files that all map."""
+
+import hashlib
+import mmap
+import os
+from collections.abc import MutableSequence
+from dataclasses import dataclass
+from pathlib import Path
+
+# In the folder: counts of what is held now, and counts that only grow.
+_HELD, _TOTALS = "held", "totals"
+
+
+class SharedCounter:
+    """A count with a cell for each worker. Each writes only its own, so none needs a lock."""
+
+    __slots__ = ("_cells", "_own")
+
+    def __init__(self, cells: "MutableSequence[int] | memoryview | None" = None, own: int = 0) -> None:
+        self._cells, self._own = [0] if cells is None else cells, own
+
+    @property
+    def own(self) -> int:
+        return self._cells[self._own]
+
+    @property
+    def total(self) -> int:
+        return sum(self._cells)
+
+    @property
+    def others(self) -> int:
+        return sum(self._cells[: self._own]) + sum(self._cells[self._own + 1 :])
+
+    def add(self, amount: int) -> None:
+        self._cells[self._own] += amount
+
+
+@dataclass(frozen=True)
+class WorkerGroup:
+    """By default, a process that has no others beside it."""
+
+    folder: Path | None = None
+    number: int = 0
+    size: int = 1
+
+    @property
+    def name(self) -> str | None:
+        return self.folder.name if self.folder else None
+
+    def live_counters(self, owner: str, count: int) -> list[SharedCounter]:
+        """Of what ends with the worker that has it."""
+        return self._counters(_HELD, owner, count)
+
+    def lasting_counters(self, owner: str, count: int) -> list[SharedCounter]:
+        """A restarted worker goes on from its predecessor's."""
+        return self._counters(_TOTALS, owner, count)
+
+    def reset_live_counters(self) -> None:
+        """Those of a worker of this number that has died."""
+        for file in self.folder.glob(f"{_HELD}-*") if self.folder else ():
+            if size := file.stat().st_size:
+                cells = _map(file, size)
+                for place in range(self.number, len(cells), self.size):
+                    cells[place] = 0
+
+    def _counters(self, kind: str, owner: str, count: int) -> list[SharedCounter]:
+        if not self.folder:
+            return [SharedCounter() for _ in range(count)]
+        file = self.folder / f"{kind}-{hashlib.sha256(owner.encode()).hexdigest()[:32]}"
+        cells = _map(file, count * self.size * 8)
+        return [
+            SharedCounter(cells[start : start + self.size], self.number)
+            for start in range(0, len(cells), self.size)
+        ]
+
+
+ALONE = WorkerGroup()
+
+
+def _map(file: Path, size: int) -> memoryview:
+    with file.open("a+b") as opened:
+        os.truncate(opened.fileno(), size)
+        return memoryview(mmap.mmap(opened.fileno(), size)).cast("q")

@@ -1,0 +1,172 @@
+"""Picks the engine that would give a stream its first token soonest. Costs are in prompt tokens."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+from hashlib import blake2b
+from typing import NamedTuple, Protocol
+
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.routing.caches import Caches
+from tailrace_gateway.routing.loads import Loads, capacity, slots
+from tailrace_runtime.models.prefixes import BLOCK_TOKENS, NOTICEABLE_TOKENS, held_tokens
+from tailrace_schemas.records.heartbeats import Heartbeat
+
+# A token that is read anew also delays all who follow, and pushes another out of the cache.
+NEW_TOKEN_COST = 3
+# An engine is crowded when it is this far ahead of the least loaded: so many choices, and such a share.
+SLACK_CHOICES = 8
+SLACK_SHARE = 0.25
+# Of each choice by which an engine is crowded, and of each that would have to wait for a slot.
+CROWDING_COST = 1024
+SLOT_COST = 4096
+# A hit shorter than this may be a system prompt, which must not draw all conversations into one cache.
+COMMON_START_TOKENS = 1024
+# Costs count as equal within this share of the prompt's new tokens.
+TIE_SHARE = 0.15
+# See `_unheard_of`.
+FOREIGN_SHARE = 0.3
+RIVAL_SHARE = 0.5
+
+
+class Demand(NamedTuple):
+    """What routing needs to know of an order."""
+
+    choices: int
+    prompt_tokens: int
+    # Of each prompt.
+    prefixes: list[list[int]]
+    # The same for every turn of a conversation.
+    conversation: bytes
+    # Where the client named none, and the prompt's start may be everyone's.
+    is_anonymous: bool
+
+
+class Route(NamedTuple):
+    engine: Heartbeat
+    cached_tokens: int
+
+
+class Sent(Protocol):
+    """A stream on its way to an engine."""
+
+    @property
+    def request_offset(self) -> int | None: ...
+
+    @property
+    def has_output(self) -> bool: ...
+
+
+class Router:
+    def __init__(
+        self, policy: str, loads: Loads, caches: Caches, place: Callable[[], tuple[int, int]]
+    ) -> None:
+        """`place` gives this gateway's number among those that have work, and their count."""
+        self._policy, self._loads, self._caches, self._place = policy, loads, caches, place
+        self._turns = itertools.count()
+        # Long prompts that no report counts yet, with their engines and their new tokens.
+        self._unreported: dict[Sent, tuple[Heartbeat, int]] = {}
+
+    def choose(self, engines: list[Heartbeat], demand: Demand) -> Route:
+        loads = {engine.id: self._loads.of(engine) for engine in engines}
+        engines = [
+            one for one in engines if not loads[one.id] or loads[one.id] + demand.choices <= capacity(one)
+        ]
+        if not engines:
+            raise ApiError(429, "Every engine for this model is full; try again shortly.", code="overloaded")
+        engines.sort(key=lambda engine: engine.id)
+        cached = {engine.id: self._cached_tokens(engine, demand) for engine in engines}
+        key = demand.conversation
+        if self._policy == "round-robin":
+            engines = [engines[next(self._turns) % len(engines)]]
+        elif self._policy == "soonest" and any(map(self._caches.of, engines)):
+            engines = self._soonest(engines, demand, loads, cached)
+            if demand.is_anonymous and demand.prefixes[0]:
+                key = demand.prefixes[0][-1].to_bytes(4)
+        else:
+            crowding = self._crowding(engines, loads)
+            engines = [engine for engine in engines if not crowding[engine.id]]
+        engine = _favourite(engines, key)
+        return Route(engine, cached[engine.id])
+
+    def note_sent(self, stream: Sent, route: Route, demand: Demand) -> None:
+        """Then `forget` it."""
+        if (new_tokens := demand.prompt_tokens - route.cached_tokens) >= NOTICEABLE_TOKENS:
+            self._unreported[stream] = route.engine, new_tokens
+
+    def forget(self, stream: Sent) -> None:
+        self._unreported.pop(stream, None)
+
+    def _cached_tokens(self, engine: Heartbeat, demand: Demand) -> int:
+        cache = self._caches.of(engine)
+        return sum(held_tokens(hashes, cache.held) for hashes in demand.prefixes) if cache else 0
+
+    def _soonest(
+        self, engines: list[Heartbeat], demand: Demand, loads: dict[str, int], cached: dict[str, int]
+    ) -> list[Heartbeat]:
+        """Those that are as good as the best."""
+        # Nothing else keeps a short anonymous conversation together.
+        is_short = demand.is_anonymous and demand.prompt_tokens < 2 * max(cached.values())
+        if max(cached.values()) < COMMON_START_TOKENS and not is_short:
+            cached = dict.fromkeys(cached, 0)
+        crowding, fewest_new = self._crowding(engines, loads), demand.prompt_tokens - max(cached.values())
+        costs = {one.id: NEW_TOKEN_COST * (demand.prompt_tokens - cached[one.id]) for one in engines}
+        if self._loads.for_queued_work:
+            # Nobody awaits its first token, and no slot should stay empty for the sake of a cache.
+            engines = [engine for engine in engines if not crowding[engine.id]]
+        else:
+            unreported = self._unreported_tokens()
+            unheard_of = self._unheard_of(len(engines), fewest_new, unreported.total())
+            for engine, others_tokens in zip(engines, unheard_of, strict=True):
+                cache = self._caches.of(engine)
+                waiting_for_slots = max(loads[engine.id] + 1 - engine.slots, 0) if engine.slots else 0
+                costs[engine.id] += (
+                    (cache.unread_tokens if cache else 0)
+                    + unreported[engine.id]
+                    + others_tokens
+                    + CROWDING_COST * crowding[engine.id]
+                    + SLOT_COST * waiting_for_slots
+                )
+        limit = min(costs[engine.id] for engine in engines) + max(
+            TIE_SHARE * fewest_new, NEW_TOKEN_COST * BLOCK_TOKENS
+        )
+        return [engine for engine in engines if costs[engine.id] < limit]
+
+    def _unheard_of(self, engines: int, new_tokens: int, unreported: int) -> list[int]:
+        """For each engine, a guess at what other gateways have just sent it.
+
+        In a burst, gateways have not heard of each other's prompts, and would all pick the same idle engines.
+        So each prefers its own share of them, the more so the more it has just sent itself.
+        """
+        if new_tokens < COMMON_START_TOKENS:
+            return [0] * engines
+        gateway, gateways = self._place()
+        shares = min(engines, gateways)
+        guess = int(FOREIGN_SHARE * new_tokens + RIVAL_SHARE * unreported * shares / engines)
+        return [0 if engine % shares == gateway % shares else guess for engine in range(engines)]
+
+    def _crowding(self, engines: list[Heartbeat], loads: dict[str, int]) -> dict[str, int]:
+        """By how many choices each is over the slack."""
+        if self._loads.for_queued_work:
+            loads = {engine.id: loads[engine.id] - slots(engine) for engine in engines}
+        least = min(loads[engine.id] for engine in engines)
+        limit = least + max(SLACK_CHOICES, int(SLACK_SHARE * least))
+        return {engine.id: max(loads[engine.id] + 1 - limit, 0) for engine in engines}
+
+    def _unreported_tokens(self) -> Counter[str]:
+        tokens: Counter[str] = Counter()
+        for stream, (engine, new_tokens) in list(self._unreported.items()):
+            cache, offset = self._caches.of(engine), stream.request_offset
+            if stream.has_output or (cache and offset is not None and offset < cache.requests_offset):
+                del self._unreported[stream]
+            else:
+                tokens[engine.id] += new_tokens
+        return tokens
+
+
+def _favourite(engines: list[Heartbeat], key: bytes) -> Heartbeat:
+    """By rendezvous hashing, so every gateway ranks them alike for a conversation."""
+    if len(engines) == 1:
+        return engines[0]
+    key = blake2b(key).digest()
+    return max(engines, key=lambda engine: blake2b(engine.id.encode(), key=key, digest_size=8).digest())

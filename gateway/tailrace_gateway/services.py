@@ -1,0 +1,159 @@
+"""Builds the parts that a gateway and a dispatcher have in common. Only `app.py` uses this module."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+from tailrace_gateway import instruments
+from tailrace_gateway.api.batches.anthropic import MessageBatchesApi
+from tailrace_gateway.api.batches.files import FilesApi
+from tailrace_gateway.api.batches.openai import BatchesApi
+from tailrace_gateway.api.chat import ChatApi
+from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.completions import CompletionsApi
+from tailrace_gateway.api.messages import MessagesApi
+from tailrace_gateway.api.models import ModelsApi
+from tailrace_gateway.api.pooling import PoolingApi
+from tailrace_gateway.api.responses import ResponsesApi
+from tailrace_gateway.api.responses.create import ResponseCreator
+from tailrace_gateway.api.streams import StreamsApi
+from tailrace_gateway.api.tokenize import TokenizeApi
+from tailrace_gateway.limits.keys import Keyring
+from tailrace_gateway.limits.reloading import KeysWatch
+from tailrace_gateway.limits.sharing import SharedLimits
+from tailrace_gateway.limits.worker_group import ALONE, WorkerGroup
+from tailrace_gateway.routing.caches import Caches
+from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.routing.loads import Loads
+from tailrace_gateway.routing.router import Router
+from tailrace_gateway.storage.objects import Storage
+from tailrace_gateway.streams.inbox import Inbox
+from tailrace_gateway.streams.log_loss import LogLossMonitor
+from tailrace_gateway.streams.queue import WorkQueue
+from tailrace_gateway.streams.readiness import Readiness
+from tailrace_gateway.streams.results.deletions import Deletions
+from tailrace_gateway.streams.results.store import ResultStore
+from tailrace_gateway.streams.starter import StreamStarter
+from tailrace_gateway.streams.stored_streams import StoredStreams
+from tailrace_gateway.streams.transport import StreamTransport
+from tailrace_runtime.kafka.admin import join_cluster
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.creation import keep_using_broker_time
+from tailrace_runtime.kafka.follower import Follower
+from tailrace_runtime.kafka.topics import Topic, topics_of
+from tailrace_runtime.kafka.writer import Writer
+from tailrace_runtime.membership.heartbeats import Presence
+from tailrace_runtime.service.lifecycle import Service
+from tailrace_runtime.service.metrics import BACKLOG, LAG
+from tailrace_runtime.service.settings import StreamSettings
+
+LAST_WRITES_S = 2
+
+
+class GatewayServices:
+    def __init__(
+        self,
+        service: Service,
+        settings: StreamSettings,
+        role: Literal["gateway", "dispatcher"] = "gateway",
+        worker_group: WorkerGroup = ALONE,
+    ) -> None:
+        self._service, self.settings = service, settings
+        is_dispatcher = role == "dispatcher"
+        self._keys_watch = KeysWatch(settings.api_keys_file)
+        self.keyring = Keyring(settings, worker_group)
+        self.cluster = cluster = Cluster(settings, topics_of(role))
+        self.presence = presence = Presence(service, cluster, role)
+        presence.group = worker_group.name
+        self.roster = presence.roster
+        writer, bulk_writer, loads = Writer(cluster), Writer(cluster), Loads(for_queued_work=is_dispatcher)
+        self.transport = StreamTransport(settings, Inbox(writer), loads, writer, bulk_writer)
+        self.deletions = Deletions(cluster, writer, presence)
+        self._store = ResultStore(cluster, writer, self.deletions, self.transport.start_wait_s)
+        # A dispatcher's work waits in the queue instead.
+        self.catalog = ModelCatalog(
+            settings, cluster, presence.roster, 0 if is_dispatcher else settings.engine_wait
+        )
+        self.queue = WorkQueue(cluster, self.transport, presence.roster, self.keyring)
+        self.storage = Storage(settings.files_url)
+        self.shared_limits = SharedLimits(self.keyring, presence)
+        self._caches = Caches(cluster, presence.roster)
+        router = Router(settings.routing, loads, self._caches, presence.place)
+        self.starter = StreamStarter(service, self.transport, presence, self.keyring, router)
+        self.stored_streams = StoredStreams(self.transport, self._store, self.keyring, self.queue)
+        self.readiness = Readiness(cluster, presence, self.catalog, self.transport)
+        self.response_creator = ResponseCreator(
+            settings, self.catalog, self.roster, self.stored_streams, self.queue
+        )
+        presence.listeners += [loads.on_heartbeat, self.catalog.on_heartbeat]
+        if settings.shared_limits:
+            presence.listeners.append(self.shared_limits.on_heartbeat)
+
+    def operations(self) -> list[Operation]:
+        """Return the routes of every API."""
+        settings, catalog, stored_streams = self.settings, self.catalog, self.stored_streams
+        apis = (
+            ChatApi(settings, catalog),
+            CompletionsApi(catalog),
+            ResponsesApi(self.response_creator, stored_streams),
+            MessagesApi(settings, catalog),
+            PoolingApi(settings, catalog),
+            StreamsApi(stored_streams),
+            ModelsApi(catalog),
+            TokenizeApi(settings, catalog),
+            FilesApi(self.storage),
+            BatchesApi(self.storage, self.queue, self.keyring),
+            MessageBatchesApi(settings, self.storage, self.queue, self.keyring, stored_streams),
+        )
+        return [operation for api in apis for operation in api.operations()]
+
+    async def join(self, describe_more: Callable[[], dict[str, Any]] = dict) -> None:
+        """Connect to Kafka and start the background tasks. `describe_more` adds fields to the heartbeats."""
+        service, transport = self._service, self.transport
+        await join_cluster(service, self.cluster)
+        clean = Follower(self.cluster, Topic.CLEAN, await self.presence.claim_lane())
+        await clean.seek()
+        await self._caches.join()
+        await self.deletions.join()
+        transport.inbox.lane = clean.lane
+        losses = LogLossMonitor(self.cluster, transport.inbox)
+        clean.on_loss = losses.on_clean_lost
+        for work in (
+            transport.writer.run(),
+            transport.bulk_writer.run(),
+            transport.inbox.run(clean),
+            losses.watch_tokens(),
+            self._caches.run(),
+            self._store.run(),
+            self.deletions.follow(),
+            self.deletions.keep_up(),
+            self.starter.meter(),
+            keep_using_broker_time(self.cluster),
+            self._keys_watch.run(self.keyring),
+        ):
+            service.spawn(work)
+        await self.presence.start(lambda: self._describe() | describe_more())
+        self.readiness.clean = clean
+        self._measure(clean)
+
+    async def leave(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.transport.writer.flush(), LAST_WRITES_S)
+        await self.presence.leave()
+
+    def _describe(self) -> dict[str, Any]:
+        keys = self.shared_limits.report() if self.settings.shared_limits else {}
+        return {"streams": len(self.starter.owned), "keys": keys}
+
+    def _measure(self, clean: Follower) -> None:
+        LAG.labels(Topic.CLEAN, clean.lane).set_function(lambda: clean.lag)
+        BACKLOG.set_function(lambda: self.transport.backlog)
+        instruments.STREAMS.set_function(lambda: len(self.starter.owned))
+
+        def count(role: str) -> int:
+            return len(self.roster.alive(role))
+
+        for role in ("gateway", "pipeline", "engine", "dispatcher"):
+            instruments.MEMBERS.labels(role).set_function(partial(count, role))

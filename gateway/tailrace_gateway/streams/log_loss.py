@@ -1,0 +1,65 @@
+"""Ends the streams whose records Kafka has lost.
+
+A pipeline worker does that for the streams that it has in memory. But it may have died with the log, or the
+loss may be in `clean`, so a gateway looks after its own streams too.
+"""
+
+import asyncio
+import contextlib
+
+from tailrace_gateway.streams.feed import Feed
+from tailrace_gateway.streams.inbox import Inbox
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_schemas.records.tokens import RECORDS_LOST
+
+# For the pipeline's own verdict, which has the stream's true usage, or for a sign that all is well.
+GRACE_S = 10
+
+
+class LogLossMonitor:
+    def __init__(self, cluster: Cluster, inbox: Inbox) -> None:
+        self._cluster, self._inbox = cluster, inbox
+        self._checks: dict[int, LossCheck] = {}
+
+    def on_clean_lost(self) -> None:
+        """A stream that goes on shows any gap by its numbers. One whose end was lost only falls silent."""
+        for feed in self._inbox.feeds.values():
+            self._suspect(feed)
+
+    async def watch_tokens(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_INTERVAL_S)
+            lanes = {feed.address.tokens_lane for feed in self._inbox.feeds.values()}
+            self._checks = {
+                lane: self._checks.get(lane) or LossCheck(self._cluster, Topic.TOKENS, lane) for lane in lanes
+            }
+            await asyncio.gather(*(self._check(lane, check) for lane, check in self._checks.items()))
+
+    async def _check(self, lane: int, check: LossCheck) -> None:
+        # A lane that is out of reach must not hold up the others' next turn.
+        with contextlib.suppress(TimeoutError, UserError):
+            async with asyncio.timeout(CHECK_INTERVAL_S):
+                lost = await check.find_loss(await check.bookmark_before())
+            if lost:
+                self._on_tokens_lost(lane, lost.timestamp)
+
+    def _on_tokens_lost(self, lane: int, lost_record_ms: int) -> None:
+        for feed in self._inbox.feeds.values():
+            if feed.address.tokens_lane != lane:
+                continue
+            if feed.address.created_ms <= lost_record_ms and feed.next:
+                # An engine may generate the lost part again, differently.
+                feed.trusts_numbers = False
+            self._suspect(feed)
+
+    def _suspect(self, feed: Feed) -> None:
+        had = feed.next
+
+        def judge() -> None:
+            if feed.next == had and not feed.last and self._inbox.feeds.get(feed.id) is feed:
+                feed.give_up(RECORDS_LOST)
+
+        asyncio.get_running_loop().call_later(GRACE_S, judge)

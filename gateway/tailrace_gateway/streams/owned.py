@@ -1,0 +1,286 @@
+"""One stream that this gateway started, from its request record to its last event."""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from enum import IntEnum, auto
+
+from tailrace_gateway import instruments
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.limits.allowance import Allowance
+from tailrace_gateway.limits.pools import Hold
+from tailrace_gateway.streams.event_log import START, EventLog
+from tailrace_gateway.streams.feed import DISCONNECTED, Feed, Subscription
+from tailrace_gateway.streams.records import OpeningRecords
+from tailrace_gateway.streams.transport import StreamTransport
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.kafka.outbox import PendingWrite, Refused
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_schemas.records.clean import ClientLeft, Event, GaveUp
+from tailrace_schemas.records.ids import member_lane
+from tailrace_schemas.records.results import Head, result_key
+from tailrace_schemas.records.tokens import (
+    NOT_STARTED,
+    RECORDS_LOST,
+    Entry,
+    Failure,
+    Opened,
+    Pointer,
+    Watched,
+)
+
+log = logging.getLogger("tailrace.gateway")
+# If no engine has opened the stream by then, the gateway does, so that the pipeline can look after it.
+OPEN_AFTER_S = 1
+LAST_WORD_S = 15
+_REFUSED = Failure(code="kafka_refused", message="Kafka refused the request; the gateway's log says why.")
+_BACKLOG_FULL = Failure(
+    code="unavailable", message="Too much is waiting to be written to Kafka; try again shortly.", status=503
+)
+
+
+class _NoRoom(Exception):
+    pass
+
+
+class Stage(IntEnum):
+    """How much this gateway has told Kafka about a stream. It only moves forward, and may skip stages."""
+
+    PREPARED = auto()
+    # Its start record or its request is in Kafka.
+    SUBMITTED = auto()
+    # Its `opened` entry is in its lane, or on its way there.
+    OPENED = auto()
+    # So is an entry that says how it ended for the client.
+    ENDED = auto()
+
+
+class OwnedStream:
+    def __init__(
+        self, transport: StreamTransport, opened: Opened, head: Head, allowance: Allowance, memory: Hold
+    ) -> None:
+        """Counts against the key and the engine until `close`."""
+        assert opened.engine is not None
+        self._transport, self._allowance, self._engine = transport, allowance, opened.engine
+        self.opened, self.head, self.head_bytes = opened, head, 0
+        self.feed = Feed(opened.id, opened.deadline, memory, keeps_all=opened.keep)
+        self.feed.owner = self
+        self.subscription = Subscription(self.feed)
+        # Whether the caller is told the id before the stream ends.
+        self.client_knows_id = False
+        # This is 2 for a stream that lists its tokens, and 0 for one that makes none.
+        self.events_per_token = 1
+        self._tokens_charged = 0
+        self._stage = Stage.PREPARED
+        self._writing: PendingWrite | None = None
+        transport.inbox.use(self.feed)
+        self._count(1)
+
+    @property
+    def request_offset(self) -> int | None:
+        return self.opened.request.offset if self.opened.request else None
+
+    def model_version(self) -> str | None:
+        """Return the version that the first event names. Ask before any event has been read."""
+        events, _ = self.feed.log.read(START)
+        starts = (payload for _, kind, payload in events[:1] if kind == "start" and payload)
+        return next((payload.get("model_version") for payload in starts), None)
+
+    @property
+    def has_output(self) -> bool:
+        """Its first event says only that an engine has accepted it."""
+        return self.feed.next > 1
+
+    @property
+    def needs_receipt(self) -> bool:
+        """Whether its metrics record may be waiting to hear what the client was told."""
+        return self.opened.confirms_delivery and self._has_left and self._stage < Stage.ENDED
+
+    async def submit(
+        self,
+        records: OpeningRecords,
+        *,
+        in_background: bool,
+        claim: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """Returns once an engine has accepted the job, or the log holds a background one."""
+        feed, transport = self.feed, self._transport
+        self.head_bytes = records.head_bytes
+        try:
+            async with asyncio.timeout(min(transport.start_wait_s, feed.enforce_deadline())):
+                if claim:
+                    await claim()
+                if records.start:
+                    # First, or a stream could run, and be billed, although its client gets an error.
+                    key = result_key(self.opened.id, "start")
+                    await self._write(Topic.RESULTS, transport.inbox.lane, records.start, key)
+                lane = member_lane(self._engine)
+                offset = await self._write(Topic.REQUESTS, lane, records.request, self._engine.encode())
+                self.opened.request = Pointer(lane=lane, offset=offset)
+                if in_background:
+                    self._append()
+                    if self.opened.renewed:
+                        # Its id names the lane of the gateway that queued it.
+                        self._append(Watched(t=now_ms(), id=self.opened.id, lane=transport.inbox.lane))
+                    await transport.writer.flush(Topic.TOKENS)
+                    return
+                while not feed.next:
+                    await self.subscription.wait(OPEN_AFTER_S)
+                    self._append()
+        except TimeoutError:
+            # What Kafka has not heard of stays in the queue.
+            (self._drop if self.opened.queued else self.give_up)(NOT_STARTED)
+        except Refused as refusal:
+            log.error("%s", refusal, extra={"fields": {"request_id": self.opened.id}})
+            self.give_up(_REFUSED)
+        except _NoRoom:
+            self._drop(_BACKLOG_FULL)
+        if feed.next == 1:
+            self._raise_if_failed()
+        instruments.START.observe(self.opened.model, (now_ms() - self.opened.t) / 1000)
+
+    async def gather(self) -> list[EventLog]:
+        """Waits for the end, and returns each choice's events. Raises `ApiError` if the stream fails."""
+        subscription, logs = self.subscription, [EventLog() for _ in range(self.opened.choices)]
+
+        def sort(events: list[Event]) -> bool:
+            by_choice: defaultdict[int, list[Event]] = defaultdict(list)
+            for event in events:
+                choice, _, _ = event
+                if choice in range(len(logs)):
+                    by_choice[choice].append(event)
+            self.feed.hold(sum(logs[choice].add(own) for choice, own in by_choice.items()))
+            return True
+
+        subscription.sink = sort
+        try:
+            while not subscription.is_over:
+                if subscription.is_behind:
+                    sort(subscription.catch_up())
+                else:
+                    await subscription.wait(self.feed.enforce_deadline())
+        finally:
+            subscription.skip_all()
+        self._raise_if_failed()
+        return logs
+
+    def give_up(self, failure: Failure) -> None:
+        if not self.feed.last:
+            if failure == RECORDS_LOST:
+                # So that a pipeline that no longer knows the stream still accounts for it.
+                self._append(self.opened)
+            self._record_ending(failure)
+            self.feed.fail(failure)
+
+    def leave(self) -> None:
+        """The client has gone. A stream goes on without it only if it asked for that, and knows the id."""
+        self.subscription.skip_all()
+        last, cut_short = self.feed.last, self.subscription.cut_short
+        if self.opened.detached and self.client_knows_id and not self.opened.queued:
+            return
+        if last and not self.feed.failed_here:
+            if cut_short:
+                self._record_ending(cut_short)
+        elif self.opened.queued or not self._has_left:
+            # Another dispatcher will look after a queued one.
+            self.feed.fail(DISCONNECTED)
+        elif self._stage < Stage.ENDED:
+            self._record_ending(cut_short or (Failure.model_validate(last.payload) if last else DISCONNECTED))
+
+    async def wait_for_end(self) -> None:
+        """After `leave`: waits for the end, to charge the key and free its place."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LAST_WORD_S if self._stage is Stage.ENDED else None):
+                while not self.feed.last:
+                    await self.subscription.wait(self.feed.enforce_deadline())
+
+    def meter(self) -> None:
+        """Only the last event tells the tokens, so until then the events stand in for them."""
+        if not self.events_per_token:
+            return
+        tokens = self.feed.next // self.events_per_token - 1
+        if tokens > self._tokens_charged and not self.feed.last:
+            self._allowance.tokens.spend(tokens - self._tokens_charged)
+            self._tokens_charged = tokens
+
+    def close(self) -> None:
+        opened, last = self.opened, self.feed.last
+        ending = last.payload if last and isinstance(last.payload, dict) else {}
+        tokens = ending.get("usage", {}).get("completion_tokens", 0)
+        # With images, it is more than was charged at the start.
+        prompt_tokens = max(ending.get("usage", {}).get("prompt_tokens", 0), opened.prompt_tokens)
+        self.subscription.close()
+        self.feed.owner = None
+        self._transport.inbox.release(self.feed)
+        self._count(-1)
+        if last and not self.feed.failed_here:
+            self._allowance.tokens.spend(tokens - self._tokens_charged + prompt_tokens - opened.prompt_tokens)
+        duration_ms = now_ms() - opened.t
+        instruments.DURATION.observe(opened.model, duration_ms / 1000)
+        fields = {
+            "request_id": opened.id,
+            "model": opened.model,
+            "outcome": ending.get("code", "completed" if last else "unknown"),
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": tokens,
+            "duration_ms": round(duration_ms, 1),
+            "key_name": opened.key_name,
+            "x_request_id": opened.x_request_id,
+            "traceparent": opened.traceparent,
+        }
+        # A backlog would drown the log, and has its metrics records.
+        (log.debug if opened.queued else log.info)("Request ended", extra={"fields": fields})
+
+    @property
+    def _has_left(self) -> bool:
+        """Whether Kafka may know of the stream."""
+        return self._stage > Stage.PREPARED or (self._writing is not None and self._writing.has_left)
+
+    def _count(self, streams: int) -> None:
+        choices = streams * self.opened.choices
+        self._allowance.streams.change(streams)
+        self._allowance.count_choices(self.opened.model_hash, choices)
+        self._transport.loads.count(self._engine, choices)
+
+    def _raise_if_failed(self) -> None:
+        if (last := self.feed.last) and last.is_error:
+            raise ApiError.from_failure(Failure.model_validate(last.payload))
+
+    async def _write(self, topic: Topic, lane: int, value: bytes, key: bytes) -> int:
+        """When the request's task is cancelled, what has not left is withdrawn."""
+        if not (writer := self._transport.writer_for(len(value), self._allowance)):
+            raise _NoRoom
+        self._writing = pending = writer.post(topic, lane, value, key)
+        assert pending.written is not None
+        self._allowance.unsent_bytes += len(value)
+        try:
+            offset = await pending.written
+        finally:
+            self._allowance.unsent_bytes -= len(value)
+        self._stage, self._writing = max(self._stage, Stage.SUBMITTED), None
+        return offset
+
+    def _drop(self, failure: Failure) -> None:
+        """Ends the stream, and adds nothing to Kafka unless part of it is there."""
+        if self._has_left:
+            self.give_up(failure)
+        else:
+            self.feed.fail(failure)
+
+    def _record_ending(self, failure: Failure) -> None:
+        """End the stream if it still runs, and tell the metrics and the console what the client got."""
+        t, stream_id, sent = now_ms(), self.opened.id, self.feed.next if self.client_knows_id else 0
+        if failure == DISCONNECTED:
+            self._append(ClientLeft(t=t, id=stream_id, events_sent=sent))
+        else:
+            self._append(GaveUp(t=t, id=stream_id, events_sent=sent, error=failure))
+        self._stage = Stage.ENDED
+
+    def _append(self, *entries: Entry) -> None:
+        """To the stream's lane, after `opened` unless that is known to be there."""
+        if self._stage < Stage.OPENED and not self.feed.has_heard:
+            entries, self._stage = (self.opened, *entries), Stage.OPENED
+        if entries:
+            self._transport.append(self.feed.address.tokens_lane, *entries)

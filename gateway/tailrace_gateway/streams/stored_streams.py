@@ -1,0 +1,206 @@
+"""Finds, follows, cancels and deletes kept streams, whichever gateway started them."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Iterator
+
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.limits.keys import Keyring
+from tailrace_gateway.limits.pools import Hold
+from tailrace_gateway.streams.feed import Feed, FeedState, Subscription
+from tailrace_gateway.streams.queue import WorkQueue
+from tailrace_gateway.streams.results.store import ResultStore
+from tailrace_gateway.streams.results.stored import StoredStream
+from tailrace_gateway.streams.transport import StreamTransport
+from tailrace_gateway.types import Caller
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.errors import UserError
+from tailrace_schemas.records.clean import cancellation
+from tailrace_schemas.records.ids import stream_address
+from tailrace_schemas.records.tokens import Cancelled, Watched
+
+log = logging.getLogger("tailrace.gateway")
+LOOKUP_TIMEOUT_S = 30
+# Each join makes the pipeline say the whole stream again. So a feed stays for a reader who comes back, and
+# readers who come together ask once.
+LINGER_S = 10
+ASK_AGAIN_S = 1
+LOOK_OUT_S = 0.25
+DELETIONS_AT_ONCE = 256
+
+
+class StoredStreams:
+    def __init__(
+        self, transport: StreamTransport, store: ResultStore, keyring: Keyring, queue: WorkQueue
+    ) -> None:
+        self._transport, self._store, self._keyring, self._queue = transport, store, keyring, queue
+
+    async def find(self, stream_id: str, caller: Caller) -> StoredStream | None:
+        """None if it is unknown, expired, deleted or another key's."""
+        async with _lookup():
+            stored = await self._get(stream_id, caller.key_name)
+        return stored if stored and stored.start.key_name == caller.key_name else None
+
+    @contextlib.asynccontextmanager
+    async def follow(self, stored: StoredStream) -> AsyncIterator[Subscription]:
+        """Its events from the first, live or finished."""
+        if stored.is_waiting:
+            with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
+                looking = asyncio.create_task(self._poll_until_begun(stored, feed))
+                try:
+                    yield subscription
+                finally:
+                    looking.cancel()
+            return
+        if not stored.last:
+            with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
+                async with _lookup():
+                    while not (feed.next or feed.is_absent):
+                        await subscription.wait(LOOKUP_TIMEOUT_S)
+                if feed.next:
+                    yield subscription
+                    return
+            stored = await self._result(stored)
+        assert stored.events is not None
+        finished = self._new_feed(stored)
+        finished.log, finished.last = stored.events, stored.last
+        with contextlib.closing(Subscription(finished)) as subscription:
+            yield subscription
+
+    async def cancel(self, stored: StoredStream) -> StoredStream:
+        """Cancels it if it still runs, and returns it ended."""
+        self._call_off(stored)
+        return await self._result(stored)
+
+    async def delete(self, stored: StoredStream) -> None:
+        """Cancels it if it still runs, and hides it on every gateway."""
+        self._call_off(stored)
+        await self.hide([stored.start.head.id])
+
+    async def hide(self, ids: list[str]) -> None:
+        """Marks any streams, kept or not, as deleted."""
+        for first in range(0, len(ids), DELETIONS_AT_ONCE):
+            async with _lookup():
+                await asyncio.gather(*map(self._store.delete, ids[first : first + DELETIONS_AT_ONCE]))
+
+    async def is_deleted(self, stream_id: str) -> bool:
+        """Of any stream, kept or not."""
+        async with _lookup():
+            return await self._store.is_deleted(stream_id)
+
+    async def outcome(self, stream_id: str, caller: Caller, opens_by_ms: float) -> StoredStream | None:
+        """Waits for the end of a stream that another may have started. None if it never opens."""
+        late_absences = 0
+        while True:
+            is_late = now_ms() > opens_by_ms
+            stored = await self.find(stream_id, caller)
+            if stored and stored.last:
+                return stored
+            # A worker may say `absent` just before it dies with the result unwritten, so it is asked twice.
+            if late_absences == 2:
+                return None
+            if stored and await self._wait_while_open(stored):
+                await asyncio.sleep(0.02)
+                continue
+            if is_late:
+                late_absences += 1
+            await asyncio.sleep(ASK_AGAIN_S)
+
+    def call_off(self, stream_id: str) -> None:
+        """Cancels it if it is open."""
+        if address := stream_address(stream_id):
+            cancelled = Cancelled(t=now_ms(), id=stream_id, reason="client_cancelled")
+            self._transport.append(address.tokens_lane, cancelled)
+
+    async def _wait_while_open(self, stored: StoredStream) -> bool:
+        """Waits while the stream is open. False if the pipeline says that it is not."""
+        with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
+            subscription.skip_all()
+            # One that waits in an engine has no event yet, so silence is no answer either way.
+            while not (feed.last or feed.is_absent):
+                had = feed.next
+                await subscription.wait(LINGER_S)
+                if feed.next == had and not (feed.last or feed.is_absent):
+                    self._ask_for(feed)
+            return feed.last is not None and not feed.failed_here
+
+    async def _poll_until_begun(self, stored: StoredStream, feed: Feed) -> None:
+        """For the beginning of a queued response, or for its end without one."""
+        while not (feed.next or feed.last):
+            await asyncio.sleep(LOOK_OUT_S)
+            try:
+                async with _lookup():
+                    latest = await self._get(stored.start.head.id, stored.start.key_name)
+            except ApiError:
+                continue
+            if latest is None:
+                feed.fail(cancellation("client_cancelled"))
+            elif latest.events:
+                feed.take_all(latest.events)
+            elif latest.has_begun and not feed.next:
+                self._ask_for(feed)
+
+    def _ask_for(self, feed: Feed) -> None:
+        feed.note_request()
+        watched = Watched(t=now_ms(), id=feed.id, lane=self._transport.inbox.lane)
+        self._transport.append(feed.address.tokens_lane, watched)
+
+    async def _get(self, stream_id: str, key_name: str | None) -> StoredStream | None:
+        with self._memory(key_name) as reading:
+            return await self._store.get(stream_id, reading.grow)
+
+    async def _result(self, stored: StoredStream) -> StoredStream:
+        """Of a stream that has ended, or is about to."""
+        async with _lookup():
+            while not stored.last:
+                if not (latest := await self._get(stored.start.head.id, stored.start.key_name)):
+                    raise ApiError(404, "The stream has been deleted.", code="stream_not_found")
+                stored = latest
+                if not stored.last:
+                    await asyncio.sleep(0.02)
+        return stored
+
+    @contextlib.contextmanager
+    def _live_feed(self, stored: StoredStream) -> Iterator[Feed]:
+        inbox, stream_id = self._transport.inbox, stored.start.head.id
+        if (feed := inbox.feeds.get(stream_id)) is None:
+            feed = self._new_feed(stored)
+            feed.state = FeedState.JOINED
+        inbox.use(feed)
+        is_joined = feed.state is not FeedState.FOLLOWING
+        if is_joined and not feed.next and now_ms() - feed.asked_ms > ASK_AGAIN_S * 1000:
+            self._ask_for(feed)
+        try:
+            yield feed
+        finally:
+            if is_joined and feed.next and not feed.last:
+                asyncio.get_running_loop().call_later(LINGER_S, inbox.release, feed)
+            else:
+                inbox.release(feed)
+
+    def _new_feed(self, stored: StoredStream) -> Feed:
+        start = stored.start
+        return Feed(start.head.id, start.deadline, self._memory(start.key_name), keeps_all=True)
+
+    def _memory(self, key_name: str | None) -> Hold:
+        return Hold(self._keyring.allowance(key_name).memory)
+
+    def _call_off(self, stored: StoredStream) -> None:
+        if stored.is_waiting:
+            self._queue.call_off(stored.start, cancellation("client_cancelled"))
+            self._queue.withdraw(stored.start)
+        if not stored.last:
+            self.call_off(stored.start.head.id)
+
+
+@contextlib.asynccontextmanager
+async def _lookup() -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(LOOKUP_TIMEOUT_S):
+            yield
+    except TimeoutError:
+        raise ApiError(503, "Kafka or the pipeline did not answer in time.", code="unavailable") from None
+    except UserError as refusal:
+        log.error("%s", refusal)
+        raise ApiError(500, "Kafka refused; the gateway's log says why.", code="kafka_refused") from None

@@ -1,0 +1,1 @@
+"""Everything that depends on how Faust behaves. No other folder imports Faust."""

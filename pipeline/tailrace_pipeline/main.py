@@ -1,0 +1,187 @@
+"""A pipeline worker's process: runs the Faust app, and whichever lanes its consumer group gives it."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from functools import partial
+from typing import Any
+
+from tailrace_pipeline.faust.app import FaustApp
+from tailrace_pipeline.topology import add_topology
+from tailrace_pipeline.worker import instruments
+from tailrace_pipeline.worker.lane import LaneRunner, WorkerParts
+from tailrace_pipeline.worker.outputs import Outputs
+from tailrace_pipeline.worker.vocabularies import Vocabularies
+from tailrace_pipeline.worker.watchdog import StreamWatchdog
+from tailrace_runtime.kafka.admin import join_cluster
+from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
+from tailrace_runtime.kafka.topics import Topic, topics_of
+from tailrace_runtime.kafka.writer import Writer
+from tailrace_runtime.membership.heartbeats import Presence
+from tailrace_runtime.membership.locks import ProcessLock
+from tailrace_runtime.service import tracing
+from tailrace_runtime.service.lifecycle import Service
+from tailrace_runtime.service.metrics import BACKLOG, LAG
+from tailrace_runtime.service.settings import PipelineSettings
+from tailrace_runtime.service.status import serve_status
+from tailrace_schemas.records.heartbeats import Heartbeat
+
+log = logging.getLogger("tailrace.pipeline")
+SUPERVISE_INTERVAL_S = 0.25
+HAND_OVER_TIMEOUT_S = 2
+# Seconds for which Faust may fetch nothing from a Kafka that answers the worker's other clients.
+CUT_OFF_S = 60
+
+
+async def serve(service: Service, settings: PipelineSettings) -> None:
+    tracing.start(service, "pipeline")
+    worker: Worker | None = None
+    async with serve_status(settings, lambda: worker.why_not_ready() if worker else "waiting for Kafka"):
+        cluster = Cluster(settings, topics_of("pipeline"))
+        await join_cluster(service, cluster)
+        worker = Worker(service, settings, cluster)
+        await worker.run()
+
+
+class Worker:
+    def __init__(self, service: Service, settings: PipelineSettings, cluster: Cluster) -> None:
+        self._service, self._settings, self._cluster = service, settings, cluster
+        self._lock = ProcessLock(settings, "pipeline")
+        self._instance_id = self._lock.inherited or f"tailrace-{secrets.token_hex(8)}"
+        self._app = app = FaustApp(cluster, self._instance_id if settings.static_membership else None)
+        self._outputs = Outputs(settings, Writer(cluster, app.producer))
+        self._shared = WorkerParts(cluster, Vocabularies(cluster), self._outputs, Writer(cluster))
+        self._presence = Presence(service, cluster, "pipeline")
+        self._lanes: dict[int, LaneRunner] = {}
+        # Lanes that were taken away with streams open, until it is clear that a successor can find those.
+        self._leaving: dict[int, LaneRunner] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+        self._joined = False
+        self._paused_at: float | None = None
+        add_topology(app, cluster.names[Topic.TOKENS], self._lanes, self._outputs, service.crash)
+
+    def why_not_ready(self) -> str | None:
+        if self._service.stopping.is_set():
+            return "draining"
+        if not self._joined:
+            return self._presence.clock.problem or "joining its consumer group"
+        return self._presence.heartbeat_problem() or self._why_stuck()
+
+    async def run(self) -> None:
+        service, outputs = self._service, self._outputs
+        service.spawn(self._shared.snapshot_writer.run())
+        BACKLOG.set_function(lambda: outputs.writer.backlog)
+        instruments.OPEN_STREAMS.set_function(self._open_streams)
+        instruments.LANES.set_function(lambda: len(self._lanes))
+        self._presence.listeners.append(self._on_heartbeat)
+        await self._presence.start(self._describe)
+        work = (outputs.writer.run(), self._app.run(self._pause, self._on_assigned), self._exit_if_cut_off())
+        need_faust = [service.spawn(job) for job in work]
+        await service.until_stopped()
+        await self._pause()
+        await self._presence.leave()
+        for task in need_faust:
+            task.cancel()
+        self._lock.give_up()
+        await self._app.stop()
+
+    def _why_stuck(self) -> str | None:
+        return self._cluster.problem(Topic.TOKENS) or self._outputs.why_stuck() or self._why_not_fetching()
+
+    def _why_not_fetching(self) -> str | None:
+        name = self._cluster.names[Topic.TOKENS]
+        if self._paused_at is not None and time.monotonic() - self._paused_at > STUCK_AFTER_S:
+            return f"waiting for its consumer group to deal out {name}"
+        for number, lane in self._lanes.items():
+            if reason := lane.why_waiting():
+                return reason
+            if self._paused_at is None and lane.seeker.faust.silent_s > STUCK_AFTER_S:
+                return self._cluster.problem(Topic.TOKENS, number) or f"cannot read {name}: no answer"
+        return None
+
+    async def _exit_if_cut_off(self) -> None:
+        """Faust never looks for the brokers anew, and gives up a rebalance that an outage interrupts."""
+        seconds = 0
+        while seconds < CUT_OFF_S:
+            await asyncio.sleep(1)
+            silent = [
+                number for number, lane in self._lanes.items() if lane.seeker.faust.silent_s > STUCK_AFTER_S
+            ]
+            stuck = self._app.is_rebalancing or any(
+                not self._cluster.problem(Topic.TOKENS, number) for number in silent
+            )
+            excused = self._presence.heartbeat_problem() or self._outputs.why_stuck()
+            seconds = seconds + 1 if stuck and not excused else 0
+        raise RuntimeError(f"Faust has fetched nothing for {CUT_OFF_S} s, although Kafka answers.")
+
+    def _open_streams(self) -> int:
+        return sum(len(lane.state.streams) for lane in self._lanes.values())
+
+    def _describe(self) -> dict[str, Any]:
+        return {"lanes": sorted(self._lanes), "streams": self._open_streams(), "stuck": self._why_stuck()}
+
+    def _on_heartbeat(self, beat: Heartbeat) -> None:
+        if beat.model_hash:
+            self._shared.vocabularies.want(beat.model_hash)
+
+    async def _on_assigned(self, numbers: set[int]) -> None:
+        await self._pause()
+        if self._service.stopping.is_set():
+            return
+        self._deal(numbers)
+        # Without lanes there is nothing to hurry for, and a successor should cause a new deal.
+        self._lock.note(self._instance_id if self._lanes else "")
+        work = [self._supervise(), self._checkpoint(), *(lane.run() for lane in self._lanes.values())]
+        work += [self._check_revoked(lane) for lane in self._leaving.values()]
+        self._tasks = [self._service.spawn(job) for job in work]
+        self._joined, self._paused_at = True, None
+        self._presence.announce()
+        log.info("Pipeline has lanes %s", sorted(self._lanes))
+
+    async def _pause(self) -> None:
+        """Stops every lane and leaves a checkpoint. Their state is kept, as most come back."""
+        tasks, self._tasks = self._tasks, []
+        if not tasks:
+            return
+        self._paused_at = time.monotonic()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(HAND_OVER_TIMEOUT_S):
+                await asyncio.gather(*(lane.checkpoint() for lane in self._lanes.values()))
+
+    def _deal(self, numbers: set[int]) -> None:
+        for number in self._lanes.keys() - numbers:
+            self._leaving[number] = self._lanes.pop(number)
+            LAG.remove(Topic.TOKENS, number)
+        for number in sorted(numbers):
+            faust = self._app.lane(number)
+            watchdog = StreamWatchdog(self._settings, self._presence.roster)
+            kept = self._lanes.get(number) or self._leaving.pop(number, None)
+            self._lanes[number] = lane = kept or LaneRunner(number, self._shared, watchdog, faust)
+            lane.seeker.faust = faust
+            LAG.labels(Topic.TOKENS, number).set_function(partial(getattr, lane, "lag"))
+
+    async def _check_revoked(self, lane: LaneRunner) -> None:
+        """If the lane went because its topic was deleted, no other worker knows of its streams."""
+        if lane.state.streams:
+            await lane.check_log()
+        del self._leaving[lane.number]
+
+    async def _supervise(self) -> None:
+        while True:
+            await asyncio.sleep(SUPERVISE_INTERVAL_S)
+            await self._outputs.room()
+            for lane in self._lanes.values():
+                if lane.running:
+                    lane.supervise()
+
+    async def _checkpoint(self) -> None:
+        while True:
+            await asyncio.sleep(SUPERVISE_INTERVAL_S)
+            for lane in self._lanes.values():
+                if lane.checkpoint_due:
+                    await lane.checkpoint()

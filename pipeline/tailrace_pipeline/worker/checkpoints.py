@@ -1,0 +1,147 @@
+"""A checkpoint is a snapshot of a lane's open streams, and a commit of its offset that points to it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import NamedTuple
+
+from aiokafka import TopicPartition
+from pydantic import BaseModel
+
+from tailrace_pipeline.core.lane import LaneState
+from tailrace_pipeline.faust.app import FaustLane
+from tailrace_pipeline.worker import instruments
+from tailrace_pipeline.worker.cursor import Cursor
+from tailrace_pipeline.worker.outputs import Outputs
+from tailrace_runtime.encoding.records import BadRecord, decode, encode, validate
+from tailrace_runtime.kafka.clients import TRANSIENT
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.dead_letters import send_to_dead_letters
+from tailrace_runtime.kafka.outbox import Refused
+from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.topics import Topic, group_id
+from tailrace_runtime.kafka.writer import Writer
+from tailrace_schemas.records.snapshots import Snapshot
+
+log = logging.getLogger("tailrace.pipeline")
+NOTE_PREFIX = "snapshot:"
+_TAKEOVER = " takeover:"
+# One is due when the lane has grown by several snapshots' worth, or by one's and a little time has passed.
+BUSY_GROWTH_BYTES = 4 << 20
+BUSY_GROWTH_FACTOR = 4
+QUIET_INTERVAL_S = 5
+# However little it has grown, so that the group's offsets show its progress.
+LONGEST_INTERVAL_S = 30
+SNAPSHOT_TIMEOUT_S = 30
+
+
+class TakeoverNote(BaseModel):
+    """Says that a worker has taken the lane since the checkpoint. `fatal_streams.py` explains it."""
+
+    # The stream that this worker is parsing by itself, and the one under which its predecessor died.
+    trying: str | None = None
+    suspect: str | None = None
+    fatal: list[str] = []
+
+
+class Commit(NamedTuple):
+    offset: int
+    note: str
+    takeover: TakeoverNote | None = None
+
+    @classmethod
+    def parse(cls, offset: int, metadata: str) -> "Commit":
+        note, _, takeover = metadata.partition(_TAKEOVER)
+        return cls(offset, note, TakeoverNote.model_validate_json(takeover) if takeover else None)
+
+    def metadata(self) -> str:
+        return f"{self.note}{_TAKEOVER}{self.takeover.model_dump_json()}" if self.takeover else self.note
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Any other is an operator's, who wants to skip what lies before it."""
+        return self.note.startswith(NOTE_PREFIX)
+
+
+class Checkpoints:
+    """Of one lane."""
+
+    def __init__(self, cluster: Cluster, lane: int, outputs: Outputs, snapshot_writer: Writer) -> None:
+        self._cluster, self._lane = cluster, lane
+        self._outputs, self._snapshot_writer = outputs, snapshot_writer
+        # Bytes read since the last one.
+        self.growth = 0
+        # The offset of the last one, or None if the group's commit is of a log that Kafka has lost.
+        self.committed: int | None = 0
+        # The commit has a takeover note, so the next checkpoint is wanted even if nothing has happened.
+        self.has_takeover_note = False
+        self._snapshot_size = 0
+        self._tried_at = time.monotonic()
+
+    def is_due(self, state: LaneState, cursor: Cursor) -> bool:
+        if not self._is_news(cursor):
+            return False
+        if self.growth > max(BUSY_GROWTH_BYTES, BUSY_GROWTH_FACTOR * self._snapshot_size):
+            return True
+        worthwhile = self.has_takeover_note or not state.streams or self.growth > self._snapshot_size
+        return time.monotonic() - self._tried_at > (QUIET_INTERVAL_S if worthwhile else LONGEST_INTERVAL_S)
+
+    async def write(self, state: LaneState, cursor: Cursor, faust: FaustLane) -> None:
+        """A crash anywhere before step 4 leaves the last checkpoint in force. Its successor then says some
+        things twice, identically, and readers drop the repeats."""
+        if not self._is_news(cursor):
+            return
+        # 1. Freeze the state, with no wait between it, its output and its offset.
+        self._outputs.write_all(state.out, self._lane)
+        offset, last = cursor.safe, cursor.last_record
+        snapshot = encode(state.snapshot(cursor.covered) | {"last_record": last and last.model_dump()})
+        self.growth, self._snapshot_size, self._tried_at = 0, len(snapshot), time.monotonic()
+        before = self.committed
+        # 2. All output up to that state is acknowledged, metrics included.
+        await self._outputs.flush()
+        # 3. So is the snapshot.
+        try:
+            pointer = await self._snapshot_writer.write(Topic.SNAPSHOTS, self._lane, snapshot)
+        except Refused as refusal:
+            log.warning("Lane %d has no checkpoint: %s", self._lane, refusal)
+            return
+        # 4. The commit names both. It fails if the lane has moved on to another worker.
+        if await faust.commit(offset, f"{NOTE_PREFIX}{pointer}"):
+            instruments.SNAPSHOTS.inc()
+            self.has_takeover_note = False
+            if self.committed == before:
+                self.committed = offset
+
+    async def last_commit(self) -> Commit | None:
+        """Faust and aiokafka's consumer give the offset alone, and the admin client its note too."""
+        partition = TopicPartition(self._cluster.names[Topic.TOKENS], self._lane)
+        while True:
+            with contextlib.suppress(*TRANSIENT):
+                async with self._cluster.admin() as admin:
+                    group = group_id(self._cluster.settings)
+                    commits = await admin.list_consumer_group_offsets(group, partitions=[partition])
+                # A coordinator that is still loading answers with no partition, and not with an error.
+                if commit := commits.get(partition):
+                    return Commit.parse(commit.offset, commit.metadata or "") if commit.offset >= 0 else None
+            await asyncio.sleep(0.2)
+
+    async def read_snapshot(self, commit: Commit) -> tuple[Snapshot, int] | None:
+        """With the time at which it was written."""
+        pointer, message = commit.note.removeprefix(NOTE_PREFIX), None
+        if pointer.isdecimal() and Topic.SNAPSHOTS in self._cluster.found:
+            with contextlib.suppress(TimeoutError):
+                reader = Reader(self._cluster, Topic.SNAPSHOTS, self._lane)
+                message = await asyncio.wait_for(reader.read_at(int(pointer)), SNAPSHOT_TIMEOUT_S)
+        if message is None:
+            return None
+        try:
+            snapshot = validate(Snapshot, decode(message.value))
+        except BadRecord as error:
+            send_to_dead_letters(self._outputs.writer, Topic.SNAPSHOTS, self._lane, message, error)
+            return None
+        # An older one can only have taken its place after Kafka lost the topic.
+        return (snapshot, message.timestamp) if snapshot.next_offset >= commit.offset else None
+
+    def _is_news(self, cursor: Cursor) -> bool:
+        return self.has_takeover_note or self.committed is None or cursor.safe > self.committed

@@ -1,0 +1,56 @@
+"""The pipeline's Prometheus metrics. Replayed streams are left out of them, and queued ones of the times."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from prometheus_client import Counter, Gauge
+
+from tailrace_runtime.service.metrics import BulkHistogram
+
+REQUESTS = Counter("tailrace_requests", "Requests that have ended.", ["model", "api", "status"])
+ERRORS = Counter("tailrace_request_errors", "Requests that have failed.", ["model", "code"])
+TOKENS = Counter("tailrace_tokens", "Tokens of the requests that have ended.", ["model", "kind"])
+TOOL_CALLS = Counter("tailrace_tool_calls", "Tool calls.", ["model"])
+MALFORMED_CALLS = Counter(
+    "tailrace_malformed_tool_calls", "Calls that were broken, cut off or had a slip.", ["model"]
+)
+MIGRATIONS = Counter("tailrace_migrations", "Streams handed to another engine.", ["reason"])
+SNAPSHOTS = Counter("tailrace_pipeline_snapshots", "Snapshots written and committed.")
+RECORDS = Counter("tailrace_pipeline_records", "Records read from the tokens topic.")
+OPEN_STREAMS = Gauge("tailrace_pipeline_streams", "Open streams in this worker's lanes.")
+LANES = Gauge("tailrace_pipeline_lanes", "Lanes that this worker has.")
+INTER_TOKEN = BulkHistogram("tailrace_inter_token_seconds", "Time between two steps of a choice.")
+_SPANS = {
+    "queue_ms": BulkHistogram("tailrace_queue_seconds", "Time until an engine accepts a request."),
+    "ttft_ms": BulkHistogram("tailrace_first_token_seconds", "Time until the engine's first token."),
+    "duration_ms": BulkHistogram("tailrace_request_seconds", "Time until a request ends."),
+    "jailed_ms": BulkHistogram("tailrace_jail_seconds", "Time per request in which the jail held text."),
+}
+for _reason in ("died", "left", "gap"):
+    MIGRATIONS.labels(_reason)
+
+
+def observe(record: dict[str, Any]) -> None:
+    if record["replayed"]:
+        return
+    model = record["model"]
+    REQUESTS.labels(model, record["api"], record["status"]).inc()
+    if record["status"] == "failed":
+        ERRORS.labels(model, record["error_code"]).inc()
+    for kind in ("prompt", "completion", "cached", "reasoning"):
+        TOKENS.labels(model, kind).inc(max(record[f"{kind}_tokens"], 0))
+    TOOL_CALLS.labels(model).inc(record["tool_calls"])
+    MALFORMED_CALLS.labels(model).inc(record["malformed_tool_calls"])
+    if record["service_tier"] == "batch":
+        return
+    for field, histogram in _SPANS.items():
+        if record[field] is not None:
+            histogram.observe(model, record[field] / 1000)
+
+
+def observe_gaps(gaps_by_model: Mapping[str, dict[float, int]]) -> None:
+    """Empties the core's counts of the times between tokens."""
+    for model, gaps in gaps_by_model.items():
+        for gap_ms, times in gaps.items():
+            INTER_TOKEN.observe(model, max(gap_ms, 0) / 1000, times)
+        gaps.clear()

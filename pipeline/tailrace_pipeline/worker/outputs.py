@@ -1,0 +1,111 @@
+"""Sends what the core puts out to its topics, through Faust's producer."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from tailrace_pipeline.core.output import CleanRow, LaneOutput, SpanInfo
+from tailrace_pipeline.worker import instruments
+from tailrace_pipeline.worker.spans import emit_spans
+from tailrace_runtime.encoding.records import encode
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.writer import Writer
+from tailrace_runtime.service import tracing
+from tailrace_runtime.service.settings import PipelineSettings
+from tailrace_schemas.base import VERSION
+from tailrace_schemas.records.ids import member_lane
+from tailrace_schemas.records.results import Begun, result_key
+
+# Few enough that a piece seldom exceeds a record.
+EVENTS_PER_PIECE = 2048
+# Some stream waits for whatever is sent to these.
+_URGENT = (Topic.CLEAN, Topic.RESULTS, Topic.REQUESTS, Topic.TOKENS)
+
+
+class Outputs:
+    def __init__(self, settings: PipelineSettings, writer: Writer) -> None:
+        self.writer = writer
+        # No checkpoint passes an unwritten record, so a successor must still find the last one's tokens.
+        self._longest_delay_s = settings.retention_hours * 3600 / 2
+
+    def write_all(self, out: LaneOutput, lane: int) -> None:
+        self.write_clean(out)
+        self.write_metrics(out, lane)
+        self.write_commands(out)
+
+    def write_clean(self, out: LaneOutput) -> None:
+        """A kept stream's last events wait for its result, so that whoever has them can look it up."""
+        for stream_id, clean_lane in out.begun:
+            self.writer.send(Topic.RESULTS, clean_lane, encode(Begun()), result_key(stream_id, "begun"))
+        out.begun.clear()
+        if out.results:
+            held = _take_rows(out, {stream_id for stream_id, _, _ in out.results})
+            for stream_id, clean_lane, events in out.results:
+                result, key = encode({"v": VERSION, "events": events}), result_key(stream_id, "result")
+                release = partial(self._write_rows, held[stream_id])
+                self.writer.send(Topic.RESULTS, clean_lane, result, key, then=release)
+            out.results.clear()
+        self._write_rows(out.events)
+
+    def write_metrics(self, out: LaneOutput, lane: int) -> None:
+        for record in out.metrics:
+            self.writer.send(Topic.METRICS, lane, encode(record), record["request_id"].encode())
+            instruments.observe(record)
+            span_info = out.span_infos.pop(record["request_id"], None)
+            if tracing.is_on() and not record["replayed"]:
+                emit_spans(record, span_info or SpanInfo())
+        out.metrics.clear()
+
+    def write_commands(self, out: LaneOutput) -> None:
+        for engine, command in out.commands:
+            self._command(engine, command)
+        out.commands.clear()
+
+    def abort_strays(self, strays: set[tuple[str, str, int]]) -> None:
+        for engine, stream_id, attempt in strays:
+            self._command(engine, {"v": VERSION, "type": "abort", "id": stream_id, "attempt": attempt})
+
+    async def flush(self) -> None:
+        """Waits until all so far is acknowledged, with the events that wait for results."""
+        await self.writer.flush(Topic.RESULTS)
+        await self.writer.flush()
+
+    async def room(self) -> None:
+        await self.writer.room()
+        while self.writer.backlog and self._why_overdue():
+            await asyncio.sleep(0.1)
+
+    def why_stuck(self) -> str | None:
+        """Metrics may fall behind while streams go on, up to a size and an age."""
+        return self.writer.why_full() or self.writer.why_stuck(_URGENT) or self._why_overdue()
+
+    def _why_overdue(self) -> str | None:
+        return self.writer.why_stuck([Topic.METRICS], self._longest_delay_s)
+
+    def _write_rows(self, by_lane: dict[int, list[CleanRow]]) -> None:
+        for clean_lane, rows in by_lane.items():
+            for start in range(0, len(rows), EVENTS_PER_PIECE):
+                piece = encode(rows[start : start + EVENTS_PER_PIECE])
+                self.writer.add_to_frame(Topic.CLEAN, clean_lane, piece)
+            rows.clear()
+
+    def _command(self, engine: str, command: dict[str, Any]) -> None:
+        # An id that names no lane came from a damaged record, and there is no such engine.
+        with contextlib.suppress(ValueError, IndexError, AttributeError):
+            self.writer.send(Topic.REQUESTS, member_lane(engine), encode(command), engine.encode())
+
+
+def _take_rows(out: LaneOutput, stream_ids: set[str]) -> dict[str, dict[int, list[CleanRow]]]:
+    """Removes these streams' events, and returns them by stream and `clean` lane."""
+    taken: dict[str, dict[int, list[CleanRow]]] = {stream_id: defaultdict(list) for stream_id in stream_ids}
+    for clean_lane, rows in out.events.items():
+        others = []
+        for row in rows:
+            if row[0] in taken:
+                taken[row[0]][clean_lane].append(row)
+            else:
+                others.append(row)
+        rows[:] = others
+    return taken

@@ -1,0 +1,122 @@
+"""The decisions that need a clock. Each is only written to the lane, and takes effect when read back."""
+
+from collections import Counter
+
+from tailrace_pipeline.core.lane import LaneState
+from tailrace_pipeline.core.stream import Stream
+from tailrace_runtime.membership.roster import Roster
+from tailrace_runtime.service.settings import PipelineSettings
+from tailrace_schemas.records.tokens import (
+    GATEWAY_LOST,
+    Cancelled,
+    Delivered,
+    Failed,
+    Failure,
+    Fenced,
+    StreamEntry,
+)
+
+# How long to wait for a decision to come back before making it again.
+REPEAT_MS = 5000
+# A living gateway has ended every answer this long after its deadline, unless Kafka has lost its entry.
+LAST_WORD_MS = 60_000
+# A stream's first isolation lasts for so many tokens. Each one that it passes makes the next one longer.
+ISOLATED_TOKENS = 4
+ISOLATION_GROWTH = 16
+
+
+class StreamWatchdog:
+    def __init__(self, settings: PipelineSettings, roster: Roster) -> None:
+        self._settings, self._roster = settings, roster
+        self._decided_at: dict[tuple[str, int], float] = {}
+        self._orphaned_at: dict[str, float] = {}
+
+    def decide(self, lane: LaneState, now: float) -> list[StreamEntry]:
+        self._decided_at = {key: t for key, t in self._decided_at.items() if now - t < REPEAT_MS}
+        self._orphaned_before, self._orphaned_at = self._orphaned_at, {}
+        self._moved: Counter[str] = Counter()
+        self._dead: dict[str, bool] = {}
+        decisions: list[StreamEntry] = []
+        for stream in lane.streams.values():
+            if (stream.id, stream.attempt) not in self._decided_at and (decision := self._judge(stream, now)):
+                self._decided_at[stream.id, stream.attempt] = now
+                decisions.append(decision)
+        for stream_id, waiting in lane.records.undelivered.items():
+            is_overdue = self._is_dead(waiting.gateway) or now > waiting.deadline + LAST_WORD_MS
+            if is_overdue and (stream_id, -1) not in self._decided_at:
+                self._decided_at[stream_id, -1] = now
+                decisions.append(Delivered(t=now, id=stream_id))
+        return decisions
+
+    def _is_dead(self, member_id: str | None) -> bool:
+        if member_id is None:
+            return False
+        if member_id not in self._dead:
+            self._dead[member_id] = self._roster.is_dead(member_id)
+        return self._dead[member_id]
+
+    def _judge(self, stream: Stream, now: float) -> StreamEntry | None:
+        opened = stream.opened
+        if now >= _deadline(stream):
+            return _failed(
+                stream, now, 504, "deadline_exceeded", "The request did not finish before its deadline."
+            )
+        if not opened.detached and self._is_dead(opened.gateway):
+            return Cancelled(t=now, id=stream.id, reason=GATEWAY_LOST)
+        if (stream.broken or self._is_dead(stream.engine)) and self._roster.is_connected:
+            return self._move(stream, now)
+        return None
+
+    def _move(self, stream: Stream, now: float) -> StreamEntry | None:
+        left = stream.engine is not None and self._roster.has_left(stream.engine)
+        deaths, most = stream.deaths + (not left), self._settings.max_attempts
+        # An engine's death may be any of its streams' fault, so the last attempt runs in isolation.
+        is_to_blame = stream.is_isolated or stream.broken or most == 1
+        if not left and deaths >= most and is_to_blame:
+            message = f"The request was given up after {deaths} engines were lost while running it."
+            return _failed(stream, now, 500, "too_many_attempts", message)
+        # Engines that die together are found dead one by one, and each would cost the stream an attempt.
+        opened, version = stream.opened, stream.needed_version
+        serving = self._roster.engines(opened.model, opened.model_hash, opened.needs, version)
+        if engines := [beat for beat in serving if self._roster.is_timely(beat.id)]:
+            if not (
+                engines := [beat for beat in engines if self._roster.has_outlived(beat.id, stream.engine)]
+            ):
+                return None
+            engine = min(engines, key=lambda beat: beat.streams + self._moved[beat.id]).id
+            self._moved[engine] += len(stream.choices)
+            is_last_attempt = deaths > 0 and deaths + 1 >= most
+            return Fenced(
+                t=now,
+                id=stream.id,
+                attempt=stream.attempt,
+                engine=engine,
+                reason="left" if left else "gap" if stream.broken else "died",
+                isolated_tokens=_isolated_tokens(stream) if is_last_attempt else 0,
+            )
+        # With other engines under its model's name, its own kind has been replaced, and will not be back.
+        if opened.queued and (serving or not self._roster.engines(opened.model)):
+            return None
+        since = self._orphaned_at[stream.id] = self._orphaned_before.get(stream.id, now)
+        if now - since >= self._settings.engine_wait * 1000:
+            other = f"other of the version {version!r}" if version else "other"
+            message = f"The engine was lost, and no {other} came within {self._settings.engine_wait:g} s."
+            return _failed(stream, now, 503, "no_engine", message)
+        return None
+
+
+def _isolated_tokens(stream: Stream) -> int:
+    return ISOLATED_TOKENS * int(ISOLATION_GROWTH ** min(stream.isolations_passed, 5))
+
+
+def _deadline(stream: Stream) -> float:
+    opened = stream.opened
+    if opened.timeout_s is None or stream.accepted_t is None:
+        return opened.deadline
+    return min(opened.deadline, stream.accepted_t + opened.timeout_s * 1000)
+
+
+def _failed(stream: Stream, now: float, status: int, code: str, message: str) -> Failed:
+    """Names the attempt, so that a worker that is behind cannot end a stream that has moved on."""
+    error = Failure(status=status, code=code, message=message)
+    return Failed(t=now, id=stream.id, attempt=stream.attempt, error=error)

@@ -1,0 +1,1 @@
+"""Conversions between bytes, text, JSON values and records."""

@@ -1,0 +1,104 @@
+"""Whether a client's JSON Schema is valid. Gateways and engines ask the same question, so they agree."""
+
+import copy
+import re
+import warnings
+from typing import Any
+
+from jsonschema import Draft7Validator, FormatChecker
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+from tailrace_runtime.encoding.json_references import resolve
+from tailrace_runtime.encoding.json_values import fits_64_bits
+
+# By the format that the meta-schema gives a keyword.
+_COMPLAINTS = {
+    "reference": "does not point into this schema",
+    "exact": "holds an integer beyond 64 bits, which a grammar would round",
+}
+
+
+def _meta_schema() -> dict[str, Any]:
+    """Draft 7, widened by what clients send from drafts 4 and 2020-12, mostly without saying which."""
+    meta: dict[str, Any] = copy.deepcopy(dict(Draft7Validator.META_SCHEMA))
+    del meta["$id"], meta["$schema"]
+    keywords = meta["properties"]
+    keywords["$defs"] = keywords["dependentSchemas"] = keywords["definitions"]
+    keywords["prefixItems"] = keywords["allOf"]
+    keywords["exclusiveMinimum"] = keywords["exclusiveMaximum"] = {"type": ["number", "boolean"]}
+    keywords["$ref"] = {"type": "string", "format": "reference"}
+    # Uniqueness is checked in quadratic time, and repeats do no harm.
+    keywords["enum"] = {"type": "array", "minItems": 1, "format": "exact"}
+    keywords["const"] = {"format": "exact"}
+    meta["definitions"]["stringArray"] = {"type": "array", "items": {"type": "string"}}
+    types = meta["definitions"]["simpleTypes"]
+    keywords["type"] = {"if": {"type": "array"}, "then": {"items": types, "minItems": 1}, "else": types}
+    return meta
+
+
+_META_SCHEMA = _meta_schema()
+_NEVER_NULL = _META_SCHEMA["properties"].keys() - {"default", "const"}
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not")
+
+
+def schema_fault(schema: dict[str, Any], *, enforced: bool) -> str | None:
+    """An enforced schema becomes a grammar, so its references, patterns and constants must be usable too."""
+    formats = FormatChecker(formats=())
+    if enforced:
+        formats.checks("regex")(is_regex)
+        formats.checks("reference")(lambda reference: resolve(schema, reference) is not None)
+        formats.checks("exact")(_has_only_short_integers)
+    try:
+        error = next(Draft7Validator(_META_SCHEMA, format_checker=formats).iter_errors(schema), None)
+    except RecursionError:
+        return "it is nested too deeply"
+    if error is None:
+        return None
+    message = error.message[:300]
+    if error.validator == "format" and error.validator_value in _COMPLAINTS:
+        message = f"{error.instance!r:.200} {_COMPLAINTS[error.validator_value]}"
+    return f"at {error.json_path[:200]}, {message}"
+
+
+def without_null_keywords(schema: Any) -> Any:
+    """A copy, in which a keyword that cannot be null is absent instead. It need not be a valid schema."""
+    if isinstance(schema, list):
+        return [without_null_keywords(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copied = {}
+    for keyword, value in schema.items():
+        if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            copied[keyword] = {name: without_null_keywords(each) for name, each in value.items()}
+        elif value is not None or keyword not in _NEVER_NULL:
+            copied[keyword] = without_null_keywords(value) if keyword in _SUBSCHEMAS else value
+    return copied
+
+
+def is_regex(pattern: object) -> bool:
+    """Grammar engines speak Rust's dialect, which has `\\p{L}`; Python's adds look-around.
+
+    A short pattern can take many seconds to compile, and nothing interrupts that.
+    """
+    if not isinstance(pattern, str):
+        return True
+    try:
+        SchemaValidator(core_schema.str_schema(pattern=pattern))
+    except SchemaError:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                re.compile(pattern)
+            # A cached pattern would compile at once, and so show one team that another had sent it.
+            re.purge()
+        except (re.error, OverflowError, RecursionError):
+            return False
+    return True
+
+
+def _has_only_short_integers(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return all(map(_has_only_short_integers, value))
+    return not isinstance(value, int) or fits_64_bits(value)

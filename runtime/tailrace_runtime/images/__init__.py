@@ -1,0 +1,1 @@
+"""Fetching and opening the images in prompts."""

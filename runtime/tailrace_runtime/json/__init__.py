@@ -1,1 +1,0 @@
-"""JSON as every service reads, writes and checks it."""

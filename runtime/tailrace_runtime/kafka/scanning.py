@@ -1,0 +1,29 @@
+"""Reads topics for a command, which must give up where a service would go on trying."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from typing import TypeVar
+
+from tailrace_runtime.clock import CLOCK_SKEW_MS
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.kafka.chunks import WholeRecord
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.reader import Reader
+
+T = TypeVar("T")
+
+
+async def in_time(cluster: Cluster, call: Awaitable[T]) -> T:
+    settings = cluster.settings
+    try:
+        return await asyncio.wait_for(call, settings.kafka_wait)
+    except TimeoutError:
+        raise UserError(f"Kafka at {settings.kafka} gave no answer for {settings.kafka_wait:g} s.") from None
+
+
+async def scan(reader: Reader, cluster: Cluster, since_ms: float) -> AsyncIterator[list[WholeRecord]]:
+    """From a little before a time to the partition's present end."""
+    reader.seek(await in_time(cluster, reader.offset_at(since_ms - CLOCK_SKEW_MS)))
+    batches = reader.until()
+    while (messages := await in_time(cluster, anext(batches, None))) is not None:
+        yield messages

@@ -1,0 +1,122 @@
+"""Who is alive, judged from heartbeats. The caller supplies the clock."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from tailrace_schemas.records.heartbeats import Heartbeat
+
+BEATS_PER_TIMEOUT = 5
+_CLEAN_READERS = ("gateway", "dispatcher")
+
+
+@dataclass(slots=True)
+class _Member:
+    beat: Heartbeat | None
+    heard_at: float
+
+
+class Roster:
+    """Silence counts only while our own beats keep coming back, so that a broker outage kills nobody."""
+
+    def __init__(self, timeout: float, clock: Callable[[], float]) -> None:
+        self._timeout, self._clock = timeout, clock
+        self._members: dict[str, _Member] = {}
+        self._own_beat_at = self._counting_from = float("-inf")
+        # It has listened for so long that whoever it has not heard is dead.
+        self.has_heard_everyone = False
+
+    @property
+    def is_connected(self) -> bool:
+        return self._clock() - self._own_beat_at < self._timeout / 2
+
+    def hear(self, beat: Heartbeat, *, own: bool = False) -> None:
+        now = self._clock()
+        self._members[beat.id] = _Member(beat, now)
+        if own:
+            if not self.is_connected:
+                # After an outage others may take longer to find the new leader than we did.
+                first = self._own_beat_at == float("-inf")
+                self._counting_from = now if first else now + self._timeout
+            self._own_beat_at = now
+            self.has_heard_everyone |= now - self._counting_from > self._timeout
+            forgotten = [name for name in self._members if self._silence(name) > 100 * self._timeout]
+            for name in forgotten:
+                del self._members[name]
+
+    def has_left(self, member_id: str) -> bool:
+        member = self._members.get(member_id)
+        return bool(member and member.beat and member.beat.state == "gone")
+
+    def is_dead(self, member_id: str) -> bool:
+        """One that was never heard gets the whole timeout from the first time that it is asked about."""
+        if member_id not in self._members:
+            self._members[member_id] = _Member(None, self._clock())
+        member = self._members[member_id]
+        if member.beat and member.beat.state in ("gone", "crashed"):
+            return True
+        if self._silence(member_id) > self._timeout:
+            # Or the next outage would bring it back to life.
+            member.beat = None
+            return True
+        return False
+
+    def alive(self, role: str) -> list[Heartbeat]:
+        """The last beat of each."""
+        beats = [member.beat for member in self._members.values() if member.beat and member.beat.role == role]
+        return [beat for beat in beats if beat.state != "waiting" and not self.is_dead(beat.id)]
+
+    def clock_offsets(self, wall_ms: float, without: str) -> list[float]:
+        """Return how far ahead of `wall_ms` each living process's clock is. A group counts once."""
+        now = self._clock()
+        offsets = {
+            beat.group or beat.id: beat.t + (now - member.heard_at) * 1000 - wall_ms
+            for member in self._members.values()
+            if (beat := member.beat)
+            and (beat.group or beat.id) != without
+            and beat.state not in ("gone", "crashed")
+            if now - member.heard_at < self._timeout
+        }
+        return list(offsets.values())
+
+    def engines(
+        self,
+        name: str,
+        model_hash: str | None = None,
+        needs: Collection[str] = (),
+        version: str | None = None,
+    ) -> list[Heartbeat]:
+        """Those that take new work for a model, leaving out the late and the stuck if there are others.
+
+        An engine ignores the fields of a job that it does not know, so it must list every needed feature.
+        """
+        engines = [
+            beat
+            for beat in self.alive("engine")
+            if beat.state == "up" and name in beat.names and model_hash in (None, beat.model_hash)
+            if all(feature in beat.features for feature in needs) and version in (None, beat.version_of(name))
+        ]
+        return [beat for beat in engines if self.is_timely(beat.id) and not beat.stuck] or engines
+
+    def is_timely(self, member_id: str) -> bool:
+        return self._silence(member_id) < self._timeout / 2
+
+    def has_outlived(self, member_id: str, crashed_id: str | None) -> bool:
+        """Whether it was heard after the news of the other's crash, if there was such news."""
+        crashed = self._members.get(crashed_id or "")
+        if not (crashed and crashed.beat and crashed.beat.state == "crashed"):
+            return True
+        return self._members[member_id].heard_at > crashed.heard_at
+
+    def emptiest_lane(self, role: str, lanes: int, *, without: str = "") -> int:
+        """The lowest of the least used, since Kafka deals lanes to the pipeline's workers in turn."""
+        rivals = [
+            beat for one in (_CLEAN_READERS if role in _CLEAN_READERS else [role]) for beat in self.alive(one)
+        ]
+        used = Counter(lane for beat in rivals if beat.id != without for lane in beat.lanes)
+        return min(range(lanes), key=used.__getitem__)
+
+    def _silence(self, member_id: str) -> float:
+        if not self.is_connected:
+            return 0
+        return self._clock() - max(self._members[member_id].heard_at, self._counting_from)

@@ -1,0 +1,1 @@
+"""What engines publish about their models: cards and the hashes of cached prompts."""

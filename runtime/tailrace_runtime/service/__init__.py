@@ -1,0 +1,1 @@
+"""What every service process has: settings, a lifecycle, status routes, logs, metrics and traces."""

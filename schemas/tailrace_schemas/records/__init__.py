@@ -1,0 +1,1 @@
+"""The models of what is stored: Kafka records and the metadata of files and batches."""

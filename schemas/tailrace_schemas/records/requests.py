@@ -1,0 +1,41 @@
+"""The `requests` topic. A record's key is the id of the engine that it is for."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from tailrace_schemas.base import Record
+from tailrace_schemas.records.job import Job
+from tailrace_schemas.records.tokens import Opened, Pointer
+
+
+class Generate(Record):
+    """Attempt 0 of a stream, from a gateway."""
+
+    type: Literal["generate"] = "generate"
+    opened: Opened
+    job: Job
+    start_by: float | None = Field(
+        default=None,
+        description="An engine that reads it later fails it, as its client was told that it failed.",
+    )
+
+
+class Retry(Record):
+    """An attempt that the pipeline hands out. The engine reads the job from where it first lay."""
+
+    type: Literal["retry"] = "retry"
+    id: str
+    attempt: int
+    request: Pointer
+    generated: dict[int, str] = Field(description="The packed tokens so far of each unfinished choice.")
+    isolated_tokens: int = Field(default=0, description="It runs in isolation for so many new tokens.")
+
+
+class Abort(Record):
+    """Stops one choice, or all, of every attempt up to `attempt`."""
+
+    type: Literal["abort"] = "abort"
+    id: str
+    attempt: int
+    choice: int | None = None

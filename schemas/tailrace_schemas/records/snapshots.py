@@ -1,0 +1,80 @@
+"""The `snapshots` topic: a lane's open streams, from which a successor goes on."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from tailrace_schemas.base import Model, Record
+from tailrace_schemas.records.tokens import Opened
+
+
+class ChoiceState(Model):
+    tokens: str = Field(description="Packed, as prompts are.")
+    checksum: int = Field(description="CRC-32 of what the text machine made of them.")
+    finished: Literal["stop", "length", "abort"] | None
+    logprobs: list[dict[str, Any]]
+    first_t: float | None
+    first_step: int
+    last_t: float
+    longest_gap: float
+    jailed_ms: float
+    held_since: float | None
+    has_prompt_logprobs: bool = False
+    held_for: str | None = Field(default=None, description="The reasons in its last `jail` event.")
+
+
+class Move(Model):
+    """From the last sign of one attempt until the next is accepted."""
+
+    began: float
+    ended: float | None = None
+    reason: str
+    engine: str
+
+
+class StreamState(Model):
+    opened: Opened
+    choices: list[ChoiceState]
+    sequence: int
+    attempt: int
+    engine: str | None
+    deaths: int
+    broken: bool
+    accepted_t: float | None
+    cached: dict[int, int]
+    measured: int | None = None
+    model_version: str | None = None
+    moves: list[Move] = Field(default=[])
+    is_isolated: bool = False
+    isolations_passed: int = 0
+    lanes: list[int]
+    history: list[tuple[int, str, Any]] | None
+
+
+class Undelivered(Model):
+    """The metrics record of a completed stream, whose gateway may still tell the client of an error."""
+
+    record: dict[str, Any]
+    gateway: str
+    deadline: float
+    span: str | None
+    moves: list[Move]
+
+
+class Bookmark(Model):
+    """Tells a record from any that takes its offset after Kafka has lost the log."""
+
+    offset: int
+    timestamp: int
+    checksum: int = Field(description="CRC-32 of the value.")
+
+
+class Snapshot(Record):
+    next_offset: int = Field(description="The first record of the `tokens` lane that it does not cover.")
+    last_record: Bookmark | None = Field(default=None, description="The last one that it does cover.")
+    streams: list[StreamState]
+    ended: list[str] = Field(description="Streams that ended lately, and must not be opened again.")
+    horizon: float = Field(description="Nor must any that began at or before this time.")
+    ended_at: dict[str, float] = Field(default={}, description="Of those in `ended` that were `renewed`.")
+    undelivered: list[Undelivered] = Field(default=[])
+    fatal: list[str] = Field(default=[], description="Streams that kill workers, and are not open yet.")

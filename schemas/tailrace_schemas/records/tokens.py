@@ -1,0 +1,247 @@
+"""The `tokens` topic: one ordered log of everything that decides a stream's fate."""
+
+from typing import Annotated, Literal, NamedTuple, TypeAlias
+
+from pydantic import Field
+
+from tailrace_schemas.base import Model, Record
+from tailrace_schemas.records.job import Parsing
+
+# The sampled token's logprob, then [token id, logprob] of the likeliest ones.
+TokenLogprobs: TypeAlias = tuple[float, list[tuple[int, float]]]
+# Stream id, attempt, choice, position of the first token, token ids, and their logprobs if asked for.
+Row: TypeAlias = (
+    tuple[str, int, int, int, list[int]] | tuple[str, int, int, int, list[int], list[TokenLogprobs]]
+)
+# Of one token of a prompt: its own id, logprob and rank, and then those of the likeliest others.
+PromptRow: TypeAlias = list[tuple[int, float, int]]
+
+
+class StepRow(NamedTuple):
+    """A `Row` with names. Loops that run for every token index the row instead."""
+
+    id: str
+    attempt: int
+    choice: int
+    position: int
+    tokens: list[int]
+    logprobs: list[TokenLogprobs] | None = None
+
+
+class Entry(Model):
+    t: float = Field(description="The writer's clock, in milliseconds since 1970.")
+
+
+class StreamEntry(Entry):
+    id: str
+
+
+class Pointer(Model):
+    lane: int
+    offset: int
+
+
+class Failure(Model):
+    code: str
+    message: str
+    status: int = Field(default=500, description="The HTTP status, if the answer has not begun.")
+    param: str | None = None
+
+
+NOT_STARTED = Failure(
+    code="not_started",
+    message="The request did not start in time: Kafka, the pipeline or the engine is down.",
+    status=503,
+)
+# The reason of a `cancelled` entry that no client asked for.
+GATEWAY_LOST = "gateway_lost"
+RECORDS_LOST = Failure(code="events_lost", message="Kafka has lost part of this stream.")
+# An `abandoned` entry ends its stream with this error, and with no metrics record.
+ABANDONED = Failure(code="abandoned", message="The stream was given up before it was opened.", status=503)
+
+
+class Opened(StreamEntry):
+    """Starts a stream. Engine and gateway may both write it; the first counts. `t` is its start time."""
+
+    type: Literal["opened"] = "opened"
+    api: str
+    model: str
+    model_hash: str
+    choices: int = Field(default=1, ge=1, le=4096)
+    prompt_tokens: int
+    parsing: Parsing = Parsing()
+    needs: list[str] = Field(
+        default=[], description="Features that an engine's heartbeat must list for it to get this stream."
+    )
+    deadline: float
+    engine: str | None = Field(default=None, description="Who runs attempt 0; null in a replay.")
+    gateway: str | None = None
+    request: Pointer | None = Field(default=None, description="Where the job lies in `requests`.")
+    detached: bool = Field(default=False, description="It goes on without its client and its gateway.")
+    keep: bool = Field(default=False, description="Its events can be asked for again, and get a result.")
+    lists_tokens: bool = Field(default=False, description="Its events give token ids, even without logprobs.")
+    view: dict[str, bool] = Field(
+        default_factory=dict, description="The API's switches that are on, for replay."
+    )
+    key_name: str | None = None
+    user: str | None = None
+    other_users: list[str] = Field(default=[], description="Further names that the request gave its user.")
+    x_request_id: str | None = None
+    traceparent: str | None = None
+    replayed: bool = False
+    weight: float = Field(default=1, gt=0, description="Its key's share of a busy engine.")
+    queued: bool = Field(
+        default=False, description="It yields to other streams, and waits for an engine until its deadline."
+    )
+    timeout_s: float | None = Field(default=None, description="Another deadline, from when it is accepted.")
+    renewed: float | None = Field(
+        default=None, description="When a stream whose id was given out earlier left the queue."
+    )
+    failure: Failure | None = Field(default=None, description="It never ran, and ends at once with this.")
+    batch_id: str | None = None
+    custom_id: str | None = None
+    model_version: str | None = Field(default=None, description="That of `engine`.")
+    span: str | None = Field(default=None, description="The gateway's span, as a `traceparent`.")
+    confirms_delivery: bool = Field(
+        default=False, description="If it completes, its metrics record waits for its gateway's last entry."
+    )
+    parser_fingerprint: str | None = Field(
+        default=None, description="A worker whose parsers have another fingerprint fails the stream."
+    )
+
+
+class Accepted(StreamEntry):
+    """The attempt's engine has checked the job and begun."""
+
+    type: Literal["accepted"] = "accepted"
+    attempt: int
+    engine: str | None = None
+    model_version: str | None = Field(default=None, description="The stream moves to no other.")
+
+
+class Cached(StreamEntry):
+    """The engine found part of a choice's prompt in its cache."""
+
+    type: Literal["cached"] = "cached"
+    attempt: int
+    prompt: int = Field(description="The index of the prompt.")
+    tokens: int
+
+
+class Measured(StreamEntry):
+    """The prompt's length with its images, which only an engine can tell."""
+
+    type: Literal["measured"] = "measured"
+    attempt: int
+    prompt_tokens: int
+
+
+class PromptLogprobs(StreamEntry):
+    """Comes before the choice's first token."""
+
+    type: Literal["prompt_logprobs"] = "prompt_logprobs"
+    attempt: int
+    choice: int
+    first_token: int = Field(description="Nothing precedes it, so it has no logprob.")
+    rows: list[PromptRow]
+
+
+class Pooled(StreamEntry):
+    """A choice's embedding or score, which also ends it."""
+
+    type: Literal["pooled"] = "pooled"
+    attempt: int
+    choice: int
+    values: str = Field(description="Little-endian float32, in base 64.")
+
+
+class Step(Entry):
+    """The new tokens of one engine step."""
+
+    type: Literal["step"] = "step"
+    engine: str | None
+    rows: list[Row]
+
+
+class Ended(StreamEntry):
+    """The engine finished a choice after `position` tokens."""
+
+    type: Literal["ended"] = "ended"
+    attempt: int
+    choice: int
+    position: int
+    reason: Literal["stop", "length"]
+
+
+class Failed(StreamEntry):
+    """Ends the stream with an error. One that names an attempt counts only while that attempt is current."""
+
+    type: Literal["failed"] = "failed"
+    attempt: int | None = None
+    error: Failure
+
+
+class Cancelled(StreamEntry):
+    type: Literal["cancelled"] = "cancelled"
+    reason: str
+
+
+class Fenced(StreamEntry):
+    """Shuts `attempt` out, and gives the next one to `engine`."""
+
+    type: Literal["fenced"] = "fenced"
+    attempt: int
+    engine: str
+    reason: Literal["died", "left", "gap"]
+    isolated_tokens: int = Field(default=0, description="The next attempt runs in isolation for so many.")
+
+
+class Isolation(StreamEntry):
+    """The attempt begins or stops running in isolation. If its engine dies in between, it is to blame."""
+
+    type: Literal["isolation"] = "isolation"
+    attempt: int
+    phase: Literal["began", "passed"]
+
+
+class Abandoned(StreamEntry):
+    """A dispatcher claimed this id and may not have started it. Unless it is open already, it never opens."""
+
+    type: Literal["abandoned"] = "abandoned"
+
+
+class Delivered(StreamEntry):
+    """The gateway has told its client of no error but the stream's own, and never will."""
+
+    type: Literal["delivered"] = "delivered"
+
+
+class Watched(StreamEntry):
+    """A gateway asks for a kept stream's events, from the first one on, in its own `clean` lane."""
+
+    type: Literal["watched"] = "watched"
+    lane: int = Field(ge=0)
+
+
+AnyEntry: TypeAlias = Annotated[
+    Opened
+    | Accepted
+    | Measured
+    | Cached
+    | PromptLogprobs
+    | Pooled
+    | Step
+    | Ended
+    | Failed
+    | Cancelled
+    | Fenced
+    | Isolation
+    | Delivered
+    | Abandoned
+    | Watched,
+    Field(discriminator="type"),
+]
+
+
+class TokensFrame(Record):
+    entries: list[AnyEntry]

@@ -1,0 +1,84 @@
+"""What the page shows is still true, or the page says that it cannot know."""
+
+import contextlib
+import json
+import re
+import time
+
+from tailrace_schemas.records.ids import new_member_id
+from tests.harness import Broker, Stack, get, wait_for
+from tests.integration.console.support import client, running
+
+DELETED = b'{"v": 1}'
+
+
+def test_the_cluster_without_kafka(page, tmp_path):
+    def age():
+        page.look_again()
+        return int(re.search(r"This view is (\d+) s old", page.texts("#cluster-note")[0])[1])
+
+    with Broker(tmp_path / "broker") as broker, Stack(broker, tmp_path, "--lanes", 1) as stack:
+        gateway = stack.add_gateway("--heartbeat-timeout", 1)
+        broker.wait_ready()
+        gateway.wait_until(lambda: '"hearing":true' in get(f"{gateway.url}/console/cluster")[1])
+        page.browser.get(gateway.url)
+        page.wait("#members td:nth-child(2)", "up")
+        broker.kill()
+        page.wait("#cluster-note", "Kafka is not answering")
+        assert page.texts("#health") == ["Kafka is not answering"]
+        assert page.texts("#members td:nth-child(2)") == ["unknown"]
+        page.wait("#usage-facts", "unknown while Kafka")
+        first = age()
+        wait_for(lambda: age() > first, "the view to grow older", interval=0.3)
+        page.picture("deaf")
+
+
+@contextlib.contextmanager
+def member(stack, role):
+    """Yields a function that sends a heartbeat for a process that does not exist."""
+    member_id = new_member_id(role, 7)
+
+    def beat(**fields):
+        own = {"v": 1, "id": member_id, "role": role, "t": time.time() * 1000}
+        stack.produce("heartbeats", json.dumps(own | fields).encode(), partition=0)
+        return member_id
+
+    try:
+        yield beat
+    finally:
+        beat(state="gone")
+
+
+def test_an_engine_shows_its_version_and_what_ails_it(page, keyed):
+    page.open(keyed.gateways[1].url)
+    with member(keyed, "engine") as beat:
+
+        def row():
+            engine_id = beat(backend="vllm", model_version="<b>tuned-2", stuck="No lane.")
+            page.look_again()
+            return next((text for text in page.texts("#members tr") if engine_id in text), None)
+
+        assert "stuck: No lane. (vllm)<b>tuned-2" in wait_for(row, interval=0.3)
+
+
+def test_a_deleted_response_vanishes_on_every_gateway(page, keyed):
+    body = {"model": "m", "input": "Hi", "engine_options": {"text": "Kept"}}
+    with keyed.add_gateway() as gateway, client(gateway.url) as there, client(keyed.gateways[1].url) as here:
+        stream_id = here.post("/v1/responses", json=body).json()["id"]
+        page.open(keyed.gateways[1].url).inspect(stream_id)
+        page.wait("#state", "completed")
+        gateway.wait_ready()
+        there.delete(f"/v1/responses/{stream_id}").raise_for_status()
+        assert here.get(f"/console/streams/{stream_id}").status_code == 404
+        gateway.terminate()
+    page.wait("#problem", "has been deleted")
+    assert page.texts(".token, .clean, #facts dd") == []
+    with client(keyed.url, "bob") as bob:
+        assert bob.get(f"/console/streams/{stream_id}/deleted").json() == {"deleted": False}
+
+
+def test_a_stream_that_is_not_kept_can_be_deleted_while_it_is_followed(keyed, ann):
+    with running(ann) as stream_id, ann.stream("GET", f"/console/streams/{stream_id}") as following:
+        keyed.produce("deletions", DELETED, stream_id.encode())
+        assert json.loads(following.read().splitlines()[-1]) == {"type": "end", "limit": "deleted"}
+    assert ann.get(f"/console/streams/{stream_id}").status_code == 404

@@ -1,0 +1,36 @@
+import pytest
+
+from tests.harness import Stack
+from tests.integration.api.helpers import openai_client
+from tests.integration.replay.conftest import cli  # noqa: F401
+
+KEYS = ("ann", "bob", "cat")
+
+
+@pytest.fixture(scope="package")
+def site(broker, script_model, tmp_path_factory):
+    """One of each service. No engine ever serves the model `later`. Each key's client is an attribute."""
+    with Stack(broker, tmp_path_factory.mktemp("erasing"), "--lanes", 2) as stack:
+        flags = [*stack.files_flags, "--api-key", *(f"{name}=sk-{name}" for name in KEYS)]
+        stack.add_script_engine(script_model)
+        stack.add_pipeline()
+        stack.add_gateway(*flags)
+        stack.add_dispatcher(*flags, "--queued-models", "later")
+        for name in KEYS:
+            setattr(stack, name, openai_client(stack.url, f"sk-{name}"))
+        yield stack.wait_ready()
+
+
+@pytest.fixture
+def erase(site, cli):  # noqa: F811
+    def call(*flags):
+        result = cli("erase", *site.kafka_flags, *site.files_flags, *flags)
+        assert result.code == 0, result.err
+        return result
+
+    return call
+
+
+@pytest.fixture
+def record(site, cli):  # noqa: F811
+    return lambda *flags: cli("record", *flags, *site.kafka_flags, "--prompts")
