@@ -1,17 +1,17 @@
-"""The time that goes into records."""
+"""The clock for the timestamps in records."""
 
 import time
 
-# A record has its writer's time or its broker's, and the time that is looked for comes from another clock.
+# Searches by time allow this margin, since a record's timestamp comes from another machine's clock.
 CLOCK_SKEW_MS = 60_000
-# From so many on, an engine's frames follow the clock, and not its steps.
+# An engine with at least this many choices sends frames at clock ticks, not after every step.
 BUSY_CHOICES = 16
 # The wall clock minus the monotonic one, when the cluster last agreed with the wall clock.
 _trusted_offset_ns: int | None = None
 
 
 def wall_ms() -> float:
-    """Return what this machine's clock says, in milliseconds since 1970."""
+    """Return this machine's wall clock, in milliseconds since 1970."""
     return time.time_ns() // 1000 / 1000
 
 
@@ -37,7 +37,7 @@ def trust_wall_clock() -> None:
 
 
 def until_tick(interval_s: float) -> float:
-    """Seconds until the wall clock's next multiple of the interval.
+    """Return the seconds until the wall clock's next multiple of the interval.
 
     Processes that write at the same ticks have their records fetched together, in one round trip.
     """

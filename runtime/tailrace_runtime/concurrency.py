@@ -1,4 +1,4 @@
-"""Lets callers that come together share one round trip."""
+"""Lets concurrent callers share one round trip."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -8,9 +8,9 @@ T = TypeVar("T")
 
 
 class SharedCall(Generic[T]):
-    """Each caller gets the answer of a call that began after it came, so no answer is stale.
+    """Gives each caller the result of a call that began after the caller arrived, so no result is stale.
 
-    One call runs at a time, and all who come meanwhile share the next. It goes on if its callers leave.
+    One call runs at a time, and callers that arrive meanwhile share the next. A call outlives its callers.
     """
 
     def __init__(self, call: Callable[[], Coroutine[Any, Any, T]]) -> None:
@@ -21,7 +21,7 @@ class SharedCall(Generic[T]):
     async def __call__(self) -> T:
         if self._next is None:
             self._next = asyncio.create_task(self._run())
-            # Or asyncio would report the error of a call whose callers have all left.
+            # Retrieve the error, or asyncio would log it when all callers have been cancelled.
             self._next.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(self._next)
 

@@ -2,4 +2,4 @@
 
 
 class UserError(Exception):
-    """Printed as one sentence, without a traceback."""
+    """An error that is printed as one sentence, without a traceback."""

@@ -1,4 +1,4 @@
-"""Which rows of the `clean` topic a stream's reader takes. A row may come twice, and counts once."""
+"""Selects the rows of the `clean` topic that a stream's reader accepts, and drops repeated rows."""
 
 from typing import Any, NamedTuple
 
@@ -15,13 +15,13 @@ class LastEvent(NamedTuple):
 
 
 class EventCursor:
-    """Of one stream: each event once, in order, up to the last."""
+    """Accepts each event of one stream once and in order, up to the terminal event."""
 
     __slots__ = ("gap", "last", "next", "trusts_numbers")
 
     def __init__(self) -> None:
         self.next = 0
-        # A row has come ahead of its turn.
+        # This becomes True when a row arrives before its predecessor.
         self.gap = False
         self.last: LastEvent | None = None
         # Once this is False, only an error without a number gets through.
@@ -30,7 +30,7 @@ class EventCursor:
     def takes(self, number: int, kind: str, payload: Any) -> bool:
         if self.last:
             return False
-        # A worker that cannot know how far readers have come ends a stream outside the count.
+        # A worker that does not know the next event number ends a stream with an unnumbered error.
         if not (number == self.next and self.trusts_numbers) and (number, kind) != (UNNUMBERED, "error"):
             if number > self.next and self.trusts_numbers:
                 self.gap = True

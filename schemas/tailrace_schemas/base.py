@@ -1,4 +1,4 @@
-"""What every Kafka record has in common."""
+"""The base classes of all Kafka records."""
 
 from typing import Literal
 

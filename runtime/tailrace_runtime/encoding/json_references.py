@@ -7,11 +7,11 @@ from referencing.exceptions import Unresolvable
 
 
 def resolve(schema: Any, reference: object) -> dict[str, Any] | bool | None:
-    """The part of the schema that a pointer such as `#/$defs/a%20b` names, or None if it names no schema."""
+    """Return the subschema that a pointer such as `#/$defs/a%20b` names, or None if there is none."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     try:
-        # As an opaque resource, its `$id`s do not change what a pointer means.
+        # The schema is an opaque resource, so its `$id`s do not change what a pointer means.
         target = Registry().resolver_with_root(Resource.opaque(schema)).lookup(reference).contents
     except (Unresolvable, TypeError, ValueError):
         return None

@@ -1,4 +1,4 @@
-"""Whether a client's JSON Schema is valid. Gateways and engines ask the same question, so they agree."""
+"""Validates a client's JSON Schema. Gateways and engines both use this module, so they agree."""
 
 import copy
 import re
@@ -11,15 +11,15 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 from tailrace_runtime.encoding.json_references import resolve
 from tailrace_runtime.encoding.json_values import fits_64_bits
 
-# By the format that the meta-schema gives a keyword.
-_COMPLAINTS = {
+# Error messages, keyed by the `format` that the meta-schema gives a keyword.
+_FORMAT_ERRORS = {
     "reference": "does not point into this schema",
     "exact": "holds an integer beyond 64 bits, which a grammar would round",
 }
 
 
 def _meta_schema() -> dict[str, Any]:
-    """Draft 7, widened by what clients send from drafts 4 and 2020-12, mostly without saying which."""
+    """Return draft 7's meta-schema, plus keywords of drafts 4 and 2020-12 that clients send undeclared."""
     meta: dict[str, Any] = copy.deepcopy(dict(Draft7Validator.META_SCHEMA))
     del meta["$id"], meta["$schema"]
     keywords = meta["properties"]
@@ -43,7 +43,7 @@ _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf",
 
 
 def schema_fault(schema: dict[str, Any], *, enforced: bool) -> str | None:
-    """An enforced schema becomes a grammar, so its references, patterns and constants must be usable too."""
+    """Return a schema's fault, or None. With `enforced`, also check that it can become a grammar."""
     formats = FormatChecker(formats=())
     if enforced:
         formats.checks("regex")(is_regex)
@@ -56,13 +56,13 @@ def schema_fault(schema: dict[str, Any], *, enforced: bool) -> str | None:
     if error is None:
         return None
     message = error.message[:300]
-    if error.validator == "format" and error.validator_value in _COMPLAINTS:
-        message = f"{error.instance!r:.200} {_COMPLAINTS[error.validator_value]}"
+    if error.validator == "format" and error.validator_value in _FORMAT_ERRORS:
+        message = f"{error.instance!r:.200} {_FORMAT_ERRORS[error.validator_value]}"
     return f"at {error.json_path[:200]}, {message}"
 
 
 def without_null_keywords(schema: Any) -> Any:
-    """A copy, in which a keyword that cannot be null is absent instead. It need not be a valid schema."""
+    """Return a copy without the null keywords that must not be null. The schema need not be valid."""
     if isinstance(schema, list):
         return [without_null_keywords(each) for each in schema]
     if not isinstance(schema, dict):
@@ -77,7 +77,7 @@ def without_null_keywords(schema: Any) -> Any:
 
 
 def is_regex(pattern: object) -> bool:
-    """Grammar engines speak Rust's dialect, which has `\\p{L}`; Python's adds look-around.
+    """Accept Rust's dialect, which grammar engines use, and Python's, which adds look-around.
 
     A short pattern can take many seconds to compile, and nothing interrupts that.
     """

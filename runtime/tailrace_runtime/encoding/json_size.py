@@ -1,54 +1,54 @@
-"""How much a JSON text holds, found without building any of it.
+"""Measures a JSON text without parsing it.
 
-Bytes say little: three of them make a list of sixty, and a parser cannot be interrupted.
+A byte limit is not enough: three bytes can parse to a 60-byte list, and a parser cannot be interrupted.
 """
 
 from array import array
 from itertools import accumulate
 
-# Twice a prompt of a million token ids.
+# This is twice the values in a prompt of a million token ids.
 MAX_VALUES = 1 << 21
 MAX_HEAVY_VALUES = 1 << 19
 MAX_DEPTH = 64
 
 _SLICE_BYTES = 1 << 16
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
-# As signed bytes, 1 and -1.
+# Opening and closing brackets become 1 and -1, as signed bytes.
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 class Extent:
-    """Of all that was added. The counts are exact enough for limits, and no more."""
+    """The size of all JSON text added so far. The counts are approximate, but good enough for limits."""
 
     def __init__(self) -> None:
         self.size = self.values = self.depth = 0
-        # Keys, and values other than integers and nulls. They cost more at every later step.
+        # Heavy values are keys, and values other than integers and nulls. They cost more to process.
         self.heavy_values = 0
         self.begin_text()
 
     @property
     def footprint(self) -> int:
-        """About the bytes of memory that it takes once it is parsed."""
+        """Estimate the bytes of memory that the text takes once it is parsed."""
         return self.size + 32 * self.values + 128 * self.heavy_values
 
     @property
     def excess(self) -> str | None:
-        """The limit that it is over, to follow "holds"."""
+        """Return the exceeded limit, as a phrase that can follow "holds", or None."""
         if self.heavy_values > MAX_HEAVY_VALUES:
             return f"more than {MAX_HEAVY_VALUES} JSON keys and values other than integers"
         return f"more than {MAX_VALUES} JSON values" if self.values > MAX_VALUES else None
 
     def begin_text(self) -> "Extent":
-        """Forgets a string or a bracket that the text before has left open."""
+        """Start a new text, and forget any string or bracket that the previous text left open."""
         self._quotes, self._open_brackets, self._open_escape = 0, 0, b""
         return self
 
     def count_anew(self) -> None:
-        """In the middle of a text."""
+        """Reset the counts in the middle of a text."""
         self.size = self.values = self.heavy_values = 0
 
     def add(self, more: bytes) -> "Extent":
-        """Takes the text's next bytes, in slices, between which a thread lets the event loop run."""
+        """Count the text's next bytes in slices, so that a thread that does this lets the event loop run."""
         self.size += len(more)
         for start in range(0, len(more), _SLICE_BYTES):
             if self.excess:
@@ -57,7 +57,7 @@ class Extent:
         return self
 
     def _outside_strings(self, piece: bytes) -> bytes:
-        """Counts the strings as it drops them."""
+        """Return the bytes outside strings, and count the strings."""
         piece = self._open_escape + piece
         if b"\\" in piece:
             # Without these two escapes, every quote opens or closes a string.

@@ -18,13 +18,13 @@ import orjson
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SLICE_CHARS = 1 << 16
-# Turns every digit into 0, and all else but the point into a space.
+# This table turns every digit into 0, and every other byte except the point into a space.
 _DIGITS_ONLY = bytes(48 if 48 <= byte <= 57 else byte if byte == ord(".") else 32 for byte in range(256))
 _LONG_RUN = b"0" * 19
 
 
 def loads(data: bytes, *, lenient: bool = False) -> Any:
-    """Raises `ValueError`. `lenient` allows raw control characters in strings, as models write them."""
+    """Parse JSON, or raise `ValueError`. `lenient` allows raw control characters, which models write."""
     if not _may_hold_long_integer(data):
         try:
             return orjson.loads(data)
@@ -35,7 +35,7 @@ def loads(data: bytes, *, lenient: bool = False) -> Any:
 
 
 def loads_slowly(data: bytes, *, lenient: bool = False) -> Any:
-    """The same. It runs Python code all along, so a thread that uses it lets the event loop run."""
+    """Parse like `loads`, but through Python hooks, so a thread that does this lets the event loop run."""
     try:
         value = json.loads(
             data.decode(),
@@ -45,23 +45,23 @@ def loads_slowly(data: bytes, *, lenient: bool = False) -> Any:
             parse_int=_int,
             strict=not lenient,
         )
-        return _mended(value) if _may_hold_surrogate(data) else value
+        return _repaired(value) if _may_hold_surrogate(data) else value
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
 
 def dumps(value: Any) -> bytes:
-    """Compact UTF-8. Raises `TypeError` for what is no JSON, or is nested more than 255 deep."""
+    """Return compact UTF-8. Raise `TypeError` if the value is not JSON or is nested more than 255 deep."""
     try:
         return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)
     except orjson.JSONEncodeError:
         with contextlib.suppress(RecursionError):
-            return orjson.dumps(_mended(value, spell_integers=True), option=orjson.OPT_NON_STR_KEYS)
+            return orjson.dumps(_repaired(value, spell_integers=True), option=orjson.OPT_NON_STR_KEYS)
         raise
 
 
 def arguments_text(value: Any) -> str:
-    """For arguments that a model wrote in another notation. Raises `ValueError` or `TypeError`."""
+    """Return JSON for arguments that a model wrote in another notation, or raise `ValueError`/`TypeError`."""
     text = json.dumps(value, ensure_ascii=False, allow_nan=False)
     return text if is_well_formed(text) else json.dumps(value)
 
@@ -75,7 +75,7 @@ def is_well_formed(text: str) -> bool:
 
 
 def well_formed(text: str) -> str:
-    """Joins surrogate pairs, and replaces the halves that are left."""
+    """Join surrogate pairs, and replace lone surrogates with U+FFFD."""
     if is_well_formed(text):
         return text
     units = (piece.encode("utf-16-le", "surrogatepass") for piece in _slices(text))
@@ -83,14 +83,14 @@ def well_formed(text: str) -> str:
 
 
 def _slices(text: str) -> Iterator[str]:
-    """Between two of them, a thread that works on a huge text lets the event loop run."""
+    """Yield slices, so that a thread that works on a huge text lets the event loop run between them."""
     for start in range(0, len(text), _SLICE_CHARS):
         yield text[start : start + _SLICE_CHARS]
 
 
 def _may_hold_long_integer(data: bytes) -> bool:
     digits = data.translate(_DIGITS_ONLY)
-    # The first search is the quick one. The second passes over the long fractions of logprobs.
+    # The first search is a quick filter. The second skips the long fractions of logprobs.
     return _LONG_RUN in digits and (digits.startswith(_LONG_RUN) or b" " + _LONG_RUN in digits)
 
 
@@ -98,13 +98,13 @@ def _may_hold_surrogate(data: bytes) -> bool:
     return b"\\ud" in data or b"\\uD" in data
 
 
-def _mended(value: Any, spell_integers: bool = False) -> Any:
+def _repaired(value: Any, spell_integers: bool = False) -> Any:
     if isinstance(value, str):
         return well_formed(value)
     if isinstance(value, dict):
-        return {_mended(key): _mended(item, spell_integers) for key, item in value.items()}
+        return {_repaired(key): _repaired(item, spell_integers) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_mended(item, spell_integers) for item in value]
+        return [_repaired(item, spell_integers) for item in value]
     if spell_integers and isinstance(value, int) and not fits_64_bits(value):
         return orjson.Fragment(str(value))
     return value

@@ -1,4 +1,4 @@
-"""Records to bytes and back."""
+"""Encodes, decodes and validates Kafka records."""
 
 from typing import Any, TypeVar
 

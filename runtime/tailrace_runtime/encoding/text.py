@@ -55,11 +55,11 @@ class TextLine(NamedTuple):
 
 
 class LineSplitter:
-    """Finds the lines that are not blank, and never holds more of one than `max_bytes`."""
+    """Splits bytes into non-blank lines, and never buffers more than `max_bytes` of a line."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        # Of the line that has not ended.
+        # These describe the unfinished line.
         self._number, self._start, self._size = 1, 0, 0
         self._pieces: list[bytes] = []
 

@@ -71,7 +71,7 @@ REASONING_SIGNATURES = (
     ("ernie45", "<think>", "<response>"),
     ("hunyuan_a13b", "<think>", "<answer>"),
 )
-# Plain `<think>` goes by the name, and has the padding, of the family that the tool format shows.
+# Plain `<think>` reasoning takes the name and padding of the family that the tool format identifies.
 THINK_BY_TOOLS = {
     "deepseek_v3": "deepseek_r1",
     "deepseek_v31": "deepseek_v3",
@@ -89,9 +89,9 @@ PROMPT_TAIL = 4096
 
 
 def detect_formats(template_source: str, rendered_sample: str = "") -> tuple[str | None, str | None]:
-    """The names of the tool format and the reasoning format.
+    """Return the names of the tool format and the reasoning format.
 
-    Templates often assemble their tags from pieces, so a rendering of a made-up call is sturdier evidence.
+    Templates often assemble their tags from pieces, so a rendered sample call is more reliable evidence.
     """
     text = template_source.replace("\\n", "\n") + "\n" + rendered_sample
     tools = _first(text, (*_added(ToolFormat), *TOOL_SIGNATURES))
@@ -108,9 +108,9 @@ def detect_formats(template_source: str, rendered_sample: str = "") -> tuple[str
 def reasoning_state(
     reasoning_parser: str | None, tool_parser: str | None, prompt: str, continued: str = ""
 ) -> tuple[bool, bool]:
-    """Whether the output starts inside reasoning, and whether it may hold reasoning at all.
+    """Return whether the output starts inside reasoning, and whether it may contain reasoning at all.
 
-    `continued` is the text of the assistant's message that the model is to go on with, if any.
+    `continued` is the text of the assistant's message that the model must continue, if any.
     """
     row = reasoning_in_force(reasoning_parser, tool_parser)
     if row is None:
@@ -124,7 +124,7 @@ def reasoning_state(
     tail = prompt[-PROMPT_TAIL:].rstrip()
     if tail.endswith(row.openers):
         return True, True
-    # With frames, the closer is also how every prompt hands the turn to the assistant.
+    # In a framed format every prompt ends with the closer, so the closer does not rule reasoning out.
     closers = () if row.frames else row.closers
     answer = (row.answer_open.strip(),) if row.answer_open else ()
     return False, not tail.endswith((*closers, *answer))
@@ -139,7 +139,7 @@ def _first(text: str, signatures: Iterable[tuple[str, ...]]) -> str | None:
 
 
 def _hunyuan_suffix(source: str, sample: str) -> str:
-    """Empty for the usual suffix, and a lone colon where tags have none."""
+    """Return the suffix of the format's name: empty for `:opensource`, and `:` if tags have no suffix."""
     tag = r"<tool_calls(:[\w.-]+)?>"
     found = (
         re.search(tag, sample) or re.search(tag, source) or re.search(r"""=\s*['"](:[\w.-]+)['"]""", source)

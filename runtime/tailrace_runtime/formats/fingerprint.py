@@ -9,7 +9,7 @@ from tailrace_runtime.formats.registry import reasoning_in_force, tool_format
 from tailrace_runtime.formats.rows import markers_of
 from tailrace_schemas.records.job import Parsing
 
-# Raise it when a change to the parsers' code gives other events for the same tokens and formats.
+# Increase this when a change to the parsers' code gives other events for the same tokens and formats.
 PARSER_REVISION = 1
 # These fields only help to find a format.
 _LOOKUP_FIELDS = ("aliases", "signature")
@@ -28,7 +28,7 @@ def _fingerprint(tool_parser: str | None, reasoning_parser: str | None, has_tool
 
 
 def _describe(value: Any) -> Any:
-    """Unlike a plain `repr`, this also shows where a joined literal allows whitespace."""
+    """Describe a format for hashing. Unlike `repr`, this shows where a joined literal allows whitespace."""
     if dataclasses.is_dataclass(value):
         fields = {name: _describe(item) for name, item in vars(value).items() if name not in _LOOKUP_FIELDS}
         return type(value).__name__, fields

@@ -12,7 +12,7 @@ def _think(name: str, *aliases: str, padded: bool = False, **fields: Any) -> Rea
 
 
 def hunyuan(name: str, suffix: str) -> ReasoningFormat:
-    """The tags end in a suffix that belongs to the checkpoint."""
+    """Return Hunyuan's reasoning format, whose tags end in a suffix that depends on the checkpoint."""
     return ReasoningFormat(
         name=name,
         open=f"<think{suffix}>",

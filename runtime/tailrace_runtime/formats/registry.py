@@ -1,4 +1,4 @@
-"""Finds a format by any of its names, among ours and those that installed packages add."""
+"""Finds a format by name or alias, among the built-in formats and those that installed packages add."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -16,12 +16,12 @@ Row = TypeVar("Row", ToolFormat, ReasoningFormat)
 
 
 class UnknownFormat(UserError):
-    """No format has that name."""
+    """No format has the requested name."""
 
 
 @cache
 def added_formats() -> tuple[ToolFormat | ReasoningFormat, ...]:
-    """Each entry point names one row."""
+    """Load the formats that installed packages add, one for each entry point."""
     rows = []
     for entry in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
         try:
@@ -54,25 +54,25 @@ def reasoning_format(name: str) -> ReasoningFormat:
 
 
 def reasoning_in_force(reasoning_parser: str | None, tool_parser: str | None) -> ReasoningFormat | None:
-    """A family that frames or wraps its whole turn cannot be read without its own reasoning format."""
+    """Return the reasoning format to use. A tool format that frames or wraps the turn imposes its own."""
     named = reasoning_format(reasoning_parser) if reasoning_parser else None
     implied = tool_format(tool_parser).reasoning if tool_parser else None
     return reasoning_format(implied) if implied else named
 
 
 def _find(kind: str, name: str, rows: Iterable[Row], with_suffix: Callable[[str, str], Row]) -> Row:
-    # A later row wins, so a package can replace one of ours.
+    # A later row wins, so a package can replace a built-in format.
     known: dict[str, Row] = {}
     row: Row
     for row in rows:
-        known |= dict.fromkeys(map(_folded, (*row.aliases, row.name)), row)
-    if _folded(name) in known:
-        return known[_folded(name)]
+        known |= dict.fromkeys(map(_normalised, (*row.aliases, row.name)), row)
+    if _normalised(name) in known:
+        return known[_normalised(name)]
     if suffixed := re.fullmatch(r"(hy_v[34])(:[\w.-]*)", name):
         return replace(with_suffix(suffixed[1], suffixed[2].removesuffix(":")), name=name)
     names = ", ".join(sorted({found.name for found in known.values()}))
     raise UnknownFormat(f"Unknown {kind} parser {name!r}. The known ones are {names}.")
 
 
-def _folded(name: str) -> str:
+def _normalised(name: str) -> str:
     return name.strip().lower().replace("-", "_")

@@ -1,4 +1,4 @@
-"""The shape of a format: enough to write what a model family writes, and so to read it.
+"""The dataclasses that describe a format in enough detail to write it and to parse it.
 
 Calls are written as
 
@@ -20,7 +20,7 @@ allows any whitespace at a line break and between the parts of `joined`.
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-# Stand in a literal for the tool's name, the call's number, and an id of the model's own making.
+# These placeholders stand for the tool's name, the call's number, and an id that the model makes up.
 NAME = "{name}"
 INDEX = "{index}"
 CALL_ID = "{id}"
@@ -31,26 +31,26 @@ class _Joined(str):
 
 
 def joined(*parts: str) -> str:
-    """One literal, written as it stands and read with optional whitespace between its parts."""
+    """Return one literal that is written as given, and read with optional whitespace between its parts."""
     literal = _Joined("".join(parts))
     literal.parts = parts
     return literal
 
 
 def markers_of(literal: str) -> tuple[str, ...]:
-    """The markers in a literal, without their padding."""
+    """Return the markers in a literal, without their padding."""
     parts = literal.parts if isinstance(literal, _Joined) else (literal,)
     return tuple(line.strip() for part in parts for line in part.split("\n") if line.strip())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Envelope:
-    """Name and arguments in one JSON object. Without a `name_key` it is `{"NAME": ARGUMENTS}`."""
+    """One JSON object holds the name and the arguments. With no `name_key` it is `{"NAME": ARGUMENTS}`."""
 
     name_key: str | None = "name"
     arguments_key: str = "arguments"
-    index_key: str | None = None  # Written first, with the call's number as a string.
-    compact: bool = False  # No space after a colon or a comma.
+    index_key: str | None = None  # This key comes first, and holds the call's number as a string.
+    compact: bool = False  # No space follows a colon or a comma.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +74,7 @@ class Tagged:
     typed_key_close: tuple[tuple[str, str], ...] = ()
     cdata: bool = False  # A value may be wrapped in a CDATA section.
     escaped_attributes: bool = False  # Names and keys write `&` and `"` as `&amp;` and `&quot;`.
-    may_omit_value_close: bool = False  # Has no effect: a missing closer is forgiven in every format.
+    may_omit_value_close: bool = False  # This has no effect: every format tolerates a missing closer.
     whole: tuple[str, str] | None = None  # An element that holds all the arguments as one JSON object.
 
 
@@ -88,7 +88,7 @@ class Nested:
 
 @dataclass(frozen=True, kw_only=True)
 class Literals:
-    """`open + comma.join(KEY + assign + VALUE) + close`.
+    """The arguments are `open + comma.join(KEY + assign + VALUE) + close`.
 
     Without a `quote`, values are Python literals. With one they are JSON with bare keys, in which the quote
     stands for `"` and strings have no escapes.
@@ -122,15 +122,15 @@ class ToolFormat:
     frame_open: str = ""
     frame_close: str = ""
     frame_separator: str = ""
-    end_of_turn: str = ""  # What ends the turn after the last call, where that is not just the usual token.
+    end_of_turn: str = ""  # The text that ends the turn after the last call, if not just the usual token.
     first_index: int = 0
-    parallel: bool = True  # False where the model writes one call a turn. More are still read.
-    bare: bool = False  # No marker sets a call apart from prose, so only an offered name makes one.
+    parallel: bool = True  # False if the model writes one call per turn. Extra calls are still parsed.
+    bare: bool = False  # Calls have no marker, so only the name of an offered tool identifies a call.
     call_ids: Literal["opaque", "mistral", "kimi"] = "opaque"
     reasoning: str | None = None  # The reasoning format that frames or wraps everything this family writes.
     ignored: tuple[str, ...] = ()  # Markers that are dropped after a call.
-    variants: tuple["ToolFormat", ...] = ()  # Other spellings: read, never written.
-    slips: tuple["ToolFormat", ...] = ()  # Misspellings beyond those of `slips.py`: read, and counted.
+    variants: tuple["ToolFormat", ...] = ()  # Other spellings, which are parsed but never written.
+    slips: tuple["ToolFormat", ...] = ()  # Misspellings to parse and count, besides those of `slips.py`.
     signature: tuple[str, ...] = ()  # Strings that together identify a chat template.
 
 
@@ -145,8 +145,8 @@ class Frames:
     ends: tuple[str, ...]  # Markers that end a body.
     reasoning: tuple[str, ...]  # Channels, recipients or body markers that mean reasoning.
     content: tuple[str, ...] = ()  # Recipients that mean content.
-    functions: str = ""  # What the recipient of a call begins with. Any other one is a built-in tool.
-    call_body: str | None = None  # The body marker of a call, where no recipient tells.
+    functions: str = ""  # The prefix of a call's recipient. Any other recipient is a built-in tool.
+    call_body: str | None = None  # The body marker of a call, in formats whose calls have no recipient.
     names_call: bool = True  # False where the body is a whole call, with a name of its own.
 
 
@@ -164,7 +164,7 @@ class ReasoningFormat:
     answer_close: str = ""
     ignored: tuple[str, ...] = ()  # Markers that are dropped wherever they stand in content.
     lone_close: bool = False  # The model skips reasoning by starting with the closer.
-    splits: bool = True  # False: `open` is put in front of the output, and all of it is content.
+    splits: bool = True  # If False, `open` is prepended to the output, and all of it is content.
     frames: Frames | None = None
     signature: tuple[str, ...] = ()
 

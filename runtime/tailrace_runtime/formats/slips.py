@@ -10,7 +10,7 @@ _FENCE_LANGUAGES = ("json", "python", "tool_code", "")
 
 
 def slips_of(row: ToolFormat) -> tuple[ToolFormat, ...]:
-    """The row's own, and those that follow from its shape."""
+    """Return the misspellings that the row lists, and those that follow from its shape."""
     derived = [slip for form in (row, *row.variants) for slip in _without_outer_openers(form)]
     if row.bare:
         derived += _fenced(row)
@@ -18,9 +18,9 @@ def slips_of(row: ToolFormat) -> tuple[ToolFormat, ...]:
 
 
 def unopened_calls(row: ToolFormat, names: Iterable[str]) -> list[str]:
-    """Returns how calls of these tools begin if their only opening tag is missing.
+    """Return the strings that begin calls of these tools when their only opening tag is missing.
 
-    Each is a name and the marker after it. The list is empty where `slips_of` has an inner tag to go by.
+    Each string is a name and the marker after it. The list is empty if `slips_of` can use an inner tag.
     """
     openers = markers_of(row.call_open)
     if row.section_open or row.reasoning or not openers or any("<" in inner for inner in openers[1:]):
@@ -36,7 +36,7 @@ def unopened_calls(row: ToolFormat, names: Iterable[str]) -> list[str]:
 
 
 def _without_outer_openers(row: ToolFormat) -> Iterator[ToolFormat]:
-    """An inner tag may also stand in prose, so only an offered name makes it a call."""
+    """Yield forms that begin at an inner tag. Prose may contain that tag, so they need an offered name."""
     openers = markers_of(row.call_open)
     for first in range(0 if row.section_open else 1, len(openers)):
         if "<" in openers[first]:
@@ -44,7 +44,7 @@ def _without_outer_openers(row: ToolFormat) -> Iterator[ToolFormat]:
 
 
 def _fenced(row: ToolFormat) -> Iterator[ToolFormat]:
-    """A model whose calls have no marker often puts them in a code block."""
+    """Yield forms inside a code block, where models often put calls that have no marker."""
     for language in _FENCE_LANGUAGES:
         yield replace(
             row,

@@ -19,14 +19,14 @@ from tailrace_runtime.formats.rows import (
 JSON_TYPES = ("string", "integer", "number", "boolean", "null", "object", "array")
 
 
-def _also(row: ToolFormat, *changes: dict[str, Any]) -> ToolFormat:
-    """Adds spellings, each given by how it differs from the row."""
+def _with_variants(row: ToolFormat, *changes: dict[str, Any]) -> ToolFormat:
+    """Return the row with more spellings, each given as the fields that differ from the row."""
     plain = replace(row, variants=())
     return replace(row, variants=(*row.variants, *(replace(plain, **change) for change in changes)))
 
 
-def _slipping(row: ToolFormat, *changes: dict[str, Any]) -> ToolFormat:
-    """The same for misspellings."""
+def _misspelt(row: ToolFormat, *changes: dict[str, Any]) -> ToolFormat:
+    """Return the row with more misspellings, each given as the fields that differ from the row."""
     plain = replace(row, variants=(), slips=())
     return replace(row, slips=(*row.slips, *(replace(plain, **change) for change in changes)))
 
@@ -53,7 +53,7 @@ _hermes = _block(
     variants=(_array("hermes", "<tool_call>", "</tool_call>"),),
 )
 _PYTHON = Literals(open="(", close=")", assign="=", comma=", ")
-_llama = _also(
+_llama = _with_variants(
     ToolFormat(
         name="llama3_json",
         aliases=("llama3", "llama4_json", "llama"),
@@ -85,7 +85,7 @@ _ENVELOPES = (
         separator="",
         aliases=("interns1",),
     ),
-    _also(
+    _with_variants(
         _block("gigachat3", "<|function_call|>", "", separator="", parallel=False),
         {"call_open": joined("<|message_sep|>\n\nfunction call", "<|role_sep|>\n")},
         {"call_open": "function call<|role_sep|>\n"},
@@ -174,7 +174,7 @@ _HEADERS = (
         call_close=joined(_plamo("end_tool_arguments"), _plamo("end_tool_request")),
         section_close=_plamo("end_tool_requests"),
     ),
-    _slipping(
+    _misspelt(
         _kimi,
         {"section_open": "<|tool_call_section_begin|>", "section_close": "<|tool_call_section_end|>"},
         {"section_open": ""},
@@ -196,7 +196,7 @@ def _function(name: str, tag: str, padding: str, *aliases: str) -> ToolFormat:
     )
     if tag == "tool_call":
         return row
-    return _slipping(row, {"call_open": "<tool_call>\n<function=", "call_close": "</function>\n</tool_call>"})
+    return _misspelt(row, {"call_open": "<tool_call>\n<function=", "call_close": "</function>\n</tool_call>"})
 
 
 def _arg_key(name: str, gap: str, *aliases: str, prefix: str = "", suffix: str = "") -> ToolFormat:
@@ -221,7 +221,7 @@ def _in_section(row: ToolFormat, tag: str, gap: str = "\n") -> ToolFormat:
 
 
 def hunyuan(name: str, suffix: str) -> ToolFormat:
-    """Every tag ends in a suffix that belongs to the checkpoint."""
+    """Return Hunyuan's tool format, whose tags end in a suffix that depends on the checkpoint."""
     gap = "\n" if name == "hy_v3" else ""
     row = _in_section(_arg_key(name, gap, suffix=suffix), f"tool_calls{suffix}", gap)
     ended = replace(row, name_close=f"<tool_sep{suffix}>{gap}")
@@ -260,7 +260,7 @@ _DSML = (
 
 
 def _dsml_slips(row: ToolFormat) -> tuple[ToolFormat, ...]:
-    """Models mix the versions: the section of any, or a misspelt one, stands round the calls of any."""
+    """Return mixed DSML forms: models wrap any version's calls in any section tag, or a misspelt one."""
     tags = ("function_calls", "tool_calls", " calls", "toolcalls", "tool")
     inners = _DSML[1:]  # V3.2 writes its calls as V4 does.
     sections = [_in_section(inner, f"｜DSML｜{tag}") for inner in inners for tag in tags]
@@ -288,13 +288,13 @@ _TAGGED = (
     _arg_key("glm47", "", "poolside_v1"),
     replace(hunyuan("hy_v3", ":opensource"), aliases=("hunyuan",)),
     hunyuan("hy_v4", ":opensource"),
-    _also(
+    _with_variants(
         _in_section(_arg_key("k2_horizon", "\n", prefix="ifm|"), "ifm|tool_calls"),
         {"arguments": Envelope(), "name_close": ""},
     ),
     _invoke("minimax_m2", "minimax:tool_call"),
     *(replace(row, slips=_dsml_slips(row)) for row in _DSML),
-    _also(
+    _with_variants(
         _invoke("dots", "dots_function_call"),
         {"arguments": Envelope(), "call_open": "", "name_close": "", "call_close": ""},
     ),
@@ -359,7 +359,7 @@ def _gemma(name: str, opener: str, closer: str, quote: str, quotes_any_type: boo
     row = ToolFormat(
         name=name, call_open=joined(opener, "call:"), arguments=syntax, call_close=closer, ignored=(end,)
     )
-    return _slipping(
+    return _misspelt(
         row, {"call_open": joined(opener, ":")}, {"arguments": replace(syntax, open="(", close=")")}
     )
 

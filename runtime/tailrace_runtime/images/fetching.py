@@ -9,11 +9,11 @@ MAX_REDIRECTS = 5
 
 
 class NotFetched(Exception):
-    """Says why, as the rest of a sentence about the file."""
+    """A failed download. The message continues a sentence whose subject is the file."""
 
 
 async def fetch(url: str, hosts: Collection[str], on_bytes: Callable[[int], None]) -> bytes:
-    """`on_bytes` hears of each piece before it is kept, and may raise. The caller bounds the time."""
+    """Download a file. The caller sets the timeout. `on_bytes` gets each piece's size, and may raise."""
 
     async def check_host(
         request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
@@ -23,7 +23,7 @@ async def fetch(url: str, hosts: Collection[str], on_bytes: Callable[[int], None
 
     try:
         _check(URL(url), hosts)
-        # A middleware sees each request of a redirect too. Packed content could grow without bound.
+        # The middleware also checks redirects. Compressed content could expand without bound.
         async with (
             aiohttp.ClientSession(middlewares=[check_host], auto_decompress=False) as session,
             session.get(

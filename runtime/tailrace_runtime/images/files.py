@@ -12,13 +12,13 @@ _NEEDED_PNG_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"eXIf")
 
 
 def open_image(content: bytes) -> ImageFile.ImageFile:
-    """Reads the header, and decodes no pixels yet. Each of Pillow's readers has errors of its own."""
+    """Read the header without decoding pixels. Each of Pillow's readers raises its own kinds of error."""
     file = _without_png_metadata(content) if content.startswith(_PNG_SIGNATURE) else io.BytesIO(content)
     return Image.open(file, formats=IMAGE_FORMATS)
 
 
 def _without_png_metadata(content: bytes) -> io.BytesIO:
-    """Pillow refuses a file for a damaged or large comment or colour profile, which viewers skip."""
+    """Drop a PNG's metadata, since Pillow refuses a damaged or large comment or profile that viewers skip."""
     kept = io.BytesIO()
     start = kept.write(_PNG_SIGNATURE)
     while start < len(content):

@@ -1,1 +1,1 @@
-"""Kafka access, on the protocol layer of aiokafka."""
+"""Kafka access, through aiokafka's clients."""

@@ -1,4 +1,4 @@
-"""Getting to a cluster that has the topics."""
+"""Connects to a cluster, and waits until its topics exist."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from tailrace_runtime.service.settings import KafkaSettings
 
 log = logging.getLogger("tailrace.kafka")
 _REFUSED_LOGIN = (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError, TokenRefused)
-# A broker that refuses a token answers with an empty list of brokers. So may one that is just starting.
+# A broker that refuses a token answers with an empty list of brokers, but so may a broker that is starting.
 EMPTY_ANSWERS_FOR_A_REFUSAL = 12
 REMIND_INTERVAL_S = 20
 
@@ -29,14 +29,12 @@ REMIND_INTERVAL_S = 20
 async def open_cluster(
     settings: KafkaSettings, topics: Iterable[Topic] = Topic, *, create: bool = True
 ) -> AsyncIterator[Cluster]:
-    """For a command."""
     async with Cluster(settings, topics) as cluster:
         await wait_for_topics(cluster, create=create)
         yield cluster
 
 
 async def join_cluster(service: Service, cluster: Cluster) -> None:
-    """For a service, which keeps the cluster until it exits."""
     service.on_exit(cluster.close)
     await wait_for_topics(cluster)
     service.spawn(cluster.watch())
@@ -45,13 +43,13 @@ async def join_cluster(service: Service, cluster: Cluster) -> None:
 
 
 async def wait_for_topics(cluster: Cluster, *, create: bool = True) -> None:
-    """Waits up to `kafka_wait`, creating the topics that are missing where it may."""
-    settings, search = cluster.settings, _Search(cluster, create)
+    """Wait up to `kafka_wait` for the topics. With `create`, try to create the missing ones."""
+    settings, check = cluster.settings, _TopicCheck(cluster, create)
     problem = f"Cannot reach Kafka at {settings.kafka}."
     reminded_at = time.monotonic()
     try:
         async with asyncio.timeout(settings.kafka_wait):
-            while found := await search.problem():
+            while found := await check.problem():
                 problem = found
                 if time.monotonic() - reminded_at > REMIND_INTERVAL_S:
                     reminded_at = time.monotonic()
@@ -61,10 +59,10 @@ async def wait_for_topics(cluster: Cluster, *, create: bool = True) -> None:
         raise UserError(problem) from None
 
 
-class _Search:
+class _TopicCheck:
     def __init__(self, cluster: Cluster, create: bool) -> None:
         self._cluster, self._create = cluster, create
-        # Why Kafka will not create a topic. An administrator still may, so the wait goes on.
+        # Kafka's reason for not creating each topic. The wait continues, as an administrator may create it.
         self._refusals: dict[AnyTopic, NotCreated | None] = {}
         self._empty_answers = 0
 
@@ -118,7 +116,7 @@ def _is_certificate_alert(error: BaseException | None) -> bool:
 
 @contextlib.contextmanager
 def _connection_errors() -> Iterator[list[BaseException]]:
-    """aiokafka raises "Unable to bootstrap" whatever went wrong. Only its log gets the cause."""
+    """Collect connection errors from aiokafka's log, since its exception only says "Unable to bootstrap"."""
     causes: list[BaseException] = []
     logger = logging.getLogger("aiokafka")
     level = logger.level

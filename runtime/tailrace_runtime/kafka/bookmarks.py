@@ -13,7 +13,7 @@ from tailrace_runtime.kafka.topics import AnyTopic
 from tailrace_schemas.records.snapshots import Bookmark
 
 CHECK_INTERVAL_S = 3
-# Records bear their writers' times, which differ a little.
+# Reading resumes this much earlier after a loss, because the writers' clocks differ a little.
 OVERLAP_MS = 2000
 
 
@@ -26,38 +26,38 @@ def bookmark(record: RawRecord | None) -> Bookmark | None:
 class LossCheck:
     def __init__(self, cluster: Cluster, topic: AnyTopic, lane: int) -> None:
         self._reader = Reader(cluster, topic, lane, SMALL_FETCH_BYTES)
-        self._earlier: Bookmark | None = None
+        self._previous: Bookmark | None = None
 
     def note(self, record: RawRecord) -> None:
-        """A record that was read. The first one gives the next check something older to look for."""
-        if self._earlier is None:
-            self._earlier = bookmark(record)
+        """Note a record that was read. The first one gives the next check an older record to look for."""
+        if self._previous is None:
+            self._previous = bookmark(record)
 
     async def find_loss(self, latest: Bookmark | None) -> Bookmark | None:
-        """Returns a bookmark whose record has gone. Call it regularly, with the last record that was read.
+        """Return a bookmark whose record is gone, or None. Call this regularly with the last record read.
 
-        It looks for the record of the call before, since a reader may have gone on into a new log unawares.
+        The check uses the previous call's bookmark, since the reader may already be reading a new log.
         """
-        earlier = self._earlier or latest
-        if earlier and not await self.holds(earlier):
-            self._earlier = None
-            return earlier
-        self._earlier = latest
+        previous = self._previous or latest
+        if previous and not await self.holds(previous):
+            self._previous = None
+            return previous
+        self._previous = latest
         return None
 
     async def holds(self, mark: Bookmark) -> bool:
-        """A record that retention has removed, or that is damaged, says nothing against the log."""
+        """Return whether the log has the marked record. An expired or damaged record counts as present."""
         if record := await self._reader.record_at(mark.offset):
             return record.damaged or bookmark(record) == mark
         return mark.offset < await self._reader.start_offset()
 
     async def bookmark_before(self, offset: int | None = None) -> Bookmark | None:
-        """Of the record before an offset; by default, of the lane's last."""
+        """Return the bookmark of the record before an offset, or by default of the lane's last record."""
         if offset is None:
             offset = await self._reader.end_offset()
         return bookmark(await self._reader.record_at(offset - 1)) if offset else None
 
     async def offset_after_loss(self, read_until_ms: float) -> int:
-        """Where the records begin that are new to one who had read the lost log up to a time."""
-        self._earlier = None
+        """Return the offset at which to resume, for a reader that had read the lost log up to a time."""
+        self._previous = None
         return await self._reader.offset_at(read_until_ms - OVERLAP_MS)

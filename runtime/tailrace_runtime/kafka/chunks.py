@@ -1,4 +1,4 @@
-"""Values larger than a Kafka record.
+"""Splits values that are larger than a Kafka record into parts, and joins them again.
 
 Each part is a record with the header `chunk: TOKEN INDEX COUNT`. Its key is the value's key and `#INDEX`, so
 that compaction keeps every part.
@@ -11,14 +11,14 @@ from typing import NamedTuple, TypeAlias
 
 Headers: TypeAlias = Sequence[tuple[str, bytes]]
 HEADER = "chunk"
-# With room to spare under the 1 MiB that brokers allow by default.
+# This leaves a margin below the 1 MiB that brokers allow by default.
 CHUNK_BYTES = 900_000
 MAX_PARTIAL_VALUES = 256
 MAX_INTERLEAVED_BYTES = 512 << 20
 
 
 class RawRecord(NamedTuple):
-    """As Kafka holds it: a whole value, or a part. A `damaged` one failed its checksum, and is empty."""
+    """One Kafka record: a whole value or a part. A `damaged` record failed its checksum, and is empty."""
 
     key: bytes
     value: bytes
@@ -65,7 +65,7 @@ def split(key: bytes | None, value: bytes, size: int = CHUNK_BYTES) -> Iterator[
 
 
 def whole_key(record: RawRecord) -> bytes:
-    """The key of the value that the record holds, or holds a part of."""
+    """Return the key of the whole value, even if the record is only a part of it."""
     part = _part(record)
     return part.key if part else record.key
 
@@ -88,7 +88,7 @@ class _Partial:
 
 
 class Assembler:
-    """Joins parts in any order, with repeats. Those of a writer that died are dropped in the end."""
+    """Joins parts that arrive in any order or repeatedly. Values that stay incomplete are dropped in time."""
 
     def __init__(self) -> None:
         self._partial: dict[tuple[bytes, bytes], _Partial] = {}
@@ -96,7 +96,7 @@ class Assembler:
 
     @property
     def oldest(self) -> int | None:
-        """The first offset of the oldest unfinished value."""
+        """Return the first offset of the oldest unfinished value."""
         return next((partial.first for partial in self._partial.values()), None)
 
     def add(self, record: RawRecord) -> WholeRecord | None:

@@ -1,4 +1,4 @@
-"""Starts aiokafka's clients, and sees to it that each is stopped."""
+"""Starts aiokafka's clients, and makes sure that each is stopped."""
 
 import asyncio
 import contextlib
@@ -13,14 +13,14 @@ from tailrace_runtime.kafka.login import login_options
 from tailrace_runtime.service.settings import KafkaSettings
 
 REQUEST_TIMEOUT_S = 10
-# Load balancers and firewalls drop idle connections without a word, some after four minutes. The next
-# request on such a connection would wait out its timeout.
+# Load balancers and firewalls drop idle connections silently, some after four minutes. The next request on
+# such a connection would wait out its timeout.
 MAX_IDLE_S = 60
 METADATA_AGE_S = 30
-# Above any batch that a writer makes, so that aiokafka never cuts one in two.
+# This exceeds any batch that a writer makes, so aiokafka never splits a batch.
 BATCH_BYTES = 1 << 20
 CLOSE_TIMEOUT_S = 1
-# What a broker that is down, restarting or changing leaders causes.
+# A broker that is down, restarting or changing leaders causes these errors.
 TRANSIENT = (errors.KafkaError, OSError, EOFError)
 _DAY_MS = 86_400_000
 
@@ -30,33 +30,33 @@ class Clients:
         self.login = login_options(settings)
         self._open: set[Any] = set()
         self._stopping: set[asyncio.Task[None]] = set()
-        logging.getLogger("asyncio").addFilter(_is_news)
+        logging.getLogger("asyncio").addFilter(_should_log)
 
     async def admin(self) -> Any:
-        # Its own refresh would ask for every topic of the cluster.
+        # The client's periodic refresh would ask for every topic of the cluster, so make it rare.
         return await self._start(AIOKafkaAdminClient, metadata_max_age_ms=_DAY_MS)
 
     async def producer(self, timeout_s: float) -> Any:
-        """Not idempotent: that producer never recovers from a sequence error, and readers drop repeats."""
+        """Start a producer. Idempotence is off: it cannot survive sequence errors, and readers dedupe."""
         return await self._start(
             AIOKafkaProducer, acks="all", max_batch_size=BATCH_BYTES, request_timeout_ms=int(timeout_s * 1000)
         )
 
     async def consumer(self, *, wait_ms: int, fetch_bytes: int, isolation: str = "read_uncommitted") -> Any:
-        """In no group. An offset that the lane does not have is an error, and is not reset silently."""
+        """Start a consumer in no group. An offset out of range is an error, and is not reset silently."""
         return await self._start(
             AIOKafkaConsumer,
             auto_offset_reset="none",
             enable_auto_commit=False,
             fetch_max_wait_ms=wait_ms,
             max_partition_fetch_bytes=fetch_bytes,
-            # How often its fetcher wakes with nothing to do.
+            # This sets how often the consumer's idle fetcher wakes.
             consumer_timeout_ms=5000,
             isolation_level=isolation,
         )
 
     async def member(self, group: str, session_timeout_ms: int) -> Any:
-        """Of a consumer group. It commits nothing."""
+        """Start a member of a consumer group that commits no offsets."""
         return await self._start(
             AIOKafkaConsumer,
             group_id=group,
@@ -67,7 +67,7 @@ class Clients:
         )
 
     def retire(self, client: Any) -> None:
-        """Stops it in the background, since that can take as long as a request."""
+        """Stop a client in the background, since stopping can take as long as a request."""
         if client in self._open:
             self._open.remove(client)
             task = asyncio.create_task(_stop(client))
@@ -98,14 +98,14 @@ class Clients:
 
 
 def park(consumer: Any, partition: TopicPartition, offset: int = 0) -> None:
-    """Puts a consumer at an offset, with nothing in flight. It fetches from there once it is resumed."""
+    """Pause a consumer at an offset, with no fetch in flight. It fetches from there once it is resumed."""
     consumer.assign([partition])
     consumer.seek(partition, offset)
     consumer.pause(partition)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """asyncio may log a broken connection's error once more, when it collects the connection as garbage."""
+def _should_log(record: logging.LogRecord) -> bool:
+    """Filter out asyncio's second report of a broken connection's error, made at garbage collection."""
     error = record.exc_info[1] if record.exc_info else None
     unread = record.getMessage().startswith("Future exception was never retrieved")
     return not (unread and isinstance(error, ConnectionError | ssl.SSLError))
@@ -117,7 +117,7 @@ async def _stop(client: Any) -> None:
             await client.close()
             return
         if isinstance(client, AIOKafkaConsumer):
-            # Stopped while a fetch waits to be retried, it raises CancelledError and keeps its connections.
+            # A consumer stopped while a fetch awaits a retry raises CancelledError and leaks connections.
             for partition in () if client.subscription() else client.assignment():
                 park(client, partition)
             await asyncio.sleep(0.01)

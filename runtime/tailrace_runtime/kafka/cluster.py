@@ -1,4 +1,4 @@
-"""One process's way to Kafka: its clients, and what it knows of its topics."""
+"""One process's connection to Kafka: its clients and the metadata of its topics."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from tailrace_runtime.service.settings import KafkaSettings
 log = logging.getLogger("tailrace.kafka")
 WATCH_INTERVAL_S = 4
 RETRY_INTERVAL_S = 0.25
-# For how long a lane may be out of reach before `/ready` says so. A change of leader takes less.
+# `/ready` reports a lane that has been unreachable for this long. A change of leader takes less time.
 STUCK_AFTER_S = 5
 WARNING_INTERVAL_S = 30
 
@@ -59,20 +59,20 @@ class Cluster:
 
     @property
     def lanes(self) -> int:
-        """As the topics have them, whatever the settings say."""
+        """Return the number of lanes that the topics really have, which may differ from the settings."""
         return min(self.partitions(topic) for topic in LANED if topic in self.names)
 
     def add_topic(self, topic: AnyTopic) -> None:
-        """The next `discover` looks for it."""
+        """Add a topic for the next `discover` to look for."""
         self.names[topic] = topic_name(self.settings, topic)
         self.batch_limits.setdefault(topic, CHUNK_BYTES)
 
     def partitions(self, topic: AnyTopic) -> int:
-        """The most that it has had, since streams keep their lanes while a topic is away."""
+        """Return the most partitions that the topic has had, as streams keep their lanes while it is gone."""
         return self._most_partitions.get(topic, 0)
 
     def problem(self, topic: AnyTopic, lane: int | None = None) -> str | None:
-        """What keeps a topic, or one of its lanes, from being used."""
+        """Return why a topic, or one of its lanes, cannot be used, or None."""
         name = self.names[topic]
         if topic not in self.found:
             return f"the topic {name} is missing, or the ACLs hide it"
@@ -85,13 +85,13 @@ class Cluster:
         return None
 
     async def until_usable(self, topic: AnyTopic, lane: int | None = None) -> None:
-        """aiokafka would spend the wait asking for metadata as fast as it can."""
+        """Wait until a topic or lane is usable. aiokafka's own wait requests metadata in a busy loop."""
         while self.problem(topic, lane):
             await asyncio.sleep(RETRY_INTERVAL_S)
             await self._refresh()
 
     async def back_off(self, topic: AnyTopic, error: BaseException, failures: int) -> None:
-        """Between two tries. New topics and elections cure themselves, so the log hears late."""
+        """Sleep before a retry. Warn only after several failures, as new topics and elections settle soon."""
         now = time.monotonic()
         if failures > 3 and now - self._warned_at.get(topic, float("-inf")) > WARNING_INTERVAL_S:
             self._warned_at[topic] = now
@@ -100,7 +100,7 @@ class Cluster:
 
     @contextlib.asynccontextmanager
     async def admin(self) -> AsyncIterator[Any]:
-        """After a failure the next user gets a new client, which starts again from `--kafka`."""
+        """Yield the shared admin client. After a failure, a new client bootstraps from `--kafka` again."""
         async with self._starting_admin:
             admin = self._admin = self._admin or await self.clients.admin()
         try:
@@ -112,15 +112,15 @@ class Cluster:
             raise
 
     async def discover(self) -> None:
-        """Lists all topics, because asking for a missing one by name may make the broker create it."""
+        """List all topics, because asking for a missing one by name may make the broker create it."""
         async with self.admin() as admin:
             if not (brokers := (await admin.describe_cluster())["brokers"]):
                 raise errors.StaleMetadata("it lists no broker")
-            self._learn(await admin.describe_topics())
+            self._update_topics(await admin.describe_topics())
             self.brokers = len(brokers)
 
     async def watch(self) -> None:
-        """Keeps `found` up to date, for as long as a service runs."""
+        """Keep `found` up to date for as long as a service runs."""
         while True:
             await asyncio.sleep(WATCH_INTERVAL_S)
             await self._refresh()
@@ -135,7 +135,7 @@ class Cluster:
         except TRANSIENT as error:
             log.debug("No metadata: %r", error)
             return
-        self._learn(described)
+        self._update_topics(described)
         for topic, summary in before.items():
             if self._summary(topic) != summary:
                 log.warning("The topic %s %s", self.names[topic], self._summary(topic))
@@ -150,7 +150,7 @@ class Cluster:
         topic = next(topic for topic, name in self.names.items() if name == partition.topic)
         return not self.problem(topic, partition.partition)
 
-    def _learn(self, described: list[dict[str, Any]]) -> None:
+    def _update_topics(self, described: list[dict[str, Any]]) -> None:
         by_name = {one["topic"]: one["partitions"] for one in described}
         self.found = {}
         for topic, name in self.names.items():
@@ -163,5 +163,5 @@ class Cluster:
 
 
 def describe(error: BaseException) -> str:
-    """Kafka's own name for an error, where it has one."""
+    """Return Kafka's own name for an error if there is one, or else the error's text."""
     return getattr(error, "message", None) or str(error) or type(error).__name__

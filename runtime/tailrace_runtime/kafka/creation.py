@@ -27,8 +27,8 @@ from tailrace_runtime.kafka.topics import (
 
 log = logging.getLogger("tailrace.kafka")
 _REFUSED_SETTING = (errors.PolicyViolationError, errors.InvalidConfigurationError, errors.InvalidRequestError)
-_CURES_ITSELF = (errors.InvalidReplicationFactorError, errors.RequestTimedOutError, errors.NotControllerError)
-# Kafka's number for a setting that the topic has of its own, and not from the broker.
+_RETRYABLE = (errors.InvalidReplicationFactorError, errors.RequestTimedOutError, errors.NotControllerError)
+# Kafka's `source` code for a setting that is set on the topic, and not inherited from the broker.
 _SET_ON_TOPIC = 1
 
 
@@ -38,14 +38,14 @@ class _SettingRefused(UserError):
 
 class NotCreated(NamedTuple):
     reason: str
-    # False for what may pass, such as brokers that are not up yet.
+    # This is False if a retry may succeed, such as when brokers are not up yet.
     final: bool
 
 
 async def create_topic(cluster: Cluster, topic: AnyTopic) -> NotCreated | None:
     spec = topic_spec(cluster.settings, topic, cluster.brokers)
     refusal = None
-    # Each service words its refusals in its own way, so try rather than read them.
+    # Each Kafka provider words its refusals differently, so retry with fewer settings and parse no message.
     for dropped in _sets_to_drop(spec):
         config = {name: value for name, value in spec.config.items() if name not in dropped}
         async with cluster.admin() as admin:
@@ -62,14 +62,14 @@ async def create_topic(cluster: Cluster, topic: AnyTopic) -> NotCreated | None:
                 )
         if error in (errors.NoError, errors.TopicAlreadyExistsError):
             return None
-        refusal = NotCreated(f"creating it gave {error.message}: {message}", final=error not in _CURES_ITSELF)
+        refusal = NotCreated(f"creating it gave {error.message}: {message}", final=error not in _RETRYABLE)
         if error not in _REFUSED_SETTING:
             break
     return refusal
 
 
 def _sets_to_drop(spec: TopicSpec) -> Iterator[tuple[str, ...]]:
-    """The smallest first."""
+    """Yield every subset of the topic's dispensable settings, smallest first."""
     names = [name for name in DISPENSABLE_SETTINGS if name in spec.config]
     for size in range(len(names) + 1):
         yield from combinations(names, size)
@@ -85,7 +85,7 @@ async def set_retention(cluster: Cluster, topic: AnyTopic) -> None:
 
 
 async def use_broker_time(cluster: Cluster, topic: AnyTopic) -> None:
-    """Gives `BROKER_TIME` to a topic that was created without it, or warns that Kafka refused."""
+    """Apply `BROKER_TIME` to a topic that was created without it, or warn that Kafka refused."""
     name = cluster.names[topic]
     if BROKER_TIME.items() <= (await _own_settings(cluster, name)).items():
         return
@@ -99,7 +99,7 @@ async def use_broker_time(cluster: Cluster, topic: AnyTopic) -> None:
 
 
 async def keep_using_broker_time(cluster: Cluster) -> None:
-    """Checks each topic that wants it once, when the topic appears."""
+    """Apply `BROKER_TIME` to each topic that needs it, once each time that the topic appears."""
     checked: set[AnyTopic] = set()
     while True:
         checked &= cluster.found.keys()
@@ -113,7 +113,7 @@ async def keep_using_broker_time(cluster: Cluster) -> None:
 
 
 async def _change(cluster: Cluster, name: str, change: dict[str, str]) -> None:
-    """Returns once the broker shows the change."""
+    """Change a topic's settings, and wait until the broker shows the change."""
     # aiokafka's request replaces all of a topic's settings, so the others are sent again.
     resource = ConfigResource(ConfigResourceType.TOPIC, name, await _own_settings(cluster, name) | change)
     async with cluster.admin() as admin:
@@ -137,7 +137,7 @@ async def _own_settings(cluster: Cluster, name: str) -> dict[str, str]:
 
 
 async def retention_warning(cluster: Cluster) -> str | None:
-    """A retention applies only to new topics, so whoever names one may think data gone that is not."""
+    """Return a warning if topics keep records longer than the options say, which only affect new topics."""
     longer = []
     # The services' ACLs need not let them read settings.
     with contextlib.suppress(UserError, *TRANSIENT):
@@ -156,17 +156,17 @@ async def retention_warning(cluster: Cluster) -> str | None:
 
 
 def replication_warning(cluster: Cluster) -> str | None:
-    """Topics that were created while a broker was down keep their few replicas for good."""
+    """Return a warning if topics have too few replicas, as those created while a broker was down do."""
     if cluster.brokers < 2 and "," not in cluster.settings.kafka:
         return None
-    weak = [
+    names = [
         cluster.names[topic]
         for topic, partitions in cluster.found.items()
         if min(partition.replicas for partition in partitions.values()) < 3
     ]
-    if not weak:
+    if not names:
         return None
     return (
-        f"{', '.join(weak)}: with fewer than 3 replicas, the loss of one broker can lose acknowledged "
+        f"{', '.join(names)}: with fewer than 3 replicas, the loss of one broker can lose acknowledged "
         "records. Add replicas with kafka-reassign-partitions, then set min.insync.replicas=2."
     )

@@ -1,4 +1,4 @@
-"""Sets unreadable records aside, so that the rest go on."""
+"""Sends unreadable records to the `dead-letters` topic, so that they do not block other records."""
 
 import base64
 import logging
@@ -21,7 +21,7 @@ for _topic in Topic:
 def send_to_dead_letters(
     writer: Writer, topic: Topic, lane: int, message: WholeRecord, error: Exception
 ) -> None:
-    """The key says where the record lay, since several services may report the same one."""
+    """Log a record and copy it, keyed by its position, since several services may report the same record."""
     log.warning("Unreadable record in %s[%d] at offset %d: %r", topic, lane, message.first, error)
     DEAD_LETTERS.labels(topic).inc()
     if writer.is_clogged(Topic.DEAD_LETTERS):

@@ -24,14 +24,14 @@ POLL_MS = 1000
 
 
 class Follower:
-    """It has a consumer of its own, because a broker answers nothing else behind a long poll."""
+    """Reads a lane with its own consumer, because a long poll blocks other requests on its connection."""
 
     def __init__(self, cluster: Cluster, topic: AnyTopic, lane: int, *, committed_only: bool = False) -> None:
         """`committed_only` is for a topic that others write, perhaps in transactions."""
         self._isolation = "read_committed" if committed_only else "read_uncommitted"
         self.topic, self.lane = topic, lane
         self.offset = 0
-        # Called when Kafka has lost records of the lane, which this may or may not have read.
+        # This is called when Kafka has lost records of the lane, whether or not they had been read.
         self.on_loss: Callable[[], None] = lambda: None
         self._cluster, self._partition = cluster, TopicPartition(cluster.names[topic], lane)
         self._check = LossCheck(cluster, topic, lane)
@@ -59,21 +59,21 @@ class Follower:
         return self._cluster.problem(self.topic, self.lane) or f"cannot read {self._partition.topic}: {cause}"
 
     async def seek(self, offset: int | None = None) -> None:
-        """Before `fetched`. By default, to the lane's present end."""
+        """Set the start offset, by default to the lane's current end. Call this before `fetched`."""
         reader = Reader(self._cluster, self.topic, self.lane)
         self.offset = await reader.end_offset() if offset is None else offset
         self._last = await reader.record_at(self.offset - 1) if self.offset else None
         self._answered_at = time.monotonic()
 
     async def fetched(self) -> AsyncGenerator[list[WholeRecord], None]:
-        """All that has come, each time. After a loss, a few values may come again."""
+        """Yield whole values in batches as they arrive. After a log loss, a few values may be repeated."""
         async with contextlib.aclosing(self.fetched_records()) as fetched:
             async for records in fetched:
                 if messages := self._assembler.add_all(records):
                     yield messages
 
     async def fetched_records(self) -> AsyncGenerator[list[RawRecord], None]:
-        """The same, with parts of values left as they are."""
+        """Yield batches like `fetched`, but do not join the parts of large values."""
         try:
             while True:
                 self._watching = self._watching or asyncio.create_task(self._watch())
@@ -88,7 +88,7 @@ class Follower:
     async def _next_records(self) -> list[RawRecord]:
         try:
             if self._lost_after_ms is not None:
-                await self._start_afresh(self._lost_after_ms)
+                await self._resume_after_loss(self._lost_after_ms)
             records = await self._poll()
         except errors.OffsetOutOfRangeError:
             self._lost_after_ms = self._last.timestamp if self._last else self._began_ms
@@ -123,7 +123,7 @@ class Follower:
         return []
 
     def _check_for_silence(self) -> None:
-        """aiokafka tells of no failed fetch, and never goes back to `--kafka` to find the brokers anew."""
+        """Detect failed fetches. aiokafka does not report them, and never bootstraps from `--kafka` again."""
         stamp = self._consumer.last_poll_timestamp(self._partition)
         if stamp and stamp != self._answer_stamp:
             self._answer_stamp = stamp
@@ -149,7 +149,7 @@ class Follower:
         self._cluster.clients.retire(self._consumer)
         self._consumer = None
 
-    async def _start_afresh(self, read_until_ms: float) -> None:
+    async def _resume_after_loss(self, read_until_ms: float) -> None:
         self._stop_watching()
         self._disconnect()
         self.offset = await self._check.offset_after_loss(read_until_ms)
@@ -159,9 +159,9 @@ class Follower:
         self.on_loss()
 
     async def _watch(self) -> None:
-        """For a log that has grown past this reader's offset again before the reader got to ask."""
+        """Detect a lost log that grew past this reader's offset again before the next fetch."""
         while True:
-            # The reading itself reports a refusal.
+            # The fetch loop reports an ACL refusal itself.
             with contextlib.suppress(UserError):
                 if lost := await self._check.find_loss(bookmark(self._last)):
                     self._lost_after_ms = lost.timestamp

@@ -12,7 +12,7 @@ from tailrace_runtime.kafka.cluster import Cluster, describe
 from tailrace_runtime.kafka.topics import Topic
 
 log = logging.getLogger("tailrace.kafka")
-# The least that brokers allow by default.
+# This is the shortest session timeout that brokers allow by default.
 SESSION_TIMEOUT_MS = 6000
 RETRY_S = 1
 
@@ -21,7 +21,7 @@ class Membership(ConsumerRebalanceListener):  # type: ignore[misc]
     def __init__(
         self, cluster: Cluster, group: str, topic: Topic, assigned: Callable[[set[int]], None]
     ) -> None:
-        """`assigned` hears of all its lanes after each rebalance. It keeps those that it has meanwhile."""
+        """`assigned` gets all of this member's lanes after each rebalance. None is revoked during one."""
         self._cluster, self._group, self._topic, self._assigned = cluster, group, topic, assigned
         self._consumer: Any = None
         self.problem: str | None = f"waiting for the consumer group {group}"

@@ -1,4 +1,4 @@
-"""Where the brokers are and how to log in, as options for aiokafka's clients."""
+"""Turns the broker addresses and login settings into options for aiokafka's clients."""
 
 import ssl
 from typing import Any

@@ -19,15 +19,15 @@ TIMEOUT_S = 10
 
 
 class NoToken(KafkaConnectionError):  # type: ignore[misc]
-    """One of aiokafka's own errors, which it tries again after. Any other would end its background tasks."""
+    """A failure to get a token. aiokafka retries its own errors, while others end its background tasks."""
 
 
 class TokenRefused(NoToken):
-    """Asking again will not help, until somebody changes the credentials."""
+    """A refusal that lasts until somebody changes the credentials."""
 
 
 class _Provider(AbstractTokenProvider):  # type: ignore[misc]
-    """Every new connection asks, from Faust's thread too, so nothing here belongs to one event loop."""
+    """Caches a token for new connections. Faust's thread calls it too, so it is tied to no event loop."""
 
     def __init__(self, settings: KafkaSettings) -> None:
         self._settings = settings
@@ -35,7 +35,7 @@ class _Provider(AbstractTokenProvider):  # type: ignore[misc]
         self._renew_at = self._expires_at = float("-inf")
 
     async def token(self) -> str:
-        """Renews at half of a token's life, and gets by on the old one while that fails."""
+        """Return a token. Renew it at half its lifetime, and use the old token while renewal fails."""
         now = time.monotonic()
         if now >= self._renew_at:
             try:
@@ -51,7 +51,7 @@ class _Provider(AbstractTokenProvider):  # type: ignore[misc]
 
     @abstractmethod
     async def _fetch(self) -> tuple[str, float]:
-        """A token, and the seconds for which it holds."""
+        """Return a new token and its lifetime in seconds."""
 
 
 class _TokenAnswer(BaseModel):
@@ -69,9 +69,9 @@ class _OidcProvider(_Provider):
         form = {"grant_type": "client_credentials"}
         if settings.kafka_oauth_scope:
             form["scope"] = settings.kafka_oauth_scope
-        # Section 2.3.1 has both halves form-encoded before they are joined.
-        halves = (settings.kafka_oauth_client_id, settings.kafka_oauth_client_secret.get_secret_value())
-        headers = {"Authorization": "Basic " + b64encode(":".join(map(quote_plus, halves)).encode()).decode()}
+        # Section 2.3.1 requires the id and the secret to be form-encoded before they are joined.
+        login = (settings.kafka_oauth_client_id, settings.kafka_oauth_client_secret.get_secret_value())
+        headers = {"Authorization": "Basic " + b64encode(":".join(map(quote_plus, login)).encode()).decode()}
         url, timeout = settings.kafka_oauth_token_url, aiohttp.ClientTimeout(TIMEOUT_S)
         try:
             async with (

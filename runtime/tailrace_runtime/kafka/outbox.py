@@ -1,7 +1,7 @@
-"""What waits to be written to one lane, and its delivery: in order, until Kafka has acknowledged.
+"""The queue of writes to one lane, which are delivered in order and retried until Kafka acknowledges them.
 
-One batch is with the producer at a time, and whatever piles up meanwhile goes into the next. So under load
-frames grow and queues do not, nothing waits on a timer, and what has not left can still be withdrawn.
+One batch is in flight at a time, and writes that arrive meanwhile go into the next. So under load frames grow
+and queues do not, nothing waits on a timer, and an unsent write can still be withdrawn.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ _FRAME_START: dict[AnyTopic, bytes] = {
     Topic.CLEAN: b'{"v":%d,"events":[' % VERSION,
 }
 _TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
-# Kafka has understood, and said no. aiokafka has no name for INVALID_RECORD, and calls it unknown.
+# These errors mean that Kafka rejected the write. aiokafka reports INVALID_RECORD as `UnknownError`.
 _REFUSALS = (
     *(*_TOO_LARGE, errors.TopicAuthorizationFailedError, errors.InvalidTopicError),
     *(errors.InvalidTimestampError, errors.CorruptRecordException, errors.PolicyViolationError),
@@ -45,7 +45,7 @@ class Refused(UserError):
 
 
 class TooLarge(Refused):
-    """For a value that must not be cut into parts."""
+    """A value is too large for the topic, and cannot be split into parts."""
 
 
 @dataclass(eq=False, slots=True)
@@ -55,14 +55,14 @@ class PendingWrite:
     value: bytes | None
     key: bytes | None = None
     in_frame: bool = False
-    # Gets the value's first offset, or `Refused`. Cancelling it withdraws the value. Without it, even a
-    # refused value is tried again and again, until an operator has removed the cause.
+    # This future gets the value's first offset, or `Refused`. Cancelling it withdraws the value. Without a
+    # future, even a refused value is retried until an operator has removed the cause.
     written: asyncio.Future[int] | None = None
     on_written: Callable[[], None] | None = None
-    # Kafka may have it, whatever happens next.
+    # The value was handed to the producer, so Kafka may have it even if it is withdrawn.
     has_left: bool = False
     headers: Headers = ()
-    # For readers who cannot join parts.
+    # The value is never split, because its readers cannot join parts.
     stays_whole: bool = False
 
     @property
@@ -83,27 +83,27 @@ class Outbox:
     def __init__(
         self, cluster: Cluster, producer: Producer, topic: AnyTopic, lane: int, count: Callable[[int], None]
     ) -> None:
-        """`count` hears of each change in `backlog`."""
+        """`count` is called with each change in `backlog`."""
         self.topic, self.lane = topic, lane
         # Bytes that Kafka has not acknowledged.
         self.backlog = 0
         self._cluster, self._producer, self._count = cluster, producer, count
         self._waiting: deque[PendingWrite] = deque()
         self._sending: list[PendingWrite] = []
-        # Each waits until its parcel, and so all before it, are done with.
+        # Each future completes when its pending write, and so every earlier write, is finished.
         self._flushes: dict[PendingWrite, list[asyncio.Future[None]]] = {}
         self._work = asyncio.Event()
-        self._moved_at = 0.0
+        self._progress_at = 0.0
         self._error: BaseException | None = None
         self._failures = 0
         self._batch_bytes = 0
-        # After a refusal, so many parcels go alone, to find the one that is at fault.
-        self._suspects = 0
+        # After a batch is refused, this many writes are sent singly, to find the one that is at fault.
+        self._single_sends_left = 0
 
     @property
     def held_s(self) -> float:
-        """For how long nothing has got through."""
-        return time.monotonic() - self._moved_at if self.backlog else 0
+        """Return the seconds for which the backlog has made no progress."""
+        return time.monotonic() - self._progress_at if self.backlog else 0
 
     def why_held(self) -> str:
         cause = describe(self._error) if self._error else "no answer"
@@ -112,7 +112,7 @@ class Outbox:
 
     def add(self, pending: PendingWrite) -> None:
         if not self.backlog:
-            self._moved_at = time.monotonic()
+            self._progress_at = time.monotonic()
         self._waiting.append(pending)
         self._resize(pending.size)
         if pending.written is not None:
@@ -120,7 +120,7 @@ class Outbox:
         self._work.set()
 
     def flushed(self) -> asyncio.Future[None]:
-        """Done once all that it holds now is acknowledged, refused or withdrawn."""
+        """Return a future that completes when every current write is acknowledged, refused or withdrawn."""
         future = asyncio.get_running_loop().create_future()
         self._wait_behind(self._waiting or self._sending, [future])
         return future
@@ -138,22 +138,22 @@ class Outbox:
 
     @property
     def _partition(self) -> int:
-        """Nobody looks for a metrics record by its lane, so the topic may have fewer than the others."""
+        """Return the lane's partition. `metrics` may have fewer partitions, as nothing reads it by lane."""
         if self.topic is Topic.METRICS and (partitions := self._cluster.found.get(Topic.METRICS)):
             return self.lane % len(partitions)
         return self.lane
 
     async def _deliver_batch(self) -> None:
         limit = self._cluster.batch_limits[self.topic]
-        self._take(0 if self._suspects else limit)
+        self._take(0 if self._single_sends_left else limit)
         try:
             offsets = await self._send(limit)
         except TRANSIENT as error:
             await self._after_failure(error)
             return
         batch, self._sending = self._sending, []
-        self._moved_at, self._error, self._failures = time.monotonic(), None, 0
-        self._suspects = max(self._suspects - 1, 0)
+        self._progress_at, self._error, self._failures = time.monotonic(), None, 0
+        self._single_sends_left = max(self._single_sends_left - 1, 0)
         for pending in batch:
             if pending.written is not None and not pending.written.done():
                 pending.written.set_result(offsets[pending])
@@ -161,16 +161,16 @@ class Outbox:
                 pending.on_written()
             self._settle(pending, [])
 
-    def _take(self, room: int) -> None:
-        """As many as fit, and at least one."""
-        while self._waiting and (not self._sending or self._waiting[0].size <= room):
+    def _take(self, bytes_left: int) -> None:
+        """Move as many waiting writes into the batch as fit, and at least one."""
+        while self._waiting and (not self._sending or self._waiting[0].size <= bytes_left):
             pending = self._waiting.popleft()
             self._sending.append(pending)
             pending.has_left = True
-            room -= pending.size
+            bytes_left -= pending.size
 
     async def _send(self, limit: int) -> dict[PendingWrite, int]:
-        """Returns where each record's first parcel lies."""
+        """Send the batch, and return each record's offset, keyed by the record's first pending write."""
         records: dict[PendingWrite, Outgoing] = {}
         for in_frame, group in groupby(self._sending, attrgetter("in_frame")):
             batch = list(group)
@@ -187,7 +187,7 @@ class Outbox:
         offsets = []
         for part in split(record.key, record.value, limit):
             offsets += await self._produce([part])
-            self._moved_at = time.monotonic()
+            self._progress_at = time.monotonic()
             if pending.withdrawn:
                 break
         return {pending: offsets[0]}
@@ -206,7 +206,7 @@ class Outbox:
             return
         if isinstance(error, _REFUSALS):
             if len(batch) > 1:
-                self._suspects = len(batch)
+                self._single_sends_left = len(batch)
                 return
             if (written := batch[0].written) is not None and not written.done():
                 name = self._cluster.names[self.topic]
@@ -222,7 +222,7 @@ class Outbox:
         await self._cluster.back_off(self.topic, error, self._failures)
 
     def _lower_limit(self) -> bool:
-        """Reading a topic's `max.message.bytes` would need one more ACL, and it can change at any time."""
+        """Try to halve the batch limit. Reading `max.message.bytes` needs another ACL, and it can change."""
         limits = self._cluster.batch_limits
         limit = min(self._batch_bytes // 2, limits[self.topic])
         if limit < SMALLEST_BATCH_LIMIT:
@@ -237,13 +237,13 @@ class Outbox:
             self._remove(pending)
 
     def _remove(self, pending: PendingWrite) -> None:
-        place = self._waiting.index(pending)
-        del self._waiting[place]
-        self._settle(pending, [self._waiting[place - 1]] if place else self._sending)
+        position = self._waiting.index(pending)
+        del self._waiting[position]
+        self._settle(pending, [self._waiting[position - 1]] if position else self._sending)
 
     def _settle(self, pending: PendingWrite, ahead: list[PendingWrite]) -> None:
         self._resize(-pending.size)
-        # Its writer may keep the parcel for long.
+        # Free the value, because the caller may keep the pending write for a long time.
         pending.value = None
         if self._flushes:
             self._wait_behind(ahead, self._flushes.pop(pending, []))

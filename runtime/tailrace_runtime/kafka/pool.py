@@ -1,4 +1,4 @@
-"""Consumers for short reads. A new one costs half a dozen round trips, so they are used again."""
+"""A pool of consumers for short reads. They are reused because a new one costs about six round trips."""
 
 import contextlib
 import time
@@ -10,7 +10,7 @@ from aiokafka import TopicPartition, errors
 
 from tailrace_runtime.kafka.clients import MAX_IDLE_S, Clients, park
 
-MOST_IDLE = 32
+MAX_IDLE_CONSUMERS = 32
 # Readers fetch only what they know to be there, so this wait is rare.
 WAIT_MS = 50
 
@@ -30,35 +30,35 @@ class ConsumerPool:
 
     @contextlib.asynccontextmanager
     async def borrow(self, partition: TopicPartition, offset: int, fetch_bytes: int) -> AsyncIterator[Any]:
-        """The consumer is paused at the offset."""
+        """Yield a consumer that is paused at the offset."""
         consumer = self._take(partition.topic, fetch_bytes) or await self._clients.consumer(
             wait_ms=WAIT_MS, fetch_bytes=fetch_bytes
         )
-        sound = False
+        reusable = False
         try:
             park(consumer, partition, offset)
             yield consumer
-            sound = True
+            reusable = True
         except errors.OffsetOutOfRangeError:
-            sound = True
+            reusable = True
             raise
         finally:
-            if sound and len(self._idle) < MOST_IDLE:
-                # At once, or it would go on to fetch what follows.
+            if reusable and len(self._idle) < MAX_IDLE_CONSUMERS:
+                # Pause at once, or the consumer would prefetch the next records.
                 consumer.pause(partition)
                 self._idle.append(_Idle(consumer, partition, fetch_bytes, time.monotonic()))
             else:
                 self._clients.retire(consumer)
 
     def prune(self, is_usable: Callable[[TopicPartition], bool]) -> None:
-        """Even a paused consumer asks for metadata without rest while its partition has no leader."""
+        """Stop stale consumers. Even when paused, they poll metadata nonstop for a leaderless partition."""
         for idle in list(self._idle):
             if time.monotonic() - idle.since > MAX_IDLE_S or not is_usable(idle.partition):
                 self._idle.remove(idle)
                 self._clients.retire(idle.consumer)
 
     def _take(self, topic: str, fetch_bytes: int) -> Any:
-        """A consumer knows the leaders of one topic, and would have to ask for another's."""
+        """Take an idle consumer of the same topic, since it already knows the topic's leaders."""
         for idle in reversed(self._idle):
             if (idle.partition.topic, idle.fetch_bytes) == (topic, fetch_bytes):
                 self._idle.remove(idle)

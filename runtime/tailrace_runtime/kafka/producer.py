@@ -10,7 +10,7 @@ from tailrace_runtime.clock import now_ms
 from tailrace_runtime.kafka.chunks import Outgoing
 from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, Clients
 
-# Beyond aiokafka's own timeouts. It has none for a send that waits for metadata when its producer is stopped.
+# This exceeds aiokafka's timeouts. aiokafka has none for a send that awaits metadata on a stopped producer.
 LONGEST_WAIT_S = 4 * REQUEST_TIMEOUT_S
 _LOG_APPEND_TIME = 1
 
@@ -20,7 +20,7 @@ class Producer(ABC):
     broker_time_ms: int | None = None
 
     async def send(self, topic: str, partition: int, records: list[Outgoing]) -> list[int]:
-        """Returns the records' offsets, once they are acknowledged.
+        """Send the records, and return their offsets once they are acknowledged.
 
         Once aiokafka knows the topic, queueing does not yield. So the records make one batch, which Kafka
         takes or refuses whole, and a retry cannot change their order.
@@ -29,7 +29,7 @@ class Producer(ABC):
             try:
                 receipts = [await self.queue(topic, partition, record) for record in records]
             except AssertionError:
-                # How aiokafka says that its metadata, which may be old, lacks the partition.
+                # aiokafka fails an assertion when its metadata, which may be stale, lacks the partition.
                 raise errors.UnknownTopicOrPartitionError from None
             answers = [await receipts[0]] if len(receipts) == 1 else await asyncio.gather(*receipts)
         self.broker_time_ms = (
@@ -39,15 +39,15 @@ class Producer(ABC):
 
     @abstractmethod
     async def queue(self, topic: str, partition: int, record: Outgoing) -> asyncio.Future[Any]:
-        """The future gets the record's metadata. Both raise aiokafka's errors."""
+        """Queue a record, and return a future for its metadata. Either step may raise aiokafka's errors."""
 
     @abstractmethod
     def reconnect(self) -> None:
-        """Batches keep failing, and the producer itself may be at fault."""
+        """Reconnect if possible. The outbox calls this when batches keep failing."""
 
 
 class KafkaProducer(Producer):
-    """Connects when it is first needed."""
+    """An aiokafka producer that connects on first use."""
 
     def __init__(self, clients: Clients, timeout_s: float = REQUEST_TIMEOUT_S) -> None:
         self._clients, self._timeout_s = clients, timeout_s
@@ -64,6 +64,6 @@ class KafkaProducer(Producer):
         return receipt
 
     def reconnect(self) -> None:
-        """A producer asks only the brokers that it last heard of, and a new one starts from `--kafka`."""
+        """Drop the producer. It asks only the brokers that it last knew, while a new one asks `--kafka`."""
         self._clients.retire(self._producer)
         self._producer = None

@@ -1,4 +1,4 @@
-"""Reads what one lane holds, from any offset, and never waits for more. A `Follower` does that."""
+"""Reads a lane's existing records from any offset. To wait for new records, use a `Follower`."""
 
 import logging
 import time
@@ -16,7 +16,7 @@ from tailrace_runtime.kafka.topics import AnyTopic
 log = logging.getLogger("tailrace.kafka")
 T = TypeVar("T")
 FETCH_BYTES = 1 << 20
-# For single records. Kafka sends a larger one whole all the same.
+# This is the fetch size for single records. Kafka still sends a larger record whole.
 SMALL_FETCH_BYTES = 64 << 10
 POLL_MS = 100
 # aiokafka raises these for a batch that it cannot unpack, and again whenever it is asked for that batch.
@@ -41,14 +41,14 @@ def as_records(fetched: list[Any]) -> list[RawRecord]:
 
 
 class Reader:
-    """Every call retries until Kafka answers, so bound it with a timeout where that matters."""
+    """Reads one lane. Every call retries until Kafka answers, so add a timeout where that matters."""
 
     def __init__(self, cluster: Cluster, topic: AnyTopic, lane: int, fetch_bytes: int = FETCH_BYTES) -> None:
         self.topic, self.lane = topic, lane
         self.offset = 0
         # The lane's end, as of the last answer.
         self.end = 0
-        # The last fetch was cut short by a batch that cannot be read, or is that batch.
+        # The last fetch stopped at an unreadable batch, or returned the placeholder for that batch.
         self.met_damage = False
         self._cluster, self._fetch_bytes = cluster, fetch_bytes
         self._partition = TopicPartition(cluster.names[topic], lane)
@@ -62,42 +62,42 @@ class Reader:
         self.offset, self._assembler = offset, Assembler()
 
     async def start_offset(self) -> int:
-        offsets = await self._ask(lambda consumer: consumer.beginning_offsets([self._partition]))
+        offsets = await self._retry(lambda consumer: consumer.beginning_offsets([self._partition]))
         return int(offsets[self._partition])
 
     async def end_offset(self) -> int:
-        """Never too low: a new leader refuses to say until it has caught up."""
-        offsets = await self._ask(lambda consumer: consumer.end_offsets([self._partition]))
+        """Return the end offset, which is never stale: a new leader answers only once it has caught up."""
+        offsets = await self._retry(lambda consumer: consumer.end_offsets([self._partition]))
         self.end = int(offsets[self._partition])
         return self.end
 
     async def first_since(self, timestamp_ms: float) -> Stamp | None:
-        """Of the first record written at or after a time."""
+        """Return the offset and timestamp of the first record written at or after a time, or None."""
         wanted = {self._partition: max(int(timestamp_ms), 0)}
-        found = (await self._ask(lambda consumer: consumer.offsets_for_times(wanted)))[self._partition]
+        found = (await self._retry(lambda consumer: consumer.offsets_for_times(wanted)))[self._partition]
         return Stamp(found.offset, found.timestamp) if found else None
 
     async def offset_at(self, timestamp_ms: float) -> int:
-        """Of the first record written at or after that time, or the end."""
+        """Return the offset of the first record written at or after a time, or else the end offset."""
         end = await self.end_offset()
         found = await self.first_since(timestamp_ms)
         return found.offset if found else end
 
     async def fetch(self) -> list[WholeRecord]:
-        """The values that the next records complete."""
+        """Fetch the next records, and return the values that they complete."""
         if not self.lag and await self.end_offset() <= self.offset:
             return []
         records = await self.fetch_records()
         return self._assembler.add_all(records)
 
     async def fetch_records(self) -> list[RawRecord]:
-        """The next records. There are none only at the lane's end, or beyond it."""
+        """Return the next records. The list is empty only at or beyond the lane's end."""
         while True:
             try:
-                if records := await self._ask(self._poll):
+                if records := await self._retry(self._poll):
                     return records
             except errors.OffsetOutOfRangeError:
-                # Retention has removed it.
+                # Skip ahead if retention has removed the offset.
                 if self.offset < (start := await self.start_offset()):
                     self.seek(start)
             # A new leader may hold back records that it has, so an empty answer is not yet the end.
@@ -105,7 +105,7 @@ class Reader:
                 return []
 
     async def until(self, end: int | None = None) -> AsyncIterator[list[WholeRecord]]:
-        """Batches up to at least an offset; by default, the lane's present end."""
+        """Yield batches of values up to at least `end`, which defaults to the lane's current end."""
         if end is None:
             end = await self.end_offset()
         while self.offset < end and (records := await self.fetch_records()):
@@ -117,7 +117,7 @@ class Reader:
         return records[0] if records and records[0].offset == offset else None
 
     async def read_at(self, offset: int) -> WholeRecord | None:
-        """The value that begins at an offset, or None if the lane no longer has it."""
+        """Return the value that begins at an offset, or None if the lane does not have it."""
         self.seek(offset)
         while records := await self.fetch_records():
             for message in self._assembler.add_all(records):
@@ -127,7 +127,7 @@ class Reader:
                 break
         return None
 
-    async def _ask(self, call: Callable[[Any], Awaitable[T]]) -> T:
+    async def _retry(self, call: Callable[[Any], Awaitable[T]]) -> T:
         cluster, failures = self._cluster, 0
         while True:
             await cluster.until_usable(self.topic, self.lane)
@@ -159,17 +159,17 @@ class Reader:
         return records
 
     async def _one_answer(self, consumer: Any, most: int | None = None) -> list[RawRecord]:
-        """`getmany` gives nothing both when the broker had nothing and when it has not answered yet."""
+        """Wait for one fetch response. An empty `getmany` may only mean that no response has come yet."""
         give_up_at = time.monotonic() + REQUEST_TIMEOUT_S
-        heard_at = consumer.last_poll_timestamp(self._partition)
+        last_poll_at = consumer.last_poll_timestamp(self._partition)
         while time.monotonic() < give_up_at and not self._cluster.problem(self.topic, self.lane):
             fetched = await consumer.getmany(timeout_ms=POLL_MS, max_records=most)
-            if fetched or consumer.last_poll_timestamp(self._partition) != heard_at:
+            if fetched or consumer.last_poll_timestamp(self._partition) != last_poll_at:
                 return as_records(fetched.get(self._partition, []))
         raise errors.RequestTimedOutError
 
     async def _up_to_damage(self, consumer: Any) -> list[RawRecord]:
-        """Fetches again, since the damage may have happened on the way, and unpacks record by record."""
+        """Return the records before the damage. Fetch again, since it may have happened in transit."""
         records: list[RawRecord] = []
         consumer.seek(self._partition, self.offset)
         try:
@@ -179,6 +179,6 @@ class Reader:
         except UNREADABLE as error:
             if not records:
                 log.warning("%s[%d] is damaged at offset %d: %r", *self._partition, self.offset, error)
-                # As an empty value it goes to the dead letters, and blocks nothing.
+                # An empty placeholder is sent to the dead letters, so the damage blocks nothing.
                 return [RawRecord(b"", b"", self.offset, 0, damaged=True)]
         return records

@@ -1,4 +1,4 @@
-"""Reads topics for a command, which must give up where a service would go on trying."""
+"""Reads topics for a command, which must time out where a service would keep retrying."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
@@ -22,7 +22,7 @@ async def in_time(cluster: Cluster, call: Awaitable[T]) -> T:
 
 
 async def scan(reader: Reader, cluster: Cluster, since_ms: float) -> AsyncIterator[list[WholeRecord]]:
-    """From a little before a time to the partition's present end."""
+    """Yield batches of values from shortly before `since_ms` to the partition's current end."""
     reader.seek(await in_time(cluster, reader.offset_at(since_ms - CLOCK_SKEW_MS)))
     batches = reader.until()
     while (messages := await in_time(cluster, anext(batches, None))) is not None:

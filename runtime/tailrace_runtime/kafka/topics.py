@@ -1,4 +1,4 @@
-"""The topics, their settings, and who needs which."""
+"""The topics, their settings, and the roles that read and write each."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -40,11 +40,11 @@ AnyTopic: TypeAlias = Topic | KeyTopic
 LANED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.SNAPSHOTS)
 _COMPACTED = (Topic.MODELS, Topic.DELETIONS, Topic.QUEUE, Topic.MODEL_NAMES)
 _PARTITIONED = (*LANED, Topic.METRICS, Topic.QUEUE, Topic.SUBMISSIONS, Topic.ANSWERS)
-# Kafka's default.
+# This is Kafka's default.
 MAX_MESSAGE_BYTES = 1_048_588
 # By default, records expire by the time that their producer gave them, which for a backfill is long past.
 BROKER_TIME = {"message.timestamp.type": "LogAppendTime"}
-# What a managed Kafka may refuse, the least missed first, and what follows if it does.
+# Settings that a managed Kafka may refuse, least important first, with the consequence of dropping each.
 DISPENSABLE_SETTINGS = {
     "segment.ms": "records may outlive their retention by a segment of the cluster's size",
     "max.message.bytes": "writers find the cluster's limit, and keep to it",
@@ -111,12 +111,12 @@ def topics_of(role: str) -> list[Topic]:
 
 
 def is_for_clients(topic: AnyTopic) -> bool:
-    """Whether it holds submissions or answers, which other programs write and read."""
+    """Return whether the topic holds submissions or answers, which other programs write and read."""
     return isinstance(topic, KeyTopic) or topic in (Topic.SUBMISSIONS, Topic.ANSWERS)
 
 
 def wants_broker_time(topic: AnyTopic) -> bool:
-    """The broker's stamps on heartbeats give it a vote on whose clock is right."""
+    """Return whether the broker should stamp the records. Stamped heartbeats give its clock a vote."""
     return is_for_clients(topic) or topic is Topic.HEARTBEATS
 
 
@@ -135,7 +135,7 @@ def topic_spec(settings: KafkaSettings, topic: AnyTopic, brokers: int) -> TopicS
 
 
 def retention_option(topic: AnyTopic) -> str | None:
-    """Which of the settings' `RETENTIONS` a topic follows."""
+    """Return the entry of `RETENTIONS` that sets a topic's retention, or None."""
     if is_for_clients(topic) or topic is Topic.RESULTS:
         return "store_retention"
     if topic is Topic.METRICS:
@@ -154,7 +154,7 @@ def retention_config(settings: KafkaSettings, topic: AnyTopic) -> dict[str, str]
 
 
 def acls(settings: KafkaSettings, role: str) -> list[dict[str, Any]]:
-    """Reading or writing implies describing."""
+    """Return the ACLs that a role needs. Describe is not listed, because Read and Write imply it."""
     granted = {"Read": READS[role], "Write": WRITES[role]}
     rules: list[dict[str, Any]] = [
         {

@@ -14,10 +14,10 @@ from tailrace_runtime.kafka.producer import KafkaProducer, Producer
 from tailrace_runtime.kafka.topics import AnyTopic, Topic
 
 log = logging.getLogger("tailrace.kafka")
-# Whoever can wait for a lane that has this much to send does so, unless the lane has stopped moving.
+# `room` waits for a lane with more unsent bytes than this, unless the lane has stalled.
 BUSY_BYTES = 512 << 10
-PATIENCE_S = 0.5
-# Nothing waits for these to be written.
+STALLED_AFTER_S = 0.5
+# By default, `flush` does not wait for these topics.
 _EXPENDABLE = (Topic.DEAD_LETTERS,)
 
 
@@ -40,21 +40,21 @@ class Writer:
         *,
         then: Callable[[], None] | None = None,
     ) -> None:
-        """Tries until it is written, and calls `then`."""
+        """Queue a value, retry until it is written, and then call `then`."""
         self._add(topic, lane, PendingWrite(value, key, on_written=then))
 
     def add_to_frame(self, topic: AnyTopic, lane: int, json_list: bytes) -> None:
-        """Adds the items of a non-empty JSON list to the lane's next frame."""
+        """Add the items of a non-empty JSON list to the lane's next frame."""
         self._add(topic, lane, PendingWrite(json_list[1:-1], in_frame=True))
 
     def post(self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None = None) -> PendingWrite:
-        """For a value that somebody waits for, with the parcel's `written`."""
+        """Queue a value, and return its pending write, whose `written` future the caller can await."""
         pending = PendingWrite(value, key, written=asyncio.get_running_loop().create_future())
         self._outbox(topic, lane).add(pending)
         return pending
 
     async def write(self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None = None) -> int:
-        """Returns the value's first offset, or raises `Refused`. Cancel it to withdraw the value."""
+        """Return the value's first offset, or raise `Refused`. Cancelling the call withdraws the value."""
         written = self.post(topic, lane, value, key).written
         assert written is not None
         return await written
@@ -62,7 +62,7 @@ class Writer:
     async def write_whole(
         self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None, headers: Headers
     ) -> None:
-        """As `write`, in one record. Raises `TooLarge` if the topic takes none so large."""
+        """Write a value as one record. Raise `TooLarge` if it exceeds the topic's limit."""
         written: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._outbox(topic, lane).add(
             PendingWrite(value, key, written=written, headers=headers, stays_whole=True)
@@ -70,17 +70,17 @@ class Writer:
         await written
 
     async def flush(self, *topics: Topic) -> None:
-        """Waits for all that was sent so far, to these topics or else to any."""
+        """Wait for everything sent so far to these topics, or by default to all but the dead letters."""
         wanted = topics or [topic for topic in Topic if topic not in _EXPENDABLE]
         await asyncio.gather(*(outbox.flushed() for outbox in self._busy(wanted)))
 
     async def room(self) -> None:
-        """Waits while a lane is behind but moving, and while the writer is full."""
+        """Apply backpressure: wait while a lane is behind but progressing, and while the writer is full."""
         if self.backlog <= BUSY_BYTES and not self._is_over(self.backlog):
             return
         for outbox in self._busy(list(Topic)):
-            if outbox.backlog > BUSY_BYTES and outbox.held_s < PATIENCE_S:
-                await asyncio.wait([outbox.flushed()], timeout=PATIENCE_S)
+            if outbox.backlog > BUSY_BYTES and outbox.held_s < STALLED_AFTER_S:
+                await asyncio.wait([outbox.flushed()], timeout=STALLED_AFTER_S)
         while self.why_full():
             await asyncio.sleep(0.05)
 
@@ -94,8 +94,8 @@ class Writer:
         return next((outbox.why_held() for outbox in self._busy(topics) if outbox.held_s > after_s), None)
 
     def is_clogged(self, topic: AnyTopic) -> bool:
-        """Whether an expendable topic is stuck, and has used up its small share of the bound."""
-        stuck = sum(outbox.backlog for outbox in self._busy([topic]) if outbox.held_s > PATIENCE_S)
+        """Return whether a topic is stalled, with a backlog above its small share of `--max-unsent-bytes`."""
+        stuck = sum(outbox.backlog for outbox in self._busy([topic]) if outbox.held_s > STALLED_AFTER_S)
         return self._is_over(stuck * 16)
 
     async def run(self) -> None:

@@ -8,21 +8,21 @@ import statistics
 
 # Two clocks that both pass are well within `CLOCK_SKEW_MS` of each other.
 TOLERANCE_MS = 15_000
-# Heartbeats that were held up look like wrong clocks for a moment.
+# Delayed heartbeats look like wrong clocks for a moment.
 LOST_VOTES_TO_FAIL = 3
 
 
 class ClockCheck:
     def __init__(self) -> None:
         self.has_ever_agreed = False
-        # Says how the clock is wrong, while it is.
+        # This describes the clock's error, or is None while the clock is accepted.
         self.problem: str | None = None
         self._lost_votes = 0
 
     def vote(self, offsets_ms: list[float]) -> bool:
-        """Take the other clocks' offsets from this one, and return whether its time has the most votes.
+        """Return whether this clock wins the vote, given the other clocks' offsets from it.
 
-        A tie leaves a process as it is: one that works goes on, and a new one waits.
+        A tie changes nothing: a working process continues, and a new process keeps waiting.
         """
         dissent = [offset for offset in offsets_ms if abs(offset) > TOLERANCE_MS]
         agreeing = [[one for one in dissent if abs(one - other) <= TOLERANCE_MS] for other in dissent]

@@ -26,11 +26,11 @@ from tailrace_schemas.records.heartbeats import Heartbeat
 from tailrace_schemas.records.ids import new_member_id
 
 log = logging.getLogger("tailrace")
-# A wrong clock, its own or another's, must not make a new process read an hour of heartbeats.
-MOST_RECENT_BEATS = 5000
-# All beat at the same ticks. After the first beat of a tick, the others get this long to come in one fetch.
+# A new process reads at most this many old heartbeats, so a wrong clock cannot make it read an hour's worth.
+MAX_CATCH_UP_BEATS = 5000
+# All processes beat at the same ticks. The reader pauses this long, to get a tick's beats in one fetch.
 GATHER_S = 1 / 16
-# From a tick, so that this work falls between two ticks of the engines' frames, and holds no token up.
+# Beats are sent this long after a tick, between two ticks of the engines' frames, so they delay no token.
 OFFSET_S = 1 / 64
 
 
@@ -38,8 +38,8 @@ class Presence:
     def __init__(self, service: Service, cluster: Cluster, role: str) -> None:
         self._service, self._cluster, self.role = service, cluster, role
         self.timeout_s = service.settings.heartbeat_timeout
-        # A producer of its own, so that beats never wait behind other records. It gives up on a silent
-        # broker early, or this process would be back so much later than others that it would seem dead.
+        # With their own producer, beats never wait behind other records. Its timeout is short, or this
+        # process would recover from a silent broker so much later than others that it seemed dead.
         self._producer = KafkaProducer(cluster.clients, max(self.timeout_s / 2, 2))
         self._writer = Writer(cluster, self._producer)
         self._reader = Reader(cluster, Topic.HEARTBEATS, 0)
@@ -52,23 +52,23 @@ class Presence:
         self.lane = 0
         # The workers of one gateway share this name.
         self.group: str | None = None
-        # In every beat, from the first.
+        # Every heartbeat lists these features, even those sent before `start`.
         self.features: Callable[[], list[str]] = list
         service.spawn(self._writer.run())
 
     def heartbeat_problem(self) -> str | None:
-        """Say why its own beats do not come back, or that they show a wrong clock."""
+        """Return why this process does not receive its own heartbeats or why its clock is wrong, or None."""
         if self.roster.is_connected or self.clock.problem:
             return self.clock.problem
         return self._cluster.problem(Topic.HEARTBEATS, 0) or "Kafka is not answering"
 
     @property
     def is_first(self) -> bool:
-        """Of the living in its role. That one does the chores that need doing only once."""
+        """Return whether this process has the lowest live id of its role, and so does the role's chores."""
         return min((beat.id for beat in self.roster.alive(self.role)), default=None) == self.id
 
     def place(self) -> tuple[int, int]:
-        """Its number among those of its role that have streams, and their count."""
+        """Return this process's index among the processes of its role that have streams, and their count."""
         ids = sorted({self.id, *(beat.id for beat in self.roster.alive(self.role) if beat.streams)})
         return ids.index(self.id), len(ids)
 
@@ -83,8 +83,8 @@ class Presence:
             # A topic that keeps its writers' times refuses one that is far ahead.
             with contextlib.suppress(Refused):
                 await self._writer.write(Topic.HEARTBEATS, 0, self._beat("waiting"))
-            await self._read_on()
-            # With no other clock to compare with, it first gives the others time to be heard.
+            await self._read_to_end()
+            # With no other clock to compare with, first wait two rounds for other processes' heartbeats.
             if (offsets := self._clock_offsets(sent_ms)) or beats > 1:
                 self._vote(offsets)
             if self.clock.has_ever_agreed:
@@ -92,7 +92,7 @@ class Presence:
             await asyncio.sleep(interval_s)
 
     async def claim_lane(self) -> int:
-        """Takes the emptiest lane. Where several start at once, the topic's order settles who gets it."""
+        """Claim the emptiest lane. If several processes start at once, the topic's order decides who wins."""
         await self.wait_for_clock()
         await self._catch_up()
         for tries_left in reversed(range(self._cluster.lanes)):
@@ -100,7 +100,7 @@ class Presence:
             self.id = new_member_id(self.role, self.lane)
             claim = await self._writer.write(Topic.HEARTBEATS, 0, self._beat("starting"))
             async for messages in self._reader.until(claim):
-                self._hear([message for message in messages if message.offset < claim])
+                self._receive([message for message in messages if message.offset < claim])
             self._reader.seek(claim)
             emptiest = self.roster.emptiest_lane(self.role, self._cluster.lanes, without=self.id)
             if emptiest == self.lane or not tries_left:
@@ -109,20 +109,20 @@ class Presence:
         return self.lane
 
     async def start(self, describe: Callable[[], dict[str, Any]]) -> None:
-        """`describe` gives the heartbeat's fields."""
+        """Start sending and receiving heartbeats. `describe` returns the role's fields for each heartbeat."""
         await self.wait_for_clock()
         self._describe, self._state = describe, "up"
         await self._catch_up()
         self._service.spawn(self._listen())
-        self._service.spawn(self._beat_on())
+        self._service.spawn(self._keep_beating())
 
     def announce(self, state: str | None = None) -> None:
-        """Beats now."""
+        """Send a heartbeat at once, with a new state if one is given."""
         self._state = state or self._state
         self._writer.send(Topic.HEARTBEATS, 0, self._beat(self._state))
 
     async def leave(self) -> None:
-        """A crash is told apart from a clean exit, since it counts against the requests that were running."""
+        """Announce a clean exit or a crash. Only a crash counts against the requests that were running."""
         self.announce("crashed" if self._service.failing else "gone")
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._writer.flush(), 1)
@@ -131,7 +131,7 @@ class Presence:
         fields = {"lanes": [self.lane], "features": self.features(), "group": self.group, **self._describe()}
         return encode(Heartbeat(id=self.id, role=self.role, t=wall_ms(), state=state, **fields))
 
-    async def _beat_on(self) -> None:
+    async def _keep_beating(self) -> None:
         while self._state not in ("gone", "crashed"):
             sent_ms = wall_ms()
             self.announce()
@@ -144,7 +144,7 @@ class Presence:
         """Return how far ahead the other processes' clocks are, and the broker's if it stamps heartbeats."""
         offsets = self.roster.clock_offsets(wall_ms(), without=self.group or self.id)
         if (stamp := self._producer.broker_time_ms) is not None:
-            # It stamped the last beat at some moment between `sent_ms` and now.
+            # The broker stamped the last beat at some moment between `sent_ms` and now.
             offsets.append(stamp - min(max(stamp, sent_ms), wall_ms()))
         return offsets
 
@@ -157,21 +157,21 @@ class Presence:
 
     async def _catch_up(self) -> None:
         recent = await self._reader.offset_at(now_ms() - self.timeout_s * 1000 / 2)
-        self._reader.seek(max(recent, self._reader.offset, self._reader.end - MOST_RECENT_BEATS))
-        await self._read_on()
+        self._reader.seek(max(recent, self._reader.offset, self._reader.end - MAX_CATCH_UP_BEATS))
+        await self._read_to_end()
 
-    async def _read_on(self) -> None:
+    async def _read_to_end(self) -> None:
         async for messages in self._reader.until():
-            self._hear(messages)
+            self._receive(messages)
 
     async def _listen(self) -> None:
         follower = Follower(self._cluster, Topic.HEARTBEATS, 0)
         await follower.seek(self._reader.offset)
         async for messages in follower.fetched():
-            self._hear(messages)
+            self._receive(messages)
             await asyncio.sleep(GATHER_S)
 
-    def _hear(self, messages: list[WholeRecord]) -> None:
+    def _receive(self, messages: list[WholeRecord]) -> None:
         for message in messages:
             try:
                 beat = validate(Heartbeat, decode(message.value))

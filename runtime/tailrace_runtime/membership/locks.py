@@ -1,7 +1,7 @@
-"""Lets a process know for certain that an earlier one on this machine has died, and what that one noted.
+"""Lets a process know for certain that a predecessor on this machine has died, and read its note.
 
-Each process holds the lock of a small file, its seat. The kernel frees the lock when the process ends,
-however it does, and never while it is only slow. A process that ends well removes the file.
+Each process holds the lock of a small file. The kernel frees the lock when the process ends for any reason,
+and never while it is only slow. A process that exits cleanly removes the file.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ NOTE_BYTES = 64
 
 class ProcessLock:
     def __init__(self, settings: KafkaSettings, role: str) -> None:
-        # What its last holder noted, if this process has taken a dead one's.
+        # The previous holder's note, if this process has taken over a dead process's lock.
         self.inherited: str | None = None
         self._held: tuple[Path, int] | None = None
         owner = repr((socket.gethostname(), settings.kafka, settings.prefix))
@@ -36,7 +36,7 @@ class ProcessLock:
             log.warning("After a kill, a restart will not shorten the pause: TMPDIR is of no use (%s)", error)
 
     def note(self, text: str) -> None:
-        """For a successor."""
+        """Write a note that a successor reads if this process dies."""
         if self._held:
             with contextlib.suppress(OSError):
                 os.pwrite(self._held[1], text.encode().ljust(NOTE_BYTES), 0)
@@ -46,7 +46,7 @@ class ProcessLock:
             self._held[0].unlink(missing_ok=True)
 
     def _take(self, file: Path) -> bool:
-        """An empty one is still being made. Another user's could name any process."""
+        """Try to lock a file, unless it is empty (still being made) or another user's (untrusted)."""
         try:
             descriptor = os.open(file, os.O_RDWR | os.O_NOFOLLOW)
         except OSError:

@@ -1,4 +1,4 @@
-"""Who is alive, judged from heartbeats. The caller supplies the clock."""
+"""Tracks which processes are alive, from their heartbeats. The caller supplies the clock."""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -13,17 +13,17 @@ _CLEAN_READERS = ("gateway", "dispatcher")
 @dataclass(slots=True)
 class _Member:
     beat: Heartbeat | None
-    heard_at: float
+    received_at: float
 
 
 class Roster:
-    """Silence counts only while our own beats keep coming back, so that a broker outage kills nobody."""
+    """Counts silence only while this process gets its own beats back, so a broker outage kills nobody."""
 
     def __init__(self, timeout: float, clock: Callable[[], float]) -> None:
         self._timeout, self._clock = timeout, clock
         self._members: dict[str, _Member] = {}
         self._own_beat_at = self._counting_from = float("-inf")
-        # It has listened for so long that whoever it has not heard is dead.
+        # This becomes True once the roster has listened long enough to have a beat from every live process.
         self.has_heard_everyone = False
 
     @property
@@ -49,20 +49,20 @@ class Roster:
         return bool(member and member.beat and member.beat.state == "gone")
 
     def is_dead(self, member_id: str) -> bool:
-        """One that was never heard gets the whole timeout from the first time that it is asked about."""
+        """Return whether a member is dead. An unknown member gets a whole timeout from the first query."""
         if member_id not in self._members:
             self._members[member_id] = _Member(None, self._clock())
         member = self._members[member_id]
         if member.beat and member.beat.state in ("gone", "crashed"):
             return True
         if self._silence(member_id) > self._timeout:
-            # Or the next outage would bring it back to life.
+            # Drop the beat, or the next outage would make the member seem alive again.
             member.beat = None
             return True
         return False
 
     def alive(self, role: str) -> list[Heartbeat]:
-        """The last beat of each."""
+        """Return the latest heartbeat of each live member of a role."""
         beats = [member.beat for member in self._members.values() if member.beat and member.beat.role == role]
         return [beat for beat in beats if beat.state != "waiting" and not self.is_dead(beat.id)]
 
@@ -70,12 +70,12 @@ class Roster:
         """Return how far ahead of `wall_ms` each living process's clock is. A group counts once."""
         now = self._clock()
         offsets = {
-            beat.group or beat.id: beat.t + (now - member.heard_at) * 1000 - wall_ms
+            beat.group or beat.id: beat.t + (now - member.received_at) * 1000 - wall_ms
             for member in self._members.values()
             if (beat := member.beat)
             and (beat.group or beat.id) != without
             and beat.state not in ("gone", "crashed")
-            if now - member.heard_at < self._timeout
+            if now - member.received_at < self._timeout
         }
         return list(offsets.values())
 
@@ -86,7 +86,7 @@ class Roster:
         needs: Collection[str] = (),
         version: str | None = None,
     ) -> list[Heartbeat]:
-        """Those that take new work for a model, leaving out the late and the stuck if there are others.
+        """Return the engines that accept work for a model. Omit late and stuck engines if there are others.
 
         An engine ignores the fields of a job that it does not know, so it must list every needed feature.
         """
@@ -102,21 +102,21 @@ class Roster:
         return self._silence(member_id) < self._timeout / 2
 
     def has_outlived(self, member_id: str, crashed_id: str | None) -> bool:
-        """Whether it was heard after the news of the other's crash, if there was such news."""
+        """Return False if `crashed_id` was reported crashed and no beat of `member_id` has arrived since."""
         crashed = self._members.get(crashed_id or "")
         if not (crashed and crashed.beat and crashed.beat.state == "crashed"):
             return True
-        return self._members[member_id].heard_at > crashed.heard_at
+        return self._members[member_id].received_at > crashed.received_at
 
     def emptiest_lane(self, role: str, lanes: int, *, without: str = "") -> int:
-        """The lowest of the least used, since Kafka deals lanes to the pipeline's workers in turn."""
-        rivals = [
+        """Return the lowest of the least used lanes, since Kafka assigns lanes to workers round-robin."""
+        peers = [
             beat for one in (_CLEAN_READERS if role in _CLEAN_READERS else [role]) for beat in self.alive(one)
         ]
-        used = Counter(lane for beat in rivals if beat.id != without for lane in beat.lanes)
+        used = Counter(lane for beat in peers if beat.id != without for lane in beat.lanes)
         return min(range(lanes), key=used.__getitem__)
 
     def _silence(self, member_id: str) -> float:
         if not self.is_connected:
             return 0
-        return self._clock() - max(self._members[member_id].heard_at, self._counting_from)
+        return self._clock() - max(self._members[member_id].received_at, self._counting_from)

@@ -24,10 +24,10 @@ async def publish_card(writer: Writer, card: ModelCard) -> str:
 
 
 class PublishedCard:
-    """An engine's card, which it writes again whenever Kafka has lost it.
+    """An engine's card, which is published again whenever Kafka has lost it.
 
-    An engine may not read the topic. It may ask where the topic ends, and which record is the first since a
-    time. Compaction only ever moves those answers up, so any other change means another log.
+    An engine's ACLs allow no reads of the topic, only queries for its end offset and for the first record
+    since a time. Compaction only increases those offsets, so any other change means a new log.
     """
 
     def __init__(self, cluster: Cluster, writer: Writer, card: ModelCard) -> None:
@@ -39,7 +39,7 @@ class PublishedCard:
     async def publish(self) -> str:
         self._since_ms = now_ms() - CLOCK_SKEW_MS
         model_hash = await publish_card(self._writer, self._card)
-        self._end, self._first = await self._look()
+        self._end, self._first = await self._query_offsets()
         return model_hash
 
     async def keep(self) -> None:
@@ -53,12 +53,12 @@ class PublishedCard:
                 log.warning("%s", error)
 
     async def _is_lost(self) -> bool:
-        end, first = await self._look()
+        end, first = await self._query_offsets()
         if first and self._first and first.offset > self._first.offset:
             self._first = first
         return end < self._end or first != self._first
 
-    async def _look(self) -> tuple[int, Stamp | None]:
+    async def _query_offsets(self) -> tuple[int, Stamp | None]:
         return await self._reader.end_offset(), await self._reader.first_since(self._since_ms)
 
 

@@ -1,7 +1,7 @@
-"""Names the prefixes of a prompt, alike in gateways and engines.
+"""Hashes the prefixes of a prompt, in the same way in gateways and engines.
 
-A prefix's hash is the CRC-32 of its token ids, so it can be carried on from any token, whatever the size of
-a back end's own blocks. It only guides routing: a collision can cost a cache miss, and nothing else.
+A prefix's hash is the CRC-32 of its token ids, so it can be extended from any token, whatever the size of a
+back end's own blocks. The hash only guides routing: a collision can cost a cache miss, and nothing else.
 """
 
 from bisect import bisect_left
@@ -25,12 +25,12 @@ class Prefix(NamedTuple):
 
     @classmethod
     def empty(cls, adapter: str | None, cache_salt: str | None) -> "Prefix":
-        """Prompts that differ in either share no prefix."""
+        """Return the empty prefix. Prompts with different adapters or salts share no prefix."""
         seed = blake2b(encode([adapter, cache_salt or None]), digest_size=4).digest()
         return cls(int.from_bytes(seed), 0)
 
     def extended(self, tokens: TokenIds) -> tuple["Prefix", list[int]]:
-        """Also returns the hashes of the blocks that these tokens complete."""
+        """Return the longer prefix, and the hashes of the blocks that these tokens complete."""
         view, checksum, start, hashes = memoryview(tokens), self.checksum, 0, []
         for end in range(BLOCK_TOKENS - self.length % BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
             checksum, start = crc32(view[start:end], checksum), end
@@ -39,7 +39,7 @@ class Prefix(NamedTuple):
 
 
 def prefix_hashes(prompt: TokenIds, adapter: str | None, cache_salt: str | None) -> list[int]:
-    """Of the blocks that a cache could serve. A model always reads the last token itself."""
+    """Return the hashes of the blocks that a cache could serve. The last token is never served from cache."""
     if len(prompt) <= BLOCK_TOKENS:
         return []
     _, hashes = Prefix.empty(adapter, cache_salt).extended(prompt)
@@ -47,5 +47,5 @@ def prefix_hashes(prompt: TokenIds, adapter: str | None, cache_salt: str | None)
 
 
 def held_tokens(hashes: Sequence[int], held: Container[int]) -> int:
-    """Caches drop a prompt from its end, so the blocks that are held come first."""
+    """Return how many tokens are cached. Caches evict a prompt from its end, so cached blocks come first."""
     return BLOCK_TOKENS * bisect_left(hashes, True, key=lambda one: one not in held)

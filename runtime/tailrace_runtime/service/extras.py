@@ -1,4 +1,4 @@
-"""How to install an optional part of Tailrace."""
+"""Builds the command that installs an optional part of Tailrace."""
 
 import importlib.metadata
 import json
@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 
 def install_command(extra: str) -> str:
-    """Installs an extra from wherever Tailrace itself came: no package index has it."""
+    """Return a command that installs an extra from Tailrace's own source, since no package index has it."""
     try:
         origin = json.loads(importlib.metadata.distribution("tailrace").read_text("direct_url.json") or "{}")
     except importlib.metadata.PackageNotFoundError:

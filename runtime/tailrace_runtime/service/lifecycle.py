@@ -26,19 +26,19 @@ class Service:
         self.stopping = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._main: asyncio.Task[None] | None = None
-        self._running = self._hurried = False
+        self._running = self._skip_drain = False
         self._error: BaseException | None = None
         self._on_exit: list[Callable[[], Awaitable[None]]] = []
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Runs work in the background. If it raises, the process exits rather than live on without it."""
+        """Run work in the background. If it raises, the process exits rather than continue without it."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._reap)
         return task
 
     def on_exit(self, clean_up: Callable[[], Awaitable[None]]) -> None:
-        """It runs last, when no task is left that could need what it closes."""
+        """Register a clean-up, which runs at exit after all tasks have been cancelled."""
         self._on_exit.append(clean_up)
 
     @property
@@ -51,17 +51,17 @@ class Service:
             self._main.cancel()
 
     async def until_stopped(self) -> None:
-        """Ends the start-up. From here on, a signal asks for a drain."""
+        """End the start-up, and wait for a signal. From here on, a signal drains rather than cancels."""
         self._running = True
         await self.stopping.wait()
 
     async def drain(self, busy: Callable[[], bool]) -> None:
-        """Waits while there is work, up to the drain timeout or a second signal."""
+        """Wait while there is work, up to the drain timeout or a second signal."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.settings.drain_timeout):
-                # Work may be on its way from a sender that has not heard yet.
+                # Work may be on its way from a sender that does not know about the drain yet.
                 await asyncio.sleep(0.25)
-                while busy() and not self._hurried:
+                while busy() and not self._skip_drain:
                     await asyncio.sleep(0.05)
 
     async def run(self, main: Callable[["Service"], Coroutine[Any, Any, None]]) -> None:
@@ -82,7 +82,7 @@ class Service:
             raise self._error
 
     def _on_signal(self) -> None:
-        self._hurried = self.stopping.is_set()
+        self._skip_drain = self.stopping.is_set()
         self.stopping.set()
         if self._main and not self._running:
             self._main.cancel()
@@ -100,7 +100,7 @@ def run_service(
     _allow_many_sockets()
     # A frame makes thousands of short-lived lists. With the default threshold of 700 they would be
     # scanned and promoted again and again, only to be freed by their reference counts. Older generations
-    # come round sooner than by default, or the cycles of finished requests would pile up in them.
+    # are collected sooner than by default, or the cycles of finished requests would pile up in them.
     gc.freeze()
     gc.set_threshold(20_000, 2, 5)
     # The policy gives Faust's consumer thread a uvloop too.

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from tailrace_runtime.service.settings import ServiceSettings
 
-# These report every step of a rebalance or an election, at levels up to error.
+# These loggers report every step of a rebalance or an election, at levels up to error.
 _CHATTY = ("aiokafka", "faust", "mode", "tailrace_pipeline.faust.app", "tailrace_pipeline.topology")
 
 

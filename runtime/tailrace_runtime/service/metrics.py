@@ -20,7 +20,7 @@ BACKLOG = Gauge("tailrace_write_backlog_bytes", "Bytes that wait to be written t
 
 
 class BulkHistogram(Collector):
-    """A histogram of seconds per model that takes many equal observations at the price of one."""
+    """A histogram of seconds per model that records many equal observations at the cost of one."""
 
     def __init__(self, name: str, documentation: str) -> None:
         self._name, self._documentation = name, documentation

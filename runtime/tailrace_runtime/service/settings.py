@@ -13,13 +13,13 @@ from tailrace_schemas.records.ids import MAX_LANES
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # The context length that lets vLLM take the longest one that fits its memory.
 AUTO_LENGTH = -1
-# Each is an option with `_hours`, and one with `_minutes`.
+# Each name has two options: one ends in `_hours`, and one in `_minutes`.
 RETENTIONS = ("retention", "store_retention", "metrics_retention")
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
 def _context_length(value: Any) -> Any:
-    """As vLLM spells it: `32k` is 32,000 and `32K` is 32,768."""
+    """Parse a context length as vLLM does: `32k` is 32,000 and `32K` is 32,768."""
     text = str(value).strip()
     if text.lower() == "auto":
         return AUTO_LENGTH
@@ -61,7 +61,7 @@ class KafkaSettings(Settings):
         description="OIDC token endpoint, for OAUTHBEARER.",
     )
     kafka_oauth_client_id: str | None = Field(default=None, description="The client id at that endpoint.")
-    kafka_oauth_client_secret: SecretStr | None = Field(default=None, description="Its secret.")
+    kafka_oauth_client_secret: SecretStr | None = Field(default=None, description="The OIDC client secret.")
     kafka_oauth_scope: str | None = Field(default=None, description="The scope to ask for.")
     kafka_oauth_extension: list[Annotated[str, Field(pattern=r"^[A-Za-z]+=[ -~]+$")]] = Field(
         default=[], description="SASL extensions to send with the token, each NAME=VALUE."
@@ -74,17 +74,17 @@ class KafkaSettings(Settings):
     max_unsent_bytes: int = Field(
         default=64 << 20,
         ge=1024,
-        description="Most that may wait to be written while Kafka does not take it.",
+        description="Most bytes to buffer while Kafka does not accept writes.",
     )
     prefix: str = Field(
-        default="tailrace", pattern=r"^[A-Za-z0-9._-]{1,200}$", description="Of topics and the group id."
+        default="tailrace", pattern=r"^[A-Za-z0-9._-]{1,200}$", description="Prefix of topic and group names."
     )
     lanes: int = Field(default=8, ge=1, le=MAX_LANES, description="Partitions of new topics.")
     replication_factor: int | None = Field(
-        default=None, ge=1, description="Of new topics (default: 3, or the number of brokers if fewer)."
+        default=None, ge=1, description="Replicas of new topics (default: 3, or fewer with fewer brokers)."
     )
-    retention_hours: float = Field(default=24, gt=0, description="Of new request, token and clean topics.")
-    metrics_retention_hours: float = Field(default=2160, gt=0, description="Of a new metrics topic.")
+    retention_hours: float = Field(default=24, gt=0, description="Retention of new stream topics.")
+    metrics_retention_hours: float = Field(default=2160, gt=0, description="New metrics topic's retention.")
     store_retention_hours: float = Field(
         default=720, gt=0, description="How long stored and resumable streams can be read."
     )
@@ -98,7 +98,7 @@ class KafkaSettings(Settings):
 
     @model_validator(mode="after")
     def _minutes_to_hours(self) -> Self:
-        """So that all other code reads only the hours."""
+        """Convert retentions given in minutes to hours, so that other code reads only the hours."""
         for name in RETENTIONS:
             if minutes := getattr(self, f"{name}_minutes"):
                 object.__setattr__(self, f"{name}_hours", minutes / 60)
@@ -125,24 +125,24 @@ class ServiceSettings(KafkaSettings):
 
 class WorkerSettings(ServiceSettings):
     status_host: str = Field(default="127.0.0.1", description="Address of /health, /ready and /metrics.")
-    status_port: int = Field(default=0, ge=0, le=65535, description="Their port (default: any free one).")
+    status_port: int = Field(default=0, ge=0, le=65535, description="Status port (default: any free).")
 
 
 class PipelineSettings(WorkerSettings):
     max_attempts: int = Field(default=3, ge=1, description="Engine deaths after which a request fails.")
     static_membership: bool = Field(
-        default=True, description="Restarted after a kill, take the dead worker's lanes at once."
+        default=True, description="After a kill and a restart, take the dead worker's lanes at once."
     )
 
 
 class StreamSettings(ServiceSettings):
-    """Of those that start streams: gateways and dispatchers."""
+    """Settings of the services that start streams: gateways and dispatchers."""
 
     api_key: list[SecretStr] = Field(default=[], description="API keys, each KEY or NAME=KEY.")
     api_keys_file: Path | None = Field(default=None, description="TOML file of named keys and their limits.")
     shared_limits: bool = Field(default=False, description="Count a key's limits across all gateways.")
     files_url: FilesUrl = Field(
-        default=None, description="For files and batches: file:///FOLDER or s3://BUCKET/PREFIX."
+        default=None, description="Store for files and batches: file:///FOLDER or s3://BUCKET/PREFIX."
     )
     allowed_media_domains: list[str] = Field(
         default=[], description="Hosts from which images are fetched. Without any, only data: URLs work."
@@ -155,7 +155,7 @@ class StreamSettings(ServiceSettings):
         gt=0,
         description="A stream's deadline, in seconds. A short retention lowers the default.",
     )
-    max_concurrent_requests: int = Field(default=4096, ge=1, description="Beyond this a request gets 429.")
+    max_concurrent_requests: int = Field(default=4096, ge=1, description="Most open requests; then 429.")
     max_body_bytes: int = Field(default=32 << 20, ge=1024, description="Largest request body.")
     max_held_bytes: int | None = Field(
         default=None,
@@ -196,7 +196,7 @@ class GatewaySettings(StreamSettings):
 
 class DispatcherSettings(StreamSettings, WorkerSettings):
     queued_models: list[str] = Field(
-        default=[], description="Names for which work may wait although no engine has served them yet."
+        default=[], description="Model names for which work may be queued before any engine has served them."
     )
 
 
@@ -224,8 +224,8 @@ class EngineSettings(WorkerSettings):
     tokenizer_mode: str = Field(
         default="auto", description="As in vLLM: `mistral`, `deepseek_v32`, `deepseek_v4`, `kimi_k3` or `hf`."
     )
-    hf_token: SecretStr | None = Field(default=None, description="For gated models (default: HF_TOKEN).")
-    download_dir: str | None = Field(default=None, description="For models (default: Hugging Face's cache).")
+    hf_token: SecretStr | None = Field(default=None, description="Hugging Face token (default: HF_TOKEN).")
+    download_dir: str | None = Field(default=None, description="Model folder (default: the HF cache).")
     tool_call_parser: str | None = Field(
         default=None, description="Tool format, or `none` (default: read from the chat template)."
     )
@@ -241,7 +241,7 @@ class EngineSettings(WorkerSettings):
         description="Sampling defaults: `auto` for the model's, `vllm` for neutral ones, or a folder.",
     )
     override_generation_config: JsonOption = Field(
-        default={}, description="JSON: changes to those. Its `max_new_tokens` also bounds every answer."
+        default={}, description="JSON: sampling defaults to change. `max_new_tokens` caps all answers."
     )
     max_model_len: Annotated[
         Annotated[int, Field(ge=AUTO_LENGTH)] | None, BeforeValidator(_context_length)
@@ -268,7 +268,7 @@ class EngineSettings(WorkerSettings):
     dtype: str = Field(default="auto", description="Data type of the weights.")
     trust_remote_code: bool = Field(default=False, description="Run code that comes with the model.")
     upstream_url: str | None = Field(default=None, description="The `vllm serve` that `upstream` uses.")
-    upstream_api_key: SecretStr | None = Field(default=None, description="Its API key.")
+    upstream_api_key: SecretStr | None = Field(default=None, description="The upstream server's API key.")
     script_cache_tokens: int = Field(default=0, ge=0, description="Size of the script engine's prefix cache.")
     script_prefill_rate: float | None = Field(
         default=None, gt=0, description="Prompt tokens that the script engine reads in a second."

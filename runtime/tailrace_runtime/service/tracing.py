@@ -21,7 +21,7 @@ _OPERATIONS = {
     "completions": "text_completion",
 }
 _W3C = TraceContextTextMapPropagator()
-# Not OpenTelemetry's global one, with which libraries would make a span for every record.
+# This tracer is not set as OpenTelemetry's global one, or libraries would make a span for every record.
 _tracer: trace.Tracer | None = None
 
 
@@ -34,7 +34,7 @@ def tracer() -> trace.Tracer:
 
 
 def start(service: Service, role: str) -> None:
-    """Spans leave from a thread, through a bounded queue that drops them when no collector answers."""
+    """Start tracing if it is configured. A thread exports spans, and drops them when its queue is full."""
     global _tracer
     if not (exporters := _exporters(os.environ)):
         return
@@ -48,12 +48,12 @@ def start(service: Service, role: str) -> None:
         provider.add_span_processor(BatchSpanProcessor(exporter()))
     _tracer = provider.get_tracer("tailrace", version("tailrace"))
 
-    async def send_the_last() -> None:
+    async def flush_spans() -> None:
         sending = threading.Thread(target=provider.shutdown, daemon=True)
         sending.start()
         await asyncio.to_thread(sending.join, LAST_EXPORT_S)
 
-    service.on_exit(send_the_last)
+    service.on_exit(flush_spans)
 
 
 def _exporters(environ: Mapping[str, str]) -> list[Any]:
@@ -81,7 +81,7 @@ def context_of(traceparent: str | None, tracestate: str | None = None) -> Contex
 
 
 def present_traceparent() -> str | None:
-    """Of the span that this task is in."""
+    """Return the `traceparent` of this task's current span, or None."""
     headers: dict[str, str] = {}
     if _tracer:
         _W3C.inject(headers)
@@ -114,6 +114,6 @@ def note_answer(span: trace.Span, stream_id: str, model: str, usage: Mapping[str
 
 
 def note_error(span: trace.Span, code: str) -> None:
-    """Without its message, which may quote the request."""
+    """Mark a span as failed. The error's message is left out, because it may quote the request."""
     span.set_attribute("error.type", code)
     span.set_status(trace.StatusCode.ERROR)

@@ -1,4 +1,4 @@
-"""What the bodies of every API have in common, and the limits on them."""
+"""The base classes, field types and limits that the bodies of every API share."""
 
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -26,11 +26,11 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="ignore", strict=True, allow_inf_nan=False, protected_namespaces=())
 
     def model_post_init(self, context: Any, /) -> None:
-        """Only while Python code runs can a thread that validates a huge body give way to the event loop."""
+        """Run Python code for each model, so a thread that validates a huge body lets the event loop run."""
 
 
 class Reply(BaseModel):
-    """Part of an answer. It describes what the renderers write, which build no models themselves."""
+    """Part of a response. These models only document the output: the renderers do not build them."""
 
     model_config = ConfigDict(protected_namespaces=(), defer_build=True)
 
@@ -40,12 +40,12 @@ def _whole(value: Any) -> Any:
 
 
 def absent_means(value: Any, description: str | None = None) -> Any:
-    """An optional field that is None when absent or null. The OpenAPI document shows what that stands for."""
+    """Return a field that is None when absent or null, and whose documented default is `value`."""
     return Field(default=None, description=description, json_schema_extra={"default": value})
 
 
 def at_most(entries: int) -> BeforeValidator:
-    """pydantic checks the length of an object last, after it has made an error for each bad entry."""
+    """Limit an object's entries up front. pydantic checks only after making an error for each bad entry."""
 
     def check(value: Any) -> Any:
         if isinstance(value, dict) and len(value) > entries:
@@ -69,7 +69,7 @@ JsonObject: TypeAlias = dict[str, Any]
 JsonSchema: TypeAlias = dict[str, Any]
 Name: TypeAlias = Annotated[str, Field(min_length=1, max_length=256)]
 Label: TypeAlias = Annotated[str, Field(max_length=MAX_LABEL_LENGTH)]
-# It changes no answer, so a value that does not fit is not worth a refusal.
+# This label does not affect the answer, so an invalid value is truncated or dropped, and never refused.
 LooseLabel: TypeAlias = Annotated[str | None, BeforeValidator(_label_or_none)]
 TokenId: TypeAlias = Annotated[int, Field(ge=0, le=MAX_INT32), WHOLE]
 TokenLimit: TypeAlias = Annotated[int, Field(ge=1, le=MAX_INT64), WHOLE]
@@ -84,7 +84,7 @@ class UserFields(Body):
 
     user: Label | None = None
     safety_identifier: LooseLabel = Field(default=None, description="Newer name of `user`.")
-    metadata: Any = Field(default=None, description="Its `user_id` is another name for `user`.")
+    metadata: Any = Field(default=None, description="`metadata.user_id` is another name for `user`.")
 
     @property
     def users(self) -> list[str]:

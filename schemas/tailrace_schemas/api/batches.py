@@ -132,7 +132,7 @@ class BatchList(Page):
 
 class BatchedMessage(Body):
     custom_id: str = Field(min_length=1, max_length=MAX_CUSTOM_ID_LENGTH)
-    params: JsonObject = Field(description="A request for `/v1/messages`. It is checked when its turn comes.")
+    params: JsonObject = Field(description="A `/v1/messages` request, validated when it is dispatched.")
 
 
 class MessageBatchRequest(Body):

@@ -38,7 +38,7 @@ class ContentPart(FileFields):
     type: str = Field(examples=["text"])
     text: str | None = None
     image_url: Any = Field(default=None, description="A URL, or an object with one as its `url`.")
-    file: FileFields | None = Field(default=None, description="Chat has the fields of a file here.")
+    file: FileFields | None = Field(default=None, description="The file, in the Chat API's shape.")
     refusal: str | None = None
     thinking: "Content | None" = None
 
@@ -59,7 +59,7 @@ class ChatToolCall(Body):
     @model_validator(mode="before")
     @classmethod
     def _custom_as_function(cls, value: Any) -> Any:
-        """A call of a custom tool is read as the Responses API shows it to the model."""
+        """Convert a custom tool's call to a function call, as the Responses API shows it to the model."""
         match value:
             case {"type": "custom", "custom": {"name": name, "input": text}}:
                 return value | {"type": "function", "function": {"name": name, "arguments": {"input": text}}}
@@ -113,16 +113,16 @@ class AllowedToolsChoice(Body):
 
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
-    budget_tokens: ThinkingBudget | None = Field(default=None, description="Reasoning is closed after these.")
+    budget_tokens: ThinkingBudget | None = Field(default=None, description="Most tokens of reasoning.")
 
     @property
     def is_on(self) -> bool:
-        """`between_tools` is thinking turned off, except for short notes between calls."""
+        """Return whether thinking is on. `between_tools` means off, except for short notes between calls."""
         return self.type in ("enabled", "adaptive")
 
 
 class ChatReasoning(Body):
-    """As OpenRouter has it."""
+    """Reasoning options in OpenRouter's format."""
 
     effort: Effort | None = None
     enabled: bool | None = None
@@ -135,7 +135,7 @@ class MoreTools(Body):
 
 
 class ChatPrompt(Body):
-    """All that decides the prompt."""
+    """The request fields that determine the prompt."""
 
     messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     tools: Annotated[Items[ChatTool], Field(max_length=MAX_TOOLS)] | None = None

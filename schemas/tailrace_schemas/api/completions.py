@@ -24,7 +24,7 @@ class CompletionRequest(ChoicesGeneration):
         | Annotated[Items[Items[TokenId]], Field(max_length=MAX_CHOICES)]
     ) = Field(description="Text or token ids, or a list of either.")
     max_tokens: TokenLimitOrZero | None = Field(
-        default=None, description="0 goes with `echo` or `prompt_logprobs`."
+        default=None, description="The token limit. 0 is for use with `echo` or `prompt_logprobs`."
     )
     logprobs: LogprobCount | None = None
     echo: bool | None = absent_means(False)

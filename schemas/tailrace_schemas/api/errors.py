@@ -1,4 +1,4 @@
-"""The two shapes of an error."""
+"""The error bodies of OpenAI's and Anthropic's APIs."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from tailrace_schemas.api.base import Reply
 
 class ErrorDetail(Reply):
     stream_id: str | None = Field(
-        default=None, description="For the console and `tailrace record`. Absent if no stream was started."
+        default=None, description="The id for the console and `tailrace record`, if a stream was started."
     )
 
 

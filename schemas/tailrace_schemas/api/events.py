@@ -111,8 +111,8 @@ class ResponseItemEvent(NumberedEvent):
 class WithinItem(NumberedEvent):
     item_id: str
     output_index: int
-    content_index: int | None = Field(default=None, description="In a message.")
-    summary_index: int | None = Field(default=None, description="In reasoning.")
+    content_index: int | None = Field(default=None, description="Set for a message item.")
+    summary_index: int | None = Field(default=None, description="Set for a reasoning item.")
 
 
 class ResponsePartEvent(WithinItem):
@@ -137,7 +137,7 @@ class ResponseDeltaEvent(WithinItem):
 
 
 class ResponseDoneEvent(WithinItem):
-    """It repeats what the deltas said, as `text`, `arguments` or `input`."""
+    """This event repeats the joined deltas, as `text`, `arguments` or `input`."""
 
     type: Literal[
         "response.output_text.done",

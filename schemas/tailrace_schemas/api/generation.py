@@ -34,7 +34,7 @@ ThinkingBudget: TypeAlias = Annotated[int, Field(ge=-1, le=MAX_INT32), WHOLE]
 GrammarText: TypeAlias = Annotated[str, Field(min_length=1, max_length=MAX_SCHEMA_BYTES)]
 Choices: TypeAlias = Annotated[Items[Label], Field(min_length=1, max_length=4096)]
 ONLY_MODEL = "May be left out while only one model is served."
-_OR_THE_MODELS = "The model's generation config may set another default."
+_MODEL_DEFAULT = "The model's generation config may set another default."
 
 
 class StructuredOutputs(Body):
@@ -63,17 +63,17 @@ class PromptCacheOptions(Body):
 class Generation(UserFields):
     model: Name | None = Field(default=None, description=ONLY_MODEL)
     stream: bool | None = absent_means(False)
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = absent_means(1, _OR_THE_MODELS)
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = absent_means(1, _OR_THE_MODELS)
-    top_k: Annotated[int, Field(ge=-1, le=MAX_INT32), WHOLE] | None = absent_means(0, _OR_THE_MODELS)
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = absent_means(0, _OR_THE_MODELS)
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = absent_means(1, _MODEL_DEFAULT)
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = absent_means(1, _MODEL_DEFAULT)
+    top_k: Annotated[int, Field(ge=-1, le=MAX_INT32), WHOLE] | None = absent_means(0, _MODEL_DEFAULT)
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = absent_means(0, _MODEL_DEFAULT)
     presence_penalty: Penalty | None = absent_means(0)
     frequency_penalty: Penalty | None = absent_means(0)
-    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = absent_means(1, _OR_THE_MODELS)
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = absent_means(1, _MODEL_DEFAULT)
     seed: Annotated[int, Field(ge=-MAX_INT64 - 1, le=MAX_INT64), WHOLE] | None = None
     logit_bias: (
         Annotated[dict[str, float], Field(max_length=MAX_LISTED_TOKENS), at_most(MAX_LISTED_TOKENS)] | None
-    ) = Field(default=None, description="A bias beyond 100 or -100 counts as that.")
+    ) = Field(default=None, description="Biases are clamped to the range from -100 to 100.")
     allowed_token_ids: Annotated[Items[TokenId], Field(min_length=1, max_length=1 << 20)] | None = None
     bad_words: Annotated[Items[Name], Field(max_length=MAX_LISTED_TOKENS)] | None = None
     min_tokens: Annotated[int, Field(ge=0, le=MAX_INT32), WHOLE] | None = absent_means(0)
@@ -97,17 +97,17 @@ class Generation(UserFields):
     priority: Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64), WHOLE] | None = absent_means(0)
     cache_salt: Label | None = None
     prompt_cache_key: Label | None = Field(
-        default=None, description="Requests that share it prefer one engine."
+        default=None, description="Requests with the same key prefer the same engine."
     )
     prompt_cache_options: PromptCacheOptions | None = None
     session_id: LooseLabel = Field(default=None, description="vLLM's name for `prompt_cache_key`.")
-    request_id: LooseLabel = Field(default=None, description="Stands in for the header `X-Request-Id`.")
+    request_id: LooseLabel = Field(default=None, description="Alternative to the header `X-Request-Id`.")
     mm_processor_kwargs: Any = Field(default=None, description="Refused with images: set it on the engine.")
-    engine_options: JsonObject | None = Field(default=None, description="Goes to the engine untouched.")
+    engine_options: JsonObject | None = Field(default=None, description="Passed to the engine unchanged.")
     vllm_xargs: JsonObject | None = Field(default=None, description="vLLM's name for `engine_options`.")
 
-    # Options that would change the answer and that Tailrace lacks, each with the value that changes nothing.
-    # Null, false and empty values change nothing either.
+    # These unsupported options would change the answer, so each is refused unless it has the neutral value
+    # given here. Null, false and empty values are neutral too.
     refused: ClassVar[dict[str, Any]] = {
         "n": 1,
         "best_of": 1,
@@ -134,13 +134,13 @@ class Generation(UserFields):
 class JsonSchemaFormat(Body):
     name: Label | None = None
     description: str | None = None
-    schema_: JsonSchema = Field(alias="schema", description="A format with a `name` may leave it out.")
+    schema_: JsonSchema = Field(alias="schema", description="The schema. Optional if there is a `name`.")
     strict: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _any_object_without_a_schema(cls, value: Any) -> Any:
-        """With other keys, the schema was probably put in the wrong place, and that stays an error."""
+        """Default the schema to any object, unless unknown keys suggest that the schema was misplaced."""
         if not isinstance(value, dict) or value.get("schema") is not None or "name" not in value:
             return value
         is_bare = value.keys() <= {"name", "description", "schema", "strict"}
@@ -150,9 +150,9 @@ class JsonSchemaFormat(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchemaFormat | None = None
-    format: JsonObject | None = Field(default=None, description="Of a structural tag, in xgrammar's terms.")
-    structures: Items[JsonObject] | None = Field(default=None, description="Of an older structural tag.")
-    triggers: Items[str] | None = Field(default=None, description="Of an older structural tag.")
+    format: JsonObject | None = Field(default=None, description="A structural tag's xgrammar format.")
+    structures: Items[JsonObject] | None = Field(default=None, description="Part of a legacy structural tag.")
+    triggers: Items[str] | None = Field(default=None, description="Part of a legacy structural tag.")
 
 
 class StreamOptions(Body):
@@ -163,7 +163,7 @@ class StreamOptions(Body):
 
 
 class ChoicesGeneration(Generation):
-    """What chat and completions share."""
+    """The options that chat and completions share."""
 
     n: Annotated[int, Field(ge=1, le=MAX_N), WHOLE] | None = absent_means(1)
     response_format: ResponseFormat | None = None
@@ -174,7 +174,7 @@ class ChoicesGeneration(Generation):
 
     return_token_ids: bool | None = absent_means(False, "Adds `token_ids` and `prompt_token_ids`.")
     prompt_logprobs: LogprobCount | Literal[False] | None = Field(
-        default=None, description="Adds the prompt's logprobs, each with so many alternatives. Not streamed."
+        default=None, description="Adds prompt logprobs, each with this many alternatives. Not streamed."
     )
 
     refused: ClassVar[dict[str, Any]] = {
@@ -209,7 +209,7 @@ class RankedLogprob(Reply):
     decoded_token: str
 
 
-# For each token of the prompt but the first: it and its alternatives, by their ids.
+# Each item maps the ids of a prompt token and its alternatives to their logprobs. The first item is None.
 PromptLogprobList: TypeAlias = list[dict[str, RankedLogprob] | None]
 
 

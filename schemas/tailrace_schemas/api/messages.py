@@ -22,7 +22,7 @@ from tailrace_schemas.api.generation import ONLY_MODEL, Effort, Generation
 
 
 class MessagesTool(Body):
-    """One whose `type` is not `custom` is Anthropic's own. Most of those are refused."""
+    """A tool. A `type` other than `custom` names one of Anthropic's own tools, most of which are refused."""
 
     type: str | None = None
     name: Name | None = None
@@ -47,7 +47,7 @@ class Source(Body):
 
 
 class Block(Body):
-    """`text`, `image`, `thinking`, `tool_use`, `tool_result`, `search_result`, or a `document` of text."""
+    """A block: `text`, `image`, `thinking`, `tool_use`, `tool_result`, `search_result` or text `document`."""
 
     type: str = Field(examples=["text"])
     text: str | None = None
@@ -62,9 +62,9 @@ class Block(Body):
     source: Source | str | None = None
     title: str | None = None
     context: str | None = None
-    tabs: Items[dict[str, Any]] | None = Field(default=None, description="Of a `browser_state`.")
-    tool: ChangedTool | None = Field(default=None, description="Of a `tool_addition` or a `tool_removal`.")
-    tool_changes: "Items[Block] | None" = Field(default=None, description="Of a `compaction`.")
+    tabs: Items[dict[str, Any]] | None = Field(default=None, description="A `browser_state`'s tabs.")
+    tool: ChangedTool | None = Field(default=None, description="The tool that is added or removed.")
+    tool_changes: "Items[Block] | None" = Field(default=None, description="A `compaction`'s tool changes.")
 
 
 class MessagesToolChoice(Body):
@@ -89,9 +89,9 @@ class OutputConfig(Body):
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[Block] | None = Field(default=None, description="Only a system turn may lack it.")
-    output_config: OutputConfig | None = Field(default=None, description="A system turn's sets the effort.")
-    clear_at: Literal["next_user_message", "never"] | None = absent_means("never", "Of a system turn.")
+    content: str | Items[Block] | None = Field(default=None, description="Required, except in a system turn.")
+    output_config: OutputConfig | None = Field(default=None, description="In system turns, sets the effort.")
+    clear_at: Literal["next_user_message", "never"] | None = absent_means("never", "For system turns only.")
 
 
 class Metadata(Body):
@@ -148,7 +148,7 @@ class ToolUseBlock(Reply):
 
 
 class MessageUsage(Reply):
-    input_tokens: int = Field(description="Without those read from the cache.")
+    input_tokens: int = Field(description="Prompt tokens that were not read from the cache.")
     cache_read_input_tokens: int
     cache_creation_input_tokens: int
     output_tokens: int

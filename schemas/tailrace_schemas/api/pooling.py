@@ -26,7 +26,7 @@ Texts: TypeAlias = str | Annotated[Items[str], Field(min_length=1, max_length=MA
 
 
 class PoolingRequest(UserFields):
-    model: Name | None = Field(default=None, description="May be left out while only one can do this.")
+    model: Name | None = Field(default=None, description="Optional if only one served model has this task.")
     truncate_prompt_tokens: Annotated[int, Field(ge=-1, le=MAX_INT64), WHOLE] | None = Field(
         default=None, description="Keep this many tokens of each input; -1 for as many as fit."
     )
@@ -36,8 +36,8 @@ class PoolingRequest(UserFields):
     )
     priority: Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64), WHOLE] | None = absent_means(0)
     cache_salt: Label | None = None
-    request_id: LooseLabel = Field(default=None, description="Stands in for the header `X-Request-Id`.")
-    engine_options: JsonObject | None = Field(default=None, description="For the `script` engine.")
+    request_id: LooseLabel = Field(default=None, description="Alternative to the header `X-Request-Id`.")
+    engine_options: JsonObject | None = Field(default=None, description="Options for the `script` engine.")
 
     refused: ClassVar[dict[str, Any]] = {
         "padding": "do_not_pad",
@@ -84,7 +84,7 @@ class RerankRequest(PairRequest):
 
 
 class ScoreRequest(PairRequest):
-    """One query for all documents, or one for each."""
+    """A request with one query for all documents, or one query for each document."""
 
     queries: Texts = Field(
         validation_alias=AliasChoices("queries", "text_1", "data_1"), description="Or `text_1`, or `data_1`."

@@ -25,7 +25,7 @@ from tailrace_schemas.api.generation import CachedTokens, Effort, Generation, Re
 
 
 class Flat(Body):
-    """Also accepted in chat's shape, where the fields lie under a key named after the type."""
+    """A body that may also come in Chat's shape, with its fields nested under a key named after the type."""
 
     @model_validator(mode="before")
     @classmethod
@@ -150,7 +150,7 @@ class ConfigurationUpdate(Item):
 
 
 class AgentMessage(Item):
-    """What another agent has told this one. The model reads it as a user's message."""
+    """A message from another agent. The model reads it as a user's message."""
 
     type: Literal["agent_message"]
     author: Label | None = None
@@ -169,7 +169,7 @@ class CompactionItem(Item):
 
 
 class HostedItem(Item):
-    """What one of OpenAI's own tools did. It is left out of the prompt."""
+    """A call or result of one of OpenAI's hosted tools. It is left out of the prompt."""
 
     type: Literal[
         "web_search_call",
@@ -266,7 +266,7 @@ class ResponseRequest(Generation):
 
 
 class Query(Body):
-    """The values in a URL are all text."""
+    """Query parameters. Validation is not strict, because all values in a URL are strings."""
 
     model_config = ConfigDict(strict=False)
 
@@ -279,7 +279,7 @@ class RetrieveQuery(Query):
 class InputItemsQuery(Query):
     limit: int = Field(default=20, ge=1, le=100)
     order: Literal["asc", "desc"] = "desc"
-    after: str = Field(default="", description="The id of the last item of the page before.")
+    after: str = Field(default="", description="The id of the previous page's last item.")
 
 
 class ListedItem(Reply):
@@ -311,7 +311,7 @@ class IncompleteDetails(Reply):
 
 
 class Response(Reply):
-    """It also echoes the request's options."""
+    """A response object. It also echoes the request's options, which are not listed here."""
 
     id: str
     object: Literal["response"]

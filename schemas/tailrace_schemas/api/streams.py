@@ -10,4 +10,4 @@ from tailrace_schemas.api.base import Reply
 class EndedStream(Reply):
     id: str
     object: Literal["stream"]
-    status: Literal["cancelled", "completed", "failed"] = Field(description="How it ended, now or earlier.")
+    status: Literal["cancelled", "completed", "failed"] = Field(description="The stream's final status.")

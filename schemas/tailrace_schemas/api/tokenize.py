@@ -41,7 +41,7 @@ class Detokenized(Reply):
 
 
 class TokenizerInfo(Reply):
-    """It also has the model's special tokens, such as `eos_token`."""
+    """A tokenizer's properties. Extra fields give the model's special tokens, such as `eos_token`."""
 
     model_config = ConfigDict(extra="allow")
 

@@ -1,17 +1,17 @@
-"""The `clean` topic: what clients are told, in the terms of no API.
+"""The `clean` topic: the events for clients, in a form that belongs to no API.
 
 | kind        | payload                   | meaning                                              |
 |-------------|---------------------------|------------------------------------------------------|
-| `start`     | null, or `Started`        | Always first, unless an `error` is: an engine began. |
+| `start`     | null, or `Started`        | An engine began. It is first, unless an `error` is.  |
 | `prompt`    | list of `PromptToken`     | The logprobs of the choice's prompt.                 |
-| `pooled`    | string                    | Its embedding or score: float32, in base 64.         |
+| `pooled`    | string                    | An embedding or a score: float32, in base 64.        |
 | `text`      | string                    | Content.                                             |
 | `reasoning` | string                    | Reasoning.                                           |
 | `call`      | `Call`                    | A tool call begins.                                  |
 | `arguments` | string                    | JSON text, added to the choice's latest call.        |
-| `logprobs`  | list of `Logprob`         | Belong to the choice's next event.                   |
-| `tokens`    | list of `Token`           | The same, where ids are wanted without logprobs.     |
-| `jail`      | `Jail`                    | For debugging: the jail began to hold text, or let go. |
+| `logprobs`  | list of `Logprob`         | The logprobs of the choice's next event.             |
+| `tokens`    | list of `Token`           | The next event's token ids, without logprobs.        |
+| `jail`      | `Jail`                    | For debugging: the jail held or released text.       |
 | `finish`    | `Finish`                  | The choice is complete.                              |
 | `done`      | `Done`                    | Last: every choice is complete.                      |
 | `error`     | `Aborted`                 | Last: the stream failed or was cancelled.            |
@@ -25,10 +25,10 @@ from pydantic import Field
 from tailrace_schemas.base import Model, Record
 from tailrace_schemas.records.tokens import Cancelled, Failed, Failure
 
-# Choice, kind, payload. Payloads are plain JSON values, which the models below describe.
+# An event is a choice, a kind and a payload. Payloads are plain JSON values, which the models below describe.
 Event: TypeAlias = tuple[int, str, Any]
 Part: TypeAlias = Literal["text", "reasoning", "other"]
-# Id, text, logprob and rank of the token itself, and then of the likeliest others. The first has no logprob.
+# Id, text, logprob and rank of a prompt token, then of its alternatives. The first token has no logprob.
 PromptToken: TypeAlias = list[tuple[int, str, float | None, int | None]]
 TERMINAL = frozenset({"done", "error"})
 UNNUMBERED = -1
@@ -37,18 +37,18 @@ CLIENT_DISCONNECTED = "client_disconnected"
 
 
 def cancellation(reason: str) -> Failure:
-    """What the `error` event of a cancelled stream says. Recordings hold these words, so they stay."""
+    """Return the error of a cancelled stream. Recordings contain this message, so do not change it."""
     return Failure(code=CANCELLED, message=f"The request was cancelled ({reason}).", status=499)
 
 
 class Delivery(Model):
-    """A gateway adds it to the `tokens` entry with which it ends an answer. Only the console reads it."""
+    """Extra fields of the `tokens` entry with which a gateway ends an answer. Only the console reads them."""
 
-    events_sent: int = Field(description="The client got at most the stream's first so many events.")
+    events_sent: int = Field(description="The client got at most this many of the stream's first events.")
 
 
 class GaveUp(Failed, Delivery):
-    """The client was told this error, even if the stream had ended otherwise before."""
+    """The gateway sent this error to the client, even if the stream had already ended in another way."""
 
 
 class ClientLeft(Cancelled, Delivery):
@@ -56,7 +56,7 @@ class ClientLeft(Cancelled, Delivery):
 
 
 class Started(Model):
-    prompt_tokens: int | None = Field(default=None, description="Only for a prompt with images.")
+    prompt_tokens: int | None = Field(default=None, description="Set only for a prompt with images.")
     model_version: str | None = Field(default=None, description="The version that writes the whole answer.")
 
 
@@ -77,8 +77,8 @@ class Token(Model):
     token_id: int
     part: Part | None = Field(
         default=None,
-        description="What it wrote: content, reasoning with its markers, or neither. "
-        "The first release does not say.",
+        description="The part that the token belongs to: content, reasoning with its markers, or neither. "
+        "Older records lack it.",
     )
 
 
@@ -88,7 +88,7 @@ class Logprob(Alternative, Token):
 
 class Jail(Model):
     why: str | None = Field(description="What the held text might become; null when the jail is empty again.")
-    position: int = Field(description="The choice's tokens so far. A finish empties the jail too.")
+    position: int = Field(description="The choice's token count so far. A finish also empties the jail.")
 
 
 class Finish(Model):
@@ -116,5 +116,5 @@ class Aborted(Failure, Done):
 class CleanFrame(Record):
     events: list[tuple[str, int, int, str, Any]] = Field(
         description="Stream id, sequence number, choice, kind, payload. "
-        "Numbers count from 0 per stream, so a repeat can be dropped; -1 stands outside the count."
+        "Numbers count from 0 per stream, so a repeat can be dropped; -1 marks an unnumbered event."
     )

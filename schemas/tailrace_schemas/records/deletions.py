@@ -1,4 +1,4 @@
-"""The `deletions` topic: a short copy of the deletions in `results`, so that no lookup reads that to its end.
+"""The `deletions` topic: a copy of the deletions in `results`, so lookups need not read all of `results`.
 
 A record whose key is a stream id holds a `Deleted`. The key `coverage` holds a `Coverage`.
 """

@@ -1,4 +1,4 @@
-"""Ids that say where to look, so that finding a stream or an engine needs no database."""
+"""Ids that contain their lanes, so that finding a stream or an engine needs no database."""
 
 import base64
 import re
@@ -17,13 +17,13 @@ class StreamAddress(NamedTuple):
 
 
 def new_stream_id(prefix: str, address: StreamAddress) -> str:
-    """The prefix (such as `chatcmpl-`), then in base 32: 44 bits of time, 10 per lane and 96 random."""
+    """Return a prefix such as `chatcmpl-`, then in base 32: 44 bits of time, 10 per lane and 96 random."""
     packed = address.created_ms << 20 | address.tokens_lane << 10 | address.clean_lane
     return prefix + base64.b32encode(packed.to_bytes(8) + secrets.token_bytes(12)).decode().lower()
 
 
 def stream_address(stream_id: str) -> StreamAddress | None:
-    """What the id says, or None if it is not one of ours."""
+    """Return the time and lanes in a stream id, or None if it is not a Tailrace id."""
     if not (match := _STREAM_ID.fullmatch(stream_id)):
         return None
     packed = int.from_bytes(base64.b32decode(match[1][:16].upper())[:8])
@@ -39,6 +39,6 @@ def member_lane(member_id: str) -> int:
 
 
 def is_engine_of(key: bytes, lane: int) -> bool:
-    """Whether a record's key is the id that an engine of this lane has, or once had."""
+    """Return whether a record's key has the form of an engine id for this lane."""
     match = _ENGINE_ID.fullmatch(key)
     return match is not None and int(match[1]) == lane

@@ -12,12 +12,12 @@ from pydantic import Field
 from tailrace_schemas.base import Model
 
 TokenIds: TypeAlias = "array[int]"
-# By Pillow's names.
+# These are Pillow's names for the formats.
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 
 def pack_tokens(tokens: TokenIds) -> str:
-    """Base 64 of little-endian 32-bit ids: a long prompt crosses a process without an object per token."""
+    """Return base 64 of little-endian 32-bit ids, so that a long prompt needs no Python object per token."""
     if sys.byteorder == "big":
         tokens = array("I", tokens)
         tokens.byteswap()
@@ -32,7 +32,7 @@ def unpack_tokens(packed: str) -> TokenIds:
 
 
 def pack_floats(values: Sequence[float]) -> str:
-    """Base 64 of little-endian float32, which is how OpenAI sends an embedding."""
+    """Return base 64 of little-endian float32, which is how OpenAI sends an embedding."""
     return pybase64.b64encode_as_string(struct.pack(f"<{len(values)}f", *values))
 
 
@@ -74,12 +74,12 @@ class Constraint(Model):
     tools: list[Tool] = Field(default_factory=list, description="The only tools that may be called.")
     require_call: bool = Field(default=False, description="The answer is calls and nothing else.")
     parallel_calls: bool = True
-    json_schema: dict[str, Any] | None = Field(default=None, description="An answer in text must match.")
+    json_schema: dict[str, Any] | None = Field(default=None, description="A schema for a text answer.")
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = Field(default=None, description="Lark or EBNF, as the engine reads it.")
     structural_tag: dict[str, Any] | None = Field(
-        default=None, description="The `format` of one of xgrammar's."
+        default=None, description="The `format` of an xgrammar structural tag."
     )
     chat: bool = Field(default=True, description="False for raw completions: no reasoning, no headers.")
     starts_in_reasoning: bool = False
@@ -87,26 +87,26 @@ class Constraint(Model):
 
     @property
     def demands(self) -> list[Any]:
-        """Those that are made on the answer's text. More than one is an error."""
+        """Return the constraints that are set on the answer's text. More than one is an error."""
         demands = (self.json_schema, self.regex, self.choice, self.grammar, self.structural_tag)
         return [demand for demand in demands if demand is not None]
 
 
 class ThinkingLimit(Model):
-    """The engine closes the reasoning for a model that has not done so itself."""
+    """A reasoning budget. When it is spent, the engine closes the reasoning for the model."""
 
-    tokens: int = Field(ge=0, description="The most between the opener and the closer.")
-    starts_in_reasoning: list[bool] = Field(description="For each prompt.")
+    tokens: int = Field(ge=0, description="Most tokens between the reasoning's opener and closer.")
+    starts_in_reasoning: list[bool] = Field(description="One flag for each prompt.")
     may_call: bool = Field(default=False, description="Tools are offered.")
 
 
 class Pooling(Model):
     """Each prompt gives a vector or a score, and no token."""
 
-    dimensions: int | None = Field(default=None, description="An embedding is cut to so many.")
-    use_activation: bool | None = Field(default=None, description="Null for the model's own choice.")
+    dimensions: int | None = Field(default=None, description="The size to which an embedding is cut.")
+    use_activation: bool | None = Field(default=None, description="Null uses the model's default.")
     document_starts: list[int] = Field(
-        default_factory=list, description="For each pair: the first token whose type is 1, or its length."
+        default_factory=list, description="Each pair's first token of type 1, as an index, or its length."
     )
     pairs: list[tuple[str, str]] = Field(
         default_factory=list, description="Each query and document, for a back end that takes only text."
@@ -115,7 +115,7 @@ class Pooling(Model):
 
 class Image(Model):
     data: str = Field(description="A PNG, JPEG, WebP or GIF file, in base 64.")
-    param: str = Field(description="Where it stands in the client's request.")
+    param: str = Field(description="The image's location in the client's request.")
 
 
 class Job(Model):
@@ -130,23 +130,23 @@ class Job(Model):
     priority: int = 0
     cache_salt: str | None = None
     images: list[Image] = Field(
-        default_factory=list, description="One for each placeholder in the only prompt, in their order."
+        default_factory=list, description="One image for each placeholder in the job's only prompt, in order."
     )
     prompt_logprobs: int | None = Field(default=None, description="Alternatives for each token of a prompt.")
     stops_after: Literal["measuring", "prompt_logprobs"] | None = Field(
-        default=None, description="For a job that wants no token."
+        default=None, description="The last stage of a job that generates no token."
     )
     pooling: Pooling | None = None
 
 
 class Parsing(Model):
-    """All that decides how tokens become content, reasoning and calls."""
+    """The options that determine how tokens become content, reasoning and calls."""
 
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     starts_in_reasoning: bool = False
     tools: list[Tool] = Field(
-        default_factory=list, description="Empty with `tool_choice` none: markers are text."
+        default_factory=list, description="Empty if `tool_choice` is none; call markers are then plain text."
     )
     tool_choice: Literal["auto", "required", "named"] = "auto"
     parallel_tool_calls: bool = True

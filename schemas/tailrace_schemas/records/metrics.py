@@ -17,8 +17,8 @@ class RequestMetrics(Record):
         "or `score`."
     )
     status: Literal["completed", "cancelled", "failed"]
-    finish_reason: str | None = Field(description="Of the first choice; null if it did not finish.")
-    error_code: str | None = Field(description="Why it failed or was cancelled.")
+    finish_reason: str | None = Field(description="The first choice's reason; null if it did not finish.")
+    error_code: str | None = Field(description="Why the request failed or was cancelled.")
     started_at_ms: float = Field(description="When the gateway got the request, in ms since 1970.")
     choices: int
     prompt_tokens: int
@@ -27,10 +27,10 @@ class RequestMetrics(Record):
     reasoning_tokens: int
     tool_calls: int
     malformed_tool_calls: int = Field(
-        description="Calls that were broken, cut off, or read in spite of a slip."
+        description="Calls that were broken, cut off, or parsed despite a misspelling."
     )
-    queue_ms: float | None = Field(description="From the start until an engine accepted it.")
-    ttft_ms: float | None = Field(description="From the start until the engine's first token.")
+    queue_ms: float | None = Field(description="Time from the start until an engine accepted the request.")
+    ttft_ms: float | None = Field(description="Time from the start until the engine's first token.")
     duration_ms: float
     itl_mean_ms: float | None = Field(description="Mean time per token after a choice's first step.")
     itl_max_ms: float | None = Field(description="The longest pause between two steps of a choice.")
@@ -41,10 +41,10 @@ class RequestMetrics(Record):
     user: str | None
     x_request_id: str | None
     traceparent: str | None
-    replayed: bool = Field(description="Played from a recording: bill nobody.")
+    replayed: bool = Field(description="The stream replays a recording, and should not be billed.")
     service_tier: Literal["default", "batch"] = Field(
-        default="default", description="`batch` if it was queued."
+        default="default", description="`batch` if the request was queued."
     )
     batch_id: str | None = None
-    custom_id: str | None = Field(default=None, description="Of a batch's line, or of a submission.")
-    model_version: str | None = Field(default=None, description="Of the engine that ran it.")
+    custom_id: str | None = Field(default=None, description="A batch line's or submission's `custom_id`.")
+    model_version: str | None = Field(default=None, description="The model version that ran the request.")

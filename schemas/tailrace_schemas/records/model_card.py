@@ -9,7 +9,7 @@ from pydantic import Field
 from tailrace_schemas.base import Model, Record
 
 Task: TypeAlias = Literal["generate", "embed", "score"]
-# The fields that cards had from the start. Never add to this.
+# These fields are hashed even at their defaults. Never add to the set, as that changes stored cards' hashes.
 _ALWAYS_HASHED = {
     *("v", "tokenizer_json", "chat_templates", "special_tokens", "eos_token_ids", "vocab_size"),
     *("max_model_len", "tool_parser", "reasoning_parser", "sampling_defaults", "vocabulary_subset"),
@@ -17,20 +17,20 @@ _ALWAYS_HASHED = {
 
 
 class Pooler(Model):
-    """Of a model that gives a vector or a score for a text, and generates nothing."""
+    """The properties of a model that returns a vector or a score for a text, and generates nothing."""
 
     task: Literal["embed", "score"]
-    size: int = Field(description="The numbers in its result.")
-    method: str | None = Field(default=None, description="Of an embedding: `mean`, `cls`, `last` or `max`.")
-    activates: bool = Field(description="It normalises its embeddings, or takes the sigmoid of its scores.")
+    size: int = Field(description="The length of the model's result.")
+    method: str | None = Field(default=None, description="Pooling: `mean`, `cls`, `last` or `max`.")
+    activates: bool = Field(description="Whether embeddings are normalised, or scores go through a sigmoid.")
     dimensions: list[int] | None = Field(
         default=None, description="The sizes to which an embedding may be cut. Empty for any; null for none."
     )
-    lowercases: bool = Field(default=False, description="Its texts must be put in lower case first.")
+    lowercases: bool = Field(default=False, description="Whether input texts must be lower-cased first.")
 
 
 class ModelCard(Record):
-    """Published by an engine under its content hash. It holds no served name: heartbeats carry those."""
+    """A model's description, published under its content hash. Served names are in heartbeats instead."""
 
     tokenizer_json: str = Field(description="The text of the model's tokenizer.json.")
     chat_templates: dict[str, str] = Field(
@@ -50,10 +50,10 @@ class ModelCard(Record):
     template_defaults: dict[str, Any] = Field(
         default={}, description="Variables of the chat template, for requests that do not set them."
     )
-    max_tokens_ceiling: int | None = Field(default=None, description="No answer is longer, whatever it asks.")
+    max_tokens_ceiling: int | None = Field(default=None, description="The cap on every answer's tokens.")
     max_logprobs: int = Field(default=20, description="The most alternatives for one token.")
     vocabulary_subset: dict[str, Any] | None = Field(
-        default=None, description="Stands in for the tokenizer in the card of a replayed recording."
+        default=None, description="A substitute for the tokenizer, in the card of a replayed recording."
     )
     pooler: Pooler | None = None
 
@@ -62,16 +62,16 @@ class ModelCard(Record):
         return self.pooler.task if self.pooler else "generate"
 
     def content_hash(self) -> str:
-        """Streams move only between engines with one hash, so an upgrade must not change it.
+        """Return the card's hash. Streams move only between engines with one hash, so upgrades must keep it.
 
-        A field that a later release adds therefore counts only where it differs from its default.
+        A field outside `_ALWAYS_HASHED` therefore counts only if it differs from its default.
         """
         fields = self.model_dump(exclude_defaults=True) | self.model_dump(include=_ALWAYS_HASHED)
         return hashlib.sha256(orjson.dumps(fields, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
 
 
 def too_long(length: int, most: int, card: ModelCard) -> str:
-    """Agents look for these phrases of Anthropic's and OpenAI's, and then shorten their history."""
+    """Return the error for a long prompt. Agents match these Anthropic and OpenAI phrases to trim history."""
     return (
         f"The prompt is too long: {length} tokens > {most} maximum. "
         f"This model's maximum context length is {card.max_model_len} tokens, the answer included."

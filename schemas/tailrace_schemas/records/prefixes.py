@@ -1,4 +1,4 @@
-"""The `prefixes` topic: what engines hold in their caches, and have yet to read. The key is the engine."""
+"""The `prefixes` topic: each engine's cached prefixes and unread prompt tokens, keyed by the engine's id."""
 
 from pydantic import Field
 
@@ -7,9 +7,9 @@ from tailrace_schemas.base import Record
 
 class CacheReport(Record):
     engine: str
-    number: int = Field(description="Counts the engine's reports, so that a repeat or a gap shows.")
-    whole: bool = Field(description="`added` is all that it holds, and not a change to the last report.")
+    number: int = Field(description="The report's sequence number, which reveals a repeat or a gap.")
+    whole: bool = Field(description="`added` is the whole cache, not a change since the last report.")
     added: str = Field(description="Hashes of prefixes, packed as prompts are.")
     removed: str
-    unread_tokens: int = Field(description="Of the prompts that wait, less what is cached and queued work.")
-    requests_offset: int = Field(description="Those count the records of its `requests` lane before this.")
+    unread_tokens: int = Field(description="Uncached tokens of waiting prompts, excluding queued work.")
+    requests_offset: int = Field(description="`unread_tokens` covers the `requests` lane before this offset.")

@@ -12,7 +12,7 @@ ENTRIES, CLAIMS, PROGRESS = "order/", "claim/", "progress/"
 
 
 class Owner(Record):
-    """A dispatcher has taken the lane over. Whoever had it before starts nothing from here on."""
+    """A dispatcher has taken the lane over. The previous owner starts no stream after this record."""
 
     token: str
 
@@ -23,32 +23,32 @@ class QueueEntry(Record):
     kind: Literal["batch", "response"]
     id: str
     key_name: str | None
-    allowed_models: list[str] | None = Field(default=None, description="Its key's, when it was ordered.")
-    model: str = Field(default="", description="Of a response.")
-    expires: float = Field(description="What has not started by then never does.")
+    allowed_models: list[str] | None = Field(default=None, description="The key's models at submission.")
+    model: str = Field(default="", description="A background response's model.")
+    expires: float = Field(description="The time after which no request of this entry starts.")
     cancelled: bool = False
-    erased: bool = Field(default=False, description="Of a batch: it stops, and all that it made is removed.")
+    erased: bool = Field(default=False, description="The batch must stop, and its output be removed.")
     x_request_id: str | None = None
     traceparent: str | None = None
 
 
 class Claim(Record):
-    """Written before a request's stream is started. Its key is `claim/REQUEST/STREAM`."""
+    """A record written before a request's stream is started. Its key is `claim/REQUEST/STREAM`."""
 
-    opens_by: float = Field(description="If the stream is not open by then, it never will be.")
+    opens_by: float = Field(description="The time after which the stream can never open.")
 
 
 class Progress(Record):
-    """Of a batch, or a partition of submissions. Its key is `progress/SOURCE`."""
+    """The progress of a batch, or of a partition of submissions. Its key is `progress/SOURCE`."""
 
-    number: int = Field(default=0, description="Grows with each. The highest counts.")
-    floor: int = Field(default=0, description="The lines or offsets below it have their results.")
-    done: str = Field(default="", description="So do these from there on: a bitmap, with zlib, in base 64.")
-    last_read: Bookmark | None = Field(default=None, description="Of submissions.")
+    number: int = Field(default=0, description="The record's sequence number. The highest counts.")
+    floor: int = Field(default=0, description="All lines or offsets below this have their results.")
+    done: str = Field(default="", description="A bitmap of finished items from `floor` on (zlib, base 64).")
+    last_read: Bookmark | None = Field(default=None, description="The last submission that was read.")
     parts: list[str] = Field(default=[], description="The objects that hold a batch's results so far.")
     counts: dict[str, int] = Field(default={}, description="A batch's results by kind, and their tokens.")
     times: dict[str, int] = Field(default={}, description="When a batch reached each stage, in seconds.")
 
 
 class ServedName(Record):
-    """An engine has served the model name that is its key."""
+    """A record that some engine has served a model name. The name is the record's key."""

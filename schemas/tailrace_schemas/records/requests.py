@@ -17,19 +17,19 @@ class Generate(Record):
     job: Job
     start_by: float | None = Field(
         default=None,
-        description="An engine that reads it later fails it, as its client was told that it failed.",
+        description="An engine fails the request after this time, as its client has had an error by then.",
     )
 
 
 class Retry(Record):
-    """An attempt that the pipeline hands out. The engine reads the job from where it first lay."""
+    """A later attempt, from the pipeline. The engine reads the job from the original request's record."""
 
     type: Literal["retry"] = "retry"
     id: str
     attempt: int
     request: Pointer
     generated: dict[int, str] = Field(description="The packed tokens so far of each unfinished choice.")
-    isolated_tokens: int = Field(default=0, description="It runs in isolation for so many new tokens.")
+    isolated_tokens: int = Field(default=0, description="New tokens to generate in isolation.")
 
 
 class Abort(Record):

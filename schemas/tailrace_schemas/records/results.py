@@ -1,4 +1,4 @@
-"""The `results` topic: kept streams. Keys are `<id>/start`, `/begun`, `/result` and `/deleted`."""
+"""The `results` topic: stored streams. Keys are `<id>/start`, `/begun`, `/result` and `/deleted`."""
 
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ from tailrace_schemas.base import Model, Record
 
 
 class Head(Model):
-    """With the clean events, all that an API needs to render a stream."""
+    """The fields that an API needs, besides the clean events, to render a stream."""
 
     id: str
     api: str
@@ -20,26 +20,26 @@ class Head(Model):
 
 
 class Start(Record):
-    """Written by the gateway before the client learns the id."""
+    """A stored stream's first record, which the gateway writes before the client learns the id."""
 
     head: Head
     deadline: float
     key_name: str | None = None
     users: list[str] = Field(default=[], description="Every name that the request gave its user.")
-    resumable: bool = Field(default=False, description="It came with `Tailrace-Resumable`.")
+    resumable: bool = Field(default=False, description="The request had `Tailrace-Resumable`.")
     background: bool = False
-    context: dict[str, Any] = Field(default={}, description="What the API keeps, such as the input items.")
+    context: dict[str, Any] = Field(default={}, description="Data that the API stores, such as input items.")
     queued: dict[str, Any] | None = Field(
-        default=None, description="Of a response that waits for a dispatcher: its request, without the input."
+        default=None, description="The request, without its input, of a response that awaits a dispatcher."
     )
 
 
 class Begun(Record):
-    """Written by the pipeline when an engine has begun a response that was queued."""
+    """The pipeline writes this when an engine has begun a response that was queued."""
 
 
 class Result(Record):
-    """Written by the pipeline before the stream's last clean event."""
+    """A stored stream's events. The pipeline writes them before the stream's last clean event."""
 
     events: list[tuple[int, str, Any]] = Field(
         min_length=1, description="Choice, kind and payload, in sequence."
@@ -47,7 +47,7 @@ class Result(Record):
 
 
 class Deleted(Record):
-    """Hides the stream, kept or not, from the APIs and the commands."""
+    """A marker that hides a stream, stored or not, from the APIs and the commands."""
 
 
 def result_key(stream_id: str, part: Literal["start", "begun", "result", "deleted"]) -> bytes:

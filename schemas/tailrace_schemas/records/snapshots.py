@@ -9,8 +9,8 @@ from tailrace_schemas.records.tokens import Opened
 
 
 class ChoiceState(Model):
-    tokens: str = Field(description="Packed, as prompts are.")
-    checksum: int = Field(description="CRC-32 of what the text machine made of them.")
+    tokens: str = Field(description="The choice's token ids, packed as prompts are.")
+    checksum: int = Field(description="CRC-32 of the text machine's output for these tokens.")
     finished: Literal["stop", "length", "abort"] | None
     logprobs: list[dict[str, Any]]
     first_t: float | None
@@ -20,11 +20,11 @@ class ChoiceState(Model):
     jailed_ms: float
     held_since: float | None
     has_prompt_logprobs: bool = False
-    held_for: str | None = Field(default=None, description="The reasons in its last `jail` event.")
+    held_for: str | None = Field(default=None, description="The reasons in the last `jail` event.")
 
 
 class Move(Model):
-    """From the last sign of one attempt until the next is accepted."""
+    """A stream's move to another engine, from one attempt's last activity until the next is accepted."""
 
     began: float
     ended: float | None = None
@@ -52,7 +52,7 @@ class StreamState(Model):
 
 
 class Undelivered(Model):
-    """The metrics record of a completed stream, whose gateway may still tell the client of an error."""
+    """The metrics record of a completed stream, whose gateway may still send the client an error."""
 
     record: dict[str, Any]
     gateway: str
@@ -62,7 +62,7 @@ class Undelivered(Model):
 
 
 class Bookmark(Model):
-    """Tells a record from any that takes its offset after Kafka has lost the log."""
+    """Distinguishes a record from any other that takes its offset after Kafka has lost the log."""
 
     offset: int
     timestamp: int
@@ -70,11 +70,11 @@ class Bookmark(Model):
 
 
 class Snapshot(Record):
-    next_offset: int = Field(description="The first record of the `tokens` lane that it does not cover.")
-    last_record: Bookmark | None = Field(default=None, description="The last one that it does cover.")
+    next_offset: int = Field(description="The first offset of the `tokens` lane after the snapshot.")
+    last_record: Bookmark | None = Field(default=None, description="The last record that is covered.")
     streams: list[StreamState]
     ended: list[str] = Field(description="Streams that ended lately, and must not be opened again.")
-    horizon: float = Field(description="Nor must any that began at or before this time.")
-    ended_at: dict[str, float] = Field(default={}, description="Of those in `ended` that were `renewed`.")
+    horizon: float = Field(description="No stream that began at or before this time may be opened.")
+    ended_at: dict[str, float] = Field(default={}, description="Times of the `renewed` streams in `ended`.")
     undelivered: list[Undelivered] = Field(default=[])
     fatal: list[str] = Field(default=[], description="Streams that kill workers, and are not open yet.")

@@ -17,16 +17,16 @@ class StoredFile(Record):
 
 
 class StoredBatch(Record):
-    """What was asked. It never changes."""
+    """A batch as it was submitted. The object never changes."""
 
     id: str
     api: Literal["openai", "anthropic"]
     endpoint: str
     created_at: int
-    expires_at: int = Field(description="What has not begun by then never does.")
+    expires_at: int = Field(description="The time after which no request of the batch starts.")
     kept_until: int
     input_file_id: str | None = None
-    requests: int = Field(default=0, description="Where they came with the request.")
+    requests: int = Field(default=0, description="The number of requests, if they were sent inline.")
     metadata: dict[str, str] | None = None
     output_lifetime_s: int
 
@@ -39,11 +39,11 @@ class LineError(Model):
 
 
 class BatchState(Record):
-    """Written by the batch's dispatcher: as `state` while it runs, and as `end` once."""
+    """A batch's status. Its dispatcher writes it as `state` while the batch runs, and once as `end`."""
 
-    times: dict[str, int] = Field(default={}, description="When it reached each status.")
+    times: dict[str, int] = Field(default={}, description="When the batch reached each status.")
     counts: dict[str, int] = Field(default={}, description="`total`, the results by kind, and their tokens.")
-    errors: list[LineError] = Field(default=[], description="Why it failed.")
+    errors: list[LineError] = Field(default=[], description="Why the batch failed.")
     output_file_id: str | None = None
     error_file_id: str | None = None
 
@@ -60,4 +60,4 @@ class Cancellation(Record):
 
 class Expiry(Record):
     id: str
-    listed_at: str = Field(description="The path of its entry in a listing.")
+    listed_at: str = Field(description="The path of the expiring item's entry in a listing.")

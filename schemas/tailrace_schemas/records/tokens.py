@@ -13,7 +13,7 @@ TokenLogprobs: TypeAlias = tuple[float, list[tuple[int, float]]]
 Row: TypeAlias = (
     tuple[str, int, int, int, list[int]] | tuple[str, int, int, int, list[int], list[TokenLogprobs]]
 )
-# Of one token of a prompt: its own id, logprob and rank, and then those of the likeliest others.
+# Each tuple is an id, logprob and rank: first the prompt token's, then its likeliest alternatives'.
 PromptRow: TypeAlias = list[tuple[int, float, int]]
 
 
@@ -71,15 +71,15 @@ class Opened(StreamEntry):
     prompt_tokens: int
     parsing: Parsing = Parsing()
     needs: list[str] = Field(
-        default=[], description="Features that an engine's heartbeat must list for it to get this stream."
+        default=[], description="Features that an engine's heartbeat must list to get this stream."
     )
     deadline: float
-    engine: str | None = Field(default=None, description="Who runs attempt 0; null in a replay.")
+    engine: str | None = Field(default=None, description="Attempt 0's engine; null in a replay.")
     gateway: str | None = None
-    request: Pointer | None = Field(default=None, description="Where the job lies in `requests`.")
-    detached: bool = Field(default=False, description="It goes on without its client and its gateway.")
-    keep: bool = Field(default=False, description="Its events can be asked for again, and get a result.")
-    lists_tokens: bool = Field(default=False, description="Its events give token ids, even without logprobs.")
+    request: Pointer | None = Field(default=None, description="The job's position in `requests`.")
+    detached: bool = Field(default=False, description="The stream outlives its client and its gateway.")
+    keep: bool = Field(default=False, description="The stream is stored, so it can be read again.")
+    lists_tokens: bool = Field(default=False, description="Events list token ids, even without logprobs.")
     view: dict[str, bool] = Field(
         default_factory=dict, description="The API's switches that are on, for replay."
     )
@@ -89,21 +89,21 @@ class Opened(StreamEntry):
     x_request_id: str | None = None
     traceparent: str | None = None
     replayed: bool = False
-    weight: float = Field(default=1, gt=0, description="Its key's share of a busy engine.")
+    weight: float = Field(default=1, gt=0, description="The API key's share of a busy engine.")
     queued: bool = Field(
-        default=False, description="It yields to other streams, and waits for an engine until its deadline."
+        default=False, description="The stream yields to others, and waits for an engine until its deadline."
     )
-    timeout_s: float | None = Field(default=None, description="Another deadline, from when it is accepted.")
+    timeout_s: float | None = Field(default=None, description="A time limit from the stream's acceptance.")
     renewed: float | None = Field(
-        default=None, description="When a stream whose id was given out earlier left the queue."
+        default=None, description="When the stream left the queue, if its id was issued before that."
     )
-    failure: Failure | None = Field(default=None, description="It never ran, and ends at once with this.")
+    failure: Failure | None = Field(default=None, description="The error of a stream that never ran.")
     batch_id: str | None = None
     custom_id: str | None = None
-    model_version: str | None = Field(default=None, description="That of `engine`.")
+    model_version: str | None = Field(default=None, description="The model version of `engine`.")
     span: str | None = Field(default=None, description="The gateway's span, as a `traceparent`.")
     confirms_delivery: bool = Field(
-        default=False, description="If it completes, its metrics record waits for its gateway's last entry."
+        default=False, description="A completed stream's metrics record waits for the gateway's last entry."
     )
     parser_fingerprint: str | None = Field(
         default=None, description="A worker whose parsers have another fingerprint fails the stream."
@@ -116,7 +116,7 @@ class Accepted(StreamEntry):
     type: Literal["accepted"] = "accepted"
     attempt: int
     engine: str | None = None
-    model_version: str | None = Field(default=None, description="The stream moves to no other.")
+    model_version: str | None = Field(default=None, description="The stream stays on this version.")
 
 
 class Cached(StreamEntry):
@@ -137,12 +137,12 @@ class Measured(StreamEntry):
 
 
 class PromptLogprobs(StreamEntry):
-    """Comes before the choice's first token."""
+    """The logprobs of a choice's prompt. This entry comes before the choice's first token."""
 
     type: Literal["prompt_logprobs"] = "prompt_logprobs"
     attempt: int
     choice: int
-    first_token: int = Field(description="Nothing precedes it, so it has no logprob.")
+    first_token: int = Field(description="The prompt's first token, which has no logprob.")
     rows: list[PromptRow]
 
 
@@ -187,17 +187,17 @@ class Cancelled(StreamEntry):
 
 
 class Fenced(StreamEntry):
-    """Shuts `attempt` out, and gives the next one to `engine`."""
+    """Fences `attempt`, so that its later entries are ignored, and gives the next attempt to `engine`."""
 
     type: Literal["fenced"] = "fenced"
     attempt: int
     engine: str
     reason: Literal["died", "left", "gap"]
-    isolated_tokens: int = Field(default=0, description="The next attempt runs in isolation for so many.")
+    isolated_tokens: int = Field(default=0, description="Tokens for which the next attempt is isolated.")
 
 
 class Isolation(StreamEntry):
-    """The attempt begins or stops running in isolation. If its engine dies in between, it is to blame."""
+    """The attempt begins or ends its isolation. If its engine dies in between, the stream is blamed."""
 
     type: Literal["isolation"] = "isolation"
     attempt: int
@@ -211,13 +211,13 @@ class Abandoned(StreamEntry):
 
 
 class Delivered(StreamEntry):
-    """The gateway has told its client of no error but the stream's own, and never will."""
+    """The gateway has sent its client no error other than the stream's own, and will send none."""
 
     type: Literal["delivered"] = "delivered"
 
 
 class Watched(StreamEntry):
-    """A gateway asks for a kept stream's events, from the first one on, in its own `clean` lane."""
+    """A gateway asks for a stored stream's events, from the first one on, in its own `clean` lane."""
 
     type: Literal["watched"] = "watched"
     lane: int = Field(ge=0)
