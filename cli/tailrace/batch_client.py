@@ -12,8 +12,8 @@ import aiohttp
 from tailrace_runtime.errors import UserError
 
 T = TypeVar("T")
-# For how long a gateway that has answered before may be away.
-PATIENCE_S = 300
+# How long to keep retrying a gateway that has answered before.
+RETRY_TIMEOUT_S = 300
 RETRY_S = 1
 
 
@@ -33,16 +33,16 @@ class BatchClient:
             return str((await self._json("POST", "files", data=form))["id"])
 
     async def create(self, file_id: str, endpoint: str, metadata: dict[str, str]) -> dict[str, Any]:
-        asked = {
+        body = {
             "input_file_id": file_id,
             "endpoint": endpoint,
             "completion_window": "24h",
             "metadata": metadata,
         }
-        return await self._json("POST", "batches", json=asked)
+        return await self._json("POST", "batches", json=body)
 
     async def batches(self) -> AsyncIterator[dict[str, Any]]:
-        """The newest first."""
+        """Yield all batches, newest first."""
         query = {"limit": "100"}
         while True:
             page = await self._json("GET", "batches", params=query)
@@ -53,10 +53,10 @@ class BatchClient:
             query["after"] = page["last_id"]
 
     async def batch(self, batch_id: str) -> dict[str, Any]:
-        return await _patiently(lambda: self._json("GET", f"batches/{batch_id}"))
+        return await _with_retries(lambda: self._json("GET", f"batches/{batch_id}"))
 
     async def download(self, file_ids: list[str], output: Path) -> None:
-        """One after the other. What `output` held stays until all has come."""
+        """Concatenate the files into `output`, which is replaced only once all of them have arrived."""
         unfinished = output.with_name(f"{output.name}.part")
 
         async def fetch_all() -> None:
@@ -67,7 +67,7 @@ class BatchClient:
                             target.write(chunk)
 
         try:
-            await _patiently(fetch_all)
+            await _with_retries(fetch_all)
             unfinished.replace(output)
         finally:
             unfinished.unlink(missing_ok=True)
@@ -98,8 +98,8 @@ async def _reason(response: aiohttp.ClientResponse) -> str:
         return f"{response.reason}."
 
 
-async def _patiently(call: Callable[[], Awaitable[T]]) -> T:
-    give_up_at = time.monotonic() + PATIENCE_S
+async def _with_retries(call: Callable[[], Awaitable[T]]) -> T:
+    give_up_at = time.monotonic() + RETRY_TIMEOUT_S
     while True:
         try:
             return await call()

@@ -29,7 +29,7 @@ TAKE_VLLM_FLAGS = {"up", "engine"}
 
 
 def _import_command(name: str) -> ModuleType:
-    """Imports make many objects and no garbage. Looking for some would slow a restart by a tenth."""
+    """Import with the GC off. Imports make no garbage, and collecting would slow a restart by a tenth."""
     gc.disable()
     try:
         return importlib.import_module(f"tailrace.commands.{name}")
@@ -65,6 +65,6 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        # The reader left, as `head` does. Python would complain once more when it flushes at exit.
+        # The reader closed the pipe, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -1,1 +1,1 @@
-"""The Faust app, the lane logic under it, and the text machines under that."""
+"""The stream processor: a Faust app, the logic of a lane, and the text parsers."""

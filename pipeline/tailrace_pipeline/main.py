@@ -31,7 +31,7 @@ from tailrace_schemas.records.heartbeats import Heartbeat
 log = logging.getLogger("tailrace.pipeline")
 SUPERVISE_INTERVAL_S = 0.25
 HAND_OVER_TIMEOUT_S = 2
-# Seconds for which Faust may fetch nothing from a Kafka that answers the worker's other clients.
+# The worker exits if Faust fetches nothing for this long while Kafka answers the worker's other clients.
 CUT_OFF_S = 60
 
 
@@ -55,8 +55,8 @@ class Worker:
         self._shared = WorkerParts(cluster, Vocabularies(cluster), self._outputs, Writer(cluster))
         self._presence = Presence(service, cluster, "pipeline")
         self._lanes: dict[int, LaneRunner] = {}
-        # Lanes that were taken away with streams open, until it is clear that a successor can find those.
-        self._leaving: dict[int, LaneRunner] = {}
+        # Revoked lanes stay here until it is clear that a successor can find their open streams.
+        self._revoked: dict[int, LaneRunner] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._joined = False
         self._paused_at: float | None = None
@@ -102,7 +102,7 @@ class Worker:
         return None
 
     async def _exit_if_cut_off(self) -> None:
-        """Faust never looks for the brokers anew, and gives up a rebalance that an outage interrupts."""
+        """Raise if Faust stays stuck. It never rediscovers brokers, nor resumes an interrupted rebalance."""
         seconds = 0
         while seconds < CUT_OFF_S:
             await asyncio.sleep(1)
@@ -112,8 +112,8 @@ class Worker:
             stuck = self._app.is_rebalancing or any(
                 not self._cluster.problem(Topic.TOKENS, number) for number in silent
             )
-            excused = self._presence.heartbeat_problem() or self._outputs.why_stuck()
-            seconds = seconds + 1 if stuck and not excused else 0
+            is_kafka_failing = self._presence.heartbeat_problem() or self._outputs.why_stuck()
+            seconds = seconds + 1 if stuck and not is_kafka_failing else 0
         raise RuntimeError(f"Faust has fetched nothing for {CUT_OFF_S} s, although Kafka answers.")
 
     def _open_streams(self) -> int:
@@ -130,18 +130,18 @@ class Worker:
         await self._pause()
         if self._service.stopping.is_set():
             return
-        self._deal(numbers)
-        # Without lanes there is nothing to hurry for, and a successor should cause a new deal.
+        self._update_lanes(numbers)
+        # A worker without lanes leaves no id for its successor, which should trigger a rebalance.
         self._lock.note(self._instance_id if self._lanes else "")
         work = [self._supervise(), self._checkpoint(), *(lane.run() for lane in self._lanes.values())]
-        work += [self._check_revoked(lane) for lane in self._leaving.values()]
+        work += [self._check_revoked(lane) for lane in self._revoked.values()]
         self._tasks = [self._service.spawn(job) for job in work]
         self._joined, self._paused_at = True, None
         self._presence.announce()
         log.info("Pipeline has lanes %s", sorted(self._lanes))
 
     async def _pause(self) -> None:
-        """Stops every lane and leaves a checkpoint. Their state is kept, as most come back."""
+        """Stop every lane and write its checkpoint. Keep its state, since most lanes are assigned again."""
         tasks, self._tasks = self._tasks, []
         if not tasks:
             return
@@ -153,23 +153,23 @@ class Worker:
             async with asyncio.timeout(HAND_OVER_TIMEOUT_S):
                 await asyncio.gather(*(lane.checkpoint() for lane in self._lanes.values()))
 
-    def _deal(self, numbers: set[int]) -> None:
+    def _update_lanes(self, numbers: set[int]) -> None:
         for number in self._lanes.keys() - numbers:
-            self._leaving[number] = self._lanes.pop(number)
+            self._revoked[number] = self._lanes.pop(number)
             LAG.remove(Topic.TOKENS, number)
         for number in sorted(numbers):
             faust = self._app.lane(number)
             watchdog = StreamWatchdog(self._settings, self._presence.roster)
-            kept = self._lanes.get(number) or self._leaving.pop(number, None)
-            self._lanes[number] = lane = kept or LaneRunner(number, self._shared, watchdog, faust)
+            existing = self._lanes.get(number) or self._revoked.pop(number, None)
+            self._lanes[number] = lane = existing or LaneRunner(number, self._shared, watchdog, faust)
             lane.seeker.faust = faust
             LAG.labels(Topic.TOKENS, number).set_function(partial(getattr, lane, "lag"))
 
     async def _check_revoked(self, lane: LaneRunner) -> None:
-        """If the lane went because its topic was deleted, no other worker knows of its streams."""
+        """Fail the lane's streams if its topic was deleted, since no other worker then knows of them."""
         if lane.state.streams:
             await lane.check_log()
-        del self._leaving[lane.number]
+        del self._revoked[lane.number]
 
     async def _supervise(self) -> None:
         while True:

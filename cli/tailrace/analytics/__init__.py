@@ -1,1 +1,1 @@
-"""Reading the log after the fact: which requests, what they add up to, and how that is written out."""
+"""Selects requests from the log, summarises them, and writes the results out."""

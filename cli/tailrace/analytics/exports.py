@@ -1,4 +1,4 @@
-"""Rows as JSON Lines, CSV or Parquet."""
+"""Writes rows as JSON Lines, CSV or Parquet."""
 
 import csv
 import importlib.util
@@ -16,7 +16,7 @@ from tailrace_schemas.records.metrics import RequestMetrics
 
 ROW_GROUP = 20_000
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".parquet": "parquet"}
-# A cell begins after a semicolon or a tab too, where a spreadsheet splits at those.
+# Some spreadsheets also start a new cell after a semicolon or a tab.
 _FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[=+\-@＝＋－＠])""")
 
 
@@ -52,7 +52,7 @@ def line(row: Row, kind: str) -> bytes:
 
 
 def _csv_line(values: Iterable[Any]) -> bytes:
-    """An apostrophe keeps a spreadsheet from running a client's text as a formula."""
+    """Encode a CSV row. An apostrophe keeps a spreadsheet from running a client's text as a formula."""
     text = io.StringIO()
     csv.writer(text).writerow(
         _FORMULA.sub(r"\1'", cell) if isinstance(cell, str) else cell for cell in values

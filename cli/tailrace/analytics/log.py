@@ -1,4 +1,4 @@
-"""What the commands that read topics share: a connection and a scratch database."""
+"""A Kafka connection and a scratch database, for the commands that read topics."""
 
 import contextlib
 import logging
@@ -27,7 +27,7 @@ def connect(settings: KafkaSettings, topics: Iterable[Topic]) -> AbstractAsyncCo
 
 @contextlib.contextmanager
 def scratch() -> Iterator[sqlite3.Connection]:
-    """A database in a file without a name, for what may not fit in memory."""
+    """Open a database in an unnamed temporary file, for data that may not fit in memory."""
     with contextlib.closing(sqlite3.connect("")) as db:
         db.execute("PRAGMA journal_mode = OFF")
         try:

@@ -1,4 +1,4 @@
-"""Where a command's results and remarks go."""
+"""Writes a command's results to standard output or a file, and its messages to standard error."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from tailrace_runtime.errors import UserError
 
-# What a terminal would act on, and what reorders the text around it.
+# Characters that a terminal would act on, or that reorder the text around them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -35,7 +35,7 @@ def count(number: int, noun: str) -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path | None) -> Iterator[BinaryIO]:
-    """The file takes the old one's place only once it is whole. None and `-` are standard output."""
+    """Open a file that replaces `path` only once it is complete. None and `-` mean standard output."""
     if path is None or str(path) == "-":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()

@@ -28,15 +28,15 @@ Outcome: TypeAlias = Literal[
 ]
 COLUMNS = list(RequestMetrics.model_fields)
 FILTERS = ("since", "until", "model", "key", "outcome", "replayed")
-# A repeat comes from a pipeline that goes back to its last checkpoint, which is far less than this.
+# How many ids are kept to drop repeats. A pipeline that goes back to its checkpoint repeats far fewer.
 REMEMBERED_WHILE_FOLLOWING = 1_000_000
-MOST_REMARKS = 10
+MAX_WARNINGS = 10
 
 
 class SelectionSettings(KafkaSettings):
     kafka_wait: float = Field(default=15, gt=0, description="Seconds to wait for an answer from Kafka.")
-    since: Time = Field(default=None, description="Requests that began then or later: ISO 8601, or as 15m.")
-    until: Time = Field(default=None, description="Requests that began before then.")
+    since: Time = Field(default=None, description="Earliest request start: ISO 8601, or an age like 15m.")
+    until: Time = Field(default=None, description="Only requests that began before this time.")
     model: list[str] = Field(default=[], description="Only these served model names.")
     key: list[str] = Field(default=[], description="Only these names of API keys.")
     outcome: list[Outcome] = Field(
@@ -55,7 +55,7 @@ class SelectionSettings(KafkaSettings):
         return self
 
     def filters(self) -> str:
-        """As flags. Some may come from the environment, where `TAILRACE_MODEL` was meant for an engine."""
+        """Return the filters as flags, since one may come from a variable that was meant for an engine."""
 
         def show(value: Any) -> str:
             return (
@@ -89,7 +89,7 @@ class Selection:
     """Fills the table `requests`, which has a column for each field of a metrics record."""
 
     def __init__(self, db: sqlite3.Connection, settings: SelectionSettings, *, replayed: bool) -> None:
-        """`replayed` says whether those count where the settings are silent."""
+        """Create the table. `replayed` says whether replayed requests count unless `--replayed` is given."""
         self._db, self._settings = db, settings
         self._replayed = settings.replayed or ("include" if replayed else "exclude")
         self._insert = f"INSERT OR IGNORE INTO requests VALUES ({', '.join('?' * len(COLUMNS))})"
@@ -98,7 +98,7 @@ class Selection:
         db.execute(f"CREATE TABLE requests ({', '.join(COLUMNS)}, UNIQUE (request_id))")
 
     async def load(self, cluster: Cluster) -> None:
-        """A record is written when its request ends, however late, so `until` cannot end the reading."""
+        """Read each lane to its end. `until` cannot stop it early, as a request may end at any later time."""
         for lane in range(cluster.partitions(Topic.METRICS)):
             reader = Reader(cluster, Topic.METRICS, lane)
             async for messages in scan(reader, cluster, self._settings.since or 0):
@@ -110,7 +110,7 @@ class Selection:
             yield row | {"replayed": bool(row["replayed"])}
 
     async def follow(self, cluster: Cluster) -> AsyncGenerator[list[Row], None]:
-        """Without end, from `since` or else from now. The first batch is empty, and comes once all is set."""
+        """Yield new rows forever, from `since` or from now. An empty first batch signals readiness."""
         since, arrived = self._settings.since, asyncio.Queue[tuple[int, list[WholeRecord]] | Exception](1)
 
         async def forward(follower: Follower) -> None:
@@ -141,7 +141,7 @@ class Selection:
                 task.cancel()
 
     def _add(self, lane: int, messages: Iterable[WholeRecord]) -> list[Row]:
-        """Returns those that are wanted and new."""
+        """Insert the records that match the filters, and return the rows that are new."""
         new = []
         for message in messages:
             try:
@@ -152,7 +152,7 @@ class Selection:
                         new.append(row)
             except (BadRecord, OverflowError) as error:
                 self.unreadable += 1
-                if self.unreadable <= MOST_REMARKS:
+                if self.unreadable <= MAX_WARNINGS:
                     remark(f"Skipping the metrics record at lane {lane}, offset {message.first}: {error}.")
         return new
 

@@ -52,7 +52,7 @@ def summary_columns(by: Sequence[str]) -> dict[str, type]:
 
 
 def summarise(db: sqlite3.Connection, by: Sequence[str]) -> Iterator[Row]:
-    """A row per group; without groups, one row."""
+    """Yield one row per group, or a single row if there are no groups."""
     groups = [_GROUPS.get(name, name) for name in _names(by)]
     keys = ", ".join(groups)
     figures = [f"CAST(total({value}) AS INTEGER)" for value in _TOTALS.values()]
@@ -72,7 +72,7 @@ def _names(by: Sequence[str]) -> list[str]:
 
 
 def _percentiles(db: sqlite3.Connection, groups: list[str], column: str) -> Iterator[list[Any]]:
-    """By nearest rank, for each group in order. Requests without the figure are left out."""
+    """Yield each group's nearest-rank percentiles, in order. Requests without a value are left out."""
     keys = ", ".join(groups or ["NULL"])
     values = db.execute(f"SELECT {column} FROM requests WHERE {column} NOTNULL ORDER BY {keys}, {column}")
     for (size,) in db.execute(f"SELECT count({column}) FROM requests GROUP BY {keys} ORDER BY {keys}"):

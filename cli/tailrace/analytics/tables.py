@@ -1,4 +1,4 @@
-"""Rows for people to read."""
+"""Formats rows for a terminal."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -36,8 +36,8 @@ def summary_table(rows: Iterable[Row], groups: list[str]) -> Iterator[str]:
         widths = [max(map(len, column)) for column in zip(*page, strict=True)]
         for cells in page:
             yield "  ".join(
-                cell.ljust(width) if place < len(groups) else cell.rjust(width)
-                for place, (cell, width) in enumerate(zip(cells, widths, strict=True))
+                cell.ljust(width) if index < len(groups) else cell.rjust(width)
+                for index, (cell, width) in enumerate(zip(cells, widths, strict=True))
             )
 
 

@@ -1,4 +1,4 @@
-"""Times as people type them."""
+"""Parses and formats the times in options and reports."""
 
 import re
 from datetime import UTC, datetime
@@ -14,7 +14,7 @@ _SPAN = re.compile(r"(\d{1,9}(?:\.\d+)?) *([smhdw]) *")
 
 
 def parse_time(text: Any) -> Any:
-    """Milliseconds since 1970. A duration counts back from now, and a time without a zone is local."""
+    """Return milliseconds since 1970. A duration counts back from now; a time with no zone is local."""
     if not isinstance(text, str):
         return text
     text = text.strip()

@@ -21,31 +21,31 @@ from tailrace_runtime.service.settings import Settings
 from tailrace_schemas.api.batches import MAX_FILE_BYTES, Endpoint
 
 POLL_S = 0.5
-# In a batch's metadata. It is how the command finds the batch again, from any machine.
+# The metadata key by which the command finds its batch again, from any machine.
 DIGEST = "tailrace_input_sha256"
 _ENDED = ("completed", "failed", "expired", "cancelled")
-_USUAL_ENDPOINT = "/v1/chat/completions"
+_DEFAULT_ENDPOINT = "/v1/chat/completions"
 
 
 class BatchSettings(Settings):
-    url: str = Field(default="http://127.0.0.1:8000", pattern=r"^https?://.", description="A gateway.")
+    url: str = Field(default="http://127.0.0.1:8000", pattern=r"^https?://.", description="Gateway URL.")
     api_key: SecretStr | None = Field(default=None, description="An API key (default: OPENAI_API_KEY).")
     endpoint: str | None = Field(
-        default=None, description="The lines' route (default: the first `url` in the file)."
+        default=None, description="The requests' route (default: the first `url` in the file)."
     )
-    again: bool = Field(default=False, description="Make a new batch, although this file has had one.")
+    again: bool = Field(default=False, description="Make a new batch, even if this file already has one.")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="JSON Lines, as for OpenAI's Batch API.")
     parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="OUT", help="Gets a line for each request."
+        "-o", "--output", type=Path, required=True, metavar="OUT", help="Results, one line per request."
     )
     add_options(parser, BatchSettings)
 
 
 def run(args: argparse.Namespace) -> int:
-    """Exits with 1 if any request has no answer."""
+    """Return 1 if any request has no answer."""
     settings = read_options(BatchSettings, args)
     if args.output.resolve() == args.file.resolve():
         raise UserError("The output would replace the input; name another with -o.")
@@ -68,7 +68,7 @@ async def _run(settings: BatchSettings, file: Path, output: Path) -> int:
         batch = await _follow(client, await _join_or_create(client, settings, file))
         if batch["status"] == "failed":
             problems = [
-                f"\n  {_place(file, one['line'])}: {one['message']}" for one in batch["errors"]["data"]
+                f"\n  {_where(file, one['line'])}: {one['message']}" for one in batch["errors"]["data"]
             ]
             raise UserError(f"The batch failed.{''.join(problems)}")
         await client.download(
@@ -99,16 +99,16 @@ async def _join_or_create(client: BatchClient, settings: BatchSettings, file: Pa
 
 
 def _first_url(file: Path) -> str:
-    """If the first line is bad in another way, the server says so."""
+    """Return the first line's `url`. Other problems with that line are left for the server to report."""
     try:
         with file.open("rb") as content:
             number, _, first = next(read_lines(content, MAX_FILE_BYTES), (None, 0, b""))
-        url = str(json.loads(first or b"")["url"] or _USUAL_ENDPOINT)
+        url = str(json.loads(first or b"")["url"] or _DEFAULT_ENDPOINT)
     except (ValueError, LookupError, TypeError, RecursionError):
-        return _USUAL_ENDPOINT
+        return _DEFAULT_ENDPOINT
     if url not in (endpoints := get_args(Endpoint)):
         raise UserError(
-            f"{_place(file, number)}: `url` is {url[:80]!r}, and must be one of {', '.join(endpoints)}."
+            f"{_where(file, number)}: `url` is {url[:80]!r}, and must be one of {', '.join(endpoints)}."
         )
     return url
 
@@ -127,5 +127,5 @@ async def _follow(client: BatchClient, batch: dict[str, Any]) -> dict[str, Any]:
             batch = await client.batch(batch["id"])
 
 
-def _place(file: Path, line: int | None) -> str:
+def _where(file: Path, line: int | None) -> str:
     return f"{file}, line {line}" if line else str(file)

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _claim(data_dir: Path) -> None:
-    """Takes a lock that Java inherits, so it lasts exactly as long as the broker."""
+    """Take a lock that Java inherits, so that the lock lasts exactly as long as the broker."""
     if (lock := try_lock(data_dir, "kafka.lock")) is None:
         raise UserError(f"Another broker is using {data_dir}: choose another --data-dir.")
     os.set_inheritable(lock, True)

@@ -27,14 +27,14 @@ from tailrace_runtime.service.settings import FilesUrl, KafkaSettings
 # A variable that was set for another command must not choose what is erased, so these are flags alone.
 _CHOICES = {
     "--id": ("ID", "The ids of answers, files and batches."),
-    "--user": ("USER", "All that names one of these users. With --key, only that of those keys."),
-    "--key": ("NAME", "All of the API keys with these names."),
+    "--user": ("USER", "Erase all data of these users. With --key, only their data under those keys."),
+    "--key": ("NAME", "Erase all data of the API keys with these names."),
 }
 
 
 class EraseSettings(KafkaSettings):
     kafka_wait: float = Field(default=15, gt=0, description="Seconds to wait for an answer from Kafka.")
-    files_url: FilesUrl = Field(default=None, description="As the gateways have it.")
+    files_url: FilesUrl = Field(default=None, description="The same URL as the gateways' --files-url.")
     dry_run: bool = Field(default=False, description="Only print what would be erased.")
 
 
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Exits with 1 if files or batches of those who were named may be left."""
+    """Return 1 if files or batches of the named users or keys may remain."""
     settings, targets = read_options(EraseSettings, args), Targets.of(args.id, args.user, args.key)
     storage = _open_storage(settings.files_url, targets)
     try:
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 def _open_storage(url: str | None, targets: Targets) -> Storage:
     if not url and (targets.files or targets.batches):
         raise UserError("Erasing a file or a batch needs the gateways' --files-url.")
-    # The store would create it, and then nothing would be found.
+    # The store would create a missing folder, and the search would then find nothing.
     if url and url.startswith("file:") and not Path(unquote(urlsplit(url).path)).is_dir():
         raise UserError(f"--files-url {url} is not a folder on this machine.")
     return Storage(url)
@@ -79,7 +79,7 @@ def _open_storage(url: str | None, targets: Targets) -> Storage:
 async def _run(
     settings: EraseSettings, targets: Targets, storage: Storage, db: sqlite3.Connection
 ) -> set[str]:
-    """Returns the ids of the batches that the streams which it found belong to."""
+    """Find and erase the targets. Return the ids of the batches that the found streams belong to."""
     async with connect(settings, topics_of("erase")) as cluster:
         marks, deleted = Marks(cluster), DeletedStreams(cluster, db)
         streams, listings = StreamSearch(cluster, db, targets), ListingSearch(storage, targets)
@@ -101,7 +101,7 @@ async def _run(
 async def _erase(
     marks: Marks, targets: Targets, storage: Storage, streams: StreamSearch, listings: ListingSearch
 ) -> None:
-    """Each step leaves what a second run needs to find the rest."""
+    """Erase in an order that lets a second run find whatever an interrupted run left."""
 
     async def hide_new(ids: list[str]) -> None:
         await marks.hide(new := [stream_id for stream_id in ids if not streams.has(stream_id)])
@@ -109,7 +109,7 @@ async def _erase(
 
     for batch_id in listings.batches.keys() & streams.batch_entries.keys():
         await marks.stop_batch(*streams.batch_entries[batch_id])
-    # One that was named and not found may be on its way to the log.
+    # A stream that was named but not found may still be on its way to the log.
     await marks.hide(stream_id for stream_id in targets.streams if not streams.has(stream_id))
     await marks.hide(stream.id for stream in streams.found())
     await marks.end(streams.found())
@@ -121,7 +121,7 @@ async def _erase(
 
 
 def _explain(targets: Targets, streams: StreamSearch, listings: ListingSearch) -> None:
-    """What a user might think erased, and is not."""
+    """Warn about data that a user might believe to be erased, but that is not."""
     for stream_id in sorted(targets.streams):
         if not streams.has(stream_id):
             remark(f"{stream_id} is not in the log: it has expired, or the id is wrong.")

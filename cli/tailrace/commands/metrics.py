@@ -27,10 +27,10 @@ class MetricsSettings(SelectionSettings):
     by: list[Grouping] = Field(
         default=[],
         description="Summarise by some of: model, version, key, user, api, status, error, engine, tier, "
-        "batch, day, hour; total. A table is by model unless told; other formats have a row per request.",
+        "batch, day, hour; total. By default a table is by model, and other formats have a row per request.",
     )
     format: Literal["table", "jsonl", "csv", "parquet"] | None = Field(
-        default=None, description="Of the output (default: as the name of --output says, or a table)."
+        default=None, description="The output format (default: from the suffix of --output, or a table)."
     )
     output: Path | None = Field(default=None, description="The file to write (default: standard output).")
 

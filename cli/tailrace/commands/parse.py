@@ -1,4 +1,4 @@
-"""`tailrace parse`: model text in and the parsed answer out, on the pipeline's own machines."""
+"""`tailrace parse`: parses model text with the pipeline's own parsers, and prints the answer."""
 
 import argparse
 import json
@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """A line that cannot be parsed is answered with an error, and the next one is read."""
+    """Print one result per input line. A line that cannot be parsed gets an error, and parsing goes on."""
     any_parsed = False
     for path in args.files or ["-"]:
         for line in _lines(path):
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
             if "error" not in result:
                 any_parsed = True
             text = json.dumps(result, ensure_ascii=False)
-            # Half a surrogate pair has no UTF-8, and its backslash escape is also its JSON.
+            # A lone surrogate has no UTF-8 form, and its backslash escape is also valid JSON.
             sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
             sys.stdout.buffer.flush()
     if not any_parsed:

@@ -30,7 +30,7 @@ class RecordSettings(SelectionSettings):
         default=None, description="The file to write, gzipped if it ends in .gz (default: standard output)."
     )
     limit: int | None = Field(
-        default=None, ge=1, lt=1 << 62, description="Only the latest so many that match."
+        default=None, ge=1, lt=1 << 62, description="Save only this many of the latest matching streams."
     )
     prompts: bool = Field(default=False, description="Include prompts, instructions and sampling options.")
     identities: bool = Field(
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Exits with 1 if some streams could not be saved. If none could, the output file stays as it was."""
+    """Return 1 if some streams could not be saved. If none could, the output file stays as it was."""
     settings = read_options(RecordSettings, args)
     if args.ids and (given := [name for name in (*FILTERS, "limit") if getattr(args, name) is not None]):
         raise UserError(f"Choose streams by id or by {flag(given[0])}, not by both.")
@@ -108,7 +108,7 @@ async def _record(
 
 
 def _latest(db: sqlite3.Connection, limit: int | None) -> Iterable[str]:
-    """Of the selected streams, without those that were deleted."""
+    """Return the ids of the latest selected streams, oldest first, without deleted streams."""
     if left_out := db.execute("DELETE FROM requests WHERE request_id IN (SELECT id FROM deleted)").rowcount:
         remark(f"Leaving out {count(left_out, 'deleted stream')}.")
     latest = "SELECT request_id, started_at_ms FROM requests ORDER BY 2 DESC LIMIT ?"

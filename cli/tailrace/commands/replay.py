@@ -1,4 +1,4 @@
-"""`tailrace replay`: runs recordings through today's machines, here or in a live pipeline."""
+"""`tailrace replay`: runs recordings through the current parsers, in this process or in a live pipeline."""
 
 import argparse
 import asyncio
@@ -32,7 +32,7 @@ class ReplayOptions(Settings):
     )
     explain: bool = Field(default=False, description="Show, token by token, what the jail held and why.")
     as_json: bool = Field(default=False, description="Print a line of JSON per stream, as `parse` does.")
-    sse: bool = Field(default=False, description="Print the SSE. With --check, compare that, event by event.")
+    sse: bool = Field(default=False, description="Print the SSE. With --check, compare it event by event.")
     api: Literal["chat", "completions", "responses", "messages"] | None = Field(
         default=None, description="Print the SSE of this API, not of the client's own."
     )
@@ -43,7 +43,7 @@ class ReplayOptions(Settings):
     live: bool = Field(
         default=False, description="Play through a running pipeline. The flag --kafka implies it."
     )
-    speed: float = Field(default=1, ge=0, description="With --kafka, times the recorded pace; 0 is unpaced.")
+    speed: float = Field(default=1, ge=0, description="With --kafka, factor on recorded pace; 0 is unpaced.")
     pipeline_wait: float = Field(default=30, gt=0, description="Seconds to wait for a pipeline's last event.")
 
 
@@ -55,13 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Exits with 2 if a file is damaged, else with 1 if `--check` found a change."""
+    """Exit with 2 if a file is damaged, and otherwise with 1 if `--check` found a change."""
     options = read_options(ReplayOptions, args)
     # A `TAILRACE_KAFKA` that is set for the other commands must not make this one write to the log.
     live = options.live or args.kafka is not None
     _refuse_conflicts(options, live, args)
     files = RecordingFiles(args.files)
-    printer, streams = Printer(options, files, live), _streams(files, options, _alternatives(options))
+    printer, streams = Printer(options, files, live), _streams(files, options, _overrides(options))
     if live:
         asyncio.run(_play_live(read_options(KafkaSettings, args), options, streams, files, printer))
     else:
@@ -124,7 +124,7 @@ class Printer:
     def _compared(self, recording: Recording, events: list[Event]) -> list[str]:
         if self._sse:
             return list(filter(None, sse(recording, events, self._options.api).decode().split("\n")))
-        # The ids of calls derive from the stream's, which a live replay changes.
+        # Call ids derive from the stream's id, which a live replay changes.
         return facts(recording, events, call_ids=not self._live)
 
 
@@ -145,8 +145,8 @@ def _refuse_conflicts(options: ReplayOptions, live: bool, args: argparse.Namespa
         raise UserError("--speed needs --kafka: without it nothing waits.")
 
 
-def _alternatives(options: ReplayOptions) -> dict[str, Any]:
-    """Changes to each stream's `Parsing`."""
+def _overrides(options: ReplayOptions) -> dict[str, Any]:
+    """Return the changes that the options make to each stream's `Parsing`."""
     changes: dict[str, Any] = {}
     parsers = (
         ("tool_call_parser", "tool_parser", tool_format),
@@ -155,7 +155,7 @@ def _alternatives(options: ReplayOptions) -> dict[str, Any]:
     for option, field, find in parsers:
         if name := getattr(options, option):
             changes[field] = None if name.lower() == "none" else find(name).name
-            # It may have come from a variable that was meant for an engine.
+            # Print the option, since it may have come from a variable that was meant for an engine.
             remark(f"Trying {flag(option)} {name}.")
     if "reasoning_parser" in changes and not changes["reasoning_parser"]:
         changes["starts_in_reasoning"] = False
@@ -189,12 +189,12 @@ async def _play_live(
             deleted = DeletedStreams(cluster, db)
             await deleted.load()
             player = LivePlayer(cluster, db, options.speed, options.pipeline_wait)
-            player.load(_without(deleted, streams), files)
+            player.load(_skip_deleted(deleted, streams), files)
             await player.play(printer.show)
 
 
-def _without(deleted: DeletedStreams, streams: Iterator[Found]) -> Iterator[Found]:
-    """A live replay would put their text back into the log, under new ids."""
+def _skip_deleted(deleted: DeletedStreams, streams: Iterator[Found]) -> Iterator[Found]:
+    """Skip deleted streams, since a live replay would put their text back into the log under new ids."""
     left_out = 0
     for found in streams:
         if deleted.has(found.recording.opened.id):

@@ -1,4 +1,4 @@
-"""`tailrace topics`: what a Kafka administrator needs to know, or to run."""
+"""`tailrace topics`: prints the topics and ACLs for a Kafka administrator, or creates the topics."""
 
 import argparse
 import asyncio
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     if settings.set_retention and not settings.named_retentions:
         raise UserError("--set-retention needs a retention, such as --retention-minutes 30.")
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-    cluster, configs = asyncio.run(_look(settings))
+    cluster, configs = asyncio.run(_inspect(settings))
     specs = {topic: topic_spec(settings, topic, cluster.brokers or 3) for topic in Topic}
     found = {topic: _found(cluster, topic, configs.get(spec.name)) for topic, spec in specs.items()}
     rules = {role: acls(settings, role) for role in READS}
@@ -78,8 +78,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-async def _look(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, str]]]:
-    """Also gives the settings of the topics that exist, by name, where the ACLs allow reading them."""
+async def _inspect(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, str]]]:
+    """Apply the requested changes. Return the cluster, and each topic's config where ACLs allow it."""
     configs: dict[str, dict[str, str]] = {}
     async with Cluster(settings) as cluster:
         if settings.create or settings.set_retention:
@@ -88,7 +88,7 @@ async def _look(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, 
                 await _update(cluster, settings)
             except TRANSIENT as error:
                 raise UserError(f"Kafka at {settings.kafka} failed ({error}); run this again.") from None
-        # The list is of use without a broker too.
+        # The list of topics is useful even without a broker.
         with contextlib.suppress(*TRANSIENT):
             await cluster.discover()
             wanted = [
@@ -102,12 +102,12 @@ async def _look(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, 
 
 
 async def _update(cluster: Cluster, settings: TopicsSettings) -> None:
-    """Changes the settings of the topics that exist, also of the keys' own."""
+    """Change the settings of the existing topics, including the topics of individual keys."""
     async with cluster.admin() as admin:
         names = await admin.list_topics()
-    of_keys = tuple(f"{cluster.names[topic]}." for topic in (Topic.SUBMISSIONS, Topic.ANSWERS))
+    key_topic_prefixes = tuple(f"{cluster.names[topic]}." for topic in (Topic.SUBMISSIONS, Topic.ANSWERS))
     for name in names:
-        if name.startswith(of_keys):
+        if name.startswith(key_topic_prefixes):
             cluster.add_topic(KeyTopic(name.removeprefix(f"{settings.prefix}.")))
     for topic, name in cluster.names.items():
         if settings.create and wants_broker_time(topic):
@@ -121,7 +121,7 @@ async def _update(cluster: Cluster, settings: TopicsSettings) -> None:
 
 
 def _found(cluster: Cluster, topic: Topic, config: dict[str, str] | None) -> dict[str, Any] | None:
-    """Of the partition that is worst off."""
+    """Describe an existing topic. Its replica counts are the lowest of any partition."""
     if not (partitions := cluster.found.get(topic, {}).values()):
         return None
     wanted = topic_spec(cluster.settings, topic, cluster.brokers).config

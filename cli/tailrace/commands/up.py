@@ -101,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
             supervisor.run(on_ready=lambda: print(_welcome(engine, gateway, kafka[1], where), flush=True))
             say("Stopping")
         except StartFailed as failure:
-            if failure.code == USER_ERROR_STATUS:  # The child has said why.
+            if failure.code == USER_ERROR_STATUS:  # The child has printed the reason.
                 return failure.code
             say(f"tailrace up: {failure}")
             return 1
@@ -111,11 +111,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_kafka(up: UpSettings, settings: KafkaSettings) -> None:
-    """Says once what each service would otherwise say."""
+    """Check Kafka's settings here, so that a problem is reported once and not by every service."""
     if up.kafka:
         logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-        impatient = settings.model_copy(update={"kafka_wait": up.kafka_wait or OWN_KAFKA_WAIT})
-        asyncio.run(_reach(impatient))
+        short_wait = settings.model_copy(update={"kafka_wait": up.kafka_wait or OWN_KAFKA_WAIT})
+        asyncio.run(_reach(short_wait))
     elif settings.kafka_security_protocol != "PLAINTEXT":
         raise UserError(
             "--kafka-security-protocol needs --kafka: the embedded Kafka is plaintext, on loopback."
@@ -128,14 +128,14 @@ async def _reach(settings: KafkaSettings) -> None:
 
 
 def _data_dir(up: UpSettings, port: int) -> Path | None:
-    """On the user's own Kafka there is none by default."""
+    """Return the data folder. With the user's own Kafka, there is none by default."""
     if up.data_dir:
         return make_private(up.data_dir.absolute())
     return None if up.kafka else folder_for_port("up", port)
 
 
 def _kafka(up: UpSettings, data_dir: Path | None) -> tuple[list[Child], list[str]]:
-    """The broker to run, if any, and the flags with which services find Kafka."""
+    """Return the broker to run, if any, and the flags with which services find Kafka."""
     if up.kafka:
         return [], ["--kafka", up.kafka]
     # Downloads come first, or the services would spend that time reporting that Kafka is out of reach.
@@ -147,7 +147,7 @@ def _kafka(up: UpSettings, data_dir: Path | None) -> tuple[list[Child], list[str
 
 
 def _files_url(data_dir: Path | None, prefix: str) -> str:
-    """Files last for as long as the topics do, which know of their batches."""
+    """Return the URL of a file store that lasts as long as the topics, which refer to its batches."""
     return (data_dir / "files" if data_dir else files_for_prefix(prefix)).resolve().as_uri()
 
 
@@ -185,7 +185,7 @@ def _is_ready(host: str, port: int) -> bool:
 
 
 def _task(engine: EngineSettings) -> str:
-    """The engine has fetched these files already. Those of vLLM may lie out of this process's reach."""
+    """Read the model's task from files that the engine has fetched. Upstream files may be out of reach."""
     if engine.engine == "upstream" or "://" in engine.model:
         return "generate"
     folder = ModelSource.of_model(engine).fetch(["config.json", *POOLING_FILES])
@@ -206,7 +206,7 @@ def _welcome(engine: EngineSettings, gateway: GatewaySettings, kafka: str, where
 
 
 def _stop(supervisor: Supervisor, drain_timeout: float, *, data_is_kept: bool) -> None:
-    """SIGTERM lets running streams finish. Anything else is a person who is waiting, or a failed start."""
+    """Stop the children. Only SIGTERM drains streams: otherwise a person is waiting, or the start failed."""
     if supervisor.signals[:1] == [signal.SIGTERM]:
         supervisor.stop(["gateway", "dispatcher"], drain_timeout + QUICK_GRACE)
         supervisor.stop(["engine"], CLEAN_EXIT_GRACE)

@@ -1,7 +1,7 @@
 """Child processes and temporary folders that do not outlive this process, even if it is killed.
 
-Each is watched by a small shell that reads a pipe whose other end only we hold. However we end, the kernel
-closes that end, and the shell cleans up. Unlike PR_SET_PDEATHSIG, this reaches grandchildren too.
+A small shell watches each by reading a pipe whose other end only this process holds. However this process
+ends, the kernel closes that end, and the shell cleans up. Unlike PR_SET_PDEATHSIG, this covers grandchildren.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _REMOVE = 'read _; rm -rf -- "$0" || { sleep 1; rm -rf -- "$0"; }'
 
 
 def spawn(command: Sequence[str], env: Mapping[str, str], output: int | IO[bytes]) -> subprocess.Popen[bytes]:
-    """Starts a command in a process group of its own. Keep the result: dropping it ends the group."""
+    """Start a command in its own process group. Keep the result, since dropping it kills the group."""
     return subprocess.Popen(
         ["/bin/sh", "-c", _WATCHED, "sh", *command],
         stdin=subprocess.PIPE,
@@ -39,7 +39,7 @@ def spawn(command: Sequence[str], env: Mapping[str, str], output: int | IO[bytes
 
 
 def kill_group(process: subprocess.Popen[bytes]) -> None:
-    """Kills what `spawn` started, with all its descendants, and waits for it."""
+    """Kill a process that `spawn` started, with all its descendants, and wait for it."""
     assert process.stdin is not None
     if not process.stdin.closed:  # Until then the watcher lives, so the group's id is still ours.
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -49,7 +49,7 @@ def kill_group(process: subprocess.Popen[bytes]) -> None:
 
 
 class TemporaryFolder:
-    """Removed on `close`, or when this process ends, also if it has become another program by then."""
+    """A folder that is removed on `close`, or when this process ends, even after an `exec`."""
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="tailrace-"))

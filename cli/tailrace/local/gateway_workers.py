@@ -23,37 +23,37 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.lifecycle import run_service
 from tailrace_runtime.service.settings import GatewaySettings
 
-# Beyond the drain, for a worker's last writes.
+# Time allowed after the drain timeout, for a worker's last writes.
 EXIT_MARGIN_S = 6
-_HAND_OUT = "port"
+_LISTENER_SOCKET = "port"
 
 
 def run_workers(settings: GatewaySettings) -> int:
     with open_port(settings) as listener, contextlib.closing(TemporaryFolder()) as scratch:
-        _hand_out(listener, scratch.path)
+        _share_listener(listener, scratch.path)
         workers = [
             _worker(settings, WorkerGroup(scratch.path, number, settings.workers))
             for number in range(settings.workers)
         ]
         supervisor = Supervisor(workers)
 
-        def pass_on(number: int, _: object) -> None:
+        def forward_signal(number: int, _: object) -> None:
             for worker in workers:
                 if worker.ready and worker.process:
                     worker.process.send_signal(number)
 
-        def pass_sighup_on() -> None:
-            signal.signal(signal.SIGHUP, pass_on)
+        def forward_sighup() -> None:
+            signal.signal(signal.SIGHUP, forward_signal)
 
         # SIGHUP asks a gateway to read its keys again. The supervisor would stop on it, unless it is ignored.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         try:
-            supervisor.run(on_ready=pass_sighup_on)
+            supervisor.run(on_ready=forward_sighup)
         except StartFailed as failure:
             say(f"tailrace gateway: {failure}")
             return max(failure.code, 1)
         finally:
-            # Or clients would queue on a port that no worker takes them from.
+            # Close the port first, or clients would queue on a port where no worker accepts them.
             listener.close()
             supervisor.stop([worker.name for worker in workers], settings.drain_timeout + EXIT_MARGIN_S)
     return 0
@@ -74,13 +74,13 @@ def _worker(settings: GatewaySettings, worker_group: WorkerGroup) -> Child:
     return child
 
 
-def _hand_out(listener: socket.socket, folder: Path) -> None:
-    """Workers ask for it. If they inherited it, so would their watchers, which would keep the port open."""
-    desk = socket.create_server(str(folder / _HAND_OUT), family=socket.AF_UNIX)
+def _share_listener(listener: socket.socket, folder: Path) -> None:
+    """Pass the listener over a Unix socket. If workers inherited it, their watchers would keep it open."""
+    unix_socket = socket.create_server(str(folder / _LISTENER_SOCKET), family=socket.AF_UNIX)
 
     def answer() -> None:
         while True:
-            connection, _ = desk.accept()
+            connection, _ = unix_socket.accept()
             with connection, contextlib.suppress(OSError):
                 socket.send_fds(connection, [b"."], [listener.fileno()])
 
@@ -89,9 +89,9 @@ def _hand_out(listener: socket.socket, folder: Path) -> None:
 
 def _work(folder: Path, number: int) -> int:
     settings = read_options(GatewaySettings, argparse.Namespace())
-    with socket.socket(socket.AF_UNIX) as desk:
-        desk.connect(str(folder / _HAND_OUT))
-        _, (descriptor,), _, _ = socket.recv_fds(desk, 1, 1)
+    with socket.socket(socket.AF_UNIX) as unix_socket:
+        unix_socket.connect(str(folder / _LISTENER_SOCKET))
+        _, (descriptor,), _, _ = socket.recv_fds(unix_socket, 1, 1)
     os.set_inheritable(descriptor, False)
     worker_group, listener = WorkerGroup(folder, number, settings.workers), socket.socket(fileno=descriptor)
     try:

@@ -6,7 +6,7 @@ from tailrace_runtime.service.status import listen
 
 
 def free_port() -> int:
-    """A loopback port that the system hands to nobody else for the next minute.
+    """Return a loopback port that the system assigns to no other process for the next minute.
 
     Closing the accepting side first leaves the port in TIME_WAIT, where only a server that asks for it by
     number (with SO_REUSEADDR, as servers do) can have it.

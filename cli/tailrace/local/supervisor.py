@@ -67,7 +67,7 @@ class Supervisor:
         self._were_ready: set[str] = set()
 
     def run(self, on_ready: Callable[[], None]) -> None:
-        """Returns at the first SIGINT, SIGTERM or SIGHUP, with the children still running."""
+        """Supervise until the first SIGINT, SIGTERM or SIGHUP, and return with the children still running."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
                 signal.signal(number, lambda received, _: self.signals.append(received))
@@ -87,10 +87,10 @@ class Supervisor:
         time.sleep(TICK)
         for child in self.children:
             if not self.signals:
-                self._tend(child)
+                self._check_child(child)
         return not self.signals
 
-    def _tend(self, child: Child) -> None:
+    def _check_child(self, child: Child) -> None:
         now = time.monotonic()
         if child.process is None:
             if now >= child.restart_at:
@@ -112,7 +112,7 @@ class Supervisor:
             say(f"The {child.name} is ready (pid {child.process.pid}, {now - child.started_at:.1f} s)")
 
     def stop(self, names: Sequence[str], grace: float) -> None:
-        """Sends SIGTERM, and kills what is left after `grace` seconds, or at once after a second signal."""
+        """Send SIGTERM, and kill what is left after `grace` seconds, or at once after a second signal."""
         children = [child for child in self.children if child.name in names]
         processes = [child.process for child in children if child.process]
         for process in processes:

@@ -18,7 +18,7 @@ _TEXT_KEYS = ("name", "path", "model", "revision", "version")
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]
-    """Also takes `1e-5` for a number, as JSON does."""
+    """A YAML loader that also reads `1e-5` as a number, as JSON does."""
 
 
 _Loader.add_implicit_resolver(f"{_TAG}float", _DECIMAL, list("+-.0123456789"))
@@ -30,13 +30,13 @@ class _BadValue(Exception):
 
 
 def as_flag(key: str) -> str:
-    """Underscores stand for dashes, except in the path behind a dot."""
+    """Convert a key to a flag. Underscores become dashes, except in the path after a dot."""
     name, dot, path = key.lstrip("-").partition(".")
     return f"--{name.replace('_', '-')}{dot}{path}"
 
 
 def read_config(path: Path, text_flags: Collection[str]) -> dict[str, str | list[str] | bool]:
-    """Gives each flag's value as a command line would have it. `text_flags` are known to be no switches."""
+    """Return each flag's value as a command line would have it. `text_flags` are never switches."""
     try:
         root = yaml.compose(read_text(path), _Loader)
         if root is None or _kind(root) == "null":
@@ -83,7 +83,7 @@ def _word(node: yaml.Node) -> str:
 
 
 def _as_json(node: yaml.Node, key: str = "") -> Any:
-    """No type is known for a nested value, so its spelling decides."""
+    """Convert a nested value. Its type is unknown, so its spelling decides."""
     if isinstance(node, yaml.MappingNode):
         return {name: _as_json(value, name) for name, value in _entries(node).items()}
     if isinstance(node, yaml.SequenceNode):

@@ -46,7 +46,7 @@ def add_options(parser: argparse.ArgumentParser, *models: type[Settings], skip: 
 
 
 def read_options(model: type[S], args: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> S:
-    """A flag beats its variable, and an empty variable is an unset one. Lists are split as by a shell."""
+    """Read the settings. A flag beats its variable, an empty variable is unset, and lists are shell-split."""
     values: dict[str, Any] = {}
     for name, field in model.model_fields.items():
         if (given := getattr(args, name, None)) is not None:
@@ -70,7 +70,7 @@ def _read_variable(name: str, environ: Mapping[str, str]) -> str:
 
 
 def as_environment(settings: Settings) -> dict[str, str]:
-    """The variables that give a child process these settings, without showing secrets in `ps`."""
+    """Return the variables that give a child process these settings, without showing secrets in `ps`."""
 
     def text(value: Any) -> str:
         if isinstance(value, list):

@@ -19,7 +19,7 @@ _JSON_FLAGS = ("--default-chat-template-kwargs", "--override-generation-config",
 class Option(NamedTuple):
     flag: str
     values: list[str]
-    # Written as FLAG=VALUE, which lets the value begin with a dash.
+    # True for the form FLAG=VALUE, which lets the value begin with a dash.
     is_joined: bool = False
 
     def words(self) -> list[str]:
@@ -31,18 +31,18 @@ class Option(NamedTuple):
 def translate(
     words: list[str], models: Iterable[type[Settings]], environ: MutableMapping[str, str] = os.environ
 ) -> list[str]:
-    """Takes TAILRACE_ENGINE_ARGS out of `environ`. The command line beats it, and both beat `--config`."""
+    """Merge the command line, TAILRACE_ENGINE_ARGS (popped from `environ`) and `--config`; first wins."""
     own_flags = {flag(name): field for model in models for name, field in model.model_fields.items()}
     # In vLLM, --hf-token is a switch too.
     text_flags = {name for name, field in own_flags.items() if field.annotation is not bool} - {"--hf-token"}
     given = _options(words)
     from_variable = _options(split_variable("engine_args", environ.pop(variable("engine_args"), "")))
     if not any(option.flag == "--engine-args" for option in given):
-        given = _beneath(given, from_variable)
+        given = _with_fallbacks(given, from_variable)
     options = [option for option in given if option.flag != "--config"]
     for config in (option for option in given if option.flag == "--config"):
-        options = _beneath(options, _config_options(config.values, text_flags))
-    kept = [_as_ours(option) for option in _with_dotted_merged(options) if _is_needed(option, own_flags)]
+        options = _with_fallbacks(options, _config_options(config.values, text_flags))
+    kept = [_normalised(option) for option in _with_dotted_merged(options) if _is_needed(option, own_flags)]
     return [word for option in kept for word in option.words()]
 
 
@@ -63,9 +63,9 @@ def _options(words: list[str]) -> list[Option]:
     return options
 
 
-def _beneath(stronger: list[Option], weaker: list[Option]) -> list[Option]:
-    taken = {option.flag for option in stronger}
-    return [*(option for option in weaker if option.flag not in taken), *stronger]
+def _with_fallbacks(preferred: list[Option], fallbacks: list[Option]) -> list[Option]:
+    taken = {option.flag for option in preferred}
+    return [*(option for option in fallbacks if option.flag not in taken), *preferred]
 
 
 def _config_options(paths: list[str], text_flags: Collection[str]) -> list[Option]:
@@ -83,7 +83,7 @@ def _config_options(paths: list[str], text_flags: Collection[str]) -> list[Optio
 
 
 def _with_dotted_merged(options: list[Option]) -> list[Option]:
-    """`--override-generation-config.temperature 0.5` sets one key of that option's JSON."""
+    """Merge dotted flags, such as `--override-generation-config.temperature 0.5`, into their JSON."""
     others: list[Option] = []
     objects: dict[str, dict[str, Any]] = {}
     for option in options:
@@ -110,7 +110,7 @@ def _json_or_text(text: str) -> Any:
 def _is_needed(option: Option, own_flags: Collection[str]) -> bool:
     name = option.flag.removeprefix("--")
     if option.flag in own_flags:
-        # Without a value, this one tells vLLM to use the saved token, which is done anyway.
+        # Without a value, --hf-token tells vLLM to use the saved token, which Tailrace does anyway.
         return bool(option.values) or name != "hf-token"
     if name.removeprefix("no-") in HARMLESS:
         print(f"tailrace: {option.flag} is not needed here, and has no effect.", file=sys.stderr)
@@ -120,8 +120,8 @@ def _is_needed(option: Option, own_flags: Collection[str]) -> bool:
     return not (name.startswith("no-") and why_refused(name.removeprefix("no-")))
 
 
-def _as_ours(option: Option) -> Option:
-    """vLLM takes its origins as a JSON list."""
+def _normalised(option: Option) -> Option:
+    """Convert `--allowed-origins` from vLLM's JSON list to separate values."""
     if option.flag != "--allowed-origins" or len(option.values) != 1:
         return option
     origins = _json_or_text(option.values[0])

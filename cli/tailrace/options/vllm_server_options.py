@@ -1,6 +1,6 @@
-"""What becomes of the options of vLLM's HTTP server, which Tailrace replaces."""
+"""How Tailrace treats the options of vLLM's HTTP server, which it replaces."""
 
-# They switch on what is always on here, or tune a log or a page that does not exist.
+# These options switch on what is always on here, or tune a log or a page that does not exist.
 HARMLESS = frozenset(
     {
         "anthropic-disabled-thinking-effort",
@@ -76,5 +76,5 @@ _REFUSED = {
 
 
 def why_refused(name: str) -> str | None:
-    """What to do instead. `name` has no dashes in front."""
+    """Return advice on what to do instead of a refused option. `name` has no leading dashes."""
     return next((advice for advice, names in _REFUSED.items() if name in names), None)

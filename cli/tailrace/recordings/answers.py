@@ -1,4 +1,4 @@
-"""A stream's events as an answer, as SSE, and as a difference from other events."""
+"""Renders a stream's events as an answer, as SSE, or as a diff against other events."""
 
 import difflib
 import json
@@ -15,7 +15,7 @@ _ONE_CHOICE_APIS = ("responses", "messages")
 
 
 def answer(recording: Recording, events: list[Event]) -> dict[str, Any]:
-    """The first choice as `tailrace parse` prints it, and around that the rest."""
+    """Return the first choice as `tailrace parse` prints it, plus the id, choices, usage and any error."""
     choices = [_fold(own) for own in _by_choice(recording, events)]
     whole = {"id": recording.opened.id, **choices[0]}
     if len(choices) > 1:
@@ -47,7 +47,7 @@ def answer_lines(recording: Recording, events: list[Event]) -> Iterator[str]:
 
 
 def sse(recording: Recording, events: list[Event], api: str | None) -> bytes:
-    """As the gateway writes it, less the keep-alives."""
+    """Render the SSE as the gateway writes it, without keep-alives."""
     # Importing the gateway takes longer than most replays.
     from tailrace_gateway.api import RENDERERS
 
@@ -65,7 +65,7 @@ def sse(recording: Recording, events: list[Event], api: str | None) -> bytes:
 
 
 def facts(recording: Recording, events: list[Event], *, call_ids: bool) -> list[str]:
-    """All that a client makes of the events, a line per fact. How the text was cut up is not among them."""
+    """Return what a client sees in the events, one line per fact, regardless of how the text was chunked."""
     lines = []
     for index, own in enumerate(_by_choice(recording, events)):
         folded, name = _fold(own), f"choice {index}"
@@ -76,8 +76,8 @@ def facts(recording: Recording, events: list[Event], *, call_ids: bool) -> list[
         for _, kind, payload in own:
             if kind == "logprobs":
                 # A recording of the first release does not say which part a token wrote.
-                told = ({key: value for key, value in token.items() if key != "part"} for token in payload)
-                lines += [f"{name} logprobs: {quote(token)}" for token in told]
+                tokens = ({key: value for key, value in token.items() if key != "part"} for token in payload)
+                lines += [f"{name} logprobs: {quote(token)}" for token in tokens]
             elif kind in ("pooled", "prompt"):
                 lines.append(f"{name} {kind}: {quote(payload)}")
             elif kind == "call" and call_ids:

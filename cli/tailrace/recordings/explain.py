@@ -1,4 +1,4 @@
-"""Token by token: what the jail held, why, and when it let go."""
+"""Shows, token by token, what the jail held, why, and when it was released."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ from tailrace_schemas.records.clean import Event
 from tailrace_schemas.records.tokens import StepRow
 
 TOKEN_COLUMN = 20
-# Of a long value that is held, this much of the end is shown, so that the output stays linear.
+# Only this much of the end of the held text is shown, so that the output stays linear in size.
 SHOWN_CHARACTERS = 60
 
 
@@ -23,7 +23,7 @@ def explain(player: Player) -> Iterator[str]:
     )
     yield from (f"prompt: {quote(prompt)}" for prompt in (request.prompts if request else ()))
     yield f"{'ms':>9} {'choice':>6} {'id':>6} {'token':<{TOKEN_COLUMN}} effect"
-    yield from filter(None, map(_sent, player.events))
+    yield from filter(None, map(_describe_event, player.events))
     jailed_at: dict[int, float] = {}
     for entry in player.entries():
         for part in _token_by_token(entry):
@@ -47,7 +47,7 @@ def _explain(player: Player, entry: dict[str, Any], jailed_at: dict[int, float])
     row = StepRow(*entry["rows"][0]) if entry["type"] == "step" else None
     choice = stream.choices[row.choice] if row and row.choice < len(stream.choices) else None
     had = len(choice.tokens) if choice else 0
-    effects = list(filter(None, map(_sent, player.apply(entry))))
+    effects = list(filter(None, map(_describe_event, player.apply(entry))))
     for index in list(jailed_at):
         if stream.choices[index].held_since is None:
             effects.insert(0, f"jail lets go after {max(t - jailed_at.pop(index), 0):.1f} ms")
@@ -68,7 +68,7 @@ def _explain(player: Player, entry: dict[str, Any], jailed_at: dict[int, float])
     yield f"{t - stream.opened.t:9.1f} {what} {' | '.join(effects)}".rstrip()
 
 
-def _sent(event: Event) -> str | None:
+def _describe_event(event: Event) -> str | None:
     _, kind, payload = event
     if kind in ("text", "reasoning", "arguments"):
         return f"{kind} {quote(payload)}"

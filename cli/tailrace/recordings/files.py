@@ -1,4 +1,4 @@
-"""Reads recordings a line at a time. What is damaged is reported, and the rest goes on."""
+"""Reads recordings a line at a time. Damaged lines and files are reported and skipped."""
 
 import contextlib
 import gzip
@@ -28,7 +28,7 @@ class Found(NamedTuple):
 
 
 class RecordingFiles:
-    """A path is a file, a folder of files, or `-`."""
+    """Iterates over the recordings at some paths, each a file, a folder of files, or `-`."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self._paths = paths

@@ -1,4 +1,4 @@
-"""A line of a recording: one stream, with all that it takes to play it."""
+"""The format of a recording's line: one stream, with everything needed to play it."""
 
 import struct
 from collections.abc import Iterator
@@ -58,8 +58,8 @@ class Subset(Model):
     """The part of the tokenizer that decodes this stream's tokens."""
 
     v: Literal[1]
-    decoder: dict[str, Any] | None = Field(description="As in tokenizer.json.")
-    pieces: dict[TokenId, str] = Field(description="By token id, as the vocabulary spells them.")
+    decoder: dict[str, Any] | None = Field(description="The `decoder` object of tokenizer.json.")
+    pieces: dict[TokenId, str] = Field(description="Each token's spelling in the vocabulary, by token id.")
     special: list[int]
     eos: list[int]
 
@@ -76,12 +76,12 @@ class Recording(Model):
     v: Literal[1]
     opened: Opened
     view: dict[str, Any] = Field(default={}, description="The API's own options and echoed fields.")
-    resumable: bool = Field(default=False, description="Its SSE events had `id:` lines.")
-    request: Request | None = Field(default=None, description="Only if recorded with `--prompts`.")
+    resumable: bool = Field(default=False, description="Whether the stream's SSE events had `id:` lines.")
+    request: Request | None = Field(default=None, description="The request, if recorded with `--prompts`.")
     vocabulary: Subset
     entries: list[Entry] = Field(
-        description="What its `tokens` lane held after `opened`, with repeats and stale attempts. "
-        "A list is tokens: time, attempt, choice, position of the first, their ids, their logprobs."
+        description="The stream's `tokens` entries after `opened`, with repeats and stale attempts. "
+        "A list holds tokens: time, attempt, choice, position of the first token, token ids, logprobs."
     )
     events: list[clean.Event] = Field(
         min_length=1, description="What the client was sent: choice, kind and payload of each clean event."
@@ -93,7 +93,7 @@ class Recording(Model):
             raise ValueError("opened.id is not the id of a stream")
         if not 0 <= self.opened.t < 1 << 44:
             raise ValueError("opened.t is not a time")
-        for place, (choice, kind, payload) in enumerate(self.events):
+        for index, (choice, kind, payload) in enumerate(self.events):
             try:
                 if kind in _CHECKS:
                     _CHECKS[kind].validate_python(payload, strict=True)
@@ -104,11 +104,11 @@ class Recording(Model):
                 if not 0 <= choice < self.opened.choices:
                     raise ValueError
             except (ValueError, struct.error):
-                raise ValueError(f"events.{place} is not a {kind} event of this stream") from None
+                raise ValueError(f"events.{index} is not a {kind} event of this stream") from None
         return self
 
     def head(self, api: str | None = None) -> Head:
-        """Another API than the client's own gets its default options."""
+        """Return the renderer's head. An API other than the client's own gets its default options."""
         opened = self.opened
         return Head(
             id=opened.id,
@@ -121,7 +121,7 @@ class Recording(Model):
         )
 
     def lane_entries(self) -> Iterator[dict[str, Any]]:
-        """As the `tokens` topic spells them."""
+        """Yield the entries in the form that they have on the `tokens` topic."""
         for entry in self.entries:
             if isinstance(entry, Happening):
                 yield {**entry.model_dump(), "id": self.opened.id}

@@ -24,13 +24,13 @@ from tailrace_schemas.records.results import Start
 from tailrace_schemas.records.tokens import Opened
 
 STREAMS_PER_PASS = 20_000
-# Reading on costs less than seeking, up to this much of the log.
+# For gaps up to this long, reading through the log costs less than seeking.
 LONGEST_GAP_MS = 2 * CLOCK_SKEW_MS
-# An engine goes on until it hears of a stop string. Those tokens serve a replay with other stops.
+# An engine generates past a stop string until its abort arrives. A replay with other stops uses those tokens.
 LATE_TOKENS_MS = 2000
 # For up to this many ids, searching a frame's bytes is quicker than parsing it.
-FEW = 8
-# The pipeline has set such records aside, and they decided nothing.
+MAX_NEEDLES = 8
+# The pipeline has sent such records to the dead letters, so they had no effect.
 _UNREADABLE = (BadRecord, LookupError, TypeError, ValueError)
 
 
@@ -40,12 +40,12 @@ class _Wanted:
     address: StreamAddress
     cursor: EventCursor = field(default_factory=EventCursor)
     opened: bool = False
-    kept: bool = False
+    is_stored: bool = False
 
 
 @dataclass
 class Gathered:
-    """Whatever the log has of a stream, as JSON values."""
+    """Everything that the log has of a stream, as JSON values."""
 
     id: str
     cursor: EventCursor
@@ -56,7 +56,7 @@ class Gathered:
 
 
 async def gather(cluster: Cluster, db: sqlite3.Connection, ids: Iterable[str]) -> AsyncIterator[Gathered]:
-    """`ids` are in the order in which the streams began."""
+    """Yield what the log has of each stream. `ids` must be in the order in which the streams began."""
     db.execute("CREATE TABLE pieces (stream INTEGER, part TEXT, value BLOB)")
     db.execute("CREATE INDEX by_stream ON pieces (stream)")
     for wanted in _passes(ids):
@@ -86,15 +86,15 @@ def _passes(ids: Iterable[str]) -> Iterator[dict[str, _Wanted]]:
 class _Pass:
     def __init__(self, cluster: Cluster, db: sqlite3.Connection, wanted: dict[str, _Wanted]) -> None:
         self._cluster, self._db, self._wanted = cluster, db, wanted
-        # The streams of the lane that is being read, and those among them that it has not finished with.
-        self._here: dict[str, _Wanted] = {}
+        # The streams of the lane that is being read, and the ids of those that still lack records.
+        self._streams: dict[str, _Wanted] = {}
         self._awaited: set[str] = set()
 
     async def run(self) -> None:
-        """`clean` goes first, so that the tokens behind each of its events are in the log."""
+        """Read `clean` first, so that the tokens that led to each of its events are already in the log."""
         await self._read(Topic.CLEAN, self._take_events, lambda stream: True)
         await self._read(Topic.TOKENS, self._take_entries, lambda stream: stream.cursor.last is not None)
-        await self._read(Topic.RESULTS, self._take_start, lambda stream: stream.kept)
+        await self._read(Topic.RESULTS, self._take_start, lambda stream: stream.is_stored)
 
     async def _read(
         self, topic: Topic, take: Callable[[WholeRecord], None], needs: Callable[[_Wanted], bool]
@@ -105,12 +105,12 @@ class _Pass:
             if needs(stream) and lane < self._cluster.partitions(topic):
                 lanes[lane][stream_id] = stream
         for lane, streams in lanes.items():
-            self._here, self._awaited = streams, set(streams)
+            self._streams, self._awaited = streams, set(streams)
             await self._read_lane(Reader(self._cluster, topic, lane), take)
 
     async def _read_lane(self, reader: Reader, take: Callable[[WholeRecord], None]) -> None:
-        needles = [stream_id.encode() for stream_id in self._here] if len(self._here) <= FEW else [b""]
-        since = min(stream.address.created_ms for stream in self._here.values())
+        needles = [name.encode() for name in self._streams] if len(self._streams) <= MAX_NEEDLES else [b""]
+        since = min(stream.address.created_ms for stream in self._streams.values())
         until = 0
         async for messages in scan(reader, self._cluster, since):
             for message in messages:
@@ -129,7 +129,7 @@ class _Pass:
         for row in decode_frame(message.value, "events"):
             try:
                 stream_id, number, choice, kind, payload = row
-                if (stream := self._here.get(stream_id)) and stream.cursor.takes(number, kind, payload):
+                if (stream := self._streams.get(stream_id)) and stream.cursor.takes(number, kind, payload):
                     self._keep(stream, "events", (choice, kind, payload))
                     if stream.cursor.last:
                         self._awaited.discard(stream_id)
@@ -141,26 +141,26 @@ class _Pass:
             with contextlib.suppress(*_UNREADABLE):
                 if entry["type"] == "step":
                     self._take_rows(entry["rows"], entry["t"])
-                elif (stream := self._here.get(entry["id"])) and entry["type"] != "watched":
+                elif (stream := self._streams.get(entry["id"])) and entry["type"] != "watched":
                     if entry["type"] != "opened":
                         self._keep_entry(entry.pop("id"), entry["t"], entry)
                     elif not stream.opened:
-                        stream.kept, stream.opened = validate(Opened, entry).keep, True
+                        stream.is_stored, stream.opened = validate(Opened, entry).keep, True
                         self._keep(stream, "opened", entry)
 
     def _take_rows(self, rows: list[Any], t: float) -> None:
         for row in rows:
             try:
-                if row[0] in self._here:
+                if row[0] in self._streams:
                     self._keep_entry(row[0], t, [t, *row[1:], None][:6])
             except _UNREADABLE:
                 continue
 
     def _keep_entry(self, stream_id: str, t: float, entry: Any) -> None:
-        stream = self._here[stream_id]
+        stream = self._streams[stream_id]
         if stream.opened:
             self._keep(stream, "entries", entry)
-            # The last event bears the time of the entry that caused it.
+            # The last event has the time of the entry that caused it.
             if stream.cursor.last and t == stream.cursor.last.payload["t"]:
                 self._awaited.discard(stream_id)
 
@@ -169,6 +169,6 @@ class _Pass:
         if part == "start" and stream_id in self._awaited:
             start = validate(Start, decode(message.value))
             self._keep(
-                self._here[stream_id], "start", {"view": start.head.view, "resumable": start.resumable}
+                self._streams[stream_id], "start", {"view": start.head.view, "resumable": start.resumable}
             )
             self._awaited.remove(stream_id)

@@ -32,14 +32,14 @@ from tailrace_schemas.records.clean import Event
 from tailrace_schemas.records.ids import StreamAddress, new_stream_id, stream_address
 from tailrace_schemas.records.model_card import ModelCard
 
-MOST_PACED, MOST_UNPACED = 4096, 128
+MAX_PACED_STREAMS, MAX_UNPACED_STREAMS = 4096, 128
 # Recordings in one folder may be months apart.
 LONGEST_SILENCE_MS = 1000
 _UNOWNED = {"engine": None, "gateway": None, "request": None, "detached": False, "keep": False}
 
 
 def one_attempt(player: Player) -> Iterator[dict[str, Any]]:
-    """The entries that counted, as if one engine had made them: a fence would send a real engine to work."""
+    """Yield the entries that took effect, all as attempt 0, since a fence would start a real engine."""
     stream, t = player.stream, player.recording.opened.t
     for entry in player.entries():
         assert stream is not None
@@ -66,7 +66,7 @@ def one_attempt(player: Player) -> Iterator[dict[str, Any]]:
 
 
 @dataclass
-class _Heard:
+class _Received:
     cursor: EventCursor = field(default_factory=EventCursor)
     events: list[Event] = field(default_factory=list)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -74,16 +74,16 @@ class _Heard:
 
 class LivePlayer:
     def __init__(self, cluster: Cluster, db: sqlite3.Connection, speed: float, wait_s: float) -> None:
-        """At speed 0 nothing waits."""
+        """Create a player. At speed 0, entries are sent without delay."""
         self._cluster, self._db, self._wait_s = cluster, db, wait_s
-        self._stretch = 1 / speed if speed else 0.0
-        self._room = asyncio.Semaphore(MOST_PACED if speed else MOST_UNPACED)
+        self._time_scale = 1 / speed if speed else 0.0
+        self._limiter = asyncio.Semaphore(MAX_PACED_STREAMS if speed else MAX_UNPACED_STREAMS)
         self._writer = Writer(cluster)
         self._clean_lane = random.randrange(cluster.lanes)
         self._joined = JoinedVocabularies()
-        self._heard: dict[str, _Heard] = {}
+        self._received: dict[str, _Received] = {}
         db.execute(
-            "CREATE TABLE queue (t REAL, span REAL, place INTEGER, source TEXT, line BLOB, entries BLOB)"
+            "CREATE TABLE queue (t REAL, span REAL, subset INTEGER, source TEXT, line BLOB, entries BLOB)"
         )
 
     def load(self, streams: Iterable[Found], files: RecordingFiles) -> None:
@@ -107,7 +107,7 @@ class LivePlayer:
             self._db.execute("INSERT INTO queue VALUES (?, ?, ?, ?, ?, ?)", row)
 
     async def play(self, on_end: Callable[[str, Recording, list[Event]], None]) -> None:
-        """`on_end` gets where a stream came from, its recording under the new id, and the new events."""
+        """Play all streams. `on_end` gets each stream's source, its renamed recording, and its new events."""
         clean = Follower(self._cluster, Topic.CLEAN, self._clean_lane)
         await in_time(self._cluster, clean.seek())
         try:
@@ -124,23 +124,23 @@ class LivePlayer:
 
     async def _play_all(self, on_end: Callable[[str, Recording, list[Event]], None]) -> None:
         hashes = [await self._publish(subset) for subset in self._joined.subsets]
-        # `due` is by our clock, and `previous` and `busy_until` are by the recording's.
+        # `due` uses this machine's clock, and `previous` and `busy_until` use the recording's.
         due, previous, busy_until = now_ms(), None, 0.0
 
         async def play_one(where: bytes, recording: Recording, entries: bytes, model_hash: str) -> None:
             renamed = self._rename(recording, model_hash)
             on_end(where.decode(), renamed, await self._send(renamed, recording.opened.t, loads(entries)))
-            self._room.release()
+            self._limiter.release()
 
         async with asyncio.TaskGroup() as playing:
-            for t, span, place, where, line, entries in self._db.execute("SELECT * FROM queue ORDER BY t"):
+            for t, span, index, where, line, entries in self._db.execute("SELECT * FROM queue ORDER BY t"):
                 if previous is not None:
-                    due += (min(t, busy_until + LONGEST_SILENCE_MS) - previous) * self._stretch
+                    due += (min(t, busy_until + LONGEST_SILENCE_MS) - previous) * self._time_scale
                 previous, busy_until = t, max(busy_until, t + span, t)
                 await asyncio.sleep((due - now_ms()) / 1000)
-                await self._room.acquire()
+                await self._limiter.acquire()
                 playing.create_task(
-                    play_one(where, Recording.model_validate(loads(line)), entries, hashes[place])
+                    play_one(where, Recording.model_validate(loads(line)), entries, hashes[index])
                 )
 
     async def _publish(self, subset: dict[str, Any]) -> str:
@@ -162,9 +162,9 @@ class LivePlayer:
 
     async def _send(self, recording: Recording, began: float, entries: list[dict[str, Any]]) -> list[Event]:
         opened, lane = recording.opened, _tokens_lane(recording.opened.id)
-        heard = self._heard[opened.id] = _Heard()
-        dues = [opened.t + max(entry["t"] - began, 0) * self._stretch for entry in entries]
-        # Should this command be killed, the pipeline ends the stream by its deadline.
+        received = self._received[opened.id] = _Received()
+        dues = [opened.t + max(entry["t"] - began, 0) * self._time_scale for entry in entries]
+        # If this command is killed, the pipeline ends the stream at its deadline.
         opened.deadline = max(dues, default=opened.t) + 2 * self._wait_s * 1000
         self._writer.add_to_frame(Topic.TOKENS, lane, encode([opened.model_dump()]))
         for due, entry in zip(dues, entries, strict=True):
@@ -178,26 +178,26 @@ class LivePlayer:
             if self._writer.backlog > BUSY_BYTES:
                 await in_time(self._cluster, self._writer.flush())
         try:
-            await asyncio.wait_for(heard.ended.wait(), self._wait_s)
+            await asyncio.wait_for(received.ended.wait(), self._wait_s)
         except TimeoutError:
             settings = self._cluster.settings
             raise UserError(
                 f"No pipeline answered within {self._wait_s:g} s. Is one running on {settings.kafka}, "
                 f"with the prefix {settings.prefix}?"
             ) from None
-        return self._heard.pop(opened.id).events
+        return self._received.pop(opened.id).events
 
     async def _listen(self, clean: Follower) -> None:
         async for messages in clean.fetched():
             for message in messages:
                 with contextlib.suppress(BadRecord, LookupError, TypeError, ValueError):
                     for stream_id, number, choice, kind, payload in decode_frame(message.value, "events"):
-                        if (heard := self._heard.get(stream_id)) and heard.cursor.takes(
+                        if (received := self._received.get(stream_id)) and received.cursor.takes(
                             number, kind, payload
                         ):
-                            heard.events.append((choice, kind, payload))
-                            if heard.cursor.last:
-                                heard.ended.set()
+                            received.events.append((choice, kind, payload))
+                            if received.cursor.last:
+                                received.ended.set()
 
 
 def _tokens_lane(stream_id: str) -> int:

@@ -26,7 +26,7 @@ class Player:
 
     @property
     def stream(self) -> Stream | None:
-        """None once it has ended."""
+        """Return the stream, or None once it has ended."""
         return self._lane.streams.get(self.recording.opened.id)
 
     def apply(self, entry: dict[str, Any]) -> list[Event]:
@@ -35,13 +35,13 @@ class Player:
         for rows in out.events.values():
             self.events += [row[2:] for row in rows]
             rows.clear()
-        # An entry that fails its stream failed it live too, and the client was told.
+        # If the recording ends with an error, this entry failed the live stream too, and is not damage.
         if out.problems and not any(kind == "error" for _, kind, _ in self.recording.events[-1:]):
             raise BadRecord(f"a {entry['type']!r:.40} entry cannot be played ({out.problems[0]})")
         return self.events[before:]
 
     def entries(self) -> Iterator[dict[str, Any]]:
-        """To be applied one by one, until the stream has ended.
+        """Yield entries until the stream has ended. The caller must apply each before taking the next.
 
         A stop string ends a stream before its engine does. Without that stop, the tokens just run out.
         """
@@ -62,7 +62,7 @@ class Player:
 
 
 def closing_entries(stream: Stream, t: float) -> list[dict[str, Any]]:
-    """They end the stream as a token limit would, and change nothing where it has ended."""
+    """Return entries that end the stream as a token limit would, and do nothing if it has ended."""
     where = {"t": t, "id": stream.id, "attempt": stream.attempt}
     ends = [
         {"type": "ended", **where, "choice": choice.index, "position": len(choice.tokens), "reason": "length"}
@@ -74,16 +74,16 @@ def closing_entries(stream: Stream, t: float) -> list[dict[str, Any]]:
 def with_vocabularies(streams: Iterable[Found], files: RecordingFiles) -> Iterator[tuple[Found, Vocabulary]]:
     for batch in _batches(streams):
         joined = JoinedVocabularies()
-        places = [joined.add(found.recording) for found in batch]
+        indexes = [joined.add(found.recording) for found in batch]
         loaded: dict[int, Vocabulary] = {}
-        for found, place in zip(batch, places, strict=True):
+        for found, index in zip(batch, indexes, strict=True):
             try:
-                if place not in loaded:
-                    loaded[place] = Vocabulary.from_subset(joined.subsets[place])
+                if index not in loaded:
+                    loaded[index] = Vocabulary.from_subset(joined.subsets[index])
             except ValueError as error:
                 files.report(found.where, error)
             else:
-                yield found, loaded[place]
+                yield found, loaded[index]
 
 
 def _batches(streams: Iterable[Found]) -> Iterator[list[Found]]:

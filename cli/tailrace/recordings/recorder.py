@@ -17,18 +17,18 @@ from tailrace_schemas.records.job import unpack_tokens
 from tailrace_schemas.records.requests import Generate
 from tailrace_schemas.records.tokens import Opened, PromptLogprobs
 
-MOST_VOCABULARIES = 16
+MAX_VOCABULARIES = 16
 _IDENTITIES = ("key_name", "user", "other_users", "x_request_id", "traceparent", "batch_id", "custom_id")
 # A replay waits in no queue.
-_OF_THE_QUEUE = ("queued", "timeout_s", "renewed", "weight")
+_QUEUE_FIELDS = ("queued", "timeout_s", "renewed", "weight")
 # A replay has no gateway, and is meant to run through other parsers too.
-_OF_THE_LIVE_STREAM = ("confirms_delivery", "parser_fingerprint")
-# Of the text that Responses echoes, these are its own words and not the client's.
+_LIVE_STREAM_FIELDS = ("confirms_delivery", "parser_fingerprint")
+# Among the text fields that Responses echoes, these hold the API's keywords and no client text.
 _HARMLESS_ECHOES = ("truncation", "service_tier", "reasoning", "tool_choice")
 
 
 class Unrecordable(Exception):
-    """Says why, as the rest of a sentence about the stream."""
+    """A stream cannot be recorded. The message completes a sentence that begins with the stream's id."""
 
 
 class Recorder:
@@ -41,9 +41,9 @@ class Recorder:
         fields = gathered.opened[0]
         opened = validate(Opened, fields)
         vocabulary = await self._vocabulary(opened.model_hash)
-        unkept = {"view": opened.view, "resumable": False}
-        start: dict[str, Any] = gathered.start[0] if gathered.start else unkept
-        hidden = ("view", *_OF_THE_QUEUE, *_OF_THE_LIVE_STREAM, *(() if self._identities else _IDENTITIES))
+        default_start = {"view": opened.view, "resumable": False}
+        start: dict[str, Any] = gathered.start[0] if gathered.start else default_start
+        hidden = ("view", *_QUEUE_FIELDS, *_LIVE_STREAM_FIELDS, *(() if self._identities else _IDENTITIES))
         line = {
             "format": FORMAT,
             "v": VERSION,
@@ -56,7 +56,7 @@ class Recorder:
             "events": gathered.events,
         }
         if not self._prompts:
-            # They spell the prompt out.
+            # Prompt logprobs would reveal the prompt.
             line["entries"] = [one for one in gathered.entries if not _is_prompt_logprobs(one)]
             line["events"] = [
                 (choice, kind, payload) for choice, kind, payload in gathered.events if kind != "prompt"
@@ -68,7 +68,7 @@ class Recorder:
         return encode(line) + b"\n"
 
     def _view(self, view: dict[str, Any]) -> dict[str, Any]:
-        """A view may repeat prompts. Responses echoes instructions, tool descriptions and who asked."""
+        """Drop a view's private parts: prompts, and the instructions, tools and identities that it echoes."""
         view = dict(view)
         if not self._prompts:
             view.pop("prompts", None)
@@ -87,7 +87,7 @@ class Recorder:
 
     async def _vocabulary(self, model_hash: str) -> Vocabulary:
         if model_hash not in self._vocabularies:
-            if len(self._vocabularies) >= MOST_VOCABULARIES:
+            if len(self._vocabularies) >= MAX_VOCABULARIES:
                 del self._vocabularies[next(iter(self._vocabularies))]
             card = await in_time(self._cluster, fetch_card(self._cluster, model_hash))
             self._vocabularies[model_hash] = vocabulary_of(card) if card else None
@@ -129,13 +129,13 @@ def _check_whole(gathered: Gathered) -> None:
 
 
 def _token_ids(recording: Recording) -> set[int]:
-    """A machine also looks at how its stop tokens are spelled."""
+    """Return the ids that a replay decodes. These include stop tokens, whose text the machine reads."""
     ids = set(recording.opened.parsing.stop_token_ids)
     for entry in recording.entries:
         if isinstance(entry, tuple):
             *_, tokens, logprobs = entry
             ids.update(tokens, (token for _, likeliest in logprobs or () for token, _ in likeliest))
         elif entry.type == "prompt_logprobs":
-            told = validate(PromptLogprobs, {**entry.model_dump(), "id": recording.opened.id})
-            ids.update([told.first_token], (token for row in told.rows for token, _, _ in row))
+            prompt = validate(PromptLogprobs, {**entry.model_dump(), "id": recording.opened.id})
+            ids.update([prompt.first_token], (token for row in prompt.rows for token, _, _ in row))
     return ids

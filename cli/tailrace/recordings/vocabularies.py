@@ -12,12 +12,12 @@ class JoinedVocabularies:
         self._by_model: dict[bytes, list[int]] = {}
 
     def add(self, recording: Recording) -> int:
-        """Returns the place in `subsets` of the one that serves it. An edited stream gets its own."""
+        """Add a recording, and return the index of its subset. A conflicting (edited) stream gets its own."""
         own = recording.vocabulary
         pieces, special = {str(token): piece for token, piece in own.pieces.items()}, set(own.special)
-        places = self._by_model.setdefault(encode([recording.opened.model_hash, own.decoder, own.eos]), [])
-        for place in places:
-            joined = self.subsets[place]
+        indexes = self._by_model.setdefault(encode([recording.opened.model_hash, own.decoder, own.eos]), [])
+        for index in indexes:
+            joined = self.subsets[index]
             known = joined["pieces"]
             shared_special = {token for token in joined["special"] if token in own.pieces}
             if shared_special == {token for token in special if str(token) in known} and all(
@@ -25,7 +25,7 @@ class JoinedVocabularies:
             ):
                 known.update(pieces)
                 joined["special"] = sorted(special.union(joined["special"]))
-                return place
-        places.append(len(self.subsets))
+                return index
+        indexes.append(len(self.subsets))
         self.subsets.append({**own.model_dump(), "pieces": pieces})
-        return places[-1]
+        return indexes[-1]

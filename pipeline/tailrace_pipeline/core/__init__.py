@@ -1,1 +1,1 @@
-"""What a `tokens` lane means: a deterministic function of its entries, with no Kafka, clock or randomness."""
+"""Applies a `tokens` lane's entries deterministically, with no Kafka, clock or randomness."""

@@ -9,7 +9,7 @@ from tailrace_schemas.records.tokens import Failure, Opened
 
 
 class Accountable(Protocol):
-    """What the accounts read of a stream."""
+    """The attributes of a stream that its usage and its metrics record are computed from."""
 
     id: str
     opened: Opened
@@ -77,5 +77,5 @@ def ending(failure: Failure | None) -> dict[str, str | None]:
 
 
 def _ms(span: float) -> float:
-    """The ends of a span come from different machines' clocks, so it can come out below zero."""
+    """Round a duration and clamp it at zero, since its ends come from different machines' clocks."""
     return round(max(span, 0.0), 3)

@@ -15,7 +15,7 @@ from tailrace_schemas.records.tokens import PromptLogprobs, TokenLogprobs
 
 
 class Diverged(Exception):
-    """The same tokens now give other output than the client has had, as after a change to a parser."""
+    """The same tokens give other output than the client has received, as after a change to a parser."""
 
 
 class Choice:
@@ -29,9 +29,9 @@ class Choice:
         self.machine = TokenMachine(vocabulary, parsing, f"{stream_id}/{index}")
         self.tokens = array("I")
         self.checksum = 0
-        # Why the machine was told to finish.
+        # The reason that was passed to `machine.finish`, or None while the choice runs.
         self.finished: Any = None
-        # Of the last tokens, which have gone with no event yet. Only their ids, if no more is wanted.
+        # Logprobs of tokens whose text has not been sent yet, or only their ids if no more was requested.
         self.logprobs: list[dict[str, Any]] = []
         self.first_t: float | None = None
         self.first_step = 0
@@ -55,7 +55,7 @@ class Choice:
         return {**state, "tokens": pack_tokens(self.tokens)}
 
     def restore(self, state: ChoiceState) -> None:
-        """Feeds the machine silently. Counts are restored even if it raises `Diverged`."""
+        """Replay the tokens without emitting events. Counts are restored even if `Diverged` is raised."""
         tokens, feed = unpack_tokens(state.tokens), self.machine.feed
         reported = len(tokens) - len(state.logprobs)
         for token in tokens[:reported]:

@@ -53,7 +53,7 @@ _STALE = Failure(
 
 class LaneState:
     def __init__(self, vocabulary: Callable[[str], Vocabulary | None]) -> None:
-        """`vocabulary` looks a model hash up."""
+        """Create an empty lane. `vocabulary` returns the vocabulary for a model hash."""
         self.streams: dict[str, Stream] = {}
         self.out = LaneOutput()
         self.records = MetricsRecords(self.out)
@@ -63,7 +63,7 @@ class LaneState:
         self._ended = EndedStreams()
 
     def apply(self, entry: Any) -> None:
-        """Never raises. What cannot be read goes to `out.problems`, and harms only its own stream."""
+        """Apply an entry. Errors go to `out.problems` instead of raising, and affect only their stream."""
         try:
             kind = entry["type"]
             if kind == "step":
@@ -77,7 +77,7 @@ class LaneState:
             self.out.problems.append(error)
 
     def snapshot(self, next_offset: int) -> dict[str, Any]:
-        """A `Snapshot`. It shares lists with the streams, so encode it before the next entry."""
+        """Return a `Snapshot` dict. It shares lists with the streams, so encode it before the next entry."""
         return {
             "v": VERSION,
             "next_offset": next_offset,
@@ -102,7 +102,7 @@ class LaneState:
             self._retire(stream, t)
 
     def force_fail_all(self, failure: Failure, t: float) -> None:
-        """For when the log that led to these streams is gone, so that no entry in it can end them."""
+        """Fail every stream. Call this when Kafka has lost their log, so that no entry can end them."""
         for stream in list(self.streams.values()):
             stream.force_fail(failure, t)
             self._retire(stream, t)
@@ -116,7 +116,7 @@ class LaneState:
             try:
                 stream = find(row[0])
                 if stream is None or stream.attempt != row[1]:
-                    self._stray(engine, row[0], row[1])
+                    self._note_stray(engine, row[0], row[1])
                     continue
                 stream.take(row, t)
             except Exception as error:
@@ -134,14 +134,14 @@ class LaneState:
                 self._begin(entry)
         elif isinstance(entry, entries.Watched) and (stream is None or stream.stored_events is None):
             self.out.events[entry.lane].append((entry.id, UNNUMBERED, 0, "absent", None))
-        elif entry.id in self.records.undelivered and _is_last_word(entry):
+        elif entry.id in self.records.undelivered and _is_gateways_last_entry(entry):
             self.records.release(entry.id, entry.error if isinstance(entry, entries.Failed) else None)
         elif stream is None or getattr(entry, "attempt", None) not in (None, stream.attempt):
             if isinstance(entry, entries.Accepted):
-                self._stray(entry.engine, entry.id, entry.attempt)
+                self._note_stray(entry.engine, entry.id, entry.attempt)
         else:
             try:
-                _change(stream, entry)
+                _apply_to_stream(stream, entry)
             except Exception as error:
                 self.out.problems.append(error)
                 stream.fail(_INTERNAL, entry.t, release=False)
@@ -149,13 +149,12 @@ class LaneState:
                 self._retire(stream, entry.t)
 
     def _begin(self, entry: entries.Opened | entries.Abandoned) -> None:
-        """Apply the first entry of a stream."""
         if not (address := stream_address(entry.id)):
             raise BadRecord(f"not a stream id: {entry.id!r:.80}")
         renewed = entry.renewed if isinstance(entry, entries.Opened) else None
         events = self.out.events[address.clean_lane]
         if (renewed or address.created_ms) <= self._ended.horizon:
-            # If it has run before, its readers drop this as a repeat.
+            # If the stream has run before, its readers drop this event as a repeat.
             events.append((entry.id, 0, *_error_event(_STALE, entry.t)))
         elif isinstance(entry, entries.Opened):
             self._open(entry, address.clean_lane)
@@ -170,7 +169,7 @@ class LaneState:
         if opened.failure:
             stream.fail(opened.failure, opened.t)
         elif failure:
-            # An earlier worker may have been able to parse it, and have sent events.
+            # A previous worker may have been able to parse the stream, and may have sent events.
             stream.force_fail(failure, opened.t)
         if stream.over:
             self._retire(stream, opened.t)
@@ -186,7 +185,7 @@ class LaneState:
             elif opened.parser_fingerprint not in (None, parser_fingerprint(opened.parsing)):
                 failure = _DIVERGED
         except UserError as error:
-            # Such as a format from a plug-in that only the engine has.
+            # For example, the format comes from a plug-in that only the engine has.
             stream = Stream(opened, clean_lane, None, self.out)
             failure = Failure(code="unknown_parser", message=str(error))
         self.streams[opened.id] = stream
@@ -199,11 +198,11 @@ class LaneState:
         gateway_t = opened.renewed or (address.created_ms if address else 0)
         # A replay has the times of only one clock.
         engine_t = 0 if opened.replayed else stream.accepted_t or 0
-        # A renewed stream's id says nothing of its age, so it is remembered from its end.
+        # A renewed stream's id does not show its age, so the stream is remembered from its end.
         since = max(t, gateway_t) if opened.renewed else gateway_t
         self._ended.add(stream.id, since, min(gateway_t, engine_t), is_renewed=bool(opened.renewed))
 
-    def _stray(self, engine: str | None, stream_id: str, attempt: int) -> None:
+    def _note_stray(self, engine: str | None, stream_id: str, attempt: int) -> None:
         if engine:
             self.out.strays.add((engine, stream_id, attempt))
 
@@ -212,13 +211,13 @@ def _error_event(failure: Failure, t: float) -> Event:
     return 0, "error", {**failure.model_dump(), "usage": dict.fromkeys(Usage.model_fields, 0), "t": t}
 
 
-def _is_last_word(entry: StreamEntry) -> bool:
-    """A gateway ends each stream with one of these. The failures that others write name an attempt."""
+def _is_gateways_last_entry(entry: StreamEntry) -> bool:
+    """Return whether this is a gateway's last entry for a stream. Other writers' failures name an attempt."""
     is_gateways_failure = isinstance(entry, entries.Failed) and entry.attempt is None
     return is_gateways_failure or isinstance(entry, entries.Delivered | entries.Cancelled)
 
 
-def _change(stream: Stream, entry: StreamEntry) -> None:
+def _apply_to_stream(stream: Stream, entry: StreamEntry) -> None:
     match entry:
         case entries.Accepted():
             stream.take_accepted(entry)

@@ -1,4 +1,4 @@
-"""What the core wants written, gathered until its owner takes it."""
+"""The output that the core buffers until the worker writes it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ CleanRow: TypeAlias = tuple[str, int, int, str, Any]
 
 
 class SpanInfo(NamedTuple):
-    """What a stream's spans need beside its metrics record."""
+    """The data that a stream's spans need in addition to its metrics record."""
 
     gateway_span: str | None = None
     moves: Sequence[Move] = ()
@@ -21,22 +21,22 @@ class SpanInfo(NamedTuple):
 
 @dataclass(slots=True)
 class LaneOutput:
-    # By `clean` lane. Streams hold on to these lists, so empty them and never replace them.
+    # Events by `clean` lane. Streams hold references to these lists, so clear them and never replace them.
     events: defaultdict[int, list[CleanRow]] = field(default_factory=lambda: defaultdict(list))
     # Stream id, `clean` lane, and all its events.
     results: list[tuple[str, int, list[Event]]] = field(default_factory=list)
     # Stream id and `clean` lane of the queued responses that an engine has begun.
     begun: list[tuple[str, int]] = field(default_factory=list)
     metrics: list[dict[str, Any]] = field(default_factory=list)
-    # By stream id, for those of `metrics` that have one.
+    # Span data by stream id, for the records in `metrics` that have any.
     span_infos: dict[str, SpanInfo] = field(default_factory=dict)
-    # Engine id, and the record for it.
+    # Engine id, and the record to send to that engine.
     commands: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
-    # Engine id, stream id and attempt of work that nobody wants.
+    # Engine id, stream id and attempt of work that an engine still runs for an ended or fenced attempt.
     strays: set[tuple[str, str, int]] = field(default_factory=set)
-    # Per model, how many tokens came how many milliseconds after the one before.
+    # Per model, a count of each gap between two steps of a choice, in milliseconds.
     gaps: defaultdict[str, dict[float, int]] = field(default_factory=lambda: defaultdict(dict))
-    # It has more than the next tokens of streams that run.
+    # True if the output holds more than the next tokens of running streams, and so must not be delayed.
     is_urgent: bool = False
     # Entries that could not be read, and errors inside a stream.
     problems: list[Exception] = field(default_factory=list)

@@ -1,8 +1,8 @@
-"""Decides when a stream's metrics record goes out.
+"""Decides when a stream's metrics record is published.
 
 A gateway can give up on an answer that the engine has finished, as when no worker reads the lane in time.
-Its entry then lies behind the stream's end. So the record of a completed stream waits for the gateway's
-last entry, and says what the client was told.
+The gateway's entry then comes after the stream's end. So the record of a completed stream waits for the
+gateway's last entry, and reports the outcome that the client received.
 """
 
 from collections.abc import Iterable
@@ -21,9 +21,8 @@ class MetricsRecords:
         self.undelivered: dict[str, Undelivered] = {}
 
     def add(self, stream: Stream) -> None:
-        """Account for a stream that has ended."""
         opened = stream.opened
-        # Stored lanes may say `abandoned` with an `opened` entry that carries this failure.
+        # Stored lanes may mark an abandoned stream with an `opened` entry that carries this failure.
         if stream.failure == ABANDONED:
             return
         record = metrics_record(stream, stream.failure, stream.ended_t)
@@ -40,10 +39,10 @@ class MetricsRecords:
         else:
             self._publish(record, SpanInfo(opened.span, stream.moves))
 
-    def release(self, stream_id: str, told: Failure | None = None) -> None:
-        """Publish a record that has waited. `told` is an error that the client got instead of the answer."""
+    def release(self, stream_id: str, error: Failure | None = None) -> None:
+        """Publish a waiting record. `error` is what the client got instead of the answer, if anything."""
         waiting = self.undelivered.pop(stream_id)
-        record = waiting.record | {**ending(told), "finish_reason": None} if told else waiting.record
+        record = waiting.record | {**ending(error), "finish_reason": None} if error else waiting.record
         self._publish(record, SpanInfo(waiting.span, waiting.moves))
 
     def restore(self, undelivered: Iterable[Undelivered]) -> None:

@@ -60,7 +60,7 @@ class Stream:
     def __init__(
         self, opened: Opened, clean_lane: int, vocabulary: Vocabulary | None, out: LaneOutput
     ) -> None:
-        """Without a vocabulary it has no choices, and can only be failed."""
+        """Create a stream. Without a vocabulary, it has no choices and can only be failed."""
         self.id, self.opened = opened.id, opened
         self.choices = (
             [Choice(opened.id, index, vocabulary, opened.parsing) for index in range(opened.choices)]
@@ -75,7 +75,7 @@ class Stream:
         self.is_isolated = False
         self.isolations_passed = 0
         self.over = False
-        # These three say how it ended, once it is over.
+        # These three describe how the stream ended, once it is over.
         self.ended_t = 0.0
         self.failure: Failure | None = None
         self.cancel_reason: str | None = None
@@ -91,12 +91,12 @@ class Stream:
         self._vocabulary: Any = vocabulary
         self._lists_tokens = opened.lists_tokens
         self._out = out
-        # A queued stream may be paused, which says nothing about the model's speed.
+        # A queued stream may be paused, so its gaps do not measure the model's speed.
         self._gaps = {} if opened.queued else out.gaps[opened.model]
 
     @property
     def needed_version(self) -> str | None:
-        """One that no engine has accepted has said nothing, and may still begin on any version."""
+        """Return the model version that the next attempt needs, or None if no engine has accepted yet."""
         return None if self.accepted_t is None else self.model_version
 
     def take_accepted(self, entry: Accepted) -> None:
@@ -114,7 +114,7 @@ class Stream:
                 self._out.begun.append((self.id, self.lanes[0]))
 
     def take(self, row: list[Any], t: float) -> None:
-        """A row of the current attempt. This runs for every token of every stream."""
+        """Apply a step's row of the current attempt. This runs for every token of every stream."""
         choice, tokens = self.choices[row[2]], row[4]
         if row[3] != len(choice.tokens) or choice.finished or self.broken or not tokens:
             self.broken = self.broken or (row[3] > len(choice.tokens) and not choice.finished)
@@ -144,7 +144,7 @@ class Stream:
             if isinstance(out, str):
                 choice.checksum = crc32(out.encode(), choice.checksum)
                 if self.stored_events is None:
-                    # `_emit`, for a stream that only its own gateway can read.
+                    # This inlines `_emit` for a stream that only its own gateway can read.
                     self._own_sink.append((self.id, self.sequence, choice.index, "text", out))
                     self.sequence += 1
                 else:
@@ -185,7 +185,7 @@ class Stream:
             self.broken = True
 
     def fail(self, failure: Failure, t: float, *, release: bool = True) -> None:
-        """Ends the stream. Unless its machines cannot be trusted, what the jail holds goes out first."""
+        """End the stream with an error. Flush the jails first, unless `release` is False."""
         for choice in self.choices:
             if not choice.finished:
                 choice.time_jail(t, None)
@@ -200,14 +200,14 @@ class Stream:
         self.fail(cancellation(reason), t)
 
     def take_isolation(self, entry: Isolation) -> None:
-        """A stream that has run in isolation without harm is not blamed for the engines that it has lost."""
+        """Track isolation. Passing it clears the stream of blame for the engines that it has lost."""
         if entry.phase == "passed" and self.is_isolated:
             self.deaths = 0
             self.isolations_passed += 1
         self.is_isolated = entry.phase == "began"
 
     def move(self, fence: Fenced) -> None:
-        """Gives the next attempt to an engine, with the tokens so far."""
+        """Give the next attempt to the fence's engine, with the tokens so far."""
         assert self.opened.request is not None
         self._command({"type": "abort"})
         self.attempt, self.engine, self.broken = self.attempt + 1, fence.engine, False
@@ -222,7 +222,7 @@ class Stream:
         self._command({"type": "retry", **retry, "isolated_tokens": fence.isolated_tokens})
 
     def watch(self, lane: int) -> None:
-        """Says everything again in a `clean` lane, and keeps that lane informed."""
+        """Resend all events to a `clean` lane, and send future events there too."""
         assert self.stored_events is not None
         sink = self._out.events[lane]
         sink.extend((self.id, sequence, *event) for sequence, event in enumerate(self.stored_events))
@@ -241,7 +241,7 @@ class Stream:
         }
 
     def restore(self, state: StreamState) -> bool:
-        """Returns whether today's machines agree with what the client was told."""
+        """Restore the stream, and return whether the parsers reproduce the output that the client got."""
         for name in _PLAIN_STATE:
             setattr(self, name, getattr(state, name))
         self.lanes, self.stored_events, self.moves = state.lanes, state.history, state.moves
@@ -255,18 +255,18 @@ class Stream:
         return agreed
 
     def force_fail(self, failure: Failure, t: float) -> None:
-        """Fails a stream whose readers may be ahead of our count, and would drop a numbered error."""
+        """Fail the stream with an unnumbered error too, as readers that are ahead drop a numbered one."""
         self.fail(failure, t, release=False)
         for sink in self._sinks:
             sink.append((self.id, UNNUMBERED, *sink[-1][2:]))
 
     def _note_move(self, fence: Fenced) -> None:
-        last_sign = max(self.accepted_t or self.opened.t, *(choice.last_t for choice in self.choices))
+        last_activity = max(self.accepted_t or self.opened.t, *(choice.last_t for choice in self.choices))
         if self.moves:
             earlier = self.moves[-1]
             earlier.ended = earlier.ended or fence.t
-            last_sign = max(last_sign, earlier.ended)
-        self.moves.append(Move(began=last_sign, reason=fence.reason, engine=fence.engine))
+            last_activity = max(last_activity, earlier.ended)
+        self.moves.append(Move(began=last_activity, reason=fence.reason, engine=fence.engine))
 
     def _emit(self, choice: int, kind: str, payload: Any) -> None:
         for sink in self._sinks:
@@ -278,10 +278,10 @@ class Stream:
     def _emit_pieces(self, choice: Choice, pieces: list[Piece]) -> None:
         choice.note(pieces)
         attribution = choice.machine.attribution
-        leaving = attribution.drain() if attribution else []
+        token_parts = attribution.drain() if attribution else []
         for number, (kind, payload) in enumerate(pieces):
-            if number < len(leaving):
-                self._emit_tokens(choice, leaving[number])
+            if number < len(token_parts):
+                self._emit_tokens(choice, token_parts[number])
             self._emit(choice.index, kind, payload)
 
     def _emit_tokens(self, choice: Choice, parts: list[Part]) -> None:
@@ -301,7 +301,7 @@ class Stream:
         choice.finished = reason
         finish = {"reason": machine.finish_reason, "stop": machine.stop_match, "tokens": len(choice.tokens)}
         self._emit(choice.index, "finish", finish)
-        # They tend to finish in order, and there may be thousands.
+        # Choices tend to finish in order, and there may be thousands, so check the last first.
         if all(choice.finished for choice in reversed(self.choices)):
             self._emit(0, "done", {"usage": usage(self), "t": t})
             self._close(None, t)

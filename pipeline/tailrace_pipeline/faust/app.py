@@ -35,19 +35,19 @@ SESSION_TIMEOUT_S = 6
 REBALANCE_TIMEOUT_S = 10
 GROUP_REQUEST_TIMEOUT_S = 15
 STOP_TIMEOUT_S = 5
-# Frames that may wait for the agent. Each has under a megabyte.
+# This many frames may wait for the agent. Each is under a megabyte.
 BUFFERED_FRAMES = 64
-# What a consumer raises about a lane that a rebalance has just taken.
+# A consumer raises these errors for a lane that a rebalance has just revoked.
 _NOT_ASSIGNED = (AssertionError, AttributeError, errors.IllegalStateError, ConsumerNotStarted)
 
 
 class _App(faust.App):  # type: ignore[misc]
     async def on_first_start(self) -> None:
-        """Would make folders for tables. There are none, and the file system may be read-only."""
+        """Skip creating folders for tables. There are no tables, and the file system may be read-only."""
 
     async def on_start(self) -> None:
         await super().on_start()
-        # It keeps statistics of every record, for a web page that is switched off.
+        # The monitor keeps statistics of every record, for a web page that is switched off.
         self.sensors.remove(self.monitor)
 
 
@@ -55,32 +55,32 @@ class _Consumer(driver.Consumer):  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         # The offsets of seeks whose first record has not come yet.
-        self._sought: dict[TP, int] = {}
+        self._pending_seeks: dict[TP, int] = {}
 
     async def seek_wait(self, partitions: Mapping[TP, int]) -> None:
-        self._sought.update(partitions)
+        self._pending_seeks.update(partitions)
         await super().seek_wait(partitions)
 
     async def getmany(self, timeout: float) -> AsyncIterator[Any]:
         try:
             async for partition, message in super().getmany(timeout):
-                if partition in self._sought:
-                    if message.offset > self._sought[partition]:
-                        # It was fetched before the seek.
+                if partition in self._pending_seeks:
+                    if message.offset > self._pending_seeks[partition]:
+                        # This record was fetched before the seek.
                         continue
-                    del self._sought[partition]
+                    del self._pending_seeks[partition]
                     internals.rewind(self, partition, message.offset)
                 yield partition, message
         except UNREADABLE:
-            # A damaged batch would crash every worker that gets its lane. The lane's runner steps over it.
+            # A damaged batch would crash every worker that gets its lane. The lane's `Seeker` skips it.
             await asyncio.sleep(0.05)
 
     def verify_event_path(self, now: float, tp: TP) -> None:
-        """Faust's own only logs about slow lanes, and crashes the app on one whose offset is being reset."""
+        """Skip Faust's check, which only logs slow lanes and crashes while a lane's offset is reset."""
 
 
 def _create_app(cluster: Cluster, instance_id: str | None = None) -> Any:
-    """Kafka gives a member the lanes of an earlier one with the same `instance_id`, with no rebalance."""
+    """Create the app. A member that reuses an `instance_id` gets that id's lanes with no rebalance."""
     login = cluster.clients.login
     app = _App(
         group_id(cluster.settings),
@@ -89,7 +89,7 @@ def _create_app(cluster: Cluster, instance_id: str | None = None) -> Any:
         broker_client_id=login["client_id"],
         broker_credentials=_credentials(login),
         broker_heartbeat_interval=0.5,
-        # A worker stops polling while it cannot write, and no other could do better with its lanes.
+        # A worker stops polling while it cannot write, and no other worker would do better with its lanes.
         broker_max_poll_interval=10 * 365 * 86400,
         broker_rebalance_timeout=REBALANCE_TIMEOUT_S,
         broker_request_timeout=GROUP_REQUEST_TIMEOUT_S,
@@ -98,7 +98,7 @@ def _create_app(cluster: Cluster, instance_id: str | None = None) -> Any:
         consumer_connections_max_idle_ms=MAX_IDLE_S * 1000,
         consumer_group_instance_id=instance_id,
         consumer_max_fetch_size=FETCH_BYTES,
-        # Nothing else tells the group that a deleted topic is back.
+        # Only a metadata refresh shows the group that a deleted topic is back.
         consumer_metadata_max_age_ms=3000,
         datadir=tempfile.gettempdir(),
         producer_acks=-1,
@@ -110,11 +110,11 @@ def _create_app(cluster: Cluster, instance_id: str | None = None) -> Any:
         stream_buffer_maxsize=BUFFERED_FRAMES,
         stream_recovery_delay=0,
         stream_wait_empty=False,
-        # With no standby replicas, Faust deals the lanes out in turn.
+        # With no standby replicas, Faust assigns the lanes round-robin.
         table_standby_replicas=0,
         topic_allow_declare=False,
         topic_disable_leader=True,
-        # It would listen on every interface.
+        # Faust's web server would listen on every interface.
         web_enabled=False,
     )
     app.transport.Consumer = _Consumer
@@ -136,13 +136,13 @@ def _credentials(login: dict[str, Any]) -> Any:
 
 
 def as_record(message: Any) -> RawRecord:
-    """Faust has timestamps in seconds."""
+    """Convert a Faust message, whose timestamp is in seconds."""
     timestamp_ms = round(message.timestamp * 1000)
     return RawRecord(message.key or b"", message.value or b"", message.offset, timestamp_ms, message.headers)
 
 
 class FaustApp:
-    """All that the worker uses of Faust."""
+    """The worker's only interface to Faust."""
 
     def __init__(self, cluster: Cluster, instance_id: str | None) -> None:
         self._cluster, self._app = cluster, _create_app(cluster, instance_id)
@@ -166,7 +166,7 @@ class FaustApp:
         """
 
         async def revoked(*_: Any, **__: Any) -> None:
-            # This also comes before the first assignment, and so before the first fetch.
+            # This callback also runs before the first assignment, and so before the first fetch.
             internals.shorten_long_poll(self._app)
             await on_revoked()
 
@@ -189,7 +189,7 @@ class FaustApp:
             await asyncio.wait_for(self._app.stop(), STOP_TIMEOUT_S)
 
     def _raise_if_failed(self) -> None:
-        """After a failure, Faust would live on and do nothing."""
+        """Raise if Faust has failed, since it would otherwise stay alive and do nothing."""
         error = self._app.crash_reason or internals.hidden_failure(self._app)
         if isinstance(error, errors.GroupAuthorizationFailedError | errors.TopicAuthorizationFailedError):
             raise UserError(f"Kafka refused the pipeline ({error}); `tailrace topics` prints what it needs.")
@@ -214,11 +214,11 @@ class FaustProducer(Producer):
         return receipt
 
     def reconnect(self) -> None:
-        """It lives as long as the app, and a worker that stays cut off exits."""
+        """Do nothing. Faust's producer lives as long as the app, and a worker that stays cut off exits."""
 
 
 class FaustLane:
-    """One partition of `tokens`, as Faust's consumer has it. A rebalance may take it at any moment."""
+    """One partition of `tokens` in Faust's consumer. A rebalance may revoke it at any moment."""
 
     def __init__(self, app: Any, cluster: Cluster, lane: int) -> None:
         self._app, self._partition = app, TP(cluster.names[Topic.TOKENS], lane)
@@ -226,7 +226,7 @@ class FaustLane:
 
     @property
     def end(self) -> int:
-        """As of the last fetch."""
+        """Return the lane's end offset as of the last fetch, or 0 if it is unknown."""
         try:
             return self._app.consumer.highwater(self._partition) or 0
         except _NOT_ASSIGNED:
@@ -234,7 +234,7 @@ class FaustLane:
 
     @property
     def silent_s(self) -> float:
-        """Since a broker last answered a fetch."""
+        """Return the seconds since a broker last answered a fetch."""
         answered_ms = None
         with contextlib.suppress(*_NOT_ASSIGNED):
             answered_ms = internals.last_fetch_ms(self._app, self._partition)
@@ -246,7 +246,7 @@ class FaustLane:
             await self._app.consumer.seek_wait({self._partition: offset})
 
     async def commit(self, offset: int, note: str) -> bool:
-        """False if the lane has moved on to another worker, or Kafka is out of reach."""
+        """Commit the offset. Return False if another worker has the lane, or Kafka is unreachable."""
         try:
             async with asyncio.timeout(GROUP_REQUEST_TIMEOUT_S):
                 await internals.commit(self._app, self._partition, offset, note)

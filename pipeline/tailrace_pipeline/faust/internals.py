@@ -1,6 +1,6 @@
-"""Every use of a private attribute of Faust or aiokafka, each where neither has a public way.
+"""All uses of private attributes of Faust and aiokafka, for what has no public API.
 
-`tests/integration/pipeline` tries each on a real broker. ruff keeps them out of other modules.
+`tests/integration/pipeline` tests each use on a real broker. ruff forbids such uses in other modules.
 """
 
 import asyncio
@@ -13,43 +13,43 @@ LONG_POLL_MS = 100
 
 
 def _consumer(app: Any) -> Any:
-    """Faust does not show the aiokafka consumer that it runs. It is None until the app has started."""
+    """Return the aiokafka consumer that Faust hides, or None until the app has started."""
     return app.consumer._thread._consumer
 
 
 async def commit(app: Any, partition: Any, offset: int, note: str) -> None:
-    """Faust commits only what was acked, and never with a note. Ours points to a snapshot.
+    """Commit an offset with a note that points to a snapshot. Faust commits only acked offsets, and no note.
 
-    Faust's own queue of calls to its thread would make seeks wait behind a commit that is being retried.
+    This bypasses Faust's queue of calls to its thread, where seeks would wait behind a retried commit.
     """
     call = _consumer(app).commit({TopicPartition(*partition): OffsetAndMetadata(offset, note)})
     await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, app.consumer._thread.thread_loop))
 
 
 def shorten_long_poll(app: Any) -> None:
-    """Faust hard-codes 1.5 s. A seek waits that out, as does a lane whose records lay unread for 0.1 s."""
+    """Shorten Faust's fixed 1.5 s poll, which delays each seek and any lane left unread for 0.1 s."""
     _consumer(app)._fetcher._fetch_max_wait_ms = LONG_POLL_MS
 
 
 def rewind(faust_consumer: Any, partition: Any, offset: int) -> None:
-    """Faust drops all before the last record that it handed over, even if that was under way at a seek."""
+    """Reset the offset below which Faust drops records. A record in flight during a seek can raise it."""
     faust_consumer._read_offset[partition] = offset
 
 
 def leave_group_at_stop(app: Any) -> None:
-    """aiokafka never lets a static member leave, so its lanes would wait out its session after SIGTERM."""
+    """Make a static member leave on stop. Otherwise its lanes wait out its session after SIGTERM."""
     if (consumer := _consumer(app)) and consumer._coordinator:
         consumer._coordinator._group_instance_id = None
 
 
 def last_fetch_ms(app: Any, partition: Any) -> int | None:
-    """Faust passes on no failed fetch, so the time of the last answer is the only sign of one."""
+    """Return when a fetch was last answered. Faust reports no failed fetch, so there is no other sign."""
     answered_ms: int | None = _consumer(app).last_poll_timestamp(TopicPartition(*partition))
     return answered_ms
 
 
 def hidden_failure(app: Any) -> BaseException | None:
-    """aiokafka reports these from its public `getmany`, which Faust goes round."""
+    """Return any consumer error that aiokafka would raise from `getmany`, which Faust bypasses."""
     consumer = _consumer(app)
     if consumer is None or consumer._coordinator is None:
         return None

@@ -1,7 +1,7 @@
 """Keeps Faust's consumer at the offset that a lane wants next.
 
-One agent serves all of a worker's lanes, so it never waits for one. A lane that is not ready for a record
-lets it pass, and Faust must then seek back. Faust also rewinds at every rebalance, and stops for good at a
+One agent serves all of a worker's lanes, so it never waits for a lane. A lane that is not ready for a record
+skips it, and Faust must then seek back. Faust also rewinds at every rebalance, and stops for good at a
 damaged batch.
 """
 
@@ -21,13 +21,13 @@ class Consumer(Protocol):
 
     @property
     def wanted(self) -> int | None:
-        """Return the offset that it takes next, or None while it takes none."""
+        """Return the offset that the lane needs next, or None while it accepts no records."""
 
     def process(self, record: RawRecord) -> bool:
         """Take a record, and return whether it completed a frame."""
 
     def skip_to(self, offset: int, *, expired: bool) -> None:
-        """Pass over offsets that hold no record. If they have `expired`, they once did."""
+        """Skip offsets that hold no record. `expired` means that retention has removed their records."""
 
 
 class Seeker:
@@ -45,13 +45,13 @@ class Seeker:
         self._needs_seek.set()
 
     def has_shrunk_below(self, offset: int) -> bool:
-        """Faust moves on silently from an offset that the lane has lost. Only the lane's end shows it."""
+        """Return whether the lane ends before `offset`. Faust silently moves on from a lost offset."""
         return 0 < self.faust.end < offset
 
     async def watch(self, *, is_paused: bool) -> bool:
         """Wait a moment, and return whether Faust has gone past the wanted record or is stuck before it.
 
-        An agent that `is_paused` takes no records, through no fault of Faust's.
+        `is_paused` means that the agent takes no records, so a stall is not Faust's fault.
         """
         wanted = self._consumer.wanted
         with contextlib.suppress(TimeoutError):
@@ -62,12 +62,12 @@ class Seeker:
 
     async def seek(self) -> None:
         self._needs_seek.clear()
-        await self._pass_obstacles()
+        await self._skip_gaps_and_damage()
         if (wanted := self._consumer.wanted) is not None:
             await self.faust.seek(wanted)
 
-    async def _pass_obstacles(self) -> None:
-        """Read what Faust would never get past: offsets without a record, and damaged batches."""
+    async def _skip_gaps_and_damage(self) -> None:
+        """Read past what would block Faust for good: offsets without a record, and damaged batches."""
         reader, consumer = self._reader, self._consumer
         while (wanted := consumer.wanted) is not None:
             reader.seek(wanted)
@@ -82,6 +82,6 @@ class Seeker:
                 consumer.skip_to(first, expired=expired)
             if not reader.met_damage:
                 return
-            # Faust loses the sound records that it fetches together with a damaged one.
+            # Faust loses the intact records that it fetches together with a damaged one.
             for record in records:
                 consumer.process(record)

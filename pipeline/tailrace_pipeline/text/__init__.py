@@ -1,4 +1,4 @@
-"""From token ids to content, reasoning and tool calls. Nothing here knows of Kafka, HTTP or clocks."""
+"""Turns token ids into content, reasoning and tool calls, with no Kafka, HTTP or clock."""
 
 from tailrace_pipeline.text.machine import TextMachine, TokenMachine
 from tailrace_pipeline.text.pieces import Piece

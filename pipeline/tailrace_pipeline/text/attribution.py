@@ -9,16 +9,16 @@ from tailrace_schemas.records.clean import Part
 
 @dataclass(slots=True)
 class _Token:
-    # Its offsets in the jail. Part of a character has no text yet, and counts as the next character.
+    # The token's offsets in the jail. A partial character has no text yet, and counts as the next character.
     start: int
     end: int
-    # Where its text begins in the content, if any of it is content.
+    # Where the token's text begins in the content, if any of that text is content.
     content_at: int | None = None
     is_reasoning: bool = False
 
 
 class Attribution:
-    """Tokens leave in order, each with the piece that shows what it wrote, or with a later one."""
+    """Releases tokens in order, each with the piece that holds its text or with a later piece."""
 
     def __init__(self, jail: Jail, content_held: int) -> None:
         self._jail = jail
@@ -26,18 +26,18 @@ class Attribution:
         # Characters of content so far. Those that may begin a stop string are not shown yet.
         self._written, self._shown = content_held, 0
         self._last_kind = ""
-        self._leaving: list[list[Part]] = []
+        self._released: list[list[Part]] = []
 
     def add_token(self) -> None:
         self._tokens.append(_Token(self._jail.end, self._jail.end + 1))
 
     def add_text(self) -> None:
-        """What the jail just got belongs to the newest token."""
+        """Assign the text that the jail has just received to the newest token."""
         if self._tokens:
             self._tokens[-1].end = max(self._tokens[-1].end, self._jail.end)
 
     def wrote_content(self, length: int) -> None:
-        """So much of what the jail has just let go."""
+        """Mark the last `length` characters that the jail released as content."""
         start = self._jail.offset - length
         for token in self._tokens:
             if token.start >= self._jail.offset:
@@ -47,7 +47,7 @@ class Attribution:
         self._written += length
 
     def wrote_reasoning(self, start: int = 0) -> None:
-        """From that offset to where the jail has been read, markers included."""
+        """Mark the text from `start` to the jail's read offset as reasoning, markers included."""
         for token in self._tokens:
             if token.start >= self._jail.offset:
                 break
@@ -55,22 +55,22 @@ class Attribution:
                 token.is_reasoning = True
 
     def note_piece(self, kind: str, length: int = 0) -> None:
-        # Neighbours of one kind become one piece.
+        # Adjacent pieces of one kind are merged, except for calls.
         if kind != self._last_kind or kind == "call":
-            self._leaving.append([])
+            self._released.append([])
         self._last_kind = kind
         if kind == "text":
             self._shown += length
         for _ in range(self._count_shown() if kind == "text" else self._count_read()):
-            self._leaving[-1].append(self._part(self._tokens.popleft()))
+            self._released[-1].append(self._part(self._tokens.popleft()))
 
     def drain(self) -> list[list[Part]]:
-        """For each piece since the last call, the parts of the tokens that leave with it."""
-        leaving, self._leaving, self._last_kind = self._leaving, [], ""
-        return leaving
+        """Return, for each piece since the last call, the parts of the tokens released with it."""
+        released, self._released, self._last_kind = self._released, [], ""
+        return released
 
     def rest(self) -> list[Part]:
-        """At the end: the tokens that no piece took along."""
+        """Return the parts of the tokens that were released with no piece, once the stream has ended."""
         return [self._part(self._tokens.popleft()) for _ in range(len(self._tokens))]
 
     def _count_shown(self) -> int:

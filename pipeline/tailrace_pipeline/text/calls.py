@@ -17,8 +17,8 @@ from tailrace_pipeline.text.values import Schema
 from tailrace_pipeline.text.wrappers import Unwrapper, wrapper_keys
 from tailrace_runtime.formats import CALL_ID, Envelope, Json, Literals, Nested, Tagged
 
-# What a slip leaves between two calls of a list.
-DEBRIS = re.compile(r"[\s,;)}]*")
+# Stray punctuation that a model's slip (a small format error) leaves between two calls of a list.
+STRAY_PUNCTUATION = re.compile(r"[\s,;)}]*")
 
 
 class CallParser:
@@ -29,7 +29,7 @@ class CallParser:
         self._heads = HeadReader(jail, tuple(tools))
 
     def opening(self, spellings: Sequence[Spelling]) -> Reading[tuple[Spelling, CallHead] | None]:
-        """Reads from an opener to the first name. If none follows, nothing is read."""
+        """Read from an opener to the first name. If no name follows, consume nothing."""
         jail = self.jail
         self.furthest = jail.offset
         attempts = [(spelling, self._heads.first) for spelling in spellings]
@@ -44,14 +44,14 @@ class CallParser:
         return None
 
     def lacks_opener(self, spellings: Sequence[Spelling]) -> Reading[bool]:
-        """Reads a call's head if one starts here without its opener."""
+        """Read a call's head if one starts here without its opener, and return whether one did."""
         yield from self.jail.spaces()
         if not (yield from self.jail.peek(self._heads.unopened(spellings[0]))):
             return False
         return bool((yield from self.opening(spellings)))
 
     def section(self, spellings: Sequence[Spelling]) -> Reading[Spelling | None]:
-        """Reads the calls that start here, if any, and returns how they were spelled."""
+        """Read the calls that start here, if any, and return their spelling."""
         if (opened := (yield from self.opening(spellings))) is None:
             return None
         head: CallHead | None
@@ -70,7 +70,7 @@ class CallParser:
         parameters = self.tools.get(head.name) or ({"properties": {}} if head.name in self.tools else None)
         schema = Schema([parameters], parameters)
         schema.wrappers = wrapper_keys(schema)
-        # In JSON, a key's quote may come long before the key, and it is not kept waiting for that.
+        # In JSON, the first key's quote may arrive long before the key, so the quote is sent without waiting.
         is_json = isinstance(syntax, Envelope | Json)
         out.begin_call(head.name, Unwrapper(schema, '{"' if is_json and schema.keys() else "{"))
         if head.slipped or (head.ended_by and (yield from jail.skip_doubles(head.ended_by))):
@@ -112,9 +112,9 @@ class CallParser:
             if head := (yield from self._heads.following(spelling)):
                 return head
             jail.rewind(start)
-            # Where the section or the last call is still open, a call is what one expects.
+            # While the section or the last call is still open, another call is expected.
             is_expected = in_list or (bool(self.owed) and isinstance(spelling.row.arguments, Envelope))
-            yield from jail.run(DEBRIS, MAX_NAME) if is_expected else jail.spaces()
+            yield from jail.run(STRAY_PUNCTUATION, MAX_NAME) if is_expected else jail.spaces()
             if not (head := (yield from self._heads.following_with_slips(spelling, is_expected))):
                 jail.rewind(start)
         return head
@@ -138,7 +138,7 @@ class CallParser:
             self.owed.append(closer)
 
     def _skip_stray_closers(self, spelling: Spelling, expected: tuple[str, ...] = ()) -> Reading[None]:
-        """Doubled ones, and those of a sibling format."""
+        """Skip doubled closers, and the closers of a related format."""
         jail = self.jail
         while (found := (yield from jail.skip_to(spelling.any_closer))) and found not in expected:
             jail.take(len(found))

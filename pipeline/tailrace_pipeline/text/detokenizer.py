@@ -1,4 +1,4 @@
-"""One stream's tokens as text, in pieces that add up to the tokenizer's own decoding."""
+"""Turns a stream's tokens into pieces of text that add up to the tokenizer's own decoding."""
 
 import codecs
 
@@ -9,7 +9,7 @@ MAX_UNFINISHED_TOKENS = 16
 
 
 class TableDetokenizer:
-    """For byte-level and SentencePiece vocabularies: a token's bytes do not depend on its neighbours."""
+    """Decodes byte-level and SentencePiece vocabularies, where a token's bytes need no context."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -18,7 +18,7 @@ class TableDetokenizer:
 
     @property
     def idle(self) -> bool:
-        """The next token's text is its entry in `Vocabulary.texts`, if it has one."""
+        """Return whether the next token's text is simply its entry in `Vocabulary.texts`, if any."""
         return not (self.unfinished or self._strips)
 
     def add(self, token_id: int) -> str:
@@ -43,7 +43,7 @@ class TableDetokenizer:
         return self._decode(self.unfinished, final=True)
 
     def _decode(self, data: bytes, final: bool) -> str:
-        # Byte fallback gives a replacement character for each stray byte, the byte level for each sequence.
+        # Byte fallback replaces each invalid byte, and byte-level decoding replaces each invalid sequence.
         per_byte = self._vocabulary.byte_fallback
         text, used = codecs.utf_8_decode(data, "surrogateescape" if per_byte else "replace", final)
         self.unfinished = data[used:]
@@ -54,7 +54,7 @@ _STRAY_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), REPLACEMENT)
 
 
 class WindowDetokenizer:
-    """For any other decoder: decodes new tokens behind the last ones, and takes what they added."""
+    """Supports any other decoder, by decoding new tokens after the last ones and taking the added text."""
 
     idle = False
 

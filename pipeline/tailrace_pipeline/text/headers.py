@@ -18,27 +18,27 @@ WORD = re.compile(r"[^\s<]*")
 class Header:
     channel: str = ""
     recipient: str = ""
-    body: str = ""  # The marker that ended the header. Empty if the stream did.
+    body: str = ""  # The marker that ended the header, or "" if the stream ended first.
 
     def kind(self, frames: Frames, offered: Container[str]) -> Literal["reasoning", "content", "call"]:
         if {self.recipient or self.channel, self.body} & set(frames.reasoning):
             return "reasoning"
         if self.body != frames.call_body and self.recipient in ("", *frames.content):
             return "content"
-        # A message to a built-in tool, such as a browser, is part of the model's own working.
+        # A message to a built-in tool, such as a browser, counts as reasoning.
         built_in = frames.functions and not re.match(re.escape(frames.functions) + ".", self.recipient)
         return "reasoning" if built_in and self.recipient not in offered else "call"
 
 
 def header_starts(frames: Frames) -> tuple[str, ...]:
-    """What a header may begin with, where the markers that should precede it are missing."""
+    """Return the strings that a header may begin with if the markers before it are missing."""
     if frames.fields or frames.call_body:
         return (*frames.fields[:1], *frames.bodies)
     return (RECIPIENT, *frames.bodies)
 
 
 def read_header(jail: Jail, frames: Frames) -> Reading[Header | None]:
-    """Its parts may come in any order. None if this is not a header."""
+    """Read a header, whose parts may come in any order. Return None if the text is not a header."""
     header, previous = Header(), ""
     wanted = markers(frames.start, *frames.fields, *frames.bodies)
     yield from jail.spaces()

@@ -1,4 +1,4 @@
-"""Reads a call from its openers to its name. What is no call returns None, and the caller rewinds."""
+"""Reads a call from its openers to its name. If the text is not a call, the caller gets None and rewinds."""
 
 import re
 
@@ -13,7 +13,7 @@ BLANKS = re.compile(r"[ \t]*")
 
 
 class HeadReader:
-    """Where a marker is left out or doubled, only an offered name tells a call from prose."""
+    """Reads call heads. If a marker is missing or doubled, the name must be that of an offered tool."""
 
     def __init__(self, jail: Jail, offered: tuple[str, ...]) -> None:
         self.jail, self.offered = jail, offered
@@ -29,7 +29,7 @@ class HeadReader:
     def following(self, spelling: Spelling) -> Reading[CallHead | None]:
         if not (yield from self._expect(spelling.call_open)):
             return None
-        # Without an opener of its own, only its place in a list sets a call apart from what follows.
+        # A call without its own opener differs from the text after it only by being inside a list.
         unmarked = spelling.row.bare or not spelling.call_open
         return (yield from self._name(spelling, unmarked and not spelling.section_close))
 
@@ -37,14 +37,14 @@ class HeadReader:
         return (yield from self._with_slips(spelling, spelling.call_open, is_expected))
 
     def another(self, spelling: Spelling) -> Reading[CallHead | None]:
-        """A call of an offered tool, in this section or a new one."""
+        """Read the head of a call to an offered tool, in this section or a new one."""
         yield from self._expect(spelling.section_open)
         if not (yield from self._expect(spelling.call_open)):
             return None
         return (yield from self._name(spelling, must_be_offered=True))
 
     def unopened(self, spelling: Spelling) -> Markers:
-        """Returns the ways in which a call of an offered tool begins if its opener is missing."""
+        """Return the ways in which a call to an offered tool begins if its opener is missing."""
         return markers(*unopened_calls(spelling.row, self.offered))
 
     def _expect(self, openers: tuple[str, ...]) -> Reading[bool]:
@@ -57,7 +57,7 @@ class HeadReader:
     def _with_slips(
         self, spelling: Spelling, openers: tuple[str, ...], is_expected: bool
     ) -> Reading[CallHead | None]:
-        """Unless a call is expected here or cannot be mistaken, its first opener must be there."""
+        """Read a head with missing or doubled openers. Only an expected or clear call may lack the first."""
         is_expected = is_expected or bool((yield from self.jail.peek(self.unopened(spelling))))
         for opener in openers:
             if (yield from self._expect((opener,))):
@@ -89,7 +89,7 @@ class HeadReader:
         for marker in (*spelling.call_open[-1:], spelling.row.name_prefix):
             if name not in self.offered and name.removeprefix(marker) in self.offered:
                 name, slipped = name.removeprefix(marker), True
-        # After a mere mention of the opener, the line may well end with one more word.
+        # If prose only mentions the opener, the next word may end the line and look like a name.
         doubtful = must_be_offered or (gap and isinstance(syntax, Tagged) and not spelling.name_close)
         if not re.match(r"\w", name) or (doubtful and name not in self.offered):
             return None
@@ -115,7 +115,7 @@ class HeadReader:
         return CallHead(name, at_arguments=True, ended_by=tag_end, slipped=not is_closed) if name else None
 
     def _name_ends(self, spelling: Spelling, name: str, slipped: bool) -> Reading[bool]:
-        """A word is a name only if the format goes on after it."""
+        """Return whether the format continues after the word, which is what makes the word a name."""
         jail, row = self.jail, spelling.row
         follows = [(*spelling.name_close, spelling.key_open)[0], *spelling.closers]
         if slipped:

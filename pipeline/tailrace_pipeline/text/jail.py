@@ -1,7 +1,7 @@
 """The jail: text that has arrived and is not yet decided.
 
-Parsers are generators. They read as if the whole text were there, and a read that needs more yields until
-it comes. No read can tell where a chunk ended, which is why chunking never matters.
+Parsers are generators. They read as if the whole text were there, and a read that needs more text yields
+until that text arrives. No read can tell where a chunk ended, which is why chunking never matters.
 """
 
 import re
@@ -15,7 +15,7 @@ Reading: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], object]
 
 SPACES = re.compile(r"[ \t\r\n]*")
-# What may stand between a marker and its double: its own padding, or the quote of its attribute.
+# Only a marker's padding, or the quote of its attribute, may stand between the marker and its repeat.
 BETWEEN_DOUBLES = re.compile(r'["\n]*')
 RECENT_CHARS = 16
 
@@ -25,7 +25,7 @@ class Hidden(str):
 
 
 class Markers:
-    """Strings to look for. Where several start at one place, the longest wins."""
+    """A set of strings to search for. Where several start at one position, the longest wins."""
 
     def __init__(self, strings: Iterable[str]) -> None:
         self.strings = tuple(sorted(set(strings) - {""}, key=lambda string: (-len(string), string)))
@@ -35,20 +35,20 @@ class Markers:
         self.firsts = frozenset(self._by_first)
         self.next_candidate = re.compile("|".join(map(re.escape, sorted(self.firsts))) or "(?!)").search
 
-    def at(self, text: str, place: int, ended: bool) -> str | None:
-        """The marker at that place, "" if there is none, or None if only more text can tell."""
-        left = len(text) - place
+    def at(self, text: str, position: int, ended: bool) -> str | None:
+        """Return the marker at that position, "" if there is none, or None if that depends on more text."""
+        left = len(text) - position
         if not left:
             return "" if ended else None
-        for string in self._by_first.get(text[place], ()):
-            if text.startswith(string, place):
+        for string in self._by_first.get(text[position], ()):
+            if text.startswith(string, position):
                 return string
-            if left < len(string) and not ended and string.startswith(text[place:]):
+            if left < len(string) and not ended and string.startswith(text[position:]):
                 return None
         return ""
 
     def miss(self, text: str) -> bool:
-        """None starts in the text, whatever follows it."""
+        """Return whether no marker starts in the text, whatever follows the text."""
         candidate = self.next_candidate(text)
         while candidate and self.at(text, candidate.start(), False) == "":
             candidate = self.next_candidate(text, candidate.end())
@@ -61,13 +61,13 @@ def markers(*strings: str) -> Markers:
 
 
 class Jail:
-    """Inside `with jail as start`, what is read is kept, so that `rewind` can go back to it."""
+    """A text buffer. Inside `with jail as start`, it keeps what is read, so that `rewind` can go back."""
 
     def __init__(self) -> None:
         self.text = ""
         self.place = 0
         self.ended = False
-        self.cut = False  # It ended, and not by the model's own choice.
+        self.cut = False  # The stream was cut off before the model ended its turn.
         # Set while the parser only passes text on. Text without these markers may go straight to the sink.
         self.passing: tuple[Markers, Sink] | None = None
         self._base = 0
@@ -76,7 +76,7 @@ class Jail:
         self._hidden: deque[tuple[int, int]] = deque()
 
     def add(self, chunk: str, hidden: bool = False) -> None:
-        """A hidden chunk is a special token: parsers see it, and it is cut from content and reasoning."""
+        """Append text. A hidden chunk is a special token that only parsers see, and the client does not."""
         if self._starts:
             if self.place:
                 self._kept.append(self.text[: self.place])
@@ -94,7 +94,7 @@ class Jail:
 
     @property
     def end(self) -> int:
-        """The offset of the next text to arrive."""
+        """Return the offset of the next text to arrive."""
         return self._base + len(self.text)
 
     @property
@@ -107,7 +107,7 @@ class Jail:
         return whole[len(whole) - (self.end - start) :]
 
     def holds_whitespace(self) -> bool:
-        """Look only at the end of what is held, so that asking at every step stays cheap."""
+        """Return whether the held text ends in whitespace. Checking only its end keeps each step cheap."""
         start = self._starts[0] if self._starts else self.offset
         recent = "".join(self._kept[-RECENT_CHARS:]) + self.text
         return recent[len(recent) - min(self.end - start, RECENT_CHARS) :].isspace()
@@ -136,7 +136,7 @@ class Jail:
         return self.text[self.place - length : self.place]
 
     def pass_on(self, length: int, sink: Sink) -> None:
-        """Gives content or reasoning to its sink. A special token goes by itself, as `Hidden` text."""
+        """Send content or reasoning to its sink. Each special token is sent separately, as `Hidden` text."""
         end, hidden = self.offset + length, self._hidden
         while hidden and hidden[0][0] < end:
             start, stop = hidden[0]
@@ -151,14 +151,14 @@ class Jail:
             sink(self.take(end - self.offset))
 
     def looking(self, reading: Reading[T]) -> Reading[T]:
-        """Looks ahead: whatever it reads is left unread."""
+        """Run a read as a lookahead: return its result, and consume nothing."""
         with self as start:
             result = yield from reading
             self.rewind(start)
         return result
 
     def next_char(self) -> Reading[str]:
-        """Leaves it unread. Empty at the end."""
+        """Return the next character without consuming it, or "" at the end of the stream."""
         while self.place == len(self.text) and not self.ended:
             yield
         return self.text[self.place : self.place + 1]
@@ -174,7 +174,7 @@ class Jail:
         return found
 
     def run(self, characters: re.Pattern[str], limit: int | None = None) -> Reading[str]:
-        """Reads what a pattern of the form `[...]*` matches."""
+        """Read the characters that a pattern of the form `[...]*` matches."""
         parts, start = [], self.offset
         while True:
             end = len(self.text) if limit is None else min(len(self.text), start + limit - self._base)
@@ -190,7 +190,7 @@ class Jail:
         return self.run(SPACES)
 
     def skip_to(self, wanted: Markers) -> Reading[str]:
-        """Reads whitespace if one of the markers follows it, and leaves that marker unread."""
+        """Skip whitespace if one of the markers follows it. Return that marker, and leave it unread."""
         with self as start:
             yield from self.spaces()
             found = yield from self.peek(wanted)
@@ -199,7 +199,7 @@ class Jail:
         return found
 
     def skip_doubles(self, marker: str) -> Reading[bool]:
-        """Reads repeats of the marker that was just read. Returns whether there were any."""
+        """Skip repeats of the marker that was just read, and return whether there were any."""
         wanted, first = markers(marker), self.offset
         while True:
             with self as start:
@@ -209,15 +209,15 @@ class Jail:
                     return start > first
 
     def at_normal_end(self) -> Reading[bool]:
-        """The model has ended its turn here."""
+        """Return whether the model has ended its turn here."""
         return not (yield from self.next_char()) and not self.cut
 
     def only_begins(self, wanted: Markers) -> bool:
-        """The stream has ended here, or part of the way through one of the markers."""
+        """Return whether the stream has ended here, or partway through one of the markers."""
         return self.ended and wanted.at(self.text, self.place, False) is None
 
     def until(self, wanted: Markers, sink: Sink, visible: bool = False) -> Reading[str]:
-        """Passes text on as it comes, up to a marker, which is left unread. Returns "" at the end."""
+        """Stream text to the sink up to a marker. Return the marker, unread, or "" if the stream ends."""
         while True:
             text = self.text
             found: str | None = ""
@@ -237,16 +237,16 @@ class Jail:
             self.passing = None
 
     def phrase(self, wanted: Markers, limit: int) -> Reading[str | None]:
-        """Reads up to a marker, which is left unread. None if there is none within the limit."""
+        """Return the text up to a marker, which stays unread, or None if no marker is within the limit."""
         start = self.offset
         parts: list[str] = []
-        while (room := limit - (self.offset - start)) > 0:
+        while (remaining := limit - (self.offset - start)) > 0:
             if (yield from self.peek(wanted)):
                 return "".join(parts)
             if self.place == len(self.text):
                 break
             candidate = wanted.next_candidate(self.text, self.place + 1)
             parts.append(
-                self.take(min(room, (candidate.start() if candidate else len(self.text)) - self.place))
+                self.take(min(remaining, (candidate.start() if candidate else len(self.text)) - self.place))
             )
         return None

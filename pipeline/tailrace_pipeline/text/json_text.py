@@ -1,4 +1,4 @@
-"""JSON as it is written: passed on untouched, and followed only far enough to find its end."""
+"""Passes JSON on unchanged, and parses it only far enough to find its end."""
 
 import json
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ PUNCTUATION = markers(*',:{}[]"')
 
 
 def json_value(jail: Jail, sink: Sink, ends: tuple[str, ...], visible: bool = False) -> Reading[bool]:
-    """Passes on one value. False if one of `ends`, outside any string, or the stream's end broke it off."""
+    """Pass on one value. Return False if the stream's end, or one of `ends` outside a string, cuts it off."""
     outside = markers(*'"{}[]', *ends)
     wanted, depth = markers(",", *outside.strings), 0
     while True:
@@ -40,7 +40,7 @@ def json_value(jail: Jail, sink: Sink, ends: tuple[str, ...], visible: bool = Fa
 
 
 def _rest_of_string(jail: Jail, sink: Sink, ends: tuple[str, ...], visible: bool) -> Reading[bool]:
-    """False if it is never closed. In an answer, which is `visible`, no marker ends a string."""
+    """Return whether the string is closed. In an answer, which is `visible`, no marker ends a string."""
     wanted = IN_STRING if visible else markers(*IN_STRING.strings, *tags_among(ends))
     while (found := (yield from jail.until(wanted, sink, visible))) != '"':
         if not found:
@@ -53,14 +53,14 @@ def _rest_of_string(jail: Jail, sink: Sink, ends: tuple[str, ...], visible: bool
 
 
 def _next_quote_opens(jail: Jail) -> Reading[bool]:
-    """No JSON has a letter right after a string. So that quote is another call's, and ours is missing."""
+    """Return whether the next quote opens another call's string. In JSON, no letter follows a string."""
     if (yield from jail.phrase(IN_STRING, MAX_NAME)) is None or not (yield from jail.accept(QUOTE)):
         return False
     return (yield from jail.next_char()).isalpha()
 
 
 def json_arguments(jail: Jail, out: Pieces, spelling: Spelling) -> Reading[None]:
-    """Arguments that stand alone, after a header."""
+    """Read JSON arguments that follow a header and have no envelope."""
     yield from jail.spaces()
     ends = markers(*spelling.json_ends)
     if (yield from jail.peek(ends)) or not (yield from jail.next_char()):
@@ -70,17 +70,17 @@ def json_arguments(jail: Jail, out: Pieces, spelling: Spelling) -> Reading[None]
     is_object = yield from jail.peek(OPEN)
     if not (yield from json_value(jail, out.arguments, spelling.json_ends)) or not spelling.closers:
         return
-    # Balanced too early, as in `{"a": 1}, "b": 2}`: the rest is broken arguments, not content.
+    # If the braces balance too early, as in `{"a": 1}, "b": 2}`, the rest is broken arguments, not content.
     if not is_object or (yield from jail.skip_to(PUNCTUATION)):
         yield from jail.until(ends, out.arguments)
 
 
 @dataclass
 class CallHead:
-    """What was read of a call by the time that its name is known."""
+    """The part of a call that has been read by the time that its name is known."""
 
     name: str
-    arguments: str | None = None  # Written before the name.
+    arguments: str | None = None  # Arguments that the model wrote before the name.
     at_arguments: bool = False
     ended_by: str = ""  # The marker that was read last, if the arguments follow it.
     slipped: bool = False
@@ -111,7 +111,7 @@ def _key(jail: Jail) -> Reading[str | None]:
 def envelope_head(
     jail: Jail, spelling: Spelling, envelope: Envelope, offered: tuple[str, ...] | None
 ) -> Reading[CallHead | None]:
-    """With `offered`, the object may as well be an answer: it is given up at the first sign of that."""
+    """Read an envelope up to its name. With `offered`, give up at the first sign of a plain JSON answer."""
     if not (yield from jail.accept(OPEN)):
         return None
     name_keys = ("name", envelope.name_key)
@@ -185,7 +185,7 @@ def _envelope_arguments(jail: Jail, out: Pieces, ends: tuple[str, ...]) -> Readi
 
 
 def _unwrapped(arguments: str) -> str:
-    """Some models write null for no arguments, or copy the API's way of putting them in a string."""
+    """Normalise arguments. Some models write null for none, or put them in a string as the API does."""
     if arguments.strip() in ("null", '""'):
         return "{}"
     try:

@@ -1,4 +1,4 @@
-"""The strings of Python's and Gemma's notation, read from just behind their opening quote."""
+"""Reads strings in Python's and Gemma's notation, starting just after the opening quote."""
 
 import re
 import sys
@@ -24,7 +24,7 @@ MAX_INNER_QUOTES = 8
 
 
 def python_string(jail: Jail, opener: str, write: Sink) -> Reading[bool]:
-    """Writes its text as it stands in a JSON string. Neighbours are one string. False if it is cut off."""
+    """Write the string JSON-escaped, joining adjacent literals. Return False if it is cut off."""
     while opener:
         quote = opener.lstrip("rRub")
         wanted = markers(quote, "\\")
@@ -41,7 +41,7 @@ def python_string(jail: Jail, opener: str, write: Sink) -> Reading[bool]:
 
 
 def _escape(jail: Jail) -> Reading[str]:
-    """What follows a backslash, as it stands in a JSON string. Python keeps an unknown escape as written."""
+    """Read what follows a backslash, and return it JSON-escaped. Unknown escapes stay, as in Python."""
     if digits := (yield from jail.run(OCTAL, 3)):
         return escaped(chr(int(digits, 8)))
     written = jail.take(len((yield from jail.next_char())))
@@ -75,7 +75,7 @@ class DelimitedStrings:
     def read(
         self, quote: str, emit: Sink, types: frozenset[str], is_key: bool, in_object: bool
     ) -> Reading[None]:
-        """Writes the string as JSON. Only ordinary quotes have escapes."""
+        """Write the string as JSON. Only strings in ordinary quotes have escapes."""
         jail, value, followers = self.jail, Value(emit, self.out.untyped, types), (",", *self.call_ends)
         others = ['"' + follower for follower in followers] if quote == self.delimiter else ["\\"]
         wanted = markers(quote, self.delimiter, *followers, *others)
@@ -109,7 +109,7 @@ class DelimitedStrings:
         return value.cut()
 
     def closes(self, quote: str, in_object: bool) -> Reading[bool]:
-        """Reads a quote. It ends a value if the notation goes on after it, and else is part of the value."""
+        """Read a quote, and return whether it closes the value, as it does if the notation continues."""
         jail = self.jail
         jail.take(len(quote))
         yield from jail.spaces()
@@ -126,9 +126,9 @@ class DelimitedStrings:
         return not key.strip() or self.is_listed(key.strip())
 
     def begins_with_quotation(self, quote: str, in_object: bool) -> Reading[bool]:
-        """Reads a value that starts with an ordinary quote, to see whether that quote is part of the text.
+        """Read a value that starts with an ordinary quote, and return whether that quote is part of the text.
 
-        It is if more text follows its partner, and a delimiter then closes the value.
+        The quote is text if more text follows its matching quote, and a delimiter then closes the value.
         """
         self.jail.take(len(quote))
         start, limit = self.jail.offset, MAX_QUOTATION
@@ -143,7 +143,7 @@ class DelimitedStrings:
         return False
 
     def _next_quote(self, quote: str, limit: int) -> Reading[str]:
-        """Reads up to a quote that is not escaped, or to the call's end, and returns which of them it is."""
+        """Read up to an unescaped quote or the call's end, and return the marker that was found."""
         jail, end = self.jail, self.jail.offset + limit
         escapes = () if quote == self.delimiter else ("\\\\", "\\" + quote[0])
         wanted = markers(quote, self.delimiter, *self.call_ends, *escapes)
@@ -154,7 +154,7 @@ class DelimitedStrings:
         return ""
 
     def _is_member(self) -> Reading[bool]:
-        """Reads a key and its colon: one that the schema lists, or any whose value is a string."""
+        """Read a key and its colon. Return whether the schema lists the key, or its value is a string."""
         jail = self.jail
         quote = jail.take(len((yield from jail.skip_to(ORDINARY_QUOTES))))
         key = yield from jail.run(KEY, MAX_NAME)
@@ -164,7 +164,7 @@ class DelimitedStrings:
         return self.is_listed(key) or bool((yield from jail.peek(markers(self.delimiter))))
 
     def _was_left_open(self, quote: str, found: str) -> Reading[bool]:
-        """Another member or the call's end stands here. It is real if the next quote closes no string."""
+        """Return whether the member or call end at `found` is real: the next quote closes no string."""
         jail, is_comma = self.jail, found.endswith(",")
         jail.take(len(found))
         if is_comma and not (yield from jail.looking(self._is_member())):

@@ -1,4 +1,4 @@
-"""Python's and Gemma's notation for arguments, rewritten as JSON while it comes. Nothing is evaluated."""
+"""Converts arguments from Python's or Gemma's notation to JSON as they arrive. Nothing is evaluated."""
 
 import re
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ PLAIN_WORD = re.compile(r"[^=:]+")
 
 @dataclass
 class _Container:
-    brackets: str  # In JSON.
+    brackets: str  # The container's brackets in JSON.
     schema: Schema
     key: str = ""
     items: int = 0
@@ -41,7 +41,7 @@ class _Container:
 
 
 class LiteralArguments:
-    """Works token by token, so that text which is no literal is passed on too, as broken JSON."""
+    """Converts one lexical token at a time, so text that is no literal is passed on too, as broken JSON."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class LiteralArguments:
         self.quotes = (syntax.quote, *ORDINARY_QUOTES.strings) if syntax.quote else PYTHON_QUOTES
         self.openers, self.closers = "{[" + syntax.open, "}]" + syntax.close
         self.delimited = DelimitedStrings(jail, out, spelling, syntax, self._lists) if syntax.quote else None
-        # Where a call has no opener, its name is what shows that the one before was left open.
+        # If calls have no opener, only the next call's name shows that the previous call was left open.
         self.next_call = markers(*(() if spelling.call_open else (name + syntax.open for name in offered)))
         self.containers: list[_Container] = []
         self.at_key = True
@@ -68,7 +68,7 @@ class LiteralArguments:
         if not (yield from jail.skip_to(markers(self.syntax.open))):
             emit("{}")
             return
-        last = ""  # The kind of token before. A comma is held back, because JSON has no trailing ones.
+        last = ""  # The previous token's kind. A comma is held back, since JSON forbids trailing commas.
         while True:
             yield from jail.spaces()
             found = yield from jail.peek(wanted)
@@ -76,7 +76,7 @@ class LiteralArguments:
                 if last == "key":
                     self.out.slip()
                 else:
-                    found = ""  # It begins a word.
+                    found = ""  # This `=` begins a word.
             if not found and last != "assign" and (yield from jail.peek(self.next_call)):
                 return
             if found in self.ends or not (yield from jail.next_char()):
@@ -107,7 +107,7 @@ class LiteralArguments:
         return "comma"
 
     def _operand(self, found: str, last: str) -> Reading[str]:
-        """A key or a value. Where two meet, the mark between them was left out."""
+        """Read a key or a value. If two are adjacent, insert the punctuation that the model left out."""
         if last == "key":
             self.out.slip()
             self._punctuation(":")
@@ -139,7 +139,7 @@ class LiteralArguments:
         self.at_key = container.brackets == "{}"
 
     def _is_set(self) -> Reading[bool]:
-        """Python's braces hold one, if no colon follows their first item."""
+        """Return whether Python's braces hold a set, which they do if no colon follows the first item."""
         jail = self.jail
         yield from jail.spaces()
         if opener := (yield from jail.accept(markers(*PYTHON_QUOTES))):
@@ -153,7 +153,7 @@ class LiteralArguments:
         return any(container.schema.lists(key) for container in self.containers)
 
     def _word(self) -> Reading[bool]:
-        """False if it is neither a key nor a value."""
+        """Read an unquoted word. Return False if it is neither a key nor a value."""
         jail, out, container = self.jail, self.out, self.containers[-1]
         assigns = ASSIGNS if self.at_key else ()
         others = (self.syntax.quote,) if self.syntax.quote else ('"', "'", "\n")
@@ -192,7 +192,7 @@ class LiteralArguments:
         return True
 
     def _key_goes_on(self) -> Reading[bool]:
-        """Gemma's keys are bare, so a `=` is part of one if the key is not yet known and a colon follows."""
+        """Return whether a `=` is part of Gemma's unquoted key: the key is unknown, and a colon follows."""
         if self._lists("".join(self.out.untyped).strip()):
             return False
         wanted = markers(*self.openers, *self.closers, ",", ":", *self.quotes, *self.ends)
@@ -201,7 +201,7 @@ class LiteralArguments:
 
     def _may_be_string(self, word: str) -> bool:
         types = self.containers[-1].current().types()
-        # It would hide another argument, whose comma is missing.
+        # As a string, the word would swallow another argument whose comma is missing.
         keys = re.findall(rf"\b(\w+)[={re.escape(self.syntax.assign)}]", word)
         if any(self._lists(key[start:]) for key in keys for start in range(min(len(key), MAX_NUMBER))):
             return False

@@ -1,4 +1,4 @@
-"""The machines that the pipeline and the commands feed. Each is a pure function of what it was fed."""
+"""The text machines that the pipeline and the commands use. Their output depends only on their input."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -17,7 +17,7 @@ Reason = Literal["stop", "length", "abort"]
 
 
 class _Machine:
-    """Raises `UnknownFormat` when it is made, and nothing afterwards."""
+    """The base of both machines. Only the constructor raises, and only `UnknownFormat`."""
 
     def __init__(self, parsing: Parsing, seed: str = "") -> None:
         self.done = False
@@ -80,7 +80,7 @@ class _Machine:
         return "may begin a marker or a call"
 
     def finish(self, reason: Reason) -> list[Piece]:
-        """Releases the jail. An aborted stream counts as cut off, as by the token limit."""
+        """Flush the jail. An aborted stream counts as cut off, like one that reaches the token limit."""
         jail, out = self._jail, self._out
         cut = reason != "stop" and not self.done
         if not (self.done or jail.ended):
@@ -108,7 +108,7 @@ class _Machine:
 
 
 class TextMachine(_Machine):
-    """Is fed text, in chunks of any size."""
+    """Parses text that arrives in chunks of any size."""
 
     def feed(self, text: str) -> list[Piece]:
         self._read(text)
@@ -120,33 +120,33 @@ def _never(_: str) -> bool:
 
 
 class TokenMachine(_Machine):
-    """Is fed one choice's token ids."""
+    """Parses one choice's token ids."""
 
     def __init__(self, vocabulary: Vocabulary, parsing: Parsing, seed: str) -> None:
         super().__init__(parsing, seed)
         self._vocabulary = vocabulary
         self._texts = vocabulary.texts
         self._detokenizer = detokenizer(vocabulary)
-        self._hides = parsing.skip_special_tokens
+        self._hides_special = parsing.skip_special_tokens
         self._eos = frozenset() if parsing.ignore_eos else vocabulary.eos_token_ids
         self._stop_ids = frozenset(parsing.stop_token_ids)
-        self._held_off = parsing.min_tokens if self._stops or self._stop_ids else 0
+        self._min_tokens_left = parsing.min_tokens if self._stops or self._stop_ids else 0
         self._last_eos: int | None = None
         self._stop_token: int | None = None
-        # A stop token is kept off the hot path by its text.
+        # The hot path watches for these texts, so that a stop token takes the slow path.
         spelled = (vocabulary.token_bytes(token).decode(errors="ignore") for token in self._stop_ids)
         self._stop_texts = sorted(spelled)
         self._watched: dict[tuple[Markers, bool], Markers] = {}
-        # Two tests that a token can bypass the parser: a quick one, and an exact one.
-        self._is_quiet: Callable[[str], bool] = _never
-        self._is_clear: Callable[[str], bool] = _never
+        # Two tests of whether a token can bypass the parser: a quick one, and an exact one.
+        self._can_bypass_quick: Callable[[str], bool] = _never
+        self._can_bypass_exact: Callable[[str], bool] = _never
         self._sink: Sink | None = None
         self._choose_path()
 
     def feed(self, token_id: int) -> str | list[Piece]:
-        """A string is plain content, with the jail empty and the machine not done."""
+        """Parse a token. A `str` result is plain content, with the jail empty and the machine not done."""
         text = self._texts.get(token_id)
-        if text and (self._is_quiet(text) or self._is_clear(text)):
+        if text and (self._can_bypass_quick(text) or self._can_bypass_exact(text)):
             if self._sink is None:
                 return text
             self._sink(text)
@@ -156,7 +156,7 @@ class TokenMachine(_Machine):
         return self._feed_slowly(token_id, text)
 
     def feed_attributed(self, token_id: int) -> list[Piece]:
-        """The same, and `attribution` then tells which tokens go with each piece."""
+        """Parse a token like `feed`, and record in `attribution` which tokens go with each piece."""
         if self._out.attribution is None:
             self._out.attribution = Attribution(self._jail, len(self._stops.held) if self._stops else 0)
         self._out.attribution.add_token()
@@ -182,7 +182,7 @@ class TokenMachine(_Machine):
         return reasons
 
     def finish(self, reason: Reason) -> list[Piece]:
-        self._is_quiet = self._is_clear = _never
+        self._can_bypass_quick = self._can_bypass_exact = _never
         if self._stop_token is not None:
             # The model ended its turn, so what the jail holds still has to be read.
             self.done, self.stop_match, reason = False, self._stop_token, "stop"
@@ -197,21 +197,21 @@ class TokenMachine(_Machine):
             return []
         was_reasoning = self._turn.in_reasoning
         if self._stops:
-            self._stops.armed = not self._held_off
-        if self._held_off > 0:
-            self._held_off -= 1
+            self._stops.armed = not self._min_tokens_left
+        if self._min_tokens_left > 0:
+            self._min_tokens_left -= 1
         if self._last_eos is not None:
-            # More tokens came, so that one only closed a message.
+            # More tokens came, so the previous EOS token only closed a message.
             self._read_special(self._last_eos, hidden=True)
             self._last_eos = None
         if token_id in self._eos:
             self._last_eos = token_id
-        elif token_id in self._stop_ids and not self._held_off:
+        elif token_id in self._stop_ids and not self._min_tokens_left:
             self._stop_token, self.done = token_id, True
         elif text and self._detokenizer.idle:
             self._read(text)
         elif token_id in self._vocabulary.special_ids:
-            self._read_special(token_id, self._hides)
+            self._read_special(token_id, self._hides_special)
         else:
             self._read(self._detokenizer.add(token_id))
         if (was_reasoning or self._turn.in_reasoning) and self._last_eos is None:
@@ -229,11 +229,11 @@ class TokenMachine(_Machine):
             self._read(self._vocabulary.piece(token_id), hidden=True)
 
     def _choose_path(self) -> None:
-        """While the parser only passes text on, tokens that cannot begin a marker bypass it."""
+        """Let tokens that cannot begin a marker bypass the parser while it only passes text on."""
         passing, stops = self._jail.passing, self._stops
-        busy = self.done or self._held_off or self._last_eos is not None or (stops and not stops.armed)
+        busy = self.done or self._min_tokens_left or self._last_eos is not None or (stops and not stops.armed)
         if passing is None or busy or not self._detokenizer.idle or (stops and stops.tail):
-            self._is_quiet = self._is_clear = _never
+            self._can_bypass_quick = self._can_bypass_exact = _never
             return
         wanted, sink = passing
         is_content = sink == self._out.content
@@ -241,5 +241,5 @@ class TokenMachine(_Machine):
             stop_strings = stops.strings.strings if stops and is_content else ()
             watched = markers(*wanted.strings, *stop_strings, *self._stop_texts)
             self._watched[wanted, is_content] = watched
-        self._is_quiet, self._is_clear = watched.firsts.isdisjoint, watched.miss
+        self._can_bypass_quick, self._can_bypass_exact = watched.firsts.isdisjoint, watched.miss
         self._sink = None if is_content else sink

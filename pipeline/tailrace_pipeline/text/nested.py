@@ -1,4 +1,4 @@
-"""Arguments as nested tags, rewritten as JSON while they come."""
+"""Converts arguments from nested tags to JSON as they arrive."""
 
 from dataclasses import dataclass, field
 
@@ -23,7 +23,7 @@ class _Parent:
     emit: Sink
     brackets: str = "{}"
     written: int = 0
-    # The JSON of children that a later one with the same tag would turn into a list.
+    # The JSON of children that are held back, since a later child with the same tag would make them a list.
     waiting: dict[str, list[str]] = field(default_factory=dict)
 
     def begin_child(self, key: str) -> None:
@@ -40,7 +40,7 @@ class _Parent:
 
 
 class NestedArguments:
-    """The schema types the leaves, and tells an array from an object."""
+    """Uses the schema to type the leaves, and to tell an array from an object."""
 
     def __init__(self, jail: Jail, out: Pieces, spelling: Spelling, tags: Nested) -> None:
         self.jail, self.out, self.spelling, self.tags = jail, out, spelling, tags
@@ -52,7 +52,7 @@ class NestedArguments:
         return self._children(_Parent("", schema, self.out.arguments))
 
     def _children(self, parent: _Parent) -> Reading[bool]:
-        """Reads up to the parent's closing tag. False if the arguments break off."""
+        """Read up to the parent's closing tag. Return False if the arguments are cut off."""
         jail, is_whole, has_text = self.jail, False, False
         self.parents.append(parent)
         while True:
@@ -72,7 +72,7 @@ class NestedArguments:
                 jail.take(len(jail.text) - jail.place)
                 break
             else:
-                # It belongs to no key, so it is passed on, and the arguments are broken.
+                # This text belongs to no key, so it is passed on, and the arguments are broken.
                 parent.emit(jail.take(len(found)))
                 yield from jail.until(self.any_tag, parent.emit)
                 has_text = True
@@ -83,13 +83,13 @@ class NestedArguments:
         return is_whole
 
     def _tag(self) -> Reading[str | None]:
-        """Reads a tag, and returns what stands in it."""
+        """Read a tag, and return the text inside it."""
         yield from self.jail.accept(self.any_tag)
         text = yield from self.jail.phrase(markers(">", *self.any_tag.strings), MAX_NAME)
         return text if text is not None and (yield from self.jail.accept(markers(">"))) else None
 
     def _ends_parent(self, found: str, key: str) -> Reading[bool]:
-        """Its own closer does. Where that is missing, so does a tag that belongs further out."""
+        """Return whether the tag ends the parent: it is its closer, or belongs to an outer element."""
         *outer, parent = self.parents
         if found == self.opening and parent.schema.lists(key):
             return False
@@ -105,7 +105,7 @@ class NestedArguments:
         return is_outer_key and not (yield from self.jail.looking(self._closes_later(parent)))
 
     def _closes_later(self, parent: _Parent) -> Reading[bool]:
-        """An object may share a key with the call, so only its closer tells where it ends."""
+        """Look ahead for the parent's closer, which alone ends an object that shares a key with the call."""
         closer = f"{self.closing}{parent.tag}>"
         wanted = markers(closer, *self.spelling.closers)
         yield from self.jail.phrase(wanted, MAX_LOOK_AHEAD)
@@ -135,7 +135,7 @@ class NestedArguments:
         return is_whole
 
     def _may_repeat(self, parent: _Parent, schema: Schema) -> Reading[bool]:
-        """It may where a list is due and none begins, or deep in a value of which the schema says nothing."""
+        """Return whether the tag may repeat: an expected list is not begun, or a nested value is untyped."""
         if not (types := schema.types()):
             return bool(parent.tag)
         if "array" not in types or types - {"array", "null"}:
@@ -161,7 +161,7 @@ class NestedArguments:
                 return False
             value.close()
         is_closed = yield from jail.accept(markers(closer))
-        # The same closer again is its parent's, if that has the same tag.
+        # A repeated closer belongs to the parent, if the parent has the same tag.
         if not is_closed or (self.parents[-1].tag != key and (yield from jail.skip_doubles(closer))):
             self.out.slip()
         return True

@@ -33,12 +33,12 @@ class Pieces:
         self.done = False
         self.one_call = False
         self.calls = 0
-        self.broken_calls = 0  # Their arguments are no JSON object.
-        self.malformed_calls = 0  # Those, and the calls that were read in spite of a slip.
+        self.broken_calls = 0  # Calls whose arguments are not a JSON object.
+        self.malformed_calls = 0  # Broken calls, plus calls that were read in spite of a slip.
         self.attribution: Attribution | None = None
-        self.newlines = 0  # At the end of the reasoning so far: layout, unless more reasoning follows.
-        self.untyped: list[str] = []  # A value that waits for its end to be given a type.
-        self._unwrapper: Unwrapper | None = None  # It is set during a call.
+        self.newlines = 0  # Trailing newlines of the reasoning. They are sent only if more follows.
+        self.untyped: list[str] = []  # A value that cannot be typed until it ends.
+        self._unwrapper: Unwrapper | None = None  # This is set only during a call.
         self._ids = call_ids, seed, earlier_calls
         self._arguments: list[str] = []
         self._last_malformed = 0
@@ -49,7 +49,7 @@ class Pieces:
 
     @property
     def wrapped(self) -> list[str]:
-        """The arguments that are held back because they may stand in a wrapper."""
+        """Return the arguments that are held back because they may be inside a wrapper."""
         return self._unwrapper.held if self._unwrapper else []
 
     def drain(self) -> list[Piece]:
@@ -77,7 +77,7 @@ class Pieces:
             self._add("text", text)
 
     def end_content(self) -> None:
-        """A stop string cannot span a call or reasoning."""
+        """Release the text held for a stop string, which cannot span a call or reasoning."""
         if self.stops and (text := self.stops.release()):
             self._add("text", text)
 
@@ -92,7 +92,7 @@ class Pieces:
         self.newlines += len(text) - len(words)
 
     def reasoned_since(self, offset: int) -> None:
-        """What was read since then is reasoning, or its markers and layout."""
+        """Attribute the text read since `offset` to reasoning, including its markers and layout."""
         if self.attribution:
             self.attribution.wrote_reasoning(offset)
 
@@ -116,7 +116,7 @@ class Pieces:
             self._arguments.append(text)
 
     def slip(self) -> None:
-        """Counts the latest call as malformed, once."""
+        """Count the latest call as malformed, at most once."""
         if self._last_malformed < self.calls and not self.done:
             self._last_malformed = self.calls
             self.malformed_calls += 1

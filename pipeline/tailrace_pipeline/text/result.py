@@ -9,7 +9,7 @@ from tailrace_schemas.records.job import Parsing
 
 
 def fold(pieces: Iterable[Piece | str], finish_reason: str | None) -> dict[str, Any]:
-    """The object that `tailrace parse` prints. A plain string is content, and other kinds are left out."""
+    """Build the object that `tailrace parse` prints. A plain string is content; other events are ignored."""
     texts: dict[str, list[str]] = {"text": [], "reasoning": []}
     calls: list[tuple[str, list[str]]] = []
     for piece in pieces:

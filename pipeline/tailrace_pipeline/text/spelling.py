@@ -21,17 +21,17 @@ from tailrace_runtime.formats import (
 
 
 def distinctive(strings: tuple[str, ...]) -> tuple[str, ...]:
-    """Leaves out punctuation, which means nothing away from its place."""
+    """Drop markers of one or two characters, which are punctuation that means nothing out of context."""
     return tuple(string for string in strings if len(string) > 2)
 
 
 def tags_among(strings: tuple[str, ...]) -> tuple[str, ...]:
-    """Also leaves out code fences, which prose has too."""
+    """Return the distinctive markers without code fences, which also occur in prose."""
     return tuple(string for string in distinctive(strings) if string.strip("`"))
 
 
 def key_opener(row: ToolFormat) -> str:
-    """What the arguments begin with."""
+    """Return the marker that a call's arguments begin with."""
     match row.arguments:
         case Tagged(key_open=opener):
             return opener.removesuffix('"')
@@ -49,7 +49,7 @@ class Spelling:
     def __init__(self, row: ToolFormat, plan: "Plan", is_slip: bool = False) -> None:
         self.row, self.is_slip = row, is_slip
         self.frame_ends, self.any_closer = plan.frame_ends, plan.any_closer
-        # A name in an attribute may be quoted in any way, so its quote is no part of the marker.
+        # A name in an attribute may be quoted in any way, so its quote is not part of the marker.
         self.name_is_attribute = row.call_open.endswith('"')
         self.section_open = markers_of(row.section_open)
         self.call_open = tuple(marker.removesuffix('"') for marker in markers_of(row.call_open))
@@ -59,7 +59,7 @@ class Spelling:
         self.separator = markers(*markers_of(row.separator))
         self.key_open = key_opener(row)
         self.opener = (*self.section_open, *self.call_open, "{")[0]
-        # Whatever shows that a call is over, even if its arguments or some closers are missing.
+        # These markers show that a call is over, even if its arguments or some closers are missing.
         self.closers = distinctive((*self.call_close, *self.section_close, *plan.frame_ends))
         self.openers = distinctive((*self.section_open[:1], *self.call_open[:1]))
         self.ends = (*self.closers, *self.openers, *row.ignored, *plan.closers)
@@ -69,7 +69,7 @@ class Spelling:
 
 
 class Plan:
-    """Everything fixed about reading one pair of formats. `tools` is None where no call is looked for."""
+    """The markers for one tool format and one reasoning format. `tools` is None if calls are not parsed."""
 
     def __init__(self, tools: ToolFormat | None, reasoning: ReasoningFormat | None) -> None:
         self.tools = tools
@@ -93,7 +93,7 @@ class Plan:
         self._resumed: dict[Spelling, Spelling] = {}
 
     def inside_section(self, spelling: Spelling) -> Spelling:
-        """The spelling of further calls, after prose or a slip has interrupted a section."""
+        """Return the spelling of further calls, after prose or a slip has interrupted a section."""
         if not spelling.section_open:
             return spelling
         if spelling not in self._resumed:

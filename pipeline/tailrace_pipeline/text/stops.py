@@ -6,26 +6,26 @@ from tailrace_pipeline.text.jail import Hidden, markers
 
 
 class Stops:
-    """The match that ends first wins, and on a tie the longest."""
+    """Matches stop strings. The match that ends first wins, and on a tie the longest wins."""
 
     def __init__(self, strings: Sequence[str], include: bool) -> None:
         self.strings = markers(*strings)
         self._include = include
         self.armed = True
         self.match: str | None = None
-        self.tail = ""  # The end of the content, where that may begin a stop string.
+        self.tail = ""  # The end of the content, if it may begin a stop string.
         self._hidden: list[range] = []  # Where special tokens lie in the tail.
 
     @property
     def held(self) -> str:
-        """A match that would be shown anyway needs no holding back."""
+        """Return the text that is held back. Nothing is held if a match would be shown anyway."""
         return "" if self._include else self._visible(self.tail, 0, len(self.tail))
 
     def feed(self, new: str) -> str:
-        """Returns the text that can be shown."""
+        """Add content, and return the text that can be shown."""
         old = len(self.tail)
         if type(new) is Hidden:
-            # Any other special token must not part the visible text around it.
+            # A special token that is in no stop string must not split the visible text around it.
             if not any(new in stop for stop in self.strings.strings):
                 return ""
             self._hidden.append(range(old, old + len(new)))
@@ -58,7 +58,7 @@ class Stops:
         return "".join(parts) + text[start:end]
 
     def _matches(self, text: str, old: int) -> list[tuple[int, str]]:
-        """Only those that end in the new text: an older one was held off."""
+        """Return the matches that end in the new text. Any older match was suppressed by `min_tokens`."""
         found = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self.strings.strings)
         return [(start + len(stop), stop) for start, stop in found if start >= 0]
 

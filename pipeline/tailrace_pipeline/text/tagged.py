@@ -1,4 +1,4 @@
-"""Arguments with a tag each and raw text for values, rewritten as JSON while they come."""
+"""Converts arguments with one tag each, and raw text for values, to JSON as they arrive."""
 
 import re
 from collections.abc import Callable
@@ -18,7 +18,7 @@ KEY = re.compile(r"[\w.$-]*")
 
 
 def attribute(text: str, escapes: bool) -> tuple[str, str]:
-    """The value that the text begins with, and the rest."""
+    """Split the text into its leading attribute value and the rest."""
     if not (match := ATTRIBUTE.match(text)):
         return "", text
     value = match[1] or match[2] or match[3] or ""
@@ -80,7 +80,7 @@ class TaggedArguments:
         return True
 
     def _argument(self) -> Reading[bool]:
-        """False if the arguments break off in it."""
+        """Read one argument. Return False if the arguments are cut off inside it."""
         jail, out, key_open = self.jail, self.out, self.spelling.key_open
         if not (yield from jail.accept(markers(key_open))) or (yield from jail.skip_doubles(key_open)):
             out.slip()
@@ -102,7 +102,7 @@ class TaggedArguments:
         return closed
 
     def _inside_tag(self, *ends: str) -> Reading[tuple[str, str]]:
-        """The text, and which of `ends` closed it: none, if a marker from elsewhere came first."""
+        """Return the tag's text and the one of `ends` that closed it, or "" if another marker came first."""
         others = (self.spelling.key_open, self.tags.value_close, *self.spelling.closers)
         text = yield from self.jail.phrase(markers(*ends, *others), MAX_TAG)
         if text is None or (yield from self.jail.peek(markers(*ends, *others))) not in ends:
@@ -111,7 +111,7 @@ class TaggedArguments:
 
     def _key(self) -> Reading[tuple[str, frozenset[str]] | None]:
         jail, (key_close, *value_open) = self.jail, self.key_closers
-        # With no tag to open the value, a line break can stand in for the end of the key's.
+        # If no tag opens the value, a line break can replace the key's closer.
         text, end = yield from self._inside_tag(key_close, *value_open or ["\n"])
         key = text.strip()
         if not end or (end == "\n" and not self.schema.lists(key)):
@@ -125,7 +125,7 @@ class TaggedArguments:
         return key, self.schema.member(key).types()
 
     def _open_value(self, opener: str) -> Reading[bool]:
-        """False if the stream ends first. K2 Horizon puts a type before it, which is passed over."""
+        """Read the value's opener, past K2 Horizon's type tag. Return False if the stream ends first."""
         jail = self.jail
         with jail as start:
             between, end = yield from self._inside_tag(opener)
@@ -150,7 +150,7 @@ class TaggedArguments:
         return key, self.schema.member(key).types()
 
     def _is_new_key(self) -> Reading[bool]:
-        """Reads up to a key's closer: a property with no value yet, or any word if none is listed."""
+        """Read a key, and return whether it is new, closed, and listed (or the schema lists no keys)."""
         jail = self.jail
         if self.is_attribute:
             yield from jail.accept(markers('"', "'"))
@@ -161,7 +161,7 @@ class TaggedArguments:
         return bool((yield from jail.peek(markers(*closers))))
 
     def _value(self, value: Value) -> Reading[bool]:
-        """Reads to the value's closing tag. A tag that the rest does not bear out is part of the value."""
+        """Read to the value's closing tag. A tag is part of the value unless what follows confirms it."""
         jail, tags, spelling = self.jail, self.tags, self.spelling
         padded = yield from jail.accept(markers(tags.padding))
         closers = {tags.value_close, tags.padding + tags.value_close}
@@ -170,27 +170,27 @@ class TaggedArguments:
         if tags.cdata and (yield from jail.accept(markers(CDATA_OPEN))):
             closers, slips = {CDATA_CLOSE + tags.value_close}, set()
         wanted = markers(*sorted(closers | slips), *spelling.openers)
-        # Tags that stayed in the value: after an opener it quotes the format, and else a closer overran.
-        quotes = overran = False
+        # After an opener, tags in the value quote the format. Otherwise they mean a missed closer.
+        quotes_format = missed_closer = False
         while found := (yield from jail.until(wanted, value.write)):
             if found in closers:
-                if (yield from self._closes(found, may_be_doubled=not quotes)):
+                if (yield from self._closes(found, may_be_doubled=not quotes_format)):
                     return True
             elif found in slips:
                 if (yield from jail.looking(self._shows_missing_closer(found))):
                     self.out.slip()
                     return True
-            elif (yield from jail.looking(self._is_next_call(overran))):
+            elif (yield from jail.looking(self._is_next_call(missed_closer))):
                 return False
             if found in spelling.openers or found.endswith(spelling.key_open):
-                quotes = True
-            elif not quotes:
-                overran = True
+                quotes_format = True
+            elif not quotes_format:
+                missed_closer = True
             value.write(jail.take(len(found)))
         return False
 
     def _closes(self, closer: str, may_be_doubled: bool) -> Reading[bool]:
-        """Reads the closer if the next argument or the call's end follows it."""
+        """Read the closer if the next argument or the call's end follows it."""
         jail, follows = self.jail, self.spelling.after_value
         with jail as start:
             jail.take(len(closer))
@@ -208,7 +208,7 @@ class TaggedArguments:
         return False
 
     def _shows_missing_closer(self, found: str) -> Reading[bool]:
-        """It was left out if another argument follows, or the call's whole end."""
+        """Return whether the value's closer is missing: another argument or the call's whole end follows."""
         jail, spelling = self.jail, self.spelling
         jail.take(len(found))
         if found.endswith(spelling.key_open):
@@ -222,11 +222,11 @@ class TaggedArguments:
             return bool((yield from self.another_call()))
         return (yield from jail.at_normal_end())
 
-    def _is_next_call(self, overran: bool) -> Reading[bool]:
-        """A string may quote a call. But one with arguments would put them under this call's keys."""
+    def _is_next_call(self, missed_closer: bool) -> Reading[bool]:
+        """Return whether a new call starts here. A value may quote a call, but only one without arguments."""
         jail, spelling = self.jail, self.spelling
         if not (yield from self.another_call()):
             return False
         for marker in spelling.name_close:
             jail.take(len((yield from jail.skip_to(markers(marker)))))
-        return overran or bool((yield from jail.skip_to(markers(spelling.key_open))))
+        return missed_closer or bool((yield from jail.skip_to(markers(spelling.key_open))))

@@ -11,7 +11,7 @@ from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import Plan, Spelling, distinctive, tags_among
 from tailrace_runtime.formats import Envelope, Frames, ReasoningFormat, Tagged, unopened_calls
 
-# Text behind a false opener is searched again for a true one, but only if it is this short: that keeps the
+# Text after a false opener is searched again for a real one, but only if it is this short: that keeps the
 # cost linear where false openers nest.
 MAX_SEARCHED_AGAIN = 256
 NEWLINE = markers("\n")
@@ -28,7 +28,7 @@ class TurnParser:
         self._plain_until = 0  # Openers before this offset are known to be text.
         self._ends_in_draft = False  # The rest of the turn is calls, and the end of their reasoning.
         self._in_answer = False  # The last header opened a body of content.
-        self._reasoning_ended_at: int | None = None  # If the last message was reasoning.
+        self._reasoning_ended_at: int | None = None  # Set if the last message was reasoning.
 
     def read(self, starts_in_reasoning: bool) -> Reading[None]:
         row = self.plan.reasoning
@@ -46,7 +46,7 @@ class TurnParser:
         yield from self._content()
 
     def _unopened_section(self) -> Reading[None]:
-        """A call may lack its opener at the start of the answer. Later on, such text is prose."""
+        """Read calls that lack their opener at the start of the answer. Later on, such text is prose."""
         row = self.plan.tools
         if row and unopened_calls(row, self.tools):
             spelling = next(spelling for spelling in self.plan.spellings if spelling.row is row)
@@ -97,9 +97,9 @@ class TurnParser:
                 pass
 
     def _draft(self) -> Reading[int | None]:
-        """Tries calls out on the side, and reads nothing. None if they are real: only closers follow them.
+        """Parse calls inside reasoning as a lookahead. Return None if they are real: only closers follow.
 
-        Otherwise their length if they are well formed, so that no marker in an argument closes the reasoning.
+        Otherwise return their length (0 if broken), so that no marker in an argument closes the reasoning.
         """
         jail, plan = self.jail, self.plan
         trial = CallParser(jail, Pieces(), self.tools)
@@ -120,7 +120,7 @@ class TurnParser:
         self.doubt = ""
         text = jail.text[jail.place : jail.place + end - start]
         closes = any(closer in text for closer in plan.closers)
-        # A draft that was given up inside a raw value can run on to the end of the real call after it.
+        # A draft call that was abandoned inside a raw value can run on to the end of the real call after it.
         raw = plan.tools is not None and isinstance(plan.tools.arguments, Tagged)
         ran_on = closes and raw and max(map(text.count, openers.strings)) > trial.out.calls
         broken = ran_on or trial.out.broken_calls > 0
@@ -165,7 +165,7 @@ class TurnParser:
             yield from self._layout(wanted)
 
     def _layout(self, wanted: Markers) -> Reading[None]:
-        """Drops whitespace between a marker and the next one."""
+        """Drop whitespace between a marker and the next one."""
         jail = self.jail
         with jail as start:
             if not (yield from jail.spaces()):
@@ -197,7 +197,7 @@ class TurnParser:
         return True
 
     def _stay_in_section(self, spelling: Spelling) -> None:
-        """Its closer has not come, so further calls of it may."""
+        """Keep accepting calls of a section whose closer has not come."""
         inside = self.plan.inside_section(spelling)
         if inside.call_open or isinstance(inside.row.arguments, Envelope):
             openers = [inside.opener]
@@ -207,7 +207,7 @@ class TurnParser:
         self._openers = known | {opener: [inside, *known.get(opener, ())] for opener in openers}
 
     def _false_opener(self, opener: str, spelling: Spelling) -> Reading[None]:
-        """An object that is no call is an answer in JSON, and nothing inside it is a call either."""
+        """Pass a false opener on as content. A JSON object is passed whole, as nothing in it is a call."""
         jail, sink = self.jail, self.out.content
         is_json = False
         if opener == "{" and isinstance(spelling.row.arguments, Envelope):
@@ -222,7 +222,7 @@ class TurnParser:
             jail.pass_on(len(opener), sink)
 
     def _header(self, frames: Frames) -> Reading[tuple[Header | None, int]]:
-        """The header that stands here, and its length. Reads nothing."""
+        """Return the header that starts here and its length, without consuming it."""
         with self.jail as start:
             header = yield from read_header(self.jail, frames)
             length = self.jail.offset - start
@@ -230,12 +230,12 @@ class TurnParser:
         return header, length
 
     def _has_bare_header(self, frames: Frames) -> Reading[bool]:
-        """Where no start marker announces a header, only a whole one counts."""
+        """Return whether a complete header starts here. Without a start marker, a partial one is text."""
         header, _ = yield from self._header(frames)
         return bool(header and header.body)
 
     def _message(self, frames: Frames, is_announced: bool = True) -> Reading[bool]:
-        """Reads a header and, unless it is content, its body. Reads nothing if there is no header here."""
+        """Read a header and, unless it opens content, its body. Consume nothing if there is no header."""
         jail, out, plan = self.jail, self.out, self.plan
         header, length = yield from self._header(frames)
         if header is None or not (header.body or is_announced or frames.fields):
@@ -272,7 +272,7 @@ class TurnParser:
         wanted = markers(*ends, *header_starts(frames))
         while (found := (yield from jail.until(wanted, out.reasoning, visible=True))) and found not in ends:
             header, _ = yield from self._header(frames)
-            # A body marker alone is too little to end reasoning on, unless it is all that a header has.
+            # A body marker alone does not end reasoning, unless the format's headers may have nothing else.
             if header and header.body and (header.channel or header.recipient or frames.call_body):
                 break
             jail.pass_on(len(found), out.reasoning)

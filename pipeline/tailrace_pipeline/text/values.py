@@ -23,7 +23,7 @@ quoted = encode_basestring
 
 
 class Schema:
-    """The alternatives that one place in a JSON Schema allows. Anything malformed allows nothing."""
+    """The alternatives that one position in a JSON Schema allows. A malformed node allows nothing."""
 
     def __init__(self, nodes: list[Any], root: Any) -> None:
         self._root = root
@@ -76,7 +76,7 @@ class Schema:
 
 
 class _Wrapped(Schema):
-    """A wrapper's members have the tool's types, but the value may as well be no wrapper, and of any type."""
+    """The schema under a wrapper key. Members have the tool's types, but the value itself may be anything."""
 
     def types(self) -> frozenset[str]:
         return frozenset()
@@ -98,7 +98,7 @@ def _types_of(node: dict[str, Any]) -> Iterator[str]:
 
 
 def escaped(text: str) -> str:
-    """As it stands inside a JSON string."""
+    """Return the text escaped for use inside a JSON string."""
     return quoted(text)[1:-1]
 
 
@@ -106,7 +106,7 @@ def _reject(constant: str) -> None:
     raise ValueError(constant)
 
 
-# Numbers are only checked, never converted: they stay exact, and no length of theirs is an error.
+# Numbers are only checked, never converted, so they stay exact and may have any length.
 _check_json = json.JSONDecoder(parse_int=len, parse_float=len, parse_constant=_reject).decode
 
 
@@ -123,19 +123,19 @@ def is_json_object(text: str) -> bool:
 
 
 def object_keys(text: str) -> list[str]:
-    """The text must be a JSON object."""
+    """Return the keys of the text, which must be a JSON object."""
     return list(_check_json(text))
 
 
 class _SetsAsLists(ast.NodeTransformer):
-    """JSON has no sets, and a built one would lose the order in which it was written."""
+    """Turns set literals into lists. JSON has no sets, and a Python set would lose the written order."""
 
     def visit_Set(self, node: ast.Set) -> ast.AST:
         return self.generic_visit(ast.List(node.elts))
 
 
 def python_as_json(text: str) -> str | None:
-    """Reads a literal. Nothing is evaluated."""
+    """Convert a Python literal to JSON without running any code. Return None if that fails."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return arguments_text(ast.literal_eval(_SetsAsLists().visit(ast.parse(text, mode="eval"))))
@@ -144,7 +144,7 @@ def python_as_json(text: str) -> str | None:
 
 
 def typed(text: str, types: frozenset[str]) -> str | None:
-    """JSON for the first allowed type, other than string, that the text fits."""
+    """Return the text as JSON of the first allowed type that it fits, other than string."""
     text = text.strip()
     if constant := CONSTANTS.get(text.lower()):
         return constant if ("null" if constant == "null" else "boolean") in types else None
@@ -192,7 +192,7 @@ class Value:
         self._emit('"' if self._streaming else typed(text, self._types) or quoted(text))
 
     def cut(self) -> None:
-        """The stream ended inside the value: pass on what was written, unfinished."""
+        """Emit what was written, unfinished, because the stream ended inside the value."""
         text = self._release()
         if not self._streaming:
             self._emit('"' + escaped(text) if "string" in self._types else text)

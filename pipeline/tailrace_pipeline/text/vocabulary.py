@@ -1,4 +1,4 @@
-"""From token ids to bytes, read straight from a `tokenizer.json`."""
+"""Maps token ids to bytes, straight from a `tokenizer.json`."""
 
 import re
 from array import array
@@ -16,12 +16,12 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies spell each byte as a printable character.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 
 
 class Vocabulary:
-    """All pieces lie in one block of bytes. A piece is converted when a stream first uses it."""
+    """Stores all pieces in one block of bytes, and converts a piece when a stream first uses it."""
 
     def __init__(self, tokenizer_json: str, eos_token_ids: Sequence[int]) -> None:
         tokenizer = orjson.loads(tokenizer_json)
@@ -37,7 +37,7 @@ class Vocabulary:
 
     @classmethod
     def from_subset(cls, subset: Mapping[str, Any]) -> "Vocabulary":
-        """Raises `ValueError` for anything that `subset` did not write."""
+        """Load the result of `subset`. Raise `ValueError` for anything else."""
         vocabulary = cls.__new__(cls)
         try:
             if subset["v"] != SUBSET_VERSION:
@@ -53,7 +53,7 @@ class Vocabulary:
         return vocabulary
 
     def subset(self, token_ids: Iterable[int]) -> dict[str, Any]:
-        """JSON that decodes these ids exactly as the whole vocabulary does."""
+        """Return JSON that decodes these ids exactly as the whole vocabulary does."""
         used = sorted(set(token_ids))
         return {
             "v": SUBSET_VERSION,
@@ -79,7 +79,7 @@ class Vocabulary:
         self._decoder = decoder
         self.special_ids = frozenset(special)
         self.eos_token_ids = frozenset(eos)
-        # The ordinary tokens seen so far that are whole text wherever they stand. Machines read it directly.
+        # Caches the ordinary tokens that decode to whole text in any context. Machines read it directly.
         self.texts: dict[int, str] = {}
         self._read_decoder(decoder or {})
 
@@ -89,7 +89,7 @@ class Vocabulary:
         self.scheme: Literal["byte_level", "sentencepiece", "other"] = "other"
         self.byte_fallback = "ByteFallback" in kinds
         self.space = "▁"
-        # What goes from the first token: its leading space, or every space mark in it.
+        # The decoder strips this from the first token: its leading space, or every space mark in it.
         self.strips: Literal["space", "marks", None] = None
         first, last = (steps[0], steps[-1]) if steps else ({}, {})
         if kinds == "ByteLevel":
@@ -105,13 +105,13 @@ class Vocabulary:
                 self.scheme, self.strips = "sentencepiece", "space" if stripping else None
 
     def piece(self, token_id: int) -> str:
-        """The token as the vocabulary spells it."""
+        """Return the token as the vocabulary spells it."""
         if not 0 <= token_id < len(self._starts) - 1:
             return ""
         return self._block[self._starts[token_id] : self._starts[token_id + 1]].decode()
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds in the middle of a text."""
+        """Return the bytes that the token adds in the middle of a text."""
         if text := self.texts.get(token_id):
             return text.encode()
         piece = self.piece(token_id)
@@ -127,7 +127,7 @@ class Vocabulary:
         return self.decode(["a", piece]).removeprefix(self.decode(["a"])).encode()
 
     def decode(self, pieces: list[str]) -> str:
-        """By the tokenizer library's own decoder: the slow path, for schemes without a table."""
+        """Decode with the tokenizer library. This is the slow path, for schemes without a table."""
         decoder = self._library_decoder
         return str(decoder.decode(pieces)) if decoder and pieces else " ".join(pieces)
 

@@ -15,7 +15,7 @@ ONLY_MEMBER = re.compile(r"[^:]*:(.*)}\s*", re.DOTALL)
 
 
 def wrapper_keys(schema: Schema) -> tuple[str, ...]:
-    """A tool that takes any keys has no wrappers, and a parameter of its own is never one."""
+    """Return the possible wrapper keys: none if the tool takes any keys, and never its own parameters."""
     if not schema.has_properties():
         return ()
     return tuple(key for key in WRAPPER_KEYS if not (schema.lists(key) or schema.requires(key)))
@@ -38,7 +38,7 @@ class Unwrapper:
         self._waits_for_end = False
 
     def feed(self, text: str) -> str:
-        """Returns the text that can be passed on."""
+        """Add argument text, and return the text that can be passed on."""
         if not self._starts:
             return text
         rest = text
@@ -53,7 +53,7 @@ class Unwrapper:
         return passed
 
     def end(self) -> str:
-        """Returns what was held back, without the wrapper if it holds only the tool's own parameters."""
+        """Return the held text, without its wrapper if the wrapper holds only the tool's own parameters."""
         held = self._release()
         member = ONLY_MEMBER.fullmatch(held) if self._waits_for_end else None
         if not (member and (inner := _object_in(member[1].strip()))):
@@ -77,7 +77,7 @@ class Unwrapper:
 
 
 def _object_in(value: str) -> str | None:
-    """Returns the JSON text of an object, which may stand in a JSON string."""
+    """Return the JSON text of an object, which may be encoded inside a JSON string."""
     if not value.startswith('"'):
         return value if is_json_object(value) else None
     try:

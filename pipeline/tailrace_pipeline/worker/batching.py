@@ -21,8 +21,8 @@ class OutputBatcher:
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, lane: LaneRunner) -> None:
-        """It has applied a frame."""
-        # One that is behind gathers its backlog first, so that under load frames grow.
+        """Write or schedule the output of a lane that has just applied a frame."""
+        # A lane that is behind works through its backlog first, so that frames grow under load.
         if lane.is_catching_up():
             return
         self._waiting.add(lane)

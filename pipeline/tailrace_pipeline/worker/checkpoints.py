@@ -27,19 +27,19 @@ from tailrace_schemas.records.snapshots import Snapshot
 log = logging.getLogger("tailrace.pipeline")
 NOTE_PREFIX = "snapshot:"
 _TAKEOVER = " takeover:"
-# One is due when the lane has grown by several snapshots' worth, or by one's and a little time has passed.
+# A checkpoint is due when the lane has grown by several snapshot sizes, or by one and some time has passed.
 BUSY_GROWTH_BYTES = 4 << 20
 BUSY_GROWTH_FACTOR = 4
 QUIET_INTERVAL_S = 5
-# However little it has grown, so that the group's offsets show its progress.
+# After this long any growth is enough, so that the group's offsets show the lane's progress.
 LONGEST_INTERVAL_S = 30
 SNAPSHOT_TIMEOUT_S = 30
 
 
 class TakeoverNote(BaseModel):
-    """Says that a worker has taken the lane since the checkpoint. `fatal_streams.py` explains it."""
+    """Records that a worker has taken the lane since the checkpoint. See `fatal_streams.py`."""
 
-    # The stream that this worker is parsing by itself, and the one under which its predecessor died.
+    # The stream that this worker is parsing alone, and the stream that its predecessor died parsing.
     trying: str | None = None
     suspect: str | None = None
     fatal: list[str] = []
@@ -60,19 +60,17 @@ class Commit(NamedTuple):
 
     @property
     def is_checkpoint(self) -> bool:
-        """Any other is an operator's, who wants to skip what lies before it."""
+        """Return whether a worker made this commit. An operator's commit means to skip all before it."""
         return self.note.startswith(NOTE_PREFIX)
 
 
 class Checkpoints:
-    """Of one lane."""
-
     def __init__(self, cluster: Cluster, lane: int, outputs: Outputs, snapshot_writer: Writer) -> None:
         self._cluster, self._lane = cluster, lane
         self._outputs, self._snapshot_writer = outputs, snapshot_writer
-        # Bytes read since the last one.
+        # Bytes read since the last checkpoint.
         self.growth = 0
-        # The offset of the last one, or None if the group's commit is of a log that Kafka has lost.
+        # The last checkpoint's offset, or None if the group's commit refers to a log that Kafka has lost.
         self.committed: int | None = 0
         # The commit has a takeover note, so the next checkpoint is wanted even if nothing has happened.
         self.has_takeover_note = False
@@ -80,7 +78,7 @@ class Checkpoints:
         self._tried_at = time.monotonic()
 
     def is_due(self, state: LaneState, cursor: Cursor) -> bool:
-        if not self._is_news(cursor):
+        if not self._has_changes(cursor):
             return False
         if self.growth > max(BUSY_GROWTH_BYTES, BUSY_GROWTH_FACTOR * self._snapshot_size):
             return True
@@ -88,25 +86,27 @@ class Checkpoints:
         return time.monotonic() - self._tried_at > (QUIET_INTERVAL_S if worthwhile else LONGEST_INTERVAL_S)
 
     async def write(self, state: LaneState, cursor: Cursor, faust: FaustLane) -> None:
-        """A crash anywhere before step 4 leaves the last checkpoint in force. Its successor then says some
-        things twice, identically, and readers drop the repeats."""
-        if not self._is_news(cursor):
+        """Write a checkpoint. A crash before step 4 leaves the previous checkpoint in force.
+
+        The next worker then repeats some output identically, and readers drop the repeats.
+        """
+        if not self._has_changes(cursor):
             return
-        # 1. Freeze the state, with no wait between it, its output and its offset.
+        # 1. Capture the state, its output and its offset, with no `await` in between.
         self._outputs.write_all(state.out, self._lane)
         offset, last = cursor.safe, cursor.last_record
         snapshot = encode(state.snapshot(cursor.covered) | {"last_record": last and last.model_dump()})
         self.growth, self._snapshot_size, self._tried_at = 0, len(snapshot), time.monotonic()
         before = self.committed
-        # 2. All output up to that state is acknowledged, metrics included.
+        # 2. Wait until Kafka has acknowledged all output up to that state, metrics included.
         await self._outputs.flush()
-        # 3. So is the snapshot.
+        # 3. Write the snapshot, and wait until Kafka has acknowledged it.
         try:
             pointer = await self._snapshot_writer.write(Topic.SNAPSHOTS, self._lane, snapshot)
         except Refused as refusal:
             log.warning("Lane %d has no checkpoint: %s", self._lane, refusal)
             return
-        # 4. The commit names both. It fails if the lane has moved on to another worker.
+        # 4. Commit the offset with a pointer to the snapshot. This fails if another worker has the lane.
         if await faust.commit(offset, f"{NOTE_PREFIX}{pointer}"):
             instruments.SNAPSHOTS.inc()
             self.has_takeover_note = False
@@ -114,7 +114,7 @@ class Checkpoints:
                 self.committed = offset
 
     async def last_commit(self) -> Commit | None:
-        """Faust and aiokafka's consumer give the offset alone, and the admin client its note too."""
+        """Fetch the group's commit. Only the admin client returns the note as well as the offset."""
         partition = TopicPartition(self._cluster.names[Topic.TOKENS], self._lane)
         while True:
             with contextlib.suppress(*TRANSIENT):
@@ -127,7 +127,7 @@ class Checkpoints:
             await asyncio.sleep(0.2)
 
     async def read_snapshot(self, commit: Commit) -> tuple[Snapshot, int] | None:
-        """With the time at which it was written."""
+        """Return the commit's snapshot and the time at which it was written, or None if it is unusable."""
         pointer, message = commit.note.removeprefix(NOTE_PREFIX), None
         if pointer.isdecimal() and Topic.SNAPSHOTS in self._cluster.found:
             with contextlib.suppress(TimeoutError):
@@ -140,8 +140,8 @@ class Checkpoints:
         except BadRecord as error:
             send_to_dead_letters(self._outputs.writer, Topic.SNAPSHOTS, self._lane, message, error)
             return None
-        # An older one can only have taken its place after Kafka lost the topic.
+        # The pointer can lead to an older snapshot only if Kafka has lost the topic.
         return (snapshot, message.timestamp) if snapshot.next_offset >= commit.offset else None
 
-    def _is_news(self, cursor: Cursor) -> bool:
+    def _has_changes(self, cursor: Cursor) -> bool:
         return self.has_takeover_note or self.committed is None or cursor.safe > self.committed

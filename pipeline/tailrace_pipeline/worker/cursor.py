@@ -1,4 +1,4 @@
-"""How far a lane's state has got in its log."""
+"""Tracks how much of a lane's log its state reflects."""
 
 from tailrace_runtime.kafka.bookmarks import bookmark
 from tailrace_runtime.kafka.chunks import Assembler, RawRecord, WholeRecord
@@ -6,14 +6,14 @@ from tailrace_schemas.records.snapshots import Bookmark
 
 
 class Cursor:
-    """The three offsets differ only around a value that comes in parts."""
+    """Three offsets, which differ only around a value that is split over several records."""
 
     def __init__(self, safe: int = 0, covered: int = 0, last: Bookmark | None = None) -> None:
-        # Where to start reading, to miss no value that the state lacks.
+        # Reading from this offset misses no value that the state lacks.
         self.safe = safe
         # The state has all values that end before this offset.
         self.covered = max(covered, safe)
-        # The record that comes next.
+        # The offset of the next record to read.
         self.wanted = safe
         self._last: Bookmark | RawRecord | None = last
         self._assembler = Assembler()
@@ -25,13 +25,13 @@ class Cursor:
         return self._last
 
     def take(self, record: RawRecord) -> WholeRecord | None:
-        """The wanted record. Returns the value that it completes, unless the state has that."""
+        """Take the wanted record. Return the value that it completes, unless the state has that value."""
         self.wanted = record.offset + 1
         message = self._assembler.add(record)
         return message if record.offset >= self.covered else None
 
     def cover(self, record: RawRecord) -> None:
-        """The state now has all that the record just taken holds."""
+        """Mark the record that was just taken as applied to the state."""
         if record.offset >= self.covered:
             oldest = self._assembler.oldest
             self.covered, self.safe = self.wanted, self.wanted if oldest is None else oldest
@@ -39,11 +39,11 @@ class Cursor:
                 self._last = record
 
     def rewind(self) -> None:
-        """Puts back what was taken and not covered."""
+        """Go back to the safe offset, to read again what was taken but not applied."""
         self.wanted, self._assembler = self.safe, Assembler()
 
     def skip_to(self, offset: int) -> None:
-        """Over offsets that hold no record."""
+        """Skip offsets that hold no record."""
         self.wanted = offset
         if self._assembler.oldest is None:
             self.safe, self.covered = offset, max(self.covered, offset)

@@ -2,8 +2,8 @@
 
 A worker that takes a lane adds a note to the lane's commit, and its next checkpoint removes it. So a worker
 that finds a note knows that its predecessor died soon after taking the lane. It then parses each stream by
-itself, with no output, and notes the stream's id beforehand. A stream under which two workers in a row have
-died is fatal, and fails without being parsed.
+itself, with no output, and notes the stream's id beforehand. If two workers in a row die while parsing the
+same stream, that stream is fatal, and fails without being parsed.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ from tailrace_schemas.records.snapshots import Snapshot, StreamState
 
 log = logging.getLogger("tailrace.pipeline")
 # A worker that gets this far through a backlog has made a checkpoint, from which the next search begins.
-MOST_SEARCHED_BYTES = 16 << 20
+MAX_SEARCHED_BYTES = 16 << 20
 
 
 @dataclass(slots=True)
@@ -33,7 +33,7 @@ class _History:
 
     state: StreamState | None = None
     model_hash: str | None = None
-    # They stay encoded until they are tried, which takes far less memory.
+    # Entries stay encoded until they are parsed, which takes far less memory.
     entries: list[bytes] = field(default_factory=list)
 
     @property
@@ -47,7 +47,7 @@ class FatalStreamSearch:
         self, reader: Reader, faust: FaustLane, vocabularies: Vocabularies, lock: asyncio.Lock
     ) -> None:
         self._reader, self._faust, self._vocabularies, self._lock = reader, faust, vocabularies, lock
-        # The lane's commit has a note, which a checkpoint should remove.
+        # True if the lane's commit has a note, which a checkpoint should remove.
         self.has_left_note = False
 
     async def run(self, commit: Commit, snapshot: Snapshot | None, start: int) -> set[str]:
@@ -70,7 +70,7 @@ class FatalStreamSearch:
         return set(note.fatal)
 
     async def _try_each(self, commit: Commit, note: TakeoverNote, histories: dict[str, _History]) -> None:
-        # The states are kept and the largest comes last, so that one is blamed if memory runs out.
+        # Keep every state and parse the largest stream last, so that it is blamed if memory runs out.
         states = []
         for stream_id, history in sorted(histories.items(), key=lambda item: item[1].size):
             if history.model_hash is None or stream_id in note.fatal:
@@ -102,7 +102,7 @@ class FatalStreamSearch:
                 searched += len(message.value)
                 if message.offset >= (snapshot.next_offset if snapshot else 0):
                     _sort_by_stream(message.value, histories)
-            if searched > MOST_SEARCHED_BYTES:
+            if searched > MAX_SEARCHED_BYTES:
                 break
         return histories
 
@@ -111,7 +111,7 @@ class FatalStreamSearch:
 
 
 def _sort_by_stream(frame: bytes, histories: defaultdict[str, _History]) -> None:
-    """What cannot be read is passed over. The lane's real reading sets it aside."""
+    """Add a frame's entries to the histories. Skip bad ones, which the lane sends to the dead letters."""
     entries: list[Any] = []
     with contextlib.suppress(BadRecord):
         entries = decode_frame(frame, "entries")

@@ -1,4 +1,4 @@
-"""The pipeline's Prometheus metrics. Replayed streams are left out of them, and queued ones of the times."""
+"""The pipeline's Prometheus metrics. They omit replayed streams, and the latencies omit queued streams."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -49,7 +49,7 @@ def observe(record: dict[str, Any]) -> None:
 
 
 def observe_gaps(gaps_by_model: Mapping[str, dict[float, int]]) -> None:
-    """Empties the core's counts of the times between tokens."""
+    """Move the core's counts of the gaps between tokens into the histogram."""
     for model, gaps in gaps_by_model.items():
         for gap_ms, times in gaps.items():
             INTER_TOKEN.observe(model, max(gap_ms, 0) / 1000, times)

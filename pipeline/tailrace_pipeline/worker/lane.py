@@ -32,18 +32,18 @@ from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.records.tokens import RECORDS_LOST, Fenced
 
 log = logging.getLogger("tailrace.pipeline")
-# The most of a backlog to work through before its output goes out.
-GATHER_BYTES = 256 << 10
+# A lane that is behind applies at most this many bytes before its output is written.
+CATCH_UP_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
 class WorkerParts:
-    """What the lanes of one worker share."""
+    """The objects that all lanes of one worker share."""
 
     cluster: Cluster
     vocabularies: Vocabularies
     outputs: Outputs
-    # Snapshots are large, and would hold tokens up in Faust's producer.
+    # Snapshots have their own writer, since they are large and would delay tokens in Faust's producer.
     snapshot_writer: Writer
     # Lanes search for fatal streams one at a time, so that a death is blamed on only one stream.
     search_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -59,7 +59,7 @@ class LaneRunner:
         self._loss_check = LossCheck(shared.cluster, Topic.TOKENS, number)
         self._has_run = False
         self._awaited_models: set[str] = set()
-        self._gathered = 0
+        self._unwritten_bytes = 0
         self._log_checked_at = 0.0
         self._waiting_since: float | None = None
 
@@ -68,7 +68,7 @@ class LaneRunner:
         return max(self.seeker.faust.end - self._cursor.wanted, 0)
 
     def why_waiting(self) -> str | None:
-        """If it has been recovering, or waiting for a model, for long."""
+        """Return a reason if the lane has been recovering, or waiting for a model, for too long."""
         if self._waiting_since is None or time.monotonic() - self._waiting_since < STUCK_AFTER_S:
             return None
         cluster = self._shared.cluster
@@ -110,19 +110,19 @@ class LaneRunner:
             self._send_to_dead_letters(message, state.out.problems[0])
             state.out.problems.clear()
         self._checkpoints.growth += len(message.value)
-        self._gathered += len(message.value)
+        self._unwritten_bytes += len(message.value)
         instruments.RECORDS.inc()
 
     def is_catching_up(self) -> bool:
-        return self._gathered < GATHER_BYTES and self.lag > 0
+        return self._unwritten_bytes < CATCH_UP_BYTES and self.lag > 0
 
     def take_output(self) -> LaneOutput:
-        self._gathered, self.state.out.is_urgent = 0, False
+        self._unwritten_bytes, self.state.out.is_urgent = 0, False
         return self.state.out
 
     def supervise(self) -> None:
         outputs = self._shared.outputs
-        # In case the frames that it was gathering for have not come.
+        # Write buffered output, in case the frames that it was waiting for have not come.
         outputs.write_all(self.take_output(), self.number)
         instruments.observe_gaps(self.state.out.gaps)
         for decision in self._watchdog.decide(self.state, now_ms()):
@@ -140,7 +140,7 @@ class LaneRunner:
         await self._checkpoints.write(self.state, self._cursor, self.seeker.faust)
 
     async def run(self) -> None:
-        """For as long as the lane is this worker's. A rebalance cancels it, and may start it again."""
+        """Run while this worker has the lane. A rebalance cancels this task, and may start it again."""
         with self._waiting():
             await self.check_log()
             await self._recover()
@@ -157,7 +157,7 @@ class LaneRunner:
             self.running = False
 
     async def check_log(self) -> None:
-        """Ends the open streams if Kafka has lost any of what led to them."""
+        """Fail the open streams if Kafka has lost any record that they were built from."""
         await self._check_earlier_record()
         await self._check_earlier_record()
 
@@ -174,20 +174,20 @@ class LaneRunner:
         return has_shrunk or time.monotonic() - self._log_checked_at > CHECK_INTERVAL_S
 
     async def _check_earlier_record(self) -> None:
-        """Each call checks the record that was the last at the call before."""
+        """Check that Kafka still has the record that was the latest at the previous call."""
         self._log_checked_at = time.monotonic()
         strays, self.state.out.strays = self.state.out.strays, set()
         last, covered = self._cursor.last_record, self._cursor.covered
         if lost := await self._loss_check.find_loss(last):
-            await self._start_afresh(lost.timestamp)
+            await self._restart_after_loss(lost.timestamp)
         elif covered and not last and await self._reader().end_offset() < covered:
-            # Retention had emptied the old log, which left no record to know it by.
-            await self._start_afresh(0)
+            # Retention had emptied the old log, so there is no record to recognise that log by.
+            await self._restart_after_loss(0)
         else:
-            # Only now: in a new log, streams whose start was passed over would look like strays.
+            # Abort strays only after the check. In a new log, streams whose start was skipped look stray.
             self._shared.outputs.abort_strays(strays)
 
-    async def _start_afresh(self, read_until_ms: float) -> None:
+    async def _restart_after_loss(self, read_until_ms: float) -> None:
         was_running, self.running = self.running, False
         offset = await self._loss_check.offset_after_loss(read_until_ms)
         self._cursor = Cursor(offset, offset, await self._loss_check.bookmark_before(offset))
@@ -221,7 +221,7 @@ class LaneRunner:
         log.info("Lane %d resumes at offset %d with %d streams", self.number, offset, len(self.state.streams))
         shared.outputs.write_all(self.state.out, self.number)
         if recovered.lost_after_ms is not None:
-            await self._start_afresh(recovered.lost_after_ms)
+            await self._restart_after_loss(recovered.lost_after_ms)
 
     def _reader(self) -> Reader:
         return Reader(self._shared.cluster, Topic.TOKENS, self.number)

@@ -1,4 +1,4 @@
-"""Sends what the core puts out to its topics, through Faust's producer."""
+"""Writes the core's output to its topics, through Faust's producer."""
 
 import asyncio
 import contextlib
@@ -18,16 +18,16 @@ from tailrace_schemas.base import VERSION
 from tailrace_schemas.records.ids import member_lane
 from tailrace_schemas.records.results import Begun, result_key
 
-# Few enough that a piece seldom exceeds a record.
+# This is small enough that a piece seldom exceeds the size of a record.
 EVENTS_PER_PIECE = 2048
-# Some stream waits for whatever is sent to these.
+# Every record for these topics has a stream waiting for it.
 _URGENT = (Topic.CLEAN, Topic.RESULTS, Topic.REQUESTS, Topic.TOKENS)
 
 
 class Outputs:
     def __init__(self, settings: PipelineSettings, writer: Writer) -> None:
         self.writer = writer
-        # No checkpoint passes an unwritten record, so a successor must still find the last one's tokens.
+        # An unwritten record blocks checkpoints, and the last checkpoint's tokens must not expire meanwhile.
         self._longest_delay_s = settings.retention_hours * 3600 / 2
 
     def write_all(self, out: LaneOutput, lane: int) -> None:
@@ -36,7 +36,7 @@ class Outputs:
         self.write_commands(out)
 
     def write_clean(self, out: LaneOutput) -> None:
-        """A kept stream's last events wait for its result, so that whoever has them can look it up."""
+        """Write events. A stored stream's last events follow its result, so that readers can look it up."""
         for stream_id, clean_lane in out.begun:
             self.writer.send(Topic.RESULTS, clean_lane, encode(Begun()), result_key(stream_id, "begun"))
         out.begun.clear()
@@ -68,7 +68,7 @@ class Outputs:
             self._command(engine, {"v": VERSION, "type": "abort", "id": stream_id, "attempt": attempt})
 
     async def flush(self) -> None:
-        """Waits until all so far is acknowledged, with the events that wait for results."""
+        """Wait until all output so far is acknowledged, including events that wait for a result."""
         await self.writer.flush(Topic.RESULTS)
         await self.writer.flush()
 
@@ -78,7 +78,7 @@ class Outputs:
             await asyncio.sleep(0.1)
 
     def why_stuck(self) -> str | None:
-        """Metrics may fall behind while streams go on, up to a size and an age."""
+        """Return why output is stuck, if it is. Metrics may lag behind streams, up to a size and an age."""
         return self.writer.why_full() or self.writer.why_stuck(_URGENT) or self._why_overdue()
 
     def _why_overdue(self) -> str | None:
@@ -98,7 +98,7 @@ class Outputs:
 
 
 def _take_rows(out: LaneOutput, stream_ids: set[str]) -> dict[str, dict[int, list[CleanRow]]]:
-    """Removes these streams' events, and returns them by stream and `clean` lane."""
+    """Remove these streams' events, and return them by stream and `clean` lane."""
     taken: dict[str, dict[int, list[CleanRow]]] = {stream_id: defaultdict(list) for stream_id in stream_ids}
     for clean_lane, rows in out.events.items():
         others = []

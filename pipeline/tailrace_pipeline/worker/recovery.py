@@ -21,7 +21,7 @@ log = logging.getLogger("tailrace.pipeline")
 class Recovered(NamedTuple):
     state: LaneState
     cursor: Cursor
-    # If the state is of a log that Kafka has lost, the time up to which that was read.
+    # If Kafka has lost the log that the state came from, this is the time up to which that log was read.
     lost_after_ms: int | None = None
 
 
@@ -40,7 +40,7 @@ class Recovery:
         self._check = LossCheck(cluster, Topic.TOKENS, lane)
 
     async def newer_than(self, in_memory: Cursor, *, has_run: bool) -> Recovered | None:
-        """Return None if the worker has had the lane before, and is to go on from what it has in memory."""
+        """Return the committed state, or None if the worker should keep the state that it has in memory."""
         commit = await self._checkpoints.last_commit() or Commit(0, "")
         # After a rebalance that left the lane here, what is in memory is at least as new.
         if has_run and commit.offset <= in_memory.safe:

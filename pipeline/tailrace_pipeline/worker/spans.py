@@ -1,4 +1,4 @@
-"""A stream's spans, made from its metrics record once it has ended, so that tokens cost nothing."""
+"""Builds a stream's spans from its metrics record after it ends, so tracing costs nothing per token."""
 
 from itertools import pairwise
 from typing import Any
@@ -11,7 +11,7 @@ from tailrace_runtime.service import tracing
 
 
 def emit_spans(record: dict[str, Any], span_info: SpanInfo) -> None:
-    """Their times come from the clocks of the gateway and the engines."""
+    """Emit the spans, with times that come from the clocks of the gateway and the engines."""
     began, ended = record["started_at_ms"], record["started_at_ms"] + record["duration_ms"]
     parent = tracing.context_of(span_info.gateway_span or record["traceparent"])
     if not span_info.gateway_span:
@@ -21,7 +21,7 @@ def emit_spans(record: dict[str, Any], span_info: SpanInfo) -> None:
         _end(whole, ended, record)
         parent = trace.set_span_in_context(whole)
 
-    # Each phase that the stream reached, with its start. It lasts until the next.
+    # List each phase that the stream reached, with its start. A phase lasts until the next one starts.
     offsets = {"queue": 0, "prefill": record["queue_ms"], "decode": record["ttft_ms"]}
     phases = [(name, began + offset) for name, offset in offsets.items() if offset is not None]
     for (name, start), (_, end) in pairwise(phases):
@@ -47,7 +47,7 @@ def _span(name: str, parent: Context, start_ms: float, record: dict[str, Any]) -
 
 
 def _end(span: trace.Span, end_ms: float, record: dict[str, Any]) -> None:
-    """For one that lasts until the stream's end."""
+    """Add the stream's outcome to a span that lasts until the stream's end, and end the span."""
     tracing.note_answer(span, record["request_id"], record["model"], record)
     if record["finish_reason"]:
         span.set_attribute("gen_ai.response.finish_reasons", [record["finish_reason"]])

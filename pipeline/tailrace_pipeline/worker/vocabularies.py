@@ -33,7 +33,7 @@ class Vocabularies:
         return task.result() if task and task.done() else None
 
     def want(self, model_hash: str) -> asyncio.Task[Vocabulary | None]:
-        """Starts to load it, unless that was done. A heartbeat does so ahead of the first request."""
+        """Start loading a vocabulary, if needed. Heartbeats trigger this ahead of the first request."""
         now = self._wanted_at[model_hash] = time.monotonic()
         if model_hash not in self._loading or now - self._failed_at.get(model_hash, now) > RETRY_S:
             self._failed_at.pop(model_hash, None)
@@ -44,7 +44,7 @@ class Vocabularies:
         return self._loading[model_hash]
 
     def missing(self, entries: list[Any]) -> set[str]:
-        """The models of the streams that these entries open, where they are still loading."""
+        """Return the hashes of the models that these entries name and that are still loading."""
         named = [
             entry.get("model_hash")
             for entry in entries

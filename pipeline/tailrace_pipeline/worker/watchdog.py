@@ -1,4 +1,4 @@
-"""The decisions that need a clock. Each is only written to the lane, and takes effect when read back."""
+"""Makes the decisions that need a clock. Each is written to the lane, and takes effect when read back."""
 
 from collections import Counter
 
@@ -19,8 +19,8 @@ from tailrace_schemas.records.tokens import (
 # How long to wait for a decision to come back before making it again.
 REPEAT_MS = 5000
 # A living gateway has ended every answer this long after its deadline, unless Kafka has lost its entry.
-LAST_WORD_MS = 60_000
-# A stream's first isolation lasts for so many tokens. Each one that it passes makes the next one longer.
+DELIVERY_TIMEOUT_MS = 60_000
+# A stream's first isolation lasts for this many tokens. Each passed isolation makes the next one longer.
 ISOLATED_TOKENS = 4
 ISOLATION_GROWTH = 16
 
@@ -38,11 +38,11 @@ class StreamWatchdog:
         self._dead: dict[str, bool] = {}
         decisions: list[StreamEntry] = []
         for stream in lane.streams.values():
-            if (stream.id, stream.attempt) not in self._decided_at and (decision := self._judge(stream, now)):
+            if (stream.id, stream.attempt) not in self._decided_at and (decision := self._check(stream, now)):
                 self._decided_at[stream.id, stream.attempt] = now
                 decisions.append(decision)
         for stream_id, waiting in lane.records.undelivered.items():
-            is_overdue = self._is_dead(waiting.gateway) or now > waiting.deadline + LAST_WORD_MS
+            is_overdue = self._is_dead(waiting.gateway) or now > waiting.deadline + DELIVERY_TIMEOUT_MS
             if is_overdue and (stream_id, -1) not in self._decided_at:
                 self._decided_at[stream_id, -1] = now
                 decisions.append(Delivered(t=now, id=stream_id))
@@ -55,7 +55,7 @@ class StreamWatchdog:
             self._dead[member_id] = self._roster.is_dead(member_id)
         return self._dead[member_id]
 
-    def _judge(self, stream: Stream, now: float) -> StreamEntry | None:
+    def _check(self, stream: Stream, now: float) -> StreamEntry | None:
         opened = stream.opened
         if now >= _deadline(stream):
             return _failed(
@@ -69,10 +69,10 @@ class StreamWatchdog:
 
     def _move(self, stream: Stream, now: float) -> StreamEntry | None:
         left = stream.engine is not None and self._roster.has_left(stream.engine)
-        deaths, most = stream.deaths + (not left), self._settings.max_attempts
+        deaths, max_attempts = stream.deaths + (not left), self._settings.max_attempts
         # An engine's death may be any of its streams' fault, so the last attempt runs in isolation.
-        is_to_blame = stream.is_isolated or stream.broken or most == 1
-        if not left and deaths >= most and is_to_blame:
+        is_to_blame = stream.is_isolated or stream.broken or max_attempts == 1
+        if not left and deaths >= max_attempts and is_to_blame:
             message = f"The request was given up after {deaths} engines were lost while running it."
             return _failed(stream, now, 500, "too_many_attempts", message)
         # Engines that die together are found dead one by one, and each would cost the stream an attempt.
@@ -85,7 +85,7 @@ class StreamWatchdog:
                 return None
             engine = min(engines, key=lambda beat: beat.streams + self._moved[beat.id]).id
             self._moved[engine] += len(stream.choices)
-            is_last_attempt = deaths > 0 and deaths + 1 >= most
+            is_last_attempt = deaths > 0 and deaths + 1 >= max_attempts
             return Fenced(
                 t=now,
                 id=stream.id,
@@ -94,7 +94,7 @@ class StreamWatchdog:
                 reason="left" if left else "gap" if stream.broken else "died",
                 isolated_tokens=_isolated_tokens(stream) if is_last_attempt else 0,
             )
-        # With other engines under its model's name, its own kind has been replaced, and will not be back.
+        # A queued stream waits, unless only incompatible engines serve its model: they have replaced its own.
         if opened.queued and (serving or not self._roster.engines(opened.model)):
             return None
         since = self._orphaned_at[stream.id] = self._orphaned_before.get(stream.id, now)
@@ -117,6 +117,6 @@ def _deadline(stream: Stream) -> float:
 
 
 def _failed(stream: Stream, now: float, status: int, code: str, message: str) -> Failed:
-    """Names the attempt, so that a worker that is behind cannot end a stream that has moved on."""
+    """Build a failure that names the attempt, so that a lagging worker cannot end a stream that has moved."""
     error = Failure(status=status, code=code, message=message)
     return Failed(t=now, id=stream.id, attempt=stream.attempt, error=error)

@@ -15,7 +15,7 @@ def cache_dir() -> Path:
 
 @contextmanager
 def filling(folder: Path) -> Iterator[None]:
-    """Lets one process at a time fill a folder of the cache. The others wait, and must then look again."""
+    """Lock a cache folder while one process fills it. The others wait, and must then check it again."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = folder.with_name(folder.name + ".lock").open("w")

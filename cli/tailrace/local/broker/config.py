@@ -15,7 +15,7 @@ JVM_FLAGS = [
     "-Djava.awt.headless=true",
     "-Djava.net.preferIPv4Stack=true",
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
-    # These report an ordinary start with warnings.
+    # These loggers print warnings during a normal start.
     "-Dorg.slf4j.simpleLogger.log.org.apache.kafka.controller.QuorumController=error",
     "-Dorg.slf4j.simpleLogger.log.org.apache.kafka.server.DefaultAutoTopicCreationManager=error",
 ]
@@ -38,7 +38,7 @@ PROPERTIES = {
     "log.retention.check.interval.ms": "5000",
     "log.initial.task.delay.ms": "5000",
     "log.segment.delete.delay.ms": "1000",
-    # Frames are few and large. With more threads, each request meets a cold one.
+    # Frames are few and large. With more threads, each request would run on a cold thread.
     "num.network.threads": "1",
     "num.io.threads": "2",
     "background.threads": "2",
@@ -49,7 +49,7 @@ PROPERTIES = {
 
 
 def single_node(port: int, controller_port: int) -> dict[str, str]:
-    """The properties of a one-node cluster that only this machine can reach."""
+    """Return the properties of a one-node cluster that only this machine can reach."""
     return PROPERTIES | {
         "listeners": f"PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller_port}",
         "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT",

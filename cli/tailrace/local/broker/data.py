@@ -15,7 +15,7 @@ def data_home() -> Path:
 
 
 def make_private(folder: Path) -> Path:
-    """Creates a folder that only this user can enter. One that exists keeps its permissions."""
+    """Create a folder that only this user can enter. An existing folder keeps its permissions."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -24,7 +24,7 @@ def make_private(folder: Path) -> Path:
 
 
 def try_lock(folder: Path, name: str) -> int | None:
-    """Returns a descriptor that holds the lock for as long as it is open, or None if another has the lock."""
+    """Return a descriptor that holds the lock while it is open, or None if another process has the lock."""
     try:
         lock = os.open(make_private(folder) / name, os.O_CREAT | os.O_WRONLY, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -37,9 +37,9 @@ def try_lock(folder: Path, name: str) -> int | None:
 
 
 def folder_for_port(command: str, port: int) -> Path:
-    """Each port has its own folder, so commands that run side by side find their own data again.
+    """Return the port's own folder, so that commands that run side by side find their own data again.
 
-    Port 0 means any port, so such a command takes the first numbered folder that no other is using.
+    Port 0 means any port, so such a command takes the first numbered folder that is not in use.
     """
     if port:
         return make_private(data_home() / f"{command}-{port}")
@@ -48,7 +48,7 @@ def folder_for_port(command: str, port: int) -> Path:
 
 
 def files_for_prefix(prefix: str) -> Path:
-    """Every `up --kafka` of one deployment shares this folder, since they share its batches."""
+    """Return the folder that every `up --kafka` of one deployment shares, since they share its batches."""
     folder, cached = make_private(data_home() / "files") / prefix, cache_dir() / "files" / prefix
     # Earlier releases kept these files in the cache, which may be emptied at any time.
     if cached.is_dir():
@@ -59,7 +59,7 @@ def files_for_prefix(prefix: str) -> Path:
 
 
 def _move(source: Path, target: Path) -> None:
-    """The target appears whole or not at all, also on another disk."""
+    """Move a folder so that the target appears whole or not at all, even on another disk."""
     draft = target.with_name(f"{target.name}~")
     try:
         shutil.rmtree(draft, ignore_errors=True)

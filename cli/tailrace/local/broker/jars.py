@@ -48,7 +48,7 @@ def pinned() -> list[Jar]:
 
 
 def ensure_jars(mirror: str | None = None) -> list[Path]:
-    """The class path. Touches the network only for jars that are missing or damaged."""
+    """Return the class path, and download only the jars that are missing or damaged."""
     folder, jars = cache_dir() / "jars", pinned()
     if not all(jar.is_in(folder) for jar in jars):
         with filling(folder):
@@ -58,7 +58,7 @@ def ensure_jars(mirror: str | None = None) -> list[Path]:
 
 
 def _maven_central() -> str:
-    from jgo.constants import MAVEN_CENTRAL_URL  # Slow to import, and needed only once.
+    from jgo.constants import MAVEN_CENTRAL_URL  # jgo is slow to import, and needed only once.
 
     return str(MAVEN_CENTRAL_URL)
 

@@ -31,7 +31,7 @@ def ensure_java(mirror: str | None = None) -> Path:
 
 
 def major_version(java: Path) -> int:
-    """0 for what does not run, such as the stub that macOS has in Java's place."""
+    """Return 0 for a program that does not run, such as the stub that macOS has in Java's place."""
     try:
         answer = subprocess.run([java, "-version"], capture_output=True, text=True, timeout=60, check=True)
     except (OSError, subprocess.SubprocessError):
@@ -42,8 +42,8 @@ def major_version(java: Path) -> int:
 
 def _install(prefix: Path, mirror: str | None) -> None:
     print(f"Found no Java {OLDEST} or newer: downloading OpenJDK to {prefix}", file=sys.stderr, flush=True)
-    shutil.rmtree(prefix)  # What an interrupted install left.
-    # In a process of its own, because the installer's threads and locks should not live on in the caller.
+    shutil.rmtree(prefix)  # Remove what an interrupted install left.
+    # The installer gets its own process, so that its threads and locks do not live on in the caller.
     installer = [sys.executable, "-m", __name__, str(prefix), mirror or "conda-forge"]
     with spawn(installer, os.environ, subprocess.PIPE) as process:
         assert process.stdout is not None

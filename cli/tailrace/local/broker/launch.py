@@ -1,4 +1,4 @@
-"""Readies a data folder, and gives the command that runs Kafka on it."""
+"""Prepares a data folder, and builds the command that runs Kafka on it."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from tailrace_runtime.errors import UserError
 
 
 def java_command(maven_mirror: str | None = None, conda_mirror: str | None = None) -> list[str]:
-    """Java with Kafka on its class path, both downloaded if need be."""
+    """Return the Java command with Kafka on its class path, and download either if it is missing."""
     class_path = os.pathsep.join(map(str, ensure_jars(maven_mirror)))
     return [str(ensure_java(conda_mirror)), *JVM_FLAGS, "-cp", class_path]
 
@@ -32,7 +32,7 @@ def prepare(
     cluster_id: str | None = None,
     format_args: Sequence[str] = (),
 ) -> list[str]:
-    """Writes the properties, formats the log on first use, and returns the broker's command.
+    """Write the properties, format the log on first use, and return the broker's command.
 
     The nodes of one cluster share a `cluster_id`. `format_args` go to Kafka's storage tool.
     """
@@ -41,7 +41,7 @@ def prepare(
         raise UserError(f"Kafka cannot use a folder with a comma in its path: {data_dir}.")
     log, file = data_dir / "kafka-log", data_dir / "kafka.properties"
     if not log.exists():
-        # Formatted under another name, so that a crash cannot leave a half-formatted log.
+        # Format under another name, so that a crash cannot leave a half-formatted log.
         fresh = data_dir / "kafka-log.new"
         shutil.rmtree(fresh, ignore_errors=True)
         _write(file, {**properties, "log.dirs": str(fresh)})
@@ -67,7 +67,7 @@ def _write(file: Path, properties: Mapping[str, str]) -> None:
 
 
 def _escape(value: str) -> str:
-    """Java reads properties as Latin-1 with backslash escapes of UTF-16."""
+    """Escape a value for Java, which reads properties as Latin-1 with backslash escapes of UTF-16."""
     units = memoryview(value.encode("utf-16")).cast("H")[1:]
     return "".join(
         chr(unit) if 32 <= unit < 127 and chr(unit) != "\\" else f"\\u{unit:04x}" for unit in units

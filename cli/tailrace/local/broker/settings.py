@@ -9,7 +9,7 @@ from tailrace_runtime.service.settings import Settings
 
 
 class EmbeddedSettings(Settings):
-    """What `tailrace up` and `tailrace broker` have in common."""
+    """The options that `tailrace up` and `tailrace broker` share."""
 
     data_dir: Path | None = Field(
         default=None,
