@@ -1,1 +1,1 @@
-"""HTTP in, prompt rendering, routing, SSE out."""
+"""The gateway, which takes HTTP requests, renders prompts, routes them and streams the answers as SSE."""

@@ -27,15 +27,15 @@ async def serve(
     worker_group: WorkerGroup = ALONE,
     listener: socket.socket | None = None,
 ) -> None:
-    """The workers of one gateway have a `worker_group` and a `listener` in common."""
+    """Run one gateway worker. All workers of a gateway share the `worker_group` and the `listener`."""
     favour_the_loop()
     tracing.start(service, "gateway")
     parts = GatewayServices(service, settings, worker_group=worker_group)
     server = WebServer(settings, parts.keyring, parts.readiness, _routes(parts, settings))
     listener = listener or open_port(settings)
     (serving,) = worker_group.live_counters("serving", 1)
-    # One listens at once, so that `/health` answers while Kafka does not. No other takes a request before
-    # it could serve it, nor lets `/ready` pass while that one could not.
+    # Worker 0 listens at once, so that `/health` answers while Kafka is down. Any other worker waits until it
+    # can serve, and until some worker is serving, so that `/ready` cannot pass before worker 0 is ready.
     if listens_early := worker_group.number == 0 and not serving.total:
         await server.start(listener)
     try:

@@ -16,7 +16,7 @@ from tailrace_runtime.service.status import serve_status
 
 
 async def dispatch(service: Service, settings: DispatcherSettings) -> None:
-    """A dispatcher has nothing to drain: its streams go on, and its successor collects them."""
+    """Run a dispatcher. It stops without draining: its streams go on, and its successor collects them."""
     favour_the_loop()
     parts = GatewayServices(service, settings, "dispatcher")
     dispatcher = Dispatcher(service, parts.presence, _context(parts, settings))

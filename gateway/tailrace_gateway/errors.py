@@ -1,4 +1,4 @@
-"""An error that a client is told about."""
+"""Errors that are returned to clients."""
 
 from tailrace_schemas.records.clean import cancellation
 from tailrace_schemas.records.tokens import GATEWAY_LOST, Failure
@@ -7,7 +7,7 @@ _GATEWAY_LOST = cancellation(GATEWAY_LOST)
 
 
 class ApiError(Exception):
-    """Rendered in the shape of the API whose route raised it."""
+    """An error that is rendered in the format of the API whose route raised it."""
 
     def __init__(
         self,
@@ -21,12 +21,12 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.message, self.param, self.code = status, message, param, code
         self.retry_after = retry_after or (1 if status in (429, 503) else None)
-        # Of the stream that it ended, if there was one yet.
+        # The id of the stream that this error ended, if the request had a stream already.
         self.stream_id: str | None = None
 
     @classmethod
     def from_failure(cls, failure: Failure) -> "ApiError":
-        # The log has it as cancelled, since nobody was left to read it. But the client did not ask for that.
+        # The log records this as a cancellation, since no reader was left. But the client did not cancel.
         if failure == _GATEWAY_LOST:
             return cls(500, "The gateway that held this stream was lost.", code=GATEWAY_LOST)
         return cls(failure.status, failure.message, param=failure.param, code=failure.code)
@@ -38,5 +38,5 @@ class ApiError(Exception):
 
 
 def gateway_failed() -> ApiError:
-    """What a client is told of any other exception."""
+    """Return the error that a client gets for an unexpected exception."""
     return ApiError(500, "The gateway failed; its log has the cause.")

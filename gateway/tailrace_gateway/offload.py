@@ -1,6 +1,6 @@
 """Keeps work whose size a client chooses off the event loop, through which every stream's tokens pass.
 
-Each key has only a few jobs in the workers' queue at a time, so its backlog delays none but itself.
+Each API key has only a few jobs in the workers' queue at a time, so its backlog delays no other key.
 """
 
 import asyncio
@@ -23,11 +23,11 @@ P = ParamSpec("P")
 
 # Work on less data than this takes a few milliseconds at most.
 LARGE_BYTES = 256 << 10
-# A long string is only copied and searched, which is so many times quicker.
+# A long string is only copied and searched, which is this many times quicker than other work on its bytes.
 TEXT_SPEEDUP = 8
 PROCESS_MEMORY_BYTES = 128 << 20
 NOTICEABLE_S = 0.02
-LONGEST_REST_S = 0.1
+MAX_PAUSE_S = 0.1
 
 _key_name: ContextVar[str | None] = ContextVar("key_name", default=None)
 
@@ -48,15 +48,15 @@ class _PerKeyLimit:
         def end(job: asyncio.Future[T]) -> None:
             semaphore.release()
             if not job.cancelled():
-                job.exception()  # Or asyncio would report it, if the caller has left.
+                job.exception()  # Otherwise asyncio logs the error if the caller has left.
 
         job = asyncio.ensure_future(begin())
         job.add_done_callback(end)
-        # The work goes on when its client hangs up, so the turn must too.
+        # The work goes on when its client hangs up, so the semaphore must stay held until the work ends.
         return await asyncio.shield(job)
 
 
-# Not the loop's default executor: long work must not queue ahead of its name look-ups.
+# The loop's default executor is not used, since long work must not queue ahead of its DNS lookups.
 _THREADS = ThreadPoolExecutor(4, "offload")
 _THREAD_LIMIT = _PerKeyLimit(per_key=2)
 _PROCESSES = anyio.CapacityLimiter(2)
@@ -64,51 +64,51 @@ _PROCESS_LIMIT = _PerKeyLimit(per_key=1)
 
 
 def favour_the_loop() -> None:
-    """The loop takes the GIL anew for each socket, and by default would wait 5 ms for a busy thread."""
+    """Shorten the GIL's switch interval, or the loop would wait 5 ms for a busy thread at every socket."""
     sys.setswitchinterval(0.0005)
 
 
 def work_for(key_name: str | None) -> None:
-    """Says whose turns the present task uses."""
+    """Count the current task's offloaded work against the given API key."""
     _key_name.set(key_name)
 
 
 def working_for() -> str | None:
-    """Return the name of the key that the present task works for."""
+    """Return the name of the API key that the current task works for."""
     return _key_name.get()
 
 
 async def offload(size: int, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Runs work on `size` bytes of data: at once if those are few, else in a thread."""
+    """Run work on `size` bytes of data: inline if the data is small, otherwise in a thread."""
     if size <= LARGE_BYTES:
         return work(*args, **kwargs)
     began = time.monotonic()
     result = await in_thread(partial(work, *args, **kwargs))
-    # The work may have held the GIL throughout. The streams catch up before the request's next step does too.
+    # The work may have held the GIL throughout, so let the streams catch up before the request's next step.
     if (took := time.monotonic() - began) > NOTICEABLE_S:
-        await asyncio.sleep(min(took, LONGEST_REST_S))
+        await asyncio.sleep(min(took, MAX_PAUSE_S))
     return result
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """For Python code, and library calls that are short or release the GIL."""
+    """Run work in a thread. This suits Python code, and library calls that are short or release the GIL."""
     return await _THREAD_LIMIT.take(partial(asyncio.get_running_loop().run_in_executor, _THREADS, work))
 
 
 async def in_process(work: Callable[[], T], cpu_seconds: float) -> T:
-    """For what may hold the GIL for long. The work must be picklable. Raises `TooCostly`."""
+    """Run picklable work that may hold the GIL for long in another process. Raise `TooCostly` at a limit."""
     begin = partial(anyio.to_process.run_sync, _within_limits, work, cpu_seconds, limiter=_PROCESSES)
     try:
         return await _PROCESS_LIMIT.take(begin)
     except anyio.BrokenWorkerProcess as error:
-        # It has a message only if the process could not start, which is no fault of the work.
+        # The error has a message only if the process could not start, which is not the work's fault.
         if error.args:
             raise
         raise TooCostly from None
 
 
 def _within_limits(work: Callable[[], T], cpu_seconds: float) -> T:
-    """Runs in the other process, which either limit kills."""
+    """Run the work under CPU and memory limits. This runs in the child process, which either limit kills."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _, allowed = resource.getrlimit(resource.RLIMIT_DATA)
     if allowed == resource.RLIM_INFINITY or allowed > PROCESS_MEMORY_BYTES:

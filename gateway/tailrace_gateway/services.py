@@ -1,4 +1,4 @@
-"""Builds the parts that a gateway and a dispatcher have in common. Only `app.py` uses this module."""
+"""Builds the parts that a gateway and a dispatcher have in common."""
 
 import asyncio
 import contextlib
@@ -72,7 +72,7 @@ class GatewayServices:
         self.transport = StreamTransport(settings, Inbox(writer), loads, writer, bulk_writer)
         self.deletions = Deletions(cluster, writer, presence)
         self._store = ResultStore(cluster, writer, self.deletions, self.transport.start_wait_s)
-        # A dispatcher's work waits in the queue instead.
+        # A dispatcher does not wait for engines here, since its work waits in the queue.
         self.catalog = ModelCatalog(
             settings, cluster, presence.roster, 0 if is_dispatcher else settings.engine_wait
         )

@@ -1,4 +1,4 @@
-"""What became of a line, and how each kind of output says so."""
+"""The outcome of a line, and how each output format writes it."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ _NOT_RUN = {
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    # In Anthropic's words.
+    # These are the result types of Anthropic's batch API.
     kind: Literal["succeeded", "errored", "canceled", "expired"]
     stream_id: str | None = None
     # The JSON of a success.
@@ -31,7 +31,7 @@ class Answer:
 
 
 def failure(error: ApiError, stream_id: str | None = None) -> Answer:
-    # Its traceback would keep the request's body in memory.
+    # The error's traceback would keep the request's body in memory.
     return Answer("errored", stream_id, error=error.with_traceback(None))
 
 
@@ -50,7 +50,7 @@ def success(head: Head, choices: Sequence[Iterable[Event]], usage: dict[str, int
 
 
 def openai_line(name: str, custom_id: str | None, url: str, answer: Answer) -> bytes:
-    """Its id comes from the request's name, so that a repeat is identical."""
+    """Return a line of OpenAI batch output. Its id is derived from `name`, so that a repeat is identical."""
     head = {"id": f"batch_req_{hashlib.sha256(name.encode()).hexdigest()[:32]}", "custom_id": custom_id}
     if answer.kind in _NOT_RUN:
         return encode(head | {"response": None, "error": _NOT_RUN[answer.kind]})
@@ -78,5 +78,5 @@ def anthropic_line(custom_id: str, answer: Answer) -> bytes:
 
 
 def _with(fields: dict[str, Any], name: bytes, value: bytes) -> bytes:
-    """The JSON of the fields, and of one more whose value is JSON already."""
+    """Encode the fields as JSON, adding one field whose value is JSON already."""
     return b'%b,"%b":%b}' % (encode(fields)[:-1], name, value)

@@ -1,4 +1,4 @@
-"""One source's waiting requests. Each model has its own line, so one without engines holds up no other."""
+"""One source's waiting requests. Each model has its own queue, so a model without engines blocks no other."""
 
 import asyncio
 import contextlib
@@ -18,12 +18,12 @@ class Backlog(Generic[T]):
         self._limiter, self.key_name, self._handle = limiter, key_name, handle
         self._tasks = asyncio.TaskGroup()
         self._waiting: dict[str, deque[T]] = {}
-        # By model: those that wait, and those that run.
+        # The number of waiting and running requests, by model.
         self.unfinished: Counter[str] = Counter()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Its end waits until all that was added is done."""
+        """Run the backlog. On exit, wait until every added item is done."""
         async with self._tasks:
             yield
 
@@ -31,23 +31,23 @@ class Backlog(Generic[T]):
         self.unfinished[model] += 1
         if model not in self._waiting:
             self._waiting[model] = deque()
-            self._tasks.create_task(self._let_go(model))
+            self._tasks.create_task(self._start_waiting(model))
         self._waiting[model].append(item)
 
     def add_now(self, model: str, item: T) -> None:
-        """For one that may need no engine. Its place is not taken yet."""
+        """Start an item that may need no engine at once. Its handler gets a permit that is not taken yet."""
         self.unfinished[model] += 1
         self._begin(model, item, Permit(self._limiter, self.key_name, model))
 
     def discard(self, model: str, item: T) -> bool:
-        """Returns whether it was still waiting."""
+        """Remove an item if it is still waiting, and return whether it was."""
         if item not in self._waiting.get(model, ()):
             return False
         self._waiting[model].remove(item)
         self.unfinished[model] -= 1
         return True
 
-    async def _let_go(self, model: str) -> None:
+    async def _start_waiting(self, model: str) -> None:
         waiting = self._waiting[model]
         while waiting:
             permit = Permit(self._limiter, self.key_name, model)
@@ -70,5 +70,5 @@ class Backlog(Generic[T]):
             permit.release()
             self.unfinished[model] -= 1
 
-        # A callback, since a task that is cancelled before its first step runs no `finally`.
+        # A callback does the cleanup, since a task that is cancelled before its first step runs no `finally`.
         self._tasks.create_task(handle()).add_done_callback(end)

@@ -1,4 +1,4 @@
-"""Sees one batch through, from wherever the dispatcher before had got."""
+"""Runs one batch to its end, resuming from the progress that a previous dispatcher saved."""
 
 import asyncio
 import logging
@@ -26,9 +26,9 @@ from tailrace_schemas.records.queue import Progress, QueueEntry
 from tailrace_schemas.records.storage import BatchState, LineError, StoredBatch
 
 log = logging.getLogger("tailrace.dispatcher")
-# A gateway stores a batch just after it has ordered it, unless it dies.
+# A gateway stores a batch just after it has written the queue entry, unless it dies in between.
 STORED_WITHIN_MS = 600_000
-LOOK_INTERVAL_S = 0.25
+POLL_INTERVAL_S = 0.25
 _GONE = LineError(code="file_not_found", message="The batch's input or results were deleted before it ended.")
 _NOT_TEXT = LineError(code="invalid_json_line", message="The file is neither UTF-8 nor UTF-16 text.")
 
@@ -56,7 +56,7 @@ async def _run_to_end(
         # A dispatcher that was replaced finds its files gone, because the batch has ended.
         if (latest := await retry_forever(batches.get, entry.id)) and not latest.has_ended:
             await retry_forever(batches.save_state, entry.id, state, is_last=True)
-        # If it was deleted meanwhile, what was written since must go too.
+        # If the batch was deleted meanwhile, what was written since then must be deleted too.
         if not await retry_forever(batches.get, entry.id):
             await _erase(context, journal, entry.id, batches)
         log.info(
@@ -68,7 +68,7 @@ async def _run_to_end(
 
 async def _until_erased(journal: Journal, batch_id: str) -> None:
     while not journal.is_erased(batch_id):
-        await asyncio.sleep(LOOK_INTERVAL_S)
+        await asyncio.sleep(POLL_INTERVAL_S)
 
 
 async def _erase(context: DispatchContext, journal: Journal, batch_id: str, batches: Batches) -> None:
@@ -102,7 +102,7 @@ class _Batch:
         self._index: Index | None = None
 
     async def run(self) -> BatchState:
-        """Returns its last state."""
+        """Run the batch, and return its final state."""
         output = self._output
         try:
             if "in_progress" not in output.times and (errors := await self._check()):
@@ -138,7 +138,7 @@ class _Batch:
             self._output.counts["total"] = len(index.starts)
             self._output.reach("in_progress")
             await self._output.save()
-            # One that must wait for the key's other batches is read again when its turn has come.
+            # A batch that must wait for the key's other batches drops its index, and rebuilds it later.
             self._index = None if self._context.running_batches[self._entry.key_name].locked() else index
         return index.errors
 
@@ -154,12 +154,12 @@ class _Batch:
 
     async def _answer_all(self) -> None:
         output = self._output
-        if not self._is_called_off:
-            await first_of(self._work(), self._until_called_off(), output.keep_saving())
+        if not self._must_stop:
+            await first_of(self._work(), self._until_must_stop(), output.keep_saving())
         if self._is_cancelled:
             output.reach("cancelling")
         if output.done.floor < output.counts["total"]:
-            await self._close_out()
+            await self._finish_early()
         output.reach("finalizing")
         await output.save()
 
@@ -171,12 +171,12 @@ class _Batch:
         )
 
     @property
-    def _is_called_off(self) -> bool:
+    def _must_stop(self) -> bool:
         return self._is_cancelled or now_ms() >= self._entry.expires
 
-    async def _until_called_off(self) -> None:
-        while not self._is_called_off:
-            await asyncio.sleep(LOOK_INTERVAL_S)
+    async def _until_must_stop(self) -> None:
+        while not self._must_stop:
+            await asyncio.sleep(POLL_INTERVAL_S)
 
     async def _work(self) -> None:
         context, key_name = self._context, self._entry.key_name
@@ -204,16 +204,16 @@ class _Batch:
         assert label.custom_id is not None
         await self._output.add(number, request.name, label.custom_id, answer)
 
-    async def _close_out(self) -> None:
-        """Of a batch that is cancelled or has expired. A stream that has finished keeps its answer."""
-        finished = await self._call_off_streams()
+    async def _finish_early(self) -> None:
+        """Answer the remaining lines of a cancelled or expired batch. A finished stream keeps its answer."""
+        finished = await self._cancel_streams()
         await retry_forever(self._answer_the_rest, finished)
 
-    async def _call_off_streams(self) -> dict[int, str]:
-        """Returns the ids of those that had finished, by the numbers of their lines."""
+    async def _cancel_streams(self) -> dict[int, str]:
+        """Cancel the claimed streams, and return the ids of those that had finished, by line number."""
         finished = {}
 
-        async def call_off(number: int, stream_id: str) -> None:
+        async def cancel(number: int, stream_id: str) -> None:
             await self._context.runner.call_off(stream_id)
             stored = await self._context.runner.collect(stream_id, self._caller)
             if stored and stored.last and not stored.last.is_error:
@@ -222,7 +222,7 @@ class _Batch:
         async with asyncio.TaskGroup() as tasks:
             for number, name in self._journal.claimed(self._batch.id).items():
                 for stream_id in self._journal.claims[name] if number not in self._output.done else ():
-                    tasks.create_task(call_off(number, stream_id))
+                    tasks.create_task(cancel(number, stream_id))
         return finished
 
     async def _answer_the_rest(self, finished: dict[int, str]) -> None:
@@ -232,10 +232,10 @@ class _Batch:
             async for lines in text_lines(self._storage.read(self._input), self._max_bytes):
                 for line in lines:
                     if number not in self._output.done and line.text:
-                        asked = await offload(len(line.text), read_line, line.text, self._max_bytes)
+                        parsed = await offload(len(line.text), read_line, line.text, self._max_bytes)
                         answer = await self._stored_answer(finished[number]) if number in finished else None
                         await self._output.add(
-                            number, f"{self._batch.id}/{number}", asked.custom_id, answer or not_run
+                            number, f"{self._batch.id}/{number}", parsed.custom_id, answer or not_run
                         )
                     number += 1
 

@@ -1,4 +1,4 @@
-"""A batch's file of requests: copied, checked and indexed, a piece at a time."""
+"""Validates and indexes a batch's input file, one chunk at a time."""
 
 import hashlib
 from array import array
@@ -18,7 +18,7 @@ MAX_ERRORS = 100
 
 
 async def text_lines(chunks: AsyncIterator[bytes], max_bytes: int) -> AsyncIterator[list[TextLine]]:
-    """Those that are not blank, as many at a time as a piece of the file ends."""
+    """Yield the lines that are not blank, in one list for each chunk of the file."""
     splitter = LineSplitter(max_bytes)
     async for chunk in chunks:
         yield await in_thread(partial(splitter.feed, chunk))
@@ -35,7 +35,7 @@ class Index:
         self.errors: list[LineError] = []
 
     async def build(self, storage: Storage, path: str) -> None:
-        # The line on which each `custom_id` first stands, by its digest.
+        # This maps the digest of each `custom_id` to the first line that has it.
         first_lines: dict[bytes, int] = {}
         async for lines in text_lines(storage.read(path), self._max_bytes):
             if not await in_thread(partial(self._take_all, lines, first_lines)):
@@ -44,7 +44,7 @@ class Index:
             self.errors.append(LineError(code="empty_file", message="The file holds no request."))
 
     def _take_all(self, lines: list[TextLine], first_lines: dict[bytes, int]) -> bool:
-        """Returns whether to go on."""
+        """Index the lines, and return whether to continue."""
         for line in lines:
             if len(self.starts) == self._max_lines:
                 message = f"A batch may have {self._max_lines} requests."
@@ -64,11 +64,11 @@ class Index:
     def _take(self, line: TextLine, first_lines: dict[bytes, int]) -> None:
         if line.text is None:
             raise too_long(self._max_bytes)
-        asked = read_line(line.text, self._max_bytes)
-        digest = hashlib.blake2b(asked.custom_id.encode(), digest_size=16).digest()
+        parsed = read_line(line.text, self._max_bytes)
+        digest = hashlib.blake2b(parsed.custom_id.encode(), digest_size=16).digest()
         if (first := first_lines.setdefault(digest, line.number)) != line.number:
-            message = f"The custom_id {quoted(asked.custom_id)} is that of line {first} too."
+            message = f"The custom_id {quoted(parsed.custom_id)} is that of line {first} too."
             raise invalid("custom_id", message, "duplicate_custom_id")
-        self.by_model[self._backlog_key(asked.model)].append(len(self.starts))
+        self.by_model[self._backlog_key(parsed.model)].append(len(self.starts))
         self.starts.append(line.start)
         self.sizes.append(len(line.text))

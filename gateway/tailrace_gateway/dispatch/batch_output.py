@@ -25,7 +25,7 @@ class BatchOutput:
         self._storage, self._journal, self._batch = storage, journal, batch
         self._batches, self._files = Batches(storage, key_name, batch.api), Files(storage, key_name)
         saved = journal.progress.get(batch.id) or Progress()
-        # All four are ahead of what is saved.
+        # These four attributes run ahead of the saved progress.
         self.done, self.counts, self.times = CompletedSet(saved), Counter(saved.counts), dict(saved.times)
         self._parts = list(saved.parts)
         self._lines: dict[str, list[bytes]] = {OUTPUT: [], ERRORS: []}
@@ -37,7 +37,7 @@ class BatchOutput:
         self.times.setdefault(status, now_s())
 
     async def add(self, number: int, name: str, custom_id: str, answer: Answer) -> None:
-        """While the store is slow this waits, and so no more work is started."""
+        """Add a line's answer. This blocks while the store is slow, so that no more work is started."""
         if self._batch.api == "anthropic":
             kind, line = OUTPUT, anthropic_line(custom_id, answer)
         else:
@@ -64,7 +64,7 @@ class BatchOutput:
             await self._save()
 
     async def _save(self) -> None:
-        """It changes nothing before the parts are stored, so it may be cancelled at any point."""
+        """Save the new results. Nothing changes until the parts are stored, so cancelling is always safe."""
         progress = self.done.as_progress()
         progress.counts, progress.times = dict(self.counts), dict(self.times)
         names, size = list(self._unsaved), self._unsaved_bytes
@@ -83,7 +83,7 @@ class BatchOutput:
         self._parts += parts
         progress.parts = list(self._parts)
         await self._journal.save(self._batch.id, progress)
-        # Whoever has erased the batch may have missed the latest note, so the claims must name those streams.
+        # An erasure may have missed the latest list of streams, so the claims must keep naming them.
         if not self._journal.is_erased(self._batch.id):
             self._journal.drop_claims(names)
         await retry_forever(
@@ -91,7 +91,7 @@ class BatchOutput:
         )
 
     async def join(self) -> BatchState:
-        """After the last `save`. Doing it again gives the same files."""
+        """Join the parts into the result files, after the last `save`. A repeat gives the same files."""
         state = BatchState(counts=dict(self.counts))
         if self._batch.api == "anthropic":
             await self._storage.write(data_path(self._batch.id, RESULTS), self._content(OUTPUT))

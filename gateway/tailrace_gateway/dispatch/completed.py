@@ -1,4 +1,4 @@
-"""Which lines of a batch, or offsets of a partition, have their results. They end in any order."""
+"""The lines of a batch, or offsets of a partition, that have results. They may complete in any order."""
 
 import base64
 import zlib
@@ -8,7 +8,7 @@ from tailrace_schemas.records.queue import Progress
 
 class CompletedSet:
     def __init__(self, progress: Progress) -> None:
-        # All below it are done. Bit 0 stands for the floor itself.
+        # Every number below the floor is done. Bit 0 of `_bits` stands for the floor itself.
         self.floor = progress.floor
         packed = zlib.decompress(base64.b64decode(progress.done)) if progress.done else b""
         self._bits = int.from_bytes(packed, "little")

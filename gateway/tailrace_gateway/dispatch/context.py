@@ -20,7 +20,7 @@ from tailrace_gateway.types import Caller
 from tailrace_runtime.kafka.cluster import Cluster
 
 T = TypeVar("T")
-# A running batch has its index in memory, and one that is being read has a line and an upload there.
+# These bound memory: a running batch holds its index, and one that is being read holds a line and an upload.
 RUNNING_BATCHES_PER_KEY = 32
 BATCHES_READ_AT_ONCE = 2
 
@@ -59,12 +59,12 @@ class DispatchContext:
 
     @contextlib.asynccontextmanager
     async def turn_to_read(self, key_name: str | None) -> AsyncIterator[None]:
-        """Through a whole file. A key has one turn at a time."""
+        """Hold one of the slots for reading a whole file. A key may hold only one at a time."""
         async with self._reading_for[key_name], self._reading:
             yield
 
     def backlog_key(self, model: str | None, caller: Caller) -> str:
-        """The line of a backlog in which a request for that model waits."""
+        """Return the name of the backlog queue in which a request for the model waits."""
         return model if model and self.names.knows(model, caller.allowed_models) else NO_MODEL
 
     def unfinished(self) -> Counter[tuple[str | None, str]]:

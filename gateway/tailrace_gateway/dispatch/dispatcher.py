@@ -1,4 +1,4 @@
-"""A dispatcher: its lanes, which a consumer group deals out, and what it tells others of its backlog."""
+"""A dispatcher, which runs the lanes that its consumer group assigns to it and reports its backlog."""
 
 import asyncio
 import logging
@@ -41,7 +41,7 @@ class Dispatcher:
     async def start(self) -> None:
         self._service.spawn(self._topics.run())
         self._service.spawn(self._tick())
-        self._in_group = self._service.spawn(self._take_part())
+        self._in_group = self._service.spawn(self._run_in_group())
 
     async def stop(self) -> None:
         tasks = [task for _, task in self._lanes.values()] + ([self._in_group] if self._in_group else [])
@@ -52,19 +52,19 @@ class Dispatcher:
     def _why_idle(self) -> str | None:
         return self._topics.why_disabled() or self._membership.problem
 
-    async def _take_part(self) -> None:
+    async def _run_in_group(self) -> None:
         if reason := self._topics.why_disabled():
             log.warning("The queue is %s; `tailrace topics` prints what it needs", reason)
         while self._topics.why_disabled():
             await asyncio.sleep(TICK_S)
-        # First, or a waiting request could fail for a model that is only out of sight.
+        # Load the names first, or a waiting request could fail because its model's engines are down.
         offset = await self._names.load()
         self._service.spawn(self._names.follow(offset))
         self._service.spawn(self._names.keep_storing())
         clock = self._presence.clock
         while True:
             await first_of(self._membership.run(), _until(lambda: bool(clock.problem)))
-            # Its lanes go to the other dispatchers for as long as its clock is wrong.
+            # The other dispatchers get this one's lanes for as long as its clock is wrong.
             self._assign(set())
             await _until(lambda: not clock.problem)
 
@@ -78,12 +78,12 @@ class Dispatcher:
         log.info("Lanes of the queue: %s", sorted(numbers))
 
     async def _tick(self) -> None:
-        told = None
+        announced = None
         while True:
             self._context.limiter.admit_all()
-            # Gateways queue responses only for a dispatcher that has said that it takes them.
-            if (state := (self._why_idle() is None, len(self._names.known))) != told:
-                told = state
+            # Gateways queue responses only after a dispatcher has announced that it accepts them.
+            if (state := (self._why_idle() is None, len(self._names.known))) != announced:
+                announced = state
                 self._presence.announce()
             await asyncio.sleep(TICK_S)
 

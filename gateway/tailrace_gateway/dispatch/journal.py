@@ -1,8 +1,8 @@
-"""One lane of the `queue` topic: its orders, the streams that were started for them, and their progress.
+"""One lane of the `queue` topic: its entries, the streams that were started for them, and their progress.
 
 A dispatcher that was replaced may not know it yet. So each begins by writing an `owner` record, and acts on
-a claim or on progress only once it has read that back with no other owner before it. Whatever it acts on,
-its successor therefore reads.
+a claim or on progress only once it has read that record back with no other owner in between. Its successor
+therefore reads everything that it acted on.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ from tailrace_schemas.records.queue import (
 )
 
 log = logging.getLogger("tailrace.dispatcher")
-# An owner numbers its progress from its own offset times this, and so above all that earlier ones can write.
+# An owner's progress numbers start at its `owner` record's offset times this, above those of earlier owners.
 NUMBERS_PER_OFFSET = 1 << 24
 REFUSED_PAUSE_S = 10
 
@@ -48,18 +48,18 @@ class Journal:
         self._follower = Follower(cluster, Topic.QUEUE, lane)
         self._is_open = False
         self._number = 0
-        # Offsets of its own records, in order, each with whoever waits until it has been read.
+        # The offsets of this owner's records, in order, each with a future that is set once it is read back.
         self._unread: deque[tuple[int, asyncio.Future[None]]] = deque()
         self._read_to = 0
         self.entries: dict[str, QueueEntry] = {}
-        # By request, and then by stream. A request's name is its source's, a slash, and more.
+        # Claims by request name, then by stream id. A request's name begins with its source's and a slash.
         self.claims: dict[str, dict[str, Claim]] = {}
         self.progress: dict[str, Progress] = {}
-        # Hears of an order's id, and of what it was before, whenever one comes, changes or goes.
+        # This is called with an entry's id and previous value whenever one is added, changed or removed.
         self.on_entry: Callable[[str, QueueEntry | None], None] = lambda entry_id, before: None
 
     async def open(self) -> None:
-        """Takes the lane over, and reads all that was written before."""
+        """Take the lane over, and read everything that was written before."""
         own = await self._write(OWNER_KEY, self._owner)
         reader = Reader(self._cluster, Topic.QUEUE, self.lane)
         async for records in reader.until(own):
@@ -71,7 +71,7 @@ class Journal:
         self._is_open = True
 
     async def follow(self) -> None:
-        """Returns when the lane has another owner, or must be opened anew."""
+        """Follow the lane until it has another owner, or has lost records and must be opened again."""
         lost = asyncio.Event()
         self._follower.on_loss = lost.set
         await first_of(self._read_until_replaced(), lost.wait())
@@ -79,7 +79,7 @@ class Journal:
             await self._write_all_again()
 
     def claimed(self, source: str) -> dict[int, str]:
-        """The names of a source's requests that have claims, by their numbers."""
+        """Return the names of a source's requests that have claims, by request number."""
         return {int(name.split("/")[1]): name for name in self.claims if name.startswith(f"{source}/")}
 
     def is_erased(self, entry_id: str) -> bool:
@@ -99,13 +99,13 @@ class Journal:
         await self._confirm(f"{PROGRESS}{source}", progress)
 
     def drop_claims(self, requests: Iterable[str]) -> None:
-        """Only of requests that saved progress counts as done, or whose order has gone."""
+        """Drop claims. Saved progress must count the requests as done, or their entry must be gone."""
         for request in requests:
             for stream_id in self.claims.pop(request, ()):
                 self._send(f"{CLAIMS}{request}/{stream_id}", None)
 
     def close_entry(self, entry_id: str) -> None:
-        """The order goes first, since without its claims and progress it would be done again."""
+        """Remove the entry first, since without its claims and progress it would be run again."""
         self._send(f"{ENTRIES}{entry_id}", None)
         self.drop_remains(entry_id)
 
@@ -115,7 +115,7 @@ class Journal:
             self._send(f"{PROGRESS}{entry_id}", None)
 
     async def _confirm(self, key: str, record: BaseModel) -> None:
-        """For a dispatcher that has been replaced it never returns, and is cancelled when `follow` does."""
+        """Write a record and wait to read it back. A replaced dispatcher waits here until it is cancelled."""
         offset = await self._write(key, encode(record))
         if offset >= self._read_to:
             self._unread.append((offset, is_read := asyncio.get_running_loop().create_future()))
@@ -146,7 +146,7 @@ class Journal:
                         is_read.set_result(None)
 
     async def _write_all_again(self) -> None:
-        """Kafka has lost records of the lane, and this is their last copy."""
+        """Rewrite the journal from memory, which has the only copy after Kafka has lost records."""
         for source, progress in self.progress.items():
             self._send(f"{PROGRESS}{source}", progress)
         for request, claims in self.claims.items():
@@ -188,11 +188,11 @@ class Journal:
         if not self._is_open:
             self.progress[source] = held if held and held.number > progress.number else progress
         elif held and progress.number // NUMBERS_PER_OFFSET < held.number // NUMBERS_PER_OFFSET:
-            # A replaced dispatcher has written it, and compaction would keep it in place of ours.
+            # A replaced dispatcher wrote this record, and compaction would keep it in place of ours.
             self._send(f"{PROGRESS}{source}", held)
 
     def _take_claim(self, name: str, value: bytes) -> None:
-        """Once the lane is open, a claim is either known already or was never acted on."""
+        """Apply a claim while opening the lane. A later one is either known already or was never acted on."""
         if self._is_open:
             return
         request, _, stream_id = name.rpartition("/")

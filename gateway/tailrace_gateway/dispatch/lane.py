@@ -16,17 +16,17 @@ from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.records.queue import QueueEntry
 
 log = logging.getLogger("tailrace.dispatcher")
-LOOK_INTERVAL_S = 0.5
+POLL_INTERVAL_S = 0.5
 
 
 class QueueLane:
     def __init__(
         self, context: DispatchContext, number: int, submitters: Callable[[], list[str | None]]
     ) -> None:
-        """`submitters` names the keys whose topics are to be read. None stands for the common ones."""
+        """`submitters` returns the keys whose topics are to be read. None stands for the common topics."""
         self._context, self._number, self._submitters = context, number, submitters
         self._cluster = context.cluster
-        # By key and partition.
+        # The running readers of submissions, by key name and partition.
         self.submissions: dict[tuple[str | None, int], tuple[Submissions, asyncio.Task[None]]] = {}
 
     async def run(self) -> None:
@@ -34,7 +34,7 @@ class QueueLane:
             journal = Journal(self._cluster, self._context.transport.writer, self._number)
             await journal.open()
             await first_of(journal.follow(), self._work(journal))
-            # If another has taken it by right, the group says so within that time, and this is cancelled.
+            # If the group has reassigned the lane, this task is cancelled during this wait.
             await asyncio.sleep(SESSION_TIMEOUT_MS / 1000)
             log.warning("Taking lane %d of the queue back", self._number)
 
@@ -45,7 +45,7 @@ class QueueLane:
 
             def on_entry(entry_id: str, before: QueueEntry | None) -> None:
                 entry = journal.entries.get(entry_id)
-                # A batch looks for its cancellation itself, and a repeat changes nothing.
+                # A batch polls for its own cancellation, and a repeated entry changes nothing.
                 if (entry and before) or not (entry := entry or before):
                     return
                 if entry.kind == "response":
@@ -78,10 +78,10 @@ class QueueLane:
             for removed in self.submissions.keys() - wanted:
                 _, task = self.submissions.pop(removed)
                 task.cancel()
-            await asyncio.sleep(LOOK_INTERVAL_S)
+            await asyncio.sleep(POLL_INTERVAL_S)
 
     def _partitions(self, key_name: str | None) -> list[int]:
-        """Of a key's submissions, those that belong to this lane."""
+        """Return the partitions of a key's submissions topic that belong to this lane."""
         topic, _ = topics_for(key_name)
         first, lanes = crc32(topic.encode()), self._cluster.partitions(Topic.QUEUE)
         return [
@@ -89,7 +89,7 @@ class QueueLane:
         ]
 
     def _drop_orphans(self, journal: Journal) -> None:
-        """What a dispatcher had yet to remove of finished orders when it died."""
+        """Drop the claims and progress of finished entries, which a dispatcher that died left behind."""
 
         def is_orphan(name: str) -> bool:
             source = name.partition("/")[0]

@@ -61,7 +61,7 @@ class Launcher:
         return replace(caller, allowed_models=[model for model in earlier if model in models])
 
     def check_model(self, model: str | None, caller: Caller) -> None:
-        """The catalog would call a model unknown whose engines have been away for long."""
+        """Check the known names first, since the catalog forgets a model whose engines are long gone."""
         if model is None:
             return
         if not self._names.knows(model, caller.allowed_models):

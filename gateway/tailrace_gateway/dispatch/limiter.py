@@ -1,4 +1,4 @@
-"""How many of a key's requests for a model may be with the engines. The rest wait where they are."""
+"""Limits how many of a key's requests for a model are at the engines. The rest wait in their source."""
 
 import asyncio
 from collections import Counter, deque
@@ -9,17 +9,17 @@ from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.routing.loads import slots
 from tailrace_runtime.membership.roster import Roster
 
-# So many wait in each engine beside those that run, so that a free slot never waits for Kafka.
-FEWEST_SPARE = 16
+# Some spare requests wait in each engine beside the running ones, so that a free slot never waits for Kafka.
+MIN_SPARE = 16
 SLOTS_PER_SPARE = 4
 # Requests that name no known model need no engine, since they only fail.
 NO_MODEL, NO_MODEL_PERMITS = "", 64
-# A key's name, and a model's.
+# An account is a key name and a model name.
 _Account: TypeAlias = tuple[str | None, str]
 
 
 class DispatchLimiter:
-    """Each key has room of its own, so that the engines get to choose among the keys."""
+    """Each key has its own permits, so that the engines' schedulers can choose among the keys."""
 
     def __init__(self, keyring: Keyring, catalog: ModelCatalog, roster: Roster) -> None:
         self._keyring, self._catalog, self._roster = keyring, catalog, roster
@@ -27,7 +27,7 @@ class DispatchLimiter:
         self._waiting: dict[_Account, deque[Permit]] = {}
 
     def admit_all(self) -> None:
-        """For when engines, limits or balances may have changed."""
+        """Grant any permits that have become available. Call this when engines, limits or balances change."""
         for account in list(self._waiting):
             self._admit(account)
 
@@ -61,7 +61,7 @@ class DispatchLimiter:
         if not (self._catalog.is_served(model) and self._roster.alive("pipeline")):
             return 0
         engines = [slots(engine) for engine in self._roster.engines(model)]
-        permits = sum(count + max(count // SLOTS_PER_SPARE, FEWEST_SPARE) for count in engines)
+        permits = sum(count + max(count // SLOTS_PER_SPARE, MIN_SPARE) for count in engines)
         return min(permits, allowance.limits.max_concurrent_requests or permits)
 
 
@@ -71,7 +71,7 @@ class Permit:
         self.is_taken = asyncio.Event()
 
     async def take(self) -> None:
-        """Returns at once if it is held already. In the end, `release` it, also after a cancellation."""
+        """Wait for the permit, unless it is held already. Always `release` it, even after a cancellation."""
         if not self.is_taken.is_set():
             self._limiter.enqueue(self)
             await self.is_taken.wait()

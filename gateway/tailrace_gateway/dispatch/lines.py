@@ -46,12 +46,12 @@ def too_long(max_bytes: int) -> ApiError:
 
 
 def read_line(text: bytes, max_bytes: int) -> Line:
-    """Raises `ApiError` only if not even its `custom_id` can be had."""
+    """Parse a line. Raise `ApiError` only if not even its `custom_id` can be read."""
     if len(text) > max_bytes:
         raise too_long(max_bytes)
     try:
         text = Utf8Transcoder().feed(text, final=True)
-        # A shorter one cannot hold too many.
+        # A shorter line cannot hold too many values.
         if len(text) > MAX_HEAVY_VALUES and (excess := Extent().add(text).excess):
             raise ApiError(413, f"The line holds {excess}.", code="request_too_large")
         fields = loads(text)

@@ -32,7 +32,7 @@ class ModelNames:
             self.known.update(beat.names)
 
     async def load(self) -> int:
-        """Returns the offset from which to `follow`."""
+        """Read the stored names, and return the offset from which to `follow`."""
         reader = Reader(self._cluster, Topic.MODEL_NAMES, 0)
         async for records in reader.until():
             self._take(records)

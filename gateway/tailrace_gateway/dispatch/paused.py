@@ -1,4 +1,4 @@
-"""Tells the operator about queued work that waits because this dispatcher has no key of its team."""
+"""Reports queued work that is paused because this dispatcher has no API key for its team."""
 
 import logging
 
@@ -13,7 +13,7 @@ PAUSED = Gauge("tailrace_queue_paused", "Queued requests of teams that have no A
 
 
 class PausedWork:
-    """It reads the backlog from this dispatcher's own heartbeats. Only the log names the teams."""
+    """Finds paused work in this dispatcher's own heartbeats. Only the log names the teams."""
 
     def __init__(self, keyring: Keyring, presence: Presence) -> None:
         self._keyring, self._presence = keyring, presence
@@ -21,7 +21,7 @@ class PausedWork:
         presence.listeners.append(self._on_heartbeat)
 
     def why_not_ready(self) -> str | None:
-        """Removing one key is routine, but a dispatcher that was given none is set up wrongly."""
+        """Report paused work only if there are no keys at all, since removing one key is routine."""
         if self._teams and self._keyring.open_to_all:
             return "queued work belongs to API keys; give this dispatcher --api-keys-file or --api-key"
         return None

@@ -52,7 +52,7 @@ class ResponseRunner:
                 await pause_after(error)
 
     async def _try(self, journal: Journal, entry: QueueEntry) -> bool:
-        """Returns whether the response has ended. Raises `ApiError` for what may pass."""
+        """Try once, and return whether the response has ended. Raise `ApiError` for a retryable failure."""
         if not (stream := await self._start_or_end(journal, entry)):
             return True
         try:
@@ -68,7 +68,7 @@ class ResponseRunner:
             await stream.subscription.wait(feed.enforce_deadline())
         if feed.last:
             return
-        # It was over before the pipeline heard that this dispatcher watches it, so only its result tells.
+        # The stream ended before the pipeline read this dispatcher's `watched` entry, so read its result.
         stored = await retry_forever(self._stored_streams.outcome, entry.id, caller_of(entry), opens_by_ms=0)
         if stored and stored.events:
             feed.take_all(stored.events)

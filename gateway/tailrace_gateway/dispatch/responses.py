@@ -10,22 +10,22 @@ from tailrace_gateway.offload import work_for
 from tailrace_runtime.clock import now_ms
 from tailrace_schemas.records.queue import QueueEntry
 
-LOOK_INTERVAL_S = 1
+POLL_INTERVAL_S = 1
 
 
 class BackgroundResponses:
     def __init__(self, context: DispatchContext, journal: Journal, key_name: str | None) -> None:
         self._context, self._journal, self._key_name = context, journal, key_name
-        # An order that has come, or one that has gone.
+        # The queue entries that were added or removed.
         self.news: asyncio.Queue[QueueEntry] = asyncio.Queue()
-        # By id, the oldest first.
+        # The waiting entries by id, oldest first.
         self._waiting: dict[str, QueueEntry] = {}
 
     async def run(self) -> None:
         work_for(self._key_name)
         async with self._context.backlog(self._key_name, self._run_to_end) as backlog:
 
-            async def take_news() -> None:
+            async def apply_changes() -> None:
                 while entry := await self.news.get():
                     if entry.id not in self._journal.entries:
                         if self._waiting.pop(entry.id, None):
@@ -45,9 +45,9 @@ class BackgroundResponses:
                             backlog.add_now(oldest.model, oldest.id)
                         await asyncio.sleep(0.01)
                     else:
-                        await asyncio.sleep(LOOK_INTERVAL_S)
+                        await asyncio.sleep(POLL_INTERVAL_S)
 
-            await first_of(take_news(), expire())
+            await first_of(apply_changes(), expire())
 
     async def _run_to_end(self, response_id: str, permit: Permit) -> None:
         self._waiting.pop(response_id, None)
@@ -60,4 +60,4 @@ class BackgroundResponses:
 
     async def _until_withdrawn(self, response_id: str) -> None:
         while response_id in self._journal.entries:
-            await asyncio.sleep(LOOK_INTERVAL_S)
+            await asyncio.sleep(POLL_INTERVAL_S)

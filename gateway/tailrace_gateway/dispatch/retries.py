@@ -1,4 +1,4 @@
-"""Ways of waiting. Queued work has no client who could try again, so the dispatcher does that itself."""
+"""Helpers for retrying and waiting. Queued work has no client to retry it, so the dispatcher does."""
 
 import asyncio
 import random
@@ -17,12 +17,12 @@ def is_retryable(error: ApiError) -> bool:
 
 
 async def pause_after(error: ApiError) -> None:
-    """Unevenly, so that those who were refused together do not come back together."""
+    """Sleep with jitter, so that requests that were refused together do not retry together."""
     await asyncio.sleep(min(error.retry_after or 1, LONGEST_PAUSE_S) * random.uniform(0.5, 1))
 
 
 async def retry_forever(call: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Tries until Kafka or the file store has done it. Both log why they fail."""
+    """Retry the call until it raises no `ApiError`. The Kafka and file store code log why they fail."""
     while True:
         try:
             return await call(*args, **kwargs)
@@ -31,7 +31,7 @@ async def retry_forever(call: Callable[P, Awaitable[T]], /, *args: P.args, **kwa
 
 
 async def first_of(*works: Coroutine[Any, Any, Any]) -> None:
-    """Returns when one has ended, and the others have been cancelled and have cleaned up."""
+    """Run the coroutines until one ends, then cancel the others and wait for their cleanup."""
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(work) for work in works]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

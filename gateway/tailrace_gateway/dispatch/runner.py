@@ -1,6 +1,6 @@
-"""Gets a line its one answer, whatever has died on the way.
+"""Produces exactly one answer for a line, whichever processes die along the way.
 
-A stream's id is claimed in the journal before Kafka hears of the stream. So a successor collects that stream,
+A stream's id is claimed in the journal before the stream is written to Kafka. So a successor collects it,
 and starts another only once it is certain that the first gave no answer and never will.
 """
 
@@ -30,18 +30,18 @@ from tailrace_runtime.encoding.json_size import Extent
 from tailrace_schemas.records.tokens import ABANDONED, RECORDS_LOST
 
 log = logging.getLogger("tailrace.dispatcher")
-# Streams of one line that may fail through no fault of the line's.
+# A line gets at most this many streams if they keep failing through no fault of its own.
 MAX_STREAMS = 5
-_NOT_ITS_FAULT = (RECORDS_LOST.code, "engine_lost", "model_unavailable", "parser_changed")
+_RETRYABLE_CODES = (RECORDS_LOST.code, "engine_lost", "model_unavailable", "parser_changed")
 
 
 @dataclass(frozen=True, slots=True)
 class QueuedRequest:
-    # In the journal.
+    # The request's name in the journal.
     name: str
     caller: Caller
     size: int
-    # Gives its line. Raises `FileNotFoundError` if that is gone.
+    # This returns the request's line, or raises `FileNotFoundError` if the line is gone.
     load: Callable[[], Awaitable[bytes]]
     endpoint: str | None = None
     batch_id: str | None = None
@@ -50,7 +50,7 @@ class QueuedRequest:
 
 @dataclass(slots=True)
 class Label:
-    """What an answer repeats of its line, as far as that could be read."""
+    """The fields that an answer repeats from its line, as far as they could be read."""
 
     custom_id: str | None = None
     url: str = ""
@@ -92,7 +92,7 @@ class RequestRunner:
                     continue
                 answer = await offload(stored.size, answer_of, stored)
                 failures += 1
-                if not answer.error or not _deserves_another_try(answer.error) or failures == MAX_STREAMS:
+                if not answer.error or not _should_retry(answer.error) or failures == MAX_STREAMS:
                     return answer
             await permit.take()
             try:
@@ -112,7 +112,7 @@ class RequestRunner:
                 )
 
     async def collect(self, stream_id: str, caller: Caller) -> StoredStream | None:
-        """Waits for the end of a claimed stream. None if it has not run, and then it never will."""
+        """Wait for a claimed stream's result. Return None if it has not run; it then never will."""
         stored = await retry_forever(self._stored_streams.find, stream_id, caller)
         if not (stored and stored.last):
             await self._queue.abandon(stream_id)
@@ -122,12 +122,12 @@ class RequestRunner:
         return None
 
     async def call_off(self, stream_id: str) -> None:
-        """A claimed stream. In this order, since one that opened between the two would go on."""
+        """Stop a claimed stream. Abandon it first, or it could open after the cancellation and run on."""
         await self._queue.abandon(stream_id)
         self._stored_streams.call_off(stream_id)
 
     async def _try(self, journal: Journal, request: QueuedRequest, label: Label) -> Answer:
-        """An error after the claim proves nothing. Only the stream's result tells how it has ended."""
+        """Run one stream. After the claim an error proves nothing: only the result shows how it ended."""
         async with self._launcher.body_slot(request.caller.key_name, request.size):
             stream = await self._start(journal, request, label)
         try:
@@ -163,7 +163,7 @@ class RequestRunner:
 
 
 def answer_of(stored: StoredStream) -> Answer:
-    """Of a stream that has ended."""
+    """Return the answer of a stream that has ended."""
     head, last = stored.start.head, stored.last
     assert last is not None and stored.events is not None
     if last.is_error:
@@ -176,11 +176,11 @@ def answer_of(stored: StoredStream) -> Answer:
 
 
 def _has_waited_too_long(stored: StoredStream) -> bool:
-    """A stream must end before its records expire. Its line can wait for longer, so it gets a new one."""
+    """Return whether a stream had to end before its records expired. Its line then gets a new stream."""
     assert stored.last is not None
     ending = stored.last.payload
     return bool(ending.get("code") == "deadline_exceeded" and ending["t"] >= stored.start.deadline)
 
 
-def _deserves_another_try(error: ApiError) -> bool:
-    return is_retryable(error) or error.code in _NOT_ITS_FAULT
+def _should_retry(error: ApiError) -> bool:
+    return is_retryable(error) or error.code in _RETRYABLE_CODES

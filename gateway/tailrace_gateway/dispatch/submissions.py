@@ -31,21 +31,21 @@ from tailrace_runtime.kafka.topics import AnyTopic, KeyTopic, Topic
 from tailrace_schemas.records.queue import Progress
 
 log = logging.getLogger("tailrace.dispatcher")
-# How far it reads past the oldest submission that has no answer.
+# The dispatcher reads at most this many offsets past the oldest unanswered submission.
 WINDOW = 100_000
 SAVE_INTERVAL_S = 0.5
-FETCH_BYTES, REMEMBERED_BYTES = 256 << 10, 2 << 20
+FETCH_BYTES, CACHE_BYTES = 256 << 10, 2 << 20
 
 
 def topics_for(key_name: str | None) -> tuple[AnyTopic, AnyTopic]:
-    """Of submissions, and of their answers."""
+    """Return a key's topics for submissions and for answers."""
     if key_name is None:
         return Topic.SUBMISSIONS, Topic.ANSWERS
     return KeyTopic.of(Topic.SUBMISSIONS, key_name), KeyTopic.of(Topic.ANSWERS, key_name)
 
 
 class Submissions:
-    """It remembers only the offsets of those that wait, and reads each again when its turn has come."""
+    """Keeps only the offsets of waiting submissions, and reads each record again when it starts."""
 
     def __init__(
         self, context: DispatchContext, journal: Journal, key_name: str | None, partition: int
@@ -59,9 +59,7 @@ class Submissions:
         self._unsaved: list[str] = []
         self._reader = Reader(self._cluster, self._topic, partition, FETCH_BYTES)
         self._reading = asyncio.Lock()
-        self._recent: LRUCache[int, RawRecord] = LRUCache(
-            REMEMBERED_BYTES, lambda record: len(record.value) + 256
-        )
+        self._recent: LRUCache[int, RawRecord] = LRUCache(CACHE_BYTES, lambda record: len(record.value) + 256)
         self._follower: Follower | None = None
 
     @property
@@ -71,7 +69,7 @@ class Submissions:
     async def run(self) -> None:
         while True:
             try:
-                await self._find_place()
+                await self._restore_position()
                 self._follower = follower = Follower(
                     self._cluster, self._topic, self._partition, committed_only=True
                 )
@@ -82,7 +80,7 @@ class Submissions:
                 log.error("Cannot read %s: %s", self._cluster.names[self._topic], refusals.exceptions[0])
                 await asyncio.sleep(REFUSED_PAUSE_S)
 
-    async def _find_place(self) -> None:
+    async def _restore_position(self) -> None:
         check = LossCheck(self._cluster, self._topic, self._partition)
         self._recent.clear()
         if self._last_read and not await check.holds(self._last_read):
@@ -114,10 +112,10 @@ class Submissions:
                     self._done.add_range(expected, record.offset)
                     expected = record.offset + 1
                     if record.offset not in self._done:
-                        await self._line_up(backlog, record)
+                        await self._enqueue(backlog, record)
 
-    async def _line_up(self, backlog: Backlog[int], record: RawRecord) -> None:
-        self._remember(record)
+    async def _enqueue(self, backlog: Backlog[int], record: RawRecord) -> None:
+        self._cache_record(record)
         if not self._last_read or record.offset > self._last_read.offset:
             self._last_read = bookmark(record) or self._last_read
         model = None
@@ -133,7 +131,7 @@ class Submissions:
         return Caller(key_name=self.key_name, allowed_models=limits.models)
 
     def _name(self, record: RawRecord) -> str:
-        """An offset alone would be another record's, if the topic were created anew."""
+        """Return a request's name. An offset alone would match another record in a recreated topic."""
         return f"{self._source}/{record.offset}/{record.timestamp:x}-{crc32(record.value):x}"
 
     async def _answer(self, offset: int, permit: Permit) -> None:
@@ -166,17 +164,17 @@ class Submissions:
             records = await self._reader.fetch_records()
         if not records or records[0].offset != offset:
             raise FileNotFoundError
-        # The nearest last, so that those stay if not all fit.
+        # Cache the nearest records last, so that they stay if not all fit.
         for record in reversed(records):
-            self._remember(record)
+            self._cache_record(record)
         return records[0]
 
-    def _remember(self, record: RawRecord) -> None:
-        if len(record.value) < REMEMBERED_BYTES // 2:
+    def _cache_record(self, record: RawRecord) -> None:
+        if len(record.value) < CACHE_BYTES // 2:
             self._recent[record.offset] = record
 
     async def _deliver(self, name: str, label: Label, answer: Answer, headers: Headers) -> None:
-        """In one record, since its readers know nothing of ours in parts."""
+        """Write the answer as one record, since the topic's consumers cannot join Tailrace's chunks."""
         cluster, writer = self._cluster, self._context.transport.bulk_writer
         key = (label.custom_id or "").encode()
         await cluster.until_usable(self._answers)

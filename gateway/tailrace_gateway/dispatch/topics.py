@@ -1,4 +1,4 @@
-"""Finds the queue's topics, which may come after the dispatcher has started, and creates those of keys."""
+"""Finds the queue's topics, which may appear after the dispatcher starts, and creates each key's topics."""
 
 import asyncio
 import contextlib
@@ -14,16 +14,16 @@ from tailrace_runtime.kafka.creation import create_topic
 from tailrace_runtime.kafka.topics import AnyTopic, Topic
 
 log = logging.getLogger("tailrace.dispatcher")
-LOOK_INTERVAL_S = 0.5
+POLL_INTERVAL_S = 0.5
 # A search lists all the topics of the cluster.
 SEARCH_INTERVAL_S = 10
-_FITS_A_TOPIC = re.compile(r"[A-Za-z0-9._-]{1,128}")
+_VALID_IN_TOPIC_NAME = re.compile(r"[A-Za-z0-9._-]{1,128}")
 
 
 class QueueTopics:
     def __init__(self, cluster: Cluster, keyring: Keyring) -> None:
         self._cluster, self._keyring = cluster, keyring
-        # Creation is tried once for each, since an administrator may want to do it, or not to have it.
+        # Each topic's creation is tried only once, since an administrator may create it or may not want it.
         self._tried: set[AnyTopic] = set(cluster.names)
 
     def why_disabled(self) -> str | None:
@@ -31,7 +31,7 @@ class QueueTopics:
         return f"disabled, as {problem}" if problem else None
 
     def submitters(self) -> list[str | None]:
-        """The keys that have both their topics."""
+        """Return the keys that have both their topics."""
         return [name for name in self._names() if all(map(self._cluster.partitions, topics_for(name)))]
 
     async def run(self) -> None:
@@ -48,10 +48,10 @@ class QueueTopics:
                     search_at = 0
                 is_missing = not all(map(self._cluster.partitions, [*wanted, Topic.QUEUE, Topic.MODEL_NAMES]))
                 if is_missing and time.monotonic() >= search_at:
-                    await asyncio.sleep(LOOK_INTERVAL_S)
+                    await asyncio.sleep(POLL_INTERVAL_S)
                     await self._cluster.discover()
                     search_at = time.monotonic() + SEARCH_INTERVAL_S
-            await asyncio.sleep(LOOK_INTERVAL_S)
+            await asyncio.sleep(POLL_INTERVAL_S)
 
     async def _warn_of_unread_topics(self) -> None:
         async with self._cluster.admin() as admin:
@@ -62,7 +62,7 @@ class QueueTopics:
                 log.warning("Not reading %s, since this dispatcher has no API key of that name", topic)
 
     def _names(self) -> list[str | None]:
-        return [None, *filter(_FITS_A_TOPIC.fullmatch, self._keyring.names)]
+        return [None, *filter(_VALID_IN_TOPIC_NAME.fullmatch, self._keyring.names)]
 
     async def _create(self, topic: AnyTopic) -> None:
         self._cluster.add_topic(topic)

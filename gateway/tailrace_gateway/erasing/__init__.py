@@ -1,1 +1,1 @@
-"""`tailrace erase`: `streams` and `shelves` find what it names, and `marks` tells Kafka."""
+"""`tailrace erase`: `streams` and `listings` find its targets, and `marks` writes the deletions to Kafka."""

@@ -1,4 +1,4 @@
-"""Tells a command which streams have been deleted."""
+"""Lets a CLI command look up which streams have been deleted."""
 
 import sqlite3
 
@@ -9,7 +9,7 @@ from tailrace_runtime.kafka.topics import Topic
 
 
 class DeletedStreams:
-    """Fills the table `deleted`."""
+    """A copy of the `deletions` topic, in the SQLite table `deleted`."""
 
     def __init__(self, cluster: Cluster, db: sqlite3.Connection) -> None:
         self._cluster, self._db = cluster, db

@@ -17,14 +17,14 @@ from tailrace_schemas.records.storage import StoredFile
 class ListingSearch:
     def __init__(self, storage: Storage, targets: Targets) -> None:
         self._storage, self._targets = storage, targets
-        # By id.
+        # These map each item's id to its owner.
         self.files: dict[str, KeyHash] = {}
         self.batches: dict[str, KeyHash] = {}
-        # The input files of those batches, where they are not erased too.
+        # These input files of erased batches are not erased themselves.
         self.inputs_left: set[str] = set()
 
     async def run(self, streams: StreamSearch) -> None:
-        """A user's request makes a whole file or batch theirs, since its text must go."""
+        """Find the targets. One request of a user selects its whole file or batch, since its text must go."""
         targets = self._targets
         files = await self._listed(FILES_LISTING, FILE_PREFIX)
         for file_id, owner in files.items():
@@ -44,13 +44,13 @@ class ListingSearch:
                     or await self._names_a_user(data_path(batch_id, INPUT))
                 ):
                     self.batches[batch_id] = owner
-                    made = (view.state.output_file_id, view.state.error_file_id) if view else ()
-                    self.files |= {file_id: owner for file_id in made if file_id and file_id in files}
+                    outputs = (view.state.output_file_id, view.state.error_file_id) if view else ()
+                    self.files |= {file_id: owner for file_id in outputs if file_id and file_id in files}
                     if source and source in files and source not in self.files:
                         self.inputs_left.add(source)
 
     async def _listed(self, listing_prefix: str, id_prefix: str) -> dict[str, KeyHash]:
-        """Of the keys that are named, or else of all."""
+        """Return the owners by item id, for the targeted keys or, if there are none, for all keys."""
         owners = {KeyHash.of(name) for name in self._targets.keys}
         paths = (path.partition("/") for path in await self._storage.names(listing_prefix))
         return {
@@ -68,7 +68,7 @@ class ListingSearch:
         )
 
     async def _has_one_of(self, streams: StreamSearch, batch_id: str) -> bool:
-        """A stream that was found only in `results` does not name its batch."""
+        """Return whether the batch lists a found stream. A stream found only in `results` names no batch."""
         async for ids in streams_of(self._storage, batch_id):
             if any(map(streams.has, ids)):
                 return True

@@ -1,4 +1,4 @@
-"""Writes the records that hide streams, end them, and stop queued work. Writing one again does no harm."""
+"""Writes the records that hide streams, end them, and stop queued work. All of them are idempotent."""
 
 import asyncio
 import contextlib
@@ -50,11 +50,11 @@ class Marks:
         await self._write(mark for stream_id in ids for mark in _deletions(stream_id))
 
     async def end(self, streams: Iterable[FoundStream]) -> None:
-        """Hide them first, or a dispatcher would start a cancelled line again."""
+        """Cancel the streams. Hide them first, or a dispatcher would start a cancelled line again."""
         await self._write(mark for stream in streams for mark in _endings(stream))
 
     async def withdraw(self, streams: Iterable[FoundStream]) -> None:
-        """So that they no longer count as waiting. A dispatcher would find them deleted anyway."""
+        """Remove the streams' queue entries, so that they stop counting as waiting. They would never run."""
         for stream in streams:
             if stream.queue_lane is not None:
                 self._writer.send(Topic.QUEUE, stream.queue_lane, None, f"{ENTRIES}{stream.id}".encode())
@@ -62,11 +62,11 @@ class Marks:
         await in_time(self._cluster, self._writer.flush())
 
     async def _write(self, marks: Iterable[_Mark]) -> None:
-        """An id that was mistyped may name a lane that does not exist, which gets nothing."""
+        """Write the marks, skipping lanes that do not exist, which a mistyped id may name."""
         cluster = self._cluster
         writable = (mark for mark in marks if mark.lane < cluster.partitions(mark.topic))
-        while some := list(islice(writable, AT_ONCE)):
-            await in_time(cluster, asyncio.gather(*(self._writer.write(*mark) for mark in some)))
+        while chunk := list(islice(writable, AT_ONCE)):
+            await in_time(cluster, asyncio.gather(*(self._writer.write(*mark) for mark in chunk)))
 
 
 def _deletions(stream_id: str) -> Iterator[_Mark]:

@@ -1,4 +1,4 @@
-"""Finds the streams to erase. `tokens` has those that can be recorded, and `results` those that are kept."""
+"""Finds the streams to erase. `tokens` has those that can be recorded, and `results` the stored ones."""
 
 import contextlib
 import math
@@ -29,7 +29,7 @@ BEGINS_WITHIN_MS = 300_000
 class FoundStream(NamedTuple):
     id: str
     may_run: bool
-    # The lane of `queue` that has its order, and the JSON of the entry that ends it if it has not begun.
+    # The `queue` lane that has its queue entry, and the JSON of the entry that ends it if it has not begun.
     queue_lane: int | None
     never_run: bytes | None
 
@@ -39,7 +39,7 @@ class StreamSearch:
         self._cluster, self._db, self._targets, self._needles = cluster, db, targets, targets.needles()
         # The batches that have not ended, by id, each with its lane of `queue`.
         self.batch_entries: dict[str, tuple[int, QueueEntry]] = {}
-        # The batches of which a stream was found.
+        # The ids of the batches to which the found streams belong.
         self.batches: set[str] = set()
         db.executescript(
             """
@@ -50,17 +50,17 @@ class StreamSearch:
         )
 
     async def run(self) -> None:
-        """`metrics` goes before `results`, since it alone names the user of an old resumable stream."""
+        """Scan `metrics` before `results`, since only it names the user of an old resumable stream."""
         for lane in range(self._cluster.partitions(Topic.QUEUE)):
             async for record in self._read(Topic.QUEUE, lane):
                 with contextlib.suppress(BadRecord):
                     self._take_entry(lane, record)
-        takers = {
-            Topic.METRICS: self._take_bill,
+        handlers = {
+            Topic.METRICS: self._take_metrics,
             Topic.TOKENS: self._take_frame,
-            Topic.RESULTS: self._take_kept,
+            Topic.RESULTS: self._take_stored,
         }
-        for topic, take in takers.items():
+        for topic, take in handlers.items():
             for lane in range(self._cluster.partitions(topic)):
                 if span := self._span(topic, lane):
                     async for record in self._read(topic, lane, *span):
@@ -81,7 +81,7 @@ class StreamSearch:
         return self._db.execute(f"SELECT 1 FROM {table} WHERE id = ?", (stream_id,)).fetchone() is not None
 
     def _span(self, topic: Topic, lane: int) -> tuple[float, float] | None:
-        """The times between which a lane must be read. A stream's id says where and when to look."""
+        """Return the times between which to read a lane. A stream's id gives its lanes and start time."""
         targets = self._targets
         if targets.is_by_owner or targets.batches:
             return 0, math.inf
@@ -90,7 +90,7 @@ class StreamSearch:
             address = stream_address(stream_id)
             if address and lane == (address.tokens_lane if topic is Topic.TOKENS else address.clean_lane):
                 times.append(address.created_ms)
-                # Only the lane's end tells whether a queued one has begun.
+                # A queued stream may have begun at any time, so the lane is read to its end.
                 wait_ms = math.inf if self._is_in("queued", stream_id) else BEGINS_WITHIN_MS
                 until_ms = max(until_ms, address.created_ms + wait_ms)
         return (min(times), until_ms) if times else None
@@ -128,11 +128,11 @@ class StreamSearch:
         else:
             self._db.execute("INSERT OR IGNORE INTO queued VALUES (?, ?)", (entry_id, lane))
 
-    def _take_bill(self, record: WholeRecord) -> None:
+    def _take_metrics(self, record: WholeRecord) -> None:
         if self._may_name_a_target(record):
-            bill = validate(RequestMetrics, decode(record.value))
-            if self._is_wanted(bill.request_id, bill):
-                self._db.execute("INSERT OR IGNORE INTO ended VALUES (?)", (bill.request_id,))
+            metrics_record = validate(RequestMetrics, decode(record.value))
+            if self._is_wanted(metrics_record.request_id, metrics_record):
+                self._db.execute("INSERT OR IGNORE INTO ended VALUES (?)", (metrics_record.request_id,))
 
     def _take_frame(self, record: WholeRecord) -> None:
         if b'"opened"' not in record.value or not self._may_name_a_target(record):
@@ -144,7 +144,7 @@ class StreamSearch:
                     if self._is_wanted(opened.id, opened):
                         self.add([opened.id])
 
-    def _take_kept(self, record: WholeRecord) -> None:
+    def _take_stored(self, record: WholeRecord) -> None:
         stream_id, _, part = record.key.decode(errors="replace").partition("/")
         if part in ("begun", "result"):
             self._db.execute("UPDATE found SET never_run = NULL WHERE id = ?", (stream_id,))
@@ -152,7 +152,7 @@ class StreamSearch:
             self.add([stream_id])
         elif part == "start" and self._may_name_a_target(record):
             start = validate(Start, decode(record.value))
-            # Earlier releases wrote no `users`, but a stored response echoes its request's fields.
+            # Start records of older releases have no `users`, but a response echoes its request's fields.
             users = [*start.users, *users_in(start.head.view.get("echo"))]
             is_owned = self._targets.owns(start.key_name, users)
             if is_owned or stream_id in self._targets.streams:

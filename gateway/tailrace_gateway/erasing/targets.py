@@ -13,12 +13,12 @@ from tailrace_schemas.api.base import MAX_LABEL_LENGTH
 from tailrace_schemas.records.ids import stream_address
 
 # For up to this many names, searching a record's bytes is quicker than parsing it.
-FEW = 8
+MAX_NEEDLES = 8
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Either ids, or owners. With both users and keys, it is those users of those keys."""
+    """Targets are either ids or owners. With both users and keys, only those users of those keys match."""
 
     streams: frozenset[str]
     files: frozenset[str]
@@ -48,20 +48,20 @@ class Targets:
         return bool(self.users or self.keys)
 
     def owns(self, key_name: str | None, users: Iterable[str | None]) -> bool:
-        """`users` are all the names that a request gave its user."""
+        """Return whether a request has a targeted owner. `users` are all the names that it gave its user."""
         is_user = not self.users.isdisjoint(users)
         return self.is_by_owner and (is_user or not self.users) and (key_name in self.keys or not self.keys)
 
     def needles(self) -> list[bytes]:
-        """A record that names a target holds one of these, however its JSON escapes other characters."""
+        """Return byte strings. A record that names a target holds one of them, whatever its JSON escapes."""
         names = self.users or self.keys or self.streams | self.batches
-        if len(names) > FEW:
+        if len(names) > MAX_NEEDLES:
             return [b""]
         return [max(re.findall(r"[\w.@-]*", name, re.ASCII), key=len).encode() for name in names]
 
 
 def users_in(body: Any) -> set[str]:
-    """Returns the names that a request's body gives its user. The body need not be a valid request."""
+    """Return the names that a request's body gives its user. The body need not be a valid request."""
     fields = body if isinstance(body, dict) else {}
     metadata = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
     named = (fields.get("user"), fields.get("safety_identifier"), metadata.get("user_id"))
@@ -69,5 +69,5 @@ def users_in(body: Any) -> set[str]:
 
 
 def _as_recorded(user: str) -> str:
-    """A gateway cuts a long name before it writes it."""
+    """Truncate a long name, as a gateway does before writing it."""
     return user[:MAX_LABEL_LENGTH]

@@ -13,13 +13,13 @@ from tailrace_runtime.service.settings import StreamSettings
 
 USUAL_MAX_BODY_BYTES = 32 << 20
 BODIES_IN_MEMORY = 32
-# Beside its running requests, a key with a limit on those polls, resumes, counts tokens and so on.
+# A key with a limit on running requests gets this much extra for polling, resuming, counting tokens, etc.
 SPARE_CONNECTIONS = 32
 SPARE_BODIES = 4
-# A request costs its prompt's tokens, or more if its records in Kafka are larger than those pay for.
+# A request costs its prompt's tokens, or more if its Kafka records are large for that many tokens.
 FREE_RECORD_BYTES = 16 << 10
 RECORD_BYTES_PER_TOKEN = 64
-# An image's tokens are charged once an engine has counted them. Its bytes count so many times less.
+# An image's tokens are charged once an engine has counted them, so its bytes count this many times less.
 IMAGE_DISCOUNT = 64
 
 
@@ -35,7 +35,7 @@ class KeyLimits(BaseModel):
 
 
 class Pools:
-    """Of one gateway."""
+    """The resources of one gateway that all its API keys share."""
 
     def __init__(
         self, settings: StreamSettings, has_several_keys: bool, worker_group: WorkerGroup = ALONE
@@ -45,13 +45,13 @@ class Pools:
             max(settings.max_body_bytes, USUAL_MAX_BODY_BYTES),
         )
         slots = settings.max_concurrent_requests
-        most_bytes = settings.max_held_bytes or BODIES_IN_MEMORY * self.largest_body
+        max_bytes = settings.max_held_bytes or BODIES_IN_MEMORY * self.largest_body
         connections, cancellations, streams, memory = worker_group.live_counters("pools", 4)
         self.connections = Pool("requests open", slots, has_several_keys, connections)
-        # Apart from the others, so that cancelling works on a full gateway.
+        # Cancellations have their own pool, so that cancelling works on a full gateway.
         self.cancellations = Pool("cancellations open", slots, has_several_keys, cancellations)
         self.streams = Pool("requests running", slots, has_several_keys, streams)
-        self.memory = Pool("bytes of requests and answers in memory", most_bytes, has_several_keys, memory)
+        self.memory = Pool("bytes of requests and answers in memory", max_bytes, has_several_keys, memory)
 
     def set_has_several_keys(self, has_several_keys: bool) -> None:
         for pool in (self.connections, self.cancellations, self.streams, self.memory):
@@ -69,11 +69,11 @@ class Allowance:
         self.cancellations = Share(pools.cancellations, counter=cancellations)
         self.streams, self.memory = Share(pools.streams, counter=streams), Share(pools.memory, counter=memory)
         self.requests, self.tokens = map(Bucket, pools.worker_group.lasting_counters(owner, 2))
-        # Through this process, by model hash.
+        # The choices that run through this process, by model hash.
         self.choices: Counter[str] = Counter()
-        # Those that run through other gateways, where limits are shared.
+        # The choices that run through other gateways, if limits are shared.
         self.choices_elsewhere = 0
-        # Of its records that wait to be written to Kafka.
+        # The size of this key's records that are waiting to be written to Kafka.
         self.unsent_bytes = 0
         self.set_limits(limits)
 
@@ -82,7 +82,7 @@ class Allowance:
         return self._pools.streams.has_several_keys
 
     def set_limits(self, limits: KeyLimits) -> None:
-        """What it holds and has used stays."""
+        """Change the limits, and keep the counts of what the key holds and has used."""
         self.limits, running = limits, limits.max_concurrent_requests
         self.streams.limit = running
         self.connections.limit = self.cancellations.limit = (
@@ -93,12 +93,12 @@ class Allowance:
         self.tokens.set_limit(limits.tokens_per_minute)
 
     def count_choices(self, model_hash: str, choices: int) -> None:
-        """Negative when they end."""
+        """Add to the running choices. `choices` is negative when they end."""
         self.choices[model_hash] += choices
         self._all_choices.add(choices)
 
     def check_width(self, choices: int, capacity: int) -> None:
-        """Refuses what no wait would help. `capacity` is that of all the model's engines together."""
+        """Refuse a request that could never fit. `capacity` is the total of all the model's engines."""
         limit = self.limits.max_concurrent_choices
         if limit and choices > limit:
             raise _too_many_choices(choices, f"this API key may run {limit} at once")
@@ -106,7 +106,7 @@ class Allowance:
             raise _too_many_choices(choices, f"the model's engines hold {capacity} for all API keys")
 
     def check_choices(self, model_hash: str, choices: int, free: int) -> None:
-        """`free` is the room in all the model's engines together."""
+        """Refuse choices that do not fit now. `free` is the free capacity of all the model's engines."""
         limit = self.limits.max_concurrent_choices
         if limit and self._all_choices.total + self.choices_elsewhere + choices > limit:
             raise ApiError(429, f"This API key may run {limit} choices at once.", code="rate_limit_exceeded")
@@ -117,7 +117,7 @@ class Allowance:
             raise ApiError(429, message, code="overloaded")
 
     def pay_for_request(self, prompt_tokens: int, record_bytes: int, image_bytes: int = 0) -> None:
-        """Any balance of tokens above zero admits it, so a long prompt or answer can leave a debt."""
+        """Charge for a request. Any positive token balance admits it, so the key can go into debt."""
         counted_bytes = record_bytes - image_bytes + image_bytes // IMAGE_DISCOUNT
         cost = max(prompt_tokens, (counted_bytes - FREE_RECORD_BYTES) // RECORD_BYTES_PER_TOKEN)
         if (per_minute := self.tokens.per_minute) and cost - prompt_tokens > per_minute:

@@ -7,11 +7,11 @@ from tailrace_gateway.limits.worker_group import SharedCounter
 
 
 class Bucket:
-    """It holds a minute's worth at most, fills evenly, and can be in debt."""
+    """A token bucket that holds at most a minute's worth, refills evenly, and can be in debt."""
 
     def __init__(self, spent: SharedCounter) -> None:
         self.per_minute: int | None = None
-        # Through this process, since it started.
+        # The amount spent through this process since it started.
         self.used = 0
         self._balance, self._counted_at = 0.0, time.monotonic()
         # Each worker of a gateway has a bucket of its own, and charges it with what the others have spent.
@@ -23,7 +23,7 @@ class Bucket:
         return self._balance
 
     def catch_up(self) -> None:
-        """Call it often, or old spending of other workers would count as new."""
+        """Refill, and deduct other workers' spending. Call this often, or old spending counts as new."""
         before, self._spent_by_others = self._spent_by_others, self._spent.others
         if self.per_minute:
             now = time.monotonic()
@@ -32,7 +32,7 @@ class Bucket:
             self._counted_at = now
 
     def set_limit(self, per_minute: int | None) -> None:
-        """What was used under an earlier limit still counts."""
+        """Change the limit. What was used under the previous limit still counts."""
         self.catch_up()
         used = self.per_minute - self._balance if self.per_minute else 0
         self.per_minute, self._counted_at = per_minute, time.monotonic()

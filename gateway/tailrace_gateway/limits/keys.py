@@ -20,18 +20,18 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.settings import StreamSettings
 
 log = logging.getLogger("tailrace.gateway")
-# A key in base 64 may end in `=`, and is not a name for that.
+# A base64 key may end in `=`, which must not be mistaken for the form NAME=KEY.
 _NAMED = re.compile(r"([\w.@-]{1,64})=([^=].*)")
 _NEXT_IN_A_LIST = re.compile(r",\s*([\w.@-]{1,64}=[^=]|$)")
 
-# These are the parts of a keys file that may not be valid TOML.
+# This splits a keys file into comments, strings and words, even if the file is not valid TOML.
 _COMMENT_STRING_OR_WORD = re.compile(
     r"""(?:#|^[ \t]*(?:;|//)).*|("(?:\\.|[^"\\\n])*"|'[^'\n]*')|([\w.~+/-]+=*)""", re.MULTILINE
 )
 
 
 class KeyEntry(KeyLimits):
-    # Several while one is being replaced.
+    # A team has several keys while it rotates them.
     key: SecretStr | Annotated[list[SecretStr], Field(min_length=1)]
     cache_group: str | None = Field(default=None, min_length=1)
 
@@ -47,9 +47,9 @@ class Keyring:
         self._from_flags = [_from_flag(key.get_secret_value()) for key in settings.api_key]
         self.open_to_all = not (self._path or self._from_flags)
         self.pools = Pools(settings, has_several_keys=False, worker_group=worker_group)
-        # Also of keys that were removed, whose streams may still run.
+        # This includes removed keys, whose streams may still be running.
         self.allowances: dict[str | None, Allowance] = {}
-        # By digest, so that the time a lookup takes says nothing about a key.
+        # Keys are looked up by digest, so that the time of a lookup reveals nothing about a key.
         self._by_digest: dict[bytes, Allowance] = {}
         self._last_good: dict[bytes, Allowance] = {}
         self._cache_groups: dict[str | None, str | None] = {}
@@ -57,7 +57,7 @@ class Keyring:
         self.load()
 
     def load(self) -> None:
-        """Raises `UserError` for a bad file, and then keeps only the old keys whose secret is still in it."""
+        """Load the keys. For a bad file, keep only the old keys that it still has, and raise `UserError`."""
         try:
             self._last_good = self._read()
         except UserError:
@@ -91,7 +91,7 @@ class Keyring:
         return {digest: self.allowance(name) for digest, name in names.items()}
 
     def allowance(self, key_name: str | None) -> Allowance:
-        """A name that was never listed has no limits, so check `lacks_key` before starting its work."""
+        """Return a key's allowance. An unknown name has no limits, so check `lacks_key` before its work."""
         if key_name not in self.allowances:
             self.allowances[key_name] = Allowance(key_name, KeyLimits(), self.pools)
         return self.allowances[key_name]
@@ -136,7 +136,7 @@ def _from_flag(text: str) -> tuple[str, KeyEntry]:
         log.warning("An API key has a comma in it, and counts as one key. %s", advice)
     if named := _NAMED.fullmatch(text):
         return named[1], KeyEntry(key=SecretStr(named[2]))
-    # The same on every gateway, and too slow to compute for guessing a weak key from it.
+    # The name is the same on every gateway, and too slow to compute for brute-forcing a weak key from it.
     name = hashlib.pbkdf2_hmac("sha256", _digest(text), b"tailrace key name", 100_000).hex()[:12]
     return f"key-{name}", KeyEntry(key=SecretStr(text))
 

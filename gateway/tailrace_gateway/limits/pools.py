@@ -1,4 +1,4 @@
-"""What all keys share, and how much of it one key may hold."""
+"""The resources that all API keys share, and how much of them one key may hold."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -6,21 +6,21 @@ from typing import Self
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.worker_group import SharedCounter
 
-# A key leaves a seventh of what it holds free. So a lone key gets seven eighths of a pool, two greedy ones
-# seven fifteenths each, and there is always room for one that holds little.
+# A key must leave one unit free for every 7 that it holds. So a single key can take 7/8 of a pool, two busy
+# keys can take 7/15 each, and some capacity is always left for a key that holds little.
 HELD_PER_FREE = 7
 # A key that holds no more than this may take the last of a pool.
-MODEST = 32
+ALWAYS_FAIR = 32
 
 
 def is_fair(held: int, free: int) -> bool:
-    """Both as they would be after the key has had its way."""
-    return held <= MODEST or free >= held // HELD_PER_FREE
+    """Return whether a key may hold `held`, leaving `free`. Both are the amounts after its request."""
+    return held <= ALWAYS_FAIR or free >= held // HELD_PER_FREE
 
 
 @dataclass(slots=True)
 class Pool:
-    # What it counts, in the plural.
+    # The name of what the pool counts, in the plural.
     unit: str
     capacity: int
     has_several_keys: bool
@@ -38,7 +38,7 @@ class Share:
     pool: Pool
     limit: int | None = None
     counter: SharedCounter = field(default_factory=SharedCounter)
-    # Through other gateways, where limits are shared.
+    # The amount that the key holds through other gateways, if limits are shared.
     held_elsewhere: int = 0
 
     @property
@@ -73,7 +73,7 @@ class Hold:
         self.grow(amount)
 
     def grow(self, amount: int) -> None:
-        """Raises `ApiError`, and holds no more than before, if that is too much."""
+        """Hold `amount` more. If that exceeds a limit, raise `ApiError` and change nothing."""
         if amount:
             self._share.check(amount)
             self._share.change(amount)

@@ -1,4 +1,4 @@
-"""Leaves a log line and a count for each refusal, so that an operator sees who is turned away, and why."""
+"""Logs and counts each refused request, so that an operator sees who is refused, and why."""
 
 import logging
 
@@ -6,12 +6,11 @@ from tailrace_gateway import instruments
 from tailrace_gateway.errors import ApiError
 
 log = logging.getLogger("tailrace.gateway")
-# Their messages name the limit. Others may quote a user's text, which stays out of the log.
+# Errors with these statuses name a limit. Others may quote a user's text, which must stay out of the log.
 _OVER_A_LIMIT = (413, 429, 503)
 
 
 def note_refusal(error: ApiError, key_name: str | None, **fields: str | None) -> None:
-    """`fields` go into the log line."""
     instruments.REFUSALS.labels(error.status, error.code or "").inc()
     about = {
         "key_name": key_name,

@@ -11,30 +11,30 @@ from tailrace_gateway.limits.keys import Keyring
 from tailrace_runtime.errors import UserError
 
 log = logging.getLogger("tailrace.gateway")
-LOOK_INTERVAL_S = 0.5
+POLL_INTERVAL_S = 0.5
 
 
 class KeysWatch:
     def __init__(self, path: Path | None) -> None:
-        """Make it before the keyring, so that no change falls between the two."""
-        self._path, self._asked = path, asyncio.Event()
+        """Create this before the keyring, so that no change to the file is missed between the two."""
+        self._path, self._sighup = path, asyncio.Event()
         self._version_read = self._version()
         self._problem: str | None = None
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._asked.set)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._sighup.set)
 
     async def run(self, keyring: Keyring) -> None:
         seen = self._version_read
         while self._path:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._asked.wait(), LOOK_INTERVAL_S)
+                await asyncio.wait_for(self._sighup.wait(), POLL_INTERVAL_S)
             before, seen = seen, self._version()
-            # Only once it has stopped changing, since half a file may be valid too.
-            if self._asked.is_set() or before == seen != self._version_read:
-                self._asked.clear()
+            # Reload only once the file has stopped changing, since half a file may be valid too.
+            if self._sighup.is_set() or before == seen != self._version_read:
+                self._sighup.clear()
                 self._version_read, self._problem = seen, None
                 self._reload(keyring)
             elif self._problem and seen == self._version_read:
-                # A file can become readable without changing, as after `chmod` or a passing disk error.
+                # A file can become readable without changing, as after `chmod` or a transient disk error.
                 self._reload(keyring)
 
     def _reload(self, keyring: Keyring) -> None:
@@ -51,7 +51,7 @@ class KeysWatch:
             log.info("Read %d API keys from %s", len(keyring.names), self._path)
 
     def _version(self) -> tuple[int, int, int] | None:
-        """Through links, since Kubernetes updates a mounted secret by replacing one."""
+        """Return the file's version. Follow symlinks, since Kubernetes updates a secret by replacing one."""
         try:
             found = self._path.stat() if self._path else None
         except OSError:

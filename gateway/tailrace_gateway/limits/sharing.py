@@ -1,4 +1,4 @@
-"""Counts a key across gateways. Each tells its use in its heartbeats, and charges the others' use."""
+"""Shares limits across gateways. Each reports its keys' use in heartbeats, and deducts the others' use."""
 
 from tailrace_gateway.limits.allowance import Allowance
 from tailrace_gateway.limits.keys import Keyring
@@ -20,7 +20,7 @@ def use_of(allowance: Allowance) -> KeyUse:
 class SharedLimits:
     def __init__(self, keyring: Keyring, presence: Presence) -> None:
         self._keyring, self._presence = keyring, presence
-        # What each peer last said.
+        # The latest report of each peer, by key name.
         self._peers: dict[str, dict[str, KeyUse]] = {}
 
     def report(self) -> dict[str, KeyUse]:
@@ -31,7 +31,7 @@ class SharedLimits:
         return [keys[key_name] for keys in self._peers.values() if key_name in keys]
 
     def on_heartbeat(self, beat: Heartbeat) -> None:
-        """Dispatchers share with dispatchers, so that a key's backlog never locks out its own clients."""
+        """Apply a heartbeat. Only peers of one role share, so a key's backlog never blocks its clients."""
         if beat.id == self._presence.id:
             self._count_running()
         elif beat.role == self._presence.role and not self._is_sibling(beat):
@@ -43,7 +43,7 @@ class SharedLimits:
             self._peers[beat.id] = beat.keys
 
     def _is_sibling(self, beat: Heartbeat) -> bool:
-        """Another worker of this gateway, whose use counts already."""
+        """Return whether the sender is another worker of this gateway, whose use is counted already."""
         return beat.group is not None and beat.group == self._keyring.pools.worker_group.name
 
     def _count_running(self) -> None:
@@ -59,13 +59,13 @@ _NONE = KeyUse(running=0, choices=0, requests=0, tokens=0, requests_left=0, toke
 
 
 def _is_in_use(allowance: Allowance) -> bool:
-    """Also if only through others, so that a debt outlives the gateway through which it was made."""
+    """Return whether to report a key. Use through peers counts too, so a debt outlives its gateway."""
     buckets = (allowance.requests, allowance.tokens)
     return any(bucket.used or bucket.balance < (bucket.per_minute or 0) for bucket in buckets)
 
 
 def _charge(allowance: Allowance, use: KeyUse, before: KeyUse | None) -> None:
-    """Of a peer that is heard for the first time, only its balance tells what still counts."""
+    """Deduct a peer's use since its last report. For a peer's first report, adopt its balance if lower."""
     if before:
         allowance.requests.deduct(use.requests - before.requests)
         allowance.tokens.deduct(use.tokens - before.tokens)

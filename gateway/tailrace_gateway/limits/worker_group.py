@@ -1,4 +1,4 @@
-"""What the workers of one gateway share, so that to limits they are one: counts, in files that all map."""
+"""Counters in memory-mapped files, with which the workers of one gateway enforce limits together."""
 
 import hashlib
 import mmap
@@ -7,7 +7,7 @@ from collections.abc import MutableSequence
 from dataclasses import dataclass
 from pathlib import Path
 
-# In the folder: counts of what is held now, and counts that only grow.
+# The file name prefixes for counts of what is currently held, and for counts that only grow.
 _HELD, _TOTALS = "held", "totals"
 
 
@@ -37,7 +37,7 @@ class SharedCounter:
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """By default, a process that has no others beside it."""
+    """The worker processes of one gateway. The default is a single process."""
 
     folder: Path | None = None
     number: int = 0
@@ -48,20 +48,20 @@ class WorkerGroup:
         return self.folder.name if self.folder else None
 
     def live_counters(self, owner: str, count: int) -> list[SharedCounter]:
-        """Of what ends with the worker that has it."""
+        """Return counters that reset when their worker dies, such as open requests."""
         return self._counters(_HELD, owner, count)
 
     def lasting_counters(self, owner: str, count: int) -> list[SharedCounter]:
-        """A restarted worker goes on from its predecessor's."""
+        """Return counters that a restarted worker continues from its predecessor's values."""
         return self._counters(_TOTALS, owner, count)
 
     def reset_live_counters(self) -> None:
-        """Those of a worker of this number that has died."""
+        """Zero the live counters that a dead worker with this number left behind."""
         for file in self.folder.glob(f"{_HELD}-*") if self.folder else ():
             if size := file.stat().st_size:
                 cells = _map(file, size)
-                for place in range(self.number, len(cells), self.size):
-                    cells[place] = 0
+                for index in range(self.number, len(cells), self.size):
+                    cells[index] = 0
 
     def _counters(self, kind: str, owner: str, count: int) -> list[SharedCounter]:
         if not self.folder:

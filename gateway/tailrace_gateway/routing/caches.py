@@ -1,4 +1,4 @@
-"""What each engine holds in its prefix cache and has yet to read, as its reports tell."""
+"""Each engine's prefix cache and unread prompt tokens, according to its reports."""
 
 import logging
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class EngineCache:
     number: int = 0
 
     def take(self, report: CacheReport) -> None:
-        """After a gap it goes on with the changes, until a whole report puts it right."""
+        """Apply a report. After a missed one, the set is approximate until the next whole report."""
         if report.number <= self.number:
             return
         added, removed = unpack_tokens(report.added), unpack_tokens(report.removed)
@@ -43,11 +43,11 @@ class Caches:
         self._by_engine: dict[str, EngineCache] = {}
 
     def of(self, engine: Heartbeat) -> EngineCache | None:
-        """None if the engine reports nothing, or its reports do not get here."""
+        """Return an engine's cache, or None if it sends no reports or they do not reach this process."""
         return None if self._follower.why_stuck() else self._by_engine.get(engine.id)
 
     async def join(self) -> None:
-        """Before the first heartbeat, at which engines tell all that they hold."""
+        """Start following. Call this before the first heartbeat, which makes engines send whole reports."""
         await self._follower.seek()
 
     async def run(self) -> None:
@@ -63,8 +63,8 @@ class Caches:
             log.warning("Skipping the cache report at offset %d: %s", record.first, error)
             return
         if report.whole:
-            self._forget_the_dead()
+            self._forget_dead_engines()
 
-    def _forget_the_dead(self) -> None:
+    def _forget_dead_engines(self) -> None:
         for engine_id in [one for one in self._by_engine if self._roster.is_dead(one)]:
             del self._by_engine[engine_id]

@@ -39,7 +39,7 @@ class ModelCatalog:
         self._hash_seen_at: dict[str, float] = {}
         self._name_seen_at: dict[str, float] = {}
         self._recalling: asyncio.Task[None] | None = None
-        # By model hash, a cause that only the operator can mend.
+        # The load errors that only the operator can fix, by model hash.
         self._load_errors: dict[str, UserError] = {}
 
     def on_heartbeat(self, beat: Heartbeat) -> None:
@@ -69,7 +69,7 @@ class ModelCatalog:
         task: Task | None = "generate",
         conversation: str | None = None,
     ) -> ServedModel:
-        """Waits a while for a model whose engines have all gone, or whose tokenizer is still loading."""
+        """Return a model. Wait a while if its engines have all gone, or its tokenizer is still loading."""
         asked_name, give_up_at = name, time.monotonic() + self._wait_s
         while True:
             name = self.only_name(allowed, task) if asked_name is None else asked_name
@@ -83,8 +83,8 @@ class ModelCatalog:
                 raise ApiError(
                     500, f"This gateway cannot load the model: {problem}", code="model_unavailable"
                 )
-            is_listening_for_it = name not in self._name_seen_at and self._roster.is_connected
-            if time.monotonic() >= give_up_at and not is_listening_for_it:
+            may_yet_appear = name not in self._name_seen_at and self._roster.is_connected
+            if time.monotonic() >= give_up_at and not may_yet_appear:
                 message = f"No engine for the model {name!r} came within {self._wait_s:g} s."
                 raise ApiError(503, message, code="no_engine")
             await asyncio.sleep(0.1)
@@ -94,7 +94,7 @@ class ModelCatalog:
         return model
 
     def load_problem(self, name: str | None = None) -> str | None:
-        """Say why the model of a living engine cannot be loaded, such as a parser that is not installed."""
+        """Return why a live engine's model cannot be loaded, such as a parser that is not installed."""
         engines = self._roster.engines(name) if name else self._roster.alive("engine")
         errors = (self._load_errors.get(engine.model_hash or "") for engine in engines)
         return next((str(error) for error in errors if error), None)
@@ -105,7 +105,7 @@ class ModelCatalog:
         return ApiError(404, message, param="model", code="model_not_found")
 
     def only_name(self, allowed: list[str] | None, task: Task | None = "generate") -> str:
-        """One model may have several names."""
+        """Return the model name for a request that gives none. Several names of one model count as one."""
         served = self.models(allowed)
         models = [model for model in served if model.card.task == task] or served
         if len({model.hash for model in models}) > 1:
@@ -114,14 +114,14 @@ class ModelCatalog:
         return models[0].name if models else next(iter(self._names(allowed)), "")
 
     def _is_unknown(self, name: str, allowed: list[str] | None) -> bool:
-        """Clients do not retry a 404, and a new gateway may not have heard the model's engines yet."""
+        """Return whether a 404 is certain. Clients do not retry it, and a new gateway may lack heartbeats."""
         if allowed is not None and name not in allowed:
             return True
         has_recalled = self._recalling is not None and self._recalling.done()
         return name not in self._name_seen_at and self._roster.has_heard_everyone and has_recalled
 
     async def _recall_names(self) -> None:
-        """A model whose engines are all down must get a 503 here, as it does on older gateways."""
+        """Load past model names, so that a model whose engines are down gets a 503 on a new gateway too."""
         for name, t in (await past_names(self._cluster)).items():
             self._name_seen_at.setdefault(name, time.monotonic() - max(now_ms() - t, 0) / 1000)
 

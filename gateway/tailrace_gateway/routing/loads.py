@@ -1,16 +1,16 @@
-"""How many choices each engine has, and room for."""
+"""How many choices each engine is running, and how many more it can take."""
 
 import sys
 from collections import Counter
 
 from tailrace_schemas.records.heartbeats import Heartbeat
 
-# For an engine that names none.
+# This is assumed for an engine that does not report its slots.
 USUAL_SLOTS = 64
 
 
 def capacity(engine: Heartbeat) -> int:
-    """An engine that names none has no limit."""
+    """Return an engine's capacity, which is unlimited if it reports none."""
     return engine.capacity or sys.maxsize
 
 
@@ -22,7 +22,7 @@ class Loads:
     def __init__(self, *, for_queued_work: bool = False) -> None:
         """Queued work yields to the rest, so it counts as load only for other queued work."""
         self.for_queued_work = for_queued_work
-        # Our own choices on each engine: now, and when its last beat came.
+        # This process's choices on each engine: at present, and when the engine's last heartbeat arrived.
         self._own: Counter[str] = Counter()
         self._own_at_beat: dict[str, int] = {}
 
@@ -33,16 +33,16 @@ class Loads:
             self._own_at_beat.pop(beat.id, None)
 
     def of(self, engine: Heartbeat) -> int:
-        """Beats are a second old, so our own share is counted here."""
+        """Return an engine's load. Heartbeats lag by a second, so this process counts its own share."""
         streams = engine.streams if self.for_queued_work else engine.streams - engine.queued
         return max(streams - self._own_at_beat.get(engine.id, 0), 0) + self._own[engine.id]
 
     def free(self, engines: list[Heartbeat]) -> int:
-        """How many more choices they have room for."""
+        """Return how many more choices the engines can take."""
         return sum(max(capacity(engine) - self.of(engine), 0) for engine in engines)
 
     def count(self, engine_id: str, choices: int) -> None:
-        """Negative when they end."""
+        """Add to this process's choices on an engine. `choices` is negative when they end."""
         self._own[engine_id] += choices
         if self._own[engine_id] <= 0:
             del self._own[engine_id]

@@ -9,18 +9,18 @@ from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.records.heartbeats import Heartbeat
 
-# A large fleet has too many heartbeats to read them all. Engines repeat theirs, so even samples will do.
-MOST_FETCHES = 100
+# A large fleet has too many heartbeats to read them all. They repeat, so evenly spaced samples are enough.
+MAX_FETCHES = 100
 
 
 async def past_names(cluster: Cluster) -> dict[str, float]:
     """Return each name that the `heartbeats` topic holds, with the time of its last mention."""
     names: dict[str, float] = {}
     reader = Reader(cluster, Topic.HEARTBEATS, 0, SMALL_FETCH_BYTES)
-    # Following the topic reports a refusal.
+    # If Kafka refuses, the task that follows this topic reports it.
     with contextlib.suppress(UserError):
         start, end = await reader.start_offset(), await reader.end_offset()
-        stride = (end - start) // MOST_FETCHES + 1
+        stride = (end - start) // MAX_FETCHES + 1
         for offset in range(start, end, stride):
             if offset + stride <= reader.offset:
                 continue

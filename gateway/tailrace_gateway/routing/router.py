@@ -12,33 +12,33 @@ from tailrace_gateway.routing.loads import Loads, capacity, slots
 from tailrace_runtime.models.prefixes import BLOCK_TOKENS, NOTICEABLE_TOKENS, held_tokens
 from tailrace_schemas.records.heartbeats import Heartbeat
 
-# A token that is read anew also delays all who follow, and pushes another out of the cache.
+# An uncached token also delays every later request, and evicts another token from the cache.
 NEW_TOKEN_COST = 3
-# An engine is crowded when it is this far ahead of the least loaded: so many choices, and such a share.
+# An engine is crowded when its load exceeds the lowest load by this many choices and by this share.
 SLACK_CHOICES = 8
 SLACK_SHARE = 0.25
-# Of each choice by which an engine is crowded, and of each that would have to wait for a slot.
+# These are the costs of each choice by which an engine is crowded, and of each that must wait for a slot.
 CROWDING_COST = 1024
 SLOT_COST = 4096
 # A hit shorter than this may be a system prompt, which must not draw all conversations into one cache.
 COMMON_START_TOKENS = 1024
 # Costs count as equal within this share of the prompt's new tokens.
 TIE_SHARE = 0.15
-# See `_unheard_of`.
+# See `_estimate_peer_tokens`.
 FOREIGN_SHARE = 0.3
 RIVAL_SHARE = 0.5
 
 
 class Demand(NamedTuple):
-    """What routing needs to know of an order."""
+    """What routing needs to know about a generation request."""
 
     choices: int
     prompt_tokens: int
-    # Of each prompt.
+    # The prefix hashes of each prompt.
     prefixes: list[list[int]]
-    # The same for every turn of a conversation.
+    # This is the same for every turn of a conversation.
     conversation: bytes
-    # Where the client named none, and the prompt's start may be everyone's.
+    # Whether the client named no conversation. The prompt's start stands in, and many may share that.
     is_anonymous: bool
 
 
@@ -61,10 +61,10 @@ class Router:
     def __init__(
         self, policy: str, loads: Loads, caches: Caches, place: Callable[[], tuple[int, int]]
     ) -> None:
-        """`place` gives this gateway's number among those that have work, and their count."""
+        """`place` returns this gateway's index among the gateways that have streams, and their number."""
         self._policy, self._loads, self._caches, self._place = policy, loads, caches, place
-        self._turns = itertools.count()
-        # Long prompts that no report counts yet, with their engines and their new tokens.
+        self._round_robin = itertools.count()
+        # The long prompts that no cache report includes yet, each with its engine and its uncached tokens.
         self._unreported: dict[Sent, tuple[Heartbeat, int]] = {}
 
     def choose(self, engines: list[Heartbeat], demand: Demand) -> Route:
@@ -78,7 +78,7 @@ class Router:
         cached = {engine.id: self._cached_tokens(engine, demand) for engine in engines}
         key = demand.conversation
         if self._policy == "round-robin":
-            engines = [engines[next(self._turns) % len(engines)]]
+            engines = [engines[next(self._round_robin) % len(engines)]]
         elif self._policy == "soonest" and any(map(self._caches.of, engines)):
             engines = self._soonest(engines, demand, loads, cached)
             if demand.is_anonymous and demand.prefixes[0]:
@@ -86,11 +86,11 @@ class Router:
         else:
             crowding = self._crowding(engines, loads)
             engines = [engine for engine in engines if not crowding[engine.id]]
-        engine = _favourite(engines, key)
+        engine = _pick_by_hash(engines, key)
         return Route(engine, cached[engine.id])
 
     def note_sent(self, stream: Sent, route: Route, demand: Demand) -> None:
-        """Then `forget` it."""
+        """Count a long prompt against its engine until a report includes it. Call `forget` at the end."""
         if (new_tokens := demand.prompt_tokens - route.cached_tokens) >= NOTICEABLE_TOKENS:
             self._unreported[stream] = route.engine, new_tokens
 
@@ -104,20 +104,20 @@ class Router:
     def _soonest(
         self, engines: list[Heartbeat], demand: Demand, loads: dict[str, int], cached: dict[str, int]
     ) -> list[Heartbeat]:
-        """Those that are as good as the best."""
-        # Nothing else keeps a short anonymous conversation together.
+        """Return the engines that tie for the lowest cost."""
+        # Only its cache hit keeps a short anonymous conversation on one engine, so that hit counts.
         is_short = demand.is_anonymous and demand.prompt_tokens < 2 * max(cached.values())
         if max(cached.values()) < COMMON_START_TOKENS and not is_short:
             cached = dict.fromkeys(cached, 0)
         crowding, fewest_new = self._crowding(engines, loads), demand.prompt_tokens - max(cached.values())
         costs = {one.id: NEW_TOKEN_COST * (demand.prompt_tokens - cached[one.id]) for one in engines}
         if self._loads.for_queued_work:
-            # Nobody awaits its first token, and no slot should stay empty for the sake of a cache.
+            # Nobody awaits queued work's first token, and no slot should stay empty for the sake of a cache.
             engines = [engine for engine in engines if not crowding[engine.id]]
         else:
             unreported = self._unreported_tokens()
-            unheard_of = self._unheard_of(len(engines), fewest_new, unreported.total())
-            for engine, others_tokens in zip(engines, unheard_of, strict=True):
+            peer_tokens = self._estimate_peer_tokens(len(engines), fewest_new, unreported.total())
+            for engine, others_tokens in zip(engines, peer_tokens, strict=True):
                 cache = self._caches.of(engine)
                 waiting_for_slots = max(loads[engine.id] + 1 - engine.slots, 0) if engine.slots else 0
                 costs[engine.id] += (
@@ -132,11 +132,11 @@ class Router:
         )
         return [engine for engine in engines if costs[engine.id] < limit]
 
-    def _unheard_of(self, engines: int, new_tokens: int, unreported: int) -> list[int]:
-        """For each engine, a guess at what other gateways have just sent it.
+    def _estimate_peer_tokens(self, engines: int, new_tokens: int, unreported: int) -> list[int]:
+        """Estimate, for each engine, the prompt tokens that other gateways have just sent it.
 
-        In a burst, gateways have not heard of each other's prompts, and would all pick the same idle engines.
-        So each prefers its own share of them, the more so the more it has just sent itself.
+        In a burst, gateways do not know of each other's prompts, and would all pick the same idle engines.
+        So each gateway prefers its own share of the engines, more strongly the more it has just sent itself.
         """
         if new_tokens < COMMON_START_TOKENS:
             return [0] * engines
@@ -146,7 +146,7 @@ class Router:
         return [0 if engine % shares == gateway % shares else guess for engine in range(engines)]
 
     def _crowding(self, engines: list[Heartbeat], loads: dict[str, int]) -> dict[str, int]:
-        """By how many choices each is over the slack."""
+        """Return the number of choices by which each engine exceeds the slack."""
         if self._loads.for_queued_work:
             loads = {engine.id: loads[engine.id] - slots(engine) for engine in engines}
         least = min(loads[engine.id] for engine in engines)
@@ -164,8 +164,8 @@ class Router:
         return tokens
 
 
-def _favourite(engines: list[Heartbeat], key: bytes) -> Heartbeat:
-    """By rendezvous hashing, so every gateway ranks them alike for a conversation."""
+def _pick_by_hash(engines: list[Heartbeat], key: bytes) -> Heartbeat:
+    """Pick an engine by rendezvous hashing, so that every gateway picks the same one for a conversation."""
     if len(engines) == 1:
         return engines[0]
     key = blake2b(key).digest()

@@ -13,7 +13,7 @@ from tailrace_schemas.records.storage import BatchState, BatchStreams, Cancellat
 Api: TypeAlias = Literal["openai", "anthropic"]
 PREFIXES: dict[Api, str] = {"openai": "batch_", "anthropic": "msgbatch_"}
 LISTINGS: dict[Api, str] = {"openai": "batches", "anthropic": "message-batches"}
-# Under `data/ID/`. All that begins with `WORK` is removed when the batch ends.
+# These are names under `data/ID/`. Every object whose name begins with `WORK` is removed when the batch ends.
 WORK, INPUT, RESULTS, STREAMS = "work-", "work-input", "results", "streams-"
 # The two files that an OpenAI batch may make.
 OUTPUT, ERRORS = "output", "error"
@@ -28,10 +28,12 @@ def result_file_id(batch_id: str, kind: str, finalized_s: int) -> str:
 
 
 async def streams_of(storage: Storage, batch_id: str) -> AsyncIterator[list[str]]:
-    """The ids of those whose lines have results."""
+    """Yield the ids of the streams of those lines of a batch that have results."""
     for name in await storage.names(f"data/{batch_id}"):
-        if name.startswith(STREAMS) and (some := await storage.load(data_path(batch_id, name), BatchStreams)):
-            yield some.ids
+        if name.startswith(STREAMS) and (
+            streams := await storage.load(data_path(batch_id, name), BatchStreams)
+        ):
+            yield streams.ids
 
 
 class BatchView(NamedTuple):
@@ -73,11 +75,11 @@ class Batches:
         )
 
     async def ids(self) -> list[str]:
-        """The oldest first. Some may have expired."""
+        """Return the batch ids, oldest first. Some may have expired."""
         return await self._storage.names(self._listing_prefix)
 
     async def save_state(self, batch_id: str, state: BatchState, *, is_last: bool = False) -> None:
-        """The last has a name of its own, so that a dispatcher that was replaced cannot undo it."""
+        """Save the state. The last one has its own path, so a replaced dispatcher cannot overwrite it."""
         await self._storage.save(data_path(batch_id, "end" if is_last else "state"), state)
 
     async def note_cancellation(self, batch_id: str, at: int) -> None:
@@ -92,9 +94,9 @@ class Batches:
         delete_streams: Callable[[list[str]], Awaitable[None]],
         finalized_s: int | None = None,
     ) -> None:
-        """With its streams and the files that it made. `finalized_s` is for when its state has gone already.
+        """Delete a batch, its streams and its result files. Pass `finalized_s` if its state may be gone.
 
-        It stays listed until its text has gone, so that it can be deleted again if the store or Kafka fails.
+        The batch stays listed until its text is gone, so it can be deleted again if the store or Kafka fails.
         """
         if not is_id(batch_id, self.prefix):
             return

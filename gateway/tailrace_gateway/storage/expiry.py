@@ -1,4 +1,4 @@
-"""Removes files and batches when their time is up. They are hidden from that moment, whenever this runs."""
+"""Removes expired files and batches. They are hidden from the moment they expire, even before a sweep."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,12 @@ SWEEP_INTERVAL_S = 600
 
 
 async def remove_at(storage: Storage, when_s: int, item_id: str, listed_at: str) -> None:
-    """Call it before anything of the item is written, so that nothing is left if its writer dies."""
+    """Schedule an item's removal. Call this before writing the item, so a crash leaves nothing behind."""
     await storage.save(_path(when_s, item_id), Expiry(id=item_id, listed_at=listed_at))
 
 
 async def forget_expiry(storage: Storage, when_s: int, item_id: str) -> None:
-    """Of an item that has been removed."""
+    """Remove the expiry record of an item that has been deleted."""
     await storage.remove(_path(when_s, item_id))
 
 
@@ -39,7 +39,7 @@ async def sweep(storage: Storage, until_s: float) -> None:
 async def keep_sweeping(storage: Storage, is_in_charge: Callable[[], bool]) -> None:
     while storage.is_set_up:
         await asyncio.sleep(SWEEP_INTERVAL_S)
-        # The store has logged it, and the next sweep tries again.
+        # `Storage` has logged the error, and the next sweep tries again.
         with contextlib.suppress(ApiError):
             if is_in_charge():
                 await sweep(storage, now_s())

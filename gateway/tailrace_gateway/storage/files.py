@@ -21,7 +21,7 @@ class Files:
         self._storage, self._listing_prefix = storage, listing_prefix(FILES_LISTING, key_name)
 
     async def write(self, file_id: str, chunks: AsyncIterator[bytes]) -> int:
-        """Returns the size. Nobody sees the file before `publish`."""
+        """Write a file's content and return its size. The file is invisible until `publish`."""
         await remove_at(
             self._storage, id_time_s(file_id) + LONGEST_LIFE_S, file_id, f"{self._listing_prefix}/{file_id}"
         )
@@ -40,11 +40,11 @@ class Files:
         return file if file and now_s() < file.expires_at else None
 
     async def ids(self) -> list[str]:
-        """The oldest first. Some may have expired."""
+        """Return the file ids, oldest first. Some may have expired."""
         return await self._storage.names(self._listing_prefix)
 
     async def delete(self, file_id: str) -> None:
-        """The content goes first, so that the file can be found and deleted again if the store fails."""
+        """Delete the content first, so that the file can be found and deleted again if the store fails."""
         path = f"{self._listing_prefix}/{file_id}"
         file = await self._storage.load(path, StoredFile)
         await self._storage.remove_data(file_id)

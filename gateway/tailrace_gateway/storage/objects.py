@@ -1,6 +1,6 @@
 """The object store that `--files-url` names.
 
-files/OWNER/ID, batches/OWNER/ID, message-batches/OWNER/ID    what each is; these are listed
+files/OWNER/ID, batches/OWNER/ID, message-batches/OWNER/ID    each item's metadata, used for listing
 data/ID/NAME                                                  its content, state, results and streams
 expiry/TIME-ID                                                what to remove at that time
 """
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("tailrace.gateway")
 M = TypeVar("M", bound=BaseModel)
 READ_BYTES = 1 << 20
-# The least that S3 takes for a part of an upload.
+# This is the smallest part that S3 accepts in a multipart upload.
 PART_BYTES = 5 << 20
 PARTS_IN_FLIGHT = 2
 UPLOAD_MEMORY_BYTES = PART_BYTES * (PARTS_IN_FLIGHT + 1)
@@ -37,13 +37,13 @@ _ID = re.compile(r"[a-z]{1,8}[-_][0-9a-f]{35}")
 
 
 def new_id(prefix: str, t: float | None = None, seed: str | None = None) -> str:
-    """Ids sort by time. With a seed, the same one can be made again."""
+    """Return an id that sorts by time. The same time and seed give the same id again."""
     rest = hashlib.sha256(seed.encode()).hexdigest()[:24] if seed else secrets.token_hex(12)
     return f"{prefix}{int(t or now_ms()):011x}{rest}"
 
 
 def is_id(text: str, prefix: str) -> bool:
-    """Only such a text may go into a path."""
+    """Return whether the text is a well-formed id. Only such text may go into a path."""
     return text.startswith(prefix) and _ID.fullmatch(text) is not None
 
 
@@ -52,18 +52,18 @@ def id_time_s(item_id: str) -> int:
 
 
 class KeyHash(str):
-    """A key, as paths name it. It serves wherever this package takes a key's name."""
+    """An API key's name as it appears in paths. This package accepts it wherever it takes a key's name."""
 
     @classmethod
     def of(cls, key_name: str | None) -> "KeyHash":
-        """A name may hold anything, so its hash stands for it."""
+        """Hash a key's name, since the name may contain any character."""
         if isinstance(key_name, KeyHash):
             return key_name
         return cls("open" if key_name is None else hashlib.sha256(key_name.encode()).hexdigest()[:32])
 
 
 def listing_prefix(kind: str, key_name: str | None) -> str:
-    """Where a key's files or batches are listed."""
+    """Return the path under which a key's files or batches are listed."""
     return f"{kind}/{KeyHash.of(key_name)}"
 
 
@@ -72,7 +72,7 @@ def data_path(item_id: str, name: str) -> str:
 
 
 class Storage:
-    """Its methods raise `ApiError` when the store fails, and `FileNotFoundError` for what is not there."""
+    """The object store. Methods raise `ApiError` if it fails, or `FileNotFoundError` for a missing path."""
 
     def __init__(self, url: str | None) -> None:
         self._opened = _open(url) if url else None
@@ -93,19 +93,19 @@ class Storage:
             raise ApiError(501, message, code="files_unavailable")
 
     async def save(self, path: str, content: bytes | BaseModel) -> None:
-        with _explained():
+        with _as_api_errors():
             await self._store.put_async(path, encode(content) if isinstance(content, BaseModel) else content)
 
     async def load(self, path: str, model: type[M]) -> M | None:
         try:
-            with _explained():
+            with _as_api_errors():
                 content = await (await self._store.get_async(path)).bytes_async()
         except FileNotFoundError:
             return None
         return validate(model, decode(bytes(content)))
 
     async def write(self, path: str, chunks: AsyncIterator[bytes]) -> int:
-        """Returns the size. The object appears whole or not at all."""
+        """Write an object atomically, and return its size."""
         size, failure = 0, None
 
         async def counted() -> AsyncIterator[bytes]:
@@ -119,7 +119,7 @@ class Storage:
                 raise
 
         try:
-            with _explained():
+            with _as_api_errors():
                 await self._store.put_async(
                     path, counted(), chunk_size=PART_BYTES, max_concurrency=PARTS_IN_FLIGHT
                 )
@@ -130,27 +130,27 @@ class Storage:
         return size
 
     async def size(self, path: str) -> int:
-        with _explained():
+        with _as_api_errors():
             return (await self._store.head_async(path))["size"]
 
     async def read(self, path: str) -> AsyncIterator[bytes]:
-        """By ranges, since the store would end one long request that a slow reader holds up."""
+        """Read an object in ranges, since the store would end one long request that a slow reader delays."""
         size = await self.size(path)
         for start in range(0, size, READ_BYTES):
             yield await self.read_range(path, start, min(start + READ_BYTES, size))
 
     async def read_range(self, path: str, start: int, end: int) -> bytes:
-        with _explained():
+        with _as_api_errors():
             return bytes(await self._store.get_range_async(path, start=start, end=end))
 
     async def names(self, folder: str) -> list[str]:
-        """Sorted, which a folder's listing is not."""
-        with _explained():
+        """Return the names in a folder, sorted. The store's own listing may be in any order."""
+        with _as_api_errors():
             found = [one["path"] async for some in self._store.list(folder, chunk_size=1000) for one in some]
         return sorted(path.removeprefix(f"{folder}/") for path in found)
 
     async def remove(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError), _explained():
+        with contextlib.suppress(FileNotFoundError), _as_api_errors():
             await self._store.delete_async(path)
 
     async def remove_data(self, item_id: str, prefix: str = "") -> None:
@@ -173,7 +173,7 @@ def _open(url: str) -> "ObjectStore":
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _as_api_errors() -> Iterator[None]:
     from obstore.exceptions import BaseError
 
     try:

@@ -1,7 +1,7 @@
 """A stream's events, kept compactly for readers who come late or read slowly.
 
-Decoded, a token with its logprobs takes some ten kilobytes. Here it takes a few hundred bytes, once for all
-readers, and each of them decodes one small block at a time.
+Decoded, a token with its logprobs takes about ten kilobytes. Here it takes a few hundred bytes, shared by all
+readers, and each reader decodes one small block at a time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,13 +13,13 @@ from tailrace_runtime.encoding.json_values import dumps, loads
 from tailrace_schemas.records.clean import Event
 
 BLOCK_BYTES = 16 << 10
-# So that a block is never much larger than that.
+# Events are added in small groups, so that a block never grows much beyond `BLOCK_BYTES`.
 _EVENTS_AT_ONCE = 16
 
 
 class LogPosition(NamedTuple):
     block: int
-    # In the block's JSON, so it holds when the block is compressed.
+    # The offset is into the block's uncompressed JSON, so it stays valid when the block is compressed.
     offset: int
 
 
@@ -40,7 +40,7 @@ class EventLog:
         return LogPosition(len(self._blocks), len(self._open))
 
     def add(self, events: Sequence[Event]) -> int:
-        """Returns the bytes of the blocks that this has filled."""
+        """Append the events, and return the compressed size of the blocks that they completed."""
         filled = 0
         for start in range(0, len(events), _EVENTS_AT_ONCE):
             items = dumps(events[start : start + _EVENTS_AT_ONCE])[1:-1] + b","
@@ -54,7 +54,7 @@ class EventLog:
         return filled
 
     def read(self, position: LogPosition) -> tuple[list[Event], LogPosition]:
-        """The events from there to the end of their block, and the place after them."""
+        """Return the events from `position` to the end of its block, and the position after them."""
         if position.block < len(self._blocks):
             items, after = (
                 bytes(cramjam.zstd.decompress(self._blocks[position.block])),
@@ -65,7 +65,7 @@ class EventLog:
         return loads(b"[%b]" % items[position.offset : -1]), after
 
     def forget(self, position: LogPosition) -> int:
-        """Frees the block at a place that nobody will read again, and returns its bytes."""
+        """Free the block at `position`, which nobody will read again, and return its size."""
         if position.block >= len(self._blocks):
             return 0
         block, self._blocks[position.block] = self._blocks[position.block], b""

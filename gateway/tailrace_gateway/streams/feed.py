@@ -14,7 +14,7 @@ from tailrace_schemas.records.clean import CLIENT_DISCONNECTED, UNNUMBERED, Even
 from tailrace_schemas.records.ids import stream_address
 from tailrace_schemas.records.tokens import RECORDS_LOST, Failure
 
-# The pipeline's own verdict on a deadline gets this long to arrive.
+# After a deadline, the gateway waits this long for the pipeline's own error.
 DEADLINE_MARGIN_S = 2
 DEADLINE = Failure(
     code="deadline_exceeded", message="The request did not finish before its deadline.", status=504
@@ -23,7 +23,7 @@ DISCONNECTED = cancellation(CLIENT_DISCONNECTED)
 
 
 def error_event(failure: Failure) -> Event:
-    """One that this gateway makes up. Only the pipeline knows the usage."""
+    """Return an error event made by this gateway. Its usage is zero, since only the pipeline knows that."""
     return 0, "error", {**failure.model_dump(), "usage": dict.fromkeys(Usage.model_fields, 0), "t": now_ms()}
 
 
@@ -38,15 +38,15 @@ class FeedState(Enum):
     JOINED = auto()
     # The pipeline has answered that the stream is not open.
     ABSENT = auto()
-    # This gateway made up the last event, so the stream may still run.
+    # This gateway created the last event itself, so the stream may still be running.
     FAILED_HERE = auto()
 
 
 class Feed(EventCursor):
-    """Events go straight to the readers who keep up, and into the log for the others."""
+    """Delivers events straight to the readers who keep up, and logs them for the others."""
 
     def __init__(self, stream_id: str, deadline_ms: float, memory: Hold, *, keeps_all: bool) -> None:
-        """Without `keeps_all` it has one reader, and keeps only what that one has yet to read."""
+        """Without `keeps_all`, the feed has one reader and keeps only that reader's unread events."""
         super().__init__()
         address = stream_address(stream_id)
         assert address is not None
@@ -54,12 +54,12 @@ class Feed(EventCursor):
         self._deadline_ms = deadline_ms
         self.log = EventLog()
         self.subscriptions: list[Subscription] = []
-        # Taken from the lane, and not yet delivered.
+        # These events were read from the lane and have not been delivered yet.
         self.arrived: list[Event] = []
         self.state = FeedState.FOLLOWING
         # This is when the pipeline was last asked for the stream's events.
         self.asked_ms = 0.0
-        # The flight that started it, if that is at this gateway. It can end the stream in Kafka too.
+        # The owned stream, if this gateway started it. The owner can end the stream in Kafka too.
         self.owner: StreamOwner | None = None
 
     @property
@@ -88,7 +88,7 @@ class Feed(EventCursor):
             self.fail(failure)
 
     def pass_over(self, kind: str) -> None:
-        """Hears of a row that it did not take. Nearly always that is a repeat."""
+        """Handle a row that `takes` rejected. Nearly always the row is a duplicate."""
         if kind == "absent" and not self.last:
             self.state = FeedState.ABSENT
             for subscription in self.subscriptions:
@@ -97,7 +97,7 @@ class Feed(EventCursor):
             self.fail(RECORDS_LOST)
 
     def fail(self, failure: Failure) -> None:
-        """Ends the stream for the readers at this gateway alone."""
+        """End the stream only for the readers at this gateway."""
         choice, kind, payload = error_event(failure)
         if self.takes(UNNUMBERED, kind, payload):
             self.state = FeedState.FAILED_HERE
@@ -105,21 +105,21 @@ class Feed(EventCursor):
             self.deliver()
 
     def take_all(self, events: Iterable[Event]) -> None:
-        """From the stream's result."""
+        """Deliver the events of the stream's stored result, skipping any that the feed already has."""
         for number, (choice, kind, payload) in enumerate(events):
             if self.takes(number, kind, payload):
                 self.arrived.append((choice, kind, payload))
         self.deliver()
 
     def enforce_deadline(self) -> float:
-        """Should the pipeline not. Returns the seconds left."""
+        """End the stream if the pipeline has not ended it by its deadline. Return the seconds left."""
         left = (self._deadline_ms - now_ms()) / 1000 + DEADLINE_MARGIN_S
         if left <= 0:
             self.give_up(DEADLINE)
         return left
 
     def deliver(self) -> None:
-        """This runs for every frame of every stream."""
+        """Pass the new events to the readers. This runs for every frame of every stream."""
         events, self.arrived = self.arrived, []
         wanted_later = self.keeps_all
         for subscription in self.subscriptions:
@@ -134,18 +134,18 @@ class Feed(EventCursor):
             self.hold(self.log.add(events))
 
     def hold(self, size: int) -> None:
-        """Counts memory against the stream's key, and ends the stream if that is too much."""
+        """Count memory against the stream's API key, and end the stream if that exceeds a limit."""
         if not size:
             return
         try:
             self.memory.grow(size)
         except ApiError as error:
-            # Not at once: this may be the middle of a delivery.
+            # The failure is deferred, since a delivery may be in progress.
             asyncio.get_running_loop().call_soon(self.give_up, error.as_failure())
 
 
 class Subscription:
-    """One reader's way through a feed: each event once, in order."""
+    """One reader's cursor in a feed. The reader gets each event once, in order."""
 
     __slots__ = ("_waiter", "cut_short", "feed", "position", "sink")
 
@@ -153,9 +153,9 @@ class Subscription:
         self.feed = feed
         # Where the reader is in the feed's log, or None while it keeps up.
         self.position: LogPosition | None = START
-        # Gets new events while the reader keeps up. If it returns False, the reader has fallen behind.
+        # This gets new events while the reader keeps up. It returns False when the reader falls behind.
         self.sink: Callable[[list[Event]], bool] = lambda events: False
-        # How the reader's answer ended, if the stream's last event does not tell that.
+        # The failure that ended the reader's answer, if the stream's last event does not show it.
         self.cut_short: Failure | None = None
         self._waiter: asyncio.Future[None] | None = None
         feed.subscriptions.append(self)
@@ -169,7 +169,7 @@ class Subscription:
         return self.feed.last is not None and not self.is_behind
 
     def catch_up(self) -> list[Event]:
-        """The next few events that it has missed."""
+        """Return the next few events that the reader has missed."""
         feed, position = self.feed, self.position
         assert position is not None
         events, after = feed.log.read(position)
@@ -179,7 +179,7 @@ class Subscription:
         return events
 
     def skip_all(self) -> None:
-        """For a reader that waits only for the end."""
+        """Discard all events, for a reader that only waits for the end."""
         self.position, self.sink = None, lambda events: True
 
     def wake(self) -> None:
@@ -187,7 +187,7 @@ class Subscription:
             self._waiter.set_result(None)
 
     async def wait(self, seconds: float) -> None:
-        """Until it falls behind or the stream ends, or for that long."""
+        """Wait until the reader falls behind or the stream ends, for at most `seconds`."""
         loop = asyncio.get_running_loop()
         self._waiter = loop.create_future()
         timer = loop.call_later(max(seconds, 0.001), self.wake)

@@ -16,13 +16,13 @@ from tailrace_runtime.kafka.writer import Writer
 class Inbox:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        # However many read a stream, it has one feed.
+        # A stream has one feed, however many readers it has.
         self.feeds: dict[str, Feed] = {}
         self._users: Counter[str] = Counter()
         self.lane = 0
 
     def use(self, feed: Feed) -> None:
-        """It gets its stream's events until each use is matched by a `release`."""
+        """Send the feed its stream's events until every `use` has been matched by a `release`."""
         self.feeds[feed.id] = feed
         self._users[feed.id] += 1
 
@@ -40,15 +40,15 @@ class Inbox:
         touched: list[Feed] = []
         for record in records:
             try:
-                self._sort(decode_frame(record.value, "events"), touched)
+                self._route_rows(decode_frame(record.value, "events"), touched)
             except BadRecord as error:
                 send_to_dead_letters(self._writer, Topic.CLEAN, self.lane, record, error)
         # However many frames came, each socket is written once.
         for feed in touched:
             feed.deliver()
 
-    def _sort(self, rows: list[Any], touched: list[Feed]) -> None:
-        """This runs for every token, so it indexes the rows: id, number, choice, kind, payload."""
+    def _route_rows(self, rows: list[Any], touched: list[Feed]) -> None:
+        """Add the rows to their feeds. For speed they are indexed: id, number, choice, kind, payload."""
         find, problem = self.feeds.get, None
         for row in rows:
             try:

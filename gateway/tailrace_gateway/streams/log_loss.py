@@ -1,7 +1,7 @@
 """Ends the streams whose records Kafka has lost.
 
 A pipeline worker does that for the streams that it has in memory. But it may have died with the log, or the
-loss may be in `clean`, so a gateway looks after its own streams too.
+loss may be in `clean`, so a gateway monitors its own streams too.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.records.tokens import RECORDS_LOST
 
-# For the pipeline's own verdict, which has the stream's true usage, or for a sign that all is well.
+# The gateway waits this long for the pipeline's own error, which has the true usage, or for a new event.
 GRACE_S = 10
 
 
@@ -25,7 +25,7 @@ class LogLossMonitor:
         self._checks: dict[int, LossCheck] = {}
 
     def on_clean_lost(self) -> None:
-        """A stream that goes on shows any gap by its numbers. One whose end was lost only falls silent."""
+        """Check every stream. Event numbers reveal a gap, but a stream that lost its end only goes quiet."""
         for feed in self._inbox.feeds.values():
             self._suspect(feed)
 
@@ -39,7 +39,7 @@ class LogLossMonitor:
             await asyncio.gather(*(self._check(lane, check) for lane, check in self._checks.items()))
 
     async def _check(self, lane: int, check: LossCheck) -> None:
-        # A lane that is out of reach must not hold up the others' next turn.
+        # An unreachable lane must not delay the next check of the other lanes.
         with contextlib.suppress(TimeoutError, UserError):
             async with asyncio.timeout(CHECK_INTERVAL_S):
                 lost = await check.find_loss(await check.bookmark_before())
@@ -56,10 +56,10 @@ class LogLossMonitor:
             self._suspect(feed)
 
     def _suspect(self, feed: Feed) -> None:
-        had = feed.next
+        next_before = feed.next
 
-        def judge() -> None:
-            if feed.next == had and not feed.last and self._inbox.feeds.get(feed.id) is feed:
+        def fail_if_stalled() -> None:
+            if feed.next == next_before and not feed.last and self._inbox.feeds.get(feed.id) is feed:
                 feed.give_up(RECORDS_LOST)
 
-        asyncio.get_running_loop().call_later(GRACE_S, judge)
+        asyncio.get_running_loop().call_later(GRACE_S, fail_if_stalled)

@@ -32,28 +32,28 @@ from tailrace_schemas.records.tokens import (
 )
 
 log = logging.getLogger("tailrace.gateway")
-# If no engine has opened the stream by then, the gateway does, so that the pipeline can look after it.
+# If no engine has opened the stream after this long, the gateway does, so that the pipeline tracks it.
 OPEN_AFTER_S = 1
-LAST_WORD_S = 15
+LAST_EVENT_WAIT_S = 15
 _REFUSED = Failure(code="kafka_refused", message="Kafka refused the request; the gateway's log says why.")
 _BACKLOG_FULL = Failure(
     code="unavailable", message="Too much is waiting to be written to Kafka; try again shortly.", status=503
 )
 
 
-class _NoRoom(Exception):
+class _BacklogFull(Exception):
     pass
 
 
 class Stage(IntEnum):
-    """How much this gateway has told Kafka about a stream. It only moves forward, and may skip stages."""
+    """How much of a stream this gateway has written to Kafka. It only moves forward, and may skip stages."""
 
     PREPARED = auto()
     # Its start record or its request is in Kafka.
     SUBMITTED = auto()
     # Its `opened` entry is in its lane, or on its way there.
     OPENED = auto()
-    # So is an entry that says how it ended for the client.
+    # An entry that records how it ended for the client is also in its lane, or on its way there.
     ENDED = auto()
 
 
@@ -61,14 +61,14 @@ class OwnedStream:
     def __init__(
         self, transport: StreamTransport, opened: Opened, head: Head, allowance: Allowance, memory: Hold
     ) -> None:
-        """Counts against the key and the engine until `close`."""
+        """The stream counts against its API key and its engine until `close`."""
         assert opened.engine is not None
         self._transport, self._allowance, self._engine = transport, allowance, opened.engine
         self.opened, self.head, self.head_bytes = opened, head, 0
         self.feed = Feed(opened.id, opened.deadline, memory, keeps_all=opened.keep)
         self.feed.owner = self
         self.subscription = Subscription(self.feed)
-        # Whether the caller is told the id before the stream ends.
+        # Whether the caller gets the id before the stream ends.
         self.client_knows_id = False
         # This is 2 for a stream that lists its tokens, and 0 for one that makes none.
         self.events_per_token = 1
@@ -83,20 +83,20 @@ class OwnedStream:
         return self.opened.request.offset if self.opened.request else None
 
     def model_version(self) -> str | None:
-        """Return the version that the first event names. Ask before any event has been read."""
+        """Return the version that the first event names. Call this before any event has been read."""
         events, _ = self.feed.log.read(START)
         starts = (payload for _, kind, payload in events[:1] if kind == "start" and payload)
         return next((payload.get("model_version") for payload in starts), None)
 
     @property
     def has_output(self) -> bool:
-        """Its first event says only that an engine has accepted it."""
+        """Whether output has arrived. The first event only means that an engine accepted the request."""
         return self.feed.next > 1
 
     @property
     def needs_receipt(self) -> bool:
-        """Whether its metrics record may be waiting to hear what the client was told."""
-        return self.opened.confirms_delivery and self._has_left and self._stage < Stage.ENDED
+        """Whether the stream's metrics record may be waiting for confirmation of what the client got."""
+        return self.opened.confirms_delivery and self._may_be_in_kafka and self._stage < Stage.ENDED
 
     async def submit(
         self,
@@ -105,7 +105,7 @@ class OwnedStream:
         in_background: bool,
         claim: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Returns once an engine has accepted the job, or the log holds a background one."""
+        """Write the request, and wait until an engine accepts it or, in the background, Kafka has it."""
         feed, transport = self.feed, self._transport
         self.head_bytes = records.head_bytes
         try:
@@ -113,7 +113,7 @@ class OwnedStream:
                 if claim:
                     await claim()
                 if records.start:
-                    # First, or a stream could run, and be billed, although its client gets an error.
+                    # This goes first, or a client could get an error for a stream that runs and is billed.
                     key = result_key(self.opened.id, "start")
                     await self._write(Topic.RESULTS, transport.inbox.lane, records.start, key)
                 lane = member_lane(self._engine)
@@ -122,7 +122,7 @@ class OwnedStream:
                 if in_background:
                     self._append()
                     if self.opened.renewed:
-                        # Its id names the lane of the gateway that queued it.
+                        # The stream's id names the lane of the gateway that queued it, not this process's.
                         self._append(Watched(t=now_ms(), id=self.opened.id, lane=transport.inbox.lane))
                     await transport.writer.flush(Topic.TOKENS)
                     return
@@ -130,22 +130,22 @@ class OwnedStream:
                     await self.subscription.wait(OPEN_AFTER_S)
                     self._append()
         except TimeoutError:
-            # What Kafka has not heard of stays in the queue.
+            # A queued request that never reached Kafka stays in the queue.
             (self._drop if self.opened.queued else self.give_up)(NOT_STARTED)
         except Refused as refusal:
             log.error("%s", refusal, extra={"fields": {"request_id": self.opened.id}})
             self.give_up(_REFUSED)
-        except _NoRoom:
+        except _BacklogFull:
             self._drop(_BACKLOG_FULL)
         if feed.next == 1:
             self._raise_if_failed()
         instruments.START.observe(self.opened.model, (now_ms() - self.opened.t) / 1000)
 
     async def gather(self) -> list[EventLog]:
-        """Waits for the end, and returns each choice's events. Raises `ApiError` if the stream fails."""
+        """Wait for the end, and return each choice's events. Raise `ApiError` if the stream fails."""
         subscription, logs = self.subscription, [EventLog() for _ in range(self.opened.choices)]
 
-        def sort(events: list[Event]) -> bool:
+        def add_by_choice(events: list[Event]) -> bool:
             by_choice: defaultdict[int, list[Event]] = defaultdict(list)
             for event in events:
                 choice, _, _ = event
@@ -154,11 +154,11 @@ class OwnedStream:
             self.feed.hold(sum(logs[choice].add(own) for choice, own in by_choice.items()))
             return True
 
-        subscription.sink = sort
+        subscription.sink = add_by_choice
         try:
             while not subscription.is_over:
                 if subscription.is_behind:
-                    sort(subscription.catch_up())
+                    add_by_choice(subscription.catch_up())
                 else:
                     await subscription.wait(self.feed.enforce_deadline())
         finally:
@@ -169,13 +169,13 @@ class OwnedStream:
     def give_up(self, failure: Failure) -> None:
         if not self.feed.last:
             if failure == RECORDS_LOST:
-                # So that a pipeline that no longer knows the stream still accounts for it.
+                # Repeat `opened`, so that a pipeline that has lost the stream still accounts for it.
                 self._append(self.opened)
             self._record_ending(failure)
             self.feed.fail(failure)
 
     def leave(self) -> None:
-        """The client has gone. A stream goes on without it only if it asked for that, and knows the id."""
+        """Handle the client's exit. The stream runs on only if it is queued, or detached with a known id."""
         self.subscription.skip_all()
         last, cut_short = self.feed.last, self.subscription.cut_short
         if self.opened.detached and self.client_knows_id and not self.opened.queued:
@@ -183,21 +183,21 @@ class OwnedStream:
         if last and not self.feed.failed_here:
             if cut_short:
                 self._record_ending(cut_short)
-        elif self.opened.queued or not self._has_left:
-            # Another dispatcher will look after a queued one.
+        elif self.opened.queued or not self._may_be_in_kafka:
+            # Nothing is written to Kafka. If the stream was queued, another dispatcher will collect it.
             self.feed.fail(DISCONNECTED)
         elif self._stage < Stage.ENDED:
             self._record_ending(cut_short or (Failure.model_validate(last.payload) if last else DISCONNECTED))
 
     async def wait_for_end(self) -> None:
-        """After `leave`: waits for the end, to charge the key and free its place."""
+        """Wait for the end after `leave`, so that `close` can charge the key and release its counts."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(LAST_WORD_S if self._stage is Stage.ENDED else None):
+            async with asyncio.timeout(LAST_EVENT_WAIT_S if self._stage is Stage.ENDED else None):
                 while not self.feed.last:
                     await self.subscription.wait(self.feed.enforce_deadline())
 
     def meter(self) -> None:
-        """Only the last event tells the tokens, so until then the events stand in for them."""
+        """Charge the key for an estimate of the output so far, since only the last event has the usage."""
         if not self.events_per_token:
             return
         tokens = self.feed.next // self.events_per_token - 1
@@ -209,7 +209,7 @@ class OwnedStream:
         opened, last = self.opened, self.feed.last
         ending = last.payload if last and isinstance(last.payload, dict) else {}
         tokens = ending.get("usage", {}).get("completion_tokens", 0)
-        # With images, it is more than was charged at the start.
+        # With images, the prompt has more tokens than were charged at the start.
         prompt_tokens = max(ending.get("usage", {}).get("prompt_tokens", 0), opened.prompt_tokens)
         self.subscription.close()
         self.feed.owner = None
@@ -230,11 +230,11 @@ class OwnedStream:
             "x_request_id": opened.x_request_id,
             "traceparent": opened.traceparent,
         }
-        # A backlog would drown the log, and has its metrics records.
+        # Queued requests would flood the log, and they have their metrics records anyway.
         (log.debug if opened.queued else log.info)("Request ended", extra={"fields": fields})
 
     @property
-    def _has_left(self) -> bool:
+    def _may_be_in_kafka(self) -> bool:
         """Whether Kafka may know of the stream."""
         return self._stage > Stage.PREPARED or (self._writing is not None and self._writing.has_left)
 
@@ -249,9 +249,9 @@ class OwnedStream:
             raise ApiError.from_failure(Failure.model_validate(last.payload))
 
     async def _write(self, topic: Topic, lane: int, value: bytes, key: bytes) -> int:
-        """When the request's task is cancelled, what has not left is withdrawn."""
+        """Write a record and return its offset. Cancelling the task withdraws the record if it is unsent."""
         if not (writer := self._transport.writer_for(len(value), self._allowance)):
-            raise _NoRoom
+            raise _BacklogFull
         self._writing = pending = writer.post(topic, lane, value, key)
         assert pending.written is not None
         self._allowance.unsent_bytes += len(value)
@@ -263,14 +263,14 @@ class OwnedStream:
         return offset
 
     def _drop(self, failure: Failure) -> None:
-        """Ends the stream, and adds nothing to Kafka unless part of it is there."""
-        if self._has_left:
+        """End the stream, and write nothing to Kafka unless some of its records may be there already."""
+        if self._may_be_in_kafka:
             self.give_up(failure)
         else:
             self.feed.fail(failure)
 
     def _record_ending(self, failure: Failure) -> None:
-        """End the stream if it still runs, and tell the metrics and the console what the client got."""
+        """End the stream if it still runs, and record what the client got for the metrics and console."""
         t, stream_id, sent = now_ms(), self.opened.id, self.feed.next if self.client_knows_id else 0
         if failure == DISCONNECTED:
             self._append(ClientLeft(t=t, id=stream_id, events_sent=sent))
@@ -279,7 +279,7 @@ class OwnedStream:
         self._stage = Stage.ENDED
 
     def _append(self, *entries: Entry) -> None:
-        """To the stream's lane, after `opened` unless that is known to be there."""
+        """Append entries to the stream's lane, preceded by `opened` unless the lane is known to have it."""
         if self._stage < Stage.OPENED and not self.feed.has_heard:
             entries, self._stage = (self.opened, *entries), Stage.OPENED
         if entries:

@@ -29,7 +29,7 @@ from tailrace_schemas.records.tokens import NOT_STARTED, Abandoned, Failure, Ope
 log = logging.getLogger("tailrace.gateway")
 LONGEST_WAIT_MS = 24 * HOUR_MS
 # A dispatcher has each waiting response in memory. Lines of batches and submissions count too.
-MOST_WAITING_PER_KEY = 1_000_000
+MAX_WAITING_PER_KEY = 1_000_000
 
 
 class WorkQueue:
@@ -55,7 +55,7 @@ class WorkQueue:
         return any(model in beat.names for beat in self.dispatchers)
 
     def waiting(self, key_name: str | None) -> Counter[str]:
-        """A key's requests that have not ended, by model."""
+        """Count a key's unfinished queued requests, by model."""
         counts: Counter[str] = Counter()
         for beat in self.dispatchers:
             for backlog in beat.backlog:
@@ -64,16 +64,16 @@ class WorkQueue:
         return counts
 
     def new_response_id(self, model: str) -> str:
-        """Any engine can write to any lane, though it costs the least in its own."""
+        """Return an id in the least loaded engine's lane. Any engine can write there, but at more cost."""
         engines = self._roster.engines(model)
         lane = member_lane(min(engines, key=self._transport.loads.of).id) if engines else 0
         return new_stream_id("resp_", StreamAddress(int(now_ms()), lane, self._transport.inbox.lane))
 
     async def add_response(self, start: Start, weight: int, image_bytes: int, caller: Caller) -> StoredStream:
-        """Once it returns, the response can be looked up, and will run whatever dies."""
+        """Queue a background response. Afterwards it can be looked up, and runs even if processes die."""
         transport, head, allowance = self._transport, start.head, self._keyring.allowance(caller.key_name)
-        if self.waiting(caller.key_name).total() >= MOST_WAITING_PER_KEY:
-            message = f"This API key has {MOST_WAITING_PER_KEY} requests waiting."
+        if self.waiting(caller.key_name).total() >= MAX_WAITING_PER_KEY:
+            message = f"This API key has {MAX_WAITING_PER_KEY} requests waiting."
             raise ApiError(429, message, code="rate_limit_exceeded", retry_after=60)
         record = await offload(weight, start_record, start, transport.max_start_bytes)
         allowance.pay_for_request(head.prompt_tokens, len(record), image_bytes)
@@ -83,19 +83,19 @@ class WorkQueue:
         return StoredStream(start, int(now_ms()), len(record))
 
     async def add(self, entry: QueueEntry) -> None:
-        """An order with the id of an earlier one replaces it."""
+        """Write a queue entry, which replaces any earlier entry with the same id."""
         lane = self._lane(entry.id if entry.kind == "batch" else f"{entry.key_name} {entry.model}")
         allowance = self._keyring.allowance(entry.key_name)
         await self._write(Topic.QUEUE, lane, encode(entry), f"{ENTRIES}{entry.id}".encode(), allowance)
 
     def call_off(self, start: Start, failure: Failure) -> None:
-        """Ends a queued response, unless its stream has been opened."""
+        """End a queued response, unless its stream has been opened."""
         address = stream_address(start.head.id)
         assert address is not None
         self._transport.append(address.tokens_lane, never_run_entry(start, failure))
 
     async def abandon(self, stream_id: str) -> None:
-        """From its return on, the stream is either open already or can never be. Its lane's order decides."""
+        """Ensure that the stream can never open, unless it has already. The order in its lane decides."""
         if address := stream_address(stream_id):
             self._transport.append(address.tokens_lane, Abandoned(t=now_ms(), id=stream_id))
             await self.flush()
@@ -105,12 +105,12 @@ class WorkQueue:
         await self._transport.writer.flush(Topic.TOKENS)
 
     def withdraw(self, start: Start) -> None:
-        """So that a response that has been called off no longer counts as waiting."""
+        """Remove a cancelled response's queue entry, so that it stops counting as waiting."""
         lane = self._lane(f"{start.key_name} {start.head.model}")
         self._transport.writer.send(Topic.QUEUE, lane, None, f"{ENTRIES}{start.head.id}".encode())
 
     def _lane(self, name: str) -> int:
-        """A key's responses for one model share a lane, and so start in order."""
+        """Hash a name to a lane. A key's responses for one model share a lane, and so start in order."""
         return crc32(name.encode()) % self._cluster.partitions(Topic.QUEUE)
 
     async def _write(self, topic: Topic, lane: int, value: bytes, key: bytes, allowance: Allowance) -> None:
@@ -129,7 +129,7 @@ class WorkQueue:
 
 
 def never_run_entry(start: Start, failure: Failure) -> Opened:
-    """The entry that ends a queued response which never ran."""
+    """Return the entry that ends a queued response that never ran."""
     return Opened(
         t=now_ms(),
         id=start.head.id,

@@ -11,7 +11,7 @@ from tailrace_runtime.membership.heartbeats import Presence
 from tailrace_schemas.records.heartbeats import Heartbeat
 from tailrace_schemas.records.ids import member_lane
 
-# No stream runs without the first three, and no stored one without the last.
+# Every stream needs the first three topics, and a stored stream also needs the last.
 _NEEDED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.RESULTS)
 
 
@@ -25,12 +25,12 @@ class Readiness:
     clean: Follower | None = None
 
     def why_no_requests(self) -> str | None:
-        """Say why the process takes no request at all."""
+        """Return why the process accepts no requests at all, or None."""
         return self.presence.clock.problem or (None if self.clean else "waiting for Kafka")
 
     def why_unavailable(self) -> str | None:
-        """Stored responses, files and batches need Kafka, but no engine."""
-        return self.why_no_requests() or self.presence.heartbeat_problem() or self._why_cut_off()
+        """Return why even stored responses, files and batches are unavailable. They need no engine."""
+        return self.why_no_requests() or self.presence.heartbeat_problem() or self._why_kafka_unusable()
 
     def why_not_ready(self) -> str | None:
         if reason := self.why_unavailable():
@@ -45,7 +45,7 @@ class Readiness:
             return f"every engine is stuck: {engines[0].stuck}"
         return self._why_no_pipeline([engine for engine in engines if not engine.stuck])
 
-    def _why_cut_off(self) -> str | None:
+    def _why_kafka_unusable(self) -> str | None:
         assert self.clean is not None
         for topic in _NEEDED:
             if problem := self.cluster.problem(topic):

@@ -1,4 +1,4 @@
-"""Tells the pipeline which streams have ended without an error of this gateway's own."""
+"""Reports to the pipeline which streams ended without an error from this gateway."""
 
 import asyncio
 from collections import defaultdict
@@ -7,7 +7,7 @@ from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_runtime.clock import now_ms
 from tailrace_schemas.records.tokens import Delivered
 
-# Each write costs round trips to Kafka, so a busy gateway gathers its receipts for this long.
+# Each write costs round trips to Kafka, so a busy gateway batches its receipts for this long.
 INTERVAL_S = 0.5
 
 

@@ -12,13 +12,13 @@ from tailrace_schemas.records.tokens import Opened
 
 
 class OpeningRecords(NamedTuple):
-    # For `requests`, and for `results` if the stream is kept.
+    # `request` goes to the `requests` topic. `start` goes to `results` if the stream is stored.
     request: bytes
     start: bytes | None
-    # Of the two things that the gateway remembers while the stream runs.
+    # The sizes of the head's view and the tool schemas, which stay in memory while the stream runs.
     head_bytes: int
     schema_bytes: int
-    # Of their size, at most so much is images.
+    # An upper bound on the bytes of images in the two records.
     image_bytes: int
 
     @property
@@ -62,12 +62,12 @@ def _start(generation: GenerationRequest, opened: Opened, head: Head) -> Start:
 
 
 def start_record(start: Start, max_bytes: int) -> bytes:
-    """A response keeps all earlier turns, so small requests can add up to a huge record."""
+    """Encode a start record and check its size. It holds all earlier turns, so it can outgrow a request."""
     record = encode(start)
     excess = None
     if len(record) > max_bytes:
         excess = f"more than {max_bytes} bytes"
-    elif len(record) > MAX_HEAVY_VALUES:  # A shorter one cannot hold too many.
+    elif len(record) > MAX_HEAVY_VALUES:  # A shorter record cannot hold too many values.
         excess = Extent().add(record).excess
     if excess:
         message = f"What would be stored with this request, earlier turns included, holds {excess}."

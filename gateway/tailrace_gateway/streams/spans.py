@@ -24,7 +24,7 @@ def describe_generation(generation: GenerationRequest) -> None:
 
 
 def describe_end(stream: OwnedStream) -> None:
-    """As far as it has come when its caller leaves."""
+    """Record the stream's outcome, as far as it is known when the caller leaves."""
     if not (span := trace.get_current_span()).is_recording():
         return
     last = stream.feed.last

@@ -1,4 +1,4 @@
-"""Starts streams: picks an order's engine, admits it, and writes it to Kafka."""
+"""Starts streams: picks an engine for a generation request, admits it, and writes it to Kafka."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -30,12 +30,12 @@ from tailrace_schemas.records.results import Head
 from tailrace_schemas.records.tokens import Failure, Opened
 
 PROMPT_START_TOKENS = 64
-# Of a request with more, the others count as not cached.
+# Routing hashes only this many of a request's prompts, and assumes that the rest are not cached.
 ROUTED_PROMPTS = 16
 METER_INTERVAL_S = 0.25
-# Of `--retention-hours`: for how long a stream can count on its records.
+# A stream can rely on its records for this fraction of `--retention-hours`.
 SAFE_RETENTION = 0.9
-# A pipeline worker has all of a kept stream's events in memory, and in each of its snapshots.
+# A pipeline worker has all of a stored stream's events in memory, and in each of its snapshots.
 MAX_STORED_TOKENS = 1 << 20
 MAX_STORED_LOGPROBS = 1 << 22
 _SHUTTING_DOWN = Failure(code="shutting_down", message="The gateway is shutting down.", status=503)
@@ -61,9 +61,9 @@ class StreamStarter:
         caller: Caller,
         claim: Callable[[str], Awaitable[None]] | None = None,
     ) -> OwnedStream:
-        """Returns once an engine has accepted the job, or the log has one that nobody awaits. Then `leave`.
+        """Start a stream, and return once an engine accepts it or, if nobody awaits it, Kafka has it.
 
-        `claim` gets the stream's id before Kafka hears of the stream.
+        `claim` gets the stream's id before anything is written to Kafka. Afterwards, call `leave`.
         """
         spans.describe_generation(generation)
         _limit_stored_size(generation)
@@ -78,7 +78,7 @@ class StreamStarter:
         route = self._router.choose(engines, demand)
         opened = self._opened(generation, caller, route.engine)
         head = head_of(generation, opened)
-        # A little before this gateway gives up, so that an engine that is just in time is also heard.
+        # This is a little before the gateway gives up, so a last-moment acceptance still arrives in time.
         start_by = min(now_ms() + (self._transport.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
         max_start_bytes = self._transport.max_start_bytes
         records = await offload(
@@ -108,7 +108,7 @@ class StreamStarter:
         return stream
 
     def leave(self, stream: OwnedStream) -> None:
-        """Its caller has what it wants, or has gone."""
+        """Release a stream whose caller has finished with it or has disconnected."""
         spans.describe_end(stream)
         stream.leave()
         if stream.feed.last:
@@ -117,7 +117,7 @@ class StreamStarter:
             self._service.spawn(stream.wait_for_end()).add_done_callback(lambda _: self._close(stream))
 
     async def meter(self) -> None:
-        """Charges keys for output as it is made."""
+        """Charge API keys for output while it is being generated."""
         while True:
             await asyncio.sleep(METER_INTERVAL_S)
             for allowance in self._keyring.allowances.values():
@@ -128,7 +128,7 @@ class StreamStarter:
                     stream.meter()
 
     def abandon_all(self) -> None:
-        """At the end of a drain. Streams that need this gateway fail; others only lose a reader."""
+        """Fail the streams that need this gateway, after a drain. Detached streams only lose a reader."""
         for stream in self.owned:
             if not stream.opened.detached:
                 stream.give_up(_SHUTTING_DOWN)
@@ -136,19 +136,19 @@ class StreamStarter:
     def _admit(
         self, opened: Opened, head: Head, records: OpeningRecords, engines: list[Heartbeat]
     ) -> OwnedStream:
-        """Nothing waits between the checks and the counts, so no other order gets in between."""
+        """Check the limits and count the stream. There is no `await`, so no request can get in between."""
         allowance = self._keyring.allowance(opened.key_name)
         allowance.streams.check(1)
-        remembered = records.head_bytes + records.schema_bytes
-        allowance.memory.check(remembered)
+        held_bytes = records.head_bytes + records.schema_bytes
+        allowance.memory.check(held_bytes)
         allowance.check_choices(opened.model_hash, opened.choices, self._transport.loads.free(engines))
         allowance.pay_for_request(opened.prompt_tokens, records.size, records.image_bytes)
-        stream = OwnedStream(self._transport, opened, head, allowance, Hold(allowance.memory, remembered))
+        stream = OwnedStream(self._transport, opened, head, allowance, Hold(allowance.memory, held_bytes))
         self.owned[stream] = None
         return stream
 
     def _check_pipelines(self, generation: GenerationRequest) -> None:
-        """Any worker may get the stream's lane, so each must have what the stream needs."""
+        """Require the stream's features of every pipeline worker, since any of them may get its lane."""
         for worker in self._presence.roster.alive("pipeline"):
             if lacking := sorted(set(generation.pipeline_features) - set(worker.features)):
                 message = f"A pipeline worker lacks what the request needs: {', '.join(lacking)}."
@@ -157,14 +157,14 @@ class StreamStarter:
     def _available_preferences(self, generation: GenerationRequest) -> list[str]:
         roster, model = self._presence.roster, generation.model
         return [
-            wish
-            for wish in generation.preferred_features
-            if roster.engines(model.name, model.hash, [*generation.required_features, wish])
+            feature
+            for feature in generation.preferred_features
+            if roster.engines(model.name, model.hash, [*generation.required_features, feature])
         ]
 
     def _engines(self, generation: GenerationRequest) -> list[Heartbeat]:
         roster, model = self._presence.roster, generation.model
-        # Another version serves only if the chosen one has just left, or lacks a feature.
+        # Another version is used only if the chosen version has just left, or lacks a feature.
         for version in (model.version, None):
             if engines := roster.engines(model.name, model.hash, generation.required_features, version):
                 return engines
@@ -209,7 +209,7 @@ class StreamStarter:
         return opened
 
     def _mark_queued(self, opened: Opened, queued: Queued) -> None:
-        """It may wait in an engine, or for one, and its time counts only from when it begins."""
+        """Mark a stream as queued. It may wait for long, so its timeout counts only from when it begins."""
         settings = self._settings
         opened.queued, opened.timeout_s = True, settings.request_timeout
         opened.batch_id, opened.custom_id = queued.batch_id, queued.custom_id
@@ -250,22 +250,22 @@ def _demand(generation: GenerationRequest) -> Demand:
 
 
 def _limit_stored_size(generation: GenerationRequest) -> None:
-    """Lowers a default `max_tokens` to fit, and refuses the client's own.
+    """Lower a default `max_tokens` to fit a stored stream's limits. Refuse an explicit one that is too high.
 
     A single choice needs no limit, since the model's context bounds it.
     """
     sampling = generation.sampling
     if not generation.is_stored or generation.choices == 1:
         return
-    most = MAX_STORED_TOKENS // generation.choices
+    limit = MAX_STORED_TOKENS // generation.choices
     if sampling.logprobs is not None:
-        most = min(most, MAX_STORED_LOGPROBS // (generation.choices * (sampling.logprobs + 1)))
-    if sampling.max_tokens <= most:
+        limit = min(limit, MAX_STORED_LOGPROBS // (generation.choices * (sampling.logprobs + 1)))
+    if sampling.max_tokens <= limit:
         return
-    if generation.has_max_tokens or sampling.min_tokens > most:
+    if generation.has_max_tokens or sampling.min_tokens > limit:
         message = (
             f"A resumable or queued request of several choices may have {MAX_STORED_TOKENS} tokens and "
-            f"{MAX_STORED_LOGPROBS} logprobs. Lower `max_tokens` to {most}, or ask for fewer choices."
+            f"{MAX_STORED_LOGPROBS} logprobs. Lower `max_tokens` to {limit}, or ask for fewer choices."
         )
         raise ApiError(400, message, param="max_tokens", code="invalid_value")
-    sampling.max_tokens = most
+    sampling.max_tokens = limit

@@ -1,4 +1,4 @@
-"""Finds, follows, cancels and deletes kept streams, whichever gateway started them."""
+"""Finds, follows, cancels and deletes stored streams, whichever gateway started them."""
 
 import asyncio
 import contextlib
@@ -22,11 +22,11 @@ from tailrace_schemas.records.tokens import Cancelled, Watched
 
 log = logging.getLogger("tailrace.gateway")
 LOOKUP_TIMEOUT_S = 30
-# Each join makes the pipeline say the whole stream again. So a feed stays for a reader who comes back, and
-# readers who come together ask once.
+# Each join makes the pipeline resend the whole stream. So a feed lingers for a reader who reconnects, and
+# readers who join together share one request.
 LINGER_S = 10
 ASK_AGAIN_S = 1
-LOOK_OUT_S = 0.25
+POLL_INTERVAL_S = 0.25
 DELETIONS_AT_ONCE = 256
 
 
@@ -37,21 +37,21 @@ class StoredStreams:
         self._transport, self._store, self._keyring, self._queue = transport, store, keyring, queue
 
     async def find(self, stream_id: str, caller: Caller) -> StoredStream | None:
-        """None if it is unknown, expired, deleted or another key's."""
+        """Return a stored stream, or None if it is unknown, expired, deleted or another key's."""
         async with _lookup():
             stored = await self._get(stream_id, caller.key_name)
         return stored if stored and stored.start.key_name == caller.key_name else None
 
     @contextlib.asynccontextmanager
     async def follow(self, stored: StoredStream) -> AsyncIterator[Subscription]:
-        """Its events from the first, live or finished."""
+        """Subscribe to a stream's events from the first, whether it is running or finished."""
         if stored.is_waiting:
             with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
-                looking = asyncio.create_task(self._poll_until_begun(stored, feed))
+                polling = asyncio.create_task(self._poll_until_begun(stored, feed))
                 try:
                     yield subscription
                 finally:
-                    looking.cancel()
+                    polling.cancel()
             return
         if not stored.last:
             with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
@@ -69,35 +69,35 @@ class StoredStreams:
             yield subscription
 
     async def cancel(self, stored: StoredStream) -> StoredStream:
-        """Cancels it if it still runs, and returns it ended."""
-        self._call_off(stored)
+        """Cancel the stream if it still runs, and return it with its result."""
+        self._request_cancellation(stored)
         return await self._result(stored)
 
     async def delete(self, stored: StoredStream) -> None:
-        """Cancels it if it still runs, and hides it on every gateway."""
-        self._call_off(stored)
+        """Cancel the stream if it still runs, and hide it on every gateway."""
+        self._request_cancellation(stored)
         await self.hide([stored.start.head.id])
 
     async def hide(self, ids: list[str]) -> None:
-        """Marks any streams, kept or not, as deleted."""
+        """Mark streams as deleted, whether or not they are stored."""
         for first in range(0, len(ids), DELETIONS_AT_ONCE):
             async with _lookup():
                 await asyncio.gather(*map(self._store.delete, ids[first : first + DELETIONS_AT_ONCE]))
 
     async def is_deleted(self, stream_id: str) -> bool:
-        """Of any stream, kept or not."""
+        """Return whether a stream was deleted. It need not be a stored stream."""
         async with _lookup():
             return await self._store.is_deleted(stream_id)
 
     async def outcome(self, stream_id: str, caller: Caller, opens_by_ms: float) -> StoredStream | None:
-        """Waits for the end of a stream that another may have started. None if it never opens."""
+        """Wait for the result of a stream started by any process. Return None if it never opens."""
         late_absences = 0
         while True:
             is_late = now_ms() > opens_by_ms
             stored = await self.find(stream_id, caller)
             if stored and stored.last:
                 return stored
-            # A worker may say `absent` just before it dies with the result unwritten, so it is asked twice.
+            # A worker may report `absent` just before it dies with the result unwritten, so ask twice.
             if late_absences == 2:
                 return None
             if stored and await self._wait_while_open(stored):
@@ -108,27 +108,27 @@ class StoredStreams:
             await asyncio.sleep(ASK_AGAIN_S)
 
     def call_off(self, stream_id: str) -> None:
-        """Cancels it if it is open."""
+        """Cancel the stream if it is open."""
         if address := stream_address(stream_id):
             cancelled = Cancelled(t=now_ms(), id=stream_id, reason="client_cancelled")
             self._transport.append(address.tokens_lane, cancelled)
 
     async def _wait_while_open(self, stored: StoredStream) -> bool:
-        """Waits while the stream is open. False if the pipeline says that it is not."""
+        """Wait while the stream is open. Return False if the pipeline reports that it is not open."""
         with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
             subscription.skip_all()
-            # One that waits in an engine has no event yet, so silence is no answer either way.
+            # A stream that waits in an engine has no events yet, so silence proves nothing.
             while not (feed.last or feed.is_absent):
-                had = feed.next
+                next_before = feed.next
                 await subscription.wait(LINGER_S)
-                if feed.next == had and not (feed.last or feed.is_absent):
+                if feed.next == next_before and not (feed.last or feed.is_absent):
                     self._ask_for(feed)
             return feed.last is not None and not feed.failed_here
 
     async def _poll_until_begun(self, stored: StoredStream, feed: Feed) -> None:
-        """For the beginning of a queued response, or for its end without one."""
+        """Poll until a queued response begins, or ends without having begun."""
         while not (feed.next or feed.last):
-            await asyncio.sleep(LOOK_OUT_S)
+            await asyncio.sleep(POLL_INTERVAL_S)
             try:
                 async with _lookup():
                     latest = await self._get(stored.start.head.id, stored.start.key_name)
@@ -151,7 +151,7 @@ class StoredStreams:
             return await self._store.get(stream_id, reading.grow)
 
     async def _result(self, stored: StoredStream) -> StoredStream:
-        """Of a stream that has ended, or is about to."""
+        """Wait for the result of a stream that has ended or is about to."""
         async with _lookup():
             while not stored.last:
                 if not (latest := await self._get(stored.start.head.id, stored.start.key_name)):
@@ -186,7 +186,7 @@ class StoredStreams:
     def _memory(self, key_name: str | None) -> Hold:
         return Hold(self._keyring.allowance(key_name).memory)
 
-    def _call_off(self, stored: StoredStream) -> None:
+    def _request_cancellation(self, stored: StoredStream) -> None:
         if stored.is_waiting:
             self._queue.call_off(stored.start, cancellation("client_cancelled"))
             self._queue.withdraw(stored.start)

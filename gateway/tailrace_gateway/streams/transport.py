@@ -1,4 +1,4 @@
-"""A gateway's ways to and from Kafka, which all its streams share."""
+"""A gateway's Kafka reader and writers, which all its streams share."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from tailrace_runtime.service.settings import StreamSettings
 from tailrace_schemas.records.tokens import Entry
 
 LARGE_RECORD_BYTES = 256 << 10
-# On top of the time that finding another engine may take.
+# A stream gets this long to start, on top of the time that finding another engine may take.
 START_MARGIN_S = 20
 
 
@@ -23,7 +23,7 @@ class StreamTransport:
     inbox: Inbox
     loads: Loads
     writer: Writer
-    # For large records, which would hold the others up.
+    # Large records have their own writer, so that they do not delay small ones.
     bulk_writer: Writer
 
     @property
@@ -32,7 +32,7 @@ class StreamTransport:
 
     @property
     def start_wait_s(self) -> float:
-        """After which a request that has not started fails."""
+        """The time after which a request that has not started fails."""
         return self.settings.heartbeat_timeout + self.settings.engine_wait + START_MARGIN_S
 
     @property
@@ -40,13 +40,13 @@ class StreamTransport:
         return 2 * max(self.settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
 
     def writer_for(self, size: int, allowance: Allowance) -> Writer | None:
-        """None if too much is waiting to be written, in all or for this key."""
+        """Return the writer for a record, or None if too much is unsent, in total or for this key."""
         bound, is_large = self.settings.max_unsent_bytes, size > LARGE_RECORD_BYTES
         waiting = self.backlog
         if not is_large:
-            # Large records never shut small ones out.
-            most_bulk = bound * HELD_PER_FREE // (HELD_PER_FREE + 1)
-            waiting = self.writer.backlog + min(self.bulk_writer.backlog, most_bulk)
+            # A backlog of large records never blocks small ones.
+            max_bulk = bound * HELD_PER_FREE // (HELD_PER_FREE + 1)
+            waiting = self.writer.backlog + min(self.bulk_writer.backlog, max_bulk)
         free = bound - waiting - size
         # A record that exceeds the bound by itself may still go when nothing else waits.
         if waiting and free < 0:

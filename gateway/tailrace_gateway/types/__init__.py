@@ -1,4 +1,4 @@
-"""What the APIs, the streams and the transports hand to each other."""
+"""The types that the APIs, the streams and the transports share."""
 
 from tailrace_gateway.types.caller import Caller
 from tailrace_gateway.types.generation import GenerationRequest, Queued

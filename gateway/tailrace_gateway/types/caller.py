@@ -1,4 +1,4 @@
-"""Who asks, over any transport."""
+"""The sender of a request, independent of the transport."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,13 +8,13 @@ from tailrace_runtime.clock import now_ms
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    # None on a gateway without keys.
+    # This is None on a gateway without API keys.
     key_name: str | None = None
     arrived_ms: float = field(default_factory=now_ms)
-    # The caller's own name for the request, and its W3C trace context. Both go into the metrics and logs.
+    # The caller's own id for the request, and its W3C trace context. Both go into the metrics and logs.
     request_id: str | None = None
     traceparent: str | None = None
-    # Counts bytes against the key until the request ends. Raises `ApiError` if they are too many.
+    # This counts bytes against the key until the request ends, and raises `ApiError` over the limit.
     hold_memory: Callable[[int], None] = lambda size: None
-    # None for all. To this caller, the others do not exist.
+    # None allows all models. To this caller, a model that is not listed does not exist.
     allowed_models: list[str] | None = None

@@ -1,4 +1,4 @@
-"""What every API turns its requests into."""
+"""The generation request, into which every API converts its own requests."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,11 +19,11 @@ from tailrace_schemas.records.job import (
 
 @dataclass(frozen=True, slots=True)
 class Queued:
-    """Of an order that has waited for a dispatcher."""
+    """The extra fields of a generation request that has waited for a dispatcher."""
 
-    # It does not begin after this.
+    # The request must not begin after this time.
     expires_ms: float
-    # Of a response, whose id was given out and whose start was written when it joined the queue.
+    # Only a background response has this. It got its id and its start record when it joined the queue.
     stream_id: str | None = None
     batch_id: str | None = None
     custom_id: str | None = None
@@ -31,7 +31,7 @@ class Queued:
 
 @dataclass(slots=True)
 class GenerationRequest:
-    """A checked request, in the terms of no API."""
+    """A validated request that is independent of any API."""
 
     api: str
     id_prefix: str
@@ -41,7 +41,7 @@ class GenerationRequest:
     parsing: Parsing
     stream: bool
     n: int = 1
-    # False if `sampling.max_tokens` is only a default.
+    # This is False if `sampling.max_tokens` is only a default.
     has_max_tokens: bool = True
     constraint: Constraint | None = None
     thinking: ThinkingLimit | None = None
@@ -49,37 +49,37 @@ class GenerationRequest:
     prompt_logprobs: int | None = None
     stops_after: Literal["measuring", "prompt_logprobs"] | None = None
     pooling: Pooling | None = None
-    # Its clean events must tell which tokens wrote them.
+    # Whether the clean events must list the tokens that produced them.
     lists_tokens: bool = False
     engine_options: dict[str, Any] = field(default_factory=dict)
     priority: int = 0
     cache_salt: str | None = None
     # The request goes only to an engine that has these features.
     required_features: list[str] = field(default_factory=list)
-    # Features to add to those, if an engine has them.
+    # These features become required too, if an engine has them.
     preferred_features: list[str] = field(default_factory=list)
     # Every pipeline worker must have these features.
     pipeline_features: list[str] = field(default_factory=list)
     user: str | None = None
     # Further names that the request gives its user. Only `user` goes into the metrics record.
     other_users: list[str] = field(default_factory=list)
-    # The caller's own name for it, where the transport carries none.
+    # The caller's own id for the request, used if the transport carries none.
     request_id: str | None = None
-    # The same for every turn of one conversation, so that they reach one engine and its prefix cache.
-    # Without it, the start of the prompt serves.
+    # This is the same for every turn of a conversation, so that all reach one engine and its prefix cache.
+    # If it is None, routing uses the start of the prompt.
     conversation: str | None = None
     # JSON that comes back to the renderer as `Head.view`, on whichever gateway renders the stream.
     view: dict[str, Any] = field(default_factory=dict)
-    # Keep it, with the JSON in `context`, for later lookups.
+    # Store the stream, with the JSON in `context`, for later lookups.
     store: bool = False
     context: dict[str, Any] = field(default_factory=dict)
-    # Keep it, go on without the client, and answer as soon as the log holds it.
+    # Store the stream, continue without the client, and answer as soon as the log has the request.
     background: bool = False
-    # Keep it, number its SSE events, and go on without the client.
+    # Store the stream, number its SSE events, and continue without the client.
     resumable: bool = False
-    # Keep it, go on without the dispatcher, and yield to interactive work.
+    # Store the stream, continue without the dispatcher, and yield to interactive work.
     queued: Queued | None = None
-    # For `offload`: that of the body and the history that it was made from.
+    # The size for `offload`: that of the body and the history from which this request was made.
     weight: int = 0
 
     @property

@@ -15,32 +15,32 @@ class Renderer(ABC):
         self.head = head
 
     def opening(self) -> bytes:
-        """SSE events that precede all others and need no clean event."""
+        """Return the SSE events that precede all others and need no clean event."""
         return b""
 
     @abstractmethod
     def render(self, choice: int, kind: str, payload: Any) -> bytes:
-        """Zero or more SSE events, each ending in a blank line. Unknown kinds give none."""
+        """Return zero or more SSE events, each ending in a blank line. An unknown kind gives none."""
 
     def render_all(self, events: Sequence[Event]) -> bytes:
-        """As `render` of each in turn. An API may have a quicker way."""
+        """Render the events in order. An API may override this with a faster equivalent."""
         return b"".join([self.render(*event) for event in events])
 
     @abstractmethod
     def keep_alive(self) -> bytes:
-        """What to send on a quiet stream. It changes no state."""
+        """Return the bytes to send on an idle stream, without changing any state."""
 
     @abstractmethod
     def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
-        """The JSON of an answer that is not streamed, in pieces, so that a huge one is never all in memory.
+        """Yield the JSON of a non-streamed answer in pieces, so that a huge one is never all in memory.
 
-        It takes each choice's events. The stream's own are the first choice's. A background answer that has
-        not begun has none.
+        `choices` has each choice's events. Events of the whole stream are listed with the first choice's.
+        A background answer that has not begun has no events.
         """
 
 
 class WholeRenderer(Renderer):
-    """For an API that never streams."""
+    """A renderer for an API that never streams."""
 
     def render(self, choice: int, kind: str, payload: Any) -> bytes:
         return b""

@@ -12,9 +12,9 @@ class ServedModel:
     hash: str
     card: ModelCard
     prompter: Prompter
-    # Its template has a place for them, and some engine takes them.
+    # Whether the chat template can show images and some engine accepts them.
     sees_images: bool = False
-    # Of an adapter: the model that it is for.
+    # The base model's name, if this is an adapter.
     parent: str | None = None
     # The version of the weights that was chosen for this request.
     version: str | None = None

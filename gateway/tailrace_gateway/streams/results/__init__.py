@@ -1,1 +1,1 @@
-"""Kept streams, as the `results` topic holds them."""
+"""Stored streams, as the `results` topic holds them."""

@@ -1,7 +1,7 @@
-"""Knows which streams were deleted, by following the short topic `deletions`.
+"""Tracks which streams were deleted, by following the short topic `deletions`.
 
-Each deletion is also marked in `results`, where the first release marked it alone. So a topic that is new, or
-that Kafka has lost records of, is filled from `results` once, and a `Coverage` record then says so.
+Each deletion is also marked in `results`, which alone has those of the first release. So if `deletions` is
+new or has lost records, it is filled from `results` once, and a `Coverage` record marks it as complete.
 """
 
 import asyncio
@@ -27,12 +27,12 @@ from tailrace_schemas.records.results import Deleted
 
 log = logging.getLogger("tailrace.gateway")
 COVERAGE_KEY = b"coverage"
-# A wait for Kafka is broken off this often, to see whether the topic has gone.
+# A wait for Kafka is interrupted this often, to check whether the topic still exists.
 RECHECK_S = 2
 UPKEEP_INTERVAL_S = 0.5
 PURGE_INTERVAL_S = 3600
-# Between two fetches of the long read, which shares its event loop with streams.
-REST_S = 0.005
+# The copy from `results` pauses this long between fetches, since it shares the event loop with streams.
+COPY_PAUSE_S = 0.005
 
 
 class Deletions:
@@ -57,9 +57,9 @@ class Deletions:
         return self._db.execute("SELECT 1 FROM deleted WHERE id = ?", (stream_id,)).fetchone() is not None
 
     async def catch_up(self) -> None:
-        """Waits until `has` answers for every deletion that was acknowledged before this call.
+        """Wait until `has` reflects every deletion that was acknowledged before this call.
 
-        No deletion is acknowledged while the topic is missing, so what was read before stays right.
+        No deletion is acknowledged while the topic is missing, so what was read before stays complete.
         """
         while not (self._is_complete and self._cluster.problem(Topic.DELETIONS)):
             with contextlib.suppress(TimeoutError):
@@ -70,7 +70,7 @@ class Deletions:
                     return
 
     async def join(self) -> None:
-        """It reads a record, so that a missing ACL stops the start with a message."""
+        """Seek to the start. Read one record first, so that a missing ACL fails startup with a message."""
         reader = Reader(self._cluster, Topic.DELETIONS, 0, SMALL_FETCH_BYTES)
         start = await reader.start_offset()
         await reader.record_at(start)
@@ -107,7 +107,7 @@ class Deletions:
             self._db.execute("DELETE FROM deleted WHERE id = ?", (stream_id,))
 
     async def keep_up(self) -> None:
-        """Fills the topic when it is incomplete, and removes deletions that nothing needs any more."""
+        """Fill the topic when it is incomplete, and remove deletions that nothing needs any more."""
         purged_at = time.monotonic()
         while True:
             if not self._is_complete:
@@ -120,7 +120,7 @@ class Deletions:
             await asyncio.sleep(UPKEEP_INTERVAL_S)
 
     async def _copy_from_results(self) -> None:
-        """It stops as soon as the topic says that another process has done this."""
+        """Copy the deletion marks from `results`. Stop early if another process completes the copy."""
         for lane in range(self._cluster.partitions(Topic.RESULTS)):
             async for messages in Reader(self._cluster, Topic.RESULTS, lane).until():
                 if self._is_complete:
@@ -130,13 +130,13 @@ class Deletions:
                     if part == "deleted" and stream_address(stream_id):
                         self._writer.send(Topic.DELETIONS, 0, encode(Deleted()), stream_id.encode())
                 await self._writer.flush(Topic.DELETIONS)
-                await asyncio.sleep(REST_S)
+                await asyncio.sleep(COPY_PAUSE_S)
         if not self._is_complete:
             await self._writer.write(Topic.DELETIONS, 0, encode(Coverage(complete=True)), COVERAGE_KEY)
             log.info("%s now lists every deleted response", self._cluster.names[Topic.DELETIONS])
 
     async def _purge(self) -> None:
-        """Has compaction remove the deletions that are older than all from which a stream can be shown."""
+        """Write tombstones for deletions that are older than every record in `results` and `tokens`."""
         oldest_ms = now_ms()
         for topic in (Topic.RESULTS, Topic.TOKENS):
             for lane in range(self._cluster.partitions(topic)):

@@ -1,7 +1,7 @@
 """Finds records by key in one lane of `results`.
 
-It reads only the stretches that lookups need, and notes in a temporary SQLite file where each key lies. What
-was read for one lookup, even one that timed out, serves all others, and so does a fetch that is in flight.
+The index reads only the offset ranges that lookups need, and notes each key's offsets in a temporary SQLite
+file. All lookups share what any of them has read, even one that timed out, and the fetches in flight.
 """
 
 import asyncio
@@ -21,16 +21,16 @@ from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.records.snapshots import Bookmark
 
 T = TypeVar("T")
-# By index and offset.
+# The cache's keys are an index and an offset.
 RecordCache: TypeAlias = MutableMapping[tuple["LaneIndex", int], RawRecord]
-# Enough for what the fetches in flight bring.
+# This is enough for the records of all fetches in flight.
 CACHE_BYTES = 4 << 20
 REQUESTS_IN_FLIGHT = 4
-# Times are rounded down to this, so that lookups of neighbours ask the same question.
+# Times are rounded down to this step, so that lookups of nearby times share one request to Kafka.
 TIME_STEP_MS = 1000
 
 
-class _Stretch(NamedTuple):
+class _Range(NamedTuple):
     start: int
     end: int
 
@@ -42,13 +42,13 @@ def record_cache() -> RecordCache:
 class LaneIndex:
     def __init__(self, cluster: Cluster, lane: int, cache: RecordCache) -> None:
         self._cluster, self.lane, self._cache = cluster, lane, cache
-        # The lane's end, or None if Kafka has lost records of the lane, which makes this index worthless.
+        # This returns the lane's end, or None if the lane has lost records, which invalidates this index.
         self.present_end = SharedCall(self._present_end)
-        # What has been read, in order.
-        self._stretches: list[_Stretch] = []
+        # The offset ranges that have been read, in order.
+        self._ranges: list[_Range] = []
         self._offsets_by_time: LRUCache[int, int] = LRUCache(4096)
         self._in_flight: dict[Hashable, asyncio.Task[Any]] = {}
-        self._turns = asyncio.Semaphore(REQUESTS_IN_FLIGHT)
+        self._request_slots = asyncio.Semaphore(REQUESTS_IN_FLIGHT)
         self._furthest: Bookmark | None = None
         self._loss_check = LossCheck(cluster, Topic.RESULTS, lane)
         self._checked_at = 0.0
@@ -65,7 +65,7 @@ class LaneIndex:
     async def find(
         self, key: bytes, since_ms: float, until_ms: float, end: int, hold_memory: Callable[[int], None]
     ) -> WholeRecord | None:
-        """The key's first whole value. Reads what it must of what lies between two times, up to `end`."""
+        """Return the key's first whole value. Fetch only between the two times, and only up to `end`."""
         start: int | None = None
         assembler = Assembler()
         tried: set[int] = set()
@@ -105,7 +105,7 @@ class LaneIndex:
         return [offset for (offset,) in rows]
 
     def _first_unread(self, offset: int) -> int:
-        return next((end for start, end in self._stretches if start <= offset < end), offset)
+        return next((end for start, end in self._ranges if start <= offset < end), offset)
 
     async def _offset_at(self, time_ms: float, end: int) -> int:
         rounded = int(time_ms // TIME_STEP_MS * TIME_STEP_MS)
@@ -122,7 +122,7 @@ class LaneIndex:
 
     async def _record(self, offset: int) -> RawRecord | None:
         async def read() -> RawRecord | None:
-            # The fetch that had its turn before may have brought it.
+            # The fetch that ran before this one may have cached the record.
             if record := self._cache.get((self, offset)):
                 return record
             records = await self._read(offset, SMALL_FETCH_BYTES)
@@ -131,7 +131,7 @@ class LaneIndex:
         return self._cache.get((self, offset)) or await self._share(("record", offset), read)
 
     async def _fetch(self, offset: int) -> list[RawRecord]:
-        return await self._share(("stretch", offset), lambda: self._read(offset, FETCH_BYTES))
+        return await self._share(("range", offset), lambda: self._read(offset, FETCH_BYTES))
 
     async def _read(self, offset: int, size: int) -> list[RawRecord]:
         reader = Reader(self._cluster, Topic.RESULTS, self.lane, size)
@@ -148,29 +148,29 @@ class LaneIndex:
         return records
 
     def _note_read(self, start: int, end: int) -> None:
-        merged: list[_Stretch] = []
-        for stretch in sorted([*self._stretches, _Stretch(start, end)]):
-            if merged and stretch.start <= merged[-1].end:
-                merged[-1] = _Stretch(merged[-1].start, max(merged[-1].end, stretch.end))
+        merged: list[_Range] = []
+        for read_range in sorted([*self._ranges, _Range(start, end)]):
+            if merged and read_range.start <= merged[-1].end:
+                merged[-1] = _Range(merged[-1].start, max(merged[-1].end, read_range.end))
             else:
-                merged.append(stretch)
-        self._stretches = merged
+                merged.append(read_range)
+        self._ranges = merged
 
     async def _share(self, question: Hashable, ask: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Waits for a turn. Once a question is asked, the answer comes even if the first to ask has left."""
+        """Share one call among all who ask the same question. It goes on even if the first caller leaves."""
         if question not in self._in_flight:
-            await self._turns.acquire()
+            await self._request_slots.acquire()
             if question in self._in_flight:
-                self._turns.release()
+                self._request_slots.release()
             else:
                 self._in_flight[question] = task = asyncio.create_task(ask())
-                task.add_done_callback(lambda _: self._answered(question))
+                task.add_done_callback(lambda _: self._on_answer(question))
         answer: T = await asyncio.shield(self._in_flight[question])
         return answer
 
-    def _answered(self, question: Hashable) -> None:
+    def _on_answer(self, question: Hashable) -> None:
         task = self._in_flight.pop(question)
-        self._turns.release()
+        self._request_slots.release()
         if not task.cancelled():
-            # Or asyncio would report an error that nobody waits for any more.
+            # Otherwise asyncio logs the error if no caller is waiting for it.
             task.exception()

@@ -1,4 +1,4 @@
-"""Kept streams. Kafka's `results` topic holds them, and a stream's id says near which time to look."""
+"""Reads stored streams from the `results` topic, near the time that a stream's id contains."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -21,24 +21,24 @@ from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.records.ids import StreamAddress, stream_address
 from tailrace_schemas.records.results import Deleted, result_key
 
-# The time in an id and that of its first record nearly always agree this well.
+# The time in an id and the time of its first record nearly always differ by less than this.
 USUAL_SKEW_MS = 1000
 FORGET_INTERVAL_S = 60
-# A key's record between two times.
+# A function that finds a key's record between two times.
 _Find: TypeAlias = Callable[[bytes, float, float], Awaitable[WholeRecord | None]]
 
 
 @dataclass
 class _Lookups:
-    """Of one stream. They take turns, so that the first reads its records for all."""
+    """The concurrent lookups of one stream. They run one at a time, so the first reads for all."""
 
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     found: StoredStream | None = None
 
 
 class ResultStore:
     def __init__(self, cluster: Cluster, writer: Writer, deletions: Deletions, start_wait_s: float) -> None:
-        """`start_wait_s` is for how long a gateway tries to write a stream's start."""
+        """`start_wait_s` is how long a gateway keeps trying to write a stream's start record."""
         self._cluster, self._writer, self._deletions = cluster, writer, deletions
         self._retention_ms = cluster.settings.store_retention_hours * HOUR_MS
         self._start_wait_ms = start_wait_s * 1000
@@ -48,7 +48,7 @@ class ResultStore:
         self._in_use: WeakValueDictionary[str, StoredStream] = WeakValueDictionary()
 
     async def delete(self, stream_id: str) -> None:
-        """Also one that is not kept, or no longer: other topics may still have its text."""
+        """Mark a stream as deleted, even if it is not stored: other topics may still have its text."""
         if address := self._in_some_lane(stream_id):
             await self._deletions.add(stream_id)
             # `deletions` is filled again from these marks if Kafka loses it.
@@ -60,7 +60,7 @@ class ResultStore:
         return self._deletions.has(stream_id)
 
     async def get(self, stream_id: str, hold_memory: Callable[[int], None]) -> StoredStream | None:
-        """Sees whatever was acknowledged before the call. `hold_memory` hears of each record that is read."""
+        """Return the stream with all writes acknowledged so far. `hold_memory` gets each record's size."""
         if not (address := self._address(stream_id)):
             return None
         (index, end), _ = await asyncio.gather(self._index(address.clean_lane), self._deletions.catch_up())
@@ -68,7 +68,7 @@ class ResultStore:
             return None
         find = partial(index.find, end=end, hold_memory=hold_memory)
         lookups = self._lookups.setdefault(stream_id, _Lookups())
-        async with lookups.turn:
+        async with lookups.lock:
             stored = self._in_use.get(stream_id) or await self._read_start(stream_id, address, find)
             if stored is None:
                 return None
@@ -100,13 +100,13 @@ class ResultStore:
         return address if address and address.clean_lane < self._cluster.partitions(Topic.RESULTS) else None
 
     def _address(self, stream_id: str) -> StreamAddress | None:
-        """Of a stream that has not expired."""
+        """Return the stream's address, or None if the id is invalid or has expired."""
         if address := self._in_some_lane(stream_id):
             return address if -CLOCK_SKEW_MS < now_ms() - address.created_ms < self._retention_ms else None
         return None
 
     async def _index(self, lane: int) -> tuple[LaneIndex, int]:
-        """With the lane's present end."""
+        """Return the lane's index and its current end offset."""
         while True:
             if lane not in self._lanes:
                 self._lanes[lane] = LaneIndex(self._cluster, lane, self._cache)

@@ -1,4 +1,4 @@
-"""A kept stream, as it was read from `results`."""
+"""A stored stream, as it was read from `results`."""
 
 from dataclasses import dataclass
 from io import BytesIO
@@ -12,23 +12,23 @@ from tailrace_runtime.events import LastEvent
 from tailrace_schemas.records.results import Result, Start
 
 _EVENTS_AT_ONCE = 64
-# Decoded, a record takes about so many times its bytes.
+# A decoded record takes about this many times its encoded size.
 INFLATION = 4
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
 class StoredStream:
-    """All who read the stream at one time share it, so nothing in it is ever changed."""
+    """A stored stream is immutable, since all its concurrent readers share it."""
 
     start: Start
-    # When Kafka got the start.
+    # The Kafka timestamp of the start record.
     written_ms: int
-    # About the bytes of memory that it takes.
+    # The approximate size in memory, in bytes.
     footprint: int
-    # Both are None while it runs.
+    # Both are None while the stream runs.
     events: EventLog | None = None
     last: LastEvent | None = None
-    # Known only of a response that was queued.
+    # This is known only for a response that was queued.
     has_begun: bool = False
 
     @property
@@ -37,23 +37,23 @@ class StoredStream:
 
     @property
     def size(self) -> int:
-        """The bytes that whoever reads all of it works through."""
+        """The number of bytes that a reader of the whole stream has to process."""
         return self.footprint + (self.events.json_bytes if self.events else 0)
 
 
 def from_start(record: bytes, written_ms: int) -> StoredStream:
-    """Raises `BadRecord`."""
+    """Decode a start record, or raise `BadRecord`."""
     return StoredStream(validate(Start, decode(record)), written_ms, len(record) * INFLATION)
 
 
 def with_result(stored: StoredStream, record: bytes) -> StoredStream:
-    """Raises `BadRecord`. Decoded in one go, a long result would stop the gateway and fill its memory."""
+    """Add a result, or raise `BadRecord`. Decoding it all at once could stall the loop and fill memory."""
     events, footprint, last = EventLog(), stored.footprint, None
     try:
         version = next(ijson.items(BytesIO(record), "v"), None)
         items = ijson.items(BytesIO(record), "events.item", use_float=True)
-        while some := list(islice(items, _EVENTS_AT_ONCE)):
-            checked = validate(Result, {"v": version, "events": some}).events
+        while chunk := list(islice(items, _EVENTS_AT_ONCE)):
+            checked = validate(Result, {"v": version, "events": chunk}).events
             footprint += events.add(checked)
             _, kind, payload = checked[-1]
             last = LastEvent(kind, payload)
