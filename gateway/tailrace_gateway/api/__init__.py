@@ -1,6 +1,6 @@
-"""The APIs. Each maps its requests onto a `GenerationRequest`, and clean events onto its answers.
+"""The HTTP APIs. Each turns its requests into a `GenerationRequest`, and clean events into its responses.
 
-None of them knows HTTP, so the dispatcher uses them too.
+This package does not depend on the HTTP server, so the dispatcher uses it too.
 """
 
 from tailrace_gateway.api.chat.renderer import ChatRenderer

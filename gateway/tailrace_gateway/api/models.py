@@ -8,7 +8,7 @@ from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.types import ServedModel
 from tailrace_schemas.api.models import ModelInfo, ModelList
 
-# Clients demand a time of creation, and a model's files have none.
+# Clients require a creation time and a model's files have none, so the gateway's start time is used.
 _STARTED = int(time.time())
 
 
@@ -19,7 +19,7 @@ class ModelsApi:
     def operations(self) -> list[Operation]:
         return [
             Operation("GET", "/v1/models", self.list_models, ModelList),
-            # Model names hold slashes.
+            # Model names may contain slashes.
             Operation("GET", "/v1/models/{model:.+}", self.retrieve_model, ModelInfo),
         ]
 

@@ -1,4 +1,4 @@
-"""`/v1/streams`: resumes and cancels what was started with `Tailrace-Resumable`."""
+"""`/v1/streams`: resumes and cancels streams that were started with `Tailrace-Resumable`."""
 
 from tailrace_gateway.api.common.errors import event_error, invalid, quoted
 from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome, Replay
@@ -39,7 +39,7 @@ class StreamsApi:
         return Replay(stored, int(last) + 1 if last else 0)
 
     async def cancel_stream(self, request: ApiRequest) -> Outcome:
-        """Cancel a resumable stream. What it said so far can still be read."""
+        """Cancel a resumable stream. Its output so far can still be read."""
         stored = await self._stored_streams.cancel(await self._find(request))
         status = "completed"
         if stored.last and stored.last.is_error:

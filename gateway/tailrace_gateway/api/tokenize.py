@@ -71,7 +71,7 @@ class TokenizeApi:
         return {"prompt": await model.prompter.decode(asked.tokens)}
 
     async def tokenizer_info(self, request: ApiRequest) -> Outcome:
-        """Tell a model's special tokens and chat template."""
+        """Get a model's special tokens and chat template."""
         card = (
             await self._catalog.model(
                 parse(TokenizerRequest, dict(request.query)).model, request.caller.allowed_models, task=None
@@ -79,7 +79,7 @@ class TokenizeApi:
         ).card
         return {
             **card.special_tokens,
-            # The class of transformers that reads a tokenizer.json as it stands.
+            # This transformers class loads a tokenizer.json unchanged.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "model_max_length": card.max_model_len,
             "chat_template": card.chat_templates.get("default"),

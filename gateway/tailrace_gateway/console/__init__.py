@@ -1,4 +1,4 @@
-"""The console: one page at `/`, and the routes under `/console/` that feed it."""
+"""The console: one page at `/`, and the routes under `/console/` that supply its data."""
 
 from aiohttp import web
 

@@ -1,4 +1,4 @@
-"""`/console/cluster`: the processes that this gateway hears, and how long ago it heard them."""
+"""`/console/cluster`: the processes whose heartbeats this gateway receives, and how old those are."""
 
 import time
 from typing import Any
@@ -22,9 +22,9 @@ class ClusterView:
         self, cluster: Cluster, presence: Presence, catalog: ModelCatalog, readiness: Readiness
     ) -> None:
         self._cluster, self._presence, self._catalog, self._readiness = cluster, presence, catalog, readiness
-        # The roster counts no silence during an outage, nor soon after, so that nobody is taken for dead.
-        self._heard_at: LRUCache[str, float] = LRUCache(MAX_MEMBERS)
-        self._made_at = time.monotonic()
+        # The roster ignores silence during and just after an outage, so the true times are tracked here.
+        self._heartbeat_at: LRUCache[str, float] = LRUCache(MAX_MEMBERS)
+        self._created_at = time.monotonic()
         presence.listeners.append(self._on_heartbeat)
 
     def describe(self, caller: Caller) -> dict[str, Any]:
@@ -34,7 +34,7 @@ class ClusterView:
         return {
             "key_name": caller.key_name,
             "hearing": roster.is_connected,
-            "age_s": self._silence(self._presence.id),
+            "age_s": self._heartbeat_age(self._presence.id),
             "problem": self._readiness.why_not_ready(),
             "lanes": self._cluster.lanes,
             "models": sorted(model.name for model in models),
@@ -43,13 +43,13 @@ class ClusterView:
         }
 
     def _on_heartbeat(self, beat: Heartbeat) -> None:
-        self._heard_at[beat.id] = time.monotonic()
+        self._heartbeat_at[beat.id] = time.monotonic()
 
-    def _silence(self, member_id: str) -> float:
-        return round(time.monotonic() - self._heard_at.get(member_id, self._made_at), 1)
+    def _heartbeat_age(self, member_id: str) -> float:
+        return round(time.monotonic() - self._heartbeat_at.get(member_id, self._created_at), 1)
 
     def _shown(self, beat: Heartbeat, allowed_models: list[str] | None) -> dict[str, Any]:
         names = [name for name in beat.names if allowed_models is None or name in allowed_models]
-        silence = self._silence(beat.id)
-        is_late = silence > self._presence.timeout_s / 2
-        return beat.model_dump(include=_SHOWN) | {"names": names, "silent_s": silence if is_late else None}
+        age = self._heartbeat_age(beat.id)
+        is_late = age > self._presence.timeout_s / 2
+        return beat.model_dump(include=_SHOWN) | {"names": names, "silent_s": age if is_late else None}

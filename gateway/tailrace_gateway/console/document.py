@@ -1,4 +1,4 @@
-"""The page. Its style and script are put inline, so that `/` is the only route that needs no key."""
+"""Serves the console's page. Its style and script are inlined, so that only `/` must work without a key."""
 
 import base64
 import hashlib

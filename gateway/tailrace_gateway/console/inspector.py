@@ -1,4 +1,4 @@
-"""The routes under `/console/streams/{id}`. Each first finds the stream, and checks whose it is."""
+"""The routes under `/console/streams/{id}`. Each first finds the stream and checks that the key owns it."""
 
 import asyncio
 import contextlib
@@ -48,8 +48,8 @@ class Inspector:
         address = self._address(stream_id)
         tokens = self._scan(Topic.TOKENS, address.tokens_lane, stream_id)
         clean = self._scan(Topic.CLEAN, address.clean_lane, stream_id)
-        with self._turn(caller.key_name):
-            async with self._in_time():
+        with self._inspection_slot(caller.key_name):
+            async with self._search_timeout():
                 opened = await self._find(stream_id, caller, address, tokens)
                 await clean.rewind(address.created_ms, lambda event: event[1] == 0)
             models = [model for model in self._catalog.models() if model.hash == opened.model_hash]
@@ -60,25 +60,25 @@ class Inspector:
             return report.response
 
     async def cancel(self, request: web.Request) -> web.Response:
-        """One that has ended stays as it is."""
+        """Cancel the stream, unless it has already ended."""
         stream_id, caller = request.match_info["id"], request[CALLER]
         address = self._address(stream_id)
         tokens = self._scan(Topic.TOKENS, address.tokens_lane, stream_id)
-        with self._turn(caller.key_name):
-            async with self._in_time():
+        with self._inspection_slot(caller.key_name):
+            async with self._search_timeout():
                 await self._find(stream_id, caller, address, tokens)
         self._stored_streams.call_off(stream_id)
         return web.Response(status=202)
 
     async def was_deleted(self, request: web.Request) -> web.Response:
-        """A page asks this again and again about the stream that it shows, so a no reads nothing."""
+        """Report whether a stream was deleted. The page polls this, so a "no" reads nothing from Kafka."""
         stream_id, caller = request.match_info["id"], request[CALLER]
         if not self._deletions.has(stream_id):
             return uncached_json({"deleted": False})
         address = self._address(stream_id)
         tokens = self._scan(Topic.TOKENS, address.tokens_lane, stream_id)
-        with self._turn(caller.key_name):
-            async with self._in_time():
+        with self._inspection_slot(caller.key_name):
+            async with self._search_timeout():
                 return uncached_json({"deleted": await _own_opened(caller, address, tokens) is not None})
 
     async def _find(self, stream_id: str, caller: Caller, address: StreamAddress, tokens: Scan) -> Opened:
@@ -108,11 +108,11 @@ class Inspector:
         return address
 
     def _scan(self, topic: Topic, lane: int, stream_id: str) -> Scan:
-        # Small fetches, because each is unpacked and searched in one turn of the event loop.
+        # Fetches are small, because each is decompressed and searched in one iteration of the event loop.
         return Scan(Reader(self._cluster, topic, lane, SMALL_FETCH_BYTES), stream_id)
 
     @contextlib.asynccontextmanager
-    async def _in_time(self) -> AsyncIterator[None]:
+    async def _search_timeout(self) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(FIND_TIMEOUT_S):
                 yield
@@ -123,7 +123,7 @@ class Inspector:
             raise ApiError(503, message, code="unavailable") from None
 
     @contextlib.contextmanager
-    def _turn(self, tenant: str | None) -> Iterator[None]:
+    def _inspection_slot(self, tenant: str | None) -> Iterator[None]:
         if self._running.total() >= MAX_INSPECTIONS or self._running[tenant] >= MAX_INSPECTIONS_PER_KEY:
             message = "Too many streams are being inspected; try again shortly."
             raise ApiError(429, message, code="overloaded")

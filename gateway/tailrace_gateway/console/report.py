@@ -22,7 +22,7 @@ POLL_S = 0.04
 KEEP_ALIVE_S = 10
 # After a gateway has ended an answer, the pipeline gets this long to end the stream too.
 PIPELINE_WAIT_MS = 2000
-# A gateway's verdict may lie behind the stream's end. The search for it stops when it has passed both.
+# A gateway's verdict may come after the stream's end. The search stops once it exceeds both these limits.
 AFTER_END_MS = 5000
 AFTER_END_BYTES = 8 << 20
 _HEADERS = {
@@ -74,9 +74,9 @@ class Report:
         end: dict[str, Any] = {"type": "end", "limit": "length" if timeline.cut else limit}
         if self._is_deleted():
             end["limit"] = "deleted"
-        elif told := timeline.told():
-            end["told"] = told
-        # The reader may have stalled, and must not keep its turn.
+        elif client_error := timeline.told():
+            end["told"] = client_error
+        # A stalled reader must not keep its inspection slot.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(KEEP_ALIVE_S):
                 await self._write(end)
@@ -92,7 +92,7 @@ class Report:
 
     async def _advance(self, tokens: Scan, clean: Scan) -> None:
         timeline, behind = self._timeline, False
-        # Events first: the tokens that led to one are always in the log before it.
+        # Read events first, because the tokens that caused an event are always in the log before it.
         if timeline.wants_events:
             for event in await clean.more():
                 timeline.add_event(event)
@@ -123,7 +123,7 @@ class Report:
                 (piece,), text = self._prompter.token_strings([token]), await self._prompter.decode([token])
             except ApiError:
                 return None
-            # SentencePiece drops the space of a token that stands first.
+            # SentencePiece drops the leading space of a text's first token.
             self._texts[token] = " " + text if piece.count("▁") > text.count(" ") + text.count("▁") else text
             await asyncio.sleep(0)
         return self._texts.get(token)

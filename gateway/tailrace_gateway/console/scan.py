@@ -1,4 +1,4 @@
-"""Picks one stream out of a lane that it shares with others, a little at a time."""
+"""Reads one stream's records from a shared lane, in small steps."""
 
 import asyncio
 import time
@@ -13,20 +13,20 @@ from tailrace_runtime.kafka.topics import Topic
 MAX_SCANNED_BYTES = 1 << 30
 MIN_REST_S = 0.002
 REST_PER_WORK = 8
-# A record has its writer's time, and an id its gateway's. They nearly always agree, so look close by first.
+# A record's time and an id's time come from different clocks. They usually agree, so search nearby first.
 LOOK_BACK_MS = (1000, 60_000)
 LOOK_AHEAD_MS = 120_000
 
 
 class TooFar(Exception):
-    """The scan has read all that it may."""
+    """The scan has reached `MAX_SCANNED_BYTES`."""
 
 
 class Scan:
     def __init__(self, reader: Reader, stream_id: str) -> None:
         self._reader, self._id, self._needle = reader, stream_id, stream_id.encode()
         self.scanned_bytes = 0
-        # When the last record that was read was written, and the last one of this stream.
+        # These are the timestamps of the last record read, and of the last record of this stream.
         self.reached_ms = self.found_ms = 0
         self._work_s = 0.0
 
@@ -35,13 +35,13 @@ class Scan:
         return not self._reader.lag
 
     async def rewind(self, created_ms: int, is_first: Callable[[Any], bool]) -> Any:
-        """Returns the stream's first item, which `more` then gives again; None if the lane lacks it."""
+        """Seek to the stream's first item and return it, or None if it is missing. `more` starts there."""
         reader = self._reader
         for look_back in LOOK_BACK_MS:
             reader.seek(await reader.offset_at(created_ms - look_back))
             while True:
                 messages = await self._fetch()
-                for message, item in self._sift(messages):
+                for message, item in self._select(messages):
                     if is_first(item):
                         reader.seek(message.first)
                         return item
@@ -50,8 +50,8 @@ class Scan:
         return None
 
     async def more(self) -> list[Any]:
-        """The stream's next entries or events. A step comes with this stream's rows alone."""
-        return [item for _, item in self._sift(await self._fetch())]
+        """Return the stream's next entries or events. Each step entry keeps only this stream's rows."""
+        return [item for _, item in self._select(await self._fetch())]
 
     async def _fetch(self) -> list[WholeRecord]:
         if self.scanned_bytes > MAX_SCANNED_BYTES:
@@ -63,7 +63,7 @@ class Scan:
             self.reached_ms = messages[-1].timestamp
         return messages
 
-    def _sift(self, messages: list[WholeRecord]) -> list[tuple[WholeRecord, Any]]:
+    def _select(self, messages: list[WholeRecord]) -> list[tuple[WholeRecord, Any]]:
         began = time.thread_time()
         found = [
             (message, item)
@@ -77,7 +77,7 @@ class Scan:
         return found
 
     def _ours(self, frame: bytes) -> list[Any]:
-        """What cannot be read is passed over: the lane's regular reader reports it."""
+        """Return this stream's items in a frame. Skip a bad frame, which the lane's usual reader reports."""
         clean = self._reader.topic is Topic.CLEAN
         try:
             items = decode_frame(frame, "events" if clean else "entries")

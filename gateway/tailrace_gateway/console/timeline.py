@@ -1,4 +1,4 @@
-"""One stream's log, without the repeats and the stale attempts that the pipeline and the gateway drop too."""
+"""One stream's log, without the duplicates and stale attempts that the pipeline and gateway also drop."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -15,24 +15,24 @@ MAX_EVENTS = 40_000
 
 
 class Timeline:
-    """Takes entries and events in their lanes' order. What is new collects in the three lists."""
+    """Consumes entries and events in lane order, and appends new items to `tokens`, `marks` and `events`."""
 
     def __init__(self) -> None:
-        # Choice, time and token id.
+        # Each token is a tuple of choice, time and token id.
         self.tokens: list[tuple[int, float, int]] = []
-        # Entries other than steps, and a `dropped` one for tokens that did not count.
+        # Marks are the entries other than steps, plus a `dropped` mark for tokens that were discarded.
         self.marks: list[dict[str, Any]] = []
         self.events: list[list[Any]] = []
-        # How the gateway ended the client's answer, if it did so by itself.
+        # This is set if the gateway itself ended the client's answer.
         self.verdict: Verdict | None = None
-        # Of every event that was listed.
+        # These are the sequence numbers of all events ever added to `events`.
         self._numbers: list[int] = []
         self._cursor = EventCursor()
         self._attempt = self._seen = 0
         self._broken = self._over = False
         self._positions: Counter[int] = Counter()
         self._ended: set[int] = set()
-        # The engine runs on for a moment past a stop string, so only the pipeline knows a choice's length.
+        # An engine generates a few tokens past a stop string, so only the pipeline knows a choice's length.
         self._lengths: dict[int, int] = {}
         self._total: int | None = None
 
@@ -62,7 +62,7 @@ class Timeline:
         return self._cursor.last is not None
 
     def told(self) -> dict[str, Any] | None:
-        """The error that the client got, and how many of the listed events it can have got before."""
+        """Return the error that the client received, and how many listed events can have preceded it."""
         if not (verdict := self.verdict or pipeline_verdict(self._cursor.last)):
             return None
         sent = self._cursor.next if verdict.events_sent is None else verdict.events_sent
@@ -70,11 +70,11 @@ class Timeline:
         return {**error, "t": verdict.t, "events": bisect_left(self._numbers, sent)}
 
     def entries_caught_up(self) -> None:
-        """If the last event has come, no token that counts can follow."""
+        """Stop reading entries if the last event has arrived, since no later token can count."""
         self._over = self._over or self._total is not None
 
     def note_verdict(self, raw: Any) -> None:
-        """Of the entries behind the stream's end, only this still matters."""
+        """Record the gateway's verdict, which is the only entry that matters after the stream's end."""
         self.verdict = self.verdict or gateway_verdict(raw)
 
     def add_entry(self, raw: Any) -> None:
@@ -116,10 +116,10 @@ class Timeline:
         if choice in self._ended or (current and position < expected):
             return
         self._broken = self._broken or (current and position > expected)
-        room = max(MAX_TOKENS - self._seen, 0)
+        tokens_left = max(MAX_TOKENS - self._seen, 0)
         self._seen += len(tokens)
         if current and not self._broken:
-            self.tokens += [(choice, t, token) for token in tokens[:room]]
+            self.tokens += [(choice, t, token) for token in tokens[:tokens_left]]
             self._positions[choice] += len(tokens)
         elif tokens:
             self.marks.append({"type": "dropped", "t": t, "attempt": attempt, "tokens": len(tokens)})

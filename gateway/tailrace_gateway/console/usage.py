@@ -1,4 +1,4 @@
-"""`/console/usage`: what the caller's key uses, and what it has waiting."""
+"""`/console/usage`: the usage and the queued work of the caller's key."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,8 +1,8 @@
-"""The error that a stream's client was told.
+"""Finds the verdict: the error that a stream's client received.
 
-Mostly that is the stream's last event. But a gateway may end an answer by itself, as when no pipeline reads
-the lane in time, while the engine goes on to a good end. Its entry then lies behind that end, and
-makes no event.
+Usually that is the stream's last event. But a gateway may end an answer itself, as when no pipeline reads the
+lane in time, while the engine finishes normally. The gateway's entry then comes after the stream's end in the
+lane, and produces no event.
 """
 
 from typing import Any, NamedTuple
@@ -17,12 +17,12 @@ from tailrace_schemas.records.tokens import Cancelled, Failed, Failure
 class Verdict(NamedTuple):
     t: float
     error: Failure
-    # None if nothing says that the client missed any.
+    # This is None unless the log records how many events the client was sent.
     events_sent: int | None = None
 
 
 def gateway_verdict(entry: dict[str, Any]) -> Verdict | None:
-    """The failures that engines and the pipeline write name an attempt."""
+    """Return the verdict in an entry that a gateway wrote. Engine and pipeline failures name an attempt."""
     try:
         sent = validate(Delivery, entry).events_sent if "events_sent" in entry else None
         if entry.get("type") == "failed" and entry.get("attempt") is None:
@@ -36,7 +36,7 @@ def gateway_verdict(entry: dict[str, Any]) -> Verdict | None:
 
 
 def pipeline_verdict(last: LastEvent | None) -> Verdict | None:
-    """As the APIs word it."""
+    """Return the error in the stream's last event, worded as the APIs report it."""
     if not (last and last.is_error):
         return None
     try:

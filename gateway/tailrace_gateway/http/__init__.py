@@ -1,1 +1,1 @@
-"""All that speaks HTTP: routes, bodies, SSE, the OpenAPI document and the console."""
+"""The HTTP layer: the server, routes, request bodies, SSE and the OpenAPI document."""

@@ -17,7 +17,7 @@ _JSON = {"Content-Type": "application/json"}
 
 
 def json_response(body: dict[str, Any], status: int = 200) -> web.Response:
-    """For a small one."""
+    """Build the response for a small body. Use `send_json` for one that may be large."""
     return web.Response(status=status, body=encode(body), headers=_JSON)
 
 
@@ -28,7 +28,7 @@ def uncached_json(body: dict[str, Any]) -> web.Response:
 async def send_json(
     request: web.Request, pieces: Iterator[bytes], size: int, caller: Caller, stall_timeout: float
 ) -> web.StreamResponse:
-    """`size` is about that of all pieces. A large answer is made in a thread, as fast as the client reads."""
+    """Send about `size` bytes of JSON. A large answer is rendered in a thread, at the client's pace."""
     if size <= LARGE_BYTES:
         return web.Response(body=b"".join(pieces), headers=_JSON)
     response, held = web.StreamResponse(headers=_JSON), 0
@@ -44,7 +44,7 @@ async def send_json(
 
 
 async def send_download(request: web.Request, download: Download, stall_timeout: float) -> web.StreamResponse:
-    """A browser saves it, and never shows what a user has put in it."""
+    """Send a file with headers that make a browser save it, and never render a user's content."""
     headers = {"Content-Type": "application/octet-stream", "X-Content-Type-Options": "nosniff"}
     response = web.StreamResponse(headers=headers)
     response.content_length = download.size
@@ -58,7 +58,7 @@ async def send_download(request: web.Request, download: Download, stall_timeout:
 
 @contextlib.asynccontextmanager
 async def unless_stalled(request: web.Request, seconds: float) -> AsyncIterator[None]:
-    """Disconnects a client that has not taken what is written inside within that time."""
+    """Disconnect the client if it does not accept the block's writes within `seconds`."""
     try:
         async with asyncio.timeout(seconds):
             yield

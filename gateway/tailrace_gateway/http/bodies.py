@@ -1,4 +1,4 @@
-"""Request bodies: bounded in size, values, depth and time, and counted against their key."""
+"""Reads request bodies within limits on size, values, depth and time, and charges their memory to the key."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from tailrace_runtime.encoding.text import as_utf8
 
 CHUNK_BYTES = 128 << 10
 READ_TIMEOUT_S = 60
-# orjson holds the GIL for some tens of milliseconds to build so many.
+# orjson holds the GIL for tens of milliseconds to parse this much, so larger bodies use `loads_slowly`.
 MOST_HEAVY_VALUES_AT_ONCE = 1 << 16
 MOST_VALUES_AT_ONCE = 1 << 19
 MOST_BYTES_AT_ONCE = 8 << 20
@@ -31,7 +31,7 @@ async def read_body(request: web.Request, max_bytes: int, hold_memory: Callable[
         or extent.size > MOST_BYTES_AT_ONCE
     )
     fields = await offload(weight, parse_body, text, loads_slowly if is_huge else loads)
-    # Only now, since the depth of what is no JSON means nothing.
+    # Depth is checked after parsing, because it is meaningless for invalid JSON.
     if extent.depth > MAX_DEPTH:
         raise _invalid(f"The request body is nested more than {MAX_DEPTH} deep.")
     return JsonBody(fields, weight)
@@ -50,7 +50,7 @@ def parse_body(text: bytes, parse: Callable[[bytes], Any] = loads) -> dict[str, 
 async def _receive(
     request: web.Request, max_bytes: int, extent: Extent, hold_memory: Callable[[int], None]
 ) -> bytes:
-    """Measures it as it comes, so that too much is refused before any of it is built."""
+    """Read the body and measure it as it arrives, so that an oversized one is rejected before parsing."""
     too_long = f"The request body is over {max_bytes} bytes."
     if (request.content_length or 0) > max_bytes:
         raise _too_large(too_long)
@@ -66,7 +66,7 @@ async def _receive(
                 hold_memory(extent.footprint - held)
                 chunks.append(chunk)
                 if len(chunk) >= CHUNK_BYTES // 2:
-                    # More is likely to be waiting, so the next read would not let others run.
+                    # More data is probably buffered, so the next read would not yield to other tasks.
                     await asyncio.sleep(0)
     except TimeoutError:
         raise ApiError(408, f"The request body did not arrive within {READ_TIMEOUT_S} s.") from None

@@ -1,4 +1,4 @@
-"""What a request's headers say about its caller."""
+"""Reads a caller's request id, trace context and timeout from the headers."""
 
 import re
 
@@ -16,7 +16,7 @@ def client_request_id(request: web.Request) -> str | None:
 
 
 def traceparent(request: web.Request) -> str | None:
-    """None unless it is valid."""
+    """Return the W3C `traceparent` header, or None if it is missing or invalid."""
     if not (sent := request.headers.get("traceparent")):
         return None
     checked: dict[str, str] = {}
@@ -25,7 +25,7 @@ def traceparent(request: web.Request) -> str | None:
 
 
 def read_timeout(request: web.Request) -> float | None:
-    """Return the seconds for which OpenAI's or Anthropic's SDK says that it will wait for an answer."""
+    """Return the timeout in seconds that OpenAI's or Anthropic's SDK reports in its headers."""
     for name in ("X-Stainless-Read-Timeout", "X-Stainless-Timeout"):
         if _SECONDS.fullmatch(sent := request.headers.get(name, "")):
             return float(sent) or None

@@ -1,6 +1,6 @@
-"""The `/metrics` of a gateway with several workers: all of theirs, added up.
+"""Serves `/metrics` for a gateway with several workers, by adding up the metrics of all of them.
 
-prometheus-client's own multiprocess mode has no gauges that are computed when they are read.
+prometheus-client's own multiprocess mode does not support gauges that are computed when they are read.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 ANSWER_WAIT_S = 2
-# Gauges that say the same thing in each worker. The others are parts of a whole.
+# These gauges measure the same thing in every worker. All other metrics are summed.
 _NOT_SUMMED: dict[str, Callable[[float, float], float]] = {
     "tailrace_gateway_ready": min,
     "tailrace_live_members": max,
@@ -26,12 +26,12 @@ _NOT_SUMMED: dict[str, Callable[[float, float], float]] = {
 
 
 def socket_of(folder: Path, pid: int) -> Path:
-    """It is there once that worker serves."""
+    """Return the path of a worker's socket, which exists once the worker is serving."""
     return folder / f"{pid}.socket"
 
 
 class JointMetrics:
-    """Each worker saves its own when it is asked. A dead one's counters stay, so that no sum falls."""
+    """Has each worker save its metrics on request. A dead worker's counters are kept, so sums never fall."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._socket = folder, socket_of(folder, os.getpid())
@@ -57,7 +57,7 @@ class JointMetrics:
 
 
 async def _ask(socket: Path) -> None:
-    """One that is too busy to answer counts with what it saved last."""
+    """Ask a worker to save its metrics. If it is too busy to answer, its last saved ones are used."""
     with contextlib.suppress(OSError):
         try:
             async with asyncio.timeout(ANSWER_WAIT_S):

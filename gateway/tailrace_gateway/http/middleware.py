@@ -1,4 +1,4 @@
-"""Round every request: its key, what it holds, errors in the API's shape, and headers."""
+"""Wraps every request to check its key, count its resources, format its errors and add headers."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -27,7 +27,7 @@ MEMORY = web.RequestKey("memory", Hold)
 STREAM_ID = web.RequestKey("stream_id", str)
 MODEL_VERSION = web.RequestKey("model_version", str)
 _BEGUN = web.RequestKey("begun", bool)
-# They hold no user's data, and need no key.
+# These routes expose no user data, and need no key.
 PUBLIC = frozenset(
     {
         "/",
@@ -44,7 +44,7 @@ PUBLIC = frozenset(
     }
 )
 CLIENT_CLOSED = 499
-# Both SDKs repeat a request that got a 5xx. These have used much of an engine's time, and would fail again.
+# Both SDKs retry a 5xx. Requests with these errors have used much engine time, and would fail again.
 _NOT_WORTH_REPEATING = ("too_many_attempts", "deadline_exceeded")
 
 
@@ -98,7 +98,7 @@ class RequestMiddleware:
             instruments.RESPONSES.labels(_route(request), response.status).inc()
 
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Before the body is read, so that a refusal costs little, and an upload counts from its start."""
+        """Admit before reading the body, so that refusals are cheap and uploads count from their start."""
         allowance = self._keyring.identify(request.headers)
         if self._keyring.open_to_all and request.method == "POST":
             self._check_origin(request)
@@ -118,7 +118,7 @@ class RequestMiddleware:
             return await handler(request)
 
     def _check_origin(self, request: web.Request) -> None:
-        """A browser lets any page post plain text or a form without a preflight, though not with a key."""
+        """Reject foreign origins. Without a key, any page can POST text or a form with no preflight."""
         is_foreign = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
         if is_foreign and not self._allowed_origins & {"*", request.headers.get("Origin")}:
             message = "This page's origin is not among the gateway's --allowed-origins."
@@ -137,7 +137,7 @@ def _refuse(request: web.Request, error: ApiError) -> web.Response:
     key_name = request[CALLER].key_name if CALLER in request else None
     note_refusal(error, key_name, route=_route(request), x_request_id=client_request_id(request))
     if request.get(_BEGUN) and request.transport:
-        # Only a broken connection can still tell the client that the answer is not whole.
+        # The headers are already sent, so only an aborted connection shows that the answer is incomplete.
         request.transport.abort()
     response = json_response(error_body(request.path, error, error.stream_id), error.status)
     if error.retry_after:

@@ -42,7 +42,7 @@ class _Generator(GenerateJsonSchema):
         return False
 
     def tagged_union_schema(self, schema: Any) -> dict[str, Any]:
-        """Some items may leave out their tag, which OpenAPI's discriminator forbids."""
+        """Use `anyOf`, because some items may omit their tag, which OpenAPI's discriminator forbids."""
         return {"anyOf": super().tagged_union_schema(schema)["oneOf"]}
 
 

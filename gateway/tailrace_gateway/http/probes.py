@@ -1,4 +1,4 @@
-"""The routes that tools made for vLLM's server probe."""
+"""Status routes for compatibility with tools that probe vLLM's server."""
 
 from collections.abc import Callable
 from importlib.metadata import version

@@ -1,4 +1,4 @@
-"""A key's limits per minute, in the headers of OpenAI and of Anthropic."""
+"""Reports a key's per-minute limits in OpenAI's and Anthropic's headers."""
 
 import math
 import time
@@ -7,7 +7,7 @@ from tailrace_gateway.limits.allowance import Allowance
 
 
 def rate_limit_headers(allowance: Allowance) -> dict[str, str]:
-    """A reset is when the whole of a minute's worth is there again."""
+    """Build the headers. The reset time is when the bucket will hold a full minute's allowance again."""
     headers: dict[str, str] = {}
     for unit, bucket in (("requests", allowance.requests), ("tokens", allowance.tokens)):
         if not (limit := bucket.per_minute):

@@ -1,4 +1,4 @@
-"""`/openapi.json`, and `/docs`: Swagger UI on that document. It loads nothing from another host."""
+"""Serves `/openapi.json`, and Swagger UI at `/docs`. The page loads nothing from other hosts."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -11,7 +11,7 @@ from tailrace_gateway.http.openapi import openapi_document
 from tailrace_gateway.offload import in_thread
 from tailrace_runtime.encoding.records import encode
 
-# Relative links, so that it also works under a proxy's prefix.
+# The links are relative, so that the page also works under a proxy's path prefix.
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -39,7 +39,7 @@ def reference_routes(operations: Sequence[Operation], *, needs_key: bool) -> lis
         return encode(openapi_document(operations, needs_key=needs_key))
 
     async def openapi(request: web.Request) -> web.Response:
-        # Making it takes too long for the event loop.
+        # Building the document takes too long for the event loop.
         return web.Response(body=await in_thread(document), content_type="application/json")
 
     async def page(request: web.Request) -> web.Response:

@@ -1,4 +1,4 @@
-"""Carries the APIs' operations over HTTP."""
+"""Serves the APIs' operations over HTTP."""
 
 import asyncio
 import contextlib
@@ -35,12 +35,12 @@ from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.service.settings import GatewaySettings
 from tailrace_schemas.records.results import Head
 
-# An error has this long to reach a client before that gives up, or a tenth of its timeout if that is less.
+# A stream fails this long before its client's timeout, or a tenth of that timeout if that is less.
 MAX_TIMEOUT_MARGIN_S = 5
 
 
 class _Started(NamedTuple):
-    """All that is still needed of an order once its stream runs."""
+    """The parts of a generation request that are still needed once its stream has started."""
 
     stream: OwnedStream
     is_streamed: bool
@@ -53,7 +53,7 @@ class ApiRoutes:
         self, settings: GatewaySettings, starter: StreamStarter, stored_streams: StoredStreams
     ) -> None:
         self._settings, self._starter, self._stored_streams = settings, starter, stored_streams
-        # However many readers are behind, only one catches up in each turn of the event loop.
+        # However many readers are behind, only one catches up in each iteration of the event loop.
         self._catching_up = asyncio.Lock()
 
     def routes(self, operation: Operation) -> list[web.RouteDef]:
@@ -63,18 +63,18 @@ class ApiRoutes:
     async def _handle(self, operation: Operation, request: web.Request) -> web.StreamResponse:
         outcome = await self._perform(operation, request)
         if isinstance(outcome, _Started):
-            # The body and the order are gone, and the stream counts what it keeps of them.
+            # The body and the generation request are freed. The stream accounts for the parts it keeps.
             request[MEMORY].release()
             try:
                 return await self._answer(request, outcome)
             except (ConnectionError, asyncio.CancelledError):
-                # The reader of a stream may well hang up once it has the last event.
+                # A streaming client may normally disconnect as soon as it has the last event.
                 if not outcome.is_streamed:
                     outcome.stream.subscription.cut_short = DISCONNECTED
                 raise
             except Exception as error:
-                told = error if isinstance(error, ApiError) else gateway_failed()
-                outcome.stream.subscription.cut_short = told.as_failure()
+                reported = error if isinstance(error, ApiError) else gateway_failed()
+                outcome.stream.subscription.cut_short = reported.as_failure()
                 raise
             finally:
                 self._starter.leave(outcome.stream)
@@ -130,7 +130,7 @@ class ApiRoutes:
         start = replay.stored.start
         request[STREAM_ID] = start.head.id
         if request.method == "POST":
-            # A queued response may wait for hours, and its body is gone.
+            # A queued response may wait for hours, so release the memory reserved for its freed body.
             request[MEMORY].release()
             request[MEMORY].grow(replay.stored.footprint)
         if request.method == "HEAD":
@@ -154,7 +154,7 @@ class ApiRoutes:
 
 @contextlib.contextmanager
 def _failing_before_client_timeout(request: web.Request, stream: OwnedStream) -> Iterator[None]:
-    """End the stream just before its SDK gives up. After its own timeout, an SDK would run it twice more."""
+    """Fail the stream just before the client's SDK times out, since the SDK would then retry it twice."""
     if (timeout := read_timeout(request)) is None:
         yield
         return

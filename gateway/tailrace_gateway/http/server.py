@@ -24,7 +24,7 @@ class WebServer:
     def __init__(
         self, settings: GatewaySettings, keyring: Keyring, readiness: Readiness, routes: list[web.RouteDef]
     ) -> None:
-        """It serves the given routes beside those for status and metrics."""
+        """Serve the given routes, plus those for status and metrics."""
         self._settings, self._keyring, self._readiness = settings, keyring, readiness
         folder = keyring.pools.worker_group.folder
         self.joint_metrics = JointMetrics(folder) if folder else None
@@ -46,7 +46,7 @@ class WebServer:
             log.warning("No API key is set, so anyone who reaches this port can use it")
 
     async def stop_listening(self) -> None:
-        """Requests on open connections are still answered."""
+        """Stop accepting connections. Requests on open connections are still answered."""
         self._middleware.closing = True
         for site in self._runner.sites:
             await site.stop()
@@ -76,7 +76,7 @@ class WebServer:
 
 def open_port(settings: GatewaySettings) -> socket.socket:
     listener = listen(settings.host, settings.port, "--port")
-    # Connections inherit these. They end those whose client has vanished, or never reads its last bytes.
+    # Connections inherit these options, and so close if the client vanishes or never reads its last bytes.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         timeout_ms = min(int(settings.stall_timeout * 1000), (1 << 31) - 1)
@@ -85,7 +85,7 @@ def open_port(settings: GatewaySettings) -> socket.socket:
 
 
 def _allow_browsers(app: web.Application, origins: list[str]) -> None:
-    """After `on_prepare` is set, since it exposes the headers that a response has by then."""
+    """Enable CORS. Call this after adding `on_prepare`, since CORS exposes only the headers set before it."""
     allowed = aiohttp_cors.ResourceOptions(allow_headers="*", expose_headers="*", max_age=600)
     cors = aiohttp_cors.setup(app, defaults=dict.fromkeys(origins, allowed))
     for route in list(app.router.routes()):

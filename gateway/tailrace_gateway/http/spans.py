@@ -1,4 +1,4 @@
-"""A span round each request to an API. `streams/spans.py` adds what is known of its stream."""
+"""Wraps each API request in a tracing span. `streams/spans.py` adds the stream's attributes."""
 
 import asyncio
 

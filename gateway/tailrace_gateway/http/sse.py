@@ -22,9 +22,9 @@ from tailrace_schemas.records.tokens import Failure
 log = logging.getLogger("tailrace.gateway")
 SSE_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 BUFFERED_BYTES = 64 << 10
-# The most that the inbox's loop renders for one stream at a time, for all its readers together.
+# The inbox's loop renders at most this many events of a stream at a time, summed over its readers.
 EVENTS_PER_DELIVERY = 512
-# A response's last events repeat all that it has said. Beyond this, a stream is rendered in a thread.
+# A response's final events repeat all of its output, so a stream beyond this size is rendered in a thread.
 LONG_STREAM_BYTES = 16 << 20
 LARGE_WRITE_BYTES = 1 << 20
 FIRST_EVENTS_BYTES = 2048
@@ -53,11 +53,11 @@ class EventStream:
         self._wrote_at = time.monotonic()
 
     async def send(self, *, numbered: bool, skip: int) -> web.StreamResponse:
-        """Leaves out the first `skip` SSE events."""
+        """Send the stream without its first `skip` SSE events."""
         self._numbered, self._skip = numbered, skip
         subscription, response = self._subscription, web.StreamResponse(headers=SSE_HEADERS)
         await self._open(response)
-        subscription.sink = self._take
+        subscription.sink = self._deliver
         try:
             while not (subscription.is_over or self._broken):
                 wake_in = subscription.feed.enforce_deadline()
@@ -82,12 +82,12 @@ class EventStream:
         await response.prepare(self._request)
         data = self._number(opening)
         if self._subscription.feed.log.json_bytes < FIRST_EVENTS_BYTES:
-            # A new stream's first token does not queue behind readers of old ones.
+            # Render a short log at once, so a new stream's first token does not wait for old streams.
             data += self._render(self._subscription.catch_up())
         self._write(data)
 
-    def _take(self, events: list[Event]) -> bool:
-        """The subscription's sink. This runs for every frame of every stream."""
+    def _deliver(self, events: list[Event]) -> bool:
+        """Write events as the subscription's sink, or return False to defer them. This runs per frame."""
         if (
             self._transport.get_write_buffer_size() > BUFFERED_BYTES
             or len(events) * len(self._subscription.feed.subscriptions) > EVENTS_PER_DELIVERY
@@ -128,7 +128,7 @@ class EventStream:
         return self._number(data) if self._numbered or self._skip else data
 
     def _number(self, data: bytes) -> bytes:
-        """Numbers SSE events, and leaves out those that the client has had."""
+        """Number the SSE events, and omit those that the client already has."""
         if not (self._numbered or self._skip):
             return data
         first, events = self._count, data.split(b"\n\n")[:-1]
@@ -140,12 +140,12 @@ class EventStream:
         )
 
     def _hold(self, data: bytes) -> None:
-        """Only the events that echo the request or repeat the answer are this large."""
+        """Charge a large write to the key. Only events that echo the request or repeat the answer qualify."""
         if len(data) > LARGE_WRITE_BYTES:
             self._caller.hold_memory(len(data))
 
     def _keep_alive(self) -> float:
-        """Returns the seconds until the next one is due."""
+        """Send a keep-alive if one is due, and return the seconds until the next."""
         if (due_in := self._wrote_at + self._settings.keep_alive - time.monotonic()) > 0.001:
             return due_in
         if self._transport.get_write_buffer_size() <= BUFFERED_BYTES:

@@ -1,4 +1,4 @@
-"""Bodies that are too large for memory, passed on as they come."""
+"""Streams request bodies that are too large for memory."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from tailrace_gateway.api.common.operations import FormField
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.http.bodies import CHUNK_BYTES, READ_TIMEOUT_S
 
-# For a whole upload, however steadily it trickles.
+# This limits a whole upload, even one that keeps sending data.
 LONGEST_UPLOAD_S = 3600
 
 

@@ -1,4 +1,4 @@
-"""From a conversation or a text to the token ids that the model expects."""
+"""Converts a conversation or a text to the token ids that the model expects."""
 
 from tailrace_gateway.prompting.conversation import Conversation, Prompt
 from tailrace_gateway.prompting.images import image_mark

@@ -1,4 +1,4 @@
-"""Prepares a prompt on the event loop if that is quick, and else in a thread, within a bound."""
+"""Prepares a prompt on the event loop if that is quick, and otherwise in a thread, with a time limit."""
 
 import time
 from collections.abc import Callable
@@ -26,7 +26,7 @@ class Budget:
     def __init__(self, *, inline: bool = False) -> None:
         now = time.monotonic()
         self.inline = inline
-        # In the thread's CPU time, so that a busy gateway does not blame the prompt.
+        # The deadline is in thread CPU time, so that a busy gateway does not reject a cheap prompt.
         self._deadline = time.thread_time() + MAX_SECONDS
         self._next_stop = now + (INLINE_SECONDS if inline else _SLICE_SECONDS)
 
@@ -37,18 +37,18 @@ class Budget:
             raise TooLongForLoop
         if time.thread_time() > self._deadline:
             raise ApiError(400, f"Preparing this prompt took more than {MAX_SECONDS:g} s.", param="messages")
-        # The loop then runs without a contest for the GIL.
+        # Sleeping lets the event loop run without competing for the GIL.
         time.sleep(_SLICE_SECONDS / 2)
         self._next_stop = time.monotonic() + _SLICE_SECONDS
 
     def need_thread(self) -> None:
-        """Call it before a step that is too long for the loop."""
+        """Restart the work in a thread if it is on the event loop. Call this before a slow step."""
         if self.inline:
             raise TooLongForLoop
 
 
 async def run(work: Callable[[Budget], T]) -> T:
-    """Runs it on the loop, and again in a thread if it turns out long. So it must be safe to repeat."""
+    """Run `work` on the event loop, and restart it in a thread if it is slow. It must be safe to repeat."""
     try:
         return work(Budget(inline=True))
     except TooLongForLoop:

@@ -1,4 +1,4 @@
-"""From a conversation to the text of its prompt."""
+"""Renders a conversation as prompt text."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,7 +20,7 @@ _GREETING = [{"role": "user", "content": "Hello"}]
 
 
 class ChatFormat:
-    """A template, with what probing found out about it."""
+    """A chat template, with the capabilities that probing detected."""
 
     def __init__(
         self, template: ChatTemplate, tool_parser: str | None, defaults: Mapping[str, Any] | None = None
@@ -28,7 +28,7 @@ class ChatFormat:
         self.template = template
         self.dialect = find_dialect(template, tool_parser, tool_format(tool_parser or "hermes").call_ids)
         self.sample = sample(template, self.dialect)
-        # Set once the tokenizer is there.
+        # `Prompter` sets this once the tokenizer is loaded.
         self.images: ImageSlots | None = None
         self._switches = Switches(
             template, template_input(_GREETING, [], self.dialect, Budget()), defaults or {}

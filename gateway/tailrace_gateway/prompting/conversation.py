@@ -1,4 +1,4 @@
-"""What the APIs hand to a `Prompter`, and what they get back."""
+"""The input and output types of a `Prompter`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ Tool = dict[str, Any]
 
 @dataclass(slots=True)
 class Conversation:
-    """Messages and tools have the shape of OpenAI's chat API, are validated, and are never changed."""
+    """A chat to render. Its messages and tools are validated, in OpenAI's format, and never mutated."""
 
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
@@ -20,11 +20,11 @@ class Conversation:
     continue_final_message: bool = False
     add_special_tokens: bool = False
     documents: list[dict[str, Any]] | None = None
-    # Hints. They set whatever switches the template has, unless `template_kwargs` does.
+    # These hints set whichever switches the template has, unless `template_kwargs` sets them.
     reasoning_effort: str | None = None
     thinking: bool | None = None
     verbosity: str | None = None
-    # Those that the marks in the messages stand for, by their numbers.
+    # The image marks in the messages are indexes into this list.
     images: list[Image] = field(default_factory=list)
 
 
@@ -33,7 +33,7 @@ class Prompt:
     tokens: TokenIds
     starts_in_reasoning: bool
     may_reason: bool
-    # Tool calls in the history: Kimi's call ids count on from here.
+    # This counts the tool calls in the history. Kimi's call ids continue from this number.
     earlier_calls: int
-    # One for each placeholder among the tokens.
+    # There is one image for each placeholder among the tokens.
     images: list[Image] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Tokenizes prompts piece by piece, so that a conversation's next turn does not pay for its history."""
+"""Tokenizes prompts in cached pieces, so that a conversation's next turn does not tokenize its history."""
 
 import re
 import sys
@@ -15,7 +15,7 @@ CACHE_BYTES = 32 << 20
 MIN_PIECE_CHARS = 256
 _ENTRY_BYTES = 256
 _HUGE_CHARS = 1 << 20
-# Characters that one call scans or tokenizes, so that it takes a few milliseconds at most.
+# One call scans or tokenizes at most this many characters, so that it takes only a few milliseconds.
 _SCAN_CHARS = 1 << 16
 _INLINE_CHARS_FAST, _INLINE_CHARS_REFERENCE = 8192, 1024
 
@@ -23,11 +23,11 @@ _Key = tuple[str | None, str]
 
 
 class TooManyTokens(Exception):
-    """Tokenizing was stopped early."""
+    """Tokenizing stopped early, because the text exceeds the token limit."""
 
 
 class PieceCache:
-    """Least recently used first out. Keys hold the tenant, so that timing reveals no other's prompts."""
+    """An LRU cache. Keys include the tenant, so that timing does not reveal other tenants' prompts."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes, self.bytes = max_bytes, 0
@@ -53,7 +53,7 @@ class PieceCache:
 
 
 def _size(key: _Key, tokens: TokenIds) -> int:
-    # `getsizeof` would change once a tokenizer has made a string keep its UTF-8 form.
+    # The string's `getsizeof` would change once a tokenizer makes it cache its UTF-8 form.
     return len(key[1]) * (1 if key[1].isascii() else 8) + sys.getsizeof(tokens) + _ENTRY_BYTES
 
 
@@ -66,7 +66,7 @@ class Encoder:
         self._inline_chars = _INLINE_CHARS_FAST if tokenizer.is_fast else _INLINE_CHARS_REFERENCE
 
     def encode(self, text: str, add_special_tokens: bool, tenant: str | None, budget: Budget) -> TokenIds:
-        """The array is the caller's own."""
+        """Return the token ids in a new array, which the caller may modify."""
         if len(text) > _HUGE_CHARS:
             budget.need_thread()
         tokens = array("I", self.tokenizer.framing.opening if add_special_tokens else ())
@@ -79,7 +79,7 @@ class Encoder:
         return tokens
 
     def _pieces(self, text: str, budget: Budget) -> Iterator[str]:
-        """A cut depends only on the text up to it, so prompts that start alike have the same first pieces."""
+        """Split the text. A cut depends only on the text up to it, so equal prefixes give equal pieces."""
         start, position = 0, MIN_PIECE_CHARS
         while self._cut and position < len(text):
             budget.check()
@@ -90,26 +90,26 @@ class Encoder:
                 position += _SCAN_CHARS - MIN_PIECE_CHARS  # A token may lie across the window's end.
         yield text[start:]
 
-    def _encode_piece(self, piece: str, tenant: str | None, room: int, budget: Budget) -> TokenIds:
+    def _encode_piece(self, piece: str, tenant: str | None, tokens_left: int, budget: Budget) -> TokenIds:
         if len(piece) < MIN_PIECE_CHARS:
             return self.tokenizer.encode(piece)
         tokens = self.cache.get((tenant, piece))
         if tokens is None:
             if len(piece) > self._inline_chars:
                 budget.need_thread()
-            self._refuse_if_hopeless(piece, room, budget)
+            self._check_length(piece, tokens_left, budget)
             tokens = self.tokenizer.encode(piece)
             self.cache.put((tenant, piece), tokens)
             if len(piece) > _HUGE_CHARS:
                 release_free_memory()
         return tokens
 
-    def _refuse_if_hopeless(self, piece: str, room: int, budget: Budget) -> None:
-        """Counts a huge piece in slices, whose ids are not exact, and stops as soon as there are too many."""
-        if len(piece) <= 4 * max(room, _SCAN_CHARS):
+    def _check_length(self, piece: str, tokens_left: int, budget: Budget) -> None:
+        """Estimate a huge piece's tokens slice by slice, and raise as soon as there are too many."""
+        if len(piece) <= 4 * max(tokens_left, _SCAN_CHARS):
             return
         for start in range(0, len(piece), _SCAN_CHARS):
             budget.check()
-            room -= len(self.tokenizer.encode(piece[start : start + _SCAN_CHARS]))
-            if room < 0:
+            tokens_left -= len(self.tokenizer.encode(piece[start : start + _SCAN_CHARS]))
+            if tokens_left < 0:
                 raise TooManyTokens

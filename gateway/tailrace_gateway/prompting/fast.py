@@ -11,7 +11,7 @@ import orjson
 
 log = logging.getLogger(__name__)
 
-# It would spread one prompt over every core, at the cost of the streams' tokens.
+# By default `fastokens` spreads one prompt over every core, which would slow down running streams.
 os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
 os.environ.setdefault("RAYON_NUM_THREADS", "1")
 
@@ -22,7 +22,7 @@ _CHECK_FRAGMENTS = (
     *(".", ",", "?!", "//", "_", "<", "|>", '{"', ");", "\u180e", "\U00011de0", "\U0010fffd"),
 )
 _BYTE_LEVEL_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-# `Digits` and that pattern in one pass, where a digit ends the text before it. PCRE2 lacks the newest digits.
+# This merges `Digits` into that pattern: a digit ends the text before it. PCRE2 lacks the newest digits.
 _DIGIT = r"\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}"
 _DIGITS_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|[#]| ?[^\s\p{L}#]+|\s+(?![^\s#])|\s+".replace(
     "#", _DIGIT
@@ -31,14 +31,14 @@ _EXACT_SPACES = {r"\s": r"\p{White_Space}", r"\S": r"\P{White_Space}"}
 
 
 def fast_twin(tokenizer_json: str, reference: Any, added: list[Any], normalizes: bool) -> Any | None:
-    """None where `fastokens` is missing, does not support the tokenizer, or disagrees with the reference."""
+    """Load `fastokens`. Return None if it is missing, rejects the tokenizer or disagrees with `reference`."""
     try:
         import fastokens  # It has no wheels for some platforms.
 
         if normalizes and any(token.normalized for token in added):
             raise ValueError("it matches normalized added tokens differently")
-        for spelling in _spellings(tokenizer_json, reference):
-            fast = fastokens.Tokenizer.from_json_str(spelling)
+        for variant in _variants(tokenizer_json, reference):
+            fast = fastokens.Tokenizer.from_json_str(variant)
             fast.no_truncation()
             fast.no_padding()
             if all(_agree(fast, reference, text) for text in _check_texts(reference, added)):
@@ -56,7 +56,7 @@ def _agree(fast: Any, reference: Any, text: str) -> bool:
 
 
 def _check_texts(reference: Any, added: list[Any]) -> Iterator[str]:
-    """Mixtures of awkward fragments, the vocabulary's own words, and added tokens of every kind."""
+    """Yield random mixtures of tricky fragments, vocabulary words and every kind of added token."""
     rng = random.Random(0)
     kinds = {(t.lstrip, t.rstrip, t.single_word, t.normalized, t.special): t.content for t in added}
     fragments = [*_CHECK_FRAGMENTS, *kinds.values(), *kinds.values()]
@@ -66,11 +66,11 @@ def _check_texts(reference: Any, added: list[Any]) -> Iterator[str]:
         yield reference.decode(rng.choices(ids, k=8))
 
 
-def _spellings(tokenizer_json: str, reference: Any) -> Iterator[str]:
-    """The same tokenizer, written in ways that suit `fastokens`, fastest first.
+def _variants(tokenizer_json: str, reference: Any) -> Iterator[str]:
+    """Yield equivalent versions of tokenizer.json that suit `fastokens`, fastest first.
 
-    It has scanners for some well-known patterns, which must stay as they are. Other `Split` patterns go to
-    PCRE2, whose `\\s` also takes U+180E. The pattern built into `ByteLevel` goes to a much slower engine.
+    `fastokens` has scanners for some well-known patterns, which must stay unchanged. Other `Split` patterns
+    go to PCRE2, whose `\\s` also matches U+180E. The pattern built into `ByteLevel` is much slower.
     """
     original = reference.pre_tokenizer
     if original is None:

@@ -1,4 +1,4 @@
-"""The special tokens that a tokenizer puts round one text, or round a query and a document."""
+"""The special tokens that a tokenizer puts around one text, or around a query and a document."""
 
 from array import array
 from typing import Any
@@ -8,7 +8,7 @@ from tailrace_schemas.records.job import TokenIds
 
 class Framing:
     def __init__(self, reference: Any) -> None:
-        """Learns them from what the `tokenizers.Tokenizer` makes of samples."""
+        """Infer the special tokens by encoding samples with the `tokenizers.Tokenizer`."""
         single = reference.encode("a")
         start, end = _span(single, 0)
         self.opening, self.closing = array("I", single.ids[:start]), array("I", single.ids[end:])
@@ -19,11 +19,11 @@ class Framing:
         self._between = array("I", pair.ids[query_end:document_start])
         self._after = array("I", pair.ids[document_end:])
         self.pair_length = len(self._before) + len(self._between) + len(self._after)
-        # Counted from the query's end. None where all tokens are of one type.
+        # This offset is relative to the query's end. It is None if all tokens have the same type id.
         self._second_type_at = pair.type_ids.index(1) - query_end if 1 in pair.type_ids else None
 
     def pair(self, query: TokenIds, document: TokenIds) -> tuple[TokenIds, int]:
-        """With the place of the first token whose type is 1, or else the length."""
+        """Return the pair's tokens, and the index of the first with type id 1, or the length if none has."""
         tokens = self._before + query + self._between + document + self._after
         if self._second_type_at is None:
             return tokens, len(tokens)
@@ -31,5 +31,5 @@ class Framing:
 
 
 def _span(encoding: Any, text: int) -> tuple[int, int]:
-    own = [place for place, number in enumerate(encoding.sequence_ids) if number == text]
+    own = [position for position, number in enumerate(encoding.sequence_ids) if number == text]
     return (own[0], own[-1] + 1) if own else (len(encoding), len(encoding))

@@ -19,7 +19,7 @@ _INSTRUCTING = ("system", "developer")
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
-    """What a template can show. The defaults ask the least of it: users and the assistant taking turns."""
+    """A template's features. The defaults assume only alternating user and assistant turns."""
 
     # `tools` must be a list even when there are none.
     tools_always: bool = False
@@ -39,12 +39,12 @@ class Dialect:
     tools: bool = False
     tools_need_system: bool = False
     bare_tools: bool = False
-    # How to call a tool, for the description that stands in for `tools`.
+    # This example call goes into the text that describes tools to a template without `tools`.
     call_example: str = tool_text.HERMES_EXAMPLE
-    # How `tool_calls` takes its arguments. With `text`, calls are written into the content instead.
+    # This is the type of the arguments in `tool_calls`. With `text`, calls go into the content instead.
     calls: Literal["object", "string", "text"] = "text"
     calls_without_tools: bool = False
-    # With `text`: the opener of a JSON array of calls, for a family that does not write hermes blocks.
+    # With `text`, this opens a JSON array of calls, for a model family that does not write hermes blocks.
     array_opener: str | None = None
     tool_role: bool = False
     call_ids: str = "opaque"
@@ -53,7 +53,7 @@ class Dialect:
     parallel_calls: bool = False
     user_after_result: bool = False
     ends_with_calls: bool = True
-    # A field of the message, or `parts` or `blocks` for those ways of putting it in the content.
+    # This names the message field for reasoning. `parts` and `blocks` put it in the content instead.
     reasoning: str | None = "reasoning_content"
 
 
@@ -64,7 +64,6 @@ def template_input(
     budget: Budget,
     instruction: str | None = None,
 ) -> dict[str, Any]:
-    """The template's `messages` and `tools`."""
     turns = read_turns(messages, budget)
     dialect = _narrowed(dialect, turns, bool(tools))
     if turns and not dialect.ends_with_calls:
@@ -90,7 +89,7 @@ def template_input(
 
 
 def _narrowed(dialect: Dialect, turns: list[HistoryTurn], has_tools: bool) -> Dialect:
-    """Some abilities depend on the rest of the conversation."""
+    """Adjust the dialect for the features that depend on this particular conversation."""
     if not has_tools and not dialect.calls_without_tools:
         dialect = replace(dialect, calls="text")
     if dialect.system_needs_user_last and turns and turns[-1].role == "assistant":
@@ -108,7 +107,7 @@ def _with_instruction(turns: list[HistoryTurn], text: str) -> list[HistoryTurn]:
 
 
 def _assign_ids(turns: list[HistoryTurn], rule: str, budget: Budget) -> None:
-    """An id depends only on what precedes it, so that a growing history keeps its prefix."""
+    """Give each call a valid id. It depends only on earlier calls, so a growing history keeps its prefix."""
     seen = set()
     for index, call in enumerate(call for turn in turns for call in turn.calls):
         budget.check()
@@ -146,7 +145,7 @@ def _with_known_roles(turns: list[HistoryTurn], dialect: Dialect) -> list[Histor
 
 
 def _in_order(turns: list[HistoryTurn], dialect: Dialect, budget: Budget) -> list[HistoryTurn]:
-    """Joins and adds turns, for templates that insist on who speaks when."""
+    """Merge and insert turns, for templates that require a particular order of roles."""
     groups: list[list[HistoryTurn]] = []
     opened = dialect.opens_without_user
     for turn in turns:
@@ -167,7 +166,7 @@ def _in_order(turns: list[HistoryTurn], dialect: Dialect, budget: Budget) -> lis
 
 
 def _split(turn: HistoryTurn, dialect: Dialect) -> list[HistoryTurn]:
-    """One turn as several, where a message cannot hold text beside calls, or more than one call."""
+    """Split a turn if the template's messages cannot hold text beside calls, or more than one call."""
     if not turn.calls or dialect.calls == "text":
         return [turn]
     turns = []
@@ -210,8 +209,8 @@ def _content(text: str, dialect: Dialect) -> str | list[dict[str, str]]:
     return [{"type": "text", "text": text}] if dialect.content_as_parts else text
 
 
-def _reasoning(reasoning: str, text: str, place: str | None) -> Message:
-    match place:
+def _reasoning(reasoning: str, text: str, field: str | None) -> Message:
+    match field:
         case None:
             return {}
         case "parts":
@@ -220,7 +219,7 @@ def _reasoning(reasoning: str, text: str, place: str | None) -> Message:
             answer = [{"type": "response", "text": text}] if text else []
             thoughts = [{"type": "thoughts", "text": reasoning}] if reasoning else []
             return {"content": {"blocks": thoughts + answer}}
-    return {place: reasoning}
+    return {field: reasoning}
 
 
 def _call(call: EarlierCall, dialect: Dialect) -> dict[str, Any]:

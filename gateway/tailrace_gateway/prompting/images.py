@@ -1,6 +1,6 @@
-"""Puts images where the chat template has them, and keeps text from passing for one.
+"""Places images where the chat template expects them, and keeps text from imitating an image token.
 
-Until then an image is a mark in its message's text, so it goes wherever the history's rewriting takes that.
+Until rendering, an image is a mark in its message's text, so it moves along when the history is rewritten.
 """
 
 import re
@@ -15,10 +15,10 @@ from tailrace_gateway.prompting.template import ChatTemplate
 from tailrace_gateway.prompting.tokenizer import BREAK
 from tailrace_gateway.prompting.turns import text_of
 
-# No client's text can hold such halves of surrogate pairs.
+# Marks use lone surrogates, which a client's text cannot contain.
 _MARK = re.compile("\udfda([0-9]+)\udfdb")
 _BEFORE_A_MARK = re.compile("(?=\udfda)")
-# A model's processor adds more such tokens round the one that the template writes.
+# A model's image processor adds more tokens like these around the one that the template writes.
 _ABOUT_IMAGES = re.compile(r"^[<\[].*(image|img|vision|video).*[>\]]$", re.IGNORECASE)
 
 
@@ -27,7 +27,7 @@ def image_mark(number: int) -> str:
 
 
 def without_marks(text: str) -> tuple[str, list[int]]:
-    """Of a rendered prompt. Also gives the numbers of its images, in their order."""
+    """Return a rendered prompt without its image marks, and the images' numbers in order."""
     return _MARK.sub("", text), [int(number) for number in _MARK.findall(text)]
 
 
@@ -37,14 +37,14 @@ class ImageSlots:
 
     @classmethod
     def of(cls, template: ChatTemplate, sample: str, added_tokens: list[str]) -> "ImageSlots | None":
-        """None for a template that shows no images. `sample` is a prompt of its own without any."""
+        """Find the template's image tokens, or return None. `sample` is one of its text-only prompts."""
         texts = [{"type": "text", "text": word} for word in ("Before", "After")]
         with suppress(ApiError):
             plain, shown = (
                 template.render([{"role": "user", "content": parts}])
                 for parts in (texts, [texts[0], {"type": "image"}, texts[1]])
             )
-            # Some templates close and reopen a text round an image, with the tokens of any text.
+            # Some templates close and reopen the text around an image, so ignore the tokens of plain text.
             usual = sample + plain
             others = [token for token in added_tokens if len(token) > 2 and token not in usual]
             if written := [token for token in others if token in shown]:
@@ -58,15 +58,15 @@ class ImageSlots:
     def render(
         self, variables: dict[str, Any], render: Callable[[dict[str, Any]], str], budget: Budget
     ) -> str:
-        """The prompt's text, with each image's mark behind its placeholder."""
+        """Return the prompt's text, with each image's mark right after its placeholder."""
         text = render(self._with_placeholders(variables, budget))
-        if not self._adds_up(text):
+        if not self._counts_match(text):
             text = render(self._with_placeholders(self._as_text(variables, budget), budget))
-        if "\udfda" in text and not self._adds_up(text):
+        if "\udfda" in text and not self._counts_match(text):
             raise ApiError(400, "The model's chat template cannot show these images.", param="messages")
         return text
 
-    def _adds_up(self, text: str) -> bool:
+    def _counts_match(self, text: str) -> bool:
         images = text.count("\udfda")
         return all(text.count(token) == images * self._placeholder.count(token) for token in self._tokens)
 
@@ -77,17 +77,17 @@ class ImageSlots:
         budget.check()
         if message["role"] not in ("user", "tool") or "\udfda" not in (text := text_of(message["content"])):
             return message
-        first, *behind_images = _BEFORE_A_MARK.split(text)
+        first, *after_images = _BEFORE_A_MARK.split(text)
         # Many templates take a tool's result only as a string.
         if message["role"] == "tool" and isinstance(message["content"], str):
-            return message | {"content": self._placeholder.join([first, *behind_images])}
+            return message | {"content": self._placeholder.join([first, *after_images])}
         parts = [{"type": "text", "text": first}] if first else []
-        for following in behind_images:
+        for following in after_images:
             parts += [{"type": "image"}, {"type": "text", "text": following}]
         return message | {"content": parts}
 
     def _as_text(self, value: Any, budget: Budget) -> Any:
-        """A copy in which each of the tokens is broken in two, in any message, tool or variable."""
+        """Return a copy of the messages, tools or variables with each image token split in two by `BREAK`."""
         budget.check()
         if isinstance(value, dict):
             return {self._as_text(key, budget): self._as_text(item, budget) for key, item in value.items()}

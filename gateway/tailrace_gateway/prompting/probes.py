@@ -15,9 +15,9 @@ from tailrace_gateway.prompting.history import Dialect, template_input
 from tailrace_gateway.prompting.template import ChatTemplate
 
 _WORD = re.compile(r"zq[a-z]+")
-# A Python value that reached the prompt through `str`, or JSON that was encoded twice.
+# This matches a Python value that reached the prompt through `str`, or JSON that was encoded twice.
 _GARBLED = re.compile(r"""'zqkey':|\\"zqkey|'role':|type['"]: ['"](text|thinking|thoughts)""")
-_REASONING_PLACES = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan", "parts", "blocks")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan", "parts", "blocks")
 _THINKING_ON = {"enable_thinking": True, "thinking": True}
 
 
@@ -26,7 +26,7 @@ def _say(role: str, word: str) -> Message:
 
 
 def _calls(*words: str, **fields: str) -> list[Message]:
-    """An assistant message with a call for each word, and their results."""
+    """Return an assistant message with one call for each word, followed by the calls' results."""
     functions = {word: {"name": "lookup", "arguments": {"zqkey": f"zqvalue{word}"}} for word in words}
     calls = [{"id": f"call_{word}", "function": function} for word, function in functions.items()]
     results = [_say("tool", f"result{word}") | {"tool_call_id": f"call_{word}"} for word in words]
@@ -51,7 +51,7 @@ class _Prober:
         self.dialect = Dialect()
 
     def render(self, dialect: Dialect, messages: list[Message], tools: list[Tool], **kwargs: Any) -> str:
-        """Empty if the template refuses."""
+        """Render a conversation, or return an empty string if the template rejects it."""
         with suppress(ApiError):
             variables = template_input(messages, tools, dialect, Budget()) | {"add_generation_prompt": True}
             return self.template.render_within(Budget(), variables | kwargs)
@@ -66,7 +66,7 @@ class _Prober:
     def adopt(
         self, options: Iterable[dict[str, Any]], *histories: list[Message], tools: bool = False
     ) -> bool:
-        """Takes the first option under which the template shows all of every history."""
+        """Apply the first option with which the template shows every history in full."""
         for option in options:
             dialect = replace(self.dialect, **option)
             if all(self.shows(dialect, history, _TOOLS if tools else []) for history in histories):
@@ -114,7 +114,7 @@ class _Prober:
             self.dialect = replace(self.dialect, array_opener="<|tool_call|>")
 
     def find_call_layout(self) -> None:
-        # Some templates write an empty turn of its own for any content but null.
+        # Some templates write an extra empty turn unless the content is null.
         null = replace(self.dialect, content_beside_calls=None)
         if 0 < len(self.render(null, _ROUND, _TOOLS)) < len(self.render(self.dialect, _ROUND, _TOOLS)):
             self.adopt([{"content_beside_calls": None}], _ROUND, [*_ROUND, _ANSWER, _AGAIN], tools=True)
@@ -122,14 +122,14 @@ class _Prober:
         self.allow("parallel_calls", [_ASK, *_calls("a", "b")], tools=True)
         self.allow("user_after_result", [*_ROUND, _AGAIN], tools=True)
         self.adopt(_each("ends_with_calls", True, False), _ROUND[:2], tools=True)
-        spoken = [_ASK, *_calls("a", content="zqaside")]
+        with_text = [_ASK, *_calls("a", content="zqaside")]
         options = _each("text_beside_calls", "same", "before", "result")
-        self.adopt(options, spoken, [*spoken, _ANSWER, _AGAIN], tools=True)
+        self.adopt(options, with_text, [*with_text, _ANSWER, _AGAIN], tools=True)
         if not self.dialect.tools:
             self.find_call_example()
 
     def find_call_example(self) -> None:
-        """The template ignores tools but has its own call format, which is the one that will be parsed."""
+        """For a template that ignores `tools`, extract its own call format, which the parser expects."""
         function = {"name": "FUNCTION_NAME", "arguments": {"ARGUMENT": "VALUE"}}
         call = {"role": "assistant", "tool_calls": [{"function": function}]}
         plain, calling = (
@@ -149,7 +149,7 @@ class _Prober:
         self.allow("several_systems", [_SYSTEM, _LATE_SYSTEM, _ASK], tools=True)
         late = [_ASK, _ANSWER, _LATE_SYSTEM, _AGAIN]
         self.allow("late_system", late, [_SYSTEM, *late], [_SYSTEM, *_ROUND, _LATE_SYSTEM], tools=True)
-        # A template that prints any role as it comes would show a word that its model never saw.
+        # A template that prints any role verbatim would show a role name that its model never saw.
         if self.template.names("developer"):
             late = [_SYSTEM, _DEVELOPER, _ASK, _ANSWER, _LATE_DEVELOPER, _AGAIN]
             self.allow("developer", [_DEVELOPER, _ASK], late, tools=True)
@@ -159,7 +159,7 @@ class _Prober:
         calling = [_ASK, *_calls("a", reasoning_content="zqthought")]
         answering = [_ASK, _ANSWER | {"reasoning_content": "zqthought"}]
         for history in (calling, answering):
-            if self.adopt(_each("reasoning", *_REASONING_PLACES), history, tools=True):
+            if self.adopt(_each("reasoning", *_REASONING_FIELDS), history, tools=True):
                 return
         if not self.dialect.reasoning_always:
             self.dialect = replace(self.dialect, reasoning=None)
@@ -179,7 +179,7 @@ def find_dialect(template: ChatTemplate, tool_parser: str | None, call_ids: str)
 
 
 def sample(template: ChatTemplate, dialect: Dialect) -> str:
-    """A prompt with a turn of every kind."""
+    """Render a prompt that has a turn of every kind."""
     return _Prober(template).render(dialect, [_SYSTEM, *_ROUND, _ANSWER, _AGAIN], _TOOLS)
 
 

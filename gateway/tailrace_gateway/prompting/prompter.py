@@ -1,4 +1,4 @@
-"""One model's way from requests to token ids."""
+"""Converts requests to token ids for one model."""
 
 import logging
 from collections.abc import Sequence
@@ -20,20 +20,20 @@ from tailrace_schemas.records.model_card import ModelCard
 
 log = logging.getLogger(__name__)
 
-# Text beyond the context is still tokenized, to be counted or truncated: up to this, or twice the context.
+# Overlong text is still tokenized for counting or truncation, up to this or twice the context if larger.
 MIN_TOKEN_LIMIT = 1 << 18
-# More than any opener of reasoning takes.
+# Every marker that opens reasoning is shorter than this many tokens.
 _TAIL_TOKENS = 64
 
 
 class Prompter:
-    """Bad input raises `ApiError` with status 400. The constructor blocks: call it in a thread."""
+    """Builds one model's prompts. Bad input raises a 400 `ApiError`. Construct it in a thread: it blocks."""
 
     def __init__(
         self, card: ModelCard, cache_bytes: int = CACHE_BYTES, *, trust_special_tokens: bool = False
     ) -> None:
         self._card = card
-        # Whether the model has markers for reasoning.
+        # This is true if the model has markers for reasoning.
         self.reasons = reasoning_in_force(card.reasoning_parser, card.tool_parser) is not None
         self._formats: dict[str, ChatFormat] = {}
         self._why_no_chat = (
@@ -87,7 +87,7 @@ class Prompter:
         return await self._encode(text, add_special_tokens, tenant, param)
 
     async def ends_in_reasoning(self, tokens: TokenIds) -> bool:
-        """Of a prompt that the client has rendered itself."""
+        """Return whether a prompt that the client rendered itself ends inside a reasoning block."""
         tail = await self.decode(tokens[-_TAIL_TOKENS:])
         starts_in_reasoning, _ = reasoning_state(self._card.reasoning_parser, self._card.tool_parser, tail)
         return starts_in_reasoning
@@ -99,7 +99,7 @@ class Prompter:
             raise _no_such_token() from None
 
     def token_strings(self, token_ids: Sequence[int]) -> list[str]:
-        """As the vocabulary spells them, such as `Ġthe`. Empty for an id that has no token."""
+        """Return the vocabulary's spelling of each id, such as `Ġthe`, or "" for an id with no token."""
         try:
             return [self._tokenizer.token(token_id) for token_id in token_ids]
         except OverflowError:

@@ -8,7 +8,7 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting.conversation import Conversation
 from tailrace_gateway.prompting.template import RESERVED, ChatTemplate
 
-# A variable's value for thinking off, and for on. None leaves the template's default.
+# Each variable has one value for thinking off and one for on. None leaves the template's default.
 _ON_OFF: dict[str, tuple[Any, Any]] = {
     "enable_thinking": (False, True),
     "thinking": (False, True),
@@ -24,9 +24,9 @@ _OFF_LEVELS = ("none", "no_think")
 
 class Switches:
     def __init__(self, template: ChatTemplate, probe: dict[str, Any], defaults: Mapping[str, Any]) -> None:
-        """`probe` holds the variables of a conversation that the template can render.
+        """Detect the switches. `probe` holds the variables of a conversation that the template can render.
 
-        `defaults` are the operator's values. A request's hints and its own variables both beat them.
+        `defaults` are the operator's values. A request's hints and its own variables both override them.
         """
         self._defaults = {name: value for name, value in defaults.items() if name not in RESERVED}
 
@@ -59,7 +59,7 @@ class Switches:
         is_explicit = bool(explicit.keys() & self._on_off.keys())
         if is_explicit or thinking is not None:
             variables = {name: value for name, value in variables.items() if name not in self._on_off}
-        # A template may have two names for one switch, and a hint must not outvote the other.
+        # A template may have two names for one switch. If the request sets either, hints must set neither.
         if thinking is not None and not is_explicit:
             for name, (off, on) in self._on_off.items():
                 value = on if thinking else off
@@ -72,7 +72,7 @@ class Switches:
         return variables | explicit
 
     def instruction(self, conversation: Conversation) -> str | None:
-        """What to add to the system prompt."""
+        """Return any text to add to the system prompt."""
         return self._off_word if _thinking(conversation) is False else None
 
     def _level(self, thinking: bool | None, wanted: str | None) -> str | None:
@@ -85,7 +85,7 @@ class Switches:
         if wanted not in _LEVELS:
             return None
         rank = _LEVELS.index(wanted)
-        # The nearest level, and of two equally near the higher.
+        # Pick the nearest supported level, and the higher one in a tie.
         return min(reversed(self._levels), key=lambda level: abs(_LEVELS.index(level) - rank), default=None)
 
 

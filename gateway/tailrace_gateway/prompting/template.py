@@ -1,4 +1,4 @@
-"""Chat templates, rendered as transformers renders them, in a sandbox with bounds."""
+"""Renders chat templates as transformers does, in a sandbox with time and size limits."""
 
 import json
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ class _Generation(Extension):
 
 
 class _OwnList(list[Any]):
-    """A list that the template made, and so may change: Kimi's does. The request's data stays read-only."""
+    """A list that the template created and may mutate, as Kimi's does. The request's data stays read-only."""
 
 
 class _Instrumenter(NodeTransformer):
@@ -71,7 +71,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # The same results as Jinja's, without its exception and its abstract-class checks on every access.
+        # This gives Jinja's results, but avoids its exception and abstract-class checks on every access.
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
@@ -90,7 +90,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call(context, obj, *args, **kwargs)
 
 
-@jinja2.pass_context  # Keeps the compiler from folding the call away.
+@jinja2.pass_context  # This keeps the compiler from folding the call away.
 def _check(_context: Context, _value: int) -> None:
     _budget.get().check()
 
@@ -111,7 +111,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own filter, it escapes no HTML and keeps the order of keys."""
+    """Encode JSON. Unlike Jinja's own filter, do not escape HTML, and keep the order of keys."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -140,7 +140,7 @@ def _compile(source: str) -> tuple[jinja2.Template, frozenset[str]]:
 
 
 class ChatTemplate:
-    """Whatever goes wrong in a template, at compiling or at rendering, is an `ApiError` with status 400."""
+    """A compiled chat template. Any failure to compile or render it raises `ApiError` with status 400."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
@@ -151,7 +151,7 @@ class ChatTemplate:
             raise ApiError(400, f"The model's chat template is invalid: {error}", param="model") from None
 
     def names(self, word: str) -> bool:
-        """Whether the word is a string literal in the source."""
+        """Return whether the word is a string literal in the source."""
         return any(quote + word + quote in self.source for quote in "'\"")
 
     def render(
@@ -191,7 +191,7 @@ class ChatTemplate:
 
 
 def tag_end(messages: list[Message]) -> list[Message]:
-    """Marks where the last message's text ends, so that `cut_at_tag` can drop what closes its turn."""
+    """Mark where the last message's text ends, so that `cut_at_tag` can drop what closes its turn."""
     content = messages[-1].get("content") if messages else None
     if isinstance(content, str):
         content += _TAG

@@ -1,4 +1,4 @@
-"""A model's tokenizer: `fastokens` where it agrees with the reference, `tokenizers`, and else that one."""
+"""A model's tokenizer. It uses `fastokens` if that agrees with the reference library, `tokenizers`."""
 
 import ctypes
 import os
@@ -18,10 +18,10 @@ from tailrace_gateway.prompting.framing import Framing
 from tailrace_runtime.encoding.json_values import well_formed
 from tailrace_schemas.records.job import TokenIds
 
-# It would start a thread for every core, only to encode batches of one.
+# By default `tokenizers` starts a thread for every core, although each batch here has only one text.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-# No token reaches across it, and it gives none. No client's text can hold such halves of surrogate pairs.
+# `BREAK` forces a token boundary and yields no token. A client's text cannot contain such lone surrogates.
 BREAK = "\udfde\udfdf"
 _MAX_CUT_TOKENS = 16
 _DECODE_STEP = 2048
@@ -29,11 +29,11 @@ _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 
 
 class Untokenizable(Exception):
-    """The library gave up on this text."""
+    """The tokenizer library failed on this text."""
 
 
 class Tokenizer:
-    """Only one of the two tokenizers stays loaded. Both release the GIL while they encode."""
+    """Keeps only one of the two libraries' tokenizers loaded. Both release the GIL while they encode."""
 
     def __init__(self, tokenizer_json: str, sample_prompt: str) -> None:
         reference = tokenizers.Tokenizer.from_str(tokenizer_json)
@@ -42,7 +42,7 @@ class Tokenizer:
         added = list(reference.get_added_tokens_decoder().values())
         self.added_tokens: list[str] = [token.content for token in added]
         normalizes = _normalizes(reference)
-        # Where a prompt may be cut, so that its pieces' ids add up to its own.
+        # A prompt may be cut before these tokens, and its pieces still give the same ids as the whole.
         self.cut_tokens = _cut_tokens(added, normalizes, sample_prompt)
         self.framing = Framing(reference)
         fast = fast_twin(tokenizer_json, reference, added, normalizes)
@@ -56,11 +56,11 @@ class Tokenizer:
             for other in others:
                 tokens += self._encode_in_mid_line(other)
             return tokens
-        except Exception as error:  # The reference raises nothing narrower.
+        except Exception as error:  # `tokenizers` raises no narrower type.
             raise Untokenizable(str(error)) from None
 
     def _encode_in_mid_line(self, text: str) -> TokenIds:
-        """SentencePiece puts a space before a text that stands first, so another line goes there."""
+        """Encode text after a dummy line, because SentencePiece adds a space at the start of its input."""
         lead, tokens = self._encode("a\n"), self._encode("a\n" + text)
         return tokens[len(lead) :] if tokens[: len(lead)] == lead else self._encode(text)
 
@@ -70,11 +70,11 @@ class Tokenizer:
             if sys.byteorder == "big":
                 tokens.byteswap()
             return tokens
-        # Its plain `encode` holds the GIL.
+        # The plain `encode` of `tokenizers` holds the GIL, but the batch version does not.
         return array("I", self._library.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool, budget: Budget) -> str:
-        """In steps, because decoding holds the GIL. Ids that have no token give no text."""
+        """Decode in steps, because decoding holds the GIL. Ids that have no token produce no text."""
 
         def text(start: int, end: int) -> str:
             # The array raises `OverflowError` for an impossible id, which `fastokens` would skip.
@@ -101,7 +101,7 @@ class Tokenizer:
 
 
 def release_free_memory() -> None:
-    """glibc keeps what a tokenizer frees: tens of megabytes after loading one, or after a huge text."""
+    """Return freed memory to the OS. glibc keeps tens of MB after a tokenizer loads or reads a huge text."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -112,11 +112,11 @@ def _normalizes(reference: Any) -> bool:
 
 
 def _cut_tokens(added: list[Any], normalizes: bool, sample_prompt: str) -> list[str]:
-    """Added tokens, of those that the template writes, that are matched wherever their text stands.
+    """Return the added tokens that the template writes and that match wherever their text appears.
 
-    A tokenizer takes out added tokens first and encodes what lies between them separately, so a cut just
-    before such a token changes nothing. Cutting before it, and not after, also keeps the following text
-    from being taken for the start of the prompt, where SentencePiece adds a space.
+    A tokenizer extracts added tokens first and encodes the text between them separately, so a cut just before
+    such a token changes nothing. Cutting before it, and not after, also keeps the following text from being
+    treated as the start of the prompt, where SentencePiece adds a space.
     """
 
     def always_matches(token: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Tools, calls and results as text, for templates that have no place for them."""
+"""Writes tools, calls and results as plain text, for templates that do not support them."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ from tailrace_gateway.prompting.conversation import Tool
 from tailrace_gateway.prompting.turns import EarlierCall
 
 HERMES_EXAMPLE = '<tool_call>\n{"name": <function-name>, "arguments": <args-json-object>}\n</tool_call>'
-# Without it, a small model repeats its call or echoes the result.
+# Without this instruction, a small model repeats its call or echoes the result.
 AFTER_RESULTS = "Use this result to answer in plain words."
 _TYPES = ("string", "integer", "number", "boolean", "array", "object")
 
@@ -37,7 +37,7 @@ def hermes_result(text: str) -> str:
 
 
 def completed(tool: Tool) -> Tool:
-    """With the optional fields that some templates take for granted."""
+    """Return the tool with the optional fields that some templates assume are present."""
     function = tool["function"]
     parameters = {"type": "object"} | (function.get("parameters") or {})
     parameters.setdefault("properties", {})
@@ -46,7 +46,7 @@ def completed(tool: Tool) -> Tool:
 
 
 def flattened(tool: Tool) -> Tool:
-    """For a template that trips over the schema: each parameter's own schema moves into its description."""
+    """Move each parameter's schema into its description, for a template that fails on the full schema."""
     function = completed(tool)["function"]
     schema = dict(function["parameters"])
     properties = schema.pop("properties")

@@ -1,7 +1,7 @@
 """Keeps the text of users and tools from opening or closing a turn.
 
-A tokenizer finds `<|im_end|>` wherever it stands, so a web page in a tool's result could end that turn and
-forge the system's. Here such tokens are broken in two before the template sees them.
+A tokenizer matches `<|im_end|>` anywhere, so a web page in a tool's result could end that turn and forge a
+system turn. This module splits such tokens in two before the template sees them.
 """
 
 import re
@@ -18,7 +18,7 @@ from tailrace_gateway.prompting.turns import text_of
 from tailrace_runtime.formats import reasoning_formats, tool_formats
 
 _UNTRUSTED_ROLES = ("user", "tool")
-# As in `content.replace('/think', '')`.
+# This matches template code that removes a word, such as `content.replace('/think', '')`.
 _REMOVAL = re.compile(r"""replace\(\s*(['"])([^'"\\]+)\1\s*,\s*(?:''|"")\s*\)""")
 
 
@@ -47,10 +47,10 @@ class TurnGuard:
         return message
 
     def _broken(self, text: str, budget: Budget) -> str:
-        """The same object, if it has no such token."""
+        """Split each turn token in the text with `BREAK`. Return the same object if there are none."""
         if len(text) > LARGE_BYTES * TEXT_SPEEDUP:
             budget.need_thread()
-        # Where the template takes a word out, the text on its two sides may join into a token.
+        # If the template removes a word, the text on both sides of it may join into a token.
         bare = text
         while word := next((word for word in self._removed_words if word in bare), None):
             budget.check()
@@ -58,7 +58,7 @@ class TurnGuard:
         if not any(token in bare for token in self.tokens):
             return text
         for token in self.tokens:
-            # More than once only for a token that can overlap itself.
+            # This loop repeats only for a token that can overlap itself.
             while token in bare:
                 budget.check()
                 bare = bare.replace(token, token[0] + BREAK + token[1:])
@@ -66,7 +66,7 @@ class TurnGuard:
 
 
 def _turn_tokens(samples: TurnSamples, markers: list[str]) -> set[str]:
-    """Those that the template writes round a turn of any role."""
+    """Return the markers that the template writes around a turn of any role."""
     if not markers:
         return set()
     find = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True)))).findall
@@ -74,27 +74,27 @@ def _turn_tokens(samples: TurnSamples, markers: list[str]) -> set[str]:
     calling = find(samples.ending_in_call)
     result_opening = _after_common_start(find(samples.before_result), calling)
     openers = tokens - set(find(samples.after_answer))
-    # Where a result lies inside a turn like any other, clients may write its tags, such as `<tool_response>`.
-    turn_start = next((place for place, token in enumerate(result_opening) if token in openers), None)
+    # If results are wrapped in an ordinary turn, clients may write their tags, such as `<tool_response>`.
+    turn_start = next((position for position, token in enumerate(result_opening) if token in openers), None)
     if turn_start is None:
         tokens |= {*result_opening, *find(samples.after_result)} - set(calling)
     else:
         tokens |= set(result_opening[:turn_start])
-    # A turn that makes a call may have a closer of its own.
+    # A turn that makes a call may have its own closing token.
     tokens |= set(calling[-1:])
-    round_question = set(find(samples.question))
-    return {token for token in tokens if not _lies_inside_turns(token, token in round_question)}
+    in_question = set(find(samples.question))
+    return {token for token in tokens if not _lies_inside_turns(token, token in in_question)}
 
 
 def _after_common_start(tokens: list[str], others: list[str]) -> list[str]:
-    place = 0
-    while place < min(len(tokens), len(others)) and tokens[place] == others[place]:
-        place += 1
-    return tokens[place:]
+    position = 0
+    while position < min(len(tokens), len(others)) and tokens[position] == others[position]:
+        position += 1
+    return tokens[position:]
 
 
-def _lies_inside_turns(token: str, is_round_question: bool) -> bool:
-    """Templates write these into answers, and mention them in instructions. Users may write them too."""
+def _lies_inside_turns(token: str, is_in_question: bool) -> bool:
+    """Return whether templates use the token inside answers or instructions, so users may write it too."""
     whole = ["<tools>", "</tools>"]
     # A marker such as `<|channel>thought` is a token and some text. But `<|open|>` also opens turns.
     with_text: list[str] = []
@@ -108,4 +108,4 @@ def _lies_inside_turns(token: str, is_round_question: bool) -> bool:
         with_text.append(tools.section_close.strip())
     if token in whole or token in with_text:
         return True
-    return not is_round_question and any(token in marker for marker in with_text)
+    return not is_in_question and any(token in marker for marker in with_text)

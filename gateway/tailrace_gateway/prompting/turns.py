@@ -1,4 +1,4 @@
-"""A history in one canonical form, however the client spelled it."""
+"""Normalizes a chat history to one canonical form, however the client wrote it."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class EarlierCall:
 
 @dataclass(slots=True)
 class HistoryTurn:
-    """Results hang on their calls. The role `tool` is left only for a result that answers no call."""
+    """One turn. Results are stored on their calls, so the role `tool` marks a result that matches no call."""
 
     role: str
     text: str = ""
@@ -36,7 +36,7 @@ def paragraphs(*texts: str) -> str:
 
 
 def merged(turns: list[HistoryTurn]) -> HistoryTurn:
-    """One turn, in the role of the first, that says what they all say."""
+    """Combine several turns into one that has the role of the first."""
     if len(turns) == 1:
         return turns[0]
     return HistoryTurn(
@@ -72,7 +72,7 @@ def read_turns(messages: list[Message], budget: Budget) -> list[HistoryTurn]:
             # Some clients give every call the same id. Then results go to the newest turn, in its order.
             for call in reversed(turn.calls):
                 unanswered.setdefault(call.id, []).append(call)
-        # What the assistant says between a call and its result belongs to the turn that made the call.
+        # An assistant message between a call and its result belongs to the turn that made the call.
         if awaiting_results and turn.role == "assistant":
             groups[-1].append(turn)
         else:
@@ -86,7 +86,7 @@ def _answered_call(
 ) -> EarlierCall | None:
     call_id = message.get("tool_call_id") or ""
     if not call_id and call_id not in unanswered and len(unanswered) == 1:
-        # A result without an id answers the only open call, unless that has its own or is another tool's.
+        # A result without an id answers the only open call, unless another result or tool name claims it.
         ((call_id, calls),) = unanswered.items()
         if call_id in named_ids or message.get("name") not in (None, calls[-1].name):
             return None
@@ -99,7 +99,7 @@ def _answered_call(
 
 
 def _check_arguments(messages: list[Message], budget: Budget) -> None:
-    """To the limits on a body, they were mere strings. All are measured before any is built."""
+    """Apply the body's limits to all calls' JSON arguments before parsing. The body held them as strings."""
     extent = Extent()
     for message in messages:
         for call in message.get("tool_calls") or ():
@@ -119,7 +119,7 @@ def _read_call(call: dict[str, Any], budget: Budget) -> EarlierCall:
 
 
 def _read_arguments(arguments: Any) -> dict[str, Any]:
-    """Templates take objects apart, so text that is no JSON object is kept whole under one key."""
+    """Parse arguments. Templates need an object, so keep any other value whole under one key."""
     value = arguments
     if isinstance(arguments, str):
         with suppress(ValueError):

@@ -1,1 +1,1 @@
-"""OpenAI's Files and Batches, and Anthropic's Message Batches. Dispatchers do the work."""
+"""OpenAI's Files and Batches APIs, and Anthropic's Message Batches API. Dispatchers run the batches."""

@@ -71,7 +71,7 @@ class MessageBatchesApi:
         ]
 
     async def create_message_batch(self, request: ApiRequest) -> Outcome:
-        """Queue requests for messages."""
+        """Queue a batch of Messages requests."""
         assert request.upload is not None
         batches, caller = self._batches(request), request.caller
         self._queue.check_usable()
@@ -108,11 +108,11 @@ class MessageBatchesApi:
         return page([_shown(view, request) for view in views], len(found) > query.limit)
 
     async def retrieve_message_batch(self, request: ApiRequest) -> Outcome:
-        """Tell whether a message batch has ended."""
+        """Get the status of a message batch."""
         return _shown(await find_batch(request, self._batches(request)), request)
 
     async def cancel_message_batch(self, request: ApiRequest) -> Outcome:
-        """Cancel a message batch, and keep what is finished."""
+        """Cancel a message batch, and keep its finished results."""
         return _shown(await cancel(request, self._batches(request), self._queue), request)
 
     async def message_batch_results(self, request: ApiRequest) -> Outcome:
@@ -158,7 +158,7 @@ def _shown(view: BatchView, request: ApiRequest) -> dict[str, Any]:
 
 
 def _own_address(headers: Mapping[str, str]) -> str:
-    """As this client reaches it. Of a chain of proxies, the first counts."""
+    """Return the gateway's base URL as this client sees it. In a chain of proxies, the first one counts."""
 
     def forwarded(name: str) -> str:
         return headers.get(f"X-Forwarded-{name}", "").partition(",")[0].strip()

@@ -1,4 +1,4 @@
-"""What files and both kinds of batch share."""
+"""Helpers for the Files API and both batch APIs."""
 
 import asyncio
 import contextlib
@@ -55,7 +55,7 @@ async def find_batch(request: ApiRequest, batches: Batches) -> BatchView:
 
 
 async def submit(batch: StoredBatch, batches: Batches, queue: WorkQueue, caller: Caller) -> BatchView:
-    """It is queued first, so that a batch that can be seen is sure to run. Its dispatcher waits for it."""
+    """Queue the batch first, so that every visible batch runs. Its dispatcher waits until it is published."""
     await _enqueue(batch, queue, caller, cancelled=False)
     await batches.publish(batch)
     if not queue.is_served:
@@ -64,13 +64,13 @@ async def submit(batch: StoredBatch, batches: Batches, queue: WorkQueue, caller:
 
 
 async def cancel(request: ApiRequest, batches: Batches, queue: WorkQueue) -> BatchView:
-    """One that has ended stays as it is."""
+    """Cancel the batch, unless it has ended, is finalizing or is already cancelled."""
     view = await find_batch(request, batches)
     if view.has_ended or view.cancelled_at or "finalizing" in view.state.times:
         return view
     await _enqueue(view.asked, queue, request.caller, cancelled=True)
     at = now_s()
-    # Only for display, until the dispatcher says so itself.
+    # This note is only for display, until the dispatcher records the cancellation itself.
     with contextlib.suppress(ApiError):
         await batches.note_cancellation(view.asked.id, at)
     return view._replace(cancelled_at=at)

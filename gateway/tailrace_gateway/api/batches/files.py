@@ -25,7 +25,7 @@ from tailrace_schemas.records.storage import StoredFile
 MAX_FIELD_BYTES = 1024
 MAX_FIELDS = 16
 MAX_FILENAME_LENGTH = 255
-# For the form's other fields, and its boundaries.
+# An upload may exceed the file's limit by this much, for the form's other fields and its boundaries.
 _FORM_BYTES = 64 << 10
 
 
@@ -94,7 +94,7 @@ class FilesApi:
         return await download(request, self._storage, content_path(file.id), not_found("file", file.id))
 
     async def delete_file(self, request: ApiRequest) -> Outcome:
-        """Delete a file. A batch that has begun has a copy, and goes on."""
+        """Delete a file. A batch that has started continues with its own copy."""
         file = await self._find(request)
         await self._files(request).delete(file.id)
         return {"id": file.id, "object": "file", "deleted": True}

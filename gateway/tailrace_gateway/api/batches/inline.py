@@ -1,4 +1,4 @@
-"""Turns the `requests` of a message batch into the lines of a batch file, as the body comes."""
+"""Converts the `requests` of a message batch into the lines of a batch file while the body arrives."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ class InlineRequests:
         self._max_bytes, self._hold_memory = max_request_bytes, hold_memory
         self._parsed = ijson.sendable_list()
         self._parser = ijson.items_coro(self._parsed, "requests.item")
-        # Of what has come since the last request ended, and the most memory that this has needed.
+        # These measure the JSON since the last complete request, and the peak memory reserved for it.
         self._extent, self._held = Extent(), 0
         self._digests: set[bytes] = set()
 
@@ -43,7 +43,7 @@ class InlineRequests:
             raise invalid("requests", "`requests` needs at least one request.", "missing_required_parameter")
 
     def _measure(self, text: bytes) -> None:
-        """What has come since the last request ended is being built, so it has the limits of a body."""
+        """Apply the limits of a request body to the request that is being parsed, since it is in memory."""
         extent = self._extent.add(text)
         if extent.size > self._max_bytes + len(text) or extent.excess:
             excess = extent.excess or f"more than {self._max_bytes} bytes"
@@ -82,5 +82,5 @@ class InlineRequests:
             raise invalid(f"{where}.custom_id", f"`{where}` repeats the custom_id {quoted(asked.custom_id)}.")
         self._digests.add(digest)
         line = {"custom_id": asked.custom_id, "url": "/v1/messages", "body": asked.params}
-        # ijson gives fractions as decimals. Asked for floats, it would refuse long integers.
+        # ijson returns fractions as `Decimal`. In its float mode, it would reject long integers.
         return json.dumps(line, ensure_ascii=False, separators=(",", ":"), default=float).encode() + b"\n"

@@ -16,7 +16,7 @@ from tailrace_runtime.clock import now_s
 from tailrace_schemas.api.batches import Batch, BatchesQuery, BatchList, BatchRequest
 from tailrace_schemas.records.storage import StoredBatch
 
-# The first of these that a batch has reached is its status.
+# A batch's status is the first one in this list that it has reached.
 _STATUSES = ("failed", "cancelled", "expired", "completed", "cancelling", "finalizing", "in_progress")
 
 
@@ -71,11 +71,11 @@ class BatchesApi:
         }
 
     async def retrieve_batch(self, request: ApiRequest) -> Outcome:
-        """Tell how far a batch has got."""
+        """Get the status and progress of a batch."""
         return shown(await find_batch(request, self._batches(request)))
 
     async def cancel_batch(self, request: ApiRequest) -> Outcome:
-        """Cancel a batch, and keep what is finished."""
+        """Cancel a batch, and keep its finished results."""
         return shown(await cancel(request, self._batches(request), self._queue))
 
     def _batches(self, request: ApiRequest) -> Batches:

@@ -11,13 +11,13 @@ from tailrace_schemas.api.chat import ChatMessage, ChatPrompt, ChatReasoning, Th
 
 
 def tool_call(call_id: str | None, name: str, arguments: str | dict[str, Any] | None) -> dict[str, Any]:
-    """An earlier call, as the prompter takes it."""
+    """Return a tool call from the history in the form that the prompter expects."""
     call = {"type": "function", "function": {"name": name, "arguments": arguments or "{}"}}
     return call if call_id is None else {"id": call_id, **call}
 
 
 def assistant_message(texts: list[str], thoughts: list[str], calls: list[dict[str, Any]]) -> dict[str, Any]:
-    """An earlier turn of an API that splits it into blocks. The texts were one before calls split them."""
+    """Merge a turn's blocks into one message. Texts get no separator, since only calls had split them."""
     message: dict[str, Any] = {"role": "assistant", "content": "".join(texts)}
     if reasoning := "\n".join(filter(None, thoughts)):
         message["reasoning_content"] = reasoning
@@ -50,7 +50,7 @@ def read_chat(asked: ChatPrompt, body: dict[str, Any]) -> tuple[Conversation, To
 
 
 def reasoning_options(asked: ChatPrompt) -> ChatReasoning:
-    """All of the providers' ways to ask for reasoning, as one."""
+    """Merge the different providers' reasoning options into one."""
     nested = (
         asked.reasoning
         if isinstance(asked.reasoning, ChatReasoning)
@@ -67,7 +67,7 @@ def reasoning_options(asked: ChatPrompt) -> ChatReasoning:
 
 def _messages(sent: list[ChatMessage]) -> list[dict[str, Any]]:
     messages = []
-    # The older calls have no ids. A result there answers the latest one.
+    # A legacy `function_call` has no id, so a `function` message answers the latest call.
     function_call_id = None
     for index, message in enumerate(sent):
         written = _message(message, f"messages[{index}].content")

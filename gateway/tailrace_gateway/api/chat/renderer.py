@@ -1,4 +1,4 @@
-"""Clean events as a chat completion."""
+"""Renders clean events as a chat completion."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
@@ -11,13 +11,13 @@ from tailrace_schemas.records.results import Head
 
 
 def _not_reasoning(tokens: list[dict[str, Any]], before_reasoning: bool) -> list[dict[str, Any]]:
-    """In events of the first release a token has no `part`, and belongs to the event that follows it."""
-    unsaid = "reasoning" if before_reasoning else "other"
-    return [token for token in tokens if token.get("part", unsaid) != "reasoning"]
+    """Drop reasoning tokens. The first release stored tokens without `part`; they go with the next event."""
+    default_part = "reasoning" if before_reasoning else "other"
+    return [token for token in tokens if token.get("part", default_part) != "reasoning"]
 
 
 def _without_reasoning(events: Iterable[Event]) -> Iterator[Event]:
-    """And without its tokens."""
+    """Yield the events without the reasoning text and its tokens."""
     held: list[Event] = []
     for event in events:
         _, kind, _ = event
@@ -40,8 +40,8 @@ class ChatRenderer(ChoicesRenderer):
     def __init__(self, head: Head) -> None:
         super().__init__(head)
         self._hide_reasoning = bool(head.view.get("hide_reasoning"))
-        # The request had the older `functions`, and gets the answer that goes with those.
-        self._is_older = bool(head.view.get("function_call"))
+        # A request with the legacy `functions` field gets its answer in the legacy format.
+        self._is_legacy = bool(head.view.get("function_call"))
         self._after = b'},"logprobs":null,"finish_reason":null}' + self._end
         self._latest_call: dict[int, int] = {}
 
@@ -72,7 +72,7 @@ class ChatRenderer(ChoicesRenderer):
         if kind == "arguments":
             return self._arguments(choice, payload)
         if kind == "call":
-            if self._is_older:
+            if self._is_legacy:
                 return self._chunk(choice, {"delta": {"function_call": _call(payload, "")["function"]}})
             self._latest_call[choice] = payload["index"]
             call = {"index": payload["index"], **_call(payload, "")}
@@ -96,7 +96,7 @@ class ChatRenderer(ChoicesRenderer):
         return b'%b"reasoning_content":%b,"reasoning":%b%b' % (self._before[choice], data, data, self._after)
 
     def _arguments(self, choice: int, text: str) -> bytes:
-        if self._is_older:
+        if self._is_legacy:
             return self._chunk(choice, {"delta": {"function_call": {"arguments": text}}})
         index = self._latest_call[choice]
         if self._held or self._is_detailed:
@@ -112,7 +112,7 @@ class ChatRenderer(ChoicesRenderer):
         return {**self._prompt_ids(0), "prompt_logprobs": tokens and as_vllm_has_them(tokens)}
 
     def _finish_reason(self, reason: str) -> str:
-        return "function_call" if self._is_older and reason == "tool_calls" else reason
+        return "function_call" if self._is_legacy and reason == "tool_calls" else reason
 
     def _logprobs(self, choice: int, entries: list[dict[str, Any]]) -> dict[str, Any]:
         return {"content": token_logprobs(entries, self._token_ids)}
@@ -137,11 +137,11 @@ class ChatRenderer(ChoicesRenderer):
         message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
         if reasoning:
             message["reasoning_content"] = message["reasoning"] = "".join(reasoning)
-        made = [_call(call, "".join(pieces)) for call, pieces in calls]
-        if made and self._is_older:
-            message["function_call"] = made[0]["function"]
-        elif made:
-            message["tool_calls"] = made
+        tool_calls = [_call(call, "".join(pieces)) for call, pieces in calls]
+        if tool_calls and self._is_legacy:
+            message["function_call"] = tool_calls[0]["function"]
+        elif tool_calls:
+            message["tool_calls"] = tool_calls
         return {"message": message}
 
 

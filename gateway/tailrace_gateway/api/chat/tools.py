@@ -19,7 +19,7 @@ from tailrace_schemas.api.chat import (
 
 def chat_toolbox(asked: ChatPrompt, body: dict[str, Any]) -> Toolbox:
     if asked.functions:
-        return _older_toolbox(asked, body)
+        return _legacy_toolbox(asked, body)
     if isinstance(asked.function_call, FunctionName):
         raise invalid("function_call", "`function_call` needs `functions`. With `tools`, use `tool_choice`.")
     offers = _offers(asked.tools or [], body, "")
@@ -33,8 +33,8 @@ def chat_toolbox(asked: ChatPrompt, body: dict[str, Any]) -> Toolbox:
     return Toolbox(offers, choice or "auto", None, parallel)
 
 
-def _older_toolbox(asked: ChatPrompt, body: dict[str, Any]) -> Toolbox:
-    """Its answer has room for one call."""
+def _legacy_toolbox(asked: ChatPrompt, body: dict[str, Any]) -> Toolbox:
+    """Read the legacy `functions` field. Its response format can hold only one call."""
     if asked.tools:
         raise invalid("functions", "Give either `tools` or `functions`, not both.")
     offers = [
@@ -71,7 +71,7 @@ def _offers(tools: list[ChatTool], holder: dict[str, Any], prefix: str) -> list[
 
 
 def _offer(function: Function, sent: dict[str, Any], param: str) -> Offer:
-    """Templates print a tool as JSON, so its keys keep the client's order."""
+    """Keep the client's key order, because templates print a tool as JSON."""
     checked = vars(function)
     shown = {key: checked[key] for key in sent if checked.get(key) is not None}
     return Offer(shown, f"{param}.parameters", bool(function.strict))

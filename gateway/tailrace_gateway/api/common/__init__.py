@@ -1,1 +1,1 @@
-"""What several APIs share."""
+"""Code shared by several APIs."""

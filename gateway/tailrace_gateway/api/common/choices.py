@@ -1,4 +1,4 @@
-"""What chat and completions share: an answer made of choices, streamed as bare `data:` events."""
+"""Rendering shared by chat and completions, whose answers are choices streamed as bare `data:` events."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -23,7 +23,7 @@ LISTS = ("logprobs", "tokens")
 
 
 def show_choices(generation: GenerationRequest, options: ChoicesGeneration) -> None:
-    """Tells the order what its answer must show. The view has only what differs from the defaults."""
+    """Set `n`, and the view that the renderer reads. The view holds only options that are not the default."""
     generation.n = options.n or 1
     streaming = options.stream_options or StreamOptions()
     switches = {
@@ -48,7 +48,7 @@ def show_choices(generation: GenerationRequest, options: ChoicesGeneration) -> N
 
 
 def token_logprobs(entries: list[dict[str, Any]], as_ids: bool = False) -> list[dict[str, Any]]:
-    """Clean logprobs in the shape of chat and Responses."""
+    """Convert the logprobs of clean events to the format of the chat and Responses APIs."""
 
     def shown(entry: dict[str, Any]) -> dict[str, Any]:
         token = f"token_id:{entry['token_id']}" if as_ids else entry["token"]
@@ -72,9 +72,9 @@ def _usage(usage: dict[str, int]) -> dict[str, Any]:
 class ChoicesRenderer(Renderer):
     chunk_object: ClassVar[str]
     whole_object: ClassVar[str]
-    # A choice's fields in a chunk that adds nothing.
+    # A choice has these fields in a chunk with no content.
     nothing: ClassVar[dict[str, Any]]
-    # What goes before the JSON of a piece of text, for each choice, and what goes after it.
+    # A text chunk is its choice's `_before_text`, then the text as JSON, then `_after`.
     _before_text: list[bytes]
     _after: bytes
 
@@ -84,19 +84,19 @@ class ChoicesRenderer(Renderer):
         self._token_ids = bool(head.view.get("token_ids"))
         self._returns_ids = bool(head.view.get("return_token_ids"))
         self._counts_tokens = bool(head.view.get("continuous_usage"))
-        # Such chunks cannot be put together from ready bytes.
+        # Chunks with token ids or running usage cannot be built from the pre-encoded bytes.
         self._is_detailed = self._returns_ids or self._counts_tokens
         self._tokens_so_far: Counter[int] = Counter()
         self._prompt_tokens = head.prompt_tokens
         self._fingerprint: str | None = None
         self._prepare_chunks()
         self._end = b'],"usage":null}\n\n' if self._include_usage else b"]}\n\n"
-        # Tokens, perhaps with logprobs, that wait for their choice's next event.
+        # These tokens, perhaps with logprobs, are sent with their choice's next chunk.
         self._held: dict[int, list[dict[str, Any]]] = {}
         self._finished: set[int] = set()
 
     def _prepare_chunks(self) -> None:
-        """Encode what all chunks begin with. Subclasses add `_before_text`."""
+        """Encode the prefix that all chunks share. Subclasses also set `_before_text`."""
         envelope = self._envelope(self.chunk_object) | self._fingerprint_field()
         self._start = b'data: %b,"choices":[' % encode(envelope)[:-1]
 
@@ -110,14 +110,14 @@ class ChoicesRenderer(Renderer):
 
     @abstractmethod
     def _logprobs(self, choice: int, entries: list[dict[str, Any]]) -> dict[str, list[Any]]:
-        """The choice's next logprobs, as the API's lists."""
+        """Convert the choice's next logprobs to the API's lists."""
 
     @abstractmethod
     def _fold(self, choice: int, events: list[Event]) -> dict[str, Any]:
-        """What one choice's events add up to, without its logprobs and finish reason."""
+        """Combine one choice's events into its fields, except for logprobs and the finish reason."""
 
     def render_all(self, events: Sequence[Event]) -> bytes:
-        """This runs for every frame of every stream, and most of those have only text."""
+        """Take a fast path for text-only frames. This runs for every frame, and most have only text."""
         if self._held or self._is_detailed:
             return super().render_all(events)
         pieces: list[bytes] = []
@@ -128,7 +128,7 @@ class ChoicesRenderer(Renderer):
         return without_line_breaks(b"".join(pieces))
 
     def keep_alive(self) -> bytes:
-        """An empty chunk, because some clients lose what follows a comment line."""
+        """Return an empty chunk, because some clients lose whatever follows an SSE comment line."""
         choice = next((index for index in range(self.head.choices) if index not in self._finished), None)
         if choice is None:
             return b""
@@ -149,11 +149,11 @@ class ChoicesRenderer(Renderer):
         yield b"],%b" % encode(self._fingerprint_field() | {"usage": usage})[1:]
 
     def _whole_choice(self, index: int, events: Iterable[Event]) -> tuple[dict[str, Any], Any]:
-        """With the payload of the stream's last event, if that is among the choice's."""
-        said: list[Event] = []
+        """Return the choice, and the payload of the stream's terminal event if it is among these events."""
+        content: list[Event] = []
         token_ids: list[int] = []
         reason = ending = None
-        # The items of each list in `logprobs`. They are encoded as they come, to save memory.
+        # The items of each `logprobs` list are encoded as they arrive, to save memory.
         logprobs: dict[str, list[bytes]] = {field: [] for field in self._logprobs(index, [])}
 
         def add(lists: dict[str, list[Any]]) -> None:
@@ -170,14 +170,14 @@ class ChoicesRenderer(Renderer):
                 self._take_start(payload)
             elif kind == "prompt":
                 add(self._echoed_logprobs(index, payload))
-                said.append((index, kind, payload))
+                content.append((index, kind, payload))
             elif kind == "finish":
                 reason = self._finish_reason(payload["reason"])
             elif kind in TERMINAL:
                 ending = payload
             else:
-                said.append((index, kind, payload))
-        choice = {"index": index, **self._fold(index, said), "logprobs": None, "finish_reason": reason}
+                content.append((index, kind, payload))
+        choice = {"index": index, **self._fold(index, content), "logprobs": None, "finish_reason": reason}
         if any(logprobs.values()) or self.head.view.get("logprobs"):
             choice["logprobs"] = {
                 field: orjson.Fragment(b"[%b]" % b",".join(items)) for field, items in logprobs.items()
@@ -187,18 +187,18 @@ class ChoicesRenderer(Renderer):
         return choice, ending
 
     def _about_all_choices(self, first_choice: Iterable[Event]) -> dict[str, Any]:
-        """More fields for the top of a whole answer."""
+        """Return extra top-level fields for a non-streamed answer."""
         return {}
 
     def _echoed_logprobs(self, choice: int, tokens: list[PromptToken]) -> dict[str, list[Any]]:
-        """Those of the prompt, if the API's lists begin with them."""
+        """Return the prompt's logprobs, if this API puts them before those of the output."""
         return {}
 
     def _finish_reason(self, reason: str) -> str:
         return reason
 
     def _prompt_ids(self, choice: int) -> dict[str, list[int]]:
-        """The field that repeats the choice's prompt, if that is wanted. A recording may lack the prompts."""
+        """Return the choice's `prompt_token_ids` field, if requested. A recording may lack the prompts."""
         if not (prompts := self.head.view.get("prompts")):
             return {}
         return {

@@ -1,4 +1,4 @@
-"""Decides what an engine must enforce, from the many ways to ask for it."""
+"""Builds the constraint that an engine enforces from the various structured-output and tool options."""
 
 from typing import Any, NamedTuple
 
@@ -14,9 +14,9 @@ ANY_OBJECT = {"type": "object"}
 
 
 class Shape(NamedTuple):
-    """A demand on the answer's text."""
+    """A constraint on the answer's text, such as a JSON Schema or a regex."""
 
-    # The field of `Constraint` that carries it.
+    # `kind` names the field of `Constraint` that receives the value.
     kind: str
     value: Any
     param: str
@@ -35,7 +35,7 @@ def response_format_shape(asked: ResponseFormat | None) -> Shape | None:
 
 
 async def constraint_for(shape: Shape | None, toolbox: Toolbox, has_tool_format: bool) -> Constraint | None:
-    """None where nothing must be enforced. Raises for a bad schema."""
+    """Return the constraint, or None if nothing needs enforcing. Raise `ApiError` for a bad schema."""
     if shape and shape.kind == "regex":
         await check_regex(shape.value, shape.param)
     elif shape and shape.kind == "json_schema":
@@ -59,7 +59,7 @@ async def constraint_for(shape: Shape | None, toolbox: Toolbox, has_tool_format:
 
 
 def only_shape(options: Generation, own: Shape | None) -> Shape | None:
-    """The one demand, whether it came in the API's own field or in one of vLLM's."""
+    """Return the shape set in the API's own field or in one of vLLM's. Reject a request with several."""
     asked = [
         ("json_schema", options.guided_json, "guided_json"),
         ("regex", options.guided_regex, "guided_regex"),
@@ -94,7 +94,7 @@ def only_shape(options: Generation, own: Shape | None) -> Shape | None:
 
 
 def _tag_format(tag: dict[str, Any], param: str) -> dict[str, Any]:
-    """The older form lists `structures`, each a JSON Schema between two markers. Engines check the rest."""
+    """Return the tag's `format`, or build one from the legacy `structures`. Engines validate the rest."""
     if isinstance(whole := tag.get("format"), dict):
         return whole
     try:
@@ -118,7 +118,7 @@ def _tag_format(tag: dict[str, Any], param: str) -> dict[str, Any]:
 def _schema_from_text(text: str, param: str) -> dict[str, Any]:
     try:
         schema = loads(text.encode())
-        dumps([[[[schema]]]])  # Deeper nesting is read than can be written into a record.
+        dumps([[[[schema]]]])  # The parser accepts deeper nesting than a record's encoder does.
     except (ValueError, TypeError):
         schema = None
     if not isinstance(schema, dict):

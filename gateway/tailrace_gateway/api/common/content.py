@@ -24,7 +24,7 @@ _MEDIA = {
 
 
 class ImageLink(NamedTuple):
-    # Empty if the client has named it in some other way.
+    # The URL is empty if the client referred to the image in another way, such as by file id.
     url: str
     param: str
 
@@ -38,14 +38,14 @@ def not_text(kind: str, param: str) -> ApiError:
 
 
 def note_for(kind: str, param: str) -> str:
-    """What stands for media in a tool's result. A refusal would hit every later turn of that agent too."""
+    """Return a note to replace media in a tool result. An error would fail all of the agent's later turns."""
     if kind not in _MEDIA:
         raise not_text(kind, param)
     return f"[{_MEDIA[kind]} was left out, because this model reads only text.]"
 
 
 def labelled(tag: str, labels: dict[str, str | None], pieces: list[Piece]) -> list[Piece]:
-    """Put a document between tags, below the labels that name it. Without any, it stays as it is."""
+    """Wrap a document in tags, with its labels first. A document without labels is returned unchanged."""
     lines = [f"{label}: {value}" for label, value in labels.items() if value]
     return ["\n".join([f"<{tag}>", *lines, ""]), *pieces, f"</{tag}>"] if lines else pieces
 
@@ -73,20 +73,20 @@ def _file(part: ContentPart, param: str, is_result: bool) -> list[Piece]:
 
 
 def unseen(image: ImageLink, *, is_result: bool) -> str:
-    """For a model without vision."""
+    """Handle an image for a text-only model: return a note in a tool result, and raise elsewhere."""
     if not is_result:
         raise unsupported(image.param, f"`{image.param}` is an image, and this model reads only text.")
     return note_for("image", image.param)
 
 
 def joined(pieces: list[Piece]) -> str | list[Piece]:
-    """A message's content. Texts are joined by newlines, as vLLM joins them; `images.py` joins the rest."""
+    """Join text-only content with newlines, as vLLM does. `images.py` joins content that has images."""
     texts = [piece for piece in pieces if isinstance(piece, str)]
     return "\n".join(texts) if len(texts) == len(pieces) else pieces
 
 
 def only_text(pieces: list[Piece], *, is_result: bool = False) -> list[str]:
-    """For the places in which no model takes an image."""
+    """Return text for a field where no model takes images. An image raises, except in a tool result."""
     if not is_result and (image := next((one for one in pieces if isinstance(one, ImageLink)), None)):
         raise not_text("image", image.param)
     return [piece if isinstance(piece, str) else note_for("image", piece.param) for piece in pieces]
@@ -129,7 +129,7 @@ def pieces_of(content: Content | None, param: str, *, is_result: bool = False) -
 
 
 def thinking_of(content: Content | None, param: str) -> str:
-    """Earlier reasoning that came back among the parts of an assistant's message."""
+    """Return the reasoning that the client sent back in the content parts of an assistant message."""
     thoughts = [
         part.text or text_of(part.thinking, f"{param}[{index}].thinking")
         for index, part in enumerate(content if isinstance(content, list) else ())

@@ -12,10 +12,10 @@ from tailrace_schemas.records.job import Parsing, Sampling
 
 
 def token_count(model: ServedModel, prompt: Prompt, weight: int, **fields: str) -> Outcome:
-    """The answer has `input_tokens`, and the given fields."""
+    """Return `input_tokens` and the given fields, or a generation request if an engine must count."""
     if not prompt.images:
         return {**fields, "input_tokens": len(prompt.tokens)}
-    # Only an engine has the processor that tells how many tokens an image takes.
+    # Only an engine has the image processor that determines how many tokens an image takes.
     return GenerationRequest(
         api="count_tokens",
         id_prefix="count_",

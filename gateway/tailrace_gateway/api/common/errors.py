@@ -31,30 +31,30 @@ def required(value: T | None, param: str) -> T:
 
 
 def quoted(text: str) -> str:
-    """A client's text, short enough for a message."""
+    """Quote a client's text, truncated to fit in an error message."""
     return repr(text if len(text) <= 80 else text[:80] + "...")
 
 
 def event_error(payload: dict[str, Any]) -> ApiError:
-    """What a clean `error` event says."""
+    """Convert the payload of a clean `error` event to an `ApiError`."""
     return ApiError.from_failure(Failure.model_validate(payload))
 
 
 def openai_error(error: ApiError, stream_id: str | None = None) -> dict[str, Any]:
     kind = _SHARED_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
     detail = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    return {"error": detail | _naming(stream_id)}
+    return {"error": detail | _stream_id_field(stream_id)}
 
 
 def anthropic_error(error: ApiError, stream_id: str | None = None) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message} | _naming(stream_id)}
+    return {"type": "error", "error": {"type": kind, "message": error.message} | _stream_id_field(stream_id)}
 
 
 def error_body(path: str, error: ApiError, stream_id: str | None = None) -> dict[str, Any]:
     return (anthropic_error if path.startswith("/v1/messages") else openai_error)(error, stream_id)
 
 
-def _naming(stream_id: str | None) -> dict[str, str]:
-    """It goes inside `error`, which is all that OpenAI's SDK keeps of the body."""
+def _stream_id_field(stream_id: str | None) -> dict[str, str]:
+    """Return the `stream_id` field. It belongs inside `error`, the only part that OpenAI's SDK keeps."""
     return {"stream_id": stream_id} if stream_id else {}

@@ -1,4 +1,4 @@
-"""Builds the order that every API ends in."""
+"""Builds the `GenerationRequest` for every API that generates text."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -21,23 +21,23 @@ _DIGESTED_PIECES = 8
 
 @dataclass(slots=True)
 class Draft:
-    """What an API has read from its own fields, beside the options that all share."""
+    """The values that an API has read from its own fields, plus the options that all APIs share."""
 
     api: str
     id_prefix: str
     options: Generation
-    # The field to blame for an empty or overlong prompt.
+    # The error for an empty or overlong prompt names this field.
     prompt_param: str
     max_tokens: int | None
     logprobs: int | None = None
     shape: Shape | None = None
     toolbox: Toolbox = field(default_factory=Toolbox)
     stop: list[str] = field(default_factory=list)
-    # The API's own limit on reasoning. Unlike `thinking_token_budget`, it goes unenforced where it must.
+    # The API's own reasoning limit is best effort, unlike `thinking_token_budget`.
     thinking_budget: int | None = None
-    # The key that all turns of a conversation share. A key that the client sent replaces the API's own.
+    # All turns of a conversation share this routing key. A key sent by the client overrides the API's.
     conversation: str | None = None
-    # The engine reads the prompt, and writes nothing.
+    # If true, the engine only prefills the prompt and generates nothing.
     prewarm: bool = False
 
     def __post_init__(self) -> None:
@@ -53,12 +53,12 @@ def strings(value: str | list[str] | None) -> list[str]:
 
 
 def cache_owner(tenant: str | None, options: Generation) -> str | None:
-    """A salt separates the tokenizer's cache as it does the engine's, so that timing tells nothing."""
+    """Return the tokenizer cache's namespace. A salt splits it like the engine's, to prevent timing leaks."""
     return repr((tenant, options.cache_salt)) if options.cache_salt else tenant
 
 
 async def text_generation(draft: Draft, model: ServedModel, prompts: list[TokenIds]) -> GenerationRequest:
-    """An order with no parsers: all of its output is content."""
+    """Build a generation request without parsers, so that all of its output is content."""
     options, card = draft.options, model.card
     if (draft.logprobs or 0) > card.max_logprobs:
         param = "logprobs" if draft.api == "completions" else "top_logprobs"
@@ -102,7 +102,7 @@ async def text_generation(draft: Draft, model: ServedModel, prompts: list[TokenI
 
 
 def _skips_special_tokens(options: Generation, card: ModelCard, constraint: Constraint | None) -> bool:
-    """A grammar may take a special token for its text. Hiding that would break the answer's shape."""
+    """Keep special tokens under a grammar, which may match one by its text and would break without it."""
     if constraint and constraint.demands:
         return False
     if options.skip_special_tokens is not None:
@@ -111,7 +111,7 @@ def _skips_special_tokens(options: Generation, card: ModelCard, constraint: Cons
 
 
 async def chat_generation(draft: Draft, model: ServedModel, prompt: Prompt) -> GenerationRequest:
-    """An order whose output is read for reasoning and calls."""
+    """Build a generation request whose output is parsed for reasoning and tool calls."""
     for name in ("truncate_prompt_tokens", "mm_processor_kwargs"):
         if prompt.images and getattr(draft.options, name):
             raise unsupported(name, f"`{name}` is not supported with images.")
@@ -138,7 +138,7 @@ async def chat_generation(draft: Draft, model: ServedModel, prompt: Prompt) -> G
 
 
 def opening_digest(messages: list[dict[str, Any]]) -> str:
-    """Hash the messages up to the user's first. All turns of a conversation have those in common."""
+    """Hash the messages through the first user message, which all turns of a conversation share."""
     digest = hashlib.blake2b(digest_size=12)
     for message in messages:
         content = message["content"] or ""

@@ -1,4 +1,4 @@
-"""The headers that change what is done with a request."""
+"""Reads the headers that change how a request is handled."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ def is_resumable(headers: Mapping[str, str]) -> bool:
     return resumable in ("true", "1")
 
 
-def priority(headers: Mapping[str, str], of_body: int) -> int:
-    """As in vLLM, it beats the body's, and counts only if it is a number."""
+def priority(headers: Mapping[str, str], body_priority: int) -> int:
+    """Return the priority. As in vLLM, the header overrides the body, but only if it is an integer."""
     sent = headers.get("X-Vllm-Priority", "")
-    return int(sent) if _PRIORITY.fullmatch(sent) else of_body
+    return int(sent) if _PRIORITY.fullmatch(sent) else body_priority

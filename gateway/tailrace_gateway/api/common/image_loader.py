@@ -1,4 +1,4 @@
-"""Gets the image files that a request names, and checks each of them."""
+"""Loads and validates the image files that a request refers to."""
 
 import asyncio
 import base64
@@ -19,12 +19,12 @@ from tailrace_runtime.service.settings import StreamSettings
 # All of a request's images must arrive within this time.
 FETCH_SECONDS = 10
 _DECODED_BYTES_PER_PIXEL = 4
-# Whether a file decodes, by its tenant and digest. An agent sends its images again with every turn.
+# This caches whether a file decodes, by tenant and digest, since agents resend images with every turn.
 _DECODES: LRUCache[tuple[str | None, bytes], bool] = LRUCache(16_384)
 
 
 class BadImage(Exception):
-    """Says why an image cannot be used, as the rest of a sentence about it."""
+    """An unusable image. The message completes a sentence about the image, as in "is broken"."""
 
 
 class LoadedImage(NamedTuple):
@@ -34,17 +34,17 @@ class LoadedImage(NamedTuple):
 
 
 class ImageLoader:
-    """Serves one request. It gets each URL once, however often the conversation is rendered."""
+    """Loads one request's images. Each URL is fetched once, however often the conversation is rendered."""
 
     def __init__(self, settings: StreamSettings, caller: Caller, tenant: str | None) -> None:
         self._settings, self._caller, self._tenant = settings, caller, tenant
-        # Each URL's file, or what is wrong with it.
+        # Each URL maps to its image, or to the reason why it is unusable.
         self._files: dict[str, LoadedImage | str] = {}
         self._fetch_until = time.monotonic() + FETCH_SECONDS
         self._most_decoded_pixels = 0
 
     async def load(self, url: str) -> LoadedImage:
-        """Checks the file's size and header, and raises `BadImage`."""
+        """Load an image, and raise `BadImage` if its size or header is invalid."""
         if not url:
             raise BadImage("has no URL; send it as a data: URL")
         if url not in self._files:
@@ -58,7 +58,7 @@ class ImageLoader:
         return file
 
     async def check_pixels(self, file: LoadedImage) -> None:
-        """Decodes the file as an engine will, and raises `BadImage`."""
+        """Decode the image as an engine will, and raise `BadImage` if that fails."""
         key = self._tenant, file.digest
         if (decodes := _DECODES.get(key)) is None:
             # Files are decoded one at a time, so only the largest counts against the key.
@@ -106,7 +106,7 @@ class ImageLoader:
 
 
 def _from_data_url(url: str) -> bytes:
-    """Takes either alphabet, with or without padding. The type that the URL names is not believed."""
+    """Decode standard or URL-safe base 64, with or without padding. Ignore the URL's media type."""
     prefix, _, data = url.partition(",")
     try:
         if prefix.lower().endswith(";base64"):

@@ -1,7 +1,7 @@
 """Renders a conversation that may hold images.
 
-A user's image that cannot be used is an error. A tool's becomes a note, because an agent would send it again
-with every later turn, and so could never go on.
+An unusable image from a user is an error. One from a tool is replaced by a note, because an agent would
+resend it with every later turn and could never continue.
 """
 
 from collections.abc import Iterator
@@ -18,22 +18,22 @@ from tailrace_gateway.types import Caller, ServedModel
 from tailrace_runtime.service.settings import StreamSettings
 from tailrace_schemas.records.job import Image
 
-# A prompt's images may together have the pixels of this many largest ones.
+# A prompt's images may total this many times `max_image_pixels`.
 LARGEST_IMAGES_IN_PIXELS = 4
 
 
 class _Links(NamedTuple):
-    """A conversation's images, by their place among all of them."""
+    """A conversation's image links, keyed by their position among all of its images."""
 
     of_users: dict[int, ImageLink]
     of_tools: dict[int, ImageLink]
 
 
 class _OverLimit(Exception):
-    """Names the limit that a prompt's images have passed, such as `64 images`."""
+    """A prompt's images exceed a limit. The message names the limit, such as `64 images`."""
 
 
-class _Room:
+class _ImageLimits:
     """Counts one prompt's images against their limits, and raises `_OverLimit`."""
 
     def __init__(self, settings: StreamSettings) -> None:
@@ -55,7 +55,7 @@ class _Room:
 
 
 class ChatPrompts:
-    """Serves one request, whose conversation may be rendered several times."""
+    """Renders the prompts of one request, whose conversation may be rendered several times."""
 
     def __init__(
         self, model: ServedModel, settings: StreamSettings, caller: Caller, tenant: str | None
@@ -71,36 +71,36 @@ class ChatPrompts:
         return await self._model.prompter.chat(conversation, self._tenant)
 
     async def _load(self, links: _Links) -> Iterator[Image | str]:
-        """Gives an image or a note for each link. Users' images get room first, then the newest of tools."""
-        room, rest = _Room(self._settings), ""
+        """Return an image or a note per link. Limits admit users' images first, then tools', newest first."""
+        limits, rest = _ImageLimits(self._settings), ""
         shown: dict[int, Image | str] = {}
-        for place, link in links.of_users.items():
-            shown[place] = await self._users_image(link, room)
+        for position, link in links.of_users.items():
+            shown[position] = await self._users_image(link, limits)
         try:
-            for place, link in reversed(links.of_tools.items()):
-                shown[place] = await self._tools_image(link, room)
+            for position, link in reversed(links.of_tools.items()):
+                shown[position] = await self._tools_image(link, limits)
         except _OverLimit as limit:
             rest = _note(f"a prompt may have only {limit}")
-        return (shown.get(place, rest) for place in range(len(links.of_users) + len(links.of_tools)))
+        return (shown.get(position, rest) for position in range(len(links.of_users) + len(links.of_tools)))
 
-    async def _users_image(self, link: ImageLink, room: _Room) -> Image:
-        """Leaves the pixels to the engine, which refuses the request if they are broken."""
+    async def _users_image(self, link: ImageLink, limits: _ImageLimits) -> Image:
+        """Load a user's image without decoding it. The engine rejects the request if it is corrupt."""
         try:
-            room.count_image()
-            room.count_size(file := await self._loader.load(link.url))
+            limits.count_image()
+            limits.count_size(file := await self._loader.load(link.url))
         except BadImage as problem:
             raise invalid(link.param, f"The image at `{link.param}` {problem}.", "invalid_image") from None
         except _OverLimit as limit:
-            # These words make an agent shorten its history.
+            # Agents recognize this wording and shorten their history.
             message = f"The prompt is too long: it may have {limit}, and `{link.param}` is beyond that."
             raise invalid(link.param, message, "context_length_exceeded") from None
         return Image(data=file.base64, param=link.param)
 
-    async def _tools_image(self, link: ImageLink, room: _Room) -> Image | str:
-        """A bad image takes room too, which bounds the work that one request can cause."""
+    async def _tools_image(self, link: ImageLink, limits: _ImageLimits) -> Image | str:
+        """Load a tool's image. A bad one also counts against the limits, to bound a request's work."""
         try:
-            room.count_image()
-            room.count_size(file := await self._loader.load(link.url))
+            limits.count_image()
+            limits.count_size(file := await self._loader.load(link.url))
             await self._loader.check_pixels(file)
         except BadImage as problem:
             return _note(f"it {problem}")
@@ -123,11 +123,11 @@ def _links(conversation: Conversation) -> _Links:
 
 def _without_vision(links: _Links) -> Iterator[str]:
     in_order = sorted((links.of_users | links.of_tools).items())
-    return (unseen(link, is_result=place in links.of_tools) for place, link in in_order)
+    return (unseen(link, is_result=position in links.of_tools) for position, link in in_order)
 
 
 def _with_marks(conversation: Conversation, shown: Iterator[Image | str]) -> Conversation:
-    """Makes each message's content one text. `shown` has what stands for each link, in their order."""
+    """Flatten each message's content to one string. `shown` yields each link's image or note, in order."""
     images: list[Image] = []
 
     def text(pieces: list[Piece]) -> str:

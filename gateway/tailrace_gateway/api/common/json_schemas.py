@@ -21,32 +21,32 @@ from tailrace_schemas.api.base import MAX_SCHEMA_BYTES
 T = TypeVar("T")
 # Without patterns, a schema of this size takes a few milliseconds.
 SMALL_SCHEMA_BYTES = 2048
-# A check gets one second, and one more for each so many bytes.
+# A check gets one second of CPU time, plus one second for each multiple of this size.
 BYTES_PER_CPU_SECOND = 64 << 10
-# Agents send the same tools on every turn.
+# Successful checks are cached, because agents send the same tools on every turn.
 _passed: LRUCache[tuple[str | None, bytes], bool] = LRUCache(8192)
 
 
 def check_size(schema: dict[str, Any], param: str) -> int:
-    """Returns its bytes."""
+    """Return the schema's size in bytes, or raise if it is too large."""
     if (size := len(dumps(schema))) > MAX_SCHEMA_BYTES:
         raise invalid(param, f"`{param}` has {size} bytes; a schema may have {MAX_SCHEMA_BYTES}.")
     return size
 
 
 async def check_schema(schema: dict[str, Any], param: str, *, enforced: bool) -> None:
-    """After `check_size`."""
+    """Raise if the schema is invalid. Call `check_size` first."""
     text = dumps(schema)
     key = _key("enforced" if enforced else "shown", text)
     if _passed.get(key):
         return
     check = partial(schema_fault, schema, enforced=enforced)
     if len(text) <= SMALL_SCHEMA_BYTES and not (enforced and b'"pattern' in text):
-        # A request may have hundreds of them.
+        # Yield to the event loop, since a request may have hundreds of schemas.
         await asyncio.sleep(0)
         fault = check()
     else:
-        fault = await _apart(check, len(text), param)
+        fault = await _check_in_process(check, len(text), param)
     if fault:
         raise invalid(param, f"`{param}` is not a valid JSON Schema: {fault}.", "invalid_json_schema")
     _passed[key] = True
@@ -54,12 +54,12 @@ async def check_schema(schema: dict[str, Any], param: str, *, enforced: bool) ->
 
 async def check_regex(pattern: str, param: str) -> None:
     key = _key("regex", pattern.encode())
-    if not (_passed.get(key) or await _apart(partial(is_regex, pattern), len(pattern), param)):
+    if not (_passed.get(key) or await _check_in_process(partial(is_regex, pattern), len(pattern), param)):
         raise invalid(param, f"`{param}` is not a valid regular expression.")
     _passed[key] = True
 
 
-async def _apart(check: Callable[[], T], size: int, param: str) -> T:
+async def _check_in_process(check: Callable[[], T], size: int, param: str) -> T:
     seconds = 1 + size // BYTES_PER_CPU_SECOND
     try:
         return await in_process(check, seconds)
@@ -69,5 +69,5 @@ async def _apart(check: Callable[[], T], size: int, param: str) -> T:
 
 
 def _key(kind: str, text: bytes) -> tuple[str | None, bytes]:
-    """It holds the team, since a quick answer would show that another team had sent the same."""
+    """Include the API key's name, since a cache hit's timing would reveal that another key sent the same."""
     return working_for(), hashlib.blake2b(text, digest_size=16, person=kind.encode()).digest()

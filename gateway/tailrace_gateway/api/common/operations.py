@@ -1,4 +1,4 @@
-"""One description of each route serves both the router and the OpenAPI document."""
+"""Route descriptions, which both the HTTP router and the OpenAPI document are built from."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from tailrace_schemas.records.results import Head
 
 class JsonBody(NamedTuple):
     fields: dict[str, Any]
-    # For `offload`: about the bytes that each step on it works through.
+    # `offload` takes this estimate of the bytes that each step must process.
     weight: int = 0
 
 
@@ -25,7 +25,7 @@ class FormField(NamedTuple):
 
 
 class Upload(Protocol):
-    """A body that is too large for memory. Both raise `ApiError` beyond `max_bytes`."""
+    """A request body too large for memory. Both methods raise `ApiError` beyond `max_bytes`."""
 
     def chunks(self, max_bytes: int) -> AsyncIterator[bytes]: ...
 
@@ -34,20 +34,20 @@ class Upload(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class ApiRequest:
-    """One request, as its operation sees it."""
+    """A request as an operation's handler receives it."""
 
     caller: Caller
-    # Empty for an operation that takes none.
+    # The body is empty for an operation that takes none.
     body: JsonBody
     path: Mapping[str, str]
     query: Mapping[str, str]
     headers: Mapping[str, str]
-    # Only for an operation that reads its body by itself.
+    # This is set only for an operation that reads its own body.
     upload: Upload | None = None
 
 
 class Replay(NamedTuple):
-    """A kept stream to send as SSE, live or finished, without its first `skip` SSE events."""
+    """A stored stream to send as SSE, live or finished, without its first `skip` SSE events."""
 
     stored: StoredStream
     skip: int
@@ -57,9 +57,8 @@ class WholeAnswer(NamedTuple):
     """A stream's events to send as one JSON answer."""
 
     head: Head
-    # Each choice's events.
     choices: Sequence[Iterable[Event]]
-    # Of all those, in bytes.
+    # This is the total size of the events in bytes.
     size: int = 0
 
 
@@ -70,7 +69,7 @@ class Download(NamedTuple):
     chunks: AsyncIterator[bytes]
 
 
-# A JSON answer, an order to start, or a stream or a file to send.
+# A handler returns a JSON answer, a generation request to start, or a stream or file to send.
 Outcome: TypeAlias = dict[str, Any] | GenerationRequest | Replay | WholeAnswer | Download
 
 
@@ -78,20 +77,20 @@ Outcome: TypeAlias = dict[str, Any] | GenerationRequest | Replay | WholeAnswer |
 class Operation:
     method: str
     path: str
-    # Its name is the operation's id, and its docstring the summary.
+    # The handler's name is the OpenAPI operation id, and its docstring is the summary.
     handler: Callable[[ApiRequest], Awaitable[Outcome]]
-    # The JSON of a success, if it can answer with JSON.
+    # This models a successful response, if the operation can answer with JSON.
     result: type[BaseModel] | None
-    # The shapes that the body may have.
+    # The body may match any of these models.
     bodies: tuple[type[BaseModel], ...] = ()
     query: type[BaseModel] | None = None
-    # The shapes that its server-sent events may have, if it streams.
+    # If the operation streams, each server-sent event matches one of these models.
     events: tuple[type[BaseModel], ...] = ()
     headers: tuple[str, ...] = ()
-    # The type of a body that the handler reads by itself, as it comes.
+    # If set, the handler reads a body of this content type itself, as it arrives.
     uploads: Literal["application/json", "multipart/form-data"] | None = None
     downloads: bool = False
-    # Other paths at which it answers.
+    # The operation is also served at these paths.
     aliases: tuple[str, ...] = ()
     # A route that can be queued has this function, which turns a body into a generation request.
     prepare: Callable[[JsonBody, Caller], Awaitable[GenerationRequest]] | None = None

@@ -8,7 +8,7 @@ from tailrace_schemas.api.generation import ChoicesGeneration
 from tailrace_schemas.records.clean import PromptToken
 from tailrace_schemas.records.heartbeats import PROMPT_LOGPROBS
 
-# Each choice's come as one event, which a stream renders on the event loop.
+# A choice's prompt logprobs arrive as one event, which a streamed answer renders on the event loop.
 MAX_PROMPT_LOGPROBS = 1 << 18
 MAX_STREAMED_PROMPT_LOGPROBS = 1 << 15
 
@@ -16,7 +16,7 @@ MAX_STREAMED_PROMPT_LOGPROBS = 1 << 15
 def ask_for_prompt_logprobs(
     generation: GenerationRequest, options: ChoicesGeneration, *, echoes: bool = False
 ) -> None:
-    """After `show_choices`."""
+    """Request prompt logprobs if the options need them. Call `show_choices` first."""
     param, alternatives = "logprobs", generation.sampling.logprobs if echoes else None
     if alternatives is not None:
         generation.view["echo_logprobs"] = True

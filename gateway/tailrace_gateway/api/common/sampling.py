@@ -35,7 +35,7 @@ def check_token_ids(ids: Collection[int], card: ModelCard, param: str) -> None:
 def fit_prompt(
     tokens: TokenIds, options: Generation, limit: int | None, card: ModelCard, param: str
 ) -> TokenIds:
-    """Truncates it if asked to, and makes sure that it leaves room for an answer."""
+    """Truncate the prompt if requested, and check that it leaves room for an answer."""
     if (keep := options.truncate_prompt_tokens) is not None:
         if keep == 0:
             raise invalid("truncate_prompt_tokens", "`truncate_prompt_tokens` must be positive, or -1.")
@@ -56,9 +56,9 @@ def sampling_for(
     for name in _COPIED:
         if (value := getattr(options, name)) is not None:
             values[name] = value
-    room = card.max_model_len - prompt_length
+    tokens_left = card.max_model_len - prompt_length
     values["max_tokens"] = min(
-        limit or values.get("max_tokens") or room, card.max_tokens_ceiling or room, room
+        limit or values.get("max_tokens") or tokens_left, card.max_tokens_ceiling or tokens_left, tokens_left
     )
     values["logprobs"] = logprobs
     if options.logit_bias:
@@ -79,7 +79,7 @@ def sampling_for(
         raise invalid("bad_words", "`bad_words` has a blank entry.")
     if not 0 <= sampling.top_k < card.vocab_size:
         sampling.top_k = 0
-    if sampling.top_p == 0:  # OpenAI takes it for "the likeliest token"; engines refuse it.
+    if sampling.top_p == 0:  # For OpenAI, 0 means "the likeliest token". Engines reject it.
         sampling.top_p, sampling.top_k = 1.0, 1
     return sampling
 

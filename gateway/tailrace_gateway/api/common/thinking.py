@@ -11,15 +11,15 @@ def limit_thinking(
     generation: GenerationRequest,
     options: Generation,
     starts_in_reasoning: list[bool],
-    wished: int | None = None,
+    preferred: int | None = None,
 ) -> None:
-    """`thinking_token_budget` is obeyed or refused. `wished` is never refused: agents send it blindly."""
-    demanded = options.thinking_token_budget
-    tokens = wished if demanded is None else demanded
+    """Enforce `thinking_token_budget` or raise. `preferred` never raises: agents send it to any model."""
+    required = options.thinking_token_budget
+    tokens = preferred if required is None else required
     if tokens is None or tokens < 0:
         return
     if not generation.model.prompter.reasons:
-        if demanded is not None:
+        if required is not None:
             message = "`thinking_token_budget` needs a model that is served with a reasoning parser."
             raise unsupported("thinking_token_budget", message)
         return
@@ -28,6 +28,6 @@ def limit_thinking(
         generation.thinking = ThinkingLimit(
             tokens=tokens, starts_in_reasoning=starts_in_reasoning, may_call=may_call
         )
-        (generation.preferred_features if demanded is None else generation.required_features).append(
+        (generation.preferred_features if required is None else generation.required_features).append(
             THINKING_BUDGET
         )

@@ -1,4 +1,4 @@
-"""The tools on offer and the rule for choosing among them, in the terms of no API."""
+"""A request's tools and its tool choice, in a form that is independent of the API."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,15 +10,15 @@ from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.api.base import MAX_ALL_SCHEMAS_BYTES, MAX_SCHEMA_BYTES, MAX_TOOLS
 from tailrace_schemas.records.job import Tool
 
-# Codex and Claude Code offer these hosted tools unasked, beside their functions, and can do without them.
+# Codex and Claude Code add these hosted tools to their functions by default, and work without them.
 _DISPENSABLE = ("web_search", "tool_search", "advisor")
 
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    # What the template is shown: `name`, and any of `description`, `parameters` and `strict`.
+    # The template receives this: `name`, and any of `description`, `parameters` and `strict`.
     function: dict[str, Any]
-    # Where its schema lies in the request.
+    # Errors use this path to the tool's schema in the request.
     param: str
     strict: bool = False
 
@@ -44,7 +44,7 @@ class Offer:
 class Toolbox:
     offers: list[Offer] = field(default_factory=list)
     mode: Literal["none", "auto", "required", "named"] = "auto"
-    # The only tools that may be called, if not all.
+    # Only these tools may be called. None allows all of them.
     allowed: list[str] | None = None
     parallel: bool = True
 
@@ -72,9 +72,9 @@ class Toolbox:
                 offer.function["parameters"] = without_null_keywords(schema)
 
     def refuse_hosted(self, hosted: dict[str, str]) -> None:
-        """Take the types of the providers' own tools, by their fields. Raise if the answer depends on one.
+        """Raise if the answer depends on a hosted tool. `hosted` maps request fields to tool types.
 
-        Leaving it out would pass the model's own words off as the result of a search or a program.
+        Ignoring such a tool would pass off the model's own words as the result of a search or a program.
         """
         for param, kind in hosted.items():
             if not kind.startswith(_DISPENSABLE):
@@ -85,7 +85,7 @@ class Toolbox:
                 raise unsupported(param, f"{message} This server runs no tools, and cannot search the web.")
 
     def check_sizes(self) -> None:
-        """The schemas go to every pipeline worker that has the stream, and into each of its snapshots."""
+        """Limit the schemas' size, since they go to the stream's pipeline workers and into each snapshot."""
         total = sum(
             check_size(offer.function.get("parameters") or {}, offer.param) for offer in self.visible()
         )
@@ -99,7 +99,7 @@ class Toolbox:
         return self.mode in ("required", "named")
 
     def visible(self) -> list[Offer]:
-        """A model that is shown tools calls them, so with `none` it is shown none."""
+        """Return the tools for the prompt. Mode `none` hides them, since a model calls the tools it sees."""
         return [] if self.mode == "none" else self.offers
 
     def shown(self) -> list[dict[str, Any]]:

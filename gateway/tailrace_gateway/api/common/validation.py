@@ -1,4 +1,4 @@
-"""Turns a body into a model, or into a 400 that names the field at fault."""
+"""Parses a body into a pydantic model, or raises a 400 that names the invalid field."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -22,10 +22,10 @@ def parse(model: type[M], body: Mapping[str, Any]) -> M:
 
 
 def refuse(options: Mapping[str, Any], body: Mapping[str, Any], prefix: str = "") -> None:
-    """Raises if the body sets one of the options to anything but its neutral value."""
+    """Raise if the body sets an unsupported option to anything but its neutral value."""
     for name in sorted(options.keys() & body.keys()):
         value = body[name]
-        # An empty `web_search_options` switches the search on, and `prompt_logprobs: 0` asks for some.
+        # An empty `web_search_options` turns search on, and `prompt_logprobs: 0` still requests logprobs.
         absent = value is None or value is False or value in ("", [])
         absent = absent or (value == {} and name != "web_search_options")
         if not absent and value != options[name]:
@@ -33,14 +33,14 @@ def refuse(options: Mapping[str, Any], body: Mapping[str, Any], prefix: str = ""
 
 
 def _explain(errors: list[ErrorDetails], body: Mapping[str, Any]) -> ApiError:
-    """Each branch of a union reports its own failure. The one that got furthest is the one meant."""
+    """Pick one error to report. Each union branch has its own, so take the branch that got furthest."""
     field = _path(errors[0], body)[:1]
 
     def progress(error: ErrorDetails) -> tuple[list[int], bool, int]:
         # A branch stops at its first bad item, so a later index is further.
         steps = [step if isinstance(step, int) else 0 for step in _path(error, body)]
         if error["type"] == "too_long":
-            # The list had as many good items as it may have.
+            # Every item up to the maximum length was valid.
             steps.append(error["ctx"]["max_length"])
         had_right_type = not error["type"].endswith("_type")
         return steps, had_right_type, len(error["loc"])
@@ -58,7 +58,7 @@ def _explain(errors: list[ErrorDetails], body: Mapping[str, Any]) -> ApiError:
 
 
 def _path(error: ErrorDetails, value: Any) -> list[str | int]:
-    """The error's location without the names of union branches, which are not in the body."""
+    """Return the error's location without the names of union branches, which are not in the body."""
     path: list[str | int] = []
     last = len(error["loc"]) - 1
     for position, step in enumerate(error["loc"]):
@@ -79,5 +79,5 @@ def _holds(value: Any, step: str | int) -> bool:
 
 
 def _is_tag(value: Any, step: str | int) -> bool:
-    """In {"type": "function", "function": ...}, the branch and the field have one name."""
+    """Check for a union tag. In {"type": "function", "function": ...}, a field has the same name."""
     return isinstance(value, Mapping) and value.get("type") == step

@@ -1,4 +1,4 @@
-"""JSON and server-sent events as bytes."""
+"""Encodes JSON and server-sent events."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ def encode(value: Any) -> bytes:
 
 
 def without_line_breaks(data: bytes) -> bytes:
-    """Escapes the three characters that JSON allows in a string, and at which some clients split lines."""
+    """Escape the three characters that JSON allows in a string but some clients treat as line breaks."""
     if data.isascii():
         return data
     return (

@@ -24,7 +24,7 @@ from tailrace_schemas.records.heartbeats import PROMPT_LOGPROBS
 from tailrace_schemas.records.job import TokenIds
 
 MAX_ECHOED_CHARS = 32 << 20
-# Looking up one token takes about as long as working through so many bytes of a body.
+# Looking up one token takes about as long as processing this many bytes of a body.
 _TOKEN_WEIGHT = 64
 
 
@@ -80,7 +80,7 @@ def _read(body: dict[str, Any]) -> tuple[CompletionRequest, Draft]:
         raise invalid("n", f"{count} prompts times `n` make more than {MAX_CHOICES} choices.")
     if asked.max_tokens == 0 and not asked.echo and asked.prompt_logprobs is None:
         raise invalid("max_tokens", "`max_tokens` may be 0 only with `echo` or `prompt_logprobs`.")
-    # An engine makes at least one token, even if nobody hears of it.
+    # An engine generates at least one token, even if the token is discarded.
     limit = 1 if asked.max_tokens == 0 else asked.max_tokens
     shape = response_format_shape(asked.response_format)
     return asked, Draft("completions", "cmpl-", asked, "prompt", limit, asked.logprobs, shape)
@@ -89,7 +89,7 @@ def _read(body: dict[str, Any]) -> tuple[CompletionRequest, Draft]:
 async def _tokens(
     prompt: str | list[int], asked: CompletionRequest, model: ServedModel, caller: Caller
 ) -> TokenIds:
-    # Each is quick enough for the event loop, but there may be a thousand.
+    # One prompt is quick enough for the event loop, but a request may have a thousand.
     await asyncio.sleep(0)
     if isinstance(prompt, str):
         special = asked.add_special_tokens is not False
@@ -101,7 +101,7 @@ async def _tokens(
 async def _echoes(
     sent: list[str | list[int]], prompts: list[TokenIds], generation: GenerationRequest
 ) -> list[str]:
-    """As they were sent, unless they were ids or have been truncated."""
+    """Return each prompt's text as it was sent, or decode it if it was sent as ids or was truncated."""
     if generation.n * sum(map(len, generation.prompts)) > MAX_ECHOED_TOKENS:
         raise invalid("echo", f"`echo` would repeat more than {MAX_ECHOED_TOKENS} tokens.")
     echoes, length = [], 0

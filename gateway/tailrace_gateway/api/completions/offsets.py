@@ -38,36 +38,37 @@ class TextOffsets:
 
     def __init__(self, start: int = 0) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        # The text is kept only from the offset `_start` on. The latest token begins at `_place` in it.
-        self._text, self._start, self._place = "", start, 0
+        # `_text` holds the text from offset `_start` on. The latest token begins at `_position` in it.
+        self._text, self._start, self._position = "", start, 0
         self._latest = ""
 
     def add_text(self, text: str) -> None:
-        self._text, self._start, self._place = self._text[self._place :] + text, self._start + self._place, 0
+        self._text = self._text[self._position :] + text
+        self._start, self._position = self._start + self._position, 0
 
     def add_token(self, data: bytes) -> int:
         """Return the token's offset. The text before the token must have been added."""
         if data and not 0x80 <= data[0] < 0xC0:
-            # The token begins a character, so one that is unfinished stays broken.
+            # This token begins a new character, so flush any incomplete one before it.
             self._latest += self._decoder.decode(b"", final=True)
-        self._place = (
-            self._end_of(self._latest) or self._end_of(self._latest.removeprefix(" ")) or self._place
+        self._position = (
+            self._end_of(self._latest) or self._end_of(self._latest.removeprefix(" ")) or self._position
         )
         self._latest = self._decoder.decode(data)
-        return self._start + self._place
+        return self._start + self._position
 
     def _end_of(self, token: str) -> int | None:
-        """Return where the token ends, or None if the text does not go on with it."""
-        text, place = self._text, self._place
-        if text.startswith(token, place):
-            return place + len(token)
+        """Return where the token ends, or None if the text does not continue with it."""
+        text, position = self._text, self._position
+        if text.startswith(token, position):
+            return position + len(token)
         # A tokenizer may have normalized the prompt, which is echoed as it was sent.
         rest = normalize("NFKD", token)
-        while rest and place < len(text):
-            if rest.startswith(character := normalize("NFKD", text[place])):
+        while rest and position < len(text):
+            if rest.startswith(character := normalize("NFKD", text[position])):
                 rest = rest[len(character) :]
-            elif character != REPLACEMENT or place > self._place + 3:
+            elif character != REPLACEMENT or position > self._position + 3:
                 # Some decoders replace each of the up to three bytes of a broken character.
                 return None
-            place += 1
-        return place
+            position += 1
+        return position

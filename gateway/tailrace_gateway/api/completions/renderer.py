@@ -1,4 +1,4 @@
-"""Clean events as a text completion."""
+"""Renders clean events as a text completion."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
@@ -19,7 +19,7 @@ class CompletionsRenderer(ChoicesRenderer):
         super().__init__(head)
         self._after = b',"logprobs":null,"finish_reason":null}' + self._end
         self._offsets: dict[int, TextOffsets] = {}
-        # The first logprobs set this. From then on the offsets must see all text.
+        # The first logprobs event sets this flag. From then on, all text must be added to the offsets.
         self._wants_offsets = False
 
     def _prepare_chunks(self) -> None:
@@ -69,7 +69,7 @@ class CompletionsRenderer(ChoicesRenderer):
         return {
             "tokens": [entry["token"] for entry in shown],
             "token_logprobs": [entry["logprob"] for entry in shown],
-            # The sampled token is always among them, as at OpenAI.
+            # As in OpenAI's API, the top logprobs always include the sampled token.
             "top_logprobs": [
                 {top["token"]: top["logprob"] for top in (*entry["top_logprobs"], entry)} for entry in shown
             ],
@@ -100,7 +100,7 @@ class CompletionsRenderer(ChoicesRenderer):
         return super()._whole_choice(index, self._text_first(index, events))
 
     def _text_first(self, choice: int, events: Iterable[Event]) -> Iterator[Event]:
-        """Hold logprobs back until the offsets have seen the text that they go with, as a stream does."""
+        """Delay each logprobs event until its text has been added to the offsets, as streaming does."""
         held: list[Event] = []
         for event in events:
             _, kind, payload = event

@@ -22,7 +22,7 @@ from tailrace_schemas.api.messages import Block, CountTokensRequest, Source
 
 # Claude Code changes this block with every request, which would defeat the engines' prefix caches.
 _BILLING_HEADER = "x-anthropic-billing-header"
-# What only Anthropic's servers can read or have done.
+# Only Anthropic's servers can read or produce these blocks.
 _SKIPPED = (
     "redacted_thinking",
     "server_tool_use",
@@ -150,7 +150,7 @@ def _is_skipped(block: Block) -> bool:
 
 
 def _user(blocks: list[Block], param: str) -> list[dict[str, Any]]:
-    """Results become tool messages, which must follow their calls directly."""
+    """Convert a user turn. Its tool results come first, since tool messages must directly follow calls."""
     results, pieces = [], []
     for index, block in enumerate(blocks):
         at = f"{param}[{index}]"

@@ -1,4 +1,4 @@
-"""Clean events as an Anthropic message."""
+"""Renders clean events as an Anthropic message."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -10,10 +10,10 @@ from tailrace_runtime.encoding.json_values import dumps, loads
 from tailrace_schemas.records.clean import Event
 from tailrace_schemas.records.results import Head
 
-# Clients drop thinking that has no signature. Nothing checks this one.
+# Clients drop a thinking block that has no signature. This placeholder is never verified.
 SIGNATURE = "dGFpbHJhY2U="
 
-# By kind of clean event: the type of its deltas, and their field.
+# Each kind of clean event maps to its delta's type and field name.
 _DELTAS = {
     "text": (b"text_delta", b"text"),
     "reasoning": (b"thinking_delta", b"thinking"),
@@ -22,7 +22,7 @@ _DELTAS = {
 _DELTA_START = (
     b'event: content_block_delta\ndata: {"type":"content_block_delta","index":%d,"delta":{"type":"%b","%b":'
 )
-# Anthropic's schema demands these keys, null or not.
+# Anthropic's schema requires these keys, even when they are null.
 _NO_DETAILS = dict.fromkeys(["container", "stop_details"])
 _NO_USAGE_DETAILS = dict.fromkeys(
     ["cache_creation", "inference_geo", "output_tokens_details", "server_tool_use", "service_tier"]
@@ -34,7 +34,7 @@ class MessagesRenderer(Renderer):
         super().__init__(head)
         self._shown = {"text", "call"} if head.view.get("hide_reasoning") else {"text", "call", "reasoning"}
         self._index = -1
-        # The kind of clean event that adds to the open block.
+        # Clean events of this kind are appended to the open block.
         self._kind: str | None = None
         self._before = b""
         self._called = False
@@ -42,7 +42,7 @@ class MessagesRenderer(Renderer):
         self._stop: dict[str, Any] = {"stop_reason": None, "stop_sequence": None}
 
     def opening(self) -> bytes:
-        # With images, the count of the prompt's tokens comes with the first event.
+        # With images, the prompt's token count is not known until the first event.
         return b"" if self.head.view.get("is_measured") else self._start()
 
     def _start(self) -> bytes:
@@ -151,7 +151,7 @@ def _block(kind: str, payload: Any) -> dict[str, Any]:
         call = {"id": payload["id"], "name": payload["name"], "input": {}, "caller": {"type": "direct"}}
         return {"type": "tool_use", **call}
     if kind == "text":
-        # Without `citations`: Vercel's AI SDK takes a list there, or nothing, but not null.
+        # `citations` is omitted, because Vercel's AI SDK accepts a list or no field, but not null.
         return {"type": "text", "text": ""}
     return {"type": "thinking", "thinking": "", "signature": ""}
 
@@ -163,10 +163,10 @@ def _filled(block: dict[str, Any], text: str) -> dict[str, Any]:
 
 
 def _input(arguments: str) -> Any:
-    """`input` must be an object, so broken or cut-off arguments are passed on inside one."""
+    """Parse tool arguments. `input` must be an object, so wrap invalid or truncated JSON in one."""
     try:
         value = loads(arguments.encode() or b"{}")
-        dumps([[[[value]]]])  # Deeper nesting is read than can be written into the answer.
+        dumps([[[[value]]]])  # The parser accepts deeper nesting than the answer's encoder does.
     except (ValueError, TypeError):
         value = None
     return value if isinstance(value, dict) else {"INVALID_JSON": arguments}

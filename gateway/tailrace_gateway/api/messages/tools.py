@@ -11,15 +11,15 @@ TOOL_CHANGES = ("tool_addition", "tool_removal")
 
 def messages_toolbox(asked: CountTokensRequest) -> Toolbox:
     tools = {f"tools[{index}]": tool for index, tool in enumerate(asked.tools or ())}
-    places = {tool.name: param for param, tool in tools.items()}
+    param_of = {tool.name: param for param, tool in tools.items()}
     removed: dict[str | None, bool] = {}
     for param, block in _changes(asked):
         changed = required(block.tool, f"{param}.tool")
         if tool := changed.definition:
             # A later definition replaces an earlier one.
-            tools.pop(places.get(tool.name, ""), None)
-            places[tool.name] = f"{param}.tool.definition"
-            tools[places[tool.name]] = tool
+            tools.pop(param_of.get(tool.name, ""), None)
+            param_of[tool.name] = f"{param}.tool.definition"
+            tools[param_of[tool.name]] = tool
         if name := tool.name if tool else changed.name:
             removed[name] = block.type == "tool_removal"
     offers, hosted = [], {}
@@ -42,8 +42,8 @@ def _changes(asked: CountTokensRequest) -> Iterator[tuple[str, Block]]:
         for index, block in enumerate(turn.content if isinstance(turn.content, list) else ()):
             if block.type in TOOL_CHANGES:
                 yield f"messages[{turn_index}].content[{index}]", block
-            for place, change in enumerate(block.tool_changes or ()):
-                yield f"messages[{turn_index}].content[{index}].tool_changes[{place}]", change
+            for position, change in enumerate(block.tool_changes or ()):
+                yield f"messages[{turn_index}].content[{index}].tool_changes[{position}]", change
 
 
 def _with_choice(offers: list[Offer], asked: CountTokensRequest) -> Toolbox:

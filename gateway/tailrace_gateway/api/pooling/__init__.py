@@ -1,4 +1,4 @@
-"""Embeddings, reranking and scores. Each input is a choice of one stream, and gives no token."""
+"""Embeddings, reranking and scores. Each input is one choice of a single stream, and generates no tokens."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""What embeddings and scores share: fitting an input to the model, and the order."""
+"""Fits embedding and scoring inputs to the model, and builds their generation request."""
 
 import asyncio
 from typing import TypeVar
@@ -10,9 +10,9 @@ from tailrace_gateway.types import Caller, GenerationRequest, ServedModel
 from tailrace_schemas.api.pooling import PoolingRequest
 from tailrace_schemas.records.job import Parsing, Pooling, Sampling, TokenIds
 
-# Of all inputs together. They go through Kafka as one request.
+# This limits the total of a request's inputs, which go through Kafka together.
 MAX_ALL_TOKENS = 1 << 21
-# Inputs that are tokenized in one turn of the event loop, if they are short.
+# This many short inputs are tokenized in one iteration of the event loop.
 _INPUTS_AT_ONCE, _SHORT_CHARS = 16, 256
 
 Cuttable = TypeVar("Cuttable", str, TokenIds)
@@ -29,14 +29,14 @@ class Inputs:
         self._most = context if keep is None or keep == -1 else min(keep, context)
 
     def room(self, special_tokens: int = 0, texts: int = 1) -> int:
-        """Gives how many tokens an input's texts may have together. Each must keep at least one."""
+        """Return how many tokens an input's texts may have in total. Each text must keep at least one."""
         if self._most < (least := special_tokens + texts):
             message = f"`truncate_prompt_tokens` must be at least {least} to leave any text, or -1."
             raise invalid("truncate_prompt_tokens", message)
         return self._most - special_tokens
 
     async def tokens(self, text: str, param: str) -> TokenIds:
-        """Adds no special tokens."""
+        """Tokenize the text without adding special tokens."""
         self._texts += 1
         if self._texts % _INPUTS_AT_ONCE == 0 or len(text) > _SHORT_CHARS:
             await asyncio.sleep(0)
@@ -49,7 +49,7 @@ class Inputs:
             except ApiError as error:
                 if not self._may_cut or error.code != "context_length_exceeded":
                     raise
-            # The tokenizer gives up far beyond the context, so half of this text is still enough.
+            # The tokenizer only gives up far beyond the context length, so half the text still fills it.
             text = self.cut(text, len(text) // 2)
 
     def cut(self, whole: Cuttable, length: int) -> Cuttable:

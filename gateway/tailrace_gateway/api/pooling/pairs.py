@@ -17,7 +17,7 @@ from tailrace_schemas.records.job import Pooling, TokenIds
 
 class _Text(NamedTuple):
     text: str
-    # The whole text has this many tokens. `tokens` has those that the request's own limit leaves.
+    # `length` counts the whole text's tokens. `tokens` is truncated to the request's own limit.
     length: int
     tokens: TokenIds
 
@@ -55,14 +55,14 @@ class PairRequests:
     ) -> GenerationRequest:
         model = await self._catalog.model(asked.model, caller.allowed_models, "score")
         inputs, framing = Inputs(asked, model, caller, may_cut=True), model.prompter.framing
-        room, pooling, prompts, text_size = inputs.room(framing.pair_length, texts=2), Pooling(), [], 0
+        limit, pooling, prompts, text_size = inputs.room(framing.pair_length, texts=2), Pooling(), [], 0
 
         async def read(text: str, param: str, most: int | None) -> _Text:
             tokens = await inputs.tokens(text, param)
             return _Text(text, len(tokens), tokens[: most or None])
 
         async def cut(whole: _Text, length: int) -> tuple[str, TokenIds]:
-            """Also gives the text of what is kept, for the engines that take pairs only as text."""
+            """Return the truncated text as well as its tokens, since some engines take pairs only as text."""
             kept = inputs.cut(whole.tokens, length)
             return whole.text if len(kept) == whole.length else await model.prompter.decode(kept), kept
 
@@ -70,9 +70,9 @@ class PairRequests:
             if index < len(queries):
                 query = await read(queries[index], "query", asked.max_tokens_per_query)
             document = await read(text, param := f"documents[{index}]", asked.max_tokens_per_doc)
-            query_room = _query_room(len(query.tokens), len(document.tokens), room)
-            query_text, query_tokens = await cut(query, query_room)
-            document_text, document_tokens = await cut(document, room - query_room)
+            query_limit = _query_limit(len(query.tokens), len(document.tokens), limit)
+            query_text, query_tokens = await cut(query, query_limit)
+            document_text, document_tokens = await cut(document, limit - query_limit)
             prompt, document_start = framing.pair(query_tokens, document_tokens)
             prompts.append(inputs.checked(prompt, param))
             pooling.document_starts.append(document_start)
@@ -89,6 +89,6 @@ class PairRequests:
         return generation
 
 
-def _query_room(query: int, document: int, room: int) -> int:
-    """Shares the room as transformers does: the shorter text gets up to half, and the longer the rest."""
-    return min(query, room // 2) if query <= document else room - min(document, room // 2)
+def _query_limit(query: int, document: int, limit: int) -> int:
+    """Return the query's token limit. As in transformers, the shorter text gets up to half of the total."""
+    return min(query, limit // 2) if query <= document else limit - min(document, limit // 2)

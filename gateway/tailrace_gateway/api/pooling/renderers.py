@@ -1,4 +1,4 @@
-"""Clean events as embeddings, scores, or documents in order."""
+"""Renders clean events as embeddings, scores or ranked documents."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any

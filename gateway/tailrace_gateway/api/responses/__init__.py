@@ -81,7 +81,7 @@ class ResponsesApi:
         return {"id": stored.start.head.id, "object": "response", "deleted": True}
 
     async def cancel_response(self, request: ApiRequest) -> Outcome:
-        """Cancel a background response. One that has ended stays as it is."""
+        """Cancel a background response, unless it has already ended."""
         stored = await find(request.path["id"], request.caller, self._stored_streams)
         if not stored.start.background:
             raise invalid(
@@ -90,7 +90,7 @@ class ResponsesApi:
         return _whole(await self._stored_streams.cancel(stored))
 
     async def list_input_items(self, request: ApiRequest) -> Outcome:
-        """List the items that a response was made from, those of earlier turns included."""
+        """List a response's input items, including those of earlier turns."""
         query = parse(InputItemsQuery, dict(request.query))
         stored = await self._find_to_read(request)
         return await offload(stored.footprint, _page_of_items, stored, query)
@@ -111,7 +111,7 @@ def _page_of_items(stored: StoredStream, query: InputItemsQuery) -> dict[str, An
             raise invalid("after", f"The response has no input item with the id {quoted(query.after)}.")
         items = items[ids.index(query.after) + 1 :]
     page = items[: query.limit]
-    # OpenAI's SDK demands strings here, also for an empty page.
+    # OpenAI's SDK requires strings here, even for an empty page.
     first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
     return {
         "object": "list",
@@ -123,7 +123,7 @@ def _page_of_items(stored: StoredStream, query: InputItemsQuery) -> dict[str, An
 
 
 async def compact_response(request: ApiRequest) -> Outcome:
-    """Always a 400: compaction is not supported."""
+    """Fail with a 400, because compaction is not supported."""
     raise invalid(None, "Compaction is not supported. Shorten `input`, or set `truncation`.", "unsupported")
 
 

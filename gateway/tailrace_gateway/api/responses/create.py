@@ -1,4 +1,4 @@
-"""Turns a request for a response into an order."""
+"""Turns a Responses API request into a generation request."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -49,7 +49,7 @@ _ECHOED = {
     "prompt_cache_key",
     "user",
 }
-# Open Responses knows fewer efforts than OpenAI.
+# Open Responses defines fewer effort levels than OpenAI.
 _NEAREST_EFFORT = {"minimal": "low", "max": "xhigh"}
 
 
@@ -84,7 +84,7 @@ class ResponseCreator:
         return await self.prepare(request.body, request.caller)
 
     async def _enqueue(self, request: ApiRequest) -> Outcome:
-        """It is checked as far as it can be now, and prepared again when its turn comes."""
+        """Validate the request as far as possible, and queue it. The dispatcher prepares it again later."""
         body, caller = request.body, request.caller
         asked = await offload(body.weight, parse, ResponseRequest, body.fields)
         model = asked.model or self._catalog.only_name(caller.allowed_models)
@@ -141,7 +141,7 @@ class ResponseCreator:
     async def prepare(
         self, body: JsonBody, caller: Caller, history: History | None = None
     ) -> GenerationRequest:
-        """`history` is that of a response that has waited, whose earlier turns may be gone by now."""
+        """Build the request. A queued response passes `history`, since its earlier turns may be gone."""
         read = await self._read(body, caller, history)
         model, items, prompt = await self._prompt(read, caller)
         generation = await chat_generation(read.draft, model, prompt)
@@ -173,13 +173,13 @@ class ResponseCreator:
 
 
 def _opening_digest(items: list[Item], tool_index: ToolIndex) -> str:
-    """Leave `instructions` out, since they are not carried over to the next turn."""
+    """Hash the conversation's start without `instructions`, which do not carry over to the next turn."""
     first_by_user = next((index for index, item in enumerate(items) if item.get("role") == "user"), 0)
     return opening_digest(chat_messages(items[: first_by_user + 1], tool_index.shown_name))
 
 
 def _apply_updates(asked: ResponseRequest, items: list[Item]) -> None:
-    """The conversation's `configuration_update` items replace the request's own settings."""
+    """Override the request's settings with the conversation's `configuration_update` items."""
     for item in items:
         if item["type"] != "configuration_update":
             continue
@@ -247,9 +247,9 @@ class _Prompts:
             raise
 
     async def fitting(self, items: list[Item]) -> list[Item]:
-        """Drops as few of the oldest turns as leave room for an answer. System messages and settings stay."""
+        """Drop the fewest old turns that make room for an answer. Keep system messages and settings."""
         context = self._model.card.max_model_len
-        room = context - min(self._asked.max_output_tokens or context // 8 or 1, context // 2)
+        prompt_limit = context - min(self._asked.max_output_tokens or context // 8 or 1, context // 2)
         starts = [0, *(index for index, item in enumerate(items) if index and item.get("role") == "user")]
 
         def since(start: int) -> list[Item]:
@@ -258,17 +258,17 @@ class _Prompts:
         # Most histories fit whole, so the search tries that first.
         low, high, turn = 0, len(starts) - 1, 0
         while low < high:
-            if await self._fits(since(starts[turn]), room):
+            if await self._fits(since(starts[turn]), prompt_limit):
                 high = turn
             else:
                 low = turn + 1
             turn = (low + high) // 2
         return since(starts[low])
 
-    async def _fits(self, items: list[Item], room: int) -> bool:
+    async def _fits(self, items: list[Item], prompt_limit: int) -> bool:
         try:
             prompt = await self.render(await self.conversation(items))
-            return len(prompt.tokens) <= room
+            return len(prompt.tokens) <= prompt_limit
         except ApiError as error:
             if error.code != "context_length_exceeded":
                 raise
@@ -288,7 +288,7 @@ def _shape(asked: TextFormat | None) -> Shape | None:
 
 
 def _view(read: _Request, sampling: Sampling | ResponseRequest) -> dict[str, Any]:
-    """Without a model, whose defaults make the `Sampling`, only what was asked can be echoed."""
+    """Build the renderer's view. If no model is available, `sampling` is the request, without defaults."""
     asked, tool_index = read.asked, read.tool_index
     view: dict[str, Any] = {"echo": _echo(asked, tool_index, sampling), "calls": tool_index.calls()}
     if asked.include_reasoning is False:

@@ -1,4 +1,4 @@
-"""The model calls a custom tool with {"input": "..."}, and the client gets the bare text."""
+"""Unwraps a custom tool's input. The model writes {"input": "..."}, and the client gets the bare text."""
 
 import re
 
@@ -27,7 +27,7 @@ def _unescape(match: re.Match[str]) -> str:
 
 
 class CustomInput:
-    """Decodes the string as it arrives. Arguments of another shape wait for their end."""
+    """Decodes the `input` string as it arrives. Arguments of any other shape are buffered until they end."""
 
     def __init__(self) -> None:
         self._state = "opening"

@@ -1,6 +1,6 @@
-"""Finds stored responses, and gathers the items that a new one continues.
+"""Finds stored responses, and collects the earlier items that a new response builds on.
 
-Each response keeps all of its input, earlier turns included. So continuing one takes a single look-up, and
+Each response stores all of its input, including earlier turns. So continuing one takes a single lookup, and
 works after the turns before it were deleted or have expired.
 """
 
@@ -37,7 +37,7 @@ def input_items(stored: StoredStream) -> list[Item]:
 
 class History(NamedTuple):
     items: list[Item]
-    # For `offload`. Of stored items, it is also about the bytes of memory that they take.
+    # `offload` takes this size. For stored items, it also approximates their memory use in bytes.
     weight: int
 
 
@@ -74,7 +74,7 @@ class _EarlierItems:
         items, weight = await offload(stored.size, _history_of, stored, only)
         self._caller.hold_memory(weight)
         self.weight += weight
-        # There may be a thousand responses, each too small for a thread.
+        # Yield to the event loop: there may be a thousand responses, each too small to be offloaded.
         await asyncio.sleep(0)
         return items
 
@@ -88,7 +88,7 @@ def _history_of(stored: StoredStream, only: Container[str] | None) -> History:
 
 
 def _references(sent: list[InputItem]) -> dict[str, dict[str, str]]:
-    """By response: the ids of its items that are referred to, each with the field that does so."""
+    """Group the referenced item ids by response id, and map each to the request field that names it."""
     wanted: dict[str, dict[str, str]] = {}
     for index, item in enumerate(sent):
         if not isinstance(item, ItemReference):
@@ -97,7 +97,7 @@ def _references(sent: list[InputItem]) -> dict[str, dict[str, str]]:
         if not (response_id := response_of(item.id)):
             raise _no_item(item.id, param)
         params = wanted.setdefault(response_id, {})
-        # Repeats would let a small request spell out a huge prompt.
+        # Repeated references would let a small request expand to a huge prompt.
         if item.id in params:
             raise invalid(param, f"The item {quoted(item.id)} is referred to twice.")
         if len(wanted) > MAX_REFERENCED_RESPONSES:

@@ -1,4 +1,4 @@
-"""Items as they are stored and listed, and the conversation that they make."""
+"""Converts Responses items to their stored and listed form, and to chat messages."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -35,15 +35,15 @@ _PREFIXES = {
     "configuration_update": "cfg",
 }
 TOOL_ITEMS = ("additional_tools", "tool_search_output")
-# These items add no message, but hold for every later turn.
+# These items add no message, but apply to every later turn.
 SETTING_ITEMS = (*TOOL_ITEMS, "configuration_update")
 _COMPACTED = "[Earlier turns were left out, because only the provider that compacted them can read them.]"
 _ITEM_ID = re.compile(r"[a-z]+_([a-z2-7]{32})[io]\d+")
 
 
-def item_id(kind: str, response_id: str, place: str) -> str:
-    """It names its response, so that an `item_reference` needs no index of items."""
-    return f"{_PREFIXES[kind]}_{response_id[-32:]}{place}"
+def item_id(kind: str, response_id: str, suffix: str) -> str:
+    """Build an item id that contains its response's id, so that `item_reference` needs no index."""
+    return f"{_PREFIXES[kind]}_{response_id[-32:]}{suffix}"
 
 
 def response_of(item: str) -> str | None:
@@ -51,7 +51,7 @@ def response_of(item: str) -> str | None:
 
 
 def with_ids(items: list[Item], response_id: str) -> list[Item]:
-    """Items that came without an id, or with one that is taken, get theirs from their position."""
+    """Give each item with a missing or duplicate id a new one, based on its position."""
     named: dict[str, Item] = {}
     for index, item in enumerate(items):
         if not item.get("id") or item["id"] in named:
@@ -70,7 +70,7 @@ def message_item(role: str, pieces: Sequence[Piece]) -> Item:
 
 
 def stored_item(item: InputItem, param: str) -> Item | None:
-    """None for an item that is no part of the conversation."""
+    """Return the item's stored form, or None if it is not part of the conversation."""
     if isinstance(item, MessageItem):
         read = pieces_of if item.role == "user" else texts_of
         stored = message_item(item.role, read(item.content, f"{param}.content"))
@@ -118,7 +118,7 @@ def stored_item(item: InputItem, param: str) -> Item | None:
 
 
 def to_store(items: list[Item], sees_images: bool) -> tuple[list[Item], int]:
-    """With the bytes of their images. For a model without vision, a note stands for a tool's image."""
+    """Return the items to store and their images' bytes. Without vision, a tool's image becomes a note."""
     image_bytes = 0
 
     def kept(part: dict[str, Any], is_result: bool) -> dict[str, Any]:
@@ -140,12 +140,12 @@ def to_store(items: list[Item], sees_images: bool) -> tuple[list[Item], int]:
 
 
 def _without_param(fields: dict[str, Any]) -> dict[str, Any]:
-    """A place in the request serves only its errors, and means nothing to a later turn."""
+    """Remove `param`, the path in the request. Only that request's errors use it, not later turns."""
     return {name: value for name, value in fields.items() if name != "param"} if "param" in fields else fields
 
 
 def chat_messages(items: list[Item], shown_name: Callable[[str, str | None], str]) -> list[dict[str, Any]]:
-    """The reasoning, text and calls of one turn are separate items, but one chat message."""
+    """Convert items to chat messages, merging each turn's reasoning, text and calls into one message."""
     messages: list[dict[str, Any]] = []
     turn: list[Item] = []
     for item in items:
@@ -194,7 +194,7 @@ def _input_part(piece: Piece) -> dict[str, str]:
 
 
 def _piece(part: dict[str, Any]) -> Piece:
-    """An image of an earlier response no longer knows its place in that request."""
+    """Convert a part to a piece. A stored image has no `param`, so its errors name `input`."""
     return ImageLink(part["image_url"], part.get("param", "input")) if "image_url" in part else part["text"]
 
 

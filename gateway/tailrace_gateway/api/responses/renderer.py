@@ -1,4 +1,4 @@
-"""Clean events as a response and its events. An event's `sequence_number` is its place in the stream."""
+"""Renders clean events as a response and its events, which `sequence_number` numbers from 0."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from tailrace_gateway.types import Renderer
 from tailrace_schemas.records.clean import CANCELLED, Event
 from tailrace_schemas.records.results import Head
 
-# Open Responses demands every one of these on every response.
+# Open Responses requires all of these fields on every response.
 _ECHO_DEFAULTS: dict[str, Any] = {
     "background": False,
     "store": True,
@@ -41,21 +41,21 @@ _ECHO_DEFAULTS: dict[str, Any] = {
 
 
 class _Streamed(NamedTuple):
-    """How an item's text is streamed: the stem of its delta and done events, and the latter's field."""
+    """The name stem of an item's delta and done events, and the done event's text field."""
 
     stem: str
     field: str
 
 
 class _Part(NamedTuple):
-    """Where an item's text lies: the stem of the part's events, its index field, and the item's list."""
+    """The name stem of a part's events, their index field, and the item field that lists the parts."""
 
     stem: str
     index_field: str
     list_field: str
 
 
-# Reasoning goes out as a summary, the one form that both OpenAI's SDK and Open Responses accept.
+# Reasoning is sent as a summary, the only form that both OpenAI's SDK and Open Responses accept.
 _STREAMED = {
     "message": _Streamed("output_text", "text"),
     "reasoning": _Streamed("reasoning_summary_text", "text"),
@@ -75,15 +75,15 @@ class ResponsesRenderer(Renderer):
         self._sequence = 0
         self._status = "queued" if self._echo["background"] else "in_progress"
         self._output: list[Item] = []
-        self._cut = False
+        self._is_truncated = False
         self._ending: dict[str, Any] = {}
         self._held: list[dict[str, Any]] = []
-        # The open item: the kind of clean event that adds to it, and what it has so far.
+        # These describe the open item: the kind of clean event that extends it, and its content so far.
         self._kind: str | None = None
         self._item: Item = {}
         self._where: dict[str, Any] = {}
         self._pieces: list[str] = []
-        # Encoded, since they wait for the end of the item, and would take ten times the memory.
+        # Logprobs are held until the item ends, and would take ten times the memory if not encoded.
         self._logprobs: list[orjson.Fragment] = []
         self._custom: CustomInput | None = None
         self._template = b""
@@ -92,7 +92,7 @@ class ResponsesRenderer(Renderer):
         return self._state("created") + self._state(self._status)
 
     def keep_alive(self) -> bytes:
-        """Without a blank line: after any `id:`, OpenAI's SDK would take one for an empty event."""
+        """Omit the blank line, which OpenAI's SDK reads as an empty event once it has seen an `id:`."""
         return b": keep-alive\n"
 
     def render(self, choice: int, kind: str, payload: Any) -> bytes:
@@ -114,10 +114,10 @@ class ResponsesRenderer(Renderer):
             self._status = "in_progress"
             return self._state("in_progress")
         elif kind == "finish" and not self.head.view.get("prewarm"):
-            self._cut = payload["reason"] == "length"
-            # Agents take an answer without any item for a broken one.
+            self._is_truncated = payload["reason"] == "length"
+            # Agents treat an answer with no items as broken.
             empty = self._open_message() if self._kind is None else b""
-            return empty + self._close("incomplete" if self._cut else "completed")
+            return empty + self._close("incomplete" if self._is_truncated else "completed")
         elif kind in ("done", "error"):
             return self._close("incomplete") + self._end(kind, payload)
         return b""
@@ -210,10 +210,10 @@ class ResponsesRenderer(Renderer):
         if "name" in item:
             more["name"] = item["name"]
         events += self._event(f"{stem}.done", **self._where, **{field: text}, **more)
-        if place := _PARTS.get(item["type"]):
+        if layout := _PARTS.get(item["type"]):
             part = self._part(text)
-            item[place.list_field] = [part]
-            events += self._event(f"{place.stem}.done", **self._where, part=part)
+            item[layout.list_field] = [part]
+            events += self._event(f"{layout.stem}.done", **self._where, part=part)
         else:
             item[field] = text
         self._output.append(item)
@@ -222,14 +222,14 @@ class ResponsesRenderer(Renderer):
 
     def _end(self, kind: str, payload: dict[str, Any]) -> bytes:
         self._ending["usage"] = _usage(payload["usage"])
-        if kind == "done" and not self._cut:
+        if kind == "done" and not self._is_truncated:
             self._status = "completed"
             self._ending["completed_at"] = max(self.head.created, int(payload["t"] / 1000))
         elif kind == "done":
             self._status = "incomplete"
             self._ending["incomplete_details"] = {"reason": "max_output_tokens"}
         elif (error := event_error(payload)).code == CANCELLED:
-            # No event is named after this status, and clients wait for a last one that they know.
+            # There is no `response.cancelled` event, and clients wait for a final event that they know.
             self._status = "cancelled"
             return self._state("incomplete")
         else:

@@ -45,7 +45,7 @@ class ToolIndex:
                 added |= {member.key: member for member in listed if member.key not in known}
         members += added.values()
         uses = Counter(member.name for member in members)
-        # A namespace lengthens a name only where two tools would otherwise share one.
+        # A name gets its namespace as a prefix only if two tools would otherwise share it.
         self._members = [
             (f"{m.key[0]}__{m.name}" if m.namespace and uses[m.name] > 1 else m.name, m) for m in members
         ]
@@ -58,7 +58,7 @@ class ToolIndex:
         return self._shown.get((namespace, name), name)
 
     def calls(self) -> dict[str, dict[str, Any]]:
-        """For each name that the model may write and that is no plain function: the fields of its item."""
+        """Map each name that the model may use for a custom or namespaced tool to its call item's fields."""
         calls: dict[str, dict[str, Any]] = {}
         for shown, member in self._members:
             namespace, name = member.key
@@ -79,7 +79,7 @@ class ToolIndex:
         }
 
     def echoed_tools(self) -> list[dict[str, Any]]:
-        """As the model sees them, which is also the one shape that Open Responses allows."""
+        """Return the tools as the model sees them, which is also the only form Open Responses allows."""
         return [
             {
                 "type": "function",

@@ -2,7 +2,7 @@
 
 const MAX_SPANS_LISTED = 200;
 
-/** Spaces, line breaks, controls and direction marks would be invisible in a token, or reorder its neighbours. */
+/** Escapes spaces, line breaks, controls and direction marks, which would be invisible or reorder other tokens. */
 function visible(text) {
   const names = { " ": "·", "\n": "↵", "\t": "⇥" };
   const escape = (char) => names[char] ?? `\\u{${char.codePointAt(0).toString(16)}}`;
@@ -26,13 +26,13 @@ function isJsonObject(text) {
 
 class ChoiceView {
   tokens = [];
-  // Runs of tokens after which the jail held text for one reason: `from` up to, but without, `to`.
+  // A span is a run of tokens after which the jail held text for one reason. It includes `from` and excludes `to`.
   spans = [];
   finish = null;
   #painted = 0;
   #block = null;
   #call = null;
-  // Each event's place in the stream, and what shows it.
+  // Each item holds an event's position in the stream, and the node that shows it.
   #shown = [];
 
   constructor(index, opened) {
@@ -92,7 +92,7 @@ class ChoiceView {
     this.#block.before(element("p", "remark", "The request hid the reasoning, so the client did not get this."));
   }
 
-  /** No more arguments can follow. */
+  /** Closes the open tool call, and marks it if its arguments are not a JSON object. */
   endCall() {
     if (this.#call && !isJsonObject(this.#call.textContent)) {
       this.#call.parentNode.classList.add("malformed");
@@ -101,7 +101,7 @@ class ChoiceView {
     this.#call = null;
   }
 
-  /** Strikes out the events from a place on. Returns whether there are any. */
+  /** Strikes out the events from position `from` on. Returns whether there are any. */
   markUnsent(from) {
     const unsent = this.#shown.filter(({ place }) => place >= from);
     for (const { node } of unsent) {
@@ -118,7 +118,7 @@ class ChoiceView {
     if (span?.to === Infinity) span.to = Math.max(position, span.from + 1);
   }
 
-  /** The tokens that the pipeline counted. An engine runs on for a moment past a stop string. */
+  /** Returns the tokens that the pipeline counted. An engine generates a few more after a stop string. */
   get counted() {
     return this.tokens.slice(0, this.finish?.tokens);
   }
@@ -128,7 +128,7 @@ class ChoiceView {
     return Math.max((this.tokens[last]?.t ?? now) - (this.tokens[span.from]?.t ?? now), 0);
   }
 
-  /** Tokens and events come from two lanes, so either may be ahead of the other. */
+  /** Highlights jailed and surplus tokens. Tokens and events come from two lanes, so either may be ahead. */
   paint(now) {
     for (let index = this.#painted; index < this.spans.length; index++) {
       const span = this.spans[index];

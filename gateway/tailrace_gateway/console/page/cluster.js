@@ -1,7 +1,7 @@
 // Draws /console/cluster.
 
 let clusterAsks = 0;
-// By id. A cell that has not changed stays, and with it what the user has selected.
+// Rows are reused by member id, so that an unchanged cell keeps the user's selection.
 let memberRows = new Map();
 let lanesShown = "";
 
@@ -13,7 +13,7 @@ async function refreshCluster() {
   } catch (error) {
     problem = error.message;
   }
-  // A later ask may have another key.
+  // Drop a stale reply, since a later request may have used another key.
   if (ask !== clusterAsks) return;
   problem ||= clusterProblem(cluster);
   setText($("health"), problem || (cluster.key_name === null ? "Ready" : `Ready, as ${cluster.key_name}`));

@@ -16,7 +16,7 @@ function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-/** Makes the node's children these, and moves none if they are in place. Moving one would take its focus. */
+/** Sets the node's children, unless they are already in place. Moving a child would take away its focus. */
 function setChildren(node, children) {
   const shown = node.children;
   if (children.length !== shown.length || children.some((child, place) => child !== shown[place])) {
@@ -24,7 +24,7 @@ function setChildren(node, children) {
   }
 }
 
-/** Lists the values that are not empty. */
+/** Fills a description list with the values that are not empty. */
 function fill(list, values) {
   const pairs = Object.entries(values).filter(([, value]) => value);
   setChildren(list, pairs.map(([name, value], place) => {
@@ -49,7 +49,7 @@ function duration(ms) {
 
 const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
-/** Throws the gateway's own message for an error, with the `streamId` if it has one. */
+/** Calls the gateway. On an error, throws the gateway's own message, with the `streamId` if there is one. */
 async function call(path, { body, signal, method = body ? "POST" : "GET" } = {}) {
   const key = $("key").value.trim();
   if (/[^ -~]/.test(key)) throw new Error("The API key has a character that cannot be sent in a header.");

@@ -1,4 +1,4 @@
-// The form, and the request that it makes. No news from the gateway changes what was typed or chosen in it.
+// Reads the form and builds its request. Updates from the gateway never change what the user typed or chose.
 
 const EXAMPLE = {
   prompt: "What is the weather in Oslo?",
@@ -13,7 +13,7 @@ const EXAMPLE = {
   ]).replace(/([,:])/g, "$1 "),
   stop: "",
 };
-// By model: which fields it had when it was last served. They stay while its engine restarts.
+// This remembers each model's form fields, so that they stay visible while its engine restarts.
 const modelFields = new Map();
 
 function offerModels({ chat_models, members }) {

@@ -1,4 +1,4 @@
-// Which stream is shown. The address names it, so that links, Back and Forward work.
+// Tracks which stream is shown. The URL's hash holds its id, so that links, Back and Forward work.
 
 const LIMITS = {
   length: "The stream is too long to show whole.",
@@ -6,7 +6,7 @@ const LIMITS = {
   time: "The console follows a stream for ten minutes; inspect it again to go on.",
 };
 const TICK_MS = 100;
-// `sent` is the page's own request, until that has an id.
+// `sent` holds the page's own request until that request has a stream id.
 let shown = { id: null, sent: null, view: null, reading: new AbortController() };
 
 const streamPath = (id) => `console/streams/${encodeURIComponent(id)}`;
@@ -27,13 +27,13 @@ function clearStream(state, { id = null, sent = null } = {}) {
   showState(state);
 }
 
-/** Makes a step for Back. */
+/** Puts the id in the URL, and adds an entry to the browser's history. */
 function setAddress(id) {
   const hash = id ? `#${encodeURIComponent(id)}` : "";
   if (hash !== location.hash) history.pushState(null, "", hash || location.pathname);
 }
 
-/** `refusal` is the error of the page's own request. It is shown until the log has told it. */
+/** Shows a stream. `refusal` is the error of the page's own request, and is shown until the log reports it too. */
 function visit(id, refusal = "") {
   setAddress(id);
   inspect(id, refusal);
@@ -44,7 +44,7 @@ function inspectLinked() {
   try {
     id = decodeURIComponent(id);
   } catch {
-    // The gateway says that it is no id.
+    // Keep the undecoded text, which the gateway will reject as an invalid id.
   }
   if (id) inspect(id);
   else clearStream("");
@@ -63,7 +63,7 @@ async function inspect(id, refusal = "") {
       if (line.type === "opened") own.view = new StreamView(line);
       else if (line.type === "news") own.view.add(line);
       $("view").hidden = false;
-      // Only a stream that has been read up to the present is known to run. After its end, a verdict may follow.
+      // A stream is known to be running only once it is read up to the present. A verdict may follow its end.
       if (own.view.ending || line.now || line.type === "opened") showState(line.now ? "running" : "reading");
     }
     throw new Error("The connection broke.");
@@ -94,7 +94,7 @@ function hideDeleted() {
 async function checkDeleted() {
   const own = shown;
   if (!own.view) return;
-  // The header tells why the gateway does not answer.
+  // Ignore errors, since the page's header already shows why the gateway is not answering.
   const answer = await readJson(`${streamPath(own.id)}/deleted`).catch(() => null);
   if (answer?.deleted && own === shown) hideDeleted();
 }

@@ -1,4 +1,4 @@
-// Ties the page's controls to the rest, and keeps it up to date.
+// Binds the page's controls to their handlers, and polls for updates.
 
 const POLL_MS = 2000;
 const STREAM_ID = /\b[a-z]{1,16}[-_][a-z2-7]{32}\b/;
@@ -23,7 +23,7 @@ function useKey() {
   inspectLinked();
 }
 
-/** Each has its own loop, so that one that waits for an answer does not leave the others stale. */
+/** Polls one view. Each view has its own loop, so that a slow reply does not leave the others stale. */
 async function keepFresh(refresh) {
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
   await refresh();
@@ -35,12 +35,12 @@ async function keepFresh(refresh) {
 
 onSubmit("ask", () => send().catch(showProblem));
 onSubmit("find", () => {
-  // An id is often copied with the quotes, or the whole error, round it.
+  // Users often paste an id together with its quotes, or with the whole error message.
   const text = $("stream-id").value;
   visit(text.match(STREAM_ID)?.[0] ?? (text.trim() || "-"));
 });
 onSubmit("key-form", useKey);
-// Every request takes the key that is in the field, so leaving the field must not leave another key's stream shown.
+// Requests use whatever key is in the field, so reload on blur to avoid showing another key's stream.
 $("key").addEventListener("blur", () => keyInUse === $("key").value || useKey());
 $("ask").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("ask").requestSubmit();

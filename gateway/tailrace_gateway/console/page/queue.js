@@ -1,8 +1,8 @@
-// Draws the key's use, and its batches of both kinds.
+// Draws the key's usage, and its OpenAI and Anthropic batches.
 
 const SHOWN_BATCHES = 20;
 let queueAsks = 0;
-// By id. A row that has not changed stays, and with it the keyboard's focus.
+// Rows are reused by batch id, so that an unchanged row keeps the keyboard focus.
 let batchRows = new Map();
 
 async function refreshQueue() {
@@ -19,14 +19,14 @@ async function refreshQueue() {
   } catch (error) {
     note = error.message;
   }
-  // A later ask may have another key.
+  // Drop a stale reply, since a later request may have used another key.
   if (ask !== queueAsks) return;
   setText($("queue-note"), note);
   drawUsage(usage);
   drawBatches(batches.sort((a, b) => b.created - a.created).slice(0, SHOWN_BATCHES));
 }
 
-/** Another key's batches must not stay, with their buttons, until the new key's have come. */
+/** Clears the previous key's batches and their buttons, which must not stay while the new key's are loading. */
 function clearQueue() {
   for (const id of ["queue-note", "queue-problem"]) setText($(id), "");
   drawUsage(null);
@@ -110,7 +110,7 @@ function actionButton(name, action) {
   });
 }
 
-/** A plain link could not send the key. */
+/** Downloads a file with `fetch`, because a plain link could not send the API key. */
 async function save(path, filename) {
   const href = URL.createObjectURL(await (await call(path)).blob());
   Object.assign(element("a"), { href, download: filename }).click();

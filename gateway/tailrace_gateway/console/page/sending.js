@@ -1,4 +1,4 @@
-// The page's own requests, and Cancel. No button acts on a stream that it does not stand beside.
+// Sends and cancels the page's own requests. Each button acts only on the stream that it is shown next to.
 
 // A browser opens six connections to a host, and each request holds one until it ends.
 const MAX_SENT = 3;
@@ -6,7 +6,7 @@ const allSent = new Set();
 
 const isShown = (sent) => sent === shown.sent || (sent.id !== null && sent.id === shown.id);
 
-/** The page's own request, if that is what is shown and it still runs. */
+/** Returns the page's own request, if it is the one shown and is still running. */
 function shownSent() {
   return [...allSent].find(isShown);
 }
@@ -26,7 +26,7 @@ function newSent() {
   return sent;
 }
 
-/** It replaces the page's own stream if that is shown, but only once the gateway has taken the new request. */
+/** Sends the prompt. If the page's own stream is shown, cancels it once the gateway accepts the new request. */
 async function send() {
   const body = await chatRequest(), replaced = shownSent();
   if (allSent.size >= MAX_SENT + Boolean(replaced)) {
@@ -39,11 +39,11 @@ async function send() {
   try {
     const response = await call("v1/chat/completions", { body, signal: sent.request.signal });
     sent.id = response.headers.get("Tailrace-Stream-Id");
-    // The user may have turned to another stream meanwhile.
+    // The user may have switched to another stream in the meantime.
     const replaces = replaced && isShown(replaced);
     if (replaces) replaced.request.abort();
     if (replaces || isShown(sent)) visit(sent.id);
-    // The log tells the rest. The answer is read because hanging up would cancel it.
+    // The view is drawn from the log. The response is drained only because disconnecting would cancel it.
     await response.body.pipeTo(new WritableStream());
   } catch (error) {
     if (!sent.id) showRefusal(sent, error);

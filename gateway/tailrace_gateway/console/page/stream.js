@@ -5,11 +5,11 @@ const FENCES = { died: "The engine died", left: "The engine left", gap: "The eng
 
 class StreamView {
   ending = null;
-  // The error that the client got, if it got one.
+  // This is the error that the client received, if any.
   told = null;
   #choices = [];
   #events = 0;
-  // While the stream is followed live: the gateway's clock less the page's.
+  // While the stream is followed live, this is the gateway's clock minus the page's.
   #clockLead = null;
   #acceptedAt = NaN;
   #dropped = new Map();
@@ -46,14 +46,14 @@ class StreamView {
     for (const pane of atEnd) pane.scrollTop = pane.scrollHeight;
   }
 
-  /** Time passes also while no token comes. */
+  /** Advances the clock and redraws, even when no token has arrived. */
   tick() {
     if (this.#clockLead !== null) this.now = Math.max(this.now, performance.now() + this.#clockLead);
     for (const choice of this.#choices) choice.paint(this.#until);
     this.#time();
   }
 
-  /** No more news will come. */
+  /** Stops following the stream, and shows the error that the client received, if any. */
   close(told = null) {
     this.#clockLead = null;
     this.told = told;
@@ -61,7 +61,7 @@ class StreamView {
     this.tick();
   }
 
-  /** As the client saw it. */
+  /** Returns the stream's state as the client saw it. */
   get state() {
     const last = this.told ?? this.ending;
     if (!last) return "partial";
