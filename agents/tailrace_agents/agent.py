@@ -1,4 +1,4 @@
-"""Does what the `requests` lane tells this engine to do."""
+"""Handles the records that the `requests` lane holds for this engine."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ from tailrace_schemas.records.tokens import NOT_STARTED
 log = logging.getLogger("tailrace.engine")
 REMEMBERED_STREAMS = 20_000
 JOB_READERS = 4
-# Jobs whose images are read at once. A key has one of them.
+# The most jobs whose images are decoded at once. Each API key gets at most one of these readers.
 IMAGE_READERS = 2
 
 
@@ -45,8 +45,8 @@ class Agent:
         self._runner = ChoiceRunner(engine_id, backend, reporter, spawn)
         self._isolation = Isolation(self._runner, reporter)
         self.scheduler = self._runner.scheduler
-        # The last attempt of each stream that was begun or called off here. Records may come twice.
-        self._settled: OrderedDict[str, int] = OrderedDict()
+        # The last attempt of each stream that was started or cancelled here. Records may come twice.
+        self._last_attempts: OrderedDict[str, int] = OrderedDict()
         self._aborted: OrderedDict[str, int] = OrderedDict()
         self._job_readers = asyncio.Semaphore(JOB_READERS)
         self._measuring = asyncio.Semaphore(IMAGE_READERS)
@@ -58,7 +58,7 @@ class Agent:
         return bool(self._reporter.running or self._runner.starting)
 
     def handle(self, message: WholeRecord) -> None:
-        """Never waits, so that no job holds up an abort. Raises `BadRecord`."""
+        """Handle a record, or raise `BadRecord`. This never waits, so no job holds up an abort."""
         record = decode(message.value)
         match record.get("type"):
             case "generate":
@@ -82,7 +82,7 @@ class Agent:
                 raise BadRecord(f"unknown type {unknown!r:.40}")
 
     def abandon_all(self) -> None:
-        """What a stopping back end reports must not end streams that another engine can go on with."""
+        """Forget all choices, so a stopping back end cannot end streams that another engine can resume."""
         self._runner.is_leaving = True
         for generation in list(self._reporter.running):
             self._reporter.forget(generation)
@@ -90,8 +90,8 @@ class Agent:
     def _is_new(self, stream_id: str, attempt: int) -> bool:
         # A stream may run for longer than it is remembered.
         running = [generation.attempt for generation in self._reporter.by_stream.get(stream_id, ())]
-        new = attempt > max([self._settled.get(stream_id, -1), *running])
-        _remember(self._settled, stream_id, attempt)
+        new = attempt > max([self._last_attempts.get(stream_id, -1), *running])
+        _remember(self._last_attempts, stream_id, attempt)
         return new
 
     def _abort(self, stream_id: str, attempt: int, choice: int | None = None) -> None:
@@ -114,7 +114,7 @@ class Agent:
         if not generate.opened.queued:
             running -= self.scheduler.queued
         choices = len(job.prompts) * job.n
-        # A queued response has only this one stream, and its dispatcher sends no more than a few too many.
+        # Never refuse a queued response: it has only this stream, and its dispatcher overshoots little.
         if running and running + choices > self._backend.settings.max_queue and not generate.opened.renewed:
             raise Refusal("The engine's queue is full; try again shortly.", status=429, code="overloaded")
         if generations := await self._prepare(generate, 0, lane, dict.fromkeys(range(choices), ())):
@@ -126,7 +126,7 @@ class Agent:
             reader = Reader(self._cluster, Topic.REQUESTS, retry.request.lane)
             message = await reader.read_at(retry.request.offset)
         original = None
-        # If Kafka has lost the lane, any record may lie there now.
+        # If Kafka has lost the lane, the offset may hold a different record.
         with contextlib.suppress(BadRecord):
             original = validate(Generate, decode(message.value)) if message else None
         if original is None or original.opened.id != retry.id:
@@ -143,7 +143,7 @@ class Agent:
     async def _prepare(
         self, request: Generate, attempt: int, lane: int, generated: Mapping[int, Sequence[int]]
     ) -> list[RunningChoice]:
-        """Return the attempt's choices, or none if it has been called off."""
+        """Return the attempt's choices, or an empty list if the attempt was cancelled."""
         stream_id, job = request.opened.id, request.job
         card = self._backend.card
         tokenizer = await asyncio.to_thread(tokenizer_of, card) if job.thinking else None
@@ -173,7 +173,7 @@ class Agent:
         return generations
 
     async def _measure(self, request: Generate, attempt: int, lane: int) -> TokenIds:
-        """Returns the prompt with its images' tokens. Their pixels are not kept while the stream waits."""
+        """Return the prompt with its image tokens. The pixels are not kept while the stream waits."""
         job, card = request.job, self._backend.card
         async with self._measuring_for[request.opened.key_name], self._measuring:
             prompt = await self._backend.with_images(job)

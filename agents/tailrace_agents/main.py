@@ -100,7 +100,7 @@ class Engine:
         reporter.frames = FrameSender(writer, presence.id, settings.frame_interval)
         agent = Agent(presence.id, backend, reporter, cluster, service.spawn)
         request_reader = self._request_reader = RequestReader(cluster, writer, presence)
-        # Before the first beat, so that no request for this engine lies earlier.
+        # Start before the first heartbeat, so that no request for this engine has a lower offset.
         await request_reader.start()
         reporter.unread.held = backend.prefixes
         cache_reporter = CacheReporter(presence.id, cluster, reporter.unread, lambda: request_reader.offset)
@@ -146,7 +146,7 @@ class Engine:
             presence.announce("draining")
             await service.drain(lambda: agent.busy)
         finally:
-            # Whatever still runs moves to other engines as soon as the pipeline hears that this one is gone.
+            # Unfinished streams move to other engines as soon as the pipeline sees that this one has left.
             agent.abandon_all()
             reporter.frames.close()
             with contextlib.suppress(TimeoutError):
@@ -155,12 +155,12 @@ class Engine:
             self._crash_reporter.withdraw()
 
     def _answer_crash(self, beat: Heartbeat) -> None:
-        """Another's streams come only to an engine that shows that it has not died along with it."""
+        """Send a heartbeat when another engine crashes. Its streams move only to engines seen alive since."""
         if beat.role == "engine" and beat.state == "crashed" and self._phase is None:
             self._presence.announce()
 
     async def _watch_progress(self, agent: Agent) -> None:
-        """Counts checks, not seconds, so that a process that was frozen does not blame its back end."""
+        """Raise if the back end hangs. Count checks, not seconds, since this process may have been frozen."""
         timeout, checks = self._settings.progress_timeout, 10
         work_done = stuck = 0
         while stuck < checks:

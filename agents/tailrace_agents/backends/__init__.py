@@ -11,7 +11,7 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.extras import install_command
 from tailrace_runtime.service.settings import EngineSettings
 
-# Module, class, and the packages that come with the extra of the same name.
+# Each back end's module, its class, and the packages that come with the extra of the same name.
 _BACKENDS: dict[str, tuple[str, str, tuple[str, ...]]] = {
     "vllm": ("vllm", "VllmBackend", ("vllm",)),
     "transformers": ("transformers", "TransformersBackend", ("torch", "transformers", "llguidance")),
@@ -21,7 +21,7 @@ _BACKENDS: dict[str, tuple[str, str, tuple[str, ...]]] = {
 
 
 def choose_backend(settings: EngineSettings) -> tuple[str, type[Backend]]:
-    """Quick: the heavy libraries are imported by `Backend.start`."""
+    """Return the back end's name and class. Heavy imports wait for `Backend.start`, so this is quick."""
     name: str = settings.engine
     if name == "auto":
         name = "vllm" if _installed("vllm") and has_gpu() else "transformers"
@@ -47,7 +47,7 @@ def choose_backend(settings: EngineSettings) -> tuple[str, type[Backend]]:
 
 
 def has_gpu() -> bool:
-    """Asks the driver and not torch, which takes seconds to import."""
+    """Ask the driver, because torch takes seconds to import."""
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
         return False
     try:

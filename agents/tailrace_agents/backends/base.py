@@ -16,7 +16,7 @@ from tailrace_schemas.records.tokens import Failure, PromptRow, TokenLogprobs
 
 
 class Refusal(Exception):
-    """The back end cannot do this job. The client gets the message, as a 400 unless told otherwise."""
+    """The back end cannot do this job. The client gets the message, with status 400 by default."""
 
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str = "invalid_request"
@@ -26,7 +26,7 @@ class Refusal(Exception):
 
 
 class SchedulingClass(NamedTuple):
-    """What decides a stream's turn."""
+    """The properties of a stream that decide when the fair scheduler runs it."""
 
     key_name: str | None = None
     weight: float = 1
@@ -41,17 +41,17 @@ class RunningChoice:
     attempt: int
     choice: int
     job: Job
-    # As the model sees it, with the tokens of its images.
+    # The prompt as the model sees it, including the tokens of its images.
     prompt: TokenIds
-    # What earlier attempts produced. It counts towards `max_tokens` and `min_tokens`.
+    # The tokens from before a retry or a pause. They count towards `max_tokens` and `min_tokens`.
     generated: Sequence[int] = ()
-    # Tokens so far, those of earlier attempts included. The outlet advances it.
+    # The number of tokens so far, including `generated`. The reporter advances it.
     position: int = field(init=False)
-    # For the outlet, while the reasoning may still outrun a budget.
+    # The reporter uses this while the reasoning may still exceed its budget.
     watch: ThinkingWatch | None = None
     scheduling_class: SchedulingClass = field(default_factory=SchedulingClass)
     adapter: str | None = None
-    # All its tokens so far, if it is queued and so may be paused. The outlet adds to them.
+    # All tokens so far, kept only if the choice may be paused. The reporter appends to them.
     said: list[int] | None = field(init=False)
 
     def __post_init__(self) -> None:
@@ -59,12 +59,12 @@ class RunningChoice:
         self.said = list(self.generated) if self.scheduling_class.is_queued else None
 
     def going_on(self, tokens: Sequence[int]) -> "RunningChoice":
-        """Its successor in the same attempt."""
+        """Return a successor that continues from `tokens` in the same attempt."""
         return replace(self, generated=tokens)
 
     @property
     def prompt_logprobs(self) -> int | None:
-        """The alternatives that are wanted for each. They have been told already if a token has."""
+        """The number of alternatives per prompt token, or None if unwanted or already reported."""
         return None if self.generated else self.job.prompt_logprobs
 
     def prompt_prefixes(self) -> list[int]:
@@ -72,94 +72,94 @@ class RunningChoice:
 
     @property
     def seed(self) -> int | None:
-        """Differs per choice, as in vLLM."""
+        """The seed, which differs per choice as in vLLM."""
         seed = self.job.sampling.seed
         return None if seed is None else seed + self.choice % self.job.n
 
 
 class Reporter(Protocol):
-    """Where a back end reports, on the event loop's thread. One turn of the loop makes one step.
+    """Receives a back end's reports on the event loop's thread. One turn of the loop makes one step.
 
-    Reports about a generation that has ended or was aborted are dropped.
+    Reports about a choice that has ended or was aborted are dropped.
     """
 
     def tokens(
         self, generation: RunningChoice, token_ids: list[int], logprobs: list[TokenLogprobs] | None = None
     ) -> None:
-        """New tokens, end-of-sequence and stop tokens included. Logprobs are finite."""
+        """Report new tokens, including end-of-sequence and stop tokens. Logprobs must be finite."""
 
     def cached(self, generation: RunningChoice, count: int) -> None:
-        """Prompt tokens served from a cache; said before the first tokens."""
+        """Report how many prompt tokens came from a cache. Call this before the first tokens."""
 
     def prompt_logprobs(self, generation: RunningChoice, rows: list[PromptRow]) -> None:
-        """A row for each token of the prompt but the first; said before the first tokens."""
+        """Report a row for each prompt token but the first. Call this before the first tokens."""
 
     def pooled(self, generation: RunningChoice, values: Sequence[float]) -> None:
-        """The embedding or the score, which ends the choice."""
+        """Report the embedding or the score, which ends the choice."""
 
     def end(self, generation: RunningChoice, reason: Literal["stop", "length"]) -> None: ...
 
     def fail(self, generation: RunningChoice, failure: Failure) -> None:
-        """Ends the generation's whole stream with an error."""
+        """End the choice's whole stream with an error."""
 
     def progress(self) -> None:
-        """The back end did work that gave no token, such as part of a long prefill."""
+        """Report work that gave no token, such as part of a long prefill."""
 
     def crashed(self, error: BaseException) -> None:
-        """The back end is beyond repair. The agent exits, and its streams move to other engines."""
+        """Report that the back end cannot recover. The agent exits, and its streams move elsewhere."""
 
     async def room(self) -> None:
-        """Waits while Kafka is behind. For back ends that can outrun it."""
+        """Wait while writes to Kafka are behind. Back ends that can outrun Kafka call this."""
 
 
 class Backend(ABC):
-    # What its heartbeats list. It gets only streams whose `needs` are among them.
-    # The agent keeps to a thinking budget for any back end.
+    # Heartbeats list these features. The engine gets only streams whose required features are among them.
+    # The agent enforces thinking budgets for every back end.
     features: frozenset[str] = frozenset({THINKING_BUDGET, PROMPT_LOGPROBS})
 
     def __init__(self, settings: EngineSettings, card: ModelCard, reporter: Reporter) -> None:
         self.settings, self.card, self.reporter = settings, card, reporter
-        # The most choices that it runs at once, or None for any number. The agent holds the others back.
+        # The most choices that the back end runs at once, or None for no limit. The agent holds the rest.
         self.slots = settings.max_num_seqs
-        # The names of those that it has loaded.
+        # The names of the loaded adapters.
         self.adapters: list[str] = []
         # The most adapters that share a batch, or None for any number. The agent makes them take turns.
         self.adapter_slots: int | None = None
         # The options that change what the weights compute, such as `dtype`. They are part of the version.
         self.load_options: dict[str, object] = {}
-        # Of the model under None, and of adapters by name. The agent fills it in.
+        # The model's version under None, and each adapter's under its name. The agent fills this in.
         self.versions: dict[str | None, str] = {}
-        # What its cache holds, for routing. One that has a prefix cache keeps this up to date.
+        # The cached prefixes, for routing. A back end that has a prefix cache keeps this up to date.
         self.prefixes: HeldPrefixes | None = None
 
     def version_of(self, name: str | None) -> str | None:
         return self.versions.get(name) or self.versions.get(None)
 
     def check(self, generations: list[RunningChoice]) -> None:  # noqa: B027
-        """Raises the `Refusal` that `add` would, where that is quick. For choices that have to wait."""
+        """Raise the `Refusal` that `add` would, if that is quick. This is called for choices that wait."""
 
     def can_pause(self, generation: RunningChoice) -> bool:
-        """Whether it would go on from its tokens exactly as it would have without a pause."""
+        """Return whether the choice would resume from its tokens exactly as if it had not been paused."""
         return True
 
     async def with_images(self, job: Job) -> TokenIds:
-        """The job's prompt as the model will see it. Only for a back end with the feature `IMAGES`."""
+        """Return the prompt with its image tokens. Only back ends with the `IMAGES` feature need this."""
         raise NotImplementedError
 
     @abstractmethod
     async def start(self) -> None:
-        """Loads the model. It may replace its `card`, `features` and other attributes with what it learns."""
+        """Load the model. This may update `card`, `features` and other attributes from the loaded model."""
 
     @abstractmethod
     async def add(self, generations: list[RunningChoice]) -> None:
-        """Begins choices of one attempt, or raises `Refusal` having begun none.
+        """Start choices of one attempt, or raise `Refusal` and start none.
 
-        Each has at least one token left to generate, and `generated` holds no stop token.
+        Each choice has at least one token left to generate, and its `generated` holds no stop token.
         """
 
     @abstractmethod
     def abort(self, generation: RunningChoice) -> None:
-        """Stops work on it soon. Harmless if it has ended or was never begun."""
+        """Stop work on the choice soon. This is harmless if the choice has ended or never started."""
 
     @abstractmethod
     async def stop(self) -> None: ...

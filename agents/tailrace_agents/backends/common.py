@@ -1,4 +1,4 @@
-"""What the back ends share."""
+"""Helpers that the back ends share."""
 
 import asyncio
 import concurrent.futures
@@ -24,7 +24,7 @@ _LEAST_CPU_SHARE = 0.01
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """For loading. Unlike `asyncio.to_thread`, it does not keep an interrupted process from exiting."""
+    """Run slow work, such as loading, in a daemon thread. `asyncio.to_thread` would delay an exit."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 
@@ -39,7 +39,7 @@ async def in_thread(work: Callable[[], T]) -> T:
 
 
 async def watch_preparation(running: Mapping[RunningChoice, object | None], reporter: Reporter) -> None:
-    """Reports progress while other threads prepare choices, as by scaling images, and the model has none.
+    """Report progress while other threads prepare choices, as by scaling images, and the model is idle.
 
     `running` has None for each choice that is being prepared. Once the model has a choice, only the model's
     own progress counts, so new requests cannot hide a hang.
@@ -55,7 +55,7 @@ async def watch_preparation(running: Mapping[RunningChoice, object | None], repo
 
 
 def tokenizer_of(card: ModelCard) -> Tokenizer:
-    """Blocks the first time."""
+    """Return the card's tokenizer. The first call blocks."""
     return _read_tokenizer(card.tokenizer_json)
 
 
@@ -63,7 +63,7 @@ _read_tokenizer = functools.lru_cache(1)(Tokenizer.from_str)
 
 
 def check(generations: list[RunningChoice], card: ModelCard) -> None:
-    """Refuses what no model can do. An id outside the vocabulary would bring down a whole GPU batch."""
+    """Refuse jobs that no model can run. An id outside the vocabulary would crash a whole GPU batch."""
     job = generations[0].job
     sampling = job.sampling
     for generation in generations:
@@ -104,7 +104,7 @@ def stop_ids(generation: RunningChoice, card: ModelCard) -> list[int]:
 
 
 def bad_word_spellings(word: str, card: ModelCard) -> list[list[int]]:
-    """At the start of a text, and after a space. Blocks."""
+    """Return the word's tokens at the start of a text, and after a space. This blocks."""
     tokenizer = tokenizer_of(card)
     bare, spaced = (
         tokenizer.encode(lead + word.lstrip(), add_special_tokens=False).ids for lead in ("", " ")
@@ -115,18 +115,18 @@ def bad_word_spellings(word: str, card: ModelCard) -> list[list[int]]:
 
 
 def certain_logprobs(tokens: list[int], alternatives: int) -> list[TokenLogprobs]:
-    """Of tokens that no model has chosen."""
+    """Return logprobs of zero, for tokens that no model sampled."""
     return [(0.0, [(token, 0.0)] if alternatives else []) for token in tokens]
 
 
 def token_logprobs(token: int, seen: dict[int, float], count: int) -> TokenLogprobs:
-    """From the logprobs of the sampled token and of the likeliest ones."""
+    """Return the token's logprob and the `count` likeliest tokens. `seen` has the logprobs of both."""
     finite = {each: value if value > LOWEST_LOGPROB else LOWEST_LOGPROB for each, value in seen.items()}
     return finite[token], sorted(finite.items(), key=lambda item: -item[1])[:count]
 
 
 def prompt_row(token: int, seen: dict[int, tuple[float, int]]) -> PromptRow:
-    """From the logprobs and ranks of the prompt's token and of the likeliest ones."""
+    """Return the prompt's token and then the others by rank. `seen` has each token's logprob and rank."""
     row = [
         (each, value if value > LOWEST_LOGPROB else LOWEST_LOGPROB, rank)
         for each, (value, rank) in seen.items()

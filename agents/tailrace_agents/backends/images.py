@@ -19,7 +19,7 @@ MAX_STRIP_LENGTH = 16_384
 
 
 def decode_image(image: Image) -> Pillow.Image:
-    """Returns the picture in RGB, upright, and on white where it is transparent. This blocks."""
+    """Return the picture in RGB, upright, and on white where it is transparent. This blocks."""
     try:
         with open_image(base64.b64decode(image.data)) as file:
             _scale_transparent_colour(file)
@@ -37,7 +37,7 @@ def decode_image(image: Image) -> Pillow.Image:
 
 
 def _scale_transparent_colour(file: ImageFile.ImageFile) -> None:
-    """Pillow scales these PNGs' pixels to 8 bits, but not the colour that stands for transparent."""
+    """Scale the transparent colour to 8 bits. For these PNGs, Pillow scales only the pixels."""
     if (colour := file.info.get("transparency")) is None:
         return
     match file.tile[0].args:

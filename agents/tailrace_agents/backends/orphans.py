@@ -4,7 +4,7 @@ import multiprocessing
 import subprocess
 import sys
 
-# Each line names the children that are alive. The pipe closes when the agent dies, however it does.
+# Each input line lists the live children. The pipe closes when the agent dies, whatever the cause.
 _WATCH = """
 import os, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -24,13 +24,13 @@ class Reaper:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._others = set(multiprocessing.active_children())
-        self._told: list[int] = []
+        self._reported_pids: list[int] = []
 
     def adopt_children(self) -> None:
-        """Covers the `multiprocessing` children begun since this object was made."""
+        """Register the `multiprocessing` children that have started since this object was made."""
         children = set(multiprocessing.active_children()) - self._others
         pids = sorted(child.pid for child in children if child.pid)
-        if pids == self._told:
+        if pids == self._reported_pids:
             return
         if self._process is None:
             self._process = subprocess.Popen(
@@ -38,10 +38,10 @@ class Reaper:
             )
         assert self._process.stdin
         self._process.stdin.write(" ".join(map(str, pids)).encode() + b"\n")
-        self._told = pids
+        self._reported_pids = pids
 
     def close(self) -> None:
-        """Kills those that are still alive."""
+        """Kill the children that are still alive."""
         self.adopt_children()
         if self._process:
             self._process.communicate()

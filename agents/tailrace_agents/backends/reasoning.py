@@ -1,10 +1,10 @@
-"""Reads from an output's text whether its reasoning is open. Engines need that only now and then."""
+"""Decides from an output's text whether its reasoning is open. Engines need this only occasionally."""
 
 from tailrace_runtime.formats import ReasoningFormat
 
 
 def after_opener(row: ReasoningFormat, output: str) -> str | None:
-    """None unless the output begins with an opener."""
+    """Return the text after the opener, or None if the output does not begin with one."""
     text = output.lstrip().removeprefix(row.frames.start if row.frames else "")
     return next((text.removeprefix(opener) for opener in row.openers if text.startswith(opener)), None)
 
@@ -14,11 +14,11 @@ def closers(row: ReasoningFormat) -> tuple[str, ...]:
 
 
 def after_closer(row: ReasoningFormat, reasoning: str) -> str | None:
-    """None while it is open."""
+    """Return the text after the first closer, or None while the reasoning is open."""
     ends = [reasoning.index(closer) + len(closer) for closer in closers(row) if closer in reasoning]
     return reasoning[min(ends) :] if ends else None
 
 
 def begun_of(marker: str, text: str) -> int:
-    """How many characters of the marker stand at the text's end."""
+    """Return the length of the incomplete marker at the end of the text, or 0."""
     return next((length for length in range(len(marker) - 1, 0, -1) if text.endswith(marker[:length])), 0)

@@ -33,7 +33,7 @@ PIXELS_PER_TOKEN = 32 * 32
 class ScriptOptions(BaseModel):
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
-    # A list gives each choice its own.
+    # A list gives each choice its own text.
     text: str | Annotated[list[str], Field(min_length=1)] | None = None
     token_ids: list[Annotated[int, Field(ge=0, lt=1 << 32)]] | None = None
     step_ms: float = Field(default=0, ge=0, le=30_000)
@@ -58,7 +58,7 @@ class ScriptBackend(Backend):
         self._encode_short = functools.lru_cache(256)(self._encode)
         self._filler = self._encode(FILLER.rstrip()), self._encode(" " + FILLER.rstrip())
         self._scripts: dict[RunningChoice, _Script] = {}
-        # The streams of each pace, and the clock that steps them.
+        # The scripts for each `step_ms`, and the tasks that step them.
         self._batches: dict[float, dict[RunningChoice, _Script]] = {}
         self._clocks: set[asyncio.Task[None]] = set()
         self._reader = PromptReader(self.settings, self.reporter)
@@ -96,7 +96,7 @@ class ScriptBackend(Backend):
         if self._reader.takes_time:
             for generation, script in scripts.items():
                 self._reader.line_up(
-                    generation, functools.partial(self._go_on_from_prompt, generation, script)
+                    generation, functools.partial(self._start_after_prefill, generation, script)
                 )
             return
         for generation, script in scripts.items():
@@ -115,8 +115,8 @@ class ScriptBackend(Backend):
         for clock in self._clocks:
             clock.cancel()
 
-    def _go_on_from_prompt(self, generation: RunningChoice, script: _Script) -> None:
-        """The step that reads the end of a prompt gives its first token."""
+    def _start_after_prefill(self, generation: RunningChoice, script: _Script) -> None:
+        """Start the output at once, because the step that ends a prefill also gives the first token."""
         self._join_batch(generation, script)
         self._step({generation: script})
 
@@ -124,7 +124,7 @@ class ScriptBackend(Backend):
         self._scripts[generation] = script
         if script.step_ms not in self._batches:
             self._batches[script.step_ms] = {}
-            clock = asyncio.create_task(self._keep_time(script.step_ms))
+            clock = asyncio.create_task(self._run_steps(script.step_ms))
             self._clocks.add(clock)
             clock.add_done_callback(self._clocks.discard)
         self._batches[script.step_ms][generation] = script
@@ -132,7 +132,7 @@ class ScriptBackend(Backend):
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
-    async def _said(self, choice: int, options: ScriptOptions) -> list[int] | None:
+    async def _scripted_tokens(self, choice: int, options: ScriptOptions) -> list[int] | None:
         if options.text is None:
             return options.token_ids
         text = options.text if isinstance(options.text, str) else options.text[choice % len(options.text)]
@@ -140,26 +140,26 @@ class ScriptBackend(Backend):
             await asyncio.to_thread(self._encode, text) if len(text) > LONG_TEXT else self._encode_short(text)
         )
 
-    def _within_budget(self, generation: RunningChoice, said: list[int]) -> list[int]:
-        """Like a model, it leaves its thought when the agent closes the reasoning, and answers."""
+    def _within_budget(self, generation: RunningChoice, scripted: list[int]) -> list[int]:
+        """Cut the reasoning at its budget and go on to the answer, as a model does after the closer."""
         watch = ThinkingWatch.of(generation.job, generation.choice, self.card, self._tokenizer)
         row = reasoning_in_force(self.card.reasoning_parser, self.card.tool_parser)
-        if not (watch and row and (cut := watch.take(said))):
-            return said
-        rest = self._tokenizer.decode(said[cut.kept :], skip_special_tokens=False)
-        return said[: cut.kept] + cut.closer + self._encode((after_closer(row, rest) or rest).lstrip())
+        if not (watch and row and (cut := watch.take(scripted))):
+            return scripted
+        rest = self._tokenizer.decode(scripted[cut.kept :], skip_special_tokens=False)
+        return scripted[: cut.kept] + cut.closer + self._encode((after_closer(row, rest) or rest).lstrip())
 
     async def _write(self, generation: RunningChoice, options: ScriptOptions) -> _Script:
-        """The whole output, ended where a real engine would end it."""
+        """Return the whole output, ended where a real engine would end it."""
         sampling = generation.job.sampling
         if generation.job.pooling:
             return _Script([], "pooled" if options.fail_after is None else "fail", 1, options.step_ms)
-        said = await self._said(generation.choice, options)
-        if said and generation.job.thinking:
-            said = self._within_budget(generation, said)
+        scripted = await self._scripted_tokens(generation.choice, options)
+        if scripted and generation.job.thinking:
+            scripted = self._within_budget(generation, scripted)
         first, again = self._filler
-        endless = said is None or sampling.ignore_eos
-        tokens = list(said if said is not None else first)
+        endless = scripted is None or sampling.ignore_eos
+        tokens = list(scripted if scripted is not None else first)
         wanted = sampling.max_tokens if endless else sampling.min_tokens
         tokens += islice(cycle(again), max(wanted - len(tokens), 0))
         end_of_sequence = [] if sampling.ignore_eos else self.card.eos_token_ids
@@ -173,7 +173,7 @@ class ScriptBackend(Backend):
             length, ending = options.fail_after, "fail"
         return _Script(tokens[:length], ending, options.tokens_per_step, options.step_ms)
 
-    async def _keep_time(self, step_ms: float) -> None:
+    async def _run_steps(self, step_ms: float) -> None:
         scripts, loop = self._batches[step_ms], asyncio.get_running_loop()
         due = loop.time()
         while scripts:
@@ -204,7 +204,7 @@ class ScriptBackend(Backend):
                     self.reporter.end(generation, script.ending)
 
     def _vector(self, generation: RunningChoice) -> list[float]:
-        """It means nothing, but is the same for the same prompt."""
+        """Return a meaningless vector that is always the same for the same prompt."""
         assert self.card.pooler and generation.job.pooling
         draw = random.Random(generation.prompt.tobytes()).random
         return [draw() for _ in range(generation.job.pooling.dimensions or self.card.pooler.size)]

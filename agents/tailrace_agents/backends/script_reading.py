@@ -1,4 +1,4 @@
-"""How the script engine reads prompts: one at a time, at a set rate, and with a prefix cache."""
+"""Simulates prefill for the script engine: one prompt at a time, at a set rate, with a prefix cache."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from tailrace_agents.backends.base import Reporter, RunningChoice
 from tailrace_agents.cache.held import RecentPrompts
 from tailrace_runtime.service.settings import EngineSettings
 
-# It tells of its progress this often, and notices an abort.
+# The reader reports progress and checks for an abort at least this often.
 LONGEST_SLEEP_S = 0.25
 
 
@@ -15,7 +15,7 @@ class PromptReader:
     def __init__(self, settings: EngineSettings, reporter: Reporter) -> None:
         self.cache = RecentPrompts(settings.script_cache_tokens) if settings.script_cache_tokens else None
         self._rate, self._reporter = settings.script_prefill_rate, reporter
-        # In the order of their arrival, each with what to call once its prompt has been read.
+        # The waiting choices in arrival order, each with the callback for the end of its prefill.
         self._waiting: dict[RunningChoice, Callable[[], None]] = {}
         self._task: asyncio.Task[None] | None = None
 
@@ -24,7 +24,7 @@ class PromptReader:
         return self._rate is not None
 
     def look_up(self, generation: RunningChoice) -> int:
-        """Returns the tokens that are left to read. Choices of one prompt share the first's reading."""
+        """Return the number of tokens left to prefill. A prompt's choices share the first one's prefill."""
         if generation.choice % generation.job.n and not generation.generated:
             return 0
         cached = 0

@@ -1,6 +1,6 @@
-"""Holds a choice's reasoning to its budget, on any back end.
+"""Limits a choice's reasoning to its budget, on any back end.
 
-When the budget is spent, the agent writes the closer itself and has the back end go on from there.
+When the budget is spent, the agent writes the closer itself, and the back end continues from there.
 """
 
 from collections.abc import Sequence
@@ -13,20 +13,20 @@ from tailrace_runtime.formats import ReasoningFormat, reasoning_in_force
 from tailrace_schemas.records.job import Job, ThinkingLimit
 from tailrace_schemas.records.model_card import ModelCard
 
-# An opener that has not come within these will not come.
+# An output with no opener within this many tokens is taken to have no reasoning.
 _OPENER_TOKENS = 32
-# A character that is begun at the end of the budget may be finished with so many.
+# A character that is incomplete at the end of the budget may take this many more tokens.
 _CHARACTER_TOKENS = 3
 
 
 class Cut(NamedTuple):
-    # So many of the newest tokens stand, and the closer follows them.
+    # The number of new tokens that are kept. The closer follows them.
     kept: int
     closer: list[int]
 
 
 class ThinkingWatch:
-    """It only gathers tokens until the budget could be spent, and reads their text once."""
+    """Collects a choice's tokens, and decodes them only once the thinking budget could be spent."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class ThinkingWatch:
     ) -> None:
         self._limit, self._row, self._tokenizer = limit, row, tokenizer
         self.tokens = list(so_far)
-        # The position behind the opener, once it is known.
+        # The position after the opener, once it is known.
         self._start = 0 if limit.starts_in_reasoning[prompt] else None
         self.is_over = False
 
@@ -50,7 +50,7 @@ class ThinkingWatch:
         return cls(job.thinking, choice // job.n, row, tokenizer, so_far) if job.thinking and row else None
 
     def take(self, new: list[int]) -> Cut | None:
-        """A cut comes with the first token beyond the budget, so a model that ends in time is never cut."""
+        """Add tokens, and return a cut if one exceeds the budget. Reasoning that ends in time is not cut."""
         before = len(self.tokens)
         self.tokens += new
         if len(self.tokens) <= self._limit.tokens:
@@ -80,11 +80,11 @@ class ThinkingWatch:
         )
 
     def _closer(self, reasoning: str) -> list[int]:
-        """Without the part of it that the model has just written."""
+        """Return the closer's tokens, without any part of the closer that the model has just written."""
         padded, bare = self._row.close, self._row.close.lstrip()
         text = bare[begun:] if (begun := begun_of(bare, reasoning)) else padded[begun_of(padded, reasoning) :]
         if self._row.frames and not self._limit.may_call:
-            # Or the next message could be reasoning again.
+            # Without this, the next message could be reasoning again.
             text += self._row.answer_open
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 

@@ -33,18 +33,18 @@ from tailrace_runtime.service.settings import EngineSettings
 from tailrace_schemas.records.heartbeats import STRUCTURAL_TAGS
 from tailrace_schemas.records.model_card import ModelCard
 
-# vLLM answers 200 and only then checks a request, so a refusal is its first event. One comes at once,
-# while a first token may wait in a queue for long.
+# vLLM answers 200 before it checks a request, so a refusal arrives as the first event. A refusal comes at
+# once, while a first token may wait in a queue for a long time.
 _VERDICT_SECONDS = 3.0
 _WATCH_SECONDS = 2.0
-# The server does not tell its own. This is the largest of `vllm serve`'s defaults.
+# The server does not report its --max-num-seqs. This is the largest of `vllm serve`'s defaults.
 _MAX_NUM_SEQS = 1024
 _PROBE = aiohttp.ClientTimeout(total=5)
 # The first event repeats the prompt's token ids.
 _READ_BUFFER = 16 << 20
 _BROKEN = (aiohttp.ClientError, TimeoutError)
 # The cache fills during a prefill, when no counter moves.
-_SIGNS_OF_WORK = re.compile(
+_PROGRESS_METRICS = re.compile(
     rb"^vllm:(?:generation_tokens_total|prompt_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE
 )
 _USUAL_CACHE_TOKENS = 500_000
@@ -65,7 +65,7 @@ class UpstreamBackend(Backend):
         self._streams: dict[RunningChoice, asyncio.Task[None] | None] = {}
         self._watcher: asyncio.Task[None] | None = None
         self._clock = GrammarClock(settings.grammar_timeout)
-        self._heard = False
+        self._got_event = False
         self._obeys_grammars = False
         self._probing = asyncio.Lock()
         self._estimate = RecentPrompts(settings.max_held_tokens or _USUAL_CACHE_TOKENS)
@@ -78,7 +78,7 @@ class UpstreamBackend(Backend):
             self._tags = await in_thread(lambda: StructuralTags(self.card))
         self._session = aiohttp.ClientSession(
             headers=upstream_headers(self.settings) | {"Content-Type": "application/json"},
-            # The agent bounds the streams. vLLM closes an idle connection after 5 s: let go of it sooner.
+            # The agent limits the streams. vLLM closes an idle connection after 5 s, so drop it sooner.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
             read_bufsize=_READ_BUFFER,
@@ -89,7 +89,7 @@ class UpstreamBackend(Backend):
         except _BROKEN as error:
             await self._session.close()
             raise UserError(f"Cannot read {self._url}/metrics: {first_line(error)}.") from None
-        # The server tells its cache's types but not its model's, so only our own --dtype can name that.
+        # The server reports its cache's dtypes but not its model's, so only our own --dtype can name that.
         dtype = dtype_name(self.settings.dtype)
         self.load_options = cache_dtypes(_labels(metrics, "vllm:cache_config_info"), dtype)
         if dtype != "auto":
@@ -192,7 +192,7 @@ class UpstreamBackend(Backend):
                     await pass_check()
                     reason = self._report(generation, event) or reason
             if reason == "abort":
-                # Nobody here asked for that. The server aborts all its requests when it gets a signal.
+                # This agent did not abort it. The server aborts all its requests when it gets a signal.
                 self.reporter.crashed(ConnectionError(f"The upstream at {self._url} is shutting down."))
                 return
             if reason not in ("stop", "length"):
@@ -211,8 +211,8 @@ class UpstreamBackend(Backend):
                 verdict.set_result(None)
 
     def _report(self, generation: RunningChoice, event: dict[str, Any]) -> Any:
-        """Returns the finish reason, if the event has one."""
-        self._heard = True
+        """Report the event's tokens, and return its finish reason if it has one."""
+        self._got_event = True
         if not event["choices"]:
             return None
         choice = event["choices"][0]
@@ -234,7 +234,7 @@ class UpstreamBackend(Backend):
         return choice.get("finish_reason")
 
     async def _explain(self, error: Exception) -> Refusal | None:
-        """None where the server is gone: then the stream is not failed, but moves to another engine."""
+        """Return the error's refusal, or None if the server is gone and the stream should move instead."""
         if isinstance(error, Refusal) and error.failure.status < 500:
             return error
         # A dying server drops its streams a moment before its port.
@@ -254,12 +254,12 @@ class UpstreamBackend(Backend):
         except aiohttp.ClientConnectorError as error:
             reason = first_line(error.os_error)
         except _BROKEN:
-            return False  # Busy, perhaps. If it is stuck, the lack of progress tells.
+            return False  # The server may be busy. A hang shows as a lack of progress.
         self.reporter.crashed(ConnectionError(f"The upstream at {self._url} is gone: {reason}."))
         return True
 
     async def _check_grammars(self) -> None:
-        """A server with a reasoning parser silently holds a grammar back. Try one, as if in reasoning."""
+        """Probe with a grammar inside reasoning, which a server with a reasoning parser silently ignores."""
         async with self._probing:
             if self._obeys_grammars:
                 return
@@ -283,21 +283,21 @@ class UpstreamBackend(Backend):
             )
 
     async def _watch(self) -> None:
-        """While our streams are silent, the server's metrics tell a queue or a prefill from a hang."""
+        """While our streams are silent, use the server's metrics to tell a queue or a prefill from a hang."""
         before = None
         while True:
-            self._heard = False
+            self._got_event = False
             await asyncio.sleep(_WATCH_SECONDS)
             if self.adapter_slots is None and len(self.adapters) > 1:
                 await self._learn_adapter_slots()
-            if self._heard:
+            if self._got_event:
                 continue
             if await self._is_gone():
                 return
             if self._streams:
                 with contextlib.suppress(*_BROKEN):
                     metrics = await self._metrics()
-                    now = _SIGNS_OF_WORK.findall(metrics)
+                    now = _PROGRESS_METRICS.findall(metrics)
                     self._time_grammars(metrics)
                     if self._clock.is_running or (before is not None and now != before):
                         self.reporter.progress()
@@ -309,7 +309,7 @@ class UpstreamBackend(Backend):
             return await answer.read()
 
     async def _learn_adapter_slots(self) -> None:
-        """The server tells its --max-loras only once it has taken a step."""
+        """Read the server's --max-loras, which its metrics show only after its first step."""
         with contextlib.suppress(*_BROKEN):
             if most := _labels(await self._metrics(), "vllm:lora_requests_info").get("max_lora"):
                 self.adapter_slots = int(most)
@@ -335,6 +335,5 @@ class UpstreamBackend(Backend):
 
 
 def _labels(metrics: bytes, name: str) -> dict[str, str]:
-    """Returns the labels of the first series of that name, or none if it is absent."""
     line = next((line for line in metrics.splitlines() if line.startswith(f"{name}{{".encode())), None)
     return next(iter(text_string_to_metric_families(line.decode()))).samples[0].labels if line else {}

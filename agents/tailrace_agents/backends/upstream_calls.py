@@ -1,4 +1,4 @@
-"""What `upstream` asks of its server without streaming: embeddings, scores and a prompt's logprobs."""
+"""The `upstream` back end's requests that do not stream: embeddings, scores and prompt logprobs."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ class UpstreamCalls:
     async def pooled(self, generation: RunningChoice, pooling: Pooling) -> list[float]:
         options: dict[str, Any] = {"use_activation": pooling.use_activation}
         if pooling.pairs:
-            # Token ids would not tell it where the document begins.
+            # Token ids would not tell the server where the document begins.
             query, document = pooling.pairs[generation.choice]
             options["truncate_prompt_tokens"] = len(generation.prompt)
             answer = await self._post("/v1/score", generation, queries=query, documents=document, **options)
@@ -37,7 +37,7 @@ class UpstreamCalls:
         return list(unpack_floats(answer["data"][0]["embedding"]))
 
     async def prompt_rows(self, generation: RunningChoice) -> list[PromptRow]:
-        """vLLM does not stream them, so they take a request of their own."""
+        """Fetch prompt logprobs in a separate request, because vLLM does not stream them."""
         prompt, count = generation.prompt.tolist(), generation.prompt_logprobs
         answer = await self._post(
             "/v1/completions", generation, prompt=prompt, max_tokens=1, prompt_logprobs=count
@@ -67,5 +67,5 @@ def refusal_of(body: bytes, status: int) -> Refusal:
         return Refusal(message, param if isinstance(param, str) else None)
     if status in (429, 503):
         return Refusal(f"The upstream is busy: {message}", status=429, code="overloaded")
-    # The rest, such as a wrong key or model, are no fault of the client's.
+    # Other errors, such as a wrong key or model, are not the client's fault.
     return Refusal(message, status=502)

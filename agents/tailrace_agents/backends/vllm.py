@@ -1,4 +1,4 @@
-"""vLLM's AsyncLLM in this process; its engine core runs in a child."""
+"""Runs vLLM's AsyncLLM in this process. Its engine core runs in a child process."""
 
 import asyncio
 import logging
@@ -50,14 +50,14 @@ class VllmBackend(Backend):
         self._engine: Any = None
         self._reaper = Reaper()
         self._kv_events = KvEvents()
-        # For where vLLM's events do not come here.
+        # An estimate of the cache, used when vLLM's KV events do not come to this process.
         self._estimate: RecentPrompts | None = None
-        # vLLM's id of each running generation; None until `add` has heard it.
+        # vLLM's request id for each running choice, or None until `_connect` has recorded it.
         self._running: dict[RunningChoice, str | None] = {}
         self._step: list[tuple[RunningChoice, Any]] = []
         self._aborted: list[str] = []
         self._clock = GrammarClock(settings.grammar_timeout)
-        # At the last step, the scheduler had nothing to run, and held a request back.
+        # Whether, at the last step, vLLM's scheduler had nothing to run and held a request back.
         self._only_compiles = False
         self._wake = asyncio.Event()
         self._watchers: list[asyncio.Task[None]] = []
@@ -76,7 +76,7 @@ class VllmBackend(Backend):
             loading.cancel()
         self._engine = loading.result()
         try:
-            await self._learn(adapters)
+            await self._finish_loading(adapters)
         except BaseException:
             await self.stop()
             raise
@@ -98,8 +98,8 @@ class VllmBackend(Backend):
             )
             self.prefixes = self._estimate.held
 
-    async def _learn(self, adapters: list[Adapter]) -> None:
-        """vLLM's own flags can change what the model's files say."""
+    async def _finish_loading(self, adapters: list[Adapter]) -> None:
+        """Update the card from the loaded model, whose files vLLM's flags can override, and load adapters."""
         model, pooler = self._engine.model_config, self.card.pooler
         if VLLM_TASKS[self.card.task] not in (tasks := await self._engine.get_supported_tasks()):
             raise UserError(
@@ -123,7 +123,7 @@ class VllmBackend(Backend):
         from vllm.v1.engine.async_llm import AsyncLLM
         from vllm.v1.metrics.loggers import StatLoggerBase
 
-        # A stat logger is vLLM's one hook that runs after every step, also one that gave no token.
+        # A stat logger is vLLM's only hook that runs after every step, even a step that gave no token.
         hooks = {
             "__init__": lambda *_, **__: None,
             "log_engine_initialized": lambda _: None,
@@ -185,13 +185,13 @@ class VllmBackend(Backend):
                 raise
             if not self._engine.errored:
                 raise _refusal(error) from error
-            # Not a refusal: the stream moves to another engine, as the running ones do.
+            # This is not a refusal: the stream moves to another engine, as the running ones do.
             self._wake.set()
             return
         asyncio.get_running_loop().call_soon(self._connect, collectors)
 
     def _connect(self, collectors: dict[RunningChoice, Any]) -> None:
-        """Runs once `add` has returned. Until then, outputs pile up in vLLM's collectors."""
+        """Redirect the collectors' outputs here. Until `add` has returned, outputs pile up in them."""
         for generation, collector in collectors.items():
             if generation not in self._running:
                 self._abort_requests([collector.request_id])
@@ -246,7 +246,7 @@ class VllmBackend(Backend):
             if reason in ("stop", "length"):
                 self.reporter.end(generation, reason)
             elif reason == "abort":
-                # Not one of ours, which are no longer running. The core aborts all when it gets a signal.
+                # Our own aborts never get here. The core aborts all requests when it gets a signal.
                 self.reporter.crashed(RuntimeError("vLLM's engine core is shutting down."))
             else:
                 self.reporter.fail(generation, engine_failure(f"vLLM ended the request with `{reason}`."))
@@ -263,7 +263,7 @@ class VllmBackend(Backend):
         if values := output.outputs.data.float().flatten().tolist():
             self.reporter.pooled(generation, values)
         else:
-            # That is how vLLM tells of an abort, and this is none of ours.
+            # vLLM reports an abort as an empty result, and this agent did not ask for one.
             self.reporter.crashed(RuntimeError("vLLM's engine core is shutting down."))
 
     def abort(self, generation: RunningChoice) -> None:
@@ -275,12 +275,12 @@ class VllmBackend(Backend):
         self._wake.set()
 
     async def _watch(self) -> None:
-        """Passes aborts on, and notices a dead engine, also an idle one."""
+        """Forward aborts to vLLM, and notice a dead engine even when it is idle."""
         loop = asyncio.get_running_loop()
         try:
             while not self._engine.errored:
                 self._wake.clear()
-                self._flush()  # Outputs from before `_connect`, if no step has followed them.
+                self._flush()  # Outputs from before `_connect` may have had no step to flush them.
                 aborted, self._aborted = self._aborted, []
                 if aborted:
                     await self._engine.abort(aborted, internal=True)

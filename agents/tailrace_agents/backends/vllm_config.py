@@ -10,7 +10,7 @@ from tailrace_agents.model_files.versions import dtype_name
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.settings import EngineSettings
 
-# Options that both have. Tailrace reads them, and passes them on.
+# Tailrace and vLLM both have these options. Tailrace reads them and passes them on.
 _SHARED = (
     "model",
     "runner",
@@ -25,7 +25,7 @@ _SHARED = (
     "max_logprobs",
     "generation_config",
 )
-# vLLM makes room for ranks that are powers of two, from this one on.
+# vLLM allocates for ranks that are powers of two, starting at this one.
 _SMALLEST_LORA_RANK = 8
 # The default of --max-loras is the number of adapters, up to this. Each slot takes memory from the KV cache.
 MOST_DEFAULT_LORAS = 8
@@ -48,7 +48,7 @@ _CHANGE_ANSWERS = (
 def engine_config(
     settings: EngineSettings, adapters: Sequence[Adapter] = (), kv_endpoint: str | None = None
 ) -> tuple[Any, Any]:
-    """vLLM's `AsyncEngineArgs`, and the `VllmConfig` that they make."""
+    """Return vLLM's `AsyncEngineArgs`, and the `VllmConfig` that they make."""
     from vllm.config import KVEventsConfig
     from vllm.usage.usage_lib import UsageContext
 
@@ -63,14 +63,14 @@ def engine_config(
         arguments.enable_lora = True
         if (rank := max(adapter.rank for adapter in adapters)) > arguments.max_lora_rank:
             arguments.max_lora_rank = max(1 << (rank - 1).bit_length(), _SMALLEST_LORA_RANK)
-        # With room for all, vLLM never reads one again, from a folder that may be gone by then.
+        # With room for all adapters, vLLM never reloads one from a folder that may be gone by then.
         arguments.max_cpu_loras = max(arguments.max_cpu_loras or 0, arguments.max_loras, len(adapters))
-    # Only a server gets the batch sizes that suit its GPU.
+    # vLLM picks the batch sizes that suit the GPU only in a server's usage context.
     return arguments, arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
 
 def load_options(arguments: Any, config: Any) -> dict[str, object]:
-    """Returns the options that change what the weights compute, with each `auto` as vLLM has resolved it."""
+    """Return the options that change what the weights compute, with each `auto` as vLLM resolved it."""
     model, cache, lora = config.model_config, config.cache_config, config.lora_config
     dtype = dtype_name(model.dtype)
     options = {name: getattr(arguments, name) for name in _CHANGE_ANSWERS}
@@ -86,7 +86,7 @@ def load_options(arguments: Any, config: Any) -> dict[str, object]:
 
 
 def cache_dtypes(cache_config: Mapping[str, Any], dtype: str) -> dict[str, object]:
-    """Returns the types in vLLM's `CacheConfig` that differ from what `auto` would give."""
+    """Return the dtypes in vLLM's `CacheConfig` that differ from what `auto` would give."""
     found: dict[str, object] = {}
     # vLLM also fills in the Mamba types for a model that has no such layers.
     has_mamba = str(cache_config.get("mamba_block_size")) != "None"
@@ -98,7 +98,6 @@ def cache_dtypes(cache_config: Mapping[str, Any], dtype: str) -> dict[str, objec
 
 
 def engine_arguments(settings: EngineSettings, **defaults: object) -> Any:
-    """Read by vLLM's own parser."""
     from vllm import AsyncEngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -108,26 +107,26 @@ def engine_arguments(settings: EngineSettings, **defaults: object) -> Any:
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="tailrace engine", add_help=False))
     parser.error = refuse
     parser.set_defaults(**defaults)
-    words = [word for word in settings.engine_args if not _negates_plain_switch(word, parser)]
-    return AsyncEngineArgs.from_cli_args(parser.parse_args([*_shared_words(settings), *words]))
+    args = [arg for arg in settings.engine_args if not _negates_plain_switch(arg, parser)]
+    return AsyncEngineArgs.from_cli_args(parser.parse_args([*_shared_args(settings), *args]))
 
 
-def _negates_plain_switch(word: str, parser: Any) -> bool:
-    """A config file's `false` becomes `--no-FLAG`, which some switches that are off anyway lack."""
-    if not word.startswith("--no-"):
+def _negates_plain_switch(arg: str, parser: Any) -> bool:
+    """Detect a `--no-FLAG`, made from a config file's `false`, that vLLM lacks as FLAG is off anyway."""
+    if not arg.startswith("--no-"):
         return False
-    _, unknown = parser.parse_known_args([word])
-    return bool(unknown) and parser.get_default(word.removeprefix("--no-").replace("-", "_")) is False
+    _, unknown = parser.parse_known_args([arg])
+    return bool(unknown) and parser.get_default(arg.removeprefix("--no-").replace("-", "_")) is False
 
 
-def _shared_words(settings: EngineSettings) -> list[str]:
-    words = ["--trust-remote-code"] if settings.trust_remote_code else []
+def _shared_args(settings: EngineSettings) -> list[str]:
+    args = ["--trust-remote-code"] if settings.trust_remote_code else []
     for name in _SHARED:
         if (value := getattr(settings, name)) is not None:
-            words.append(f"--{name.replace('_', '-')}={os.path.expanduser(str(value))}")
+            args.append(f"--{name.replace('_', '-')}={os.path.expanduser(str(value))}")
     for name in ("override_generation_config", "mm_processor_kwargs"):
         if value := getattr(settings, name):
-            words += [f"--{name.replace('_', '-')}", json.dumps(value)]
+            args += [f"--{name.replace('_', '-')}", json.dumps(value)]
     if settings.hf_token:
-        words += ["--hf-token", settings.hf_token.get_secret_value()]
-    return words
+        args += ["--hf-token", settings.hf_token.get_secret_value()]
+    return args

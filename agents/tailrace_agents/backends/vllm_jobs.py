@@ -1,4 +1,4 @@
-"""What `vllm` and `upstream` share: a job in vLLM's terms, and the jobs that vLLM would not survive."""
+"""Translates jobs for the `vllm` and `upstream` back ends, and refuses jobs that would crash vLLM."""
 
 import os
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ REFUSED_ENGINE_OPTIONS = (
 
 
 def vllm_sampling(generation: RunningChoice, card: ModelCard) -> dict[str, Any]:
-    """The options that `SamplingParams` and vLLM's HTTP API name alike. None is left to a default."""
+    """Return the options that `SamplingParams` and vLLM's HTTP API share, leaving none to a default."""
     sampling = generation.job.sampling
     left = tokens_left(generation, card)
     return sampling.model_dump() | {
@@ -71,7 +71,10 @@ def _check_engine_options(options: dict[str, Any]) -> None:
 
 
 def goes_on_exactly(generation: RunningChoice) -> bool:
-    """vLLM starts a grammar and a seed anew, and applies these options to new tokens only."""
+    """Return whether vLLM can resume the choice exactly.
+
+    vLLM restarts a grammar and a seed, and applies these penalties and `bad_words` to new tokens only.
+    """
     job, sampling = generation.job, generation.job.sampling
     has_penalty = sampling.presence_penalty or sampling.frequency_penalty
     return not (job.constraint or sampling.seed is not None or has_penalty or sampling.bad_words)
@@ -85,7 +88,7 @@ def needs_preparing(generations: list[RunningChoice]) -> bool:
 def prepare(
     generations: list[RunningChoice], card: ModelCard, tags: StructuralTags
 ) -> dict[RunningChoice, dict[str, str] | None]:
-    """The checks that block, and each choice's grammar."""
+    """Run the checks that block, and return each choice's grammar."""
     _check_bad_words(generations[0].job.sampling, card)
     return {generation: tags.build_for(generation) for generation in generations}
 
@@ -108,7 +111,7 @@ def _check_count(count: int, most: int, param: str, when: str = "") -> None:
 class GrammarClock:
     """Times the grammars that vLLM compiles while it has nothing to run, which would look like a hang.
 
-    vLLM does not tell when one is ready. On a busy engine it may just be queued, so no time counts there.
+    vLLM does not report when a grammar is ready. A busy engine may just be queueing, so no time counts there.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -118,7 +121,7 @@ class GrammarClock:
         self.failure = Failure(code="invalid_request", message=message, status=400)
 
     def tick(self, waiting: Iterable[RunningChoice], seconds: float) -> list[RunningChoice]:
-        """Of all choices in an engine that only compiles, those whose time is up."""
+        """Add `seconds` to each choice that waits for its grammar, and return those that have timed out."""
         self._seconds = {
             generation: self._seconds.get(generation, 0) + seconds
             for generation in waiting

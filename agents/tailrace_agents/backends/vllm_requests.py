@@ -1,4 +1,4 @@
-"""Puts a choice to vLLM's AsyncLLM, with its images and its adapter."""
+"""Submits a choice to vLLM's AsyncLLM, with its images and its adapter."""
 
 import asyncio
 import hashlib
@@ -25,7 +25,7 @@ class VllmRequests:
         self._adapters: dict[str | None, Any] = {None: None}
 
     async def load_adapter(self, adapter: Adapter, settings: EngineSettings) -> None:
-        """A request whose adapter fails to load kills the engine, whereas this only raises."""
+        """Load an adapter at startup, where a failure only raises. During a request it kills the engine."""
         from vllm.lora.request import LoRARequest
 
         request = LoRARequest(adapter.name, len(self._adapters), str(adapter.folder))
@@ -36,11 +36,11 @@ class VllmRequests:
         self._adapters[adapter.name] = request
 
     async def expanded(self, job: Job) -> TokenIds:
-        # vLLM's usual cache would count on the engine core's getting these images.
+        # vLLM's multimodal cache would assume that the engine core has received these images.
         return array("I", (await self._with_images(job, skip_mm_cache=True))["prompt_token_ids"])
 
     async def submit(self, generation: RunningChoice, grammar: dict[str, str] | None) -> Any:
-        """Returns vLLM's collector of its outputs."""
+        """Submit the choice, and return vLLM's collector of its outputs."""
         from vllm.inputs import tokens_input
 
         job = generation.job
@@ -49,7 +49,7 @@ class VllmRequests:
             prompt["prompt_token_ids"] = [*prompt["prompt_token_ids"], *generation.generated]
         else:
             prompt = tokens_input([*generation.prompt, *generation.generated], cache_salt=job.cache_salt)
-        # A client's own priority never gets here, where it would pass other keys' work.
+        # A client's own priority is never passed to vLLM, where it would overtake other keys' work.
         has_priorities = self._engine.vllm_config.scheduler_config.policy == "priority"
         return await self._engine.add_request(
             f"{generation.stream_id}.{next(self._numbers)}",
@@ -57,7 +57,7 @@ class VllmRequests:
             self._pooling(generation, job.pooling) if job.pooling else self._sampling(generation, grammar),
             lora_request=self._adapters[generation.adapter],
             priority=1 if has_priorities and generation.scheduling_class.is_queued else 0,
-            # The grammar has room for reasoning itself, so vLLM must apply it from the first token.
+            # The grammar itself allows for reasoning, so vLLM must apply it from the first token.
             reasoning_ended=True,
         )
 
@@ -89,7 +89,7 @@ class VllmRequests:
         from vllm.pooling_params import PoolingParams
 
         extra, length = None, len(generation.prompt)
-        # Without the document's range, a cross-encoder's score is wrong, and nothing says so.
+        # Without the document's range, a cross-encoder silently gives a wrong score.
         has_types = getattr(self._engine.model_config.hf_config, "type_vocab_size", 0) > 1
         if has_types and pooling.document_starts:
             extra = {"compressed_token_type_ids": (pooling.document_starts[generation.choice], length)}
@@ -102,8 +102,8 @@ class VllmRequests:
 
 
 def _image_cache_keys(job: Job) -> list[str]:
-    """Hashes each image with the salt, which vLLM's own keys for its processor and encoder caches leave out.
+    """Hash each image with the salt, which vLLM's own keys for its processor and encoder caches leave out.
 
-    vLLM takes two images with one key for the same image, so a key must never come from a client.
+    vLLM treats images with the same key as the same image, so a key must never come from a client.
     """
     return [hashlib.sha256(f"{job.cache_salt}:{image.data}".encode()).hexdigest() for image in job.images]

@@ -1,1 +1,1 @@
-"""Tells gateways what an engine holds in its prefix cache, and how much it has yet to read."""
+"""Reports to gateways what an engine's prefix cache holds, and how much the engine has yet to prefill."""

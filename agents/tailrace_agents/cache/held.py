@@ -7,7 +7,7 @@ from tailrace_runtime.models.prefixes import BLOCK_TOKENS, held_tokens
 
 
 class HeldPrefixes:
-    """A hash is held until it has been removed as often as it was added."""
+    """Counts references to prefix hashes. A hash is held until it is removed as often as it was added."""
 
     def __init__(self) -> None:
         self.counts: Counter[int] = Counter()
@@ -28,7 +28,7 @@ class HeldPrefixes:
                 self._flip(one)
 
     def take_changes(self) -> tuple[set[int], set[int]]:
-        """Those that were added since the last call, and those that were removed."""
+        """Return the hashes that were added since the last call, and those that were removed."""
         changed, self._changed = self._changed, set()
         added = {one for one in changed if one in self.counts}
         return added, changed - added
@@ -39,7 +39,7 @@ class HeldPrefixes:
 
 
 class RecentPrompts:
-    """A least-recently-used cache of prompts' prefixes, for a back end that tells of no real one."""
+    """An LRU cache of prompt prefixes, for a back end that does not report on a real cache."""
 
     def __init__(self, tokens: int) -> None:
         self.held = HeldPrefixes()
@@ -51,7 +51,7 @@ class RecentPrompts:
 
     def use(self, hashes: Sequence[int]) -> None:
         self.held.add({one for one in hashes if one not in self._by_age})
-        # Backwards, so that a prompt's end goes before its start.
+        # Going backwards makes a prompt's end be evicted before its start.
         for one in reversed(hashes):
             self._by_age[one] = None
             self._by_age.move_to_end(one)

@@ -1,4 +1,4 @@
-"""Writes an engine's `CacheReport`s: changes soon, and everything now and then."""
+"""Writes an engine's `CacheReport`s: changes promptly, and the whole cache periodically."""
 
 import asyncio
 import contextlib
@@ -20,13 +20,13 @@ from tailrace_schemas.records.job import pack_tokens
 from tailrace_schemas.records.prefixes import CacheReport
 
 log = logging.getLogger("tailrace.engine")
-# A change in what waits is told at once, but no more often than this.
+# A change in the unread tokens is reported at once, but no more often than this.
 LEAST_INTERVAL_S = 0.005
-# A change in the cache alone waits this long for others.
+# A change in the cache alone waits this long, so that more changes can join it.
 CACHE_DELAY_S = 0.1
-# For a gateway that has missed a report.
+# The whole cache is reported this often, for gateways that have missed a report.
 WHOLE_INTERVAL_S = 60
-# A reader whose beats have paused for this long may have lost its place.
+# A reader whose heartbeats have stopped for this long may have missed reports.
 READER_SILENCE_S = 30
 
 
@@ -36,22 +36,22 @@ class CacheReporter:
     ) -> None:
         self._id, self._unread, self._offset = engine_id, unread, requests_offset
         self._held = unread.held or HeldPrefixes()
-        # Its own, so that tokens never wait behind a report.
+        # Reports have their own writer, so that tokens never wait behind one.
         self.writer = Writer(cluster)
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._number = self._told_unread = 0
+        self._number = self._reported_unread = 0
         self._whole_at = 0.0
-        self._readers_heard_at: dict[str, float] = {}
+        self._readers_seen_at: dict[str, float] = {}
         self._held.on_change, unread.on_change = self._on_cache_change, self._on_unread_change
 
     def on_heartbeat(self, beat: Heartbeat) -> None:
-        """A new reader needs everything. It follows the topic from before it says `up`."""
+        """Send a whole report to a new reader, which follows the topic from before it announces `up`."""
         if beat.role in ("gateway", "dispatcher") and beat.state == "up":
-            if beat.id not in self._readers_heard_at:
+            if beat.id not in self._readers_seen_at:
                 self._whole_at = 0
                 self._due.set()
-            self._readers_heard_at[beat.id] = time.monotonic()
+            self._readers_seen_at[beat.id] = time.monotonic()
 
     async def run(self) -> None:
         while True:
@@ -68,7 +68,7 @@ class CacheReporter:
         self._timer = self._timer or asyncio.get_running_loop().call_later(CACHE_DELAY_S, self._due.set)
 
     def _on_unread_change(self) -> None:
-        if abs(self._unread.tokens - self._told_unread) >= NOTICEABLE_TOKENS:
+        if abs(self._unread.tokens - self._reported_unread) >= NOTICEABLE_TOKENS:
             self._due.set()
 
     def _report(self) -> bytes:
@@ -79,9 +79,9 @@ class CacheReporter:
         added, removed = self._held.take_changes()
         if whole := now >= self._whole_at:
             added, removed, self._whole_at = set(self._held.counts), set(), now + WHOLE_INTERVAL_S
-            heard = self._readers_heard_at.items()
-            self._readers_heard_at = {reader: t for reader, t in heard if now - t < READER_SILENCE_S}
-        self._timer, self._number, self._told_unread = None, self._number + 1, self._unread.tokens
+            seen = self._readers_seen_at.items()
+            self._readers_seen_at = {reader: t for reader, t in seen if now - t < READER_SILENCE_S}
+        self._timer, self._number, self._reported_unread = None, self._number + 1, self._unread.tokens
         report = CacheReport(
             engine=self._id,
             number=self._number,

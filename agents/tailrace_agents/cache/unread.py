@@ -1,4 +1,4 @@
-"""The prompts that an engine has taken, and has not read yet."""
+"""The prompts that an engine has accepted but not yet prefilled."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -14,13 +14,13 @@ class _Prompt(NamedTuple):
 
 
 class UnreadPrompts:
-    """Each counts as held already, since whatever follows it will find it in the cache.
+    """Counts each waiting prompt as cached already, since any later prompt will find it in the cache.
 
-    Queued work is left out: it yields, so nothing waits for it, and it may not be read for long.
+    Queued work is left out: it yields, so nothing waits for it, and its prefill may be a long way off.
     """
 
     def __init__(self) -> None:
-        # The back end's, if it has a cache.
+        # The back end's cached prefixes, if it has a cache.
         self.held: HeldPrefixes | None = None
         self.tokens = 0
         self.on_change: Callable[[], None] = lambda: None
@@ -40,7 +40,7 @@ class UnreadPrompts:
         self.on_change()
 
     def discard(self, generation: RunningChoice) -> None:
-        """At its first token, or its end."""
+        """Stop counting the choice's prompt. Call this at the choice's first token or at its end."""
         if prompt := self._prompts.pop(generation, None):
             if self.held:
                 self.held.remove(prompt.hashes)

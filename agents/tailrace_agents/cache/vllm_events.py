@@ -16,15 +16,15 @@ _CACHE_EVERY_BLOCK = ("full_attention", "mla_attention", "sink_full_attention")
 
 @dataclass(slots=True)
 class _Block:
-    # Up to its last token.
+    # The prefix up to the block's last token.
     prefix: Prefix
-    # Ours, of the prefixes that end inside it.
+    # Tailrace's hashes of the prefixes that end inside the block.
     hashes: list[int]
     copies: int = 0
 
 
 class VllmBlocks:
-    """vLLM's blocks, by its own hashes. Their tokens go no further than this."""
+    """Tracks vLLM's blocks by vLLM's own hashes. Only hashes of their tokens leave this class."""
 
     def __init__(self) -> None:
         self.held = HeldPrefixes()
@@ -82,12 +82,12 @@ class VllmBlocks:
 class KvEvents:
     def __init__(self) -> None:
         self.blocks = VllmBlocks()
-        # Only this user can enter it. Events hold prompts, and vLLM's default would serve them to anyone.
+        # Only this user can open the folder. Events hold prompts, and vLLM's default serves them to anyone.
         self._folder = tempfile.TemporaryDirectory(prefix="tailrace-")
         self.endpoint = f"ipc://{self._folder.name}/kv-events"
 
     async def follow(self) -> None:
-        """Should it fail, streams go on, and are only routed less well."""
+        """Follow the events. If that fails, streams keep running and only routing gets worse."""
         try:
             await self._follow()
         except Exception:

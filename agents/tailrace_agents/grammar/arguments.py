@@ -1,4 +1,4 @@
-"""A tool's arguments in each family's syntax, from a simplified schema."""
+"""The grammar of a tool's arguments in each model family's syntax, built from a simplified schema."""
 
 import json
 from abc import ABC, abstractmethod
@@ -49,7 +49,7 @@ _MAX_VALUES = 20_000
 
 
 class _TooDeep(Unenforceable):
-    """The branch is left out where it is optional."""
+    """A branch of the schema cannot be written. The branch is left out if it is optional."""
 
 
 def arguments_grammar(row: formats.ToolFormat, schema: Schema) -> Node:
@@ -64,14 +64,14 @@ def arguments_grammar(row: formats.ToolFormat, schema: Schema) -> Node:
 
 
 def _call_ends(row: formats.ToolFormat) -> tuple[str, ...]:
-    """A call with no closer of its own ends with its message."""
+    """Return the markers that end a call. A call with no closer of its own ends with its message."""
     reasoning = formats.reasoning_in_force(None, row.name)
     if row.call_close or not (reasoning and reasoning.frames):
         return formats.markers_of(row.call_close)[:1]
     return (*reasoning.frames.ends, reasoning.frames.start)
 
 
-# The definitions, and "" for a value of any type, that a subschema lies within.
+# The names of the definitions that enclose a subschema, with "" for a value of any type.
 Path = tuple[str, ...]
 Member = Callable[[Node, Schema, Path], Node]
 
@@ -83,7 +83,7 @@ class _Writer(ABC):
 
     @abstractmethod
     def top(self, schema: Schema, path: Path) -> Node:
-        """The arguments, given one object schema."""
+        """Return the grammar of the arguments for one object schema."""
 
     def arguments(self, schema: Schema) -> Node:
         return self.each(schema, (), self._top_object)
@@ -94,7 +94,7 @@ class _Writer(ABC):
         return self.top(schema, path)
 
     def each(self, schema: Schema, path: Path, write: Callable[[Schema, Path], Node]) -> Node:
-        """Any of the schema's alternatives; `write` gets one `type`, or one `const`."""
+        """Return a grammar for any of the schema's alternatives. `write` gets one `type` or one `const`."""
         nodes, reason = [], "it is nested too deeply"
         for option, within in self._options(schema, path):
             self._spend(1)
@@ -125,7 +125,7 @@ class _Writer(ABC):
             yield schema, path
 
     def members(self, schema: Schema, path: Path, member: Member, separator: Node = "") -> Node:
-        """The named keys in order. Free keys only where none is named, lest a named one come twice."""
+        """Write the named keys in order. Allow free keys only if none is named, so no named key repeats."""
         found: list[tuple[Node, bool]] = []
         for key, value in schema["properties"].items():
             required = key in schema["required"]
@@ -183,7 +183,7 @@ def _unless_too_deep(required: bool, write: Callable[..., Node], *arguments: Any
 
 
 def _constant(value: Any) -> Schema:
-    """Containers are spelt out too, for the syntaxes that write them in their own way."""
+    """Return a constant's schema. Containers list their parts, for syntaxes that do not use JSON."""
     schema = {"type": type_of(value), "const": value}
     if isinstance(value, dict):
         properties = {key: {"enum": [each]} for key, each in value.items()}
@@ -194,7 +194,7 @@ def _constant(value: Any) -> Schema:
 
 
 def _raw_string(schema: Schema, closer: str, padding: str = "", avoid: tuple[str, ...] = ()) -> Node:
-    """A string without quotes or escapes, and its closer."""
+    """Return the grammar of a string without quotes or escapes, followed by its closer."""
     end = padding + closer
     if "const" in schema:
         return str(schema["const"] + end)
@@ -238,7 +238,7 @@ class _Nested(_Writer):
     def __init__(self, syntax: formats.Nested, definitions: Schema) -> None:
         super().__init__(definitions)
         self._syntax = syntax
-        # As one lexeme, so that llguidance follows a child tag and a string side by side.
+        # The prefix is one lexeme, so that llguidance can follow a child tag and a string in parallel.
         self._prefix = Regex(exactly(syntax.prefix[:-1]), syntax.prefix[-1])
 
     def top(self, schema: Schema, path: Path) -> Node:
@@ -250,7 +250,7 @@ class _Nested(_Writer):
         return seq(prefix, "<", key, ">", value, "</", key, ">")
 
     def _value(self, schema: Schema, path: Path) -> Node:
-        """With the prefix of the closing tag, since that is what ends a string."""
+        """Return the value's grammar, including the closing tag's prefix, which is what ends a string."""
         prefix = self._prefix
         if schema["type"] == "string":
             return _raw_string(schema, self._syntax.prefix)

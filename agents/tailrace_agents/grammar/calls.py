@@ -1,4 +1,4 @@
-"""Tool calls, written as a format's row says."""
+"""The grammar of tool calls, as a row of the format table describes them."""
 
 import json
 import re
@@ -52,7 +52,7 @@ def _envelope(syntax: formats.Envelope, name: str, schema: Schema) -> Node:
 
 
 class Calls:
-    """One turn's calls, given the grammar of each tool's call by its name."""
+    """The grammar of one turn's calls, built from the grammar of each tool's call."""
 
     def __init__(self, row: formats.ToolFormat, calls: dict[str, Node], parallel: bool) -> None:
         self._row, self._calls, self._parallel = row, calls, parallel and row.parallel
@@ -69,8 +69,8 @@ class Calls:
         return seq(self._open, self._call, self._rest)
 
     def amid_text(self) -> Node:
-        """Any text, in which whatever opens a call must go on to be a valid one."""
-        # The slips of a format with no marker hold its calls as they are, so they need no ban of their own.
+        """Allow any text, but require a valid call after anything that opens one."""
+        # In a format with no marker, each slip contains a plain call, so the slips need no separate ban.
         slips = () if self._row.bare else formats.slips_of(self._row)
         others = tuple(dict.fromkeys(filter(None, map(_opener, (*self._row.variants, *slips)))))
         if self._row.bare:
@@ -84,7 +84,7 @@ class Calls:
         return seq(repeat(section, 0, None if self._parallel else 1), Prose(None, (opener, *others)))
 
     def _instead_of_text(self, others: tuple[str, ...]) -> Node:
-        """With no marker, only a tool's name tells a call from prose."""
+        """Allow either calls or prose. With no marker, only a tool's name tells them apart."""
         firsts, triggers = [], []
         for name, call in self._calls.items():
             whole = seq(self._open, call)
@@ -92,7 +92,7 @@ class Calls:
             assert isinstance(head, str)
             named = re.search(rf"{re.escape(name)}(\(|\"[,:] ?(?!\"{re.escape(name)}\"))", head)
             trigger = head[: named.start() + len(name) + 1] if named else head
-            # As one lexeme, so that llguidance follows it and the prose side by side.
+            # The trigger is one lexeme, so that llguidance can follow it and the prose in parallel.
             firsts.append(seq(Regex(exactly(trigger)), _after(trigger, whole)))
             triggers += [trigger, trigger.replace(" ", "")]
         return either(
@@ -101,7 +101,7 @@ class Calls:
 
 
 def call_openers(row: formats.ToolFormat) -> list[str]:
-    """Every marker that the parser takes for the start of a call."""
+    """Return every marker that the parser takes for the start of a call."""
     return list(filter(None, map(_opener, (row, *row.variants, *formats.slips_of(row)))))
 
 

@@ -32,7 +32,7 @@ _NO_AUTOMATON = "\uffff{0}"
 
 
 def with_valid_strings(schema: Schema) -> Schema:
-    """Returns a copy of a simplified schema."""
+    """Return a copy of a simplified schema whose string limits are rewritten as patterns."""
     copy = dict(schema)
     for keyword, value in schema.items():
         if keyword in ("properties", "$defs"):
@@ -52,14 +52,14 @@ def with_valid_strings(schema: Schema) -> Schema:
 
 
 def check_dialect(pattern: str) -> None:
-    """Refuses what llguidance reads and xgrammar does not, since only llguidance checks for an upstream."""
+    """Refuse syntax that llguidance reads and xgrammar does not. `upstream` checks only with llguidance."""
     for piece in regex_pieces(pattern):
         if re.fullmatch(r"\(\?[a-zA-Z-]", piece) or {r"\p", r"\P"} & set(re.findall(r"\\.", piece)):
             raise Unenforceable("xgrammar reads neither flags nor Unicode classes in a pattern")
 
 
 def _as_written(pattern: str) -> str:
-    """Turns an anchored pattern for a string's value into one for the text between its quotes."""
+    """Turn an anchored pattern for a string's value into a pattern for the text between its quotes."""
     check_dialect(pattern)
     pieces = regex_pieces(pattern)[1:-1]
     counts = (int(count) for piece in pieces if piece[0] == "{" for count in re.findall("[0-9]+", piece))
@@ -81,7 +81,7 @@ def _piece_as_written(piece: str) -> str:
 
 
 def _matched_by(piece: str) -> Ranges:
-    """Returns the characters that the piece matches. There are none for what is no single character."""
+    """Return the characters that the piece matches, or none if the piece is not a single character."""
     if piece == ".":
         return _complement([])
     if piece[0] == "[" and piece[-1] == "]":
@@ -103,7 +103,7 @@ def _ranges_in(items: str) -> Iterator[tuple[int, int]]:
 
 
 def _item(item: str) -> Ranges:
-    """The item is a character or an escape."""
+    """Return the code points that a character or an escape matches."""
     name = item[1:] or item
     if item[0] == "\\" and name.lower() in _CLASSES:
         return _CLASSES[name] if name.islower() else _complement(_CLASSES[name.lower()])

@@ -35,7 +35,7 @@ _ANYTHING = "(?s:.*)"
 
 
 class Matchers:
-    """Blocks. A matcher's state can be rebuilt from tokens, so a stream can move between engines."""
+    """Builds matchers, and blocks while it does. They can replay tokens, so a stream can change engines."""
 
     def __init__(self, card: ModelCard, tokenizer: Tokenizer) -> None:
         self._card = card
@@ -48,27 +48,26 @@ class Matchers:
     def _compile(self, node: Node) -> Any:
         matcher = llguidance.LLMatcher(self._tokenizer, _Lark().write(node), log_level=0)
         if not matcher.is_error():
-            matcher.compute_bitmask()  # Some faults show only now.
+            matcher.compute_bitmask()  # Some errors appear only with the first mask.
         if matcher.is_error():
             raise Unenforceable(_reason(matcher.get_error()))
         return matcher
 
 
 def check(node: Node) -> None:
-    """Raises `Unenforceable` for a grammar that llguidance cannot compile."""
     if error := llguidance.LLMatcher.validate_grammar(_Lark().write(node)):
         raise Unenforceable(_reason(error))
 
 
 def _reason(error: str) -> str:
-    """Without the quoted lines of a grammar that the client never saw."""
+    """Return the error's message without its quoted grammar lines, which the client never saw."""
     lines = [line.strip() for line in error.splitlines()]
-    said = next((line for line in lines if line.startswith("error:")), lines[0])
-    return re.sub(r"^(error: |at \d+\(\d+\): )+", "", said)[:300]
+    message = next((line for line in lines if line.startswith("error:")), lines[0])
+    return re.sub(r"^(error: |at \d+\(\d+\): )+", "", message)[:300]
 
 
 class _Vocabulary:
-    """Shows llguidance added tokens as plain text, which is how markers are written in the grammar."""
+    """Presents added tokens to llguidance as plain text, which is how the grammar writes markers."""
 
     bos_token_id = None
 
@@ -80,7 +79,7 @@ class _Vocabulary:
         known = set(tokenizer.get_vocab().values())
         self.tokens = [self._native.decode_bytes([token]) if token in known else b"" for token in range(size)]
         for token in self.special_token_ids:
-            self.tokens[token] = b"\xff" + self.tokens[token]  # llguidance's mark of what is not text.
+            self.tokens[token] = b"\xff" + self.tokens[token]  # For llguidance, 0xff marks a special token.
 
     def __call__(self, text: bytes) -> list[int]:
         tokens: list[int] = self._native.tokenize_bytes(text)

@@ -1,6 +1,6 @@
-"""A grammar as a tree that neither library owns. A `str` stands for itself.
+"""A grammar tree that is independent of xgrammar and llguidance. A `str` node is a literal.
 
-It describes text, as the parsers read text: a marker matches as one special token or as several.
+The tree describes text, as the parsers read it: a marker matches as one special token or as several.
 """
 
 import re
@@ -35,7 +35,7 @@ class Prose:
 
 @dataclass(frozen=True)
 class Regex:
-    """A full match, and then `until`, which the match does not run past."""
+    """A full match of `pattern` followed by `until`. The match does not run past `until`."""
 
     pattern: str
     until: str = ""
@@ -102,7 +102,7 @@ def joined(node: Node, separator: Node, least: int = 1, most: int | None = None)
 
 
 def exactly(text: str) -> str:
-    """A pattern for the text, escaped as both libraries read it."""
+    """Return a pattern that matches the text literally in both libraries."""
     return re.sub(r"[][\\.*+?(){}|^$]", r"\\\g<0>", text)
 
 
@@ -112,34 +112,34 @@ def regex_pieces(pattern: str) -> list[str]:
 
 
 def unanchored(pattern: str) -> str:
-    """Both libraries match the whole text, and neither is sure to take anchors."""
+    """Remove the anchors. Both libraries match the whole text, and neither reliably accepts anchors."""
     return "".join(
         _without_set_syntax(piece) for piece in regex_pieces(pattern) if piece not in _STARTS | _ENDS
     )
 
 
 def _without_set_syntax(piece: str) -> str:
-    """Inside a class, JSON Schema takes `[` and `&&` as characters, and llguidance as operations on sets."""
+    """Escape `[` and `&` in a class. JSON Schema reads them as characters, llguidance as set operations."""
     if not piece.startswith("["):
         return piece
     return "[" + re.sub(r"\\.|[\[&]", lambda found: found[0] if found[0][1:] else "\\" + found[0], piece[1:])
 
 
 def anchored(pattern: str) -> str:
-    """JSON Schema searches for a pattern, where xgrammar would match the whole string."""
+    """Anchor a JSON Schema pattern, which may match anywhere, since xgrammar matches the whole string."""
     pieces = set(regex_pieces(pattern))
     return f"^{'' if pieces & _STARTS else '.*'}({unanchored(pattern)}){'' if pieces & _ENDS else '.*'}$"
 
 
 def check_pattern(pattern: str) -> None:
-    """Neither library enforces a look-ahead, and xgrammar would skip it in silence."""
+    """Refuse too many repeats, and look-aheads, which neither library enforces and xgrammar ignores."""
     check_repeats(pattern)
     if {"(?=", "(?!"} & set(regex_pieces(pattern)):
         raise Unenforceable("a look-ahead in a pattern cannot be enforced")
 
 
 def check_repeats(source: str) -> None:
-    """For a client's regex or grammar. The libraries write repetitions out, and die when memory ends."""
+    """Limit repeats in a client's regex or grammar. The libraries expand them, and can run out of memory."""
     groups, last = [1], 1  # The most copies of anything in each open group, and of the last item.
     for piece in _PIECES.findall(source):
         if piece[0] in "{~" and (counts := re.findall(r"[0-9]+", piece)):
@@ -160,7 +160,7 @@ _PIECES = re.compile(r"\\[xu]\{\w+}|\\.|\[(?:\\.|[^][\\])*]|\{[0-9\s,]+}|~\s*[0-
 ESCAPE = r"\\[xu]\{[0-9a-fA-F]{1,6}}|\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\."
 _REGEX_PIECES = re.compile(rf"{ESCAPE}|\[(?:\\.|[^]\\])*+]?|\{{[0-9,]+}}|\(\?[=!a-zA-Z-]|.", re.DOTALL)
 _STARTS, _ENDS = {"^", r"\A"}, {"$", r"\z", r"\Z"}
-# Layout between two markers. Bounded, or a small model pads until its tokens run out.
+# The whitespace between two markers. It is bounded, or a small model would pad until its tokens run out.
 GAP = repeat(either("\n", " "), 0, 2)
-# The same inside JSON: a line break and an indent.
+# Whitespace inside JSON is bounded too, to a line break and an indent of this many spaces.
 MAX_INDENT = 16

@@ -1,4 +1,4 @@
-"""What is left of a constraint after some output, for vLLM, which starts each grammar at its beginning."""
+"""Derives what is left of a constraint after some output, since vLLM starts each grammar from the top."""
 
 from tailrace_agents.backends.reasoning import after_closer, after_opener, begun_of, closers
 from tailrace_agents.grammar.calls import call_openers
@@ -6,12 +6,12 @@ from tailrace_runtime.formats import ReasoningFormat, reasoning_in_force, tool_f
 from tailrace_schemas.records.job import Constraint
 from tailrace_schemas.records.model_card import ModelCard
 
-# What `GAP` lets stand between reasoning and the answer.
+# The most characters that `GAP` allows between the reasoning and the answer.
 _GAP_CHARS = 2
 
 
 def remainder(constraint: Constraint, card: ModelCard, output: str) -> Constraint | None:
-    """None inside the answer or a call: a fresh grammar cannot stand for the rest of those."""
+    """Return the remaining constraint, or None inside an answer or a call, where no grammar can resume."""
     row = reasoning_in_force(card.reasoning_parser, card.tool_parser) if constraint.chat else None
     reasoning = None
     if row and constraint.starts_in_reasoning:
@@ -43,7 +43,7 @@ def _between_messages(constraint: Constraint, row: ReasoningFormat, reasoning: s
 
 
 def _is_free_text(constraint: Constraint, card: ModelCard, text: str) -> bool:
-    """Text before any call, where the grammar only waits for one to open."""
+    """Return whether the text comes before any call, where the grammar only waits for one to open."""
     if constraint.demands or constraint.require_call or not card.tool_parser:
         return False
     row = tool_format(card.tool_parser)

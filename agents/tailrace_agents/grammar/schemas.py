@@ -15,7 +15,7 @@ from tailrace_runtime.encoding.json_schema import schema_fault
 from tailrace_runtime.encoding.json_values import fits_64_bits
 
 Schema = dict[str, Any]
-# It raises `Unenforceable` for a simplified schema that the grammar library refuses.
+# A check raises `Unenforceable` for a simplified schema that the grammar library refuses.
 Check = Callable[[Schema], None]
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
@@ -34,7 +34,7 @@ _UNSUPPORTED = (
 _CONSTRAINING = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", *_UNSUPPORTED}.union(
     *_BY_TYPE.values()
 )
-# JSON Schema makes a format a mere note. These are the ones that are enforced all the same.
+# In JSON Schema, `format` is only an annotation. These formats are enforced anyway.
 FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _MAX_DEPTH = 24
 _MAX_SUBSCHEMAS = 20_000
@@ -45,7 +45,7 @@ _MAX_MULTIPLE = 1000
 
 
 def simplify(schema: Schema, *, strict: bool, check: Check | None = None) -> Schema:
-    """Each subschema becomes `{}`, a `$ref` into `$defs`, an `anyOf`, an `enum`, or a single `type`."""
+    """Rewrite each subschema as `{}`, a `$ref` into `$defs`, an `anyOf`, an `enum`, or a single `type`."""
     if fault := schema_fault(schema, enforced=False):
         raise Unenforceable(f"it is not a valid JSON Schema: {fault}")
     rewriter = _Rewriter(schema, strict, check)
@@ -123,7 +123,7 @@ class _Rewriter:
         return self._verdicts[key]
 
     def _constraints(self, schema: Any) -> Schema:
-        """Returns a copy, without notes and without keywords that say nothing."""
+        """Return a copy without annotations, and without keywords that constrain nothing."""
         if not isinstance(schema, dict):
             if schema is not True:
                 self._refuse_if_strict("a part of it admits no value")
@@ -148,7 +148,7 @@ class _Rewriter:
         return {"$ref": f"#/$defs/{self._names[reference]}"}
 
     def _leads_to(self, schema: Schema, seen: set[str]) -> set[str]:
-        """The definitions that are reached without a character being written."""
+        """Return the definitions that the schema reaches before any character is written."""
         for option in schema.get("anyOf", ()):
             self._leads_to(option, seen)
         if "$ref" in schema and (name := schema["$ref"].rpartition("/")[2]) not in seen:
@@ -157,7 +157,7 @@ class _Rewriter:
         return seen
 
     def _merge(self, first: Schema, second: Any) -> Schema:
-        """One schema that says what both do."""
+        """Return one schema with the constraints of both."""
         merged = dict(first)
         for keyword, value in self._constraints(second).items():
             held = merged.setdefault(keyword, value)
@@ -199,7 +199,7 @@ class _Rewriter:
         return self._compiles(simple | {"items": {"type": "null"}} if simple["type"] == "array" else simple)
 
     def _limited(self, limits: Schema) -> Schema:
-        """Simplifies a type and those of its keywords that hold no subschema."""
+        """Simplify a type and those of its keywords that hold no subschema."""
         typed = dict(limits)
         for keyword, most in (("maxLength", _MAX_LENGTH), ("maxItems", MAX_REPEATS)):
             if keyword in typed:
@@ -210,7 +210,7 @@ class _Rewriter:
         return self._string(typed) if typed["type"] == "string" else self._number(typed)
 
     def _object(self, schema: Schema, depth: int) -> Schema:
-        # Keys that the schema does not name are an invitation to ramble, unless it asks for them.
+        # Unnamed keys let a model ramble, so a schema with `properties` must ask for them.
         others = schema.get("additionalProperties", "properties" not in schema)
         required = list(dict.fromkeys(schema.get("required", ())))
         listed = schema.get("properties", {})
@@ -231,7 +231,7 @@ class _Rewriter:
 
     def _array(self, schema: Schema, depth: int) -> Schema:
         first, items = schema.pop("prefixItems", None), schema.get("items", {})
-        if isinstance(items, list):  # How older drafts write a tuple.
+        if isinstance(items, list):  # Older drafts write a tuple this way.
             first, items = items, {}
         if not first:
             return schema | (
@@ -275,7 +275,7 @@ def _as_set(kinds: str | list[str]) -> set[str]:
 
 
 def _may_be_rounded(value: Any) -> bool:
-    """Grammar libraries read a number beyond 64 bits as a double, and would demand other digits."""
+    """Detect numbers beyond 64 bits. Grammar libraries round them to doubles, and so demand other digits."""
     if isinstance(value, dict | list):
         return any(map(_may_be_rounded, value.values() if isinstance(value, dict) else value))
     return isinstance(value, int | float) and abs(value) >= 2**63

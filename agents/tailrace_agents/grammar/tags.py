@@ -34,19 +34,19 @@ _PROBE = "tailrace 7 obeys"
 
 
 class StructuralTags:
-    """Blocks. Without the `xgrammar` module, llguidance checks a grammar before the server does."""
+    """Builds structural tags, and blocks while it does. Without `xgrammar`, llguidance checks them first."""
 
     def __init__(self, card: ModelCard, xgrammar: Any = None) -> None:
         self._card, self._xgrammar = card, xgrammar
-        # An agent sends the same tools with every turn.
+        # An agentic client sends the same tools with every turn.
         self._cached = lru_cache(_CACHED)(self._build)
 
     def build(self, constraint: Constraint) -> dict[str, str]:
-        """vLLM's `structured_outputs`."""
+        """Return the value for vLLM's `structured_outputs`."""
         return self._cached(constraint.model_dump_json())
 
     def build_for(self, generation: RunningChoice) -> dict[str, str] | None:
-        """For what the choice has still to write."""
+        """Return the grammar for what the choice has yet to write."""
         constraint = generation.job.constraint
         if constraint and generation.generated:
             output = tokenizer_of(self._card).decode(list(generation.generated), skip_special_tokens=False)
@@ -58,7 +58,7 @@ class StructuralTags:
         return self.build(constraint) if constraint else None
 
     def probe(self) -> tuple[list[int], dict[str, str], str]:
-        """A prompt that opens reasoning, and a grammar, with the one text that obeys it."""
+        """Return a prompt that opens reasoning, a grammar, and the only text that matches the grammar."""
         row = reasoning_in_force(self._card.reasoning_parser, self._card.tool_parser)
         prompt = tokenizer_of(self._card).encode(row.open if row else "<think>").ids
         return prompt, self._compile(_PROBE, is_checked=False), _PROBE
@@ -69,23 +69,23 @@ class StructuralTags:
         return compile_turn(constraint, self._card, compile_node)
 
     def _compile(self, node: Node, is_checked: bool) -> dict[str, str]:
-        """`is_checked` says whether llguidance can judge the node."""
+        """Compile the node for vLLM. `is_checked` is whether llguidance can validate the node."""
         if isinstance(node, Source) and not self._xgrammar:
             return {"grammar": node.text}
         try:
             tag = json.dumps({"type": "structural_tag", "format": _TagWriter(self._xgrammar).format(node)})
             grammar = self._xgrammar.Grammar.from_structural_tag(tag) if self._xgrammar else None
         except (RuntimeError, ValueError) as error:
-            # Its messages start with a time and a place in its own source.
-            said = re.sub(r"\[[\d:]+\] \S+:\d+: ", "", str(error).strip().split("\n")[0])
-            raise Unenforceable(said[:300]) from None
+            # xgrammar's messages start with a time and a location in its own source.
+            message = re.sub(r"\[[\d:]+\] \S+:\d+: ", "", str(error).strip().split("\n")[0])
+            raise Unenforceable(message[:300]) from None
         if is_checked and not self._xgrammar:
             matchers.check(node)
         # Under a structural tag, vLLM lets special tokens pass for text. Only markers need that.
         if isinstance(node, Regex) and not node.until:
             return {"regex": node.pattern}
         if isinstance(node, JsonValue | Source) and self._xgrammar:
-            # Not as `json`, for which vLLM puts no bound on whitespace.
+            # This is not sent as `json`, for which vLLM puts no bound on whitespace.
             return {"grammar": str(grammar)}
         return {"structural_tag": tag}
 

@@ -1,4 +1,4 @@
-"""The grammar of a whole turn: room for reasoning, then an answer or calls."""
+"""The grammar of a whole turn: optional reasoning, then an answer or calls."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -34,7 +34,7 @@ _ANY_ARGUMENTS = simplify({"type": "object"}, strict=True)
 
 
 def compile_turn(constraint: Constraint, card: ModelCard, compile_node: Callable[[Node], T]) -> T:
-    """`compile_node` raises `Unenforceable` where its library cannot take a grammar."""
+    """Compile a turn's grammar. `compile_node` raises `Unenforceable` if its library refuses a node."""
     try:
         return _compile(constraint, card, compile_node)
     except RecursionError:
@@ -46,7 +46,7 @@ def _compile(constraint: Constraint, card: ModelCard, compile_node: Callable[[No
     if not constraint.tools:
         if constraint.require_call:
             raise Refusal("A call is required, but there is no tool.", "tools")
-        return _blaming(
+        return _or_refuse(
             _answer_subject(constraint), lambda: compile_node(_turn(constraint, card, answer, None))
         )
     if not card.tool_parser:
@@ -62,9 +62,9 @@ def _compile(constraint: Constraint, card: ModelCard, compile_node: Callable[[No
         return compile_all()
     except Unenforceable:
         pass
-    # Try the parts one by one: to name the one at fault, or to do without a keyword if it is not strict.
+    # Try the parts one by one, to name the faulty part or to drop keywords from a tool that is not strict.
     if answer is not None:
-        _blaming(_answer_subject(constraint), lambda: compile_node(answer))
+        _or_refuse(_answer_subject(constraint), lambda: compile_node(answer))
     for tool in constraint.tools:
         try:
             compile_node(calls[tool.name])
@@ -72,11 +72,11 @@ def _compile(constraint: Constraint, card: ModelCard, compile_node: Callable[[No
             if tool.strict:
                 raise _refusal(_tool_subject(tool), error) from None
             calls[tool.name] = _enforceable_call(row, tool, compile_node)
-    return _blaming(("The tools", "tools"), compile_all)
+    return _or_refuse(("The tools", "tools"), compile_all)
 
 
 def _enforceable_call(row: ToolFormat, tool: Tool, compile_node: Callable[[Node], object]) -> Node:
-    """Leaves out each keyword that the library refuses. A schema that is too large as a whole is left out."""
+    """Drop each keyword that the library refuses, or the whole schema if it is still too large."""
 
     def check(value: Schema) -> None:
         # A format may write a value in its own way at the top, and as JSON further down.
@@ -99,7 +99,7 @@ def _refusal(subject: tuple[str, str], error: Exception) -> Refusal:
     return Refusal(f"{subject[0]} cannot be used: {str(error).rstrip('.')}.", subject[1])
 
 
-def _blaming(subject: tuple[str, str], work: Callable[[], T]) -> T:
+def _or_refuse(subject: tuple[str, str], work: Callable[[], T]) -> T:
     try:
         return work()
     except Unenforceable as error:
@@ -125,7 +125,7 @@ def _call(row: ToolFormat, tool: Tool, check: Check | None = None) -> Node:
     given = {"type": "object"} | (tool.parameters or {"properties": {}})
     if given["type"] != "object":
         given["allOf"] = [{"type": "object"}, *given.get("allOf", ())]
-    schema = _blaming(_tool_subject(tool), lambda: simplify(given, strict=tool.strict, check=check))
+    schema = _or_refuse(_tool_subject(tool), lambda: simplify(given, strict=tool.strict, check=check))
     try:
         return call_grammar(row, tool.name, schema)
     except Unenforceable as error:
@@ -135,18 +135,18 @@ def _call(row: ToolFormat, tool: Tool, check: Check | None = None) -> Node:
 
 
 def _answer(constraint: Constraint) -> Node | None:
-    """None where the answer may be any text."""
+    """Return the answer's grammar, or None if the answer may be any text."""
     schema, subject = constraint.json_schema, _answer_subject(constraint)
     if len(constraint.demands) > 1:
         raise Refusal(
             "Give only one of a JSON schema, a regex, a choice and a grammar.", "structured_outputs"
         )
-    _blaming(subject, lambda: check_pattern(constraint.regex or ""))
-    _blaming(subject, lambda: check_repeats(constraint.grammar or ""))
+    _or_refuse(subject, lambda: check_pattern(constraint.regex or ""))
+    _or_refuse(subject, lambda: check_repeats(constraint.grammar or ""))
     if schema is not None:
-        return JsonValue(_blaming(subject, lambda: simplify(schema, strict=True)))
+        return JsonValue(_or_refuse(subject, lambda: simplify(schema, strict=True)))
     if (tag := constraint.structural_tag) is not None:
-        return Tag(_blaming(subject, lambda: _bounded(tag)))
+        return Tag(_or_refuse(subject, lambda: _bounded(tag)))
     if constraint.regex is not None:
         pattern = unanchored(constraint.regex)
         return Regex(pattern) if pattern else ""
@@ -158,7 +158,7 @@ def _answer(constraint: Constraint) -> Node | None:
 
 
 def _bounded(part: Any) -> Any:
-    """Part of a structural tag, held to the limits that schemas and grammars have outside one."""
+    """Apply the usual limits on schemas and grammars to a part of a structural tag."""
     if isinstance(part, list):
         return [_bounded(each) for each in part]
     if not isinstance(part, dict):
@@ -211,7 +211,7 @@ def _turn(constraint: Constraint, card: ModelCard, answer: Node | None, calls: C
 
 
 def _framed(constraint: Constraint, row: ReasoningFormat, answer: Node | None, calls: Calls | None) -> Node:
-    """Each part of the turn is a message. `row.close` ends one and starts the next."""
+    """Return the grammar of a turn whose parts are messages. `row.close` ends one and starts the next."""
     assert row.frames
     frames = row.frames
     end = next((marker for marker in frames.ends if row.close.startswith(marker)), row.close)
@@ -228,7 +228,7 @@ def _framed(constraint: Constraint, row: ReasoningFormat, answer: Node | None, c
             options.append(seq(header, answer, optional(row.answer_close)))
         elif calls:
             then_calls = seq(body, optional(seq(restart, calls.alone())))
-            options = options[in_answer:]  # There, an empty answer and then calls is the same text.
+            options = options[in_answer:]  # The next option covers calls after an empty answer.
             options.append(seq(header, either(Prose(None, (frames.start, end, *frames.bodies)), then_calls)))
     if constraint.starts_in_reasoning:
         return seq(body, restart, either(*options))

@@ -1,4 +1,4 @@
-"""Reads a model's small files into the card that an engine publishes. Never needs the weights."""
+"""Reads a model's small files, never its weights, into the card that an engine publishes."""
 
 from tailrace_agents.model_files.card import load_card, served_names
 

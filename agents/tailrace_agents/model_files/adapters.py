@@ -12,7 +12,7 @@ from tailrace_runtime.service.settings import EngineSettings
 
 ADAPTER_FILES = _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _IN_A_LAYER = re.compile(r"\.layers\.(\d+)\..*\.(\w+)\.lora_([AB])\.weight")
-# The matrices whose one side is as long as the model's hidden state.
+# These matrices have one side as long as the model's hidden state.
 _READ_THE_STATE = ("q_proj", "k_proj", "v_proj", "qkv_proj", "gate_proj", "up_proj", "gate_up_proj")
 _WRITE_THE_STATE = ("o_proj", "down_proj")
 
@@ -24,7 +24,7 @@ class Adapter(NamedTuple):
 
 
 def find_adapters(settings: EngineSettings) -> list[Adapter]:
-    """Blocks, and may download them."""
+    """Find the adapters. This blocks, and may download them."""
     adapters = [_find(*_name_and_path(given), settings) for given in settings.lora_modules]
     names = [*served_names(settings), *(adapter.name for adapter in adapters)]
     if repeated := next((adapter.name for adapter in adapters if names.count(adapter.name) > 1), None):
@@ -39,7 +39,7 @@ def misfit(adapter: Adapter, settings: EngineSettings, reason: str) -> UserError
 
 
 def check_shapes(adapter: Adapter, settings: EngineSettings) -> None:
-    """vLLM would pad the adapter of a smaller model with zeros, and say nothing."""
+    """Refuse an adapter of another model. vLLM would silently pad a smaller model's adapter with zeros."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -63,7 +63,7 @@ def check_shapes(adapter: Adapter, settings: EngineSettings) -> None:
 
 
 def _name_and_path(given: str) -> tuple[str, str]:
-    """vLLM also takes a JSON object."""
+    """Parse NAME=PATH, or the JSON object that vLLM also takes."""
     try:
         fields = json.loads(given) if given.startswith("{") else None
         name, path = (fields["name"], fields["path"]) if fields else given.split("=", 1)

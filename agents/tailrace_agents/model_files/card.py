@@ -44,14 +44,14 @@ _SCALED_ROPES = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_
 
 
 def served_names(settings: EngineSettings) -> list[str]:
-    """What clients call the model. Blocks: `upstream` asks its server."""
+    """Return the names that clients use for the model. This blocks, because `upstream` asks its server."""
     if settings.served_model_name:
         return settings.served_model_name
     return ask_upstream(settings).names if settings.engine == "upstream" else [settings.model]
 
 
 def load_card(settings: EngineSettings) -> ModelCard:
-    """Blocks, and may download a few small files."""
+    """Build the model card. This blocks, and may download a few small files."""
     if settings.engine != "upstream":
         return _read_card(settings)
     served = ask_upstream(settings)
@@ -67,7 +67,7 @@ def load_card(settings: EngineSettings) -> ModelCard:
 
 
 def language_config(outer: dict[str, Any]) -> dict[str, Any]:
-    """A model that also takes images nests the config of its language model."""
+    """Flatten the config of a model that also takes images, which nests its language model's config."""
     return outer | (outer.get("text_config") or outer.get("llm_config") or outer.get("language_config") or {})
 
 
@@ -75,7 +75,7 @@ def _read_card(settings: EngineSettings) -> ModelCard:
     model, vocabulary = ModelSource.of_model(settings), ModelSource.of_tokenizer(settings)
     folder = model.fetch(SMALL_FILES)
     tokenizer_folder = folder if vocabulary == model else vocabulary.fetch(SMALL_FILES)
-    # Mistral's own format has the second.
+    # Mistral's own format has params.json instead.
     outer = read_json(folder / "config.json") or read_json(folder / "params.json")
     config = language_config(outer)
     generation = read_json(folder / "generation_config.json")
@@ -144,6 +144,6 @@ def _context_length(
         return settings.max_model_len
     if kind == "longrope":
         return int(config.get("original_max_position_embeddings") or stated)
-    # A tokenizer with no limit says 1e30.
+    # A tokenizer with no limit gives 1e30.
     limit = tokenizer_config.get("model_max_length") or 0
     return int(stated or (limit if 0 < limit < 1e9 else _UNKNOWN_LENGTH))

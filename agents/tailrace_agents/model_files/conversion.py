@@ -14,12 +14,12 @@ from tailrace_runtime.service.settings import EngineSettings
 
 TEKKEN = "tekken.json"
 _VOCABULARIES = ("*.model", "*.tiktoken", "vocab.*", "merges.txt", TEKKEN, "added_tokens.json")
-# A conversion that reads this differently is refused.
+# A conversion that tokenizes this text differently from the original is refused.
 _SAMPLE = "Hello, World's 1234567 tides!  潮汐 Ébb\n\n\tdef f(x):\r\n    return x**2  # 🌊 camelCase"
 
 
 def convert_tokenizer(settings: EngineSettings, config: dict[str, Any]) -> tuple[Tokenizer, dict[str, Any]]:
-    """The tokenizer, and its named special tokens. `config` is its tokenizer_config.json."""
+    """Return the tokenizer and its named special tokens. `config` is its tokenizer_config.json."""
     source = ModelSource.of_tokenizer(settings)
     folder = source.fetch([*_VOCABULARIES, *(["*.py"] if settings.trust_remote_code else [])])
     advice = "name a model or folder that has one with --tokenizer"
@@ -40,13 +40,13 @@ def convert_tokenizer(settings: EngineSettings, config: dict[str, Any]) -> tuple
 
 
 def wants_tekken(settings: EngineSettings) -> bool:
-    """Even where there is a tokenizer.json. An older Mistral has only that."""
+    """Return whether to prefer tekken.json to tokenizer.json. Older Mistral models have only the latter."""
     is_mistral = settings.tokenizer_mode == "mistral"
     return is_mistral and (ModelSource.of_tokenizer(settings).fetch([TEKKEN]) / TEKKEN).exists()
 
 
 def tekken_template(source: ModelSource) -> str | None:
-    """The template that writes what Mistral's own library writes for this version of its tokenizer."""
+    """Return a template that renders what Mistral's own library does for this tokenizer version."""
     if not (path := source.fetch([TEKKEN]) / TEKKEN).exists():
         return None
     try:
@@ -76,7 +76,7 @@ def _from_class(folder: Path, settings: EngineSettings) -> tuple[Tokenizer, dict
 
     loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     if hasattr(loaded, "backend_tokenizer"):
-        # Through JSON, because a tokenizer with parts written in Python cannot be published.
+        # Go through JSON, because a tokenizer with parts written in Python cannot be published.
         return Tokenizer.from_str(loaded.backend_tokenizer.to_str()), loaded.special_tokens_map
     tokenizer = _from_python(loaded, folder)
     added = sorted(loaded.added_tokens_decoder.items())
@@ -93,7 +93,7 @@ def _from_class(folder: Path, settings: EngineSettings) -> tuple[Tokenizer, dict
 
 
 def _from_python(loaded: Any, folder: Path) -> Tokenizer:
-    """Such a class wraps tiktoken, as Kimi's does, or else SentencePiece."""
+    """Convert a Python tokenizer class, which wraps either tiktoken, as Kimi's does, or SentencePiece."""
     import tiktoken
     from transformers import LlamaTokenizer
     from transformers.integrations.tiktoken import convert_tiktoken_to_fast

@@ -15,13 +15,13 @@ _OBJECT_STORES = ("s3://", "gs://", "az://")
 
 
 def first_line(error: BaseException) -> str:
-    """Enough of a library's error to stand in one sentence."""
+    """Shorten a library's error so that it fits into one sentence."""
     lines = str(error).strip().splitlines()
     return lines[0].strip().rstrip(".")[:400] if lines else type(error).__name__
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A missing file counts as empty. Not orjson: configs hold `Infinity` and huge integers."""
+    """Read a JSON object, or {} if the file is missing. orjson refuses configs' `Infinity` and huge ints."""
     if not path.exists():
         return {}
     try:
@@ -35,7 +35,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A folder, a name on Hugging Face, or a place in object storage."""
+    """A folder, a name on Hugging Face, or a URL in object storage."""
 
     name: str
     revision: str | None
@@ -60,7 +60,7 @@ class ModelSource:
         return not (self.name.lower().startswith(_OBJECT_STORES) or Path(self.name).expanduser().is_dir())
 
     def fetch(self, patterns: Sequence[str]) -> Path:
-        """The folder that holds those of the files that match the patterns."""
+        """Download any files that match the patterns, if necessary, and return their folder."""
         if self.name.lower().startswith(_OBJECT_STORES):
             return self._pull(patterns)
         folder = Path(self.name).expanduser()
@@ -83,7 +83,7 @@ class ModelSource:
         return Path(folder)
 
     def _pull(self, patterns: Sequence[str]) -> Path:
-        """Into the folder in which vLLM keeps its own copy of the small files."""
+        """Download from object storage into the folder where vLLM keeps its own copy of the small files."""
         if self.settings.engine not in ("vllm", "upstream"):
             raise UserError(f"Only vLLM reads {self.name}: use --engine vllm, or copy the model to a folder.")
         try:

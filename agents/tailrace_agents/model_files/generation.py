@@ -24,7 +24,7 @@ _KEYS = (
 
 
 def generation_config(models_own: dict[str, Any], settings: EngineSettings) -> dict[str, Any]:
-    """The one that the options choose, with their changes."""
+    """Return the config that --generation-config selects, with --override-generation-config applied."""
     chosen = models_own if settings.generation_config == "auto" else {}
     if _names_folder(settings):
         path = Path(settings.generation_config).expanduser() / "generation_config.json"
@@ -35,7 +35,7 @@ def generation_config(models_own: dict[str, Any], settings: EngineSettings) -> d
 
 
 def sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
-    """As in vLLM, `do_sample` is not read."""
+    """Return the config's sampling defaults. As in vLLM, `do_sample` is ignored."""
     defaults = {key: config[key] for key in _KEYS if config.get(key) is not None}
     if "max_new_tokens" in defaults:
         defaults["max_tokens"] = defaults.pop("max_new_tokens")
@@ -54,7 +54,7 @@ def sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def max_tokens_ceiling(config: dict[str, Any], settings: EngineSettings) -> int | None:
-    """The model's own `max_new_tokens` is only a default. One that the operator sets is a limit too."""
+    """Return the operator's `max_new_tokens`, which is a limit. The model's own is only a default."""
     operators = config if _names_folder(settings) else settings.override_generation_config
     ceiling = operators.get("max_new_tokens")
     return None if ceiling is None else int(ceiling)

@@ -14,7 +14,7 @@ POOLING_FILES = ("modules.json", "sentence_bert_config.json", "[0-9]_*/config.js
 
 
 def read_modules(folder: Path) -> list[tuple[str, Path]]:
-    """The steps of a sentence-transformers model, such as `Pooling`, each with its folder."""
+    """Return the modules of a sentence-transformers model, such as `Pooling`, each with its folder."""
     if not (path := folder / "modules.json").exists():
         return []
     try:
@@ -35,7 +35,7 @@ def read_pooler(folder: Path, config: dict[str, Any], settings: EngineSettings) 
 
 
 def pooling_length(folder: Path, tokenizer_config: dict[str, Any], longest: int) -> int:
-    """An encoder's config may count positions that hold no token, or more than it was trained on."""
+    """Return an encoder's usable length. Its config may count reserved or untrained positions."""
     trained = read_json(folder / "sentence_bert_config.json").get("max_seq_length")
     return int(min(trained or tokenizer_config.get("model_max_length") or longest, longest))
 
@@ -76,7 +76,7 @@ def _embedder(folder: Path, config: dict[str, Any], modules: list[tuple[str, Pat
 
 
 def _method(options: dict[str, Any]) -> str:
-    """Newer files name it. Older ones have a switch for each, and may set several."""
+    """Return the pooling method. Newer files name it. Older files have switches, and may set several."""
     switches = [name for name, value in options.items() if value is True and name.startswith("pooling_mode_")]
     name = str(options.get("pooling_mode") or "+".join(switches))
     short = name.replace("pooling_mode_", "").removesuffix("_tokens").removesuffix("_token")

@@ -41,9 +41,9 @@ def load_templates(
     if override := settings.chat_template:
         templates = {"default": _read_override(override)}
     elif settings.tokenizer_mode in _BUNDLED or wants_tekken(settings):
-        templates = _stand_in(architectures, settings)
+        templates = _substitute_templates(architectures, settings)
     else:
-        templates = _find(folder, tokenizer_config) or _stand_in(architectures, settings)
+        templates = _find(folder, tokenizer_config) or _substitute_templates(architectures, settings)
     for source in templates.values():
         try:
             _environment().parse(_GENERATION_TAG.sub("", source))
@@ -56,7 +56,7 @@ def load_templates(
 def choose_parsers(
     templates: dict[str, str], special_tokens: dict[str, str], settings: EngineSettings
 ) -> tuple[str | None, str | None]:
-    """The canonical names of the tool and reasoning formats."""
+    """Return the canonical names of the tool and reasoning formats."""
     from tailrace_runtime.formats import detect_formats, reasoning_format, tool_format
 
     source = templates.get("tool_use") or templates.get("default") or ""
@@ -86,8 +86,8 @@ def choose_parsers(
     return tool, reasoning
 
 
-def _stand_in(architectures: list[str], settings: EngineSettings) -> dict[str, str]:
-    """For a model whose prompt vLLM writes in Python."""
+def _substitute_templates(architectures: list[str], settings: EngineSettings) -> dict[str, str]:
+    """Return a substitute template for a model whose prompt vLLM writes in Python."""
     by_architecture = (mode for mode, names in _BUNDLED.items() if set(names) & set(architectures))
     mode = settings.tokenizer_mode if settings.tokenizer_mode in _BUNDLED else next(by_architecture, None)
     if mode:
@@ -111,7 +111,7 @@ def _read_override(value: str) -> str:
 
 
 def _find(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:
-    """In transformers' order: files of their own come before the tokenizer's config."""
+    """Find the templates in transformers' order: separate files come before the tokenizer's config."""
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
@@ -143,7 +143,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _render_sample(source: str, special_tokens: dict[str, str]) -> str:
-    """A turn with a call. It shows markers that the template assembles from pieces."""
+    """Render a turn with a call, to reveal markers that the template assembles from pieces."""
     for arguments in ({"city": "Oslo"}, '{"city": "Oslo"}'):
         call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "book", "arguments": arguments}}
         messages = [
@@ -153,6 +153,6 @@ def _render_sample(source: str, special_tokens: dict[str, str]) -> str:
         try:
             template = _environment().from_string(_GENERATION_TAG.sub("", source))
             return template.render(special_tokens, messages=messages, tools=[_TOOL])
-        except Exception as error:  # A template may refuse tools in any way; its source then has to do.
+        except Exception as error:  # A template may refuse tools in any way. Detection then uses its source.
             log.debug("The chat template does not render a sample call: %s", error)
     return ""

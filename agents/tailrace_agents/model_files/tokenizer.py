@@ -23,7 +23,7 @@ def read_tokenizer_config(folder: Path) -> dict[str, Any]:
 
 
 def special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """The `*_token` variables that transformers gives a chat template."""
+    """Return the `*_token` variables that transformers gives a chat template."""
     named = {key: value for key, value in config.items() if key.endswith("_token")}
     if isinstance(extra := config.get("extra_special_tokens"), dict):
         named |= extra
@@ -33,7 +33,6 @@ def special_tokens(config: dict[str, Any]) -> dict[str, str]:
 def load_tokenizer(
     folder: Path, config: dict[str, Any], model_type: str | None, settings: EngineSettings
 ) -> tuple[Tokenizer, dict[str, str]]:
-    """The tokenizer, and its named special tokens."""
     path = folder / "tokenizer.json"
     if path.exists() and not wants_tekken(settings):
         try:
@@ -60,7 +59,7 @@ def _content(token: Any) -> str | None:
 
 
 def _apply_class(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
-    """For two classes, transformers keeps the file's vocabulary and replaces its way of splitting text."""
+    """Replace the file's way of splitting text, as transformers does for two tokenizer classes."""
     name = str(config.get("tokenizer_class")).removesuffix("Fast")
     if name == "GPT2Tokenizer":
         tokenizer.normalizer = None
@@ -78,7 +77,7 @@ def _apply_class(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
 
 
 def _add_tokens(tokenizer: Tokenizer, config: dict[str, Any], named: dict[str, str]) -> None:
-    """tokenizer_config.json may add tokens to tokenizer.json, and change their flags."""
+    """Apply tokenizer_config.json, which may add tokens to tokenizer.json and change their flags."""
     listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
     known = {token.content: repr(token) for token in tokenizer.get_added_tokens_decoder().values()}
     tokens = [

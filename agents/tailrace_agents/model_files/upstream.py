@@ -1,4 +1,4 @@
-"""What a running `vllm serve` says about its model."""
+"""Asks a running `vllm serve` about its model."""
 
 import http.client
 import json
@@ -25,7 +25,7 @@ class UpstreamModel:
 
 
 def upstream_url(settings: EngineSettings) -> str:
-    """The server's root. People also write it without a scheme, or with `/v1`."""
+    """Return the server's root URL. The option may also lack a scheme, or end with `/v1`."""
     if not settings.upstream_url:
         raise UserError("The upstream engine needs --upstream-url, such as http://127.0.0.1:8001.")
     url = settings.upstream_url.strip()
@@ -48,12 +48,12 @@ def upstream_headers(settings: EngineSettings) -> dict[str, str]:
 
 
 def ask_upstream(settings: EngineSettings) -> UpstreamModel:
-    """Blocks. Takes the model that --model names, or else the first: adapters come after their base."""
+    """Fetch the model that --model names, or else the first, as adapters follow their base. This blocks."""
     url = upstream_url(settings)
     request = urllib.request.Request(f"{url}/v1/models")
     for name, value in upstream_headers(settings).items():
         request.add_unredirected_header(name, value)
-    # Directly, as the streams will go.
+    # Bypass any proxy, as the streams do.
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with opener.open(request, timeout=_TIMEOUT) as response:

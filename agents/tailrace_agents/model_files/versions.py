@@ -1,4 +1,4 @@
-"""Names the weights that an engine runs and how it runs them, so that no stream moves to another model."""
+"""Derives a version from an engine's weights and options, so that no stream moves to another model."""
 
 import hashlib
 import json
@@ -15,11 +15,11 @@ from tailrace_runtime.service.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-# In the order in which back ends prefer them.
+# These are in the order in which back ends prefer them.
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _OTHER_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-# These keys of config.json only tell how it was saved. The back end tells which type it really runs in.
+# These keys of config.json only describe how it was saved. The back end reports the dtype that it uses.
 _IGNORED_CONFIG = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "fp8": "fp8_e4m3"}
 DIGITS = 12
@@ -27,7 +27,7 @@ FILES_AT_ONCE = 8
 
 
 def model_version(settings: EngineSettings, load_options: Mapping[str, object] | None = None) -> str:
-    """Blocks. Call it once the back end has loaded the model, with that back end's `load_options`."""
+    """Return the version. This blocks. Call it with the back end's `load_options` once it has started."""
     if settings.model_version:
         return settings.model_version
     options = dict(load_options or {})
@@ -48,7 +48,7 @@ def model_version(settings: EngineSettings, load_options: Mapping[str, object] |
 
 
 def adapter_versions(settings: EngineSettings, base_version: str) -> dict[str, str]:
-    """Blocks."""
+    """Return each adapter's version by its name. This blocks."""
     if settings.engine == "upstream":
         digests = {
             name: _digest([], {"path": path}) for name, path in ask_upstream(settings).adapters.items()
@@ -62,13 +62,13 @@ def adapter_versions(settings: EngineSettings, base_version: str) -> dict[str, s
 
 
 def dtype_name(dtype: object) -> str:
-    """Gives one name to a type that torch and vLLM spell in several ways."""
+    """Return one name for a dtype that torch and vLLM spell in several ways."""
     name = str(dtype).removeprefix("torch.")
     return _DTYPE_ALIASES.get(name, name)
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """One set, whichever other formats this machine happens to have beside it."""
+    """Return one set of weights, whichever other formats this machine happens to have beside it."""
     for name in _WEIGHTS:
         if (folder / name).exists():
             return [folder / name]
@@ -92,7 +92,7 @@ def _as_text(options: Mapping[str, object]) -> str:
 
 
 def _sha256(file: Path) -> str:
-    # Hugging Face's cache names a large file by this very hash.
+    # Hugging Face's cache already names a large file by this hash.
     if _SHA256.fullmatch(stored_as := file.resolve().name):
         return stored_as
     with file.open("rb") as content:

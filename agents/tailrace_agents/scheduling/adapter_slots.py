@@ -20,7 +20,7 @@ class AdapterSlots:
         self._got_slot_at: dict[str, float] = {}
 
     def add(self, generation: RunningChoice, now: float | None) -> None:
-        """`now` is None for a choice that takes over from one that has just been removed."""
+        """Give the choice's adapter a slot. `now` is None if it replaces a choice that was just removed."""
         if (adapter := generation.adapter) is None:
             return
         if now is not None and adapter not in self._running:
@@ -39,14 +39,14 @@ class AdapterSlots:
         return adapter is None or adapter in self._running or limit is None or len(self._running) < limit
 
     def to_drain(self, wanted: int, now: float) -> list[str]:
-        """Returns the adapters that must start nothing more, so that `wanted` others get a slot."""
-        return [one for one in self._next_to_go(wanted) if now - self._got_slot_at[one] >= LEAST_TURN_S]
+        """Return the adapters that must start no more choices, so that `wanted` other adapters get a slot."""
+        return [one for one in self._next_to_evict(wanted) if now - self._got_slot_at[one] >= LEAST_TURN_S]
 
     def to_preempt(self, wanted: int) -> list[str]:
-        """Returns the adapters that run only queued work, and must yield to `wanted` interactive ones."""
-        return [one for one in self._next_to_go(wanted) if not self._is_interactive(one)]
+        """Return the adapters that run only queued work, and must yield to `wanted` interactive adapters."""
+        return [one for one in self._next_to_evict(wanted) if not self._is_interactive(one)]
 
-    def _next_to_go(self, wanted: int) -> list[str]:
+    def _next_to_evict(self, wanted: int) -> list[str]:
         limit = self._limit()
         if limit is None or (excess := len(self._running) + wanted - limit) <= 0:
             return []

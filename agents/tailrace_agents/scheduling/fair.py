@@ -1,8 +1,8 @@
 """Decides which choices the back end runs, and which wait. The caller supplies the clock.
 
 Interactive work goes before queued work. Within each class, the key that has had the fewest tokens for its
-weight goes next, as in VTC (arXiv:2401.00588). Within a key, the lowest `priority` does, and then the oldest.
-A choice whose adapter has no slot when its turn comes takes the next one that is freed, and others pass it.
+weight goes next, as in VTC (arXiv:2401.00588). Within a key, the lowest `priority` goes next, then the
+oldest. If a choice's adapter has no slot, the choice gets the next free one, and others pass it meanwhile.
 """
 
 import heapq
@@ -14,23 +14,23 @@ from typing import NamedTuple
 from tailrace_agents.backends.base import RunningChoice
 from tailrace_agents.scheduling.adapter_slots import AdapterSlots
 
-# An interactive choice that the back end has had for this long, with no token, may lack memory.
+# An interactive choice that has had no token after this long in the back end may be waiting for memory.
 PATIENCE_S = 0.25
 
 
-class _Lead(NamedTuple):
-    """How much of one key's work may wait in the back end, whose own line is first come, first served."""
+class _PrefillLimit(NamedTuple):
+    """Limits how much of one key's work may wait in the back end's own first-come, first-served queue."""
 
     choices: int
     prompt_tokens: int
-    # So many go in however long they are, so that the back end always has a prompt to read.
+    # This many choices go in whatever their length, so that the back end always has a prompt to prefill.
     at_least: int
 
 
-_INTERACTIVE_LEAD = _Lead(choices=64, prompt_tokens=32_768, at_least=4)
-_QUEUED_LEAD = _Lead(choices=32, prompt_tokens=16_384, at_least=2)
-# A choice that is pooled never has a token, so these make up the back end's whole batch.
-_POOLED_LEAD = _Lead(choices=256, prompt_tokens=32_768, at_least=4)
+_INTERACTIVE_LIMIT = _PrefillLimit(choices=64, prompt_tokens=32_768, at_least=4)
+_QUEUED_LIMIT = _PrefillLimit(choices=32, prompt_tokens=16_384, at_least=2)
+# A pooling choice never gets a token, so this limit bounds the back end's whole batch.
+_POOLING_LIMIT = _PrefillLimit(choices=256, prompt_tokens=32_768, at_least=4)
 
 
 class Decision(NamedTuple):
@@ -40,46 +40,46 @@ class Decision(NamedTuple):
 
 @dataclass(slots=True)
 class _Account:
-    """Of one key in one class."""
+    """The usage and the choices of one API key in one class."""
 
-    # Its tokens, each divided by its weight.
+    # The tokens served to the key, divided by its weight.
     served: float = 0
     waiting: set[RunningChoice] = field(default_factory=set)
-    # Each adapter has a heap of priority, arrival and choice. Those that no longer wait are dropped lazily.
-    lines: dict[str | None, list[tuple[int, int, RunningChoice]]] = field(default_factory=dict)
-    # With the position up to which each is paid for.
+    # A heap of (priority, arrival, choice) for each adapter. Choices that stop waiting are dropped lazily.
+    queues: dict[str | None, list[tuple[int, int, RunningChoice]]] = field(default_factory=dict)
+    # Each running choice, with the position up to which it has been charged.
     running: dict[RunningChoice, int] = field(default_factory=dict)
-    # Those in the back end that had no token when last seen, with the time at which they went in.
+    # The choices in the back end that had no new token when last checked, with their start times.
     fresh: dict[RunningChoice, float] = field(default_factory=dict)
 
-    def next_in_line(self, held_adapters: Container[str | None]) -> RunningChoice | None:
-        for line in self.lines.values():
-            while line and line[0][2] not in self.waiting:
-                heapq.heappop(line)
-        heads = [line[0] for adapter, line in self.lines.items() if line and adapter not in held_adapters]
+    def next_waiting(self, held_adapters: Container[str | None]) -> RunningChoice | None:
+        for queue in self.queues.values():
+            while queue and queue[0][2] not in self.waiting:
+                heapq.heappop(queue)
+        heads = [queue[0] for adapter, queue in self.queues.items() if queue and adapter not in held_adapters]
         return min(heads)[2] if heads else None
 
     def stop_waiting(self, generation: RunningChoice) -> None:
         self.waiting.remove(generation)
-        if len(line := self.lines[generation.adapter]) > 2 * len(self.waiting):
-            line[:] = sorted(place for place in line if place[2] in self.waiting)
+        if len(queue := self.queues[generation.adapter]) > 2 * len(self.waiting):
+            queue[:] = sorted(item for item in queue if item[2] in self.waiting)
 
     def charge(self, generation: RunningChoice) -> None:
         self.served += (generation.position - self.running[generation]) / generation.scheduling_class.weight
         self.running[generation] = generation.position
 
-    def has_lead_left(self, lead: _Lead) -> bool:
-        if len(self.fresh) < lead.at_least:
+    def is_below(self, limit: _PrefillLimit) -> bool:
+        if len(self.fresh) < limit.at_least:
             return True
-        return len(self.fresh) < lead.choices and sum(map(_prompt_cost, self.fresh)) < lead.prompt_tokens
+        return len(self.fresh) < limit.choices and sum(map(_prompt_cost, self.fresh)) < limit.prompt_tokens
 
 
 @dataclass(slots=True)
 class _Class:
-    lead: _Lead
+    limit: _PrefillLimit
     accounts: dict[str | None, _Account] = field(default_factory=dict)
-    # What the latest key to start a choice had been served. A key that has not waited saves nothing up.
-    level: float = 0
+    # The least `served` of the competing keys. An idle key is raised to this, so it saves up no credit.
+    min_served: float = 0
     # The choices whose turn came when their adapter had no slot, oldest first and one for each adapter.
     passed_over: list[RunningChoice] = field(default_factory=list)
 
@@ -106,18 +106,18 @@ class FairScheduler:
     ) -> None:
         self._slots, self._can_pause = slots, can_pause
         self._adapters = AdapterSlots(adapter_slots)
-        self._interactive = _Class(_POOLED_LEAD if pools else _INTERACTIVE_LEAD)
-        self._queued = _Class(_POOLED_LEAD if pools else _QUEUED_LEAD)
+        self._interactive = _Class(_POOLING_LIMIT if pools else _INTERACTIVE_LIMIT)
+        self._queued = _Class(_POOLING_LIMIT if pools else _QUEUED_LIMIT)
         self._arrivals = itertools.count()
-        # The queued choices in the back end, oldest first, and those of them that could not go on exactly.
+        # The queued choices in the back end, oldest first, and the subset that could not resume exactly.
         self._yielding: dict[RunningChoice, None] = {}
         self._unpausable: set[RunningChoice] = set()
-        self._made_room_at = float("-inf")
+        self._preempted_at = float("-inf")
         self.running = self.waiting = self.queued = 0
 
     @property
     def needs_clock(self) -> bool:
-        """Whether a first token or the passing of time, and not only an end, could change the decision."""
+        """Whether a first token or elapsed time, and not only a choice's end, could change the decision."""
         if self._slots is None:
             return False
         is_starting = any(account.fresh for account in self._interactive.accounts.values())
@@ -126,14 +126,14 @@ class FairScheduler:
     def add(self, generation: RunningChoice) -> None:
         account = self._open_account(generation)
         account.waiting.add(generation)
-        # One that was paused, or has moved here, goes before those of its key that have not begun.
+        # A choice that was paused, or has moved here, goes before its key's choices that have not begun.
         arrival = -1 - next(self._arrivals) if generation.position else next(self._arrivals)
-        line = account.lines.setdefault(generation.adapter, [])
-        heapq.heappush(line, (generation.job.priority, arrival, generation))
+        queue = account.queues.setdefault(generation.adapter, [])
+        heapq.heappush(queue, (generation.job.priority, arrival, generation))
         self.waiting += 1
 
     def add_running(self, generation: RunningChoice) -> None:
-        """For one that takes over the slot of a choice that has just been removed."""
+        """Add a choice that runs at once, such as one that takes over the slot of a choice just removed."""
         self._run(self._open_account(generation), generation, None)
 
     def remove(self, generation: RunningChoice) -> None:
@@ -158,7 +158,7 @@ class FairScheduler:
             del group.accounts[key_name]
 
     def decide(self, now: float) -> Decision:
-        """Those to start count as running from now on. Those to pause have been removed."""
+        """Decide what to start and pause. Started choices count as running, and paused ones are removed."""
         decision = Decision([], [])
         for group in (self._interactive, self._queued):
             group.bring_up_to_date()
@@ -172,7 +172,7 @@ class FairScheduler:
                 self._pause_one(decision)
             self._start(generation, now, decision)
         if self._is_starved(now):
-            self._make_room(now, decision)
+            self._preempt(now, decision)
         elif not self._interactive.backlogged():
             while not self._is_full and (generation := self._next_choice(self._queued, now)):
                 self._start(generation, now, decision)
@@ -189,7 +189,7 @@ class FairScheduler:
         group = self._class_of(generation)
         account = group.accounts.setdefault(generation.scheduling_class.key_name, _Account())
         if not account.waiting:
-            account.served = max(account.served, group.level)
+            account.served = max(account.served, group.min_served)
         if generation.scheduling_class.is_queued:
             self.queued += 1
         return account
@@ -201,14 +201,14 @@ class FairScheduler:
         while True:
             held = {one.adapter for one in group.passed_over}
             held.update(self._adapters.to_drain(len(group.passed_over), now))
-            able = [
+            eligible = [
                 (account.served, first)
                 for account in group.backlogged()
-                if (first := account.next_in_line(held)) and self._may_start(group, account, first)
+                if (first := account.next_waiting(held)) and self._may_start(group, account, first)
             ]
-            if not able:
+            if not eligible:
                 return None
-            _, generation = min(able, key=lambda pair: pair[0])
+            _, generation = min(eligible, key=lambda pair: pair[0])
             if self._adapters.has_room_for(generation.adapter):
                 return generation
             group.passed_over.append(generation)
@@ -220,7 +220,7 @@ class FairScheduler:
             most_unpausable = max(self._slots * 3 // 4, 1)
             if len(self._unpausable) >= most_unpausable:
                 return False
-        return account.has_lead_left(group.lead)
+        return account.is_below(group.limit)
 
     def _stop_waiting(self, group: _Class, account: _Account, generation: RunningChoice) -> None:
         account.stop_waiting(generation)
@@ -232,7 +232,7 @@ class FairScheduler:
         group = self._class_of(generation)
         account = group.accounts[generation.scheduling_class.key_name]
         self._stop_waiting(group, account, generation)
-        group.level = max(group.level, min(one.served for one in (account, *group.backlogged())))
+        group.min_served = max(group.min_served, min(one.served for one in (account, *group.backlogged())))
         if not generation.position:
             account.served += _prompt_cost(generation) / generation.scheduling_class.weight
         if self._slots is not None:
@@ -250,7 +250,7 @@ class FairScheduler:
                 self._unpausable.add(generation)
 
     def _pausable(self) -> Iterator[RunningChoice]:
-        """The newest first, which has the least to read again."""
+        """Return the choices that can be paused, newest first, since those have the least to recompute."""
         return (one for one in reversed(self._yielding) if not one.position or one not in self._unpausable)
 
     def _pause(self, generations: list[RunningChoice], decision: Decision) -> None:
@@ -262,7 +262,7 @@ class FairScheduler:
         self._pause(list(itertools.islice(self._pausable(), 1)), decision)
 
     def _free_adapter_slots(self, decision: Decision) -> bool:
-        """Pauses queued work that keeps an interactive choice's adapter out, and returns whether it did."""
+        """Pause queued work that keeps an interactive choice's adapter out, and return whether any was."""
         adapters = self._adapters.to_preempt(len(self._interactive.passed_over))
         in_the_way = [one for one in self._pausable() if one.adapter in adapters] if adapters else []
         self._pause(in_the_way, decision)
@@ -272,15 +272,15 @@ class FairScheduler:
         accounts = self._interactive.accounts.values()
         return any(now - since >= PATIENCE_S for account in accounts for since in account.fresh.values())
 
-    def _make_room(self, now: float, decision: Decision) -> None:
-        """Takes back the queued choices that stand before it in the back end's line, and one that runs."""
-        if now - self._made_room_at < PATIENCE_S:
+    def _preempt(self, now: float, decision: Decision) -> None:
+        """Relieve a starved choice: pause the queued choices that have no new token, and one that runs."""
+        if now - self._preempted_at < PATIENCE_S:
             return
-        self._made_room_at = now
+        self._preempted_at = now
         self._pause([one for one in self._pausable() if one.position == len(one.generated)], decision)
         self._pause_one(decision)
 
 
 def _prompt_cost(generation: RunningChoice) -> int:
-    """A prompt counts once, however many choices continue it."""
+    """Return the prompt's length for its first choice and 0 for the others, so a prompt counts once."""
     return 0 if generation.choice % generation.job.n else len(generation.prompt)

@@ -1,7 +1,7 @@
-"""Finds the stream that kills engines, among all those that died with it.
+"""Finds the stream that crashes engines, among all the streams that were on the crashed engine.
 
-Streams on their last attempt begin one at a time, while nothing else starts. Kafka is told before each one
-begins, and again when it has got past the point at which it last died. If the engine dies in between, the
+Streams on their last attempt begin one at a time, while nothing else starts. An entry is written before each
+begins, and another when it has passed the point of its last crash. If the engine dies in between, the
 pipeline gives up on that stream alone.
 """
 
@@ -14,7 +14,7 @@ from tailrace_agents.transport.reporter import LaneReporter, entry
 from tailrace_schemas.records.requests import Retry
 
 POLL_S = 0.005
-# The tokens of about this much time die with an engine, so a fast one must run for longer than a few tokens.
+# A crash loses about this many seconds of tokens, so a fast engine must run for at least this long.
 SHORTEST_S = 0.05
 
 
@@ -26,17 +26,17 @@ class Isolation:
     async def run(
         self, retry: Retry, lane: int, prepare: Callable[[], Awaitable[list[RunningChoice]]]
     ) -> None:
-        """Run an attempt in isolation. `prepare` gives its choices, and may itself be what kills."""
+        """Run an attempt in isolation. `prepare` returns its choices, and may itself cause the crash."""
         with self._runner.holding_starts():
             async with self._turn:
-                # A stream that has only just started must not have this one blamed for it.
+                # Wait, so that this stream is not blamed for a crash by another that has only just started.
                 await _until(lambda: _have_advanced(self._runner.in_backend, 1))
-                await self._tell(retry, lane, "began")
+                await self._write_phase(retry, lane, "began")
                 if generations := await prepare():
                     await self._runner.begin_at_once(generations, lane)
                     await self._watch(retry)
                 if not self._runner.is_leaving:
-                    await self._tell(retry, lane, "passed")
+                    await self._write_phase(retry, lane, "passed")
 
     async def _watch(self, retry: Retry) -> None:
         runner, loop = self._runner, asyncio.get_running_loop()
@@ -47,16 +47,16 @@ class Isolation:
 
         def has_passed() -> bool:
             # While the engine has no other work, the isolation costs nothing and goes on.
-            is_in_the_way = runner.holds > 1 or len(self._reporter.running) > len(choices())
+            blocks_others = runner.holds > 1 or len(self._reporter.running) > len(choices())
             is_far_enough = loop.time() >= long_enough_at and _have_advanced(choices(), retry.isolated_tokens)
-            return is_in_the_way and is_far_enough
+            return blocks_others and is_far_enough
 
         await _until(lambda: not choices() or has_passed())
         if runner.holds > 1:
-            # It may yet kill the engine, and the next stream in line would be blamed.
+            # This stream may still crash the engine, and the next isolated stream would be blamed.
             runner.pause(choices())
 
-    async def _tell(self, retry: Retry, lane: int, phase: str) -> None:
+    async def _write_phase(self, retry: Retry, lane: int, phase: str) -> None:
         await self._reporter.write_now(lane, entry("isolation", retry.id, retry.attempt, phase=phase))
 
 

@@ -1,4 +1,4 @@
-"""Hands choices to the back end when it is their turn, and takes those back that must yield."""
+"""Hands choices to the back end when the fair scheduler picks them, and pauses those that must yield."""
 
 import asyncio
 import contextlib
@@ -32,15 +32,15 @@ class ChoiceRunner:
         self.starting = 0
         self.is_leaving = False
         self.in_backend: set[RunningChoice] = set()
-        # While this is above zero, no waiting choice gets its turn.
+        # While this is above zero, no waiting choice starts.
         self.holds = 0
         self._is_due = False
         self._tick: asyncio.TimerHandle | None = None
         reporter.on_forget = self._on_forget
-        reporter.on_cut = self._go_on
+        reporter.on_cut = self._resume_after_cut
 
     def launch(self, stream_id: str, attempt: int, lane: int, work: Coroutine[Any, Any, None]) -> None:
-        """Runs work for a stream, which fails if the work does."""
+        """Run `work` in a task, and fail the stream if it raises."""
 
         def fail(failure: Failure) -> None:
             if not self.is_leaving:
@@ -62,25 +62,25 @@ class ChoiceRunner:
         self._spawn(guarded())
 
     async def begin(self, generations: list[RunningChoice], lane: int) -> None:
-        """The choices of one attempt. Raises `Refusal`."""
+        """Schedule the choices of one attempt, or raise `Refusal`."""
         unfinished = [generation for generation in generations if self._enter(generation, lane)]
         for generation in unfinished:
             self.scheduler.add(generation)
         first = generations[0]
         starts = self._decide()
-        # Its own go in without a further turn of the loop, so that `opened` and `accepted` share a frame.
+        # This stream's choices start in this turn of the loop, so `opened` and `accepted` share a frame.
         own = starts.pop(first.stream_id, None)
         self._launch_all(starts)
         if own:
             await self._add(own)
         elif unfinished:
             self._backend.check(unfinished)
-        # A client hears at once that its request will run. Queued work has none, and is `queued` so far.
+        # A client learns at once that its request will run. Queued work has no client, and stays `queued`.
         if own or not (unfinished and first.scheduling_class.is_queued):
             self._accept(first, lane)
 
     async def begin_at_once(self, generations: list[RunningChoice], lane: int) -> None:
-        """Like `begin`, but without waiting for a turn. They can be paused afterwards."""
+        """Like `begin`, but bypass the scheduler's queue. The choices can be paused afterwards."""
         if unfinished := [generation for generation in generations if self._enter(generation, lane)]:
             for generation in unfinished:
                 generation.said = list(generation.generated)
@@ -89,7 +89,7 @@ class ChoiceRunner:
         self._accept(generations[0], lane)
 
     def pause(self, generations: list[RunningChoice]) -> None:
-        """Send those back to wait for their turn that can go on exactly."""
+        """Return choices to the scheduler's queue, if they can resume exactly."""
         for generation in generations:
             if generation.said is not None and self._backend.can_pause(generation):
                 self._pause(generation)
@@ -104,14 +104,14 @@ class ChoiceRunner:
             self._advance()
 
     def _enter(self, generation: RunningChoice, lane: int) -> bool:
-        """Returns whether it has anything left to generate."""
+        """Register the choice with the reporter, and return whether it has anything left to generate."""
         self._reporter.begin(generation, lane)
         if reason := self._already_ended(generation):
             self._reporter.end(generation, reason)
         return reason is None
 
     def _already_ended(self, generation: RunningChoice) -> Literal["stop", "length"] | None:
-        """A death or a pause may come between a choice's last token and its `ended` entry."""
+        """Return the finish reason if a crash or pause came between the last token and its `ended` entry."""
         sampling = generation.job.sampling
         if generation.job.stops_after == "measuring":
             return "length"
@@ -126,7 +126,7 @@ class ChoiceRunner:
     def _on_forget(self, generation: RunningChoice) -> None:
         self.scheduler.remove(generation)
         self.in_backend.discard(generation)
-        # Not at once: the back end may be in mid-report.
+        # Defer the decision, because the back end may be in the middle of a report.
         if self.scheduler.waiting and not self._is_due:
             self._is_due = True
             self._loop.call_soon(self._advance)
@@ -137,7 +137,7 @@ class ChoiceRunner:
             self._launch_all(self._decide())
 
     def _decide(self) -> dict[str, list[RunningChoice]]:
-        """Pauses those that must yield, and returns those to start, by stream."""
+        """Pause the choices that must yield, and return the choices to start, by stream."""
         if self.holds:
             return {}
         decision = self.scheduler.decide(self._loop.time())
@@ -160,7 +160,7 @@ class ChoiceRunner:
 
     def _launch_all(self, starts: dict[str, list[RunningChoice]]) -> None:
         async def start(generations: list[RunningChoice], lane: int) -> None:
-            # Some may have been paused or aborted since.
+            # Some choices may have been paused or aborted since the decision.
             if wanted := [generation for generation in generations if generation in self._reporter.running]:
                 await self._add(wanted)
                 if wanted[0].scheduling_class.is_queued:
@@ -170,8 +170,8 @@ class ChoiceRunner:
             lane = self._reporter.running[generations[0]]
             self.launch(stream_id, generations[0].attempt, lane, start(generations, lane))
 
-    def _go_on(self, cut: RunningChoice, lane: int, tokens: list[int]) -> None:
-        """After a thinking budget's end, in the same slot. The back end is in mid-report, and hears later."""
+    def _resume_after_cut(self, cut: RunningChoice, lane: int, tokens: list[int]) -> None:
+        """Resume in the same slot after a thinking budget. The back end is reporting, so call it later."""
         successor = cut.going_on(tokens)
         if has_more := self._enter(successor, lane):
             self.scheduler.add_running(successor)

@@ -1,7 +1,7 @@
-"""Tells the others at once when this engine is killed, so that its streams need not wait for a timeout.
+"""Reports at once when this engine is killed, so that its streams need not wait for a timeout.
 
-A forked watcher does so when a pipe from the engine closes, which a slow or frozen engine never causes. Where
-the watcher dies too, as in a container, the next engine to start in that place does.
+A forked watcher reports the crash when a pipe from the engine closes, which a slow or frozen engine never
+causes. If the watcher dies too, as in a container, the next engine to start on that host reports it.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ log = logging.getLogger("tailrace.engine")
 
 
 class CrashReporter:
-    """Make it before any thread or event loop, since it forks."""
+    """Starts the watcher. Create this before any thread or event loop, since it forks."""
 
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
@@ -34,7 +34,7 @@ class CrashReporter:
             os.close(self._pipe)
             _watch(watched, settings)
         os.close(watched)
-        # After the fork, or the watcher would hold its lock too.
+        # Take the lock after the fork, or the watcher would hold it too.
         self._lock = ProcessLock(settings, "engine")
 
     async def publish_predecessors(self) -> None:
@@ -43,14 +43,14 @@ class CrashReporter:
 
     def prepare(self, engine_id: str) -> None:
         self._lock.note(engine_id)
-        self._tell_watcher(engine_id)
+        self._write_to_watcher(engine_id)
 
     def withdraw(self) -> None:
-        """The engine has spoken for itself, or was never known."""
+        """Cancel the crash report, because the engine has announced its own exit or never joined."""
         self._lock.give_up()
-        self._tell_watcher("")
+        self._write_to_watcher("")
 
-    def _tell_watcher(self, line: str) -> None:
+    def _write_to_watcher(self, line: str) -> None:
         try:
             os.write(self._pipe, f"{line}\n".encode())
         except BrokenPipeError:
@@ -58,7 +58,7 @@ class CrashReporter:
 
 
 def _watch(pipe: int, settings: EngineSettings) -> None:
-    """Never returns. Its own session keeps it from signals to the engine's process group."""
+    """Run the watcher, and never return. A new session shields it from signals to the engine's group."""
     try:
         os.setsid()
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -72,7 +72,7 @@ def _watch(pipe: int, settings: EngineSettings) -> None:
 
 
 async def _publish(engine_id: str, settings: EngineSettings) -> None:
-    """Later than the timeout, it would be no news."""
+    """Publish a `crashed` heartbeat. Give up after the heartbeat timeout, when the others know anyway."""
     beat = Heartbeat(id=engine_id, role="engine", t=now_ms(), state="crashed")
     clients = Clients(settings)
     try:

@@ -1,4 +1,4 @@
-"""Gathers what an engine has to say into frames: one per lane and step, or under load one per tick.
+"""Gathers an engine's entries into frames: one per lane and step, or one per tick under load.
 
 Every frame costs three round trips to Kafka and a write to each of its clients, whatever it holds.
 """
@@ -46,7 +46,7 @@ class FrameSender:
         self.steps = 0
 
     def draft(self, lane: int) -> FrameDraft:
-        """All that is added in one turn of the event loop is one step."""
+        """Return the lane's draft. Everything added in one turn of the event loop is one step."""
         if (draft := self._drafts.get(lane)) is None:
             if not self._drafts:
                 self._loop.call_soon(self._end_step)
@@ -54,7 +54,7 @@ class FrameSender:
         return draft
 
     def close(self) -> None:
-        """Hands everything to the writer."""
+        """Hand all pending entries to the writer."""
         self._end_step()
         self._send()
 

@@ -30,22 +30,22 @@ class LaneReporter:
         self.by_stream: dict[str, list[RunningChoice]] = {}
         self.on_failure: Callable[[str, int], None] = lambda stream_id, attempt: None
         self.on_forget: Callable[[RunningChoice], None] = lambda generation: None
-        # Gets a choice that was forgotten at the end of its thinking budget, its lane, and all its tokens.
+        # This is called with a choice that was cut at its thinking budget, its lane, and all its tokens.
         self.on_cut: Callable[[RunningChoice, int, list[int]], None] = lambda generation, lane, tokens: None
         self.unread = UnreadPrompts()
-        self._signs_of_life = 0
+        self._progress_reports = 0
 
     @property
     def work_done(self) -> int:
-        """Grows whenever the back end gets anywhere."""
-        return self._signs_of_life + self.frames.steps
+        """A counter that grows whenever the back end makes progress."""
+        return self._progress_reports + self.frames.steps
 
     def begin(self, generation: RunningChoice, lane: int) -> None:
         self.running[generation] = lane
         self.by_stream.setdefault(generation.stream_id, []).append(generation)
 
     def forget(self, generation: RunningChoice) -> int | None:
-        """Returns its lane, if it was running."""
+        """Stop tracking the choice, and return its lane, or None if it was not tracked."""
         if (lane := self.running.pop(generation, None)) is not None:
             siblings = self.by_stream[generation.stream_id]
             siblings.remove(generation)
@@ -87,7 +87,7 @@ class LaneReporter:
     def _cut(
         self, generation: RunningChoice, lane: int, token_ids: list[int], logprobs: list[TokenLogprobs] | None
     ) -> bool:
-        """Closes the reasoning, if these tokens go beyond its budget."""
+        """Close the reasoning if these tokens exceed its budget, and return whether they did."""
         watch = generation.watch
         assert watch
         cut = watch.take(token_ids)
@@ -105,7 +105,7 @@ class LaneReporter:
         return True
 
     def cached(self, generation: RunningChoice, count: int) -> None:
-        # A prompt counts once, and only as its first choice found it in the first attempt to give tokens.
+        # Only a prompt's first choice reports its cache hit, and only before the choice has any token.
         prompt, sibling = divmod(generation.choice, generation.job.n)
         is_first = sibling == 0 and generation.position == 0
         if (lane := self.running.get(generation)) is not None and count and is_first:
@@ -121,12 +121,12 @@ class LaneReporter:
         if (lane := self.running.get(generation)) is None:
             return
         self.progress()
-        told = {"choice": generation.choice, "first_token": generation.prompt[0], "rows": rows}
+        fields = {"choice": generation.choice, "first_token": generation.prompt[0], "rows": rows}
         self.frames.draft(lane).before.append(
-            entry("prompt_logprobs", generation.stream_id, generation.attempt, **told)
+            entry("prompt_logprobs", generation.stream_id, generation.attempt, **fields)
         )
         if generation.job.stops_after:
-            # The back end makes one token all the same, which nobody hears of.
+            # The back end still generates one token, which is dropped.
             self.end(generation, "length")
 
     def pooled(self, generation: RunningChoice, values: Sequence[float]) -> None:
@@ -134,9 +134,9 @@ class LaneReporter:
         if not math.isfinite(sum(values)):
             self.fail(generation, engine_failure("The model's result is not a number; try another --dtype."))
         elif (lane := self.forget(generation)) is not None:
-            told = {"choice": generation.choice, "values": pack_floats(values)}
+            fields = {"choice": generation.choice, "values": pack_floats(values)}
             self.frames.draft(lane).after.append(
-                entry("pooled", generation.stream_id, generation.attempt, **told)
+                entry("pooled", generation.stream_id, generation.attempt, **fields)
             )
 
     def end(self, generation: RunningChoice, reason: Literal["stop", "length"]) -> None:
@@ -150,7 +150,7 @@ class LaneReporter:
             self.report_failure(generation.stream_id, generation.attempt, lane, failure)
 
     def progress(self) -> None:
-        self._signs_of_life += 1
+        self._progress_reports += 1
 
     def crashed(self, error: BaseException) -> None:
         self._crash(error)

@@ -1,4 +1,4 @@
-"""Reads `requests`: this engine's own records, and those that no engine would ever take."""
+"""Reads `requests`: this engine's own records, and misaddressed records that no engine would take."""
 
 import asyncio
 import contextlib
@@ -17,10 +17,10 @@ from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.membership.heartbeats import Presence
 from tailrace_schemas.records.ids import is_engine_of
 
-# One lane is looked at each time.
+# The sweep checks one lane per interval.
 SWEEP_INTERVAL_S = 1
 SWEEP_TIMEOUT_S = 10
-# Covers the time that it takes to notice that the last reader of a lane has died.
+# A sweep looks back this much further, to cover the time to notice that a lane's last reader has died.
 HAND_OVER_MS = 10_000
 _MISADDRESSED = BadRecord("its key is not the id of an engine of this lane; send requests to a gateway")
 
@@ -37,7 +37,7 @@ class RequestReader:
 
     @property
     def offset(self) -> int:
-        """All before it has been handed on."""
+        """The offset before which every record has been handled."""
         return self._follower.offset
 
     def why_stuck(self) -> str | None:
@@ -47,7 +47,7 @@ class RequestReader:
         await self._follower.seek()
 
     async def read(self, handle: Callable[[WholeRecord], None]) -> None:
-        """`handle` raises `BadRecord` for what it cannot read."""
+        """Pass this engine's records to `handle`, which raises `BadRecord` for one that it cannot read."""
         own_key, lane = self._presence.id.encode(), self._follower.lane
         async for messages in self._follower.fetched():
             for message in messages:
@@ -58,12 +58,12 @@ class RequestReader:
                     handle(message)
                 except BadRecord as error:
                     send_to_dead_letters(self._writer, Topic.REQUESTS, lane, message, error)
-            # New work would only add to what Kafka does not take.
+            # New work would only add to the backlog that Kafka is not accepting.
             if self._writer.why_full():
                 await self._writer.room()
 
     async def sweep(self) -> None:
-        """One engine also reads the lanes that have none, where a stray record would otherwise vanish."""
+        """Have one engine read the lanes without an engine, where a stray record would go unnoticed."""
         while True:
             for lane in range(self._cluster.partitions(Topic.REQUESTS)):
                 await asyncio.sleep(SWEEP_INTERVAL_S)
@@ -89,6 +89,6 @@ class RequestReader:
                 self._check_address(message, lane)
 
     def _check_address(self, message: WholeRecord, lane: int) -> None:
-        """Records for other engines of the lane, living or dead, are in order."""
+        """Send a record to the dead letters, unless its key names an engine of the lane, alive or dead."""
         if not is_engine_of(message.key, lane):
             send_to_dead_letters(self._writer, Topic.REQUESTS, lane, message, _MISADDRESSED)

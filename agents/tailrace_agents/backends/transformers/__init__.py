@@ -31,9 +31,9 @@ class TransformersBackend(Backend):
         super().__init__(settings, card, reporter)
         self.slots: int = settings.max_num_seqs or _MAX_NUM_SEQS
         self._scheduler: Scheduler | PoolingScheduler | None = None
-        # Makes what the scheduler takes. It blocks.
+        # This blocking function turns choices into the scheduler's work items.
         self._prepare: Callable[[list[RunningChoice]], list[Any]]
-        # None while `add` is still preparing the sequence.
+        # A choice maps to None while `add` is still preparing its sequence.
         self._running: dict[RunningChoice, Sequence | Text | None] = {}
         self._watcher: asyncio.Task[None] | None = None
 
@@ -78,7 +78,7 @@ class TransformersBackend(Backend):
         from tailrace_agents.backends.transformers.pooling import PoolingModel, PoolingScheduler, Text
 
         batch_size = self.settings.max_num_seqs or _POOLING_BATCH
-        # So that the next batch is there when one ends.
+        # The extra slots let the next batch be ready when the current one ends.
         self.slots = 2 * batch_size
         self._prepare = lambda generations: [Text(generation) for generation in generations]
         model = PoolingModel(folder, self.settings, pooler)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from tailrace_agents.backends.transformers.model import PaddedCaches
 from tailrace_agents.backends.transformers.sequence import Sequence
 
-# Most requests may fill the context and few do, so a sequence is expected to write no more than this.
-# If they do outgrow the memory, the newest gives way.
+# Most requests are allowed to fill the context but few do, so the estimate of a sequence's output is capped
+# at this. If the sequences outgrow the memory, the newest is preempted.
 EXPECTED_TOKENS = 1024
 
 
@@ -17,12 +17,12 @@ def expected_length(sequence: Sequence) -> int:
 @dataclass(eq=False)
 class Group:
     batch: PaddedCaches
-    # One for each row of the batch.
+    # The sequences are in the order of the batch's rows.
     sequences: list[Sequence]
 
     @property
     def held(self) -> int:
-        """Padding included."""
+        """The number of tokens in the cache, including padding."""
         return len(self.sequences) * self.batch.length
 
     @property
@@ -34,7 +34,7 @@ class Group:
         return any(len(sequence.tokens) < sequence.apart_until for sequence in self.sequences)
 
     def cost_of_taking(self, other: "Group") -> int | None:
-        """The padding that it adds. None if a very long prompt would join short ones, or the reverse."""
+        """Return the padding that a merge adds, or None if a group must run apart or is far longer."""
         shorter, longer = sorted((self.batch.length, other.batch.length))
         if self.is_apart or other.is_apart or longer > 2 * shorter + 1024:
             return None
@@ -42,6 +42,6 @@ class Group:
 
 
 def _expected(sequences: list[Sequence]) -> int:
-    """Every row is as long as the longest, until it ends."""
+    """Estimate the cached tokens. Each row is padded to the longest, and grows until it ends."""
     longest = max(len(sequence.tokens) for sequence in sequences)
     return sum(longest + expected_length(sequence) - len(sequence.tokens) for sequence in sequences)

@@ -37,7 +37,7 @@ def load_model(auto_class: Any, folder: Path, settings: EngineSettings) -> Any:
 
 
 def report_progress(model: Any, progress: Callable[[], object]) -> None:
-    """Has the model call `progress` as its layers finish, since one step can take minutes on a CPU."""
+    """Have the model call `progress` as its layers finish, since one step can take minutes on a CPU."""
     due = 0.0
 
     def finished(*_: object) -> None:
@@ -56,7 +56,7 @@ def cannot_run(settings: EngineSettings, error: Exception) -> UserError:
 
 
 def free_memory() -> int:
-    """Returns the bytes that this process can still take, from the machine and within its container."""
+    """Return the bytes that this process can still take, from the machine and within its container."""
     limits = [file.read_text().strip() for file in _MEMORY_LIMITS if file.exists()]
     used = psutil.Process().memory_info().rss
     left = [max(int(limit) - used, 0) for limit in limits if limit != "max"]
@@ -71,7 +71,7 @@ def use_this_thread() -> None:
 
 
 def _wants_float32(model: Any) -> bool:
-    """A CPU with no instructions for bfloat16 reads a prompt several times faster in float32."""
+    """Prefer float32 on a CPU without bfloat16 instructions, where it prefills several times faster."""
     if model.device.type != "cpu" or model.num_parameters() > _MAX_FLOAT32_PARAMETERS:
         return False
     native = any(has for feature, has in torch.cpu.get_capabilities().items() if "bf16" in feature)

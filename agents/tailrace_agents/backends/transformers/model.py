@@ -17,7 +17,7 @@ from tailrace_runtime.service.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-# Of the free memory. The rest is for the copies that a step makes of the cache, and for activations.
+# The KV cache's share of free memory. The rest is for activations and a step's copies of the cache.
 _CACHE_SHARE = 0.4
 
 
@@ -27,9 +27,9 @@ class CausalModel:
             AutoModelForImageTextToText if sees else AutoModelForCausalLM, folder, settings
         )
         self.device = self.module.device
-        self._takes = inspect.signature(self.module.forward).parameters
-        self._takes_positions = "position_ids" in self._takes
-        # PEFT's name for each adapter. Its own cannot have a dot.
+        self._parameters = inspect.signature(self.module.forward).parameters
+        self._takes_positions = "position_ids" in self._parameters
+        # The name that PEFT knows each adapter by. An adapter's own name may have a dot, which PEFT forbids.
         self._peft_names: dict[str | None, str] = {}
         self.can_batch = False
         try:
@@ -72,7 +72,7 @@ class CausalModel:
         self.check(adapter.name)
 
     def check(self, adapter: str | None = None) -> "PaddedCaches":
-        """Runs one token, and raises if the model cannot."""
+        """Run one token through the model, and raise if that fails."""
         batch = PaddedCaches(self, adapter)
         batch.forward([[0]])
         return batch
@@ -87,20 +87,20 @@ class CausalModel:
         images: dict[str, Any],
         kept: int,
     ) -> tuple[Any, Any]:
-        """Returns the logits at each row's last `kept` tokens, and the cache."""
+        """Return the logits at each row's last `kept` tokens, and the cache."""
         options: dict[str, Any] = {
             name: value.to(self.device, self.module.dtype if value.is_floating_point() else None)
             for name, value in images.items()
-            if name in self._takes
+            if name in self._parameters
         }
-        if "logits_to_keep" in self._takes:
+        if "logits_to_keep" in self._parameters:
             options["logits_to_keep"] = kept
         if self._peft_names:
             options["adapter_names"] = [self._peft_names[adapter] for adapter in adapters]
         if self._takes_positions:
             options["position_ids"] = (mask.cumsum(-1) - 1)[:, -tokens.shape[1] :]
         if cache is None and self.can_batch:
-            # Made without the config, it keeps whole sliding windows too; the mask still applies them.
+            # A cache made without the config keeps tokens beyond a sliding window. The mask hides them.
             cache = DynamicCache()
         output = self.module(
             input_ids=tokens, attention_mask=mask, past_key_values=cache, use_cache=True, **options
@@ -127,11 +127,11 @@ class PaddedCaches:
         return int(self._mask.shape[1])
 
     def forward(self, tokens: list[list[int]]) -> Any:
-        """Appends as many tokens to each row, and returns each row's next logits."""
+        """Append the same number of tokens to each row, and return each row's next logits."""
         return self.read(tokens, {}, kept=1)[:, -1]
 
     def read(self, tokens: list[list[int]], images: dict[str, Any], kept: int) -> Any:
-        """The same, with the inputs of the images among the tokens, and logits after the last `kept`."""
+        """Like `forward`, but also pass image inputs, and return the logits of the last `kept` tokens."""
         ids = torch.tensor(tokens, device=self._model.device)
         self._mask = pad(self._mask, (0, ids.shape[1]), value=1)
         logits, self.cache = self._model.run(ids, self._mask, self.cache, self._adapters, images, kept)
@@ -149,7 +149,7 @@ class PaddedCaches:
         self._adapters += other._adapters
 
     def keep(self, rows: list[int]) -> None:
-        """Drops the other rows, and the padding that only they needed."""
+        """Drop all other rows, and the padding that only they needed."""
         mask, self._adapters = self._mask[rows], [self._adapters[row] for row in rows]
         start = self.length - int(mask.sum(-1).max())
         self._mask = mask[:, start:]

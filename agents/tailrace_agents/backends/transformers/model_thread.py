@@ -16,7 +16,7 @@ class ModelThread(ABC, Generic[Work]):
     def __init__(
         self, stepped: Callable[[list[Report]], object], crashed: Callable[[BaseException], object]
     ) -> None:
-        """Both are called from the thread."""
+        """Both callbacks run on the model's thread."""
         self._stepped, self._crashed = stepped, crashed
         self._inbox: queue.SimpleQueue[list[Work]] = queue.SimpleQueue()
         self._waiting: list[Work] = []
@@ -38,7 +38,7 @@ class ModelThread(ABC, Generic[Work]):
     def _step(self) -> list[Report]: ...
 
     def _collect(self, *, is_idle: bool) -> None:
-        """Adds what was submitted to `_waiting`. An idle thread waits for some."""
+        """Move submitted work to `_waiting`. If the thread is idle, block until some arrives."""
         if is_idle:
             self._waiting += self._inbox.get()
         while not self._inbox.empty():

@@ -1,4 +1,4 @@
-"""Embedding models and cross-encoders: a thread that takes one batch of texts after another."""
+"""Runs embedding models and cross-encoders on a thread, one batch of texts at a time."""
 
 import inspect
 import logging
@@ -27,9 +27,9 @@ from tailrace_schemas.records.model_card import Pooler
 
 log = logging.getLogger(__name__)
 
-# In one batch, padding included.
+# The most tokens in one batch, including padding.
 _MOST_TOKENS = 16_384
-# From the states of all tokens, and a mask of those that are no padding.
+# Each method takes the hidden states of all tokens, and a mask that is false for padding.
 _METHODS: dict[str | None, Callable[[Any, Any], Any]] = {
     "cls": lambda states, mask: states[:, 0],
     "last": lambda states, mask: states[torch.arange(len(states)), mask.sum(1) - 1],
@@ -41,7 +41,7 @@ _METHODS: dict[str | None, Callable[[Any, Any], Any]] = {
 @dataclass(eq=False, slots=True)
 class Text:
     generation: RunningChoice
-    # Set from either thread.
+    # Either thread may set this.
     done: bool = False
 
 
@@ -69,7 +69,7 @@ class PoolingModel:
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def check(self) -> None:
-        """Runs one token, and raises if the model cannot."""
+        """Run one token through the model, and raise if that fails."""
         self.module(input_ids=torch.ones((1, 1), dtype=torch.long, device=self.module.device))
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
@@ -77,12 +77,12 @@ class PoolingModel:
         device = self.module.device
         rows = [torch.tensor(generation.prompt.tolist()) for generation in generations]
         ids = pad_sequence(rows, batch_first=True, padding_value=self._padding).to(device)
-        places = torch.arange(ids.shape[1], device=device)
-        mask = places < torch.tensor([[len(row)] for row in rows], device=device)
+        positions = torch.arange(ids.shape[1], device=device)
+        mask = positions < torch.tensor([[len(row)] for row in rows], device=device)
         inputs = {"input_ids": ids, "attention_mask": mask.long()}
         if self._has_types:
             starts = [[_options(one).document_starts[one.choice]] for one in generations]
-            inputs["token_type_ids"] = ((places >= torch.tensor(starts, device=device)) & mask).long()
+            inputs["token_type_ids"] = ((positions >= torch.tensor(starts, device=device)) & mask).long()
         output = self.module(**inputs)
         if self._pooler.task == "score":
             results = output.logits.float()
@@ -144,7 +144,7 @@ class PoolingScheduler(ModelThread[Text]):
         return batch
 
     def _pool(self, batch: list[RunningChoice]) -> list[Report]:
-        """A batch that fails runs again text by text, so that only a culprit gets an error."""
+        """Run a batch. If it fails, run each text alone, so that only the faulty text gets an error."""
         try:
             results = self._model.run(batch)
             return [Report(one, pooled=result) for one, result in zip(batch, results, strict=True)]

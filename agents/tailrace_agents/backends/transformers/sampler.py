@@ -16,19 +16,19 @@ _BLOCK = 256
 
 class Draw(NamedTuple):
     sampling: Sampling
-    # Together they decide the random numbers, so that a later attempt draws what the first would have.
+    # The seed and position decide the random numbers, so a later attempt draws what the first would have.
     seed: int
     position: int
 
 
 class Drawn(NamedTuple):
     token: int
-    # The row's highest score. Unless it is finite, the token means nothing.
+    # The row's highest score. The token is valid only if this is finite.
     best: float
 
 
 def draw_tokens(scores: Any, draws: Sequence[Draw]) -> list[Drawn]:
-    """`scores` has one row of float32 for each draw. A row's result does not depend on the other rows."""
+    """Draw a token from each float32 row of `scores`. A row's result does not depend on the other rows."""
     best, likeliest = scores.max(-1)
     tokens, highest = likeliest.tolist(), best.tolist()
     rows = [
@@ -38,14 +38,14 @@ def draw_tokens(scores: Any, draws: Sequence[Draw]) -> list[Drawn]:
     ]
     if rows:
         random = [draws[row] for row in rows]
-        weights = _weights(_only(scores, rows), _only(best, rows), [draw.sampling for draw in random])
+        weights = _weights(_select(scores, rows), _select(best, rows), [draw.sampling for draw in random])
         for row, token in zip(rows, _draw_within_top_p(weights, random), strict=True):
             tokens[row] = token
     return [Drawn(token, score) for token, score in zip(tokens, highest, strict=True)]
 
 
-def _only(tensor: Any, rows: list[int]) -> Any:
-    """Copies nothing where all rows are wanted."""
+def _select(tensor: Any, rows: list[int]) -> Any:
+    """Select the rows, without a copy if all are wanted."""
     return tensor if len(rows) == len(tensor) else tensor[rows]
 
 
@@ -54,7 +54,7 @@ def _column(values: list[Any], beside: Any) -> Any:
 
 
 def _weights(scores: Any, best: Any, options: list[Sampling]) -> Any:
-    """Probabilities over the likeliest token's, after `min_p` and `top_k`, padded to whole blocks."""
+    """Return probabilities relative to the highest, after `min_p` and `top_k`, padded to whole blocks."""
     size = scores.shape[1]
     padded = scores.new_empty((len(scores), math.ceil(size / _BLOCK) * _BLOCK))
     padded[:, size:] = 0
@@ -65,7 +65,7 @@ def _weights(scores: Any, best: Any, options: list[Sampling]) -> Any:
     least = _column([float(each.min_p) for each in options], scores)
     if limited := [row for row, each in enumerate(options) if 0 < each.top_k < size]:
         counts = [options[row].top_k for row in limited]
-        ranked = _only(weights, limited).topk(max(counts)).values
+        ranked = _select(weights, limited).topk(max(counts)).values
         least[limited] = least[limited].maximum(ranked.gather(1, _column(counts, scores) - 1))
     if limited or any(each.min_p for each in options):
         weights.masked_fill_(weights < least, 0)
@@ -73,34 +73,34 @@ def _weights(scores: Any, best: Any, options: list[Sampling]) -> Any:
 
 
 def _draw_within_top_p(weights: Any, draws: list[Draw]) -> list[int]:
-    """Without sorting. A token is in the nucleus if the likelier ones weigh less than `top_p` of the whole.
+    """Draw within `top_p` by rejection sampling, which needs no sort.
 
-    One that is not is drawn again, from among the likelier ones. The nucleus keeps its proportions all the
-    while, so the result is exact.
+    A token is in the nucleus if the likelier tokens weigh less than `top_p` of the total. Any other token is
+    redrawn from the likelier ones. The nucleus keeps its proportions, so the result is exact.
     """
     generators = [_generator(draw) for draw in draws]
     if all(draw.sampling.top_p >= 1 for draw in draws):
-        return list(_race(weights, generators)[:, 0].tolist())
+        return list(_exponential_draw(weights, generators)[:, 0].tolist())
     shares = [draw.sampling.top_p if draw.sampling.top_p < 1 else math.inf for draw in draws]
     nucleus = weights.sum(-1, keepdim=True) * _column(shares, weights)
     tokens, rows = [0] * len(draws), list(range(len(draws)))
     while rows:
-        drawn = _race(weights, [generators[row] for row in rows])
+        drawn = _exponential_draw(weights, [generators[row] for row in rows])
         weights.masked_fill_(weights <= weights.gather(1, drawn), 0)
         likelier = weights.sum(-1, keepdim=True)
         is_outside = ((likelier >= nucleus) & (likelier > 0))[:, 0]
         for row, token in zip(rows, drawn[:, 0].tolist(), strict=True):
             tokens[row] = token
         again = is_outside.nonzero()[:, 0].tolist()
-        rows, weights, nucleus = [rows[place] for place in again], _only(weights, again), nucleus[again]
+        rows, weights, nucleus = [rows[i] for i in again], _select(weights, again), nucleus[again]
     return tokens
 
 
-def _race(weights: Any, generators: list[Any]) -> Any:
-    """The largest of the weights, each divided by an exponential random number, is an exact draw.
+def _exponential_draw(weights: Any, generators: list[Any]) -> Any:
+    """Draw exactly, by dividing each weight by an exponential random number and taking the largest.
 
-    Unlike a search in their running sum, it seldom changes when a batch rounds the logits differently. Two
-    rounds need so few random numbers that the host makes them, and every device then gets the same ones.
+    Unlike a search in the running sum, this seldom changes when a batch rounds the logits differently. Two
+    rounds need so few random numbers that the CPU makes them, so every device gets the same ones.
     """
     blocks = weights.view(len(weights), -1, _BLOCK)
     count = blocks.shape[1]

@@ -16,12 +16,13 @@ from tailrace_agents.model_files.folders import first_line
 
 log = logging.getLogger(__name__)
 
-# Prompt tokens per step: how long a newcomer holds up the running streams.
+# Prompt tokens per step. This bounds how long a new sequence holds up the running ones.
 _PREFILL_ON_CPU = 256
 _PREFILL_ON_GPU = 4096
 # For a prompt whose logprobs are wanted, each token takes a row of the vocabulary's size.
 _PREFILL_WITH_ALL_LOGITS = 256
-# After a failed batch. It doubles with each failure, so that a batch that is too large is seldom tried.
+# After a batch fails, its sequences run apart for this many steps. The number doubles with each failure, so
+# that a batch that is too large is seldom retried.
 _STEPS_APART = 8
 
 
@@ -53,7 +54,7 @@ class Scheduler(ModelThread[Sequence]):
         self._waiting = sorted(alive, key=_priority)
 
     def _decode(self) -> None:
-        self._make_room()
+        self._preempt()
         for group in list(self._groups):
             try:
                 if self._keep(group, [sequence for sequence in group.sequences if not sequence.done]):
@@ -61,7 +62,7 @@ class Scheduler(ModelThread[Sequence]):
                     self._reports += advance(group.sequences, logits)
             except Exception as error:
                 self._recover(group, error)
-        # Those that have just ended their time apart.
+        # Sequences that have just finished running apart join a batch again.
         for group in list(self._groups):
             first = group.sequences[0]
             if len(group.sequences) == 1 and len(first.tokens) == first.apart_until and group in self._groups:
@@ -69,7 +70,7 @@ class Scheduler(ModelThread[Sequence]):
                 self._join(group)
 
     def _keep(self, group: Group, kept: list[Sequence]) -> bool:
-        """Returns whether the group is still there."""
+        """Shrink the group to `kept`, and return whether the group still exists."""
         if not kept:
             self._groups.remove(group)
         elif len(kept) < len(group.sequences):
@@ -78,11 +79,11 @@ class Scheduler(ModelThread[Sequence]):
             group.batch.keep(rows)
         return bool(kept)
 
-    def _make_room(self) -> None:
-        """Of the least urgent sequences, the newest waits again. It will read its tokens anew."""
+    def _preempt(self) -> None:
+        """Preempt the newest low-priority sequences until the caches fit. They will be prefilled again."""
         while sum(group.held for group in self._groups) > self._model.capacity and self._running > 1:
-            places = [(sequence, group) for group in self._groups for sequence in group.sequences]
-            last, group = max(reversed(places), key=lambda place: (place[0].done, _priority(place[0])))
+            running = [(sequence, group) for group in self._groups for sequence in group.sequences]
+            last, group = max(reversed(running), key=lambda pair: (pair[0].done, _priority(pair[0])))
             self._waiting.insert(0, last)
             try:
                 self._keep(group, [sequence for sequence in group.sequences if sequence is not last])
@@ -110,12 +111,12 @@ class Scheduler(ModelThread[Sequence]):
                 self._join(group)
 
     def _read_chunk(self, sequence: Sequence, batch: PaddedCaches) -> tuple[Any, int]:
-        """Returns the logits after it, and its length."""
+        """Prefill the next chunk, and return the logits after it and its length."""
         start, prompt, alternatives = batch.length, sequence.generation.prompt, sequence.prompt_logprobs
-        # Whole chunks only, so that a prompt's arithmetic does not depend on what else is running.
+        # Chunks have a fixed size, so that a prompt's arithmetic does not depend on what else is running.
         size = self._prefill_tokens if alternatives is None else _PREFILL_WITH_ALL_LOGITS
         images = {} if start else sequence.images
-        # A model matches its images against their tokens, so it must get all of those at once.
+        # A model matches images against their tokens, so it must get all image tokens at once.
         chunk = sequence.tokens[start : start + (len(prompt) if images else size)]
         logits = batch.read([chunk], images, kept=1 if alternatives is None else len(chunk))
         if alternatives is not None:
@@ -131,17 +132,17 @@ class Scheduler(ModelThread[Sequence]):
         return sum(len(group.sequences) for group in self._groups)
 
     @property
-    def _room(self) -> int:
+    def _tokens_free(self) -> int:
         return self._model.capacity - sum(group.expected for group in self._groups)
 
     def _admit(self) -> Group | None:
-        """In order, so that small ones cannot starve a large one. An idle engine tries any."""
+        """Admit in order, so small sequences cannot starve a large one. An idle engine admits any size."""
         if not self._waiting:
             return None
         first = self._waiting[0]
         if self._groups and (
             self._running >= self._max_running
-            or expected_length(first) > self._room
+            or expected_length(first) > self._tokens_free
             or first.needs_all_memory
             or self._groups[0].sequences[0].needs_all_memory
         ):
@@ -149,9 +150,9 @@ class Scheduler(ModelThread[Sequence]):
         return Group(PaddedCaches(self._model, first.generation.adapter), [self._waiting.pop(0)])
 
     def _join(self, newcomer: Group) -> None:
-        room = max(self._room - newcomer.expected, 0)
+        free_tokens = max(self._tokens_free - newcomer.expected, 0)
         for group in self._groups if self._model.can_batch else ():
-            if (cost := group.cost_of_taking(newcomer)) is not None and cost <= room:
+            if (cost := group.cost_of_taking(newcomer)) is not None and cost <= free_tokens:
                 group.sequences += newcomer.sequences
                 try:
                     group.batch.extend(newcomer.batch)
@@ -161,13 +162,13 @@ class Scheduler(ModelThread[Sequence]):
         self._groups.append(newcomer)
 
     def _recover(self, group: Group, error: Exception) -> None:
-        """The cache is spoilt. Its sequences start again, apart for a while, so that only a culprit fails."""
+        """Drop the corrupt cache, and restart its sequences apart, so that only the faulty one fails."""
         log.warning("The model failed on %d streams: %s.", len(group.sequences), first_line(error))
         if group in self._groups:
             self._groups.remove(group)
         group.batch.cache = None
         is_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        # Its frames hold the tensors of the failed step.
+        # The traceback's frames hold the tensors of the failed step.
         error.__traceback__ = None
         self._model.check()  # If this fails too, the device is lost, and so is the engine.
         if len(group.sequences) > 1:
@@ -184,5 +185,5 @@ class Scheduler(ModelThread[Sequence]):
 
 
 def _priority(sequence: Sequence) -> int:
-    """The agent has put them in order, but for queued ones that were here before an interactive one."""
+    """Rank interactive sequences before queued ones. The agent has already ordered each class."""
     return 1 if sequence.generation.scheduling_class.is_queued else 0

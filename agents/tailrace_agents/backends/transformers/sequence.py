@@ -1,4 +1,4 @@
-"""One generation's tokens, and the rules for its next one, which are vLLM's and in vLLM's order."""
+"""One choice's tokens, and the rules for its next token, which are vLLM's and apply in vLLM's order."""
 
 import math
 import secrets
@@ -19,7 +19,7 @@ from tailrace_schemas.records.tokens import PromptRow
 
 
 class Sequences:
-    """Checks jobs and makes their sequences. Blocks."""
+    """Checks jobs and makes their sequences. Its methods block."""
 
     def __init__(self, card: ModelCard, vision: Vision | None) -> None:
         self._card, self._vision = card, vision
@@ -63,21 +63,21 @@ class Sequence:
         images: dict[str, Any],
     ) -> None:
         self.generation, self.images = generation, images
-        # None once they have been told.
+        # This becomes None once the prompt's logprobs have been reported.
         self.prompt_logprobs = generation.prompt_logprobs
         self.prompt_rows: list[PromptRow] = []
         self.tokens = [*generation.prompt, *generation.generated]
-        # Set from either thread; the scheduler drops the sequence at its next step.
+        # Either thread may set this. The scheduler then drops the sequence at its next step.
         self.done = False
-        # The most tokens that it can come to.
+        # The greatest length that the sequence can reach.
         self.limit = len(self.tokens) + tokens_left(generation, card)
-        # How often the model has failed with it. After a failure it runs apart until it is this long.
+        # The sequence's count of failed batches, and the length up to which it runs apart after a failure.
         self.failures = self.apart_until = 0
-        # It ran out of memory by itself, so it waits for the others to end.
+        # A sequence that ran out of memory in a batch of its own waits for all others to end.
         self.needs_all_memory = False
         self._sampling = sampling = generation.job.sampling
         self._stops = stop_ids(generation, card)
-        self._too_early = sorted({*self._stops, *card.eos_token_ids})
+        self._end_tokens = sorted({*self._stops, *card.eos_token_ids})
         self._seed = secrets.randbits(64) if generation.seed is None else generation.seed
         self._counts = Counter(generation.generated)
         self._bad_words = bad_words
@@ -96,7 +96,7 @@ class Sequence:
         return self._has_lasting_rules or self._written < self._sampling.min_tokens
 
     def adjust(self, scores: Any) -> None:
-        """Applies, in place, all options but those of the draw itself."""
+        """Apply, in place, all sampling options except those that `draw_tokens` applies."""
         self._forbid(scores)
         self._penalise(scores)
 
@@ -138,10 +138,10 @@ class Sequence:
         if completing:
             scores[completing] = -math.inf
         if self._written < self._sampling.min_tokens:
-            ends = scores[self._too_early]
-            scores[self._too_early] = -math.inf
+            ends = scores[self._end_tokens]
+            scores[self._end_tokens] = -math.inf
             if self._matcher and scores.max() == -math.inf:
-                scores[self._too_early] = ends  # A complete grammar leaves nothing else to say.
+                scores[self._end_tokens] = ends  # A complete grammar allows only end tokens.
 
     def _penalise(self, scores: Any) -> None:
         sampling = self._sampling

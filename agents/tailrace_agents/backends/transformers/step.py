@@ -31,14 +31,14 @@ class Report:
 
 @torch.inference_mode()  # type: ignore[untyped-decorator]
 def advance(sequences: list[Sequence], logits: Any) -> list[Report]:
-    """Spoils `logits`. If it raises, no sequence has changed."""
+    """Give each sequence a token. This overwrites `logits`. If it raises, no sequence has changed."""
     reports = [Report(sequence.generation) for sequence in sequences]
     counts = {
         row: count
         for row, sequence in enumerate(sequences)
         if (count := sequence.generation.job.sampling.logprobs) is not None
     }
-    # The model's own, before any option changes them, as in vLLM.
+    # As in vLLM, logprobs come from the raw logits, before any option changes them.
     own_logprobs = logits[list(counts)].log_softmax(-1) if counts else None
     for row, sequence in enumerate(sequences):
         try:
@@ -60,7 +60,7 @@ def advance(sequences: list[Sequence], logits: Any) -> list[Report]:
 
 
 def _logprobs(own: Any, counts: dict[int, int], drawn: list[Drawn]) -> dict[int, TokenLogprobs]:
-    """`counts` has the alternatives that each row wants, and `own` has the logprobs of those rows."""
+    """Return logprobs by row. `counts` has each row's number of alternatives, and `own` its logprobs."""
     tokens = torch.tensor([[drawn[row].token] for row in counts], device=own.device)
     listed = torch.cat([own.topk(min(max(counts.values()), own.shape[1])).indices, tokens], dim=1)
     return {
@@ -72,7 +72,7 @@ def _logprobs(own: Any, counts: dict[int, int], drawn: list[Drawn]) -> dict[int,
 
 
 def prompt_rows(logits: Any, following: list[int], alternatives: int) -> list[PromptRow]:
-    """`following` has the prompt's token after each row of logits, where there is one."""
+    """Return a chunk's prompt logprobs. `following` has the prompt token after each row, if any."""
     logprobs = logits[: len(following)].log_softmax(-1)
     own = logprobs.gather(1, torch.tensor(following, dtype=torch.long, device=logits.device)[:, None])
     ranks, best = (logprobs > own).sum(-1) + 1, logprobs.topk(min(alternatives, logprobs.shape[1]))
@@ -81,7 +81,7 @@ def prompt_rows(logits: Any, following: list[int], alternatives: int) -> list[Pr
         following, own.tolist(), ranks.tolist(), best.indices.tolist(), best.values.tolist(), strict=True
     ):
         likeliest = {
-            each: (value, place) for place, (each, value) in enumerate(zip(ids, values, strict=True), 1)
+            each: (value, top_rank) for top_rank, (each, value) in enumerate(zip(ids, values, strict=True), 1)
         }
         rows.append(prompt_row(token, likeliest | {token: (logprob, rank)}))
     return rows

@@ -1,4 +1,4 @@
-"""A model's image processor. It sees no user's text, which it would tokenize with special tokens."""
+"""A model's image processor. It never gets user text, in which it would parse special tokens."""
 
 import logging
 import threading
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def load_vision(folder: Path, settings: EngineSettings, card: ModelCard) -> "Vision | None":
-    """Where that fails, the model still serves text."""
+    """Load the image processor. If there is none or it fails, return None, and the model serves only text."""
     config = language_config(read_json(folder / "config.json"))
     if "vision_config" not in config:
         return None
@@ -40,32 +40,32 @@ def load_vision(folder: Path, settings: EngineSettings, card: ModelCard) -> "Vis
 
 
 class Vision:
-    """Both methods block."""
+    """Turns images into tokens and model inputs. Its methods block."""
 
     def __init__(self, processor: Any, options: dict[str, Any], card: ModelCard) -> None:
         self._processor, self._options, self._card = processor, options, card
         self._placeholder = str(processor.image_token)
         self._placeholder_id = processor.tokenizer.convert_tokens_to_ids(self._placeholder)
-        # Its tokenizer is not safe for two threads.
+        # The processor's tokenizer is not thread-safe.
         self._lock = threading.Lock()
 
     def expanded(self, job: Job) -> TokenIds:
-        """An image at a time, so that a prompt that is too long is refused before it takes the memory."""
+        """Insert image tokens one image at a time, so a long prompt is refused before it takes the memory."""
         bare, prompt = unpack_tokens(job.prompts[0]), array("I")
         if bare.count(self._placeholder_id) != len(job.images):
             raise Refusal(f"The chat template does not write one {self._placeholder} for each image.")
         start = 0
         for image in job.images:
-            place = bare.index(self._placeholder_id, start)
-            prompt += bare[start:place]
+            position = bare.index(self._placeholder_id, start)
+            prompt += bare[start:position]
             prompt.extend(self._process([image])["input_ids"][0].tolist())
-            start = place + 1
+            start = position + 1
             if not job.stops_after:
                 check_length(len(prompt), self._card)
         return prompt + bare[start:]
 
     def inputs(self, job: Job, prompt: TokenIds) -> dict[str, Any]:
-        """What the model takes beside the expanded prompt."""
+        """Return the tensors that the model takes beside the expanded prompt."""
         processed = self._process(job.images)
         ids = processed.pop("input_ids")
         processed.pop("attention_mask", None)

@@ -33,7 +33,7 @@ def fetch_weights(settings: EngineSettings) -> Path:
 
 @contextlib.contextmanager
 def _showing_progress(source: ModelSource) -> Iterator[None]:
-    """As lines of the log: the hub's own bar counts bytes only on a terminal, which an engine seldom has."""
+    """Log download progress. The hub's own bar counts bytes only on a terminal, which engines seldom have."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     model = source.name
