@@ -1,0 +1,24 @@
+"""Gives each run an operating-system process of its own, forked from one that has imported everything."""
+
+import gc
+import multiprocessing
+import os
+import sys
+
+
+def with_fixed_hashes():
+    """Starts this program again if need be, since the order of a set of strings decides what happens first."""
+    if os.environ.get("PYTHONHASHSEED") != "0":
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
+
+
+def run_all(plans, jobs=1):
+    """Yields the reports in the plans' order."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    import tailrace_agents.backends.script  # noqa: F401
+    from tests.simulation.run import run
+
+    gc.collect()
+    gc.freeze()
+    with multiprocessing.get_context("fork").Pool(jobs, maxtasksperchild=1) as pool:
+        yield from pool.imap(run, plans)

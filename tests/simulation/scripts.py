@@ -1,0 +1,50 @@
+"""What the model is told to write, and what a client must then get. No parser is asked."""
+
+import json
+from dataclasses import dataclass
+
+from tests.system.faults.scripts import SPLIT_CHARACTERS, words
+
+TOOL = {"name": "log", "parameters": {"type": "object", "properties": {"note": {"type": "string"}}}}
+KINDS = ("text", "text", "text", "split characters", "stop string", "tool call", "reasoning", "two choices")
+
+
+@dataclass
+class Script:
+    # These fields go into a chat request.
+    fields: dict
+    # This is by choice and field, such as `(0, "content")`.
+    expected: dict
+    finish: str
+    # This is None where the engine may run past a stop string.
+    tokens: int | None
+
+    def chat(self, **more):
+        return {"model": "m", "messages": [{"role": "user", "content": "Go"}], **self.fields, **more}
+
+
+def make_script(rng, tokenizer, kind=None):
+    kind = kind or rng.choice(KINDS)
+    length = rng.choice([2, 3, 4, 6, 30 if rng.random() < 0.3 else 8])
+    said, other = f"A {words(rng, length)}", f"B {words(rng, 2)}"
+    fields, written, expected, finish = {}, [said], {(0, "content"): said}, "stop"
+    if kind == "split characters":
+        written = [said + rng.choice(SPLIT_CHARACTERS)]
+        expected = {(0, "content"): written[0]}
+    elif kind == "stop string":
+        fields["stop"] = [f"<{other}>"]
+        written, expected = [f"{said}<B<{other}> hidden"], {(0, "content"): f"{said}<B"}
+    elif kind == "tool call":
+        fields["tools"] = [{"type": "function", "function": TOOL}]
+        arguments = json.dumps({"note": said})
+        written = [f'{other}<tool_call>\n{{"name": "log", "arguments": {arguments}}}\n</tool_call>']
+        expected, finish = {(0, "content"): other, (0, "name"): "log", (0, "arguments"): arguments}, "tool_calls"
+    elif kind == "reasoning":
+        written, expected[0, "reasoning_content"] = [f"<think>{other}</think>{said}"], other
+    elif kind == "two choices":
+        fields["n"], written, expected[1, "content"] = 2, [said, other], other
+    counts = [len(tokenizer.encode(text).ids) + 1 for text in written]
+    # Most streams last about a second, and some for many. A few steps carry many tokens.
+    pace = {"step_ms": rng.choice([200, 200, 200, 600]), "tokens_per_step": max(counts) // rng.choice([2, 4, 12]) or 1}
+    fields["engine_options"] = {"text": written, **pace}
+    return Script(fields, expected, finish, None if kind == "stop string" else sum(counts))
