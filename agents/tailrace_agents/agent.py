@@ -22,8 +22,8 @@ from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.records.ids import member_lane, stream_address
 from tailrace_schemas.records.job import TokenIds, unpack_tokens
-from tailrace_schemas.records.requests import Abort, Generate, Retry
-from tailrace_schemas.records.tokens import NOT_STARTED
+from tailrace_schemas.records.requests import Abort, Generate, Probe, Retry
+from tailrace_schemas.records.tokens import NOT_STARTED, RECORDS_LOST
 
 log = logging.getLogger("tailrace.engine")
 REMEMBERED_STREAMS = 20_000
@@ -78,6 +78,8 @@ class Agent:
             case "abort":
                 abort = validate(Abort, record)
                 self._abort(abort.id, abort.attempt, abort.choice)
+            case "probe":
+                self._answer_probe(validate(Probe, record))
             case unknown:
                 raise BadRecord(f"unknown type {unknown!r:.40}")
 
@@ -86,6 +88,12 @@ class Agent:
         self._runner.is_leaving = True
         for generation in list(self._reporter.running):
             self._reporter.forget(generation)
+
+    def _answer_probe(self, probe: Probe) -> None:
+        """Fail an attempt that is not running. If it has ended, this counts only if Kafka lost its end."""
+        is_here = probe.id in self._reporter.by_stream or probe.id in self._runner.starting
+        if not (is_here or self._runner.is_leaving):
+            self._reporter.report_failure(probe.id, probe.attempt, _lane(probe.id), RECORDS_LOST)
 
     def _is_new(self, stream_id: str, attempt: int) -> bool:
         # A stream may run for longer than it is remembered.
@@ -130,9 +138,7 @@ class Agent:
         with contextlib.suppress(BadRecord):
             original = validate(Generate, decode(message.value)) if message else None
         if original is None or original.opened.id != retry.id:
-            raise Refusal(
-                "The engine was lost, and the request is gone from Kafka.", status=500, code="engine_lost"
-            )
+            raise Refusal(RECORDS_LOST.message, status=RECORDS_LOST.status, code=RECORDS_LOST.code)
         generated = {choice: unpack_tokens(tokens).tolist() for choice, tokens in retry.generated.items()}
         prepare = partial(self._prepare, original, retry.attempt, lane, generated)
         if retry.isolated_tokens:

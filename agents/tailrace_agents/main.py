@@ -65,7 +65,7 @@ class Engine:
             backend = backend_class(settings, card, self._reporter)
             await backend.start()
             try:
-                version = await in_thread(lambda: model_version(settings))
+                version = await in_thread(lambda: model_version(settings, backend.load_options))
                 backend.versions[None] = version
                 backend.versions.update(
                     (await in_thread(lambda: adapter_versions(settings, version))).items()
@@ -106,13 +106,12 @@ class Engine:
         cache_reporter = CacheReporter(presence.id, cluster, reporter.unread, lambda: request_reader.offset)
         presence.listeners += [cache_reporter.on_heartbeat, self._answer_crash]
         for work in (
-            *(
-                request_reader.read(agent.handle),
-                request_reader.sweep(),
-                card.keep(),
-                self._watch_progress(agent),
-            ),
-            *(cache_reporter.writer.run(), cache_reporter.run()),
+            request_reader.read(agent.handle),
+            request_reader.sweep(),
+            card.keep(),
+            self._watch_progress(agent),
+            cache_reporter.writer.run(),
+            cache_reporter.run(),
         ):
             service.spawn(work)
         RUNNING.set_function(lambda: len(reporter.running))
@@ -166,7 +165,7 @@ class Engine:
         while stuck < checks:
             await asyncio.sleep(timeout / checks)
             # A back end that waits for Kafka is not at fault.
-            await self._writer.room()
+            await self._writer.wait_for_capacity()
             stuck = stuck + 1 if agent.scheduler.running and self._reporter.work_done == work_done else 0
             work_done = self._reporter.work_done
         raise RuntimeError(f"The back end has had work and made no progress for {timeout:g} s.")

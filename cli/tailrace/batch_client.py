@@ -87,7 +87,7 @@ class BatchClient:
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _Unavailable(
-                f"Cannot use the gateway at {self._url} (--url): {error or 'no answer'}."
+                f"Cannot use the gateway at {self._url} (--url): {str(error) or 'no answer'}."
             ) from None
 
 
@@ -99,11 +99,12 @@ async def _reason(response: aiohttp.ClientResponse) -> str:
 
 
 async def _with_retries(call: Callable[[], Awaitable[T]]) -> T:
-    give_up_at = time.monotonic() + RETRY_TIMEOUT_S
+    give_up_at = None
     while True:
         try:
             return await call()
         except _Unavailable:
+            give_up_at = give_up_at or time.monotonic() + RETRY_TIMEOUT_S
             if time.monotonic() > give_up_at:
                 raise
             await asyncio.sleep(RETRY_S)

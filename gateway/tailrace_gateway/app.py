@@ -13,7 +13,7 @@ from tailrace_gateway.http.reference import reference_routes
 from tailrace_gateway.http.routes import ApiRoutes
 from tailrace_gateway.http.server import WebServer, open_port
 from tailrace_gateway.limits.worker_group import ALONE, WorkerGroup
-from tailrace_gateway.offload import favour_the_loop
+from tailrace_gateway.offload import shorten_gil_switch_interval
 from tailrace_gateway.services import GatewayServices
 from tailrace_gateway.storage.expiry import keep_sweeping
 from tailrace_runtime.service import tracing
@@ -28,7 +28,7 @@ async def serve(
     listener: socket.socket | None = None,
 ) -> None:
     """Run one gateway worker. All workers of a gateway share the `worker_group` and the `listener`."""
-    favour_the_loop()
+    shorten_gil_switch_interval()
     tracing.start(service, "gateway")
     parts = GatewayServices(service, settings, worker_group=worker_group)
     server = WebServer(settings, parts.keyring, parts.readiness, _routes(parts, settings))
@@ -47,7 +47,7 @@ async def serve(
         serving.add(1)
         if server.joint_metrics:
             await server.joint_metrics.start()
-        service.spawn(keep_sweeping(parts.storage, lambda: parts.presence.is_first))
+        service.spawn(keep_sweeping(parts.storage, lambda: parts.presence.is_leader))
         await service.until_stopped()
         await server.stop_listening()
         await service.drain(lambda: server.is_busy)

@@ -8,7 +8,7 @@ from tailrace_gateway.dispatch.names import ModelNames
 from tailrace_gateway.dispatch.paused import PausedWork
 from tailrace_gateway.dispatch.response_runner import ResponseRunner
 from tailrace_gateway.dispatch.runner import RequestRunner
-from tailrace_gateway.offload import favour_the_loop
+from tailrace_gateway.offload import shorten_gil_switch_interval
 from tailrace_gateway.services import GatewayServices
 from tailrace_runtime.service.lifecycle import Service
 from tailrace_runtime.service.settings import DispatcherSettings
@@ -17,7 +17,7 @@ from tailrace_runtime.service.status import serve_status
 
 async def dispatch(service: Service, settings: DispatcherSettings) -> None:
     """Run a dispatcher. It stops without draining: its streams go on, and its successor collects them."""
-    favour_the_loop()
+    shorten_gil_switch_interval()
     parts = GatewayServices(service, settings, "dispatcher")
     dispatcher = Dispatcher(service, parts.presence, _context(parts, settings))
     paused = PausedWork(parts.keyring, parts.presence)

@@ -63,17 +63,17 @@ _PROCESSES = anyio.CapacityLimiter(2)
 _PROCESS_LIMIT = _PerKeyLimit(per_key=1)
 
 
-def favour_the_loop() -> None:
+def shorten_gil_switch_interval() -> None:
     """Shorten the GIL's switch interval, or the loop would wait 5 ms for a busy thread at every socket."""
     sys.setswitchinterval(0.0005)
 
 
-def work_for(key_name: str | None) -> None:
+def set_current_key(key_name: str | None) -> None:
     """Count the current task's offloaded work against the given API key."""
     _key_name.set(key_name)
 
 
-def working_for() -> str | None:
+def current_key() -> str | None:
     """Return the name of the API key that the current task works for."""
     return _key_name.get()
 

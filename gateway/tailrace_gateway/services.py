@@ -80,7 +80,7 @@ class GatewayServices:
         self.storage = Storage(settings.files_url)
         self.shared_limits = SharedLimits(self.keyring, presence)
         self._caches = Caches(cluster, presence.roster)
-        router = Router(settings.routing, loads, self._caches, presence.place)
+        router = Router(settings.routing, loads, self._caches, presence.rank)
         self.starter = StreamStarter(service, self.transport, presence, self.keyring, router)
         self.stored_streams = StoredStreams(self.transport, self._store, self.keyring, self.queue)
         self.readiness = Readiness(cluster, presence, self.catalog, self.transport)
@@ -118,17 +118,18 @@ class GatewayServices:
         await self._caches.join()
         await self.deletions.join()
         transport.inbox.lane = clean.lane
-        losses = LogLossMonitor(self.cluster, transport.inbox)
+        losses = LogLossMonitor(self.cluster, transport)
         clean.on_loss = losses.on_clean_lost
         for work in (
             transport.writer.run(),
             transport.bulk_writer.run(),
             transport.inbox.run(clean),
             losses.watch_tokens(),
+            losses.probe_quiet_streams(),
             self._caches.run(),
             self._store.run(),
             self.deletions.follow(),
-            self.deletions.keep_up(),
+            self.deletions.maintain(),
             self.starter.meter(),
             keep_using_broker_time(self.cluster),
             self._keys_watch.run(self.keyring),

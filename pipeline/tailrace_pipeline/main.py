@@ -84,7 +84,7 @@ class Worker:
         await self._presence.leave()
         for task in need_faust:
             task.cancel()
-        self._lock.give_up()
+        self._lock.release()
         await self._app.stop()
 
     def _why_stuck(self) -> str | None:
@@ -124,7 +124,7 @@ class Worker:
 
     def _on_heartbeat(self, beat: Heartbeat) -> None:
         if beat.model_hash:
-            self._shared.vocabularies.want(beat.model_hash)
+            self._shared.vocabularies.prefetch(beat.model_hash)
 
     async def _on_assigned(self, numbers: set[int]) -> None:
         await self._pause()
@@ -174,7 +174,7 @@ class Worker:
     async def _supervise(self) -> None:
         while True:
             await asyncio.sleep(SUPERVISE_INTERVAL_S)
-            await self._outputs.room()
+            await self._outputs.wait_for_capacity()
             for lane in self._lanes.values():
                 if lane.running:
                     lane.supervise()

@@ -36,7 +36,7 @@ def add_topology(
                 if lane and lane.process(as_record(event.message)):
                     # Write to `clean`, `metrics` and `requests`, together with other busy lanes.
                     batcher.add(lane)
-                    await outputs.room()
+                    await outputs.wait_for_capacity()
         except Exception as error:
             # Faust would skip the frame and go on. A successor starts from the last checkpoint instead.
             crash(error)

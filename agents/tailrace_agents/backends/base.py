@@ -52,13 +52,13 @@ class RunningChoice:
     scheduling_class: SchedulingClass = field(default_factory=SchedulingClass)
     adapter: str | None = None
     # All tokens so far, kept only if the choice may be paused. The reporter appends to them.
-    said: list[int] | None = field(init=False)
+    all_tokens: list[int] | None = field(init=False)
 
     def __post_init__(self) -> None:
         self.position = len(self.generated)
-        self.said = list(self.generated) if self.scheduling_class.is_queued else None
+        self.all_tokens = list(self.generated) if self.scheduling_class.is_queued else None
 
-    def going_on(self, tokens: Sequence[int]) -> "RunningChoice":
+    def resumed_from(self, tokens: Sequence[int]) -> "RunningChoice":
         """Return a successor that continues from `tokens` in the same attempt."""
         return replace(self, generated=tokens)
 
@@ -108,7 +108,7 @@ class Reporter(Protocol):
     def crashed(self, error: BaseException) -> None:
         """Report that the back end cannot recover. The agent exits, and its streams move elsewhere."""
 
-    async def room(self) -> None:
+    async def wait_for_capacity(self) -> None:
         """Wait while writes to Kafka are behind. Back ends that can outrun Kafka call this."""
 
 

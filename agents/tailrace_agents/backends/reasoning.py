@@ -19,6 +19,6 @@ def after_closer(row: ReasoningFormat, reasoning: str) -> str | None:
     return reasoning[min(ends) :] if ends else None
 
 
-def begun_of(marker: str, text: str) -> int:
+def partial_marker_length(marker: str, text: str) -> int:
     """Return the length of the incomplete marker at the end of the text, or 0."""
     return next((length for length in range(len(marker) - 1, 0, -1) if text.endswith(marker[:length])), 0)

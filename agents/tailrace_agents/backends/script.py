@@ -14,7 +14,7 @@ from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
 from tailrace_agents.backends.common import certain_logprobs, tokenizer_of
 from tailrace_agents.backends.images import decode_image
 from tailrace_agents.backends.reasoning import after_closer
-from tailrace_agents.backends.script_reading import PromptReader
+from tailrace_agents.backends.script_reading import PrefillSimulator
 from tailrace_agents.backends.thinking import ThinkingWatch
 from tailrace_agents.model_files.adapters import find_adapters
 from tailrace_runtime.formats import reasoning_in_force
@@ -61,7 +61,7 @@ class ScriptBackend(Backend):
         # The scripts for each `step_ms`, and the tasks that step them.
         self._batches: dict[float, dict[RunningChoice, _Script]] = {}
         self._clocks: set[asyncio.Task[None]] = set()
-        self._reader = PromptReader(self.settings, self.reporter)
+        self._reader = PrefillSimulator(self.settings, self.reporter)
         self.prefixes = self._reader.cache.held if self._reader.cache else None
 
     def check(self, generations: list[RunningChoice]) -> None:
@@ -95,7 +95,7 @@ class ScriptBackend(Backend):
                 )
         if self._reader.takes_time:
             for generation, script in scripts.items():
-                self._reader.line_up(
+                self._reader.enqueue(
                     generation, functools.partial(self._start_after_prefill, generation, script)
                 )
             return
@@ -180,7 +180,7 @@ class ScriptBackend(Backend):
             # A late step is not made up for, as it would not be on a GPU.
             due = max(due + step_ms / 1000, loop.time())
             await asyncio.sleep(due - loop.time())
-            await self.reporter.room()
+            await self.reporter.wait_for_capacity()
             self._step(scripts)
         del self._batches[step_ms]
 

@@ -11,7 +11,7 @@ from tailrace_runtime.service.settings import EngineSettings
 LONGEST_SLEEP_S = 0.25
 
 
-class PromptReader:
+class PrefillSimulator:
     def __init__(self, settings: EngineSettings, reporter: Reporter) -> None:
         self.cache = RecentPrompts(settings.script_cache_tokens) if settings.script_cache_tokens else None
         self._rate, self._reporter = settings.script_prefill_rate, reporter
@@ -35,7 +35,7 @@ class PromptReader:
             self._reporter.cached(generation, cached)
         return len(generation.prompt) + len(generation.generated) - cached
 
-    def line_up(self, generation: RunningChoice, when_read: Callable[[], None]) -> None:
+    def enqueue(self, generation: RunningChoice, when_read: Callable[[], None]) -> None:
         self._waiting[generation] = when_read
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._read_all())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from tailrace_agents.backends.reasoning import after_closer, after_opener, begun_of
+from tailrace_agents.backends.reasoning import after_closer, after_opener, partial_marker_length
 from tailrace_runtime.formats import ReasoningFormat, reasoning_in_force
 from tailrace_schemas.records.job import Job, ThinkingLimit
 from tailrace_schemas.records.model_card import ModelCard
@@ -82,7 +82,11 @@ class ThinkingWatch:
     def _closer(self, reasoning: str) -> list[int]:
         """Return the closer's tokens, without any part of the closer that the model has just written."""
         padded, bare = self._row.close, self._row.close.lstrip()
-        text = bare[begun:] if (begun := begun_of(bare, reasoning)) else padded[begun_of(padded, reasoning) :]
+        text = (
+            bare[begun:]
+            if (begun := partial_marker_length(bare, reasoning))
+            else padded[partial_marker_length(padded, reasoning) :]
+        )
         if self._row.frames and not self._limit.may_call:
             # Without this, the next message could be reasoning again.
             text += self._row.answer_open

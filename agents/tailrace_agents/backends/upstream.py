@@ -16,8 +16,8 @@ from tailrace_agents.backends.upstream_calls import UpstreamCalls, refusal_of
 from tailrace_agents.backends.vllm_config import cache_dtypes
 from tailrace_agents.backends.vllm_jobs import (
     GrammarClock,
+    can_resume_exactly,
     check_for_vllm,
-    goes_on_exactly,
     needs_preparing,
     prepare,
     vllm_sampling,
@@ -100,7 +100,7 @@ class UpstreamBackend(Backend):
         check_for_vllm(generations, self.card)
 
     def can_pause(self, generation: RunningChoice) -> bool:
-        return goes_on_exactly(generation)
+        return can_resume_exactly(generation)
 
     async def add(self, generations: list[RunningChoice]) -> None:
         self.check(generations)

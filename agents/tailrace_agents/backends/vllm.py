@@ -17,8 +17,8 @@ from tailrace_agents.backends.orphans import Reaper
 from tailrace_agents.backends.vllm_config import engine_config, load_options
 from tailrace_agents.backends.vllm_jobs import (
     GrammarClock,
+    can_resume_exactly,
     check_for_vllm,
-    goes_on_exactly,
     needs_preparing,
     prepare,
 )
@@ -163,7 +163,7 @@ class VllmBackend(Backend):
         check_for_vllm(generations, self.card)
 
     def can_pause(self, generation: RunningChoice) -> bool:
-        return goes_on_exactly(generation)
+        return can_resume_exactly(generation)
 
     async def add(self, generations: list[RunningChoice]) -> None:
         self.check(generations)

@@ -70,7 +70,7 @@ def _check_engine_options(options: dict[str, Any]) -> None:
         raise Refusal("engine_options.whitelist_token_ids must be a list of token ids.", "engine_options")
 
 
-def goes_on_exactly(generation: RunningChoice) -> bool:
+def can_resume_exactly(generation: RunningChoice) -> bool:
     """Return whether vLLM can resume the choice exactly.
 
     vLLM restarts a grammar and a seed, and applies these penalties and `bad_words` to new tokens only.

@@ -9,7 +9,7 @@ from typing import Any
 from tailrace_agents.backends.base import RunningChoice
 from tailrace_agents.backends.images import decode_image
 from tailrace_agents.backends.vllm_jobs import vllm_sampling
-from tailrace_agents.model_files.adapters import Adapter, misfit
+from tailrace_agents.model_files.adapters import Adapter, adapter_mismatch_error
 from tailrace_agents.model_files.folders import first_line
 from tailrace_runtime.service.settings import EngineSettings
 from tailrace_schemas.records.job import Job, Pooling, TokenIds, unpack_tokens
@@ -32,7 +32,7 @@ class VllmRequests:
         try:
             await self._engine.add_lora(request)
         except Exception as error:
-            raise misfit(adapter, settings, first_line(error)) from None
+            raise adapter_mismatch_error(adapter, settings, first_line(error)) from None
         self._adapters[adapter.name] = request
 
     async def expanded(self, job: Job) -> TokenIds:

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Iterable
 
 from tailrace_agents.cache.held import HeldPrefixes
-from tailrace_agents.cache.unread import UnreadPrompts
+from tailrace_agents.cache.unread import PendingPrefills
 from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.outbox import Refused
@@ -32,7 +32,7 @@ READER_SILENCE_S = 30
 
 class CacheReporter:
     def __init__(
-        self, engine_id: str, cluster: Cluster, unread: UnreadPrompts, requests_offset: Callable[[], int]
+        self, engine_id: str, cluster: Cluster, unread: PendingPrefills, requests_offset: Callable[[], int]
     ) -> None:
         self._id, self._unread, self._offset = engine_id, unread, requests_offset
         self._held = unread.held or HeldPrefixes()

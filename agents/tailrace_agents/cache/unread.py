@@ -13,7 +13,7 @@ class _Prompt(NamedTuple):
     hashes: list[int]
 
 
-class UnreadPrompts:
+class PendingPrefills:
     """Counts each waiting prompt as cached already, since any later prompt will find it in the cache.
 
     Queued work is left out: it yields, so nothing waits for it, and its prefill may be a long way off.

@@ -1,6 +1,6 @@
 """Derives what is left of a constraint after some output, since vLLM starts each grammar from the top."""
 
-from tailrace_agents.backends.reasoning import after_closer, after_opener, begun_of, closers
+from tailrace_agents.backends.reasoning import after_closer, after_opener, closers, partial_marker_length
 from tailrace_agents.grammar.calls import call_openers
 from tailrace_runtime.formats import ReasoningFormat, reasoning_in_force, tool_format
 from tailrace_schemas.records.job import Constraint
@@ -23,7 +23,7 @@ def remainder(constraint: Constraint, card: ModelCard, output: str) -> Constrain
 
     answer = after_closer(row, reasoning)
     if answer is None:
-        is_closing = any(begun_of(closer, reasoning) for closer in closers(row))
+        is_closing = any(partial_marker_length(closer, reasoning) for closer in closers(row))
         return None if is_closing else constraint.model_copy(update={"starts_in_reasoning": True})
     if row.frames:
         return _between_messages(constraint, row, reasoning)
@@ -50,4 +50,4 @@ def _is_free_text(constraint: Constraint, card: ModelCard, text: str) -> bool:
     reasoning = reasoning_in_force(card.reasoning_parser, card.tool_parser)
     if row.bare or (reasoning and reasoning.frames):
         return False
-    return not any(opener in text or begun_of(opener, text) for opener in call_openers(row))
+    return not any(opener in text or partial_marker_length(opener, text) for opener in call_openers(row))

@@ -32,7 +32,7 @@ def find_adapters(settings: EngineSettings) -> list[Adapter]:
     return adapters
 
 
-def misfit(adapter: Adapter, settings: EngineSettings, reason: str) -> UserError:
+def adapter_mismatch_error(adapter: Adapter, settings: EngineSettings, reason: str) -> UserError:
     return UserError(
         f"The adapter {adapter.name!r} in {adapter.folder} does not fit {settings.model}: {reason}."
     )
@@ -53,11 +53,11 @@ def check_shapes(adapter: Adapter, settings: EngineSettings) -> None:
             continue
         layer, matrix, half = int(found[1]), found[2], found[3]
         if layer >= config.get("num_hidden_layers", layer + 1):
-            raise misfit(adapter, settings, f"the model has no layer {layer}")
+            raise adapter_mismatch_error(adapter, settings, f"the model has no layer {layer}")
         width = shape[1] if half == "A" else shape[0]
         is_state = matrix in (_READ_THE_STATE if half == "A" else _WRITE_THE_STATE)
         if is_state and width != config.get("hidden_size", width):
-            raise misfit(
+            raise adapter_mismatch_error(
                 adapter, settings, f"it is for a hidden size of {width}, not {config['hidden_size']}"
             )
 

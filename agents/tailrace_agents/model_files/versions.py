@@ -26,11 +26,11 @@ DIGITS = 12
 FILES_AT_ONCE = 8
 
 
-def model_version(settings: EngineSettings, load_options: Mapping[str, object] | None = None) -> str:
+def model_version(settings: EngineSettings, load_options: Mapping[str, object]) -> str:
     """Return the version. This blocks. Call it with the back end's `load_options` once it has started."""
     if settings.model_version:
         return settings.model_version
-    options = dict(load_options or {})
+    options = dict(load_options)
     if settings.engine in ("vllm", "transformers"):
         if settings.mm_processor_kwargs:
             options["mm_processor_kwargs"] = settings.mm_processor_kwargs

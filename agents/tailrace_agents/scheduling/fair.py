@@ -15,7 +15,7 @@ from tailrace_agents.backends.base import RunningChoice
 from tailrace_agents.scheduling.adapter_slots import AdapterSlots
 
 # An interactive choice that has had no token after this long in the back end may be waiting for memory.
-PATIENCE_S = 0.25
+STARVATION_S = 0.25
 
 
 class _PrefillLimit(NamedTuple):
@@ -102,7 +102,7 @@ class FairScheduler:
         can_pause: Callable[[RunningChoice], bool],
         *,
         pools: bool = False,
-        adapter_slots: Callable[[], int | None] = lambda: None,
+        adapter_slots: Callable[[], int | None],
     ) -> None:
         self._slots, self._can_pause = slots, can_pause
         self._adapters = AdapterSlots(adapter_slots)
@@ -270,11 +270,11 @@ class FairScheduler:
 
     def _is_starved(self, now: float) -> bool:
         accounts = self._interactive.accounts.values()
-        return any(now - since >= PATIENCE_S for account in accounts for since in account.fresh.values())
+        return any(now - since >= STARVATION_S for account in accounts for since in account.fresh.values())
 
     def _preempt(self, now: float, decision: Decision) -> None:
         """Relieve a starved choice: pause the queued choices that have no new token, and one that runs."""
-        if now - self._preempted_at < PATIENCE_S:
+        if now - self._preempted_at < STARVATION_S:
             return
         self._preempted_at = now
         self._pause([one for one in self._pausable() if one.position == len(one.generated)], decision)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Literal
 
@@ -27,9 +27,13 @@ class ChoiceRunner:
         self._id, self._backend, self._reporter, self._spawn = engine_id, backend, reporter, spawn
         self._loop = asyncio.get_running_loop()
         self.scheduler = FairScheduler(
-            backend.slots, backend.can_pause, pools=backend.card.pooler is not None
+            backend.slots,
+            backend.can_pause,
+            pools=backend.card.pooler is not None,
+            adapter_slots=lambda: backend.adapter_slots,
         )
-        self.starting = 0
+        # This counts the tasks that `launch` is running, by stream id.
+        self.starting: Counter[str] = Counter()
         self.is_leaving = False
         self.in_backend: set[RunningChoice] = set()
         # While this is above zero, no waiting choice starts.
@@ -56,9 +60,11 @@ class ChoiceRunner:
                 message = f"The engine could not start the request ({type(error).__name__})."
                 fail(Failure(code="engine_error", message=message))
             finally:
-                self.starting -= 1
+                self.starting[stream_id] -= 1
+                if not self.starting[stream_id]:
+                    del self.starting[stream_id]
 
-        self.starting += 1
+        self.starting[stream_id] += 1
         self._spawn(guarded())
 
     async def begin(self, generations: list[RunningChoice], lane: int) -> None:
@@ -83,7 +89,7 @@ class ChoiceRunner:
         """Like `begin`, but bypass the scheduler's queue. The choices can be paused afterwards."""
         if unfinished := [generation for generation in generations if self._enter(generation, lane)]:
             for generation in unfinished:
-                generation.said = list(generation.generated)
+                generation.all_tokens = list(generation.generated)
                 self.scheduler.add_running(generation)
             await self._add(unfinished)
         self._accept(generations[0], lane)
@@ -91,7 +97,7 @@ class ChoiceRunner:
     def pause(self, generations: list[RunningChoice]) -> None:
         """Return choices to the scheduler's queue, if they can resume exactly."""
         for generation in generations:
-            if generation.said is not None and self._backend.can_pause(generation):
+            if generation.all_tokens is not None and self._backend.can_pause(generation):
                 self._pause(generation)
 
     @contextlib.contextmanager
@@ -153,9 +159,9 @@ class ChoiceRunner:
 
     def _pause(self, generation: RunningChoice) -> None:
         lane = self._reporter.forget(generation)
-        assert lane is not None and generation.said is not None
+        assert lane is not None and generation.all_tokens is not None
         self._backend.abort(generation)
-        if self._enter(successor := generation.going_on(generation.said), lane):
+        if self._enter(successor := generation.resumed_from(generation.all_tokens), lane):
             self.scheduler.add(successor)
 
     def _launch_all(self, starts: dict[str, list[RunningChoice]]) -> None:
@@ -172,7 +178,7 @@ class ChoiceRunner:
 
     def _resume_after_cut(self, cut: RunningChoice, lane: int, tokens: list[int]) -> None:
         """Resume in the same slot after a thinking budget. The back end is reporting, so call it later."""
-        successor = cut.going_on(tokens)
+        successor = cut.resumed_from(tokens)
         if has_more := self._enter(successor, lane):
             self.scheduler.add_running(successor)
 

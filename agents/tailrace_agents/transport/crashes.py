@@ -47,7 +47,7 @@ class CrashReporter:
 
     def withdraw(self) -> None:
         """Cancel the crash report, because the engine has announced its own exit or never joined."""
-        self._lock.give_up()
+        self._lock.release()
         self._write_to_watcher("")
 
     def _write_to_watcher(self, line: str) -> None:

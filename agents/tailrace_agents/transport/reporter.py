@@ -9,7 +9,7 @@ from prometheus_client import Counter
 
 from tailrace_agents.backends.base import RunningChoice
 from tailrace_agents.backends.common import certain_logprobs, engine_failure
-from tailrace_agents.cache.unread import UnreadPrompts
+from tailrace_agents.cache.unread import PendingPrefills
 from tailrace_agents.transport.frames import FrameSender
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.kafka.topics import Topic
@@ -32,7 +32,7 @@ class LaneReporter:
         self.on_forget: Callable[[RunningChoice], None] = lambda generation: None
         # This is called with a choice that was cut at its thinking budget, its lane, and all its tokens.
         self.on_cut: Callable[[RunningChoice, int, list[int]], None] = lambda generation, lane, tokens: None
-        self.unread = UnreadPrompts()
+        self.unread = PendingPrefills()
         self._progress_reports = 0
 
     @property
@@ -79,8 +79,8 @@ class LaneReporter:
             draft.has_first_token = True
             self.unread.discard(generation)
         generation.position += len(token_ids)
-        if generation.said is not None:
-            generation.said += token_ids
+        if generation.all_tokens is not None:
+            generation.all_tokens += token_ids
         draft.rows.append(row if logprobs is None else (*row, logprobs))
         draft.tokens += len(token_ids)
 
@@ -155,8 +155,8 @@ class LaneReporter:
     def crashed(self, error: BaseException) -> None:
         self._crash(error)
 
-    async def room(self) -> None:
-        await self._writer.room()
+    async def wait_for_capacity(self) -> None:
+        await self._writer.wait_for_capacity()
 
 
 def entry(kind: str, stream_id: str, attempt: int, **fields: Any) -> dict[str, Any]:

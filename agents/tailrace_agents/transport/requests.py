@@ -60,7 +60,7 @@ class RequestReader:
                     send_to_dead_letters(self._writer, Topic.REQUESTS, lane, message, error)
             # New work would only add to the backlog that Kafka is not accepting.
             if self._writer.why_full():
-                await self._writer.room()
+                await self._writer.wait_for_capacity()
 
     async def sweep(self) -> None:
         """Have one engine read the lanes without an engine, where a stray record would go unnoticed."""
@@ -75,7 +75,7 @@ class RequestReader:
 
     def _is_ours_to_sweep(self, lane: int) -> bool:
         engines = self._presence.roster.alive("engine")
-        return self._presence.is_first and not any(lane in beat.lanes for beat in engines)
+        return self._presence.is_leader and not any(lane in beat.lanes for beat in engines)
 
     async def _sweep_lane(self, lane: int) -> None:
         reader = self._swept.get(lane)

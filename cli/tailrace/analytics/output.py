@@ -25,7 +25,7 @@ def say(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-def remark(text: str) -> None:
+def print_stderr(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 

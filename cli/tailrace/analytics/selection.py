@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeAlias
 from pydantic import Field, model_validator
 from pydantic_core import PydanticCustomError
 
-from tailrace.analytics.output import remark
+from tailrace.analytics.output import print_stderr
 from tailrace.analytics.times import Time, show_time
 from tailrace.options.parsing import flag
 from tailrace_runtime.clock import CLOCK_SKEW_MS
@@ -17,7 +17,7 @@ from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.reader import Reader
-from tailrace_runtime.kafka.scanning import in_time, scan
+from tailrace_runtime.kafka.scanning import scan, with_kafka_timeout
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.service.settings import KafkaSettings
 from tailrace_schemas.records.metrics import RequestMetrics
@@ -128,7 +128,7 @@ class Selection:
                     Follower(cluster, Topic.METRICS, lane),
                 )
                 start = reader.end_offset() if since is None else reader.offset_at(since - CLOCK_SKEW_MS)
-                await in_time(cluster, follower.seek(await in_time(cluster, start)))
+                await with_kafka_timeout(cluster, follower.seek(await with_kafka_timeout(cluster, start)))
                 tasks.append(asyncio.create_task(forward(follower)))
             yield []
             while not isinstance(batch := await arrived.get(), Exception):
@@ -153,7 +153,9 @@ class Selection:
             except (BadRecord, OverflowError) as error:
                 self.unreadable += 1
                 if self.unreadable <= MAX_WARNINGS:
-                    remark(f"Skipping the metrics record at lane {lane}, offset {message.first}: {error}.")
+                    print_stderr(
+                        f"Skipping the metrics record at lane {lane}, offset {message.first}: {error}."
+                    )
         return new
 
     def _wants(self, record: RequestMetrics) -> bool:

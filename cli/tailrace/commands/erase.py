@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import Field
 
 from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
-from tailrace.analytics.output import count, remark, say
+from tailrace.analytics.output import count, print_stderr, say
 from tailrace.options.parsing import add_options, read_options
 from tailrace_gateway.erasing.deleted import DeletedStreams
 from tailrace_gateway.erasing.listings import ListingSearch
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     if storage.is_set_up or not targets.is_by_owner or (args.no_files and not batches):
         return 0
     hint = f"The log names the batch {min(batches)}." if batches else "If they have none, pass --no-files."
-    remark(f"Not all was searched: files and batches need the gateways' --files-url. {hint}")
+    print_stderr(f"Not all was searched: files and batches need the gateways' --files-url. {hint}")
     return 1
 
 
@@ -124,14 +124,14 @@ def _explain(targets: Targets, streams: StreamSearch, listings: ListingSearch) -
     """Warn about data that a user might believe to be erased, but that is not."""
     for stream_id in sorted(targets.streams):
         if not streams.has(stream_id):
-            remark(f"{stream_id} is not in the log: it has expired, or the id is wrong.")
+            print_stderr(f"{stream_id} is not in the log: it has expired, or the id is wrong.")
     for item_id in sorted((targets.files | targets.batches) - {*listings.files, *listings.batches}):
-        remark(f"{item_id} is not in the store: it has been removed, or the id is wrong.")
+        print_stderr(f"{item_id} is not in the store: it has been removed, or the id is wrong.")
     for file_id in sorted(listings.inputs_left):
-        remark(f"The input file {file_id} stays until it is erased by its own id.")
+        print_stderr(f"The input file {file_id} stays until it is erased by its own id.")
     if targets.streams:
         for batch_id in sorted(streams.batches - targets.batches):
-            remark(f"The results of {batch_id} keep their copy until that batch is erased.")
+            print_stderr(f"The results of {batch_id} keep their copy until that batch is erased.")
 
 
 def _report(is_dry: bool, deleted: DeletedStreams, streams: StreamSearch, listings: ListingSearch) -> None:
@@ -147,6 +147,6 @@ def _report(is_dry: bool, deleted: DeletedStreams, streams: StreamSearch, listin
     batches = "1 batch" if len(listings.batches) == 1 else f"{len(listings.batches):,} batches"
     summary = f"{count(new, 'stream')}, {count(len(listings.files), 'file')} and {batches}"
     before = f"; {count(earlier, 'stream')} had been deleted before" if earlier else ""
-    remark(f"{'Would erase' if is_dry else 'Erased'} {summary}{before}.")
+    print_stderr(f"{'Would erase' if is_dry else 'Erased'} {summary}{before}.")
     if new or earlier:
-        remark("Kafka keeps the text of streams until retention removes it.")
+        print_stderr("Kafka keeps the text of streams until retention removes it.")

@@ -13,7 +13,7 @@ from pydantic import Field
 
 from tailrace.analytics import exports
 from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
-from tailrace.analytics.output import count, remark, replacing
+from tailrace.analytics.output import count, print_stderr, replacing
 from tailrace.analytics.selection import Selection, SelectionSettings
 from tailrace.analytics.summary import Grouping, summarise, summary_columns
 from tailrace.analytics.tables import request_line, summary_table
@@ -60,7 +60,7 @@ async def _follow(settings: MetricsSettings, kind: str, db: sqlite3.Connection, 
         contextlib.aclosing(Selection(db, settings, replayed=True).follow(cluster)) as batches,
     ):
         await anext(batches)
-        remark(f"Following {cluster.names[Topic.METRICS]} {settings.filters()}".strip())
+        print_stderr(f"Following {cluster.names[Topic.METRICS]} {settings.filters()}".strip())
         file.write(exports.header(exports.RECORD_COLUMNS, kind))
         async for rows in batches:
             for row in rows:
@@ -93,4 +93,4 @@ async def _report(settings: MetricsSettings, kind: str, db: sqlite3.Connection, 
         notes.append("replayed ones are left out")
     if selection.unreadable:
         notes.append(f"{count(selection.unreadable, 'unreadable record')} skipped")
-    remark("; ".join(notes) + ".")
+    print_stderr("; ".join(notes) + ".")

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import Field
 
 from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
-from tailrace.analytics.output import count, remark, replacing
+from tailrace.analytics.output import count, print_stderr, replacing
 from tailrace.analytics.selection import FILTERS, Selection, SelectionSettings
 from tailrace.options.parsing import add_options, flag, read_options
 from tailrace.recordings.files import MOST_REMARKS
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
             raise UserError(
                 "Nothing was saved." if missed or ids else f"No request matches {settings.filters()}."
             )
-    remark(f"Saved {count(saved, 'stream')}" + (f"; {missed:,} could not be." if missed else "."))
+    print_stderr(f"Saved {count(saved, 'stream')}" + (f"; {missed:,} could not be." if missed else "."))
     return 1 if missed else 0
 
 
@@ -95,7 +95,7 @@ async def _record(
         await deleted.load()
         for stream_id in filter(deleted.has, ids):
             if (missed := missed + 1) <= MOST_REMARKS:
-                remark(f"{stream_id} has been deleted.")
+                print_stderr(f"{stream_id} has been deleted.")
         wanted = filterfalse(deleted.has, ids) if ids else _latest(db, settings.limit)
         async for gathered in gather(cluster, db, wanted):
             try:
@@ -103,14 +103,14 @@ async def _record(
                 saved += 1
             except Unrecordable as reason:
                 if (missed := missed + 1) <= MOST_REMARKS:
-                    remark(f"{gathered.id} {reason}.")
+                    print_stderr(f"{gathered.id} {reason}.")
     return saved, missed
 
 
 def _latest(db: sqlite3.Connection, limit: int | None) -> Iterable[str]:
     """Return the ids of the latest selected streams, oldest first, without deleted streams."""
     if left_out := db.execute("DELETE FROM requests WHERE request_id IN (SELECT id FROM deleted)").rowcount:
-        remark(f"Leaving out {count(left_out, 'deleted stream')}.")
+        print_stderr(f"Leaving out {count(left_out, 'deleted stream')}.")
     latest = "SELECT request_id, started_at_ms FROM requests ORDER BY 2 DESC LIMIT ?"
     rows = db.execute(f"SELECT request_id FROM ({latest}) ORDER BY started_at_ms", (limit or -1,))
     return (stream_id for (stream_id,) in rows)

@@ -9,11 +9,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
-from tailrace.analytics.output import count, remark, say
+from tailrace.analytics.output import count, print_stderr, say
 from tailrace.options.parsing import add_options, flag, read_options
 from tailrace.recordings.answers import answer, answer_lines, difference, facts, quote, sse
 from tailrace.recordings.explain import explain
-from tailrace.recordings.files import Found, RecordingFiles
+from tailrace.recordings.files import LoadedRecording, RecordingFiles
 from tailrace.recordings.format import Recording
 from tailrace.recordings.live import LivePlayer
 from tailrace.recordings.player import Player, with_vocabularies
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         for (where, recording, _), vocabulary in with_vocabularies(streams, files):
             printer.play(where, Player(recording, vocabulary))
     if options.check:
-        remark(f"Checked {count(printer.streams, 'stream')}: {printer.changed or 'none'} changed.")
+        print_stderr(f"Checked {count(printer.streams, 'stream')}: {printer.changed or 'none'} changed.")
     if files.problems:
         raise UserError(
             f"{count(files.problems, 'problem')}; {count(printer.streams, 'intact stream')} played."
@@ -93,7 +93,7 @@ class Printer:
             self._files.report(where, error)
         else:
             if player.ran_out:
-                remark(f"{where}: the recorded tokens ran out, so the stream ends as at a token limit.")
+                print_stderr(f"{where}: the recorded tokens ran out, so the stream ends as at a token limit.")
 
     def show(self, where: str, recording: Recording, events: list[Event]) -> None:
         options = self._options
@@ -156,16 +156,18 @@ def _overrides(options: ReplayOptions) -> dict[str, Any]:
         if name := getattr(options, option):
             changes[field] = None if name.lower() == "none" else find(name).name
             # Print the option, since it may have come from a variable that was meant for an engine.
-            remark(f"Trying {flag(option)} {name}.")
+            print_stderr(f"Trying {flag(option)} {name}.")
     if "reasoning_parser" in changes and not changes["reasoning_parser"]:
         changes["starts_in_reasoning"] = False
     if options.stop:
         changes["stop"] = [stop for stop in options.stop if stop]
-        remark(f"Trying --stop {quote(changes['stop'])}.")
+        print_stderr(f"Trying --stop {quote(changes['stop'])}.")
     return changes
 
 
-def _streams(files: RecordingFiles, options: ReplayOptions, changes: dict[str, Any]) -> Iterator[Found]:
+def _streams(
+    files: RecordingFiles, options: ReplayOptions, changes: dict[str, Any]
+) -> Iterator[LoadedRecording]:
     wanted, missing = set(options.id), set(options.id)
     for found in files:
         opened = found.recording.opened
@@ -180,7 +182,7 @@ def _streams(files: RecordingFiles, options: ReplayOptions, changes: dict[str, A
 async def _play_live(
     kafka: KafkaSettings,
     options: ReplayOptions,
-    streams: Iterator[Found],
+    streams: Iterator[LoadedRecording],
     files: RecordingFiles,
     printer: Printer,
 ) -> None:
@@ -193,7 +195,7 @@ async def _play_live(
             await player.play(printer.show)
 
 
-def _skip_deleted(deleted: DeletedStreams, streams: Iterator[Found]) -> Iterator[Found]:
+def _skip_deleted(deleted: DeletedStreams, streams: Iterator[LoadedRecording]) -> Iterator[LoadedRecording]:
     """Skip deleted streams, since a live replay would put their text back into the log under new ids."""
     left_out = 0
     for found in streams:
@@ -202,4 +204,4 @@ def _skip_deleted(deleted: DeletedStreams, streams: Iterator[Found]) -> Iterator
         else:
             yield found
     if left_out:
-        remark(f"Leaving out {count(left_out, 'deleted stream')}.")
+        print_stderr(f"Leaving out {count(left_out, 'deleted stream')}.")

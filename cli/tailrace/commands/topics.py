@@ -18,7 +18,7 @@ from tailrace_runtime.kafka.admin import wait_for_topics
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.creation import replication_warning, set_retention, use_broker_time
-from tailrace_runtime.kafka.scanning import in_time
+from tailrace_runtime.kafka.scanning import with_kafka_timeout
 from tailrace_runtime.kafka.topics import (
     READS,
     KeyTopic,
@@ -112,11 +112,11 @@ async def _update(cluster: Cluster, settings: TopicsSettings) -> None:
     for topic, name in cluster.names.items():
         if settings.create and wants_broker_time(topic):
             try:
-                await in_time(cluster, use_broker_time(cluster, topic))
+                await with_kafka_timeout(cluster, use_broker_time(cluster, topic))
             except UserError as refusal:
                 print(refusal, file=sys.stderr)
         if settings.set_retention and retention_option(topic) in settings.named_retentions:
-            await in_time(cluster, set_retention(cluster, topic))
+            await with_kafka_timeout(cluster, set_retention(cluster, topic))
             print(f"Set the retention of {name}.", file=sys.stderr)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tailrace.analytics.output import remark
+from tailrace.analytics.output import print_stderr
 from tailrace.recordings.format import FORMAT, VERSION, Recording
 from tailrace_runtime.encoding.json_values import loads
 from tailrace_runtime.encoding.records import BadRecord, validate
@@ -21,7 +21,7 @@ SUFFIXES = (".jsonl", ".jsonl.gz")
 MOST_REMARKS = 100
 
 
-class Found(NamedTuple):
+class LoadedRecording(NamedTuple):
     where: str
     recording: Recording
     size: int
@@ -37,9 +37,9 @@ class RecordingFiles:
     def report(self, where: str, problem: object) -> None:
         self.problems += 1
         if self.problems <= MOST_REMARKS:
-            remark(f"{where}: {str(problem).removesuffix('.')}.")
+            print_stderr(f"{where}: {str(problem).removesuffix('.')}.")
 
-    def __iter__(self) -> Iterator[Found]:
+    def __iter__(self) -> Iterator[LoadedRecording]:
         for path in self._paths:
             if path == "-" or not Path(path).is_dir():
                 yield from self._read(path)
@@ -54,14 +54,14 @@ class RecordingFiles:
             for file in files:
                 yield from self._read(file)
 
-    def _read(self, path: str) -> Iterator[Found]:
+    def _read(self, path: str) -> Iterator[LoadedRecording]:
         number, blank = 0, True
         try:
             with _open(path) as file:
                 for number, _, line in read_lines(file, MAX_LINE):
                     where, blank = f"{path}, line {number}", False
                     try:
-                        found = Found(where, _parse(line), len(line or b""))
+                        found = LoadedRecording(where, _parse(line), len(line or b""))
                     except BadRecord as error:
                         self.report(where, error)
                     else:
@@ -91,7 +91,7 @@ def _parse(line: bytes | None) -> Recording:
     except UnicodeError:
         raise BadRecord("the line is not UTF-8") from None
     except json.JSONDecodeError as error:
-        problem = "cut off, or not JSON" if line.startswith(b"{") else "not JSON"
+        problem = "not JSON" if line.rstrip().endswith(b"}") else "cut off, or not JSON"
         raise BadRecord(f"the line is {problem} ({error.msg}, at column {error.pos + 1})") from None
     except ValueError as error:
         raise BadRecord(f"the line is not JSON ({error})") from None

@@ -41,7 +41,7 @@ TokenId: TypeAlias = Annotated[int, Field(ge=0, lt=MAX_TOKEN_ID)]
 Tokens: TypeAlias = tuple[Millis, Count, Count, Count, list[Count], list[TokenLogprobs] | None]
 
 
-class Happening(Model, extra="allow"):
+class RecordedEntry(Model, extra="allow"):
     """An entry of the `tokens` topic, without the stream's id."""
 
     type: str
@@ -49,7 +49,7 @@ class Happening(Model, extra="allow"):
 
 
 Entry: TypeAlias = Annotated[
-    Annotated[Tokens, Tag("tokens")] | Annotated[Happening, Tag("entry")],
+    Annotated[Tokens, Tag("tokens")] | Annotated[RecordedEntry, Tag("entry")],
     Discriminator(lambda value: "tokens" if isinstance(value, list | tuple) else "entry"),
 ]
 
@@ -123,7 +123,7 @@ class Recording(Model):
     def lane_entries(self) -> Iterator[dict[str, Any]]:
         """Yield the entries in the form that they have on the `tokens` topic."""
         for entry in self.entries:
-            if isinstance(entry, Happening):
+            if isinstance(entry, RecordedEntry):
                 yield {**entry.model_dump(), "id": self.opened.id}
             else:
                 t, *step, logprobs = entry

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace.recordings.files import Found, RecordingFiles
+from tailrace.recordings.files import LoadedRecording, RecordingFiles
 from tailrace.recordings.format import Recording
 from tailrace.recordings.player import Player, closing_entries, with_vocabularies
 from tailrace.recordings.vocabularies import JoinedVocabularies
@@ -24,7 +24,7 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.events import EventCursor
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
-from tailrace_runtime.kafka.scanning import in_time
+from tailrace_runtime.kafka.scanning import with_kafka_timeout
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import BUSY_BYTES, Writer
 from tailrace_runtime.models.cards import publish_card
@@ -86,7 +86,7 @@ class LivePlayer:
             "CREATE TABLE queue (t REAL, span REAL, subset INTEGER, source TEXT, line BLOB, entries BLOB)"
         )
 
-    def load(self, streams: Iterable[Found], files: RecordingFiles) -> None:
+    def load(self, streams: Iterable[LoadedRecording], files: RecordingFiles) -> None:
         for (where, recording, _), vocabulary in with_vocabularies(streams, files):
             try:
                 entries = list(one_attempt(Player(recording, vocabulary)))
@@ -109,7 +109,7 @@ class LivePlayer:
     async def play(self, on_end: Callable[[str, Recording, list[Event]], None]) -> None:
         """Play all streams. `on_end` gets each stream's source, its renamed recording, and its new events."""
         clean = Follower(self._cluster, Topic.CLEAN, self._clean_lane)
-        await in_time(self._cluster, clean.seek())
+        await with_kafka_timeout(self._cluster, clean.seek())
         try:
             async with asyncio.TaskGroup() as background:
                 tasks = [background.create_task(job) for job in (self._writer.run(), self._listen(clean))]
@@ -151,7 +151,7 @@ class LivePlayer:
             max_model_len=0,
             vocabulary_subset=subset,
         )
-        return await in_time(self._cluster, publish_card(self._writer, card))
+        return await with_kafka_timeout(self._cluster, publish_card(self._writer, card))
 
     def _rename(self, recording: Recording, model_hash: str) -> Recording:
         old, now = recording.opened, now_ms()
@@ -176,7 +176,7 @@ class LivePlayer:
                 entry["id"] = opened.id
             self._writer.add_to_frame(Topic.TOKENS, lane, encode([{**entry, "t": now_ms()}]))
             if self._writer.backlog > BUSY_BYTES:
-                await in_time(self._cluster, self._writer.flush())
+                await with_kafka_timeout(self._cluster, self._writer.flush())
         try:
             await asyncio.wait_for(received.ended.wait(), self._wait_s)
         except TimeoutError:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tailrace.recordings.files import Found, RecordingFiles
+from tailrace.recordings.files import LoadedRecording, RecordingFiles
 from tailrace.recordings.format import Recording
 from tailrace.recordings.vocabularies import JoinedVocabularies
 from tailrace_pipeline.core.lane import LaneState
@@ -71,7 +71,9 @@ def closing_entries(stream: Stream, t: float) -> list[dict[str, Any]]:
     return [*ends, {"type": "cancelled", "t": t, "id": stream.id, "reason": "recording_ended"}]
 
 
-def with_vocabularies(streams: Iterable[Found], files: RecordingFiles) -> Iterator[tuple[Found, Vocabulary]]:
+def with_vocabularies(
+    streams: Iterable[LoadedRecording], files: RecordingFiles
+) -> Iterator[tuple[LoadedRecording, Vocabulary]]:
     for batch in _batches(streams):
         joined = JoinedVocabularies()
         indexes = [joined.add(found.recording) for found in batch]
@@ -86,7 +88,7 @@ def with_vocabularies(streams: Iterable[Found], files: RecordingFiles) -> Iterat
                 yield found, loaded[index]
 
 
-def _batches(streams: Iterable[Found]) -> Iterator[list[Found]]:
+def _batches(streams: Iterable[LoadedRecording]) -> Iterator[list[LoadedRecording]]:
     batch, size = [], 0
     for found in streams:
         batch.append(found)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tailrace.analytics.output import remark
+from tailrace.analytics.output import print_stderr
 from tailrace.recordings.format import FORMAT, VERSION, Recording
 from tailrace.recordings.gather import Gathered
 from tailrace_pipeline.text import Vocabulary
@@ -10,7 +10,7 @@ from tailrace_pipeline.worker.vocabularies import vocabulary_of
 from tailrace_runtime.encoding.records import BadRecord, decode, encode, validate
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
-from tailrace_runtime.kafka.scanning import in_time
+from tailrace_runtime.kafka.scanning import with_kafka_timeout
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.models.cards import fetch_card
 from tailrace_schemas.records.job import unpack_tokens
@@ -89,7 +89,7 @@ class Recorder:
         if model_hash not in self._vocabularies:
             if len(self._vocabularies) >= MAX_VOCABULARIES:
                 del self._vocabularies[next(iter(self._vocabularies))]
-            card = await in_time(self._cluster, fetch_card(self._cluster, model_hash))
+            card = await with_kafka_timeout(self._cluster, fetch_card(self._cluster, model_hash))
             self._vocabularies[model_hash] = vocabulary_of(card) if card else None
         if (vocabulary := self._vocabularies[model_hash]) is None:
             raise Unrecordable("is of a model whose tokenizer is not on the models topic")
@@ -99,13 +99,13 @@ class Recorder:
         message = None
         if opened.request and 0 <= opened.request.lane < self._cluster.partitions(Topic.REQUESTS):
             reader = Reader(self._cluster, Topic.REQUESTS, opened.request.lane, SMALL_FETCH_BYTES)
-            message = await in_time(self._cluster, reader.read_at(opened.request.offset))
+            message = await with_kafka_timeout(self._cluster, reader.read_at(opened.request.offset))
         try:
             request = validate(Generate, decode(message.value if message else b""))
         except BadRecord:
             request = None
         if request is None or request.opened.id != opened.id:
-            remark(f"{opened.id} is saved without its prompt, which is not in the log.")
+            print_stderr(f"{opened.id} is saved without its prompt, which is not in the log.")
             return None
         prompts = (b"".join(map(vocabulary.token_bytes, unpack_tokens(ids))) for ids in request.job.prompts)
         return {

@@ -67,7 +67,7 @@ class Inspector:
         with self._inspection_slot(caller.key_name):
             async with self._search_timeout():
                 await self._find(stream_id, caller, address, tokens)
-        self._stored_streams.call_off(stream_id)
+        self._stored_streams.cancel_by_id(stream_id)
         return web.Response(status=202)
 
     async def was_deleted(self, request: web.Request) -> web.Response:

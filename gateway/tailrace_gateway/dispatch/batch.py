@@ -14,7 +14,7 @@ from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.lines import read_line
 from tailrace_gateway.dispatch.retries import first_of, retry_forever
 from tailrace_gateway.dispatch.runner import QueuedRequest, answer_of
-from tailrace_gateway.offload import offload, work_for
+from tailrace_gateway.offload import offload, set_current_key
 from tailrace_gateway.storage.batches import INPUT, WORK, Batches, BatchView, api_of
 from tailrace_gateway.storage.files import content_path
 from tailrace_gateway.storage.objects import data_path
@@ -38,7 +38,7 @@ async def run_batch(context: DispatchContext, journal: Journal, entry: QueueEntr
     if not storage.is_set_up:
         log.error("The batch %s waits, because this dispatcher has no --files-url", entry.id)
         await asyncio.Future()
-    work_for(entry.key_name)
+    set_current_key(entry.key_name)
     batches = Batches(storage, entry.key_name, api_of(entry.id))
     if not entry.erased:
         await first_of(_run_to_end(context, journal, entry, batches), _until_erased(journal, entry.id))
@@ -52,7 +52,7 @@ async def _run_to_end(
     context: DispatchContext, journal: Journal, entry: QueueEntry, batches: Batches
 ) -> None:
     if (view := await _find(batches, entry)) and not view.has_ended:
-        state = await _Batch(context, journal, entry, view.asked).run()
+        state = await _Batch(context, journal, entry, view.batch).run()
         # A dispatcher that was replaced finds its files gone, because the batch has ended.
         if (latest := await retry_forever(batches.get, entry.id)) and not latest.has_ended:
             await retry_forever(batches.save_state, entry.id, state, is_last=True)
@@ -74,7 +74,7 @@ async def _until_erased(journal: Journal, batch_id: str) -> None:
 async def _erase(context: DispatchContext, journal: Journal, batch_id: str, batches: Batches) -> None:
     claimed = [stream_id for name in journal.claimed(batch_id).values() for stream_id in journal.claims[name]]
     await retry_forever(context.stored_streams.hide, claimed)
-    await asyncio.gather(*map(context.runner.call_off, claimed))
+    await asyncio.gather(*map(context.runner.cancel, claimed))
     finalized_s = journal.progress.get(batch_id, Progress()).times.get("finalizing")
     await retry_forever(batches.delete, batch_id, context.stored_streams.hide, finalized_s)
     log.info("Batch erased", extra={"fields": {"batch_id": batch_id}})
@@ -129,7 +129,7 @@ class _Batch:
     async def _check(self) -> list[LineError]:
         try:
             if file_id := self._batch.input_file_id:
-                async with self._context.turn_to_read(self._entry.key_name):
+                async with self._context.read_slot(self._entry.key_name):
                     await retry_forever(self._copy, file_id)
         except UnicodeError:
             return [_NOT_TEXT]
@@ -148,7 +148,7 @@ class _Batch:
     async def _read_index(self) -> Index:
         max_lines = MAX_LINES if self._batch.api == "openai" else MAX_MESSAGE_REQUESTS
         index = Index(max_lines, self._max_bytes, partial(self._context.backlog_key, caller=self._caller))
-        async with self._context.turn_to_read(self._entry.key_name):
+        async with self._context.read_slot(self._entry.key_name):
             await index.build(self._storage, self._input)
         return index
 
@@ -214,7 +214,7 @@ class _Batch:
         finished = {}
 
         async def cancel(number: int, stream_id: str) -> None:
-            await self._context.runner.call_off(stream_id)
+            await self._context.runner.cancel(stream_id)
             stored = await self._context.runner.collect(stream_id, self._caller)
             if stored and stored.last and not stored.last.is_error:
                 finished[number] = stream_id
@@ -228,7 +228,7 @@ class _Batch:
     async def _answer_the_rest(self, finished: dict[int, str]) -> None:
         not_run = Answer("canceled" if self._is_cancelled else "expired")
         number = 0
-        async with self._context.turn_to_read(self._entry.key_name):
+        async with self._context.read_slot(self._entry.key_name):
             async for lines in text_lines(self._storage.read(self._input), self._max_bytes):
                 for line in lines:
                     if number not in self._output.done and line.text:

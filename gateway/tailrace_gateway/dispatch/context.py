@@ -38,7 +38,7 @@ class DispatchContext:
     response_runner: ResponseRunner
 
     def __post_init__(self) -> None:
-        self._backlogs: set[Backlog[Any]] = set()
+        self._backlogs: list[Backlog[Any]] = []
         self._reading = asyncio.Semaphore(BATCHES_READ_AT_ONCE)
         self._reading_for: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         self.running_batches: defaultdict[str | None, asyncio.Semaphore] = defaultdict(
@@ -50,7 +50,7 @@ class DispatchContext:
         self, key_name: str | None, handle: Callable[[T, Permit], Awaitable[None]]
     ) -> AsyncIterator[Backlog[T]]:
         backlog = Backlog(self.limiter, key_name, handle)
-        self._backlogs.add(backlog)
+        self._backlogs.append(backlog)
         try:
             async with backlog.running():
                 yield backlog
@@ -58,7 +58,7 @@ class DispatchContext:
             self._backlogs.remove(backlog)
 
     @contextlib.asynccontextmanager
-    async def turn_to_read(self, key_name: str | None) -> AsyncIterator[None]:
+    async def read_slot(self, key_name: str | None) -> AsyncIterator[None]:
         """Hold one of the slots for reading a whole file. A key may hold only one at a time."""
         async with self._reading_for[key_name], self._reading:
             yield

@@ -107,9 +107,9 @@ class Journal:
     def close_entry(self, entry_id: str) -> None:
         """Remove the entry first, since without its claims and progress it would be run again."""
         self._send(f"{ENTRIES}{entry_id}", None)
-        self.drop_remains(entry_id)
+        self.drop_claims_and_progress(entry_id)
 
-    def drop_remains(self, entry_id: str) -> None:
+    def drop_claims_and_progress(self, entry_id: str) -> None:
         self.drop_claims([entry_id])
         if self.progress.pop(entry_id, None):
             self._send(f"{PROGRESS}{entry_id}", None)

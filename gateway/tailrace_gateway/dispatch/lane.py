@@ -97,4 +97,4 @@ class QueueLane:
 
         journal.drop_claims(list(filter(is_orphan, journal.claims)))
         for source in list(filter(is_orphan, journal.progress)):
-            journal.drop_remains(source)
+            journal.drop_claims_and_progress(source)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.api.common.operations import JsonBody, Operation
 from tailrace_gateway.errors import ApiError
-from tailrace_runtime.encoding.json_size import MAX_DEPTH, MAX_HEAVY_VALUES, Extent
+from tailrace_runtime.encoding.json_size import MAX_DEPTH, MAX_HEAVY_VALUES, JsonSize
 from tailrace_runtime.encoding.json_values import loads
 from tailrace_runtime.encoding.text import Utf8Transcoder
 from tailrace_schemas.api.batches import MAX_CUSTOM_ID_LENGTH
@@ -31,7 +31,7 @@ class Line(NamedTuple):
             raise invalid("method", "`method` must be POST.")
         return route
 
-    def body(self, extent: Extent) -> JsonBody:
+    def body(self, extent: JsonSize) -> JsonBody:
         if not isinstance(body := self.fields.get("body"), dict):
             raise invalid("body", "`body` must be a JSON object.", "missing_required_parameter")
         if extent.depth > MAX_DEPTH + 1:
@@ -52,7 +52,7 @@ def read_line(text: bytes, max_bytes: int) -> Line:
     try:
         text = Utf8Transcoder().feed(text, final=True)
         # A shorter line cannot hold too many values.
-        if len(text) > MAX_HEAVY_VALUES and (excess := Extent().add(text).excess):
+        if len(text) > MAX_HEAVY_VALUES and (excess := JsonSize().add(text).excess):
             raise ApiError(413, f"The line holds {excess}.", code="request_too_large")
         fields = loads(text)
     except ValueError as error:

@@ -91,7 +91,7 @@ class ResponseRunner:
         except Exception:
             log.exception("Could not start a response", extra={"fields": {"request_id": entry.id}})
             failure = _FAILED
-        self._queue.call_off(stored.start, failure)
+        self._queue.cancel_unopened(stored.start, failure)
         await self._queue.flush()
         return None
 

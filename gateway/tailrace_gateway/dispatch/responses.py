@@ -6,7 +6,7 @@ from tailrace_gateway.dispatch.context import DispatchContext
 from tailrace_gateway.dispatch.journal import Journal
 from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.retries import first_of
-from tailrace_gateway.offload import work_for
+from tailrace_gateway.offload import set_current_key
 from tailrace_runtime.clock import now_ms
 from tailrace_schemas.records.queue import QueueEntry
 
@@ -22,7 +22,7 @@ class BackgroundResponses:
         self._waiting: dict[str, QueueEntry] = {}
 
     async def run(self) -> None:
-        work_for(self._key_name)
+        set_current_key(self._key_name)
         async with self._context.backlog(self._key_name, self._run_to_end) as backlog:
 
             async def apply_changes() -> None:

@@ -18,7 +18,7 @@ from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.lines import Line, read_line
 from tailrace_gateway.dispatch.retries import is_retryable, pause_after, retry_forever
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.offload import offload, work_for
+from tailrace_gateway.offload import offload, set_current_key
 from tailrace_gateway.streams.event_log import EventLog
 from tailrace_gateway.streams.owned import OwnedStream
 from tailrace_gateway.streams.queue import WorkQueue
@@ -26,7 +26,7 @@ from tailrace_gateway.streams.results.stored import StoredStream
 from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.types import Caller, Queued
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.encoding.json_size import Extent
+from tailrace_runtime.encoding.json_size import JsonSize
 from tailrace_schemas.records.tokens import ABANDONED, RECORDS_LOST
 
 log = logging.getLogger("tailrace.dispatcher")
@@ -70,7 +70,7 @@ class RequestRunner:
         self._routes = {path: one for one in operations if one.prepare for path in (one.path, *one.aliases)}
 
     async def answer(self, journal: Journal, request: QueuedRequest, permit: Permit) -> tuple[Label, Answer]:
-        work_for(request.caller.key_name)
+        set_current_key(request.caller.key_name)
         label = Label()
         answer = await self._answer(journal, request, permit, label)
         if label.custom_id is None:
@@ -121,10 +121,10 @@ class RequestRunner:
             return stored
         return None
 
-    async def call_off(self, stream_id: str) -> None:
+    async def cancel(self, stream_id: str) -> None:
         """Stop a claimed stream. Abandon it first, or it could open after the cancellation and run on."""
         await self._queue.abandon(stream_id)
-        self._stored_streams.call_off(stream_id)
+        self._stored_streams.cancel_by_id(stream_id)
 
     async def _try(self, journal: Journal, request: QueuedRequest, label: Label) -> Answer:
         """Run one stream. After the claim an error proves nothing: only the result shows how it ended."""
@@ -148,7 +148,7 @@ class RequestRunner:
         text = await request.load()
         with self._launcher.hold_memory(caller.key_name) as memory:
             caller = replace(caller, arrived_ms=now_ms(), hold_memory=memory.grow)
-            extent = await offload(len(text), Extent().add, text)
+            extent = await offload(len(text), JsonSize().add, text)
             memory.grow(extent.footprint)
             line = await self._read(text, label)
             prepare, body = line.operation(self._routes, request.endpoint).prepare, line.body(extent)

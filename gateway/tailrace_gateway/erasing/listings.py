@@ -35,7 +35,7 @@ class ListingSearch:
                 if not (targets.is_by_owner or batch_id in targets.batches):
                     continue
                 view = await Batches(self._storage, owner, api).get(batch_id)
-                source = view.asked.input_file_id if view else None
+                source = view.batch.input_file_id if view else None
                 if (
                     not targets.users
                     or batch_id in streams.batches

@@ -10,7 +10,7 @@ from tailrace_gateway.erasing.streams import REASON, FoundStream
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.scanning import in_time
+from tailrace_runtime.kafka.scanning import with_kafka_timeout
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_schemas.base import VERSION
@@ -58,15 +58,15 @@ class Marks:
         for stream in streams:
             if stream.queue_lane is not None:
                 self._writer.send(Topic.QUEUE, stream.queue_lane, None, f"{ENTRIES}{stream.id}".encode())
-                await in_time(self._cluster, self._writer.room())
-        await in_time(self._cluster, self._writer.flush())
+                await with_kafka_timeout(self._cluster, self._writer.wait_for_capacity())
+        await with_kafka_timeout(self._cluster, self._writer.flush())
 
     async def _write(self, marks: Iterable[_Mark]) -> None:
         """Write the marks, skipping lanes that do not exist, which a mistyped id may name."""
         cluster = self._cluster
         writable = (mark for mark in marks if mark.lane < cluster.partitions(mark.topic))
         while chunk := list(islice(writable, AT_ONCE)):
-            await in_time(cluster, asyncio.gather(*(self._writer.write(*mark) for mark in chunk)))
+            await with_kafka_timeout(cluster, asyncio.gather(*(self._writer.write(*mark) for mark in chunk)))
 
 
 def _deletions(stream_id: str) -> Iterator[_Mark]:

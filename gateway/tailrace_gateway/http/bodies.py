@@ -9,7 +9,7 @@ from aiohttp import web
 from tailrace_gateway.api.common.operations import JsonBody
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import TEXT_SPEEDUP, offload
-from tailrace_runtime.encoding.json_size import MAX_DEPTH, Extent
+from tailrace_runtime.encoding.json_size import MAX_DEPTH, JsonSize
 from tailrace_runtime.encoding.json_values import loads, loads_slowly
 from tailrace_runtime.encoding.text import as_utf8
 
@@ -22,7 +22,7 @@ MOST_BYTES_AT_ONCE = 8 << 20
 
 
 async def read_body(request: web.Request, max_bytes: int, hold_memory: Callable[[int], None]) -> JsonBody:
-    extent = Extent()
+    extent = JsonSize()
     text = await _receive(request, max_bytes, extent, hold_memory)
     weight = extent.footprint - extent.size + extent.size // TEXT_SPEEDUP
     is_huge = (
@@ -48,7 +48,7 @@ def parse_body(text: bytes, parse: Callable[[bytes], Any] = loads) -> dict[str, 
 
 
 async def _receive(
-    request: web.Request, max_bytes: int, extent: Extent, hold_memory: Callable[[int], None]
+    request: web.Request, max_bytes: int, extent: JsonSize, hold_memory: Callable[[int], None]
 ) -> bytes:
     """Read the body and measure it as it arrives, so that an oversized one is rejected before parsing."""
     too_long = f"The request body is over {max_bytes} bytes."

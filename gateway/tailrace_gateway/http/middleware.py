@@ -16,7 +16,7 @@ from tailrace_gateway.http.rate_limits import rate_limit_headers
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.pools import Hold
 from tailrace_gateway.limits.refusals import note_refusal
-from tailrace_gateway.offload import work_for
+from tailrace_gateway.offload import set_current_key
 from tailrace_gateway.streams.readiness import Readiness
 from tailrace_gateway.types import Caller
 
@@ -112,7 +112,7 @@ class RequestMiddleware:
         )
         if reason := self._readiness.why_no_requests():
             raise ApiError(503, f"The gateway is not ready: {reason}.", code="unavailable")
-        work_for(allowance.name)
+        set_current_key(allowance.name)
         cancels = request.method == "DELETE" or _route(request).endswith("/cancel")
         with Hold(allowance.cancellations if cancels else allowance.connections, 1), memory:
             return await handler(request)

@@ -116,6 +116,11 @@ class EventStream:
     def _render(self, events: list[Event]) -> bytes:
         if self._broken:
             return b""
+        if self._count < self._skip and events and events[-1][1] == "error":
+            # After a loss, the client may have had more events than are left. It must still get the error.
+            earlier = self._render(events[:-1])
+            self._count = max(self._count, self._skip)
+            return earlier + self._render(events[-1:])
         try:
             data = self._renderer.render_all(events)
         except Exception:

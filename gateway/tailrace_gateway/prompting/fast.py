@@ -30,7 +30,9 @@ _DIGITS_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|[#]| ?[^\s\p{L}#]+|\s+(?![^
 _EXACT_SPACES = {r"\s": r"\p{White_Space}", r"\S": r"\P{White_Space}"}
 
 
-def fast_twin(tokenizer_json: str, reference: Any, added: list[Any], normalizes: bool) -> Any | None:
+def load_fast_tokenizer(
+    tokenizer_json: str, reference: Any, added: list[Any], normalizes: bool
+) -> Any | None:
     """Load `fastokens`. Return None if it is missing, rejects the tokenizer or disagrees with `reference`."""
     try:
         import fastokens  # It has no wheels for some platforms.

@@ -13,7 +13,7 @@ import orjson
 import tokenizers
 
 from tailrace_gateway.prompting.budget import Budget
-from tailrace_gateway.prompting.fast import fast_twin
+from tailrace_gateway.prompting.fast import load_fast_tokenizer
 from tailrace_gateway.prompting.framing import Framing
 from tailrace_runtime.encoding.json_values import well_formed
 from tailrace_schemas.records.job import TokenIds
@@ -45,7 +45,7 @@ class Tokenizer:
         # A prompt may be cut before these tokens, and its pieces still give the same ids as the whole.
         self.cut_tokens = _cut_tokens(added, normalizes, sample_prompt)
         self.framing = Framing(reference)
-        fast = fast_twin(tokenizer_json, reference, added, normalizes)
+        fast = load_fast_tokenizer(tokenizer_json, reference, added, normalizes)
         self.is_fast = fast is not None
         self._library = reference if fast is None else fast
 

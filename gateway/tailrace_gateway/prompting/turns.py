@@ -8,7 +8,7 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import LARGE_BYTES
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.conversation import Message
-from tailrace_runtime.encoding.json_size import Extent
+from tailrace_runtime.encoding.json_size import JsonSize
 from tailrace_runtime.encoding.json_values import loads, well_formed
 
 
@@ -100,7 +100,7 @@ def _answered_call(
 
 def _check_arguments(messages: list[Message], budget: Budget) -> None:
     """Apply the body's limits to all calls' JSON arguments before parsing. The body held them as strings."""
-    extent = Extent()
+    extent = JsonSize()
     for message in messages:
         for call in message.get("tool_calls") or ():
             budget.check()

@@ -118,7 +118,7 @@ class ModelCatalog:
         if allowed is not None and name not in allowed:
             return True
         has_recalled = self._recalling is not None and self._recalling.done()
-        return name not in self._name_seen_at and self._roster.has_heard_everyone and has_recalled
+        return name not in self._name_seen_at and self._roster.is_complete and has_recalled
 
     async def _recall_names(self) -> None:
         """Load past model names, so that a model whose engines are down gets a 503 on a new gateway too."""

@@ -59,10 +59,10 @@ class Sent(Protocol):
 
 class Router:
     def __init__(
-        self, policy: str, loads: Loads, caches: Caches, place: Callable[[], tuple[int, int]]
+        self, policy: str, loads: Loads, caches: Caches, rank: Callable[[], tuple[int, int]]
     ) -> None:
-        """`place` returns this gateway's index among the gateways that have streams, and their number."""
-        self._policy, self._loads, self._caches, self._place = policy, loads, caches, place
+        """`rank` returns this gateway's index among the gateways that have streams, and their number."""
+        self._policy, self._loads, self._caches, self._rank = policy, loads, caches, rank
         self._round_robin = itertools.count()
         # The long prompts that no cache report includes yet, each with its engine and its uncached tokens.
         self._unreported: dict[Sent, tuple[Heartbeat, int]] = {}
@@ -140,7 +140,7 @@ class Router:
         """
         if new_tokens < COMMON_START_TOKENS:
             return [0] * engines
-        gateway, gateways = self._place()
+        gateway, gateways = self._rank()
         shares = min(engines, gateways)
         guess = int(FOREIGN_SHARE * new_tokens + RIVAL_SHARE * unreported * shares / engines)
         return [0 if engine % shares == gateway % shares else guess for engine in range(engines)]

@@ -37,7 +37,7 @@ async def streams_of(storage: Storage, batch_id: str) -> AsyncIterator[list[str]
 
 
 class BatchView(NamedTuple):
-    asked: StoredBatch
+    batch: StoredBatch
     state: BatchState
     has_ended: bool
     cancelled_at: int | None
@@ -111,4 +111,4 @@ class Batches:
         await storage.remove(f"{self._listing_prefix}/{batch_id}")
         await storage.remove_data(batch_id)
         if view:
-            await forget_expiry(storage, view.asked.kept_until, batch_id)
+            await forget_expiry(storage, view.batch.kept_until, batch_id)

@@ -28,6 +28,9 @@ def error_event(failure: Failure) -> Event:
 
 
 class StreamOwner(Protocol):
+    @property
+    def is_opened(self) -> bool: ...
+
     def give_up(self, failure: Failure) -> None: ...
 
 
@@ -63,9 +66,14 @@ class Feed(EventCursor):
         self.owner: StreamOwner | None = None
 
     @property
-    def has_heard(self) -> bool:
+    def has_pipeline_events(self) -> bool:
         """Whether any of its events came from the pipeline."""
         return self.next > (1 if self.failed_here else 0)
+
+    @property
+    def is_in_lane(self) -> bool:
+        """Return whether the stream's `opened` entry is known to be in its lane, or on its way there."""
+        return self.has_pipeline_events or (self.owner is not None and self.owner.is_opened)
 
     @property
     def is_absent(self) -> bool:
@@ -79,7 +87,7 @@ class Feed(EventCursor):
         """Note that the pipeline has been asked to send the stream's events again."""
         self.asked_ms = now_ms()
         if not self.last:
-            self.state = FeedState.JOINED
+            self.state = FeedState.FOLLOWING if self.owner else FeedState.JOINED
 
     def give_up(self, failure: Failure) -> None:
         if self.owner:
@@ -87,7 +95,7 @@ class Feed(EventCursor):
         else:
             self.fail(failure)
 
-    def pass_over(self, kind: str) -> None:
+    def on_rejected_row(self, kind: str) -> None:
         """Handle a row that `takes` rejected. Nearly always the row is a duplicate."""
         if kind == "absent" and not self.last:
             self.state = FeedState.ABSENT

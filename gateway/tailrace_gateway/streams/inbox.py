@@ -55,7 +55,7 @@ class Inbox:
                 if (feed := find(row[0])) is None:
                     continue
                 if not feed.takes(row[1], row[3], row[4]):
-                    feed.pass_over(row[3])
+                    feed.on_rejected_row(row[3])
                     continue
                 if not feed.arrived:
                     touched.append(feed)

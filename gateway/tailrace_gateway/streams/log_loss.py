@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 
 from tailrace_gateway.streams.feed import Feed
-from tailrace_gateway.streams.inbox import Inbox
+from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck
 from tailrace_runtime.kafka.cluster import Cluster
@@ -20,8 +20,8 @@ GRACE_S = 10
 
 
 class LogLossMonitor:
-    def __init__(self, cluster: Cluster, inbox: Inbox) -> None:
-        self._cluster, self._inbox = cluster, inbox
+    def __init__(self, cluster: Cluster, transport: StreamTransport) -> None:
+        self._cluster, self._transport, self._inbox = cluster, transport, transport.inbox
         self._checks: dict[int, LossCheck] = {}
 
     def on_clean_lost(self) -> None:
@@ -37,6 +37,23 @@ class LogLossMonitor:
                 lane: self._checks.get(lane) or LossCheck(self._cluster, Topic.TOKENS, lane) for lane in lanes
             }
             await asyncio.gather(*(self._check(lane, check) for lane, check in self._checks.items()))
+
+    async def probe_quiet_streams(self) -> None:
+        """Ask the pipeline about quiet streams, since Kafka may have lost an end before anyone read it."""
+        before: dict[Feed, int] = {}
+        absent: set[Feed] = set()
+        while True:
+            await asyncio.sleep(GRACE_S)
+            feeds = [feed for feed in self._inbox.feeds.values() if feed.is_in_lane and not feed.last]
+            quiet = [feed for feed in feeds if before.get(feed) == feed.next]
+            # A worker may answer `absent` just before it dies with the stream's end unwritten, so ask twice.
+            absent_before, absent = absent, {feed for feed in quiet if feed.is_absent}
+            for feed in quiet:
+                if feed in absent and feed in absent_before:
+                    feed.give_up(RECORDS_LOST)
+                else:
+                    self._transport.request_events(feed)
+            before = {feed: feed.next for feed in feeds}
 
     async def _check(self, lane: int, check: LossCheck) -> None:
         # An unreachable lane must not delay the next check of the other lanes.

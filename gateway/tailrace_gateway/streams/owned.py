@@ -94,6 +94,10 @@ class OwnedStream:
         return self.feed.next > 1
 
     @property
+    def is_opened(self) -> bool:
+        return self._stage >= Stage.OPENED
+
+    @property
     def needs_receipt(self) -> bool:
         """Whether the stream's metrics record may be waiting for confirmation of what the client got."""
         return self.opened.confirms_delivery and self._may_be_in_kafka and self._stage < Stage.ENDED
@@ -236,7 +240,7 @@ class OwnedStream:
     @property
     def _may_be_in_kafka(self) -> bool:
         """Whether Kafka may know of the stream."""
-        return self._stage > Stage.PREPARED or (self._writing is not None and self._writing.has_left)
+        return self._stage > Stage.PREPARED or (self._writing is not None and self._writing.was_sent)
 
     def _count(self, streams: int) -> None:
         choices = streams * self.opened.choices
@@ -252,7 +256,7 @@ class OwnedStream:
         """Write a record and return its offset. Cancelling the task withdraws the record if it is unsent."""
         if not (writer := self._transport.writer_for(len(value), self._allowance)):
             raise _BacklogFull
-        self._writing = pending = writer.post(topic, lane, value, key)
+        self._writing = pending = writer.send_tracked(topic, lane, value, key)
         assert pending.written is not None
         self._allowance.unsent_bytes += len(value)
         try:
@@ -280,7 +284,7 @@ class OwnedStream:
 
     def _append(self, *entries: Entry) -> None:
         """Append entries to the stream's lane, preceded by `opened` unless the lane is known to have it."""
-        if self._stage < Stage.OPENED and not self.feed.has_heard:
+        if self._stage < Stage.OPENED and not self.feed.has_pipeline_events:
             entries, self._stage = (self.opened, *entries), Stage.OPENED
         if entries:
             self._transport.append(self.feed.address.tokens_lane, *entries)

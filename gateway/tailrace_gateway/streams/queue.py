@@ -88,7 +88,7 @@ class WorkQueue:
         allowance = self._keyring.allowance(entry.key_name)
         await self._write(Topic.QUEUE, lane, encode(entry), f"{ENTRIES}{entry.id}".encode(), allowance)
 
-    def call_off(self, start: Start, failure: Failure) -> None:
+    def cancel_unopened(self, start: Start, failure: Failure) -> None:
         """End a queued response, unless its stream has been opened."""
         address = stream_address(start.head.id)
         assert address is not None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.types import GenerationRequest
-from tailrace_runtime.encoding.json_size import MAX_HEAVY_VALUES, Extent
+from tailrace_runtime.encoding.json_size import MAX_HEAVY_VALUES, JsonSize
 from tailrace_runtime.encoding.records import encode
 from tailrace_schemas.records.requests import Generate
 from tailrace_schemas.records.results import Head, Start
@@ -68,7 +68,7 @@ def start_record(start: Start, max_bytes: int) -> bytes:
     if len(record) > max_bytes:
         excess = f"more than {max_bytes} bytes"
     elif len(record) > MAX_HEAVY_VALUES:  # A shorter record cannot hold too many values.
-        excess = Extent().add(record).excess
+        excess = JsonSize().add(record).excess
     if excess:
         message = f"What would be stored with this request, earlier turns included, holds {excess}."
         raise ApiError(413, message, code="request_too_large")

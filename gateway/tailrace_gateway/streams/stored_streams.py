@@ -18,7 +18,7 @@ from tailrace_runtime.clock import now_ms
 from tailrace_runtime.errors import UserError
 from tailrace_schemas.records.clean import cancellation
 from tailrace_schemas.records.ids import stream_address
-from tailrace_schemas.records.tokens import Cancelled, Watched
+from tailrace_schemas.records.tokens import RECORDS_LOST, Cancelled
 
 log = logging.getLogger("tailrace.gateway")
 LOOKUP_TIMEOUT_S = 30
@@ -38,9 +38,10 @@ class StoredStreams:
 
     async def find(self, stream_id: str, caller: Caller) -> StoredStream | None:
         """Return a stored stream, or None if it is unknown, expired, deleted or another key's."""
-        async with _lookup():
-            stored = await self._get(stream_id, caller.key_name)
-        return stored if stored and stored.start.key_name == caller.key_name else None
+        stored = await self._find(stream_id, caller)
+        if stored and not (stored.last or stored.is_waiting) and now_ms() > stored.start.deadline:
+            return await self._result(stored)
+        return stored
 
     @contextlib.asynccontextmanager
     async def follow(self, stored: StoredStream) -> AsyncIterator[Subscription]:
@@ -94,7 +95,7 @@ class StoredStreams:
         late_absences = 0
         while True:
             is_late = now_ms() > opens_by_ms
-            stored = await self.find(stream_id, caller)
+            stored = await self._find(stream_id, caller)
             if stored and stored.last:
                 return stored
             # A worker may report `absent` just before it dies with the result unwritten, so ask twice.
@@ -107,7 +108,7 @@ class StoredStreams:
                 late_absences += 1
             await asyncio.sleep(ASK_AGAIN_S)
 
-    def call_off(self, stream_id: str) -> None:
+    def cancel_by_id(self, stream_id: str) -> None:
         """Cancel the stream if it is open."""
         if address := stream_address(stream_id):
             cancelled = Cancelled(t=now_ms(), id=stream_id, reason="client_cancelled")
@@ -122,7 +123,7 @@ class StoredStreams:
                 next_before = feed.next
                 await subscription.wait(LINGER_S)
                 if feed.next == next_before and not (feed.last or feed.is_absent):
-                    self._ask_for(feed)
+                    self._transport.request_events(feed)
             return feed.last is not None and not feed.failed_here
 
     async def _poll_until_begun(self, stored: StoredStream, feed: Feed) -> None:
@@ -139,12 +140,12 @@ class StoredStreams:
             elif latest.events:
                 feed.take_all(latest.events)
             elif latest.has_begun and not feed.next:
-                self._ask_for(feed)
+                self._transport.request_events(feed)
 
-    def _ask_for(self, feed: Feed) -> None:
-        feed.note_request()
-        watched = Watched(t=now_ms(), id=feed.id, lane=self._transport.inbox.lane)
-        self._transport.append(feed.address.tokens_lane, watched)
+    async def _find(self, stream_id: str, caller: Caller) -> StoredStream | None:
+        async with _lookup():
+            stored = await self._get(stream_id, caller.key_name)
+        return stored if stored and stored.start.key_name == caller.key_name else None
 
     async def _get(self, stream_id: str, key_name: str | None) -> StoredStream | None:
         with self._memory(key_name) as reading:
@@ -152,13 +153,21 @@ class StoredStreams:
 
     async def _result(self, stored: StoredStream) -> StoredStream:
         """Wait for the result of a stream that has ended or is about to."""
+        absences, asked_ms = 0, now_ms()
         async with _lookup():
             while not stored.last:
                 if not (latest := await self._get(stored.start.head.id, stored.start.key_name)):
                     raise ApiError(404, "The stream has been deleted.", code="stream_not_found")
-                stored = latest
-                if not stored.last:
-                    await asyncio.sleep(0.02)
+                if (stored := latest).last:
+                    break
+                if absences == 2:
+                    # The pipeline does not know the stream, so Kafka has lost its `opened` entry.
+                    self._queue.cancel_unopened(stored.start, RECORDS_LOST)
+                    absences += 1
+                elif now_ms() - asked_ms > 2 * ASK_AGAIN_S * 1000:
+                    absences += not await self._wait_while_open(stored)
+                    asked_ms = now_ms()
+                await asyncio.sleep(0.02)
         return stored
 
     @contextlib.contextmanager
@@ -170,7 +179,7 @@ class StoredStreams:
         inbox.use(feed)
         is_joined = feed.state is not FeedState.FOLLOWING
         if is_joined and not feed.next and now_ms() - feed.asked_ms > ASK_AGAIN_S * 1000:
-            self._ask_for(feed)
+            self._transport.request_events(feed)
         try:
             yield feed
         finally:
@@ -188,10 +197,10 @@ class StoredStreams:
 
     def _request_cancellation(self, stored: StoredStream) -> None:
         if stored.is_waiting:
-            self._queue.call_off(stored.start, cancellation("client_cancelled"))
+            self._queue.cancel_unopened(stored.start, cancellation("client_cancelled"))
             self._queue.withdraw(stored.start)
         if not stored.last:
-            self.call_off(stored.start.head.id)
+            self.cancel_by_id(stored.start.head.id)
 
 
 @contextlib.asynccontextmanager

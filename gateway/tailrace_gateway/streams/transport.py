@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from tailrace_gateway.limits.allowance import USUAL_MAX_BODY_BYTES, Allowance
 from tailrace_gateway.limits.pools import HELD_PER_FREE, is_fair
 from tailrace_gateway.routing.loads import Loads
+from tailrace_gateway.streams.feed import Feed
 from tailrace_gateway.streams.inbox import Inbox
+from tailrace_runtime.clock import now_ms
 from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.service.settings import StreamSettings
-from tailrace_schemas.records.tokens import Entry
+from tailrace_schemas.records.tokens import Entry, Watched
 
 LARGE_RECORD_BYTES = 256 << 10
 # A stream gets this long to start, on top of the time that finding another engine may take.
@@ -61,3 +63,8 @@ class StreamTransport:
 
     def append(self, tokens_lane: int, *entries: Entry) -> None:
         self.writer.add_to_frame(Topic.TOKENS, tokens_lane, encode([entry.model_dump() for entry in entries]))
+
+    def request_events(self, feed: Feed) -> None:
+        """Ask the pipeline to resend a stored stream's events, or to answer that the stream is not open."""
+        feed.note_request()
+        self.append(feed.address.tokens_lane, Watched(t=now_ms(), id=feed.id, lane=self.inbox.lane))

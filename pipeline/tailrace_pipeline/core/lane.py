@@ -132,7 +132,7 @@ class LaneState:
         if isinstance(entry, entries.Opened | entries.Abandoned):
             if stream is None and entry.id not in self._ended.ids:
                 self._begin(entry)
-        elif isinstance(entry, entries.Watched) and (stream is None or stream.stored_events is None):
+        elif isinstance(entry, entries.Watched) and stream is None:
             self.out.events[entry.lane].append((entry.id, UNNUMBERED, 0, "absent", None))
         elif entry.id in self.records.undelivered and _is_gateways_last_entry(entry):
             self.records.release(entry.id, entry.error if isinstance(entry, entries.Failed) else None)
@@ -231,6 +231,8 @@ def _apply_to_stream(stream: Stream, entry: StreamEntry) -> None:
             stream.take_prompt_logprobs(entry)
         case entries.Pooled():
             stream.take_pooled(entry)
+        case entries.Failed() if entry.attempt is not None and entry.error == entries.RECORDS_LOST:
+            stream.force_fail(entry.error, entry.t)
         case entries.Failed():
             stream.fail(entry.error, entry.t)
         case entries.Cancelled():
@@ -239,7 +241,10 @@ def _apply_to_stream(stream: Stream, entry: StreamEntry) -> None:
             stream.fail(_LOST, entry.t)
         case entries.Fenced():
             stream.move(entry)
+        case entries.Delivered():
+            # Its gateway has stopped following it, and will confirm nothing more.
+            stream.opened = stream.opened.model_copy(update={"confirms_delivery": False})
         case entries.Isolation():
             stream.take_isolation(entry)
-        case entries.Watched():
+        case entries.Watched() if stream.stored_events is not None:
             stream.watch(entry.lane)

@@ -31,7 +31,7 @@ _PLAIN_STATE = (
     "cached",
     "measured",
     "model_version",
-    "is_isolated",
+    "isolation",
     "isolations_passed",
 )
 
@@ -71,8 +71,8 @@ class Stream:
         self.engine = opened.engine
         # The attempt has skipped tokens, and waits to be fenced.
         self.broken = False
-        # The attempt runs in isolation, so it is to blame if its engine dies.
-        self.is_isolated = False
+        # While the attempt runs in isolation, this is the phase in which it began.
+        self.isolation: str | None = None
         self.isolations_passed = 0
         self.over = False
         # These three describe how the stream ended, once it is over.
@@ -201,17 +201,18 @@ class Stream:
 
     def take_isolation(self, entry: Isolation) -> None:
         """Track isolation. Passing it clears the stream of blame for the engines that it has lost."""
-        if entry.phase == "passed" and self.is_isolated:
+        if entry.phase == "passed" and self.isolation:
             self.deaths = 0
             self.isolations_passed += 1
-        self.is_isolated = entry.phase == "began"
+        self.isolation = None if entry.phase == "passed" else entry.phase
 
     def move(self, fence: Fenced) -> None:
         """Give the next attempt to the fence's engine, with the tokens so far."""
         assert self.opened.request is not None
         self._command({"type": "abort"})
         self.attempt, self.engine, self.broken = self.attempt + 1, fence.engine, False
-        self.is_isolated = False
+        isolation = {"isolated_tokens": fence.isolated_tokens, "isolate_alone": self.isolation is not None}
+        self.isolation = None
         if fence.reason != "left":
             self.deaths += 1
         self._note_move(fence)
@@ -219,7 +220,7 @@ class Stream:
             choice.index: pack_tokens(choice.tokens) for choice in self.choices if not choice.finished
         }
         retry = {"request": self.opened.request.model_dump(), "generated": generated}
-        self._command({"type": "retry", **retry, "isolated_tokens": fence.isolated_tokens})
+        self._command({"type": "retry", **retry, **isolation})
 
     def watch(self, lane: int) -> None:
         """Resend all events to a `clean` lane, and send future events there too."""

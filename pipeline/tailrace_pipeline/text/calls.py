@@ -25,7 +25,7 @@ class CallParser:
     def __init__(self, jail: Jail, out: Pieces, tools: Mapping[str, Any]) -> None:
         self.jail, self.out, self.tools = jail, out, tools
         self.furthest = 0  # How far the last attempt read before it failed.
-        self.owed: list[str] = []  # Closers that were not where they belong, and may still come.
+        self.missing_closers: list[str] = []  # Closers that were not where they belong, and may still come.
         self._heads = HeadReader(jail, tuple(tools))
 
     def opening(self, spellings: Sequence[Spelling]) -> Reading[tuple[Spelling, CallHead] | None]:
@@ -88,7 +88,7 @@ class CallParser:
             yield from LiteralArguments(jail, out, spelling, syntax, schema, tuple(self.tools)).read()
         else:
             yield from json_arguments(jail, out, spelling)
-        self.owed = []
+        self.missing_closers = []
         yield from self._close(spelling, spelling.call_close, spelling.section_close)
         out.end_call()
 
@@ -98,8 +98,11 @@ class CallParser:
             yield from jail.spaces()
             if marker == CALL_ID:
                 yield from jail.run(NAME, MAX_NAME)
-            elif (yield from jail.accept(markers(marker))) and (yield from jail.skip_doubles(marker)):
-                self.out.slip()
+            elif (yield from jail.accept(markers(marker))):
+                if (yield from jail.skip_doubles(marker)):
+                    self.out.slip()
+            elif jail.ends_within(markers(marker)):
+                jail.take(len(jail.text) - jail.position)
 
     def _next_head(self, spelling: Spelling) -> Reading[CallHead | None]:
         jail = self.jail
@@ -113,7 +116,9 @@ class CallParser:
                 return head
             jail.rewind(start)
             # While the section or the last call is still open, another call is expected.
-            is_expected = in_list or (bool(self.owed) and isinstance(spelling.row.arguments, Envelope))
+            is_expected = in_list or (
+                bool(self.missing_closers) and isinstance(spelling.row.arguments, Envelope)
+            )
             yield from jail.run(STRAY_PUNCTUATION, MAX_NAME) if is_expected else jail.spaces()
             if not (head := (yield from self._heads.following_with_slips(spelling, is_expected))):
                 jail.rewind(start)
@@ -130,12 +135,12 @@ class CallParser:
                 yield from jail.spaces()
                 if (yield from jail.accept(wanted)):
                     continue
-                if jail.only_begins(wanted):
-                    jail.take(len(jail.text) - jail.place)
+                if jail.ends_within(wanted):
+                    jail.take(len(jail.text) - jail.position)
                 else:
                     jail.rewind(start)
                     self.out.slip()
-            self.owed.append(closer)
+            self.missing_closers.append(closer)
 
     def _skip_stray_closers(self, spelling: Spelling, expected: tuple[str, ...] = ()) -> Reading[None]:
         """Skip doubled closers, and the closers of a related format."""

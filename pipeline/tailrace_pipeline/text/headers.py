@@ -52,8 +52,8 @@ def read_header(jail: Jail, frames: Frames) -> Reading[Header | None]:
         if marker:
             previous = marker
             continue
-        if jail.only_begins(wanted):
-            jail.take(len(jail.text) - jail.place)
+        if jail.ends_within(wanted):
+            jail.take(len(jail.text) - jail.position)
             return header if previous else None
         addressed = yield from jail.accept(markers(RECIPIENT))
         # Before any marker, only a recipient or a tool's name can be told from plain text.

@@ -65,7 +65,7 @@ class Jail:
 
     def __init__(self) -> None:
         self.text = ""
-        self.place = 0
+        self.position = 0
         self.ended = False
         self.cut = False  # The stream was cut off before the model ended its turn.
         # Set while the parser only passes text on. Text without these markers may go straight to the sink.
@@ -78,19 +78,19 @@ class Jail:
     def add(self, chunk: str, hidden: bool = False) -> None:
         """Append text. A hidden chunk is a special token that only parsers see, and the client does not."""
         if self._starts:
-            if self.place:
-                self._kept.append(self.text[: self.place])
+            if self.position:
+                self._kept.append(self.text[: self.position])
         elif self._kept:
             self._kept.clear()
-        self._base += self.place
-        self.text = self.text[self.place :] + chunk
-        self.place = 0
+        self._base += self.position
+        self.text = self.text[self.position :] + chunk
+        self.position = 0
         if hidden:
             self._hidden.append((self.end - len(chunk), self.end))
 
     @property
     def offset(self) -> int:
-        return self._base + self.place
+        return self._base + self.position
 
     @property
     def end(self) -> int:
@@ -99,7 +99,7 @@ class Jail:
 
     @property
     def holding(self) -> bool:
-        return self.place < len(self.text) or (bool(self._starts) and self._starts[0] < self.offset)
+        return self.position < len(self.text) or (bool(self._starts) and self._starts[0] < self.offset)
 
     def held(self) -> str:
         start = self._starts[0] if self._starts else self.offset
@@ -129,11 +129,11 @@ class Jail:
             restored.append(piece)
             self._base -= len(piece)
         self.text = "".join(reversed(restored))
-        self.place = offset - self._base
+        self.position = offset - self._base
 
     def take(self, length: int) -> str:
-        self.place += length
-        return self.text[self.place - length : self.place]
+        self.position += length
+        return self.text[self.position - length : self.position]
 
     def pass_on(self, length: int, sink: Sink) -> None:
         """Send content or reasoning to its sink. Each special token is sent separately, as `Hidden` text."""
@@ -150,7 +150,7 @@ class Jail:
         if end > self.offset:
             sink(self.take(end - self.offset))
 
-    def looking(self, reading: Reading[T]) -> Reading[T]:
+    def lookahead(self, reading: Reading[T]) -> Reading[T]:
         """Run a read as a lookahead: return its result, and consume nothing."""
         with self as start:
             result = yield from reading
@@ -159,18 +159,18 @@ class Jail:
 
     def next_char(self) -> Reading[str]:
         """Return the next character without consuming it, or "" at the end of the stream."""
-        while self.place == len(self.text) and not self.ended:
+        while self.position == len(self.text) and not self.ended:
             yield
-        return self.text[self.place : self.place + 1]
+        return self.text[self.position : self.position + 1]
 
     def peek(self, wanted: Markers) -> Reading[str]:
-        while (found := wanted.at(self.text, self.place, self.ended)) is None:
+        while (found := wanted.at(self.text, self.position, self.ended)) is None:
             yield
         return found
 
     def accept(self, wanted: Markers) -> Reading[str]:
         found = yield from self.peek(wanted)
-        self.place += len(found)
+        self.position += len(found)
         return found
 
     def run(self, characters: re.Pattern[str], limit: int | None = None) -> Reading[str]:
@@ -178,11 +178,11 @@ class Jail:
         parts, start = [], self.offset
         while True:
             end = len(self.text) if limit is None else min(len(self.text), start + limit - self._base)
-            match = characters.match(self.text, self.place, end)
+            match = characters.match(self.text, self.position, end)
             assert match is not None
             parts.append(match[0])
-            self.place = match.end()
-            if self.place < len(self.text) or self.ended or self.offset - start == limit:
+            self.position = match.end()
+            if self.position < len(self.text) or self.ended or self.offset - start == limit:
                 return "".join(parts)
             yield
 
@@ -212,19 +212,19 @@ class Jail:
         """Return whether the model has ended its turn here."""
         return not (yield from self.next_char()) and not self.cut
 
-    def only_begins(self, wanted: Markers) -> bool:
+    def ends_within(self, wanted: Markers) -> bool:
         """Return whether the stream has ended here, or partway through one of the markers."""
-        return self.ended and wanted.at(self.text, self.place, False) is None
+        return self.ended and wanted.at(self.text, self.position, False) is None
 
     def until(self, wanted: Markers, sink: Sink, visible: bool = False) -> Reading[str]:
         """Stream text to the sink up to a marker. Return the marker, unread, or "" if the stream ends."""
         while True:
             text = self.text
             found: str | None = ""
-            candidate = wanted.next_candidate(text, self.place)
+            candidate = wanted.next_candidate(text, self.position)
             while candidate and (found := wanted.at(text, candidate.start(), self.ended)) == "":
                 candidate = wanted.next_candidate(text, candidate.end())
-            length = (candidate.start() if candidate else len(text)) - self.place
+            length = (candidate.start() if candidate else len(text)) - self.position
             if visible and self._hidden:
                 self.pass_on(length, sink)
             elif length:
@@ -243,10 +243,12 @@ class Jail:
         while (remaining := limit - (self.offset - start)) > 0:
             if (yield from self.peek(wanted)):
                 return "".join(parts)
-            if self.place == len(self.text):
+            if self.position == len(self.text):
                 break
-            candidate = wanted.next_candidate(self.text, self.place + 1)
+            candidate = wanted.next_candidate(self.text, self.position + 1)
             parts.append(
-                self.take(min(remaining, (candidate.start() if candidate else len(self.text)) - self.place))
+                self.take(
+                    min(remaining, (candidate.start() if candidate else len(self.text)) - self.position)
+                )
             )
         return None

@@ -45,7 +45,7 @@ def _rest_of_string(jail: Jail, sink: Sink, ends: tuple[str, ...], visible: bool
     while (found := (yield from jail.until(wanted, sink, visible))) != '"':
         if not found:
             return False
-        if found not in IN_STRING.strings and (yield from jail.looking(_next_quote_opens(jail))):
+        if found not in IN_STRING.strings and (yield from jail.lookahead(_next_quote_opens(jail))):
             return False
         sink(jail.take(len(found) if found in IN_STRING.strings else 1))
     sink(jail.take(1))
@@ -64,7 +64,7 @@ def json_arguments(jail: Jail, out: Pieces, spelling: Spelling) -> Reading[None]
     yield from jail.spaces()
     ends = markers(*spelling.json_ends)
     if (yield from jail.peek(ends)) or not (yield from jail.next_char()):
-        if not (jail.cut and jail.place == len(jail.text)):
+        if not (jail.cut and jail.position == len(jail.text)):
             out.arguments("{}")
         return
     is_object = yield from jail.peek(OPEN)
@@ -169,6 +169,7 @@ def envelope_rest(
         if (yield from jail.skip_to(markers("}", *ends))):
             out.arguments("{}")
         else:
+            yield from jail.spaces()
             yield from jail.until(markers(*ends), out.arguments)
     # Models often close one brace too many.
     while (yield from jail.skip_to(CLOSE)):

@@ -91,7 +91,7 @@ class DelimitedStrings:
                 jail.take(1)
                 emit((yield from jail.accept(SLASH)) or (yield from _escape(jail)))
             elif found in (quote, self.delimiter):
-                closes = is_key or (yield from jail.looking(self.closes(found, in_object)))
+                closes = is_key or (yield from jail.lookahead(self.closes(found, in_object)))
                 jail.take(len(found) if closes or found == self.delimiter else 1)
                 if closes:
                     return value.close()
@@ -99,7 +99,7 @@ class DelimitedStrings:
                 self.out.slip()
             # An ordinary quote stands in for the closing delimiter only if it pairs with no other.
             elif (found in followers or inner_quotes % 2 == 0) and (
-                yield from jail.looking(self._was_left_open(quote, found))
+                yield from jail.lookahead(self._was_left_open(quote, found))
             ):
                 jail.take(found.startswith('"'))
                 self.out.slip()
@@ -113,10 +113,10 @@ class DelimitedStrings:
         jail = self.jail
         jail.take(len(quote))
         yield from jail.spaces()
-        if jail.only_begins(self.after_value):
+        if jail.ends_within(self.after_value):
             return True
         if not (found := (yield from jail.accept(self.after_value))):
-            return jail.only_begins(self.after_value) or (yield from self._is_member())
+            return jail.ends_within(self.after_value) or (yield from self._is_member())
         if found != "," or not in_object or (yield from jail.skip_to(ORDINARY_QUOTES)):
             return True
         quotes = markers(quote, self.delimiter)
@@ -136,7 +136,7 @@ class DelimitedStrings:
             found = yield from self._next_quote(quote, start + limit - self.jail.offset)
             if not found or found in self.call_ends:
                 return False
-            if (yield from self.jail.looking(self.closes(found, in_object))):
+            if (yield from self.jail.lookahead(self.closes(found, in_object))):
                 return found == self.delimiter and limit > MAX_QUOTATION
             self.jail.take(len(found))
             limit = MAX_TAG if found == quote else limit
@@ -167,7 +167,7 @@ class DelimitedStrings:
         """Return whether the member or call end at `found` is real: the next quote closes no string."""
         jail, is_comma = self.jail, found.endswith(",")
         jail.take(len(found))
-        if is_comma and not (yield from jail.looking(self._is_member())):
+        if is_comma and not (yield from jail.lookahead(self._is_member())):
             return False
         if not (next_found := (yield from self._next_quote(quote, MAX_TAG if is_comma else sys.maxsize))):
             return (yield from jail.at_normal_end())

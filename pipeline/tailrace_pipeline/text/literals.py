@@ -131,7 +131,7 @@ class LiteralArguments:
             container = _Container("{}", self.schema)
         else:
             is_object = opener == "{" and (
-                self.delimited or not (yield from self.jail.looking(self._is_set()))
+                self.delimited or not (yield from self.jail.lookahead(self._is_set()))
             )
             container = _Container("{}" if is_object else "[]", self.containers[-1].current())
         self.out.arguments(container.brackets[0])
@@ -159,7 +159,7 @@ class LiteralArguments:
         others = (self.syntax.quote,) if self.syntax.quote else ('"', "'", "\n")
         wanted = markers(*self.openers, *self.closers, ",", *assigns, *others, *self.ends)
         found = yield from jail.until(wanted, out.untyped.append)
-        if found == "=" and self.delimited and (yield from jail.looking(self._key_goes_on())):
+        if found == "=" and self.delimited and (yield from jail.lookahead(self._key_goes_on())):
             found = yield from jail.until(markers(":"), out.untyped.append)
         written = "".join(out.untyped)
         word = written.strip()
@@ -167,7 +167,7 @@ class LiteralArguments:
             self.delimited is not None
             and found == self.syntax.quote
             and not self.at_key
-            and (yield from jail.looking(self.delimited.closes(found, container.brackets == "{}")))
+            and (yield from jail.lookahead(self.delimited.closes(found, container.brackets == "{}")))
         )
         out.untyped.clear()
         if self.at_key:
@@ -231,7 +231,7 @@ class LiteralArguments:
         if quote != strings.delimiter:
             self.out.slip()
             if not self.at_key and (
-                yield from self.jail.looking(strings.begins_with_quotation(quote, in_object))
+                yield from self.jail.lookahead(strings.begins_with_quotation(quote, in_object))
             ):
                 return (yield from strings.read(strings.delimiter, write, STRING, False, in_object))
         elif self.syntax.quotes_any_type and not self.at_key:

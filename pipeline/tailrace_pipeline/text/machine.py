@@ -66,7 +66,7 @@ class _Machine:
             out.newlines and "newlines, which are layout if the reasoning ends here",
             out.wrapped and "arguments that may stand in a wrapper",
             out.untyped and "a value that needs its end to be given a type",
-            jail.holding and (self._turn.doubt or self._why_undecided()),
+            jail.holding and (self._turn.hold_reason or self._why_undecided()),
         )
         return (
             "" if self.done else "; ".join(reason for reason in reasons if isinstance(reason, str) and reason)

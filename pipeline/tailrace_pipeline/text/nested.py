@@ -58,18 +58,18 @@ class NestedArguments:
         while True:
             yield from jail.spaces()
             found = yield from jail.peek(self.any_tag)
-            key = (yield from jail.looking(self._tag())) if found else None
+            key = (yield from jail.lookahead(self._tag())) if found else None
             if key is not None and (yield from self._ends_parent(found, key)):
                 is_whole = True
                 break
             if found == self.opening and key is not None:
                 if not (yield from self._child(parent, key)):
                     break
-            elif jail.only_begins(markers(*self.spelling.closers)) and not (jail.cut or parent.tag):
+            elif jail.ends_within(markers(*self.spelling.closers)) and not (jail.cut or parent.tag):
                 is_whole = True
                 break
-            elif jail.only_begins(self.any_tag) or (found and key is None and jail.ended):
-                jail.take(len(jail.text) - jail.place)
+            elif jail.ends_within(self.any_tag) or (found and key is None and jail.ended):
+                jail.take(len(jail.text) - jail.position)
                 break
             else:
                 # This text belongs to no key, so it is passed on, and the arguments are broken.
@@ -102,7 +102,7 @@ class NestedArguments:
         if parent.brackets == "[]":
             return True
         is_outer_key = any(each.schema.lists(key) for each in outer)
-        return is_outer_key and not (yield from self.jail.looking(self._closes_later(parent)))
+        return is_outer_key and not (yield from self.jail.lookahead(self._closes_later(parent)))
 
     def _closes_later(self, parent: _Parent) -> Reading[bool]:
         """Look ahead for the parent's closer, which alone ends an object that shares a key with the call."""
@@ -124,7 +124,7 @@ class NestedArguments:
             and (yield from jail.skip_doubles(f"{self.opening}{key}>"))
         ):
             self.out.slip()
-        if parent.brackets == "[]" or not (yield from jail.looking(self._may_repeat(parent, inner))):
+        if parent.brackets == "[]" or not (yield from jail.lookahead(self._may_repeat(parent, inner))):
             parent.begin_child(key)
             return (yield from self._element(key, inner, parent.emit))
         parts: list[str] = []
@@ -146,7 +146,7 @@ class NestedArguments:
 
     def _element(self, key: str, schema: Schema, emit: Sink) -> Reading[bool]:
         jail, types, closer = self.jail, schema.types(), f"{self.closing}{key}>"
-        found = "" if types == STRING else (yield from jail.looking(jail.skip_to(self.any_tag)))
+        found = "" if types == STRING else (yield from jail.lookahead(jail.skip_to(self.any_tag)))
         empty = next((text for kind, text in _EMPTY if kind in types and "string" not in types), None)
         if found == self.opening and len(self.parents) <= MAX_DEPTH:
             if not (yield from self._children(_Parent(key, schema, emit))):

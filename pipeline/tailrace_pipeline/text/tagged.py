@@ -50,14 +50,17 @@ class TaggedArguments:
         while True:
             yield from jail.spaces()
             found = yield from jail.peek(wanted)
-            if found == spelling.key_open or (not found and (yield from jail.looking(self._is_new_key()))):
+            if found == spelling.key_open or (not found and (yield from jail.lookahead(self._is_new_key()))):
                 if not (yield from self._argument()):
                     yield from jail.until(markers(*spelling.ends), out.arguments)
                     return
-            elif found or jail.only_begins(markers(*spelling.closers)):
+            elif found or jail.ends_within(markers(*spelling.closers)):
                 # A normal stop after a whole argument counts as the closer.
                 if found or not jail.cut:
                     out.arguments("}" if self.seen else no_arguments)
+                return
+            elif jail.cut and jail.ends_within(wanted):
+                jail.take(len(jail.text) - jail.position)
                 return
             elif (yield from jail.until(wanted, out.arguments)):
                 no_arguments = ""
@@ -177,10 +180,10 @@ class TaggedArguments:
                 if (yield from self._closes(found, may_be_doubled=not quotes_format)):
                     return True
             elif found in slips:
-                if (yield from jail.looking(self._shows_missing_closer(found))):
+                if (yield from jail.lookahead(self._shows_missing_closer(found))):
                     self.out.slip()
                     return True
-            elif (yield from jail.looking(self._is_next_call(missed_closer))):
+            elif (yield from jail.lookahead(self._is_next_call(missed_closer))):
                 return False
             if found in spelling.openers or found.endswith(spelling.key_open):
                 quotes_format = True
@@ -198,8 +201,8 @@ class TaggedArguments:
             yield from jail.spaces()
             if (
                 (yield from jail.peek(follows))
-                or jail.only_begins(follows)
-                or (yield from jail.looking(self._is_new_key()))
+                or jail.ends_within(follows)
+                or (yield from jail.lookahead(self._is_new_key()))
             ):
                 if doubled:
                     self.out.slip()

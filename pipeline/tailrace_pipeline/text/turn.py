@@ -22,7 +22,7 @@ class TurnParser:
         self.jail, self.out, self.plan, self.tools = jail, out, plan, tools
         self.calls = CallParser(jail, out, tools)
         self.in_reasoning = False
-        self.doubt = ""  # What the text that is held back may turn out to be.
+        self.hold_reason = ""  # What the text that is held back may turn out to be.
         self._openers = plan.by_opener
         self._dropped = plan.ignored
         self._plain_until = 0  # Openers before this offset are known to be text.
@@ -50,7 +50,7 @@ class TurnParser:
         row = self.plan.tools
         if row and unopened_calls(row, self.tools):
             spelling = next(spelling for spelling in self.plan.spellings if spelling.row is row)
-            if (yield from self.jail.looking(self.calls.lacks_opener(self._openers[spelling.opener]))):
+            if (yield from self.jail.lookahead(self.calls.lacks_opener(self._openers[spelling.opener]))):
                 yield from self.jail.spaces()
                 yield from self._section(spelling.opener)
                 yield from self._layout(self._content_markers())
@@ -105,7 +105,7 @@ class TurnParser:
         trial = CallParser(jail, Pieces(), self.tools)
         openers = markers(*self._openers)
         ignored = markers(*plan.closers, *plan.ignored, *(plan.tools.ignored if plan.tools else ()))
-        self.doubt = "a call inside reasoning, which is real only if the turn ends with it"
+        self.hold_reason = "a call inside reasoning, which is real only if the turn ends with it"
         with jail as start:
             end = start
             while (found := (yield from jail.skip_to(openers))) and (
@@ -117,14 +117,14 @@ class TurnParser:
             yield from jail.spaces()
             last = end > start and (yield from jail.at_normal_end())
             jail.rewind(start)
-        self.doubt = ""
-        text = jail.text[jail.place : jail.place + end - start]
+        self.hold_reason = ""
+        text = jail.text[jail.position : jail.position + end - start]
         closes = any(closer in text for closer in plan.closers)
         # A draft call that was abandoned inside a raw value can run on to the end of the real call after it.
         raw = plan.tools is not None and isinstance(plan.tools.arguments, Tagged)
         ran_on = closes and raw and max(map(text.count, openers.strings)) > trial.out.calls
         broken = ran_on or trial.out.broken_calls > 0
-        if last and not (broken and (closes or trial.owed)):
+        if last and not (broken and (closes or trial.missing_closers)):
             return None
         self._plain_until = max(end, self._failed_up_to(trial.furthest))
         return 0 if broken else end - start
@@ -185,14 +185,14 @@ class TurnParser:
             self._plain_until = self._failed_up_to(self.calls.furthest)
             for spelling in spellings:
                 is_list = len(spelling.section_open) > 1 and not (spelling.call_open or spelling.row.bare)
-                if is_list and jail.text.startswith("".join(spelling.section_open), jail.place):
+                if is_list and jail.text.startswith("".join(spelling.section_open), jail.position):
                     self._stay_in_section(spelling)
             yield from self._false_opener(opener, spellings[0])
             return False
-        owed = tags_among(tuple(self.calls.owed))
-        self._dropped = tuple(dict.fromkeys((*self._dropped, *spelling.row.ignored, *owed)))
+        missing_closers = tags_among(tuple(self.calls.missing_closers))
+        self._dropped = tuple(dict.fromkeys((*self._dropped, *spelling.row.ignored, *missing_closers)))
         self._openers = self.plan.by_opener
-        if set(self.calls.owed) & set(spelling.section_close[-1:]):
+        if set(self.calls.missing_closers) & set(spelling.section_close[-1:]):
             self._stay_in_section(spelling)
         return True
 
@@ -261,7 +261,7 @@ class TurnParser:
             head = CallHead(name, at_arguments=True, ended_by=header.body, slipped=slipped)
             yield from self.calls.call(plan.spellings[0], head)
         elif (yield from self.calls.section(plan.spellings)):
-            self._dropped = (*plan.ignored, *self.calls.owed)
+            self._dropped = (*plan.ignored, *self.calls.missing_closers)
         if kind != "reasoning":
             self._reasoning_ended_at = None
         return True

@@ -17,7 +17,7 @@ LONGEST_WAIT_S = 0.008
 class OutputBatcher:
     def __init__(self, lanes: Mapping[int, LaneRunner], outputs: Outputs) -> None:
         self._lanes, self._outputs = lanes, outputs
-        self._waiting: set[LaneRunner] = set()
+        self._waiting: dict[LaneRunner, None] = {}
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, lane: LaneRunner) -> None:
@@ -25,7 +25,7 @@ class OutputBatcher:
         # A lane that is behind works through its backlog first, so that frames grow under load.
         if lane.is_catching_up():
             return
-        self._waiting.add(lane)
+        self._waiting[lane] = None
         awaited = (one for one in self._lanes.values() if one not in self._waiting and _is_busy(one))
         if lane.state.out.is_urgent or not _is_busy(lane) or not any(awaited):
             self._write()
@@ -37,7 +37,7 @@ class OutputBatcher:
             self._timer.cancel()
         for lane in self._waiting:
             self._outputs.write_all(lane.take_output(), lane.number)
-        self._waiting, self._timer = set(), None
+        self._waiting, self._timer = {}, None
 
 
 def _is_busy(lane: LaneRunner) -> bool:

@@ -75,7 +75,7 @@ class FatalStreamSearch:
         for stream_id, history in sorted(histories.items(), key=lambda item: item[1].size):
             if history.model_hash is None or stream_id in note.fatal:
                 continue
-            await self._vocabularies.need(history.model_hash)
+            await self._vocabularies.ensure_loaded(history.model_hash)
             if not await self._write(commit, note.model_copy(update={"trying": stream_id})):
                 return
             states.append(self._parse(history))
@@ -83,7 +83,8 @@ class FatalStreamSearch:
     def _parse(self, history: _History) -> LaneState:
         state = LaneState(self._vocabularies.get)
         if history.state:
-            state.restore_stream(history.state)
+            # A stream adds to the lists of its state, and recovery still needs them as they were.
+            state.restore_stream(history.state.model_copy(deep=True))
         for entry in history.entries:
             state.apply(loads(entry))
         encode([state.snapshot(0), state.out.results])

@@ -125,6 +125,8 @@ class LaneRunner:
         # Write buffered output, in case the frames that it was waiting for have not come.
         outputs.write_all(self.take_output(), self.number)
         instruments.observe_gaps(self.state.out.gaps)
+        for stream in self._watchdog.quiet_streams(self.state, now_ms()):
+            outputs.probe(stream.engine, stream.id, stream.attempt)
         for decision in self._watchdog.decide(self.state, now_ms()):
             fields = decision.model_dump()
             outputs.writer.add_to_frame(Topic.TOKENS, self.number, encode([fields]))
@@ -206,7 +208,7 @@ class LaneRunner:
     async def _load_awaited_models(self) -> None:
         with self._waiting():
             for model_hash in sorted(self._awaited_models):
-                await self._shared.vocabularies.need(model_hash)
+                await self._shared.vocabularies.ensure_loaded(model_hash)
                 self._awaited_models.discard(model_hash)
 
     async def _recover(self) -> None:

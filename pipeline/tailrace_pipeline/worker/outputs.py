@@ -27,6 +27,8 @@ _URGENT = (Topic.CLEAN, Topic.RESULTS, Topic.REQUESTS, Topic.TOKENS)
 class Outputs:
     def __init__(self, settings: PipelineSettings, writer: Writer) -> None:
         self.writer = writer
+        # These events wait for their stream's result to be written. They are by stream and `clean` lane.
+        self._held: dict[str, defaultdict[int, list[CleanRow]]] = {}
         # An unwritten record blocks checkpoints, and the last checkpoint's tokens must not expire meanwhile.
         self._longest_delay_s = settings.retention_hours * 3600 / 2
 
@@ -40,13 +42,13 @@ class Outputs:
         for stream_id, clean_lane in out.begun:
             self.writer.send(Topic.RESULTS, clean_lane, encode(Begun()), result_key(stream_id, "begun"))
         out.begun.clear()
-        if out.results:
-            held = _take_rows(out, {stream_id for stream_id, _, _ in out.results})
-            for stream_id, clean_lane, events in out.results:
-                result, key = encode({"v": VERSION, "events": events}), result_key(stream_id, "result")
-                release = partial(self._write_rows, held[stream_id])
-                self.writer.send(Topic.RESULTS, clean_lane, result, key, then=release)
-            out.results.clear()
+        for stream_id, clean_lane, events in out.results:
+            result, key = encode({"v": VERSION, "events": events}), result_key(stream_id, "result")
+            self._held.setdefault(stream_id, defaultdict(list))
+            self.writer.send(Topic.RESULTS, clean_lane, result, key, then=partial(self._release, stream_id))
+        out.results.clear()
+        if self._held:
+            self._hold_rows(out.events)
         self._write_rows(out.events)
 
     def write_metrics(self, out: LaneOutput, lane: int) -> None:
@@ -67,13 +69,17 @@ class Outputs:
         for engine, stream_id, attempt in strays:
             self._command(engine, {"v": VERSION, "type": "abort", "id": stream_id, "attempt": attempt})
 
+    def probe(self, engine: str | None, stream_id: str, attempt: int) -> None:
+        if engine:
+            self._command(engine, {"v": VERSION, "type": "probe", "id": stream_id, "attempt": attempt})
+
     async def flush(self) -> None:
         """Wait until all output so far is acknowledged, including events that wait for a result."""
         await self.writer.flush(Topic.RESULTS)
         await self.writer.flush()
 
-    async def room(self) -> None:
-        await self.writer.room()
+    async def wait_for_capacity(self) -> None:
+        await self.writer.wait_for_capacity()
         while self.writer.backlog and self._why_overdue():
             await asyncio.sleep(0.1)
 
@@ -83,6 +89,19 @@ class Outputs:
 
     def _why_overdue(self) -> str | None:
         return self.writer.why_stuck([Topic.METRICS], self._longest_delay_s)
+
+    def _hold_rows(self, by_lane: dict[int, list[CleanRow]]) -> None:
+        for clean_lane, rows in by_lane.items():
+            others = []
+            for row in rows:
+                if row[0] in self._held:
+                    self._held[row[0]][clean_lane].append(row)
+                else:
+                    others.append(row)
+            rows[:] = others
+
+    def _release(self, stream_id: str) -> None:
+        self._write_rows(self._held.pop(stream_id, {}))
 
     def _write_rows(self, by_lane: dict[int, list[CleanRow]]) -> None:
         for clean_lane, rows in by_lane.items():
@@ -95,17 +114,3 @@ class Outputs:
         # An id that names no lane came from a damaged record, and there is no such engine.
         with contextlib.suppress(ValueError, IndexError, AttributeError):
             self.writer.send(Topic.REQUESTS, member_lane(engine), encode(command), engine.encode())
-
-
-def _take_rows(out: LaneOutput, stream_ids: set[str]) -> dict[str, dict[int, list[CleanRow]]]:
-    """Remove these streams' events, and return them by stream and `clean` lane."""
-    taken: dict[str, dict[int, list[CleanRow]]] = {stream_id: defaultdict(list) for stream_id in stream_ids}
-    for clean_lane, rows in out.events.items():
-        others = []
-        for row in rows:
-            if row[0] in taken:
-                taken[row[0]][clean_lane].append(row)
-            else:
-                others.append(row)
-        rows[:] = others
-    return taken

@@ -75,7 +75,7 @@ class Recovery:
         if snapshot:
             state.restore_ended(snapshot)
             for stream in snapshot.streams:
-                await self._vocabularies.need(stream.opened.model_hash)
+                await self._vocabularies.ensure_loaded(stream.opened.model_hash)
                 state.restore_stream(stream)
                 await asyncio.sleep(0)
         return state

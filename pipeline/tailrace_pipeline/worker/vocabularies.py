@@ -32,7 +32,7 @@ class Vocabularies:
         task = self._loading.get(model_hash)
         return task.result() if task and task.done() else None
 
-    def want(self, model_hash: str) -> asyncio.Task[Vocabulary | None]:
+    def prefetch(self, model_hash: str) -> asyncio.Task[Vocabulary | None]:
         """Start loading a vocabulary, if needed. Heartbeats trigger this ahead of the first request."""
         now = self._wanted_at[model_hash] = time.monotonic()
         if model_hash not in self._loading or now - self._failed_at.get(model_hash, now) > RETRY_S:
@@ -50,10 +50,10 @@ class Vocabularies:
             for entry in entries
             if isinstance(entry, dict) and not entry.get("failure")
         ]
-        return {name for name in named if isinstance(name, str) and not self.want(name).done()}
+        return {name for name in named if isinstance(name, str) and not self.prefetch(name).done()}
 
-    async def need(self, model_hash: str) -> None:
-        if not (task := self.want(model_hash)).done():
+    async def ensure_loaded(self, model_hash: str) -> None:
+        if not (task := self.prefetch(model_hash)).done():
             await asyncio.shield(task)
 
     async def _load(self, model_hash: str) -> Vocabulary | None:

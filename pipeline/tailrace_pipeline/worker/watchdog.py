@@ -18,6 +18,8 @@ from tailrace_schemas.records.tokens import (
 
 # How long to wait for a decision to come back before making it again.
 REPEAT_MS = 5000
+# An engine is asked about a stream that has not changed for this long.
+PROBE_INTERVAL_MS = 10_000
 # A living gateway has ended every answer this long after its deadline, unless Kafka has lost its entry.
 DELIVERY_TIMEOUT_MS = 60_000
 # A stream's first isolation lasts for this many tokens. Each passed isolation makes the next one longer.
@@ -30,6 +32,8 @@ class StreamWatchdog:
         self._settings, self._roster = settings, roster
         self._decided_at: dict[tuple[str, int], float] = {}
         self._orphaned_at: dict[str, float] = {}
+        self._probed_at = 0.0
+        self._progress: dict[str, tuple[int, int, int]] = {}
 
     def decide(self, lane: LaneState, now: float) -> list[StreamEntry]:
         self._decided_at = {key: t for key, t in self._decided_at.items() if now - t < REPEAT_MS}
@@ -47,6 +51,21 @@ class StreamWatchdog:
                 self._decided_at[stream_id, -1] = now
                 decisions.append(Delivered(t=now, id=stream_id))
         return decisions
+
+    def quiet_streams(self, lane: LaneState, now: float) -> list[Stream]:
+        """Return the streams to probe. Nothing else shows that Kafka lost a record that nobody had read."""
+        if abs(now - self._probed_at) < PROBE_INTERVAL_MS:
+            return []
+        before, self._probed_at = self._progress, now
+        self._progress = {
+            stream.id: (stream.attempt, stream.sequence, sum(len(choice.tokens) for choice in stream.choices))
+            for stream in lane.streams.values()
+        }
+        return [
+            stream
+            for stream in lane.streams.values()
+            if before.get(stream.id) == self._progress[stream.id] and not stream.broken
+        ]
 
     def _is_dead(self, member_id: str | None) -> bool:
         if member_id is None:
@@ -71,7 +90,7 @@ class StreamWatchdog:
         left = stream.engine is not None and self._roster.has_left(stream.engine)
         deaths, max_attempts = stream.deaths + (not left), self._settings.max_attempts
         # An engine's death may be any of its streams' fault, so the last attempt runs in isolation.
-        is_to_blame = stream.is_isolated or stream.broken or max_attempts == 1
+        is_to_blame = stream.isolation == "began" or stream.broken or max_attempts == 1
         if not left and deaths >= max_attempts and is_to_blame:
             message = f"The request was given up after {deaths} engines were lost while running it."
             return _failed(stream, now, 500, "too_many_attempts", message)

@@ -17,7 +17,7 @@ _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
-class Extent:
+class JsonSize:
     """The size of all JSON text added so far. The counts are approximate, but good enough for limits."""
 
     def __init__(self) -> None:
@@ -38,16 +38,16 @@ class Extent:
             return f"more than {MAX_HEAVY_VALUES} JSON keys and values other than integers"
         return f"more than {MAX_VALUES} JSON values" if self.values > MAX_VALUES else None
 
-    def begin_text(self) -> "Extent":
+    def begin_text(self) -> "JsonSize":
         """Start a new text, and forget any string or bracket that the previous text left open."""
         self._quotes, self._open_brackets, self._open_escape = 0, 0, b""
         return self
 
-    def count_anew(self) -> None:
+    def reset_counts(self) -> None:
         """Reset the counts in the middle of a text."""
         self.size = self.values = self.heavy_values = 0
 
-    def add(self, more: bytes) -> "Extent":
+    def add(self, more: bytes) -> "JsonSize":
         """Count the text's next bytes in slices, so that a thread that does this lets the event loop run."""
         self.size += len(more)
         for start in range(0, len(more), _SLICE_BYTES):

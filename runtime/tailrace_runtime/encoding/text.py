@@ -8,7 +8,7 @@ import webencodings
 
 from tailrace_runtime.errors import UserError
 
-_READ_BYTES = 1 << 20
+_READ_BYTES = 64 << 10
 
 
 def decode(data: bytes, errors: str = "strict") -> str:

@@ -97,7 +97,7 @@ class Clients:
         return client
 
 
-def park(consumer: Any, partition: TopicPartition, offset: int = 0) -> None:
+def pause_at(consumer: Any, partition: TopicPartition, offset: int = 0) -> None:
     """Pause a consumer at an offset, with no fetch in flight. It fetches from there once it is resumed."""
     consumer.assign([partition])
     consumer.seek(partition, offset)
@@ -119,6 +119,6 @@ async def _stop(client: Any) -> None:
         if isinstance(client, AIOKafkaConsumer):
             # A consumer stopped while a fetch awaits a retry raises CancelledError and leaks connections.
             for partition in () if client.subscription() else client.assignment():
-                park(client, partition)
+                pause_at(client, partition)
             await asyncio.sleep(0.01)
         await client.stop()

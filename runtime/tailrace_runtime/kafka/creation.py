@@ -144,7 +144,7 @@ async def retention_warning(cluster: Cluster) -> str | None:
         for topic in list(cluster.found):
             if retention_option(topic) in cluster.settings.named_retentions:
                 wanted_ms = int(retention_config(cluster.settings, topic)["retention.ms"])
-                kept_ms = int((await _own_settings(cluster, cluster.names[topic])).get("retention.ms", 0))
+                kept_ms = int((await _own_settings(cluster, cluster.names[topic])).get("retention.ms", -1))
                 if not 0 <= kept_ms <= wanted_ms:
                     longer.append(cluster.names[topic])
     if not longer:

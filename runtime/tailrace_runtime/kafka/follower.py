@@ -13,7 +13,7 @@ from tailrace_runtime.clock import now_ms
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.bookmarks import CHECK_INTERVAL_S, LossCheck, bookmark
 from tailrace_runtime.kafka.chunks import Assembler, RawRecord, WholeRecord
-from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, TRANSIENT, park
+from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, TRANSIENT, pause_at
 from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster, describe
 from tailrace_runtime.kafka.reader import FETCH_BYTES, UNREADABLE, Reader, as_records
 from tailrace_runtime.kafka.topics import AnyTopic
@@ -141,7 +141,7 @@ class Follower:
         consumer = await self._cluster.clients.consumer(
             wait_ms=LONG_POLL_MS, fetch_bytes=FETCH_BYTES, isolation=self._isolation
         )
-        park(consumer, self._partition, self.offset)
+        pause_at(consumer, self._partition, self.offset)
         consumer.resume(self._partition)
         self._consumer, self._connected_at = consumer, time.monotonic()
 

@@ -60,7 +60,7 @@ class PendingWrite:
     written: asyncio.Future[int] | None = None
     on_written: Callable[[], None] | None = None
     # The value was handed to the producer, so Kafka may have it even if it is withdrawn.
-    has_left: bool = False
+    was_sent: bool = False
     headers: Headers = ()
     # The value is never split, because its readers cannot join parts.
     stays_whole: bool = False
@@ -166,7 +166,7 @@ class Outbox:
         while self._waiting and (not self._sending or self._waiting[0].size <= bytes_left):
             pending = self._waiting.popleft()
             self._sending.append(pending)
-            pending.has_left = True
+            pending.was_sent = True
             bytes_left -= pending.size
 
     async def _send(self, limit: int) -> dict[PendingWrite, int]:

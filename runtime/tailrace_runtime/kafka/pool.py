@@ -8,7 +8,7 @@ from typing import Any
 
 from aiokafka import TopicPartition, errors
 
-from tailrace_runtime.kafka.clients import MAX_IDLE_S, Clients, park
+from tailrace_runtime.kafka.clients import MAX_IDLE_S, Clients, pause_at
 
 MAX_IDLE_CONSUMERS = 32
 # Readers fetch only what they know to be there, so this wait is rare.
@@ -36,7 +36,7 @@ class ConsumerPool:
         )
         reusable = False
         try:
-            park(consumer, partition, offset)
+            pause_at(consumer, partition, offset)
             yield consumer
             reusable = True
         except errors.OffsetOutOfRangeError:

@@ -13,7 +13,7 @@ from tailrace_runtime.kafka.reader import Reader
 T = TypeVar("T")
 
 
-async def in_time(cluster: Cluster, call: Awaitable[T]) -> T:
+async def with_kafka_timeout(cluster: Cluster, call: Awaitable[T]) -> T:
     settings = cluster.settings
     try:
         return await asyncio.wait_for(call, settings.kafka_wait)
@@ -23,7 +23,7 @@ async def in_time(cluster: Cluster, call: Awaitable[T]) -> T:
 
 async def scan(reader: Reader, cluster: Cluster, since_ms: float) -> AsyncIterator[list[WholeRecord]]:
     """Yield batches of values from shortly before `since_ms` to the partition's current end."""
-    reader.seek(await in_time(cluster, reader.offset_at(since_ms - CLOCK_SKEW_MS)))
+    reader.seek(await with_kafka_timeout(cluster, reader.offset_at(since_ms - CLOCK_SKEW_MS)))
     batches = reader.until()
-    while (messages := await in_time(cluster, anext(batches, None))) is not None:
+    while (messages := await with_kafka_timeout(cluster, anext(batches, None))) is not None:
         yield messages

@@ -47,7 +47,9 @@ class Writer:
         """Add the items of a non-empty JSON list to the lane's next frame."""
         self._add(topic, lane, PendingWrite(json_list[1:-1], in_frame=True))
 
-    def post(self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None = None) -> PendingWrite:
+    def send_tracked(
+        self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None = None
+    ) -> PendingWrite:
         """Queue a value, and return its pending write, whose `written` future the caller can await."""
         pending = PendingWrite(value, key, written=asyncio.get_running_loop().create_future())
         self._outbox(topic, lane).add(pending)
@@ -55,7 +57,7 @@ class Writer:
 
     async def write(self, topic: AnyTopic, lane: int, value: bytes, key: bytes | None = None) -> int:
         """Return the value's first offset, or raise `Refused`. Cancelling the call withdraws the value."""
-        written = self.post(topic, lane, value, key).written
+        written = self.send_tracked(topic, lane, value, key).written
         assert written is not None
         return await written
 
@@ -74,7 +76,7 @@ class Writer:
         wanted = topics or [topic for topic in Topic if topic not in _EXPENDABLE]
         await asyncio.gather(*(outbox.flushed() for outbox in self._busy(wanted)))
 
-    async def room(self) -> None:
+    async def wait_for_capacity(self) -> None:
         """Apply backpressure: wait while a lane is behind but progressing, and while the writer is full."""
         if self.backlog <= BUSY_BYTES and not self._is_over(self.backlog):
             return

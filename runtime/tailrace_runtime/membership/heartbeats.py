@@ -63,11 +63,11 @@ class Presence:
         return self._cluster.problem(Topic.HEARTBEATS, 0) or "Kafka is not answering"
 
     @property
-    def is_first(self) -> bool:
+    def is_leader(self) -> bool:
         """Return whether this process has the lowest live id of its role, and so does the role's chores."""
         return min((beat.id for beat in self.roster.alive(self.role)), default=None) == self.id
 
-    def place(self) -> tuple[int, int]:
+    def rank(self) -> tuple[int, int]:
         """Return this process's index among the processes of its role that have streams, and their count."""
         ids = sorted({self.id, *(beat.id for beat in self.roster.alive(self.role) if beat.streams)})
         return ids.index(self.id), len(ids)
@@ -179,6 +179,6 @@ class Presence:
                 send_to_dead_letters(self._writer, Topic.HEARTBEATS, 0, message, error)
                 continue
             is_waiting = beat.state == "waiting"
-            self.roster.hear(beat, own=beat.id == self.id and not is_waiting)
+            self.roster.record(beat, own=beat.id == self.id and not is_waiting)
             for listener in () if is_waiting else self.listeners:
                 listener(beat)

@@ -41,7 +41,7 @@ class ProcessLock:
             with contextlib.suppress(OSError):
                 os.pwrite(self._held[1], text.encode().ljust(NOTE_BYTES), 0)
 
-    def give_up(self) -> None:
+    def release(self) -> None:
         if self._held:
             self._held[0].unlink(missing_ok=True)
 

@@ -24,13 +24,13 @@ class Roster:
         self._members: dict[str, _Member] = {}
         self._own_beat_at = self._counting_from = float("-inf")
         # This becomes True once the roster has listened long enough to have a beat from every live process.
-        self.has_heard_everyone = False
+        self.is_complete = False
 
     @property
     def is_connected(self) -> bool:
         return self._clock() - self._own_beat_at < self._timeout / 2
 
-    def hear(self, beat: Heartbeat, *, own: bool = False) -> None:
+    def record(self, beat: Heartbeat, *, own: bool = False) -> None:
         now = self._clock()
         self._members[beat.id] = _Member(beat, now)
         if own:
@@ -39,7 +39,7 @@ class Roster:
                 first = self._own_beat_at == float("-inf")
                 self._counting_from = now if first else now + self._timeout
             self._own_beat_at = now
-            self.has_heard_everyone |= now - self._counting_from > self._timeout
+            self.is_complete |= now - self._counting_from > self._timeout
             forgotten = [name for name in self._members if self._silence(name) > 100 * self._timeout]
             for name in forgotten:
                 del self._members[name]

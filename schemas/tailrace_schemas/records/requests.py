@@ -30,6 +30,7 @@ class Retry(Record):
     request: Pointer
     generated: dict[int, str] = Field(description="The packed tokens so far of each unfinished choice.")
     isolated_tokens: int = Field(default=0, description="New tokens to generate in isolation.")
+    isolate_alone: bool = Field(default=False, description="Whether its group has crashed an engine.")
 
 
 class Abort(Record):
@@ -39,3 +40,11 @@ class Abort(Record):
     id: str
     attempt: int
     choice: int | None = None
+
+
+class Probe(Record):
+    """Asks about a quiet attempt. An engine that is not running it fails it with `events_lost`."""
+
+    type: Literal["probe"] = "probe"
+    id: str
+    attempt: int

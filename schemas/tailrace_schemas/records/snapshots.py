@@ -45,7 +45,7 @@ class StreamState(Model):
     measured: int | None = None
     model_version: str | None = None
     moves: list[Move] = Field(default=[])
-    is_isolated: bool = False
+    isolation: str | None = Field(default=None, description="The phase of a trial that has not passed.")
     isolations_passed: int = 0
     lanes: list[int]
     history: list[tuple[int, str, Any]] | None

@@ -197,11 +197,11 @@ class Fenced(StreamEntry):
 
 
 class Isolation(StreamEntry):
-    """The attempt begins or ends its isolation. If its engine dies in between, the stream is blamed."""
+    """The attempt begins or ends its isolation. If its engine dies in between, it or its group is blamed."""
 
     type: Literal["isolation"] = "isolation"
     attempt: int
-    phase: Literal["began", "passed"]
+    phase: Literal["began", "began_in_group", "passed"]
 
 
 class Abandoned(StreamEntry):

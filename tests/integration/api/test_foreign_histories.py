@@ -251,7 +251,7 @@ def test_a_text_file_is_shown_with_its_name(prompt, header):
     assert shown in prompt(RESPONSES, input=[{"role": "user", "content": [{"type": "input_file", **file}]}])
 
 
-@pytest.mark.parametrize("data", [None, b"%PDF-1.7", b"PK\0\0", b"\xff\xfe"])
+@pytest.mark.parametrize("data", [None, b"%PDF-1.7", b"PK\0\0", b"\xff\xd8\xff"])
 def test_any_other_file_is_a_named_note_from_a_tool_and_an_error_from_a_user(prompt, http, data):
     file = {"type": "input_file", "filename": "lease", "file_data": data and base64.b64encode(data).decode()}
     output = {"type": "function_call_output", "call_id": "c", "output": [file]}

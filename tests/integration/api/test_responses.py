@@ -309,10 +309,10 @@ def test_tools_that_an_item_added_stay_in_the_conversation(client, kind, how):
     first = client.responses.create(model="m", input=items, truncation="auto", **calls)
     added, *_ = client.responses.input_items.list(first.id, order="asc")
     assert (added.type, added.tools[0].name) == (kind, "tide") and "param" not in added.to_dict()
-    going_on = {"input": ASK, "previous_response_id": first.id, "background": how == "background"}
+    resumed_from = {"input": ASK, "previous_response_id": first.id, "background": how == "background"}
     if how == "item_reference":
-        going_on = {"input": [{"type": "item_reference", "id": added.id}, *ASK]}
-    second = client.responses.create(model="m", **going_on, **calls)
+        resumed_from = {"input": [{"type": "item_reference", "id": added.id}, *ASK]}
+    second = client.responses.create(model="m", **resumed_from, **calls)
     *_, last = client.responses.retrieve(second.id, stream=True)
     assert [(item.type, item.name) for item in last.response.output] == [("function_call", "tide")]
 

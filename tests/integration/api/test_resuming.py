@@ -279,3 +279,11 @@ def test_the_example_client_survives_its_gateway(pair):
     first = next(pieces)
     pair.gateways[0].kill()
     assert first + "".join(pieces) == text
+
+
+def test_a_reader_who_is_ahead_of_a_failed_stream_gets_its_error(http):
+    """A client can be ahead after Kafka has lost records."""
+    body = body_for("/v1/completions", stream=True, engine_options={"fail_after": 1})
+    failed = http.post("/v1/completions", json=body, headers={"Tailrace-Resumable": "true"})
+    rest = http.get(f"/v1/streams/{failed.headers['Tailrace-Stream-Id']}", headers={"Last-Event-ID": "41"})
+    assert rest.text.startswith('id: 42\ndata: {"error"') and "engine_error" in rest.text

@@ -1,7 +1,7 @@
 import pytest
-from tests.harness.browsers import open_browser
 
 from tests.harness import Stack
+from tests.harness.browsers import open_browser
 from tests.integration.console.pages import Page
 from tests.integration.console.support import KEYS, client
 

@@ -36,7 +36,7 @@ def test_a_tool_call(page, keyed):
         assert float(number) * scale == pytest.approx(record[field], abs=rounding), name
 
     page.wait("#members", "m (script)")
-    assert len(page.texts("#lanes li")) == 8
+    assert len(page.texts("#lanes li")) == 3
     page.picture("console")
     page.emulate(1280, 1120, "dark")
     page.picture("dark")

@@ -30,7 +30,7 @@ def test_cluster(ann):
         return len(cluster["members"]) == 5 and cluster
 
     cluster = wait_for(describe)
-    assert (cluster["key_name"], cluster["models"], cluster["lanes"]) == ("ann", ["m"], 8)
+    assert (cluster["key_name"], cluster["models"], cluster["lanes"]) == ("ann", ["m"], 3)
     roles = [member["role"] for member in cluster["members"]]
     assert roles == ["engine", "pipeline", "gateway", "gateway", "dispatcher"]
     assert cluster["members"][0]["backend"] == "script"

@@ -130,5 +130,5 @@ class Driver:
     def crashed(self, error):
         self.crash = error
 
-    async def room(self):
+    async def wait_for_capacity(self):
         pass

@@ -9,6 +9,8 @@ import openai
 import psutil
 import pytest
 
+from tailrace_agents.model_files.versions import model_version
+from tailrace_runtime.service.settings import EngineSettings
 from tests.harness import Stack, get, wait_for
 from tests.harness.models import SMALL_MODEL
 from tests.harness.programs import needs
@@ -117,6 +119,12 @@ def test_chat_streamed_and_whole(served, model):
     )
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.message.content
     assert served.metrics_record(last.id)["completion_tokens"] == last.usage.completion_tokens
+
+
+def test_the_version_covers_the_data_type(served):
+    answer = served.client.completions.create(model=start(served, "transformers"), prompt="Hi", max_tokens=1)
+    settings = EngineSettings(model=SMALL_MODEL, engine="transformers")
+    assert answer.system_fingerprint == model_version(settings, {"dtype": cpu_vllm.DTYPE})
 
 
 def test_completions_with_several_choices_and_a_stop_string(served, model):

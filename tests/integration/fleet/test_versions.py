@@ -9,7 +9,9 @@ def version(folder, files, load_options=None, **options):
     folder.mkdir()
     for name, content in files.items():
         (folder / name).write_text(content)
-    return model_version(EngineSettings(model=str(folder), **{"engine": "vllm", **options}), load_options)
+    return model_version(
+        EngineSettings(model=str(folder), **{"engine": "vllm", **options}), load_options or {}
+    )
 
 
 def test_the_weights_decide_and_not_their_place(tmp_path):

@@ -98,7 +98,7 @@ def test_files_as_people_save_them(cli, tmp_path, saved):
     [
         (ALL[:-100], "line 3: the line is cut off", 2),
         (gzip.compress(ALL)[:-30], "line 3: the file is cut off", 2),
-        (ALL.replace(b"\n", b"\n{oops\n", 1), "line 2: the line is not JSON", 3),
+        (ALL.replace(b"\n", b"\n{oops\n", 1), "line 2: the line is cut off, or not JSON", 3),
         (ALL.replace(b"wheel", b"wh\xffel"), "line 1: the line is not UTF-8", 2),
         (ALL.replace(b'"v":1', b'"v":2', 1), "line 1: the stream has version 2", 2),
         (ALL.replace(b'"entries"', b'"entry"', 1), "line 1: Recording.entries: Field required", 2),

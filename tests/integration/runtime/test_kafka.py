@@ -136,10 +136,10 @@ async def test_a_lane_that_does_not_exist_blocks_no_other(cluster, writer):
 async def test_what_has_not_left_can_be_withdrawn(own_broker, cluster, writer):
     await writer.write(Topic.REQUESTS, 0, b"before")
     with frozen(own_broker):
-        left = writer.post(Topic.REQUESTS, 0, b"left")
-        await until(lambda: left.has_left)
+        left = writer.send_tracked(Topic.REQUESTS, 0, b"left")
+        await until(lambda: left.was_sent)
         writer.send(Topic.REQUESTS, 0, b"kept")
-        withdrawn = writer.post(Topic.REQUESTS, 0, b"x" * 100_000)
+        withdrawn = writer.send_tracked(Topic.REQUESTS, 0, b"x" * 100_000)
         flushing = asyncio.create_task(writer.flush())
         await asyncio.sleep(0)
         withdrawn.written.cancel()

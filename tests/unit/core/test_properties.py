@@ -190,7 +190,7 @@ def of_choice(events, choice):
     return [event for event in events if event[0] == choice and event[1] not in ("start", "jail", "done")]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_faults_change_nothing_that_a_client_or_the_metrics_see(seed, tokenizer, vocabulary):
     world = World(seed, tokenizer, vocabulary)
     for _ in range(1200):

@@ -27,7 +27,7 @@ class World:
             attempt=0,
             deaths=0,
             broken=False,
-            is_isolated=False,
+            isolation=None,
             isolations_passed=0,
             choices=[0],
             needed_version=None,
@@ -40,9 +40,9 @@ class World:
         decisions = []
         for _ in range(seconds):
             self.now += 1
-            self.roster.hear(Heartbeat(id="worker", role="pipeline", t=0), own=True)
+            self.roster.record(Heartbeat(id="worker", role="pipeline", t=0), own=True)
             for name in engines:
-                self.roster.hear(
+                self.roster.record(
                     Heartbeat(id=name, role="engine", t=0, names=["m"], model_hash="h", **fields)
                 )
             decisions += self.watchdog.decide(self.lane, self.now * 1000)
@@ -72,7 +72,7 @@ def test_a_clean_exit_is_no_death_however_late_a_successor_comes():
 
 def test_a_crash_counts_at_once():
     world = World()
-    world.stream.deaths, world.stream.is_isolated = 2, True
+    world.stream.deaths, world.stream.isolation = 2, "began"
     world.live(1, "a", "b")
     assert world.live(1, "a", state="crashed") == ["too_many_attempts"]
 

@@ -7,7 +7,7 @@ import pytest
 
 from tailrace_agents.backends.base import RunningChoice, SchedulingClass
 from tailrace_agents.scheduling.adapter_slots import LEAST_TURN_S
-from tailrace_agents.scheduling.fair import PATIENCE_S, FairScheduler
+from tailrace_agents.scheduling.fair import STARVATION_S, FairScheduler
 from tailrace_schemas.records.job import Job, Sampling
 
 STEP_S = 0.1
@@ -37,7 +37,7 @@ class Engine:
             assert len({choice.adapter for choice in self.running} - {None}) <= self.adapter_slots
         for choice in decision.pause:
             self.paused += 1
-            self.turns.add(choice.going_on([0] * choice.position))
+            self.turns.add(choice.resumed_from([0] * choice.position))
 
     def step(self, steps=1):
         for _ in range(steps):
@@ -93,7 +93,7 @@ def test_queued_work_yields_to_a_choice_that_has_a_slot_and_gets_no_token():
     engine.add("chat")
     engine.decide(1)
     assert (len(engine.running), engine.paused) == (2, 0)
-    engine.decide(1 + PATIENCE_S)
+    engine.decide(1 + STARVATION_S)
     assert [choice.scheduling_class.key_name for choice in engine.running] == ["chat"]
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tailrace_gateway.api.common import json_schemas
-from tailrace_gateway.offload import work_for
+from tailrace_gateway.offload import set_current_key
 from tailrace_runtime.encoding.json_schema import is_regex
 
 
@@ -26,7 +26,7 @@ async def test_a_check_is_remembered_for_each_team_apart(monkeypatch, check):
 
     monkeypatch.setattr(json_schemas, "in_process", in_process)
     for team in ("ann", "ann", "bob", "bob", "ann"):
-        work_for(team)
+        set_current_key(team)
         await check()
     assert checked == ["ann", "bob"]
 

@@ -99,5 +99,5 @@ def count_of(value):
 )
 def test_an_extent_ignores_what_strings_hold_wherever_its_slices_end(value, slice_bytes):
     with mock.patch.object(extent, "_SLICE_BYTES", slice_bytes):
-        found = extent.Extent().add(json.dumps(value).encode())
+        found = extent.JsonSize().add(json.dumps(value).encode())
     assert (found.heavy_values, found.depth) == count_of(value)

@@ -19,7 +19,7 @@ from tailrace_runtime.formats import (
     tool_format,
     tool_formats,
 )
-from tests.unit.text.support import calls_of, parse, parsing, random_calls, write_calls
+from tests.unit.text.support import calls_of, parse, parsing, random_calls, run, write_calls
 
 every_tool_format = pytest.mark.parametrize("row", tool_formats(), ids=lambda row: row.name)
 
@@ -43,6 +43,15 @@ def test_a_string_streams_and_is_passed_on_when_cut_off(row):
     machine = TextMachine(parsing(row.name))
     assert machine.feed(text)[-1] == ("arguments", '{"text": "so far')
     assert not machine.holding
+
+
+@every_tool_format
+def test_a_call_that_is_cut_off_anywhere_has_no_markup_between_its_arguments(row):
+    text = write_calls(row, [("note", {"text": "word", "count": 1})])
+    for length in range(len(text)):
+        for call in run(TextMachine(parsing(row.name)), [text[:length]], "length")["tool_calls"]:
+            assert call["arguments"][:1] in ("", "{"), text[:length]
+            assert call["arguments"].partition('"word"')[2][:1] in ("", ","), text[:length]
 
 
 @every_tool_format

@@ -62,7 +62,7 @@ class TransformersBackend(Backend):
         from tailrace_agents.backends.transformers.vision import load_vision
 
         self._vision = load_vision(folder, self.settings, self.card)
-        model = CausalModel(folder, self.settings, adapters, sees=self._vision is not None)
+        model = CausalModel(folder, self.settings, adapters, takes_images=self._vision is not None)
         self._adopt(model.module)
         self.adapters = [adapter.name for adapter in adapters]
         if self._vision:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Dyna
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from tailrace_agents.backends.transformers.loading import cannot_run, free_memory, load_model
-from tailrace_agents.model_files.adapters import Adapter, misfit
+from tailrace_agents.model_files.adapters import Adapter, adapter_mismatch_error
 from tailrace_agents.model_files.folders import first_line
 from tailrace_runtime.service.settings import EngineSettings
 
@@ -22,9 +22,11 @@ _CACHE_SHARE = 0.4
 
 
 class CausalModel:
-    def __init__(self, folder: Path, settings: EngineSettings, adapters: list[Adapter], sees: bool) -> None:
+    def __init__(
+        self, folder: Path, settings: EngineSettings, adapters: list[Adapter], takes_images: bool
+    ) -> None:
         self.module = load_model(
-            AutoModelForImageTextToText if sees else AutoModelForCausalLM, folder, settings
+            AutoModelForImageTextToText if takes_images else AutoModelForCausalLM, folder, settings
         )
         self.device = self.module.device
         self._parameters = inspect.signature(self.module.forward).parameters
@@ -40,7 +42,7 @@ class CausalModel:
             try:
                 self._load_adapter(adapter)
             except Exception as error:
-                raise misfit(adapter, settings, first_line(error)) from error
+                raise adapter_mismatch_error(adapter, settings, first_line(error)) from error
         self.capacity = settings.max_held_tokens or self._tokens_that_fit()
         how = "" if self.can_batch else " Its cache cannot be batched, so streams take turns."
         log.info(

@@ -104,7 +104,7 @@ class MessageBatchesApi:
         else:
             nearest_first = [one for one in reversed(ids) if not query.after_id or one < query.after_id]
         found = await first_found(nearest_first, batches.get, query.limit + 1)
-        views = sorted(found[: query.limit], key=lambda view: view.asked.id, reverse=True)
+        views = sorted(found[: query.limit], key=lambda view: view.batch.id, reverse=True)
         return page([_shown(view, request) for view in views], len(found) > query.limit)
 
     async def retrieve_message_batch(self, request: ApiRequest) -> Outcome:
@@ -134,11 +134,11 @@ class MessageBatchesApi:
     async def _ended(self, request: ApiRequest, advice: str) -> str:
         if not (view := await find_batch(request, self._batches(request))).has_ended:
             raise invalid("id", f"The batch has not ended. {advice}")
-        return view.asked.id
+        return view.batch.id
 
 
 def _shown(view: BatchView, request: ApiRequest) -> dict[str, Any]:
-    asked, has_ended = view.asked, view.has_ended
+    asked, has_ended = view.batch, view.has_ended
     counts = view.state.counts if has_ended else {"processing": asked.requests}
     return {
         "id": asked.id,

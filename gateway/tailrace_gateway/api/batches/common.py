@@ -68,11 +68,11 @@ async def cancel(request: ApiRequest, batches: Batches, queue: WorkQueue) -> Bat
     view = await find_batch(request, batches)
     if view.has_ended or view.cancelled_at or "finalizing" in view.state.times:
         return view
-    await _enqueue(view.asked, queue, request.caller, cancelled=True)
+    await _enqueue(view.batch, queue, request.caller, cancelled=True)
     at = now_s()
     # This note is only for display, until the dispatcher records the cancellation itself.
     with contextlib.suppress(ApiError):
-        await batches.note_cancellation(view.asked.id, at)
+        await batches.note_cancellation(view.batch.id, at)
     return view._replace(cancelled_at=at)
 
 

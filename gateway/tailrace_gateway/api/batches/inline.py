@@ -12,7 +12,7 @@ from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import in_thread
-from tailrace_runtime.encoding.json_size import MAX_DEPTH, Extent
+from tailrace_runtime.encoding.json_size import MAX_DEPTH, JsonSize
 from tailrace_runtime.encoding.text import as_utf8
 from tailrace_schemas.api.batches import MAX_MESSAGE_REQUESTS, BatchedMessage
 
@@ -23,7 +23,7 @@ class InlineRequests:
         self._parsed = ijson.sendable_list()
         self._parser = ijson.items_coro(self._parsed, "requests.item")
         # These measure the JSON since the last complete request, and the peak memory reserved for it.
-        self._extent, self._held = Extent(), 0
+        self._extent, self._held = JsonSize(), 0
         self._digests: set[bytes] = set()
 
     @property
@@ -67,7 +67,7 @@ class InlineRequests:
         lines = [self._line(request) for request in self._parsed]
         if lines:
             self._parsed.clear()
-            self._extent.count_anew()
+            self._extent.reset_counts()
         return b"".join(lines)
 
     def _line(self, request: Any) -> bytes:

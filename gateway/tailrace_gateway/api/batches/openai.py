@@ -83,7 +83,7 @@ class BatchesApi:
 
 
 def shown(view: BatchView) -> dict[str, Any]:
-    asked, state, counts = view.asked, view.state, view.state.counts
+    asked, state, counts = view.batch, view.state, view.state.counts
     times = state.times | ({"cancelling": view.cancelled_at} if view.cancelled_at else {})
     prompt, completion = counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0)
     errors = [error.model_dump() for error in state.errors]

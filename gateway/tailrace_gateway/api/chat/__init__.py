@@ -3,8 +3,8 @@
 from typing import Any
 
 from tailrace_gateway.api.chat.conversation import read_chat, reasoning_options
-from tailrace_gateway.api.common.choices import show_choices
-from tailrace_gateway.api.common.constraints import response_format_shape
+from tailrace_gateway.api.common.choices import apply_choice_options
+from tailrace_gateway.api.common.constraints import requested_output_format
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.generation import Draft, cache_owner, chat_generation, opening_digest
 from tailrace_gateway.api.common.images import ChatPrompts
@@ -50,7 +50,7 @@ class ChatApi:
             conversation
         )
         generation = await chat_generation(draft, model, prompt)
-        show_choices(generation, asked)
+        apply_choice_options(generation, asked)
         ask_for_prompt_logprobs(generation, asked)
         if asked.include_reasoning is False or reasoning_options(asked).exclude:
             generation.view["hide_reasoning"] = True
@@ -64,7 +64,7 @@ def _read(body: dict[str, Any]) -> tuple[ChatRequest, Conversation, Draft]:
     asked = parse(ChatRequest, body)
     if asked.top_logprobs and not asked.logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
-    conversation, toolbox = read_chat(asked, body)
+    conversation, tool_config = read_chat(asked, body)
     draft = Draft(
         api="chat",
         id_prefix="chatcmpl-",
@@ -72,8 +72,8 @@ def _read(body: dict[str, Any]) -> tuple[ChatRequest, Conversation, Draft]:
         prompt_param="messages",
         max_tokens=asked.max_completion_tokens or asked.max_tokens,
         logprobs=(asked.top_logprobs or 0) if asked.logprobs else None,
-        shape=response_format_shape(asked.response_format),
-        toolbox=toolbox,
+        shape=requested_output_format(asked.response_format),
+        tool_config=tool_config,
         conversation=opening_digest(conversation.messages),
         thinking_budget=reasoning_options(asked).max_tokens,
     )

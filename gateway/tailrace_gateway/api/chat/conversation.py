@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tailrace_gateway.api.chat.tools import chat_toolbox
+from tailrace_gateway.api.chat.tools import chat_tool_config
 from tailrace_gateway.api.common.content import joined, pieces_of, text_of, thinking_of
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.tools import Toolbox
+from tailrace_gateway.api.common.tools import ToolConfig
 from tailrace_gateway.prompting import Conversation
 from tailrace_schemas.api.chat import ChatMessage, ChatPrompt, ChatReasoning, Thinking
 
@@ -26,17 +26,17 @@ def assistant_message(texts: list[str], thoughts: list[str], calls: list[dict[st
     return message
 
 
-def read_chat(asked: ChatPrompt, body: dict[str, Any]) -> tuple[Conversation, Toolbox]:
+def read_chat(asked: ChatPrompt, body: dict[str, Any]) -> tuple[Conversation, ToolConfig]:
     continues = bool(asked.continue_final_message)
     if continues and asked.add_generation_prompt:
         raise invalid(
             "continue_final_message",
             "`continue_final_message` and `add_generation_prompt` exclude each other.",
         )
-    toolbox = chat_toolbox(asked, body)
+    tool_config = chat_tool_config(asked, body)
     conversation = Conversation(
         messages=_messages(asked.messages),
-        tools=toolbox.shown(),
+        tools=tool_config.shown(),
         template_kwargs=asked.chat_template_kwargs or {},
         add_generation_prompt=not continues and asked.add_generation_prompt is not False,
         continue_final_message=continues,
@@ -46,7 +46,7 @@ def read_chat(asked: ChatPrompt, body: dict[str, Any]) -> tuple[Conversation, To
         thinking=reasoning_options(asked).enabled,
         verbosity=asked.verbosity,
     )
-    return conversation, toolbox
+    return conversation, tool_config
 
 
 def reasoning_options(asked: ChatPrompt) -> ChatReasoning:

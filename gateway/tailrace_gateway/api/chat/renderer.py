@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from tailrace_gateway.api.common.choices import LISTS, ChoicesRenderer, token_logprobs
-from tailrace_gateway.api.common.prompt_logprobs import as_vllm_has_them
+from tailrace_gateway.api.common.prompt_logprobs import vllm_prompt_logprobs
 from tailrace_gateway.api.common.wire import encode
 from tailrace_schemas.records.clean import Event
 from tailrace_schemas.records.results import Head
@@ -109,7 +109,7 @@ class ChatRenderer(ChoicesRenderer):
         if not self.head.view.get("prompt_logprobs"):
             return self._prompt_ids(0)
         tokens = next((payload for _, kind, payload in first_choice if kind == "prompt"), None)
-        return {**self._prompt_ids(0), "prompt_logprobs": tokens and as_vllm_has_them(tokens)}
+        return {**self._prompt_ids(0), "prompt_logprobs": tokens and vllm_prompt_logprobs(tokens)}
 
     def _finish_reason(self, reason: str) -> str:
         return "function_call" if self._is_legacy and reason == "tool_calls" else reason

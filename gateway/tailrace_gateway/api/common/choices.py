@@ -22,7 +22,7 @@ MAX_ECHOED_TOKENS = 4 << 20
 LISTS = ("logprobs", "tokens")
 
 
-def show_choices(generation: GenerationRequest, options: ChoicesGeneration) -> None:
+def apply_choice_options(generation: GenerationRequest, options: ChoicesGeneration) -> None:
     """Set `n`, and the view that the renderer reads. The view holds only options that are not the default."""
     generation.n = options.n or 1
     streaming = options.stream_options or StreamOptions()

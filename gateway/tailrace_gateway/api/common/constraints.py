@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.json_schemas import check_regex, check_schema, check_size
-from tailrace_gateway.api.common.tools import Toolbox
+from tailrace_gateway.api.common.tools import ToolConfig
 from tailrace_gateway.api.common.validation import refuse
 from tailrace_runtime.encoding.json_values import dumps, loads
 from tailrace_schemas.api.generation import Generation, ResponseFormat, StructuredOutputs
@@ -13,7 +13,7 @@ from tailrace_schemas.records.job import Constraint
 ANY_OBJECT = {"type": "object"}
 
 
-class Shape(NamedTuple):
+class OutputFormat(NamedTuple):
     """A constraint on the answer's text, such as a JSON Schema or a regex."""
 
     # `kind` names the field of `Constraint` that receives the value.
@@ -22,43 +22,45 @@ class Shape(NamedTuple):
     param: str
 
 
-def response_format_shape(asked: ResponseFormat | None) -> Shape | None:
+def requested_output_format(asked: ResponseFormat | None) -> OutputFormat | None:
     if asked is None or asked.type == "text":
         return None
     if asked.type == "json_object":
-        return Shape("json_schema", ANY_OBJECT, "response_format")
+        return OutputFormat("json_schema", ANY_OBJECT, "response_format")
     if asked.type == "structural_tag":
-        return Shape("structural_tag", asked.model_dump(exclude_none=True), "response_format")
+        return OutputFormat("structural_tag", asked.model_dump(exclude_none=True), "response_format")
     if asked.json_schema is None:
         raise invalid("response_format.json_schema", "`response_format.json_schema` is required.")
-    return Shape("json_schema", asked.json_schema.schema_, "response_format.json_schema.schema")
+    return OutputFormat("json_schema", asked.json_schema.schema_, "response_format.json_schema.schema")
 
 
-async def constraint_for(shape: Shape | None, toolbox: Toolbox, has_tool_format: bool) -> Constraint | None:
+async def constraint_for(
+    shape: OutputFormat | None, tool_config: ToolConfig, has_tool_format: bool
+) -> Constraint | None:
     """Return the constraint, or None if nothing needs enforcing. Raise `ApiError` for a bad schema."""
     if shape and shape.kind == "regex":
         await check_regex(shape.value, shape.param)
     elif shape and shape.kind == "json_schema":
         await check_schema(shape.value, shape.param, enforced=True)
-    if toolbox.needs_grammar() and not has_tool_format:
+    if tool_config.needs_grammar() and not has_tool_format:
         raise invalid(
             "tool_choice", "This model is served without a tool-call parser, so calls cannot be enforced."
         )
-    constrained = shape is not None or toolbox.needs_grammar()
-    await toolbox.check_schemas(constrained)
+    constrained = shape is not None or tool_config.needs_grammar()
+    await tool_config.check_schemas(constrained)
     if not constrained:
         return None
     constraint = Constraint(
-        tools=[offer.tool() for offer in toolbox.callable()] if has_tool_format else [],
-        require_call=toolbox.forced,
-        parallel_calls=toolbox.parallel and toolbox.mode != "named",
+        tools=[offer.tool() for offer in tool_config.callable()] if has_tool_format else [],
+        require_call=tool_config.forced,
+        parallel_calls=tool_config.parallel and tool_config.mode != "named",
     )
-    if shape is not None and not toolbox.forced:
+    if shape is not None and not tool_config.forced:
         setattr(constraint, shape.kind, shape.value)
     return constraint
 
 
-def only_shape(options: Generation, own: Shape | None) -> Shape | None:
+def single_output_format(options: Generation, own: OutputFormat | None) -> OutputFormat | None:
     """Return the shape set in the API's own field or in one of vLLM's. Reject a request with several."""
     asked = [
         ("json_schema", options.guided_json, "guided_json"),
@@ -77,7 +79,7 @@ def only_shape(options: Generation, own: Shape | None) -> Shape | None:
             ("structural_tag", outputs.structural_tag, "structured_outputs.structural_tag"),
         ]
     shapes = ([own] if own else []) + [
-        Shape(kind, value, param) for kind, value, param in asked if value is not None
+        OutputFormat(kind, value, param) for kind, value, param in asked if value is not None
     ]
     if len(shapes) > 1:
         raise invalid(shapes[1].param, f"Give either `{shapes[0].param}` or `{shapes[1].param}`, not both.")

@@ -72,7 +72,7 @@ def _file(part: ContentPart, param: str, is_result: bool) -> list[Piece]:
     return labelled("document", {"File name": file.filename}, [text])
 
 
-def unseen(image: ImageLink, *, is_result: bool) -> str:
+def note_for_unseen_image(image: ImageLink, *, is_result: bool) -> str:
     """Handle an image for a text-only model: return a note in a tool result, and raise elsewhere."""
     if not is_result:
         raise unsupported(image.param, f"`{image.param}` is an image, and this model reads only text.")

@@ -4,11 +4,11 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace_gateway.api.common.constraints import Shape, constraint_for, only_shape
+from tailrace_gateway.api.common.constraints import OutputFormat, constraint_for, single_output_format
 from tailrace_gateway.api.common.errors import invalid, unsupported
 from tailrace_gateway.api.common.sampling import fit_prompt, sampling_for
 from tailrace_gateway.api.common.thinking import limit_thinking
-from tailrace_gateway.api.common.tools import Toolbox
+from tailrace_gateway.api.common.tools import ToolConfig
 from tailrace_gateway.prompting import Prompt
 from tailrace_gateway.types import GenerationRequest, ServedModel
 from tailrace_schemas.api.generation import Generation
@@ -30,8 +30,8 @@ class Draft:
     prompt_param: str
     max_tokens: int | None
     logprobs: int | None = None
-    shape: Shape | None = None
-    toolbox: Toolbox = field(default_factory=Toolbox)
+    shape: OutputFormat | None = None
+    tool_config: ToolConfig = field(default_factory=ToolConfig)
     stop: list[str] = field(default_factory=list)
     # The API's own reasoning limit is best effort, unlike `thinking_token_budget`.
     thinking_budget: int | None = None
@@ -44,8 +44,8 @@ class Draft:
         if self.options.prompt_cache_options and self.options.prompt_cache_options.prewarm:
             self.prewarm = True
         self.conversation = self.options.prompt_cache_key or self.options.session_id or self.conversation
-        self.shape = only_shape(self.options, self.shape)
-        self.toolbox.check_sizes()
+        self.shape = single_output_format(self.options, self.shape)
+        self.tool_config.check_sizes()
 
 
 def strings(value: str | list[str] | None) -> list[str]:
@@ -65,7 +65,7 @@ async def text_generation(draft: Draft, model: ServedModel, prompts: list[TokenI
         raise invalid(param, f"`{param}` may be {card.max_logprobs} at most for this model.")
     prompts = [fit_prompt(tokens, options, draft.max_tokens, card, draft.prompt_param) for tokens in prompts]
     sampling = sampling_for(options, draft.max_tokens, draft.logprobs, card, max(map(len, prompts)))
-    constraint = await constraint_for(draft.shape, draft.toolbox, card.tool_parser is not None)
+    constraint = await constraint_for(draft.shape, draft.tool_config, card.tool_parser is not None)
     if constraint is not None:
         constraint.chat = constraint.may_reason = False
     generation = GenerationRequest(
@@ -119,15 +119,15 @@ async def chat_generation(draft: Draft, model: ServedModel, prompt: Prompt) -> G
     if prompt.images:
         generation.images = prompt.images
         generation.required_features.append(IMAGES)
-    parsing, toolbox = generation.parsing, draft.toolbox
+    parsing, tool_config = generation.parsing, draft.tool_config
     parsing.tool_parser = model.card.tool_parser
     parsing.reasoning_parser = model.card.reasoning_parser
     parsing.starts_in_reasoning = prompt.starts_in_reasoning
     parsing.earlier_calls = prompt.earlier_calls
-    if toolbox.mode != "none":
-        parsing.tools = [offer.tool() for offer in toolbox.offers]
-        parsing.tool_choice = toolbox.mode
-        parsing.parallel_tool_calls = toolbox.parallel
+    if tool_config.mode != "none":
+        parsing.tools = [offer.tool() for offer in tool_config.offers]
+        parsing.tool_choice = tool_config.mode
+        parsing.parallel_tool_calls = tool_config.parallel
     if constraint := generation.constraint:
         constraint.chat = True
         constraint.starts_in_reasoning = prompt.starts_in_reasoning

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tailrace_gateway.api.common.content import ImageLink, Piece, unseen
+from tailrace_gateway.api.common.content import ImageLink, Piece, note_for_unseen_image
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.image_loader import BadImage, ImageLoader, LoadedImage
 from tailrace_gateway.offload import in_thread
@@ -123,7 +123,7 @@ def _links(conversation: Conversation) -> _Links:
 
 def _without_vision(links: _Links) -> Iterator[str]:
     in_order = sorted((links.of_users | links.of_tools).items())
-    return (unseen(link, is_result=position in links.of_tools) for position, link in in_order)
+    return (note_for_unseen_image(link, is_result=position in links.of_tools) for position, link in in_order)
 
 
 def _with_marks(conversation: Conversation, shown: Iterator[Image | str]) -> Conversation:

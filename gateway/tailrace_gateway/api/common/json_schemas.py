@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from cachetools import LRUCache
 
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.offload import TooCostly, in_process, working_for
+from tailrace_gateway.offload import TooCostly, current_key, in_process
 from tailrace_runtime.encoding.json_schema import is_regex, schema_fault
 from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.api.base import MAX_SCHEMA_BYTES
@@ -70,4 +70,4 @@ async def _check_in_process(check: Callable[[], T], size: int, param: str) -> T:
 
 def _key(kind: str, text: bytes) -> tuple[str | None, bytes]:
     """Include the API key's name, since a cache hit's timing would reveal that another key sent the same."""
-    return working_for(), hashlib.blake2b(text, digest_size=16, person=kind.encode()).digest()
+    return current_key(), hashlib.blake2b(text, digest_size=16, person=kind.encode()).digest()

@@ -38,7 +38,7 @@ def ask_for_prompt_logprobs(
     generation.required_features.append(PROMPT_LOGPROBS)
 
 
-def as_vllm_has_them(tokens: list[PromptToken]) -> list[dict[str, Any] | None]:
+def vllm_prompt_logprobs(tokens: list[PromptToken]) -> list[dict[str, Any] | None]:
     return [
         None,
         *(

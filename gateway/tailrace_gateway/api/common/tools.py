@@ -15,7 +15,7 @@ _DISPENSABLE = ("web_search", "tool_search", "advisor")
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class ToolDefinition:
     # The template receives this: `name`, and any of `description`, `parameters` and `strict`.
     function: dict[str, Any]
     # Errors use this path to the tool's schema in the request.
@@ -30,7 +30,7 @@ class Offer:
         parameters: dict[str, Any] | None,
         param: str,
         strict: bool | None,
-    ) -> "Offer":
+    ) -> "ToolDefinition":
         function = {"name": name, "description": description, "parameters": parameters}
         return cls({key: value for key, value in function.items() if value is not None}, param, bool(strict))
 
@@ -41,8 +41,8 @@ class Offer:
 
 
 @dataclass(slots=True)
-class Toolbox:
-    offers: list[Offer] = field(default_factory=list)
+class ToolConfig:
+    offers: list[ToolDefinition] = field(default_factory=list)
     mode: Literal["none", "auto", "required", "named"] = "auto"
     # Only these tools may be called. None allows all of them.
     allowed: list[str] | None = None
@@ -98,14 +98,14 @@ class Toolbox:
     def forced(self) -> bool:
         return self.mode in ("required", "named")
 
-    def visible(self) -> list[Offer]:
+    def visible(self) -> list[ToolDefinition]:
         """Return the tools for the prompt. Mode `none` hides them, since a model calls the tools it sees."""
         return [] if self.mode == "none" else self.offers
 
     def shown(self) -> list[dict[str, Any]]:
         return [{"type": "function", "function": offer.function} for offer in self.visible()]
 
-    def callable(self) -> list[Offer]:
+    def callable(self) -> list[ToolDefinition]:
         if self.allowed is None:
             return self.visible()
         allowed = set(self.allowed)

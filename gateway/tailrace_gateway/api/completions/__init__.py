@@ -4,8 +4,8 @@ import asyncio
 from array import array
 from typing import Any, cast
 
-from tailrace_gateway.api.common.choices import MAX_ECHOED_TOKENS, show_choices
-from tailrace_gateway.api.common.constraints import response_format_shape
+from tailrace_gateway.api.common.choices import MAX_ECHOED_TOKENS, apply_choice_options
+from tailrace_gateway.api.common.constraints import requested_output_format
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.generation import Draft, cache_owner, text_generation
 from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Operation
@@ -56,7 +56,7 @@ class CompletionsApi:
         sent = _prompts(asked)
         prompts = [await _tokens(prompt, asked, model, caller) for prompt in sent]
         generation = await text_generation(draft, model, prompts)
-        show_choices(generation, asked)
+        apply_choice_options(generation, asked)
         ask_for_prompt_logprobs(generation, asked, echoes=bool(asked.echo))
         if asked.max_tokens == 0:
             generation.stops_after = "measuring" if generation.prompt_logprobs is None else "prompt_logprobs"
@@ -82,7 +82,7 @@ def _read(body: dict[str, Any]) -> tuple[CompletionRequest, Draft]:
         raise invalid("max_tokens", "`max_tokens` may be 0 only with `echo` or `prompt_logprobs`.")
     # An engine generates at least one token, even if the token is discarded.
     limit = 1 if asked.max_tokens == 0 else asked.max_tokens
-    shape = response_format_shape(asked.response_format)
+    shape = requested_output_format(asked.response_format)
     return asked, Draft("completions", "cmpl-", asked, "prompt", limit, asked.logprobs, shape)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tailrace_gateway.api.common.constraints import Shape
+from tailrace_gateway.api.common.constraints import OutputFormat
 from tailrace_gateway.api.common.counting import token_count
 from tailrace_gateway.api.common.generation import (
     Draft,
@@ -79,7 +79,7 @@ class MessagesApi:
 
 def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
     asked = parse(MessagesRequest, body)
-    conversation, toolbox = read_messages(asked)
+    conversation, tool_config = read_messages(asked)
     draft = Draft(
         api="messages",
         id_prefix="msg_",
@@ -88,7 +88,7 @@ def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
         max_tokens=asked.max_tokens,
         prewarm=asked.max_tokens == 0,
         shape=_shape(asked),
-        toolbox=toolbox,
+        tool_config=tool_config,
         conversation=opening_digest(conversation.messages),
         stop=strings(asked.stop_sequences),
         thinking_budget=asked.thinking.budget_tokens if asked.thinking else None,
@@ -96,9 +96,9 @@ def _read(body: dict[str, Any]) -> tuple[MessagesRequest, Conversation, Draft]:
     return asked, conversation, draft
 
 
-def _shape(asked: MessagesRequest) -> Shape | None:
+def _shape(asked: MessagesRequest) -> OutputFormat | None:
     if asked.output_config and asked.output_config.format:
-        return Shape("json_schema", asked.output_config.format.schema_, "output_config.format.schema")
+        return OutputFormat("json_schema", asked.output_config.format.schema_, "output_config.format.schema")
     if asked.output_format:
-        return Shape("json_schema", asked.output_format.schema_, "output_format.schema")
+        return OutputFormat("json_schema", asked.output_format.schema_, "output_format.schema")
     return None

@@ -14,8 +14,8 @@ from tailrace_gateway.api.common.content import (
     only_text,
 )
 from tailrace_gateway.api.common.errors import invalid, required, unsupported
-from tailrace_gateway.api.common.tools import Toolbox
-from tailrace_gateway.api.messages.tools import TOOL_CHANGES, messages_toolbox
+from tailrace_gateway.api.common.tools import ToolConfig
+from tailrace_gateway.api.messages.tools import TOOL_CHANGES, messages_tool_config
 from tailrace_gateway.prompting import Conversation
 from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.api.messages import Block, CountTokensRequest, Source
@@ -33,7 +33,7 @@ _SKIPPED = (
 )
 
 
-def read_messages(asked: CountTokensRequest) -> tuple[Conversation, Toolbox]:
+def read_messages(asked: CountTokensRequest) -> tuple[Conversation, ToolConfig]:
     messages: list[dict[str, Any]] = []
     if system := _system(asked.system or "", "system"):
         messages.append({"role": "system", "content": system})
@@ -55,17 +55,17 @@ def read_messages(asked: CountTokensRequest) -> tuple[Conversation, Toolbox]:
     prefilled = _is_prefill(messages[-1])
     if prefilled and not messages[-1]["content"]:
         prefilled, messages = False, messages[:-1] or messages
-    toolbox = messages_toolbox(asked)
+    tool_config = messages_tool_config(asked)
     conversation = Conversation(
         messages=messages,
-        tools=toolbox.shown(),
+        tools=tool_config.shown(),
         template_kwargs=asked.chat_template_kwargs or {},
         add_generation_prompt=not prefilled,
         continue_final_message=prefilled,
         reasoning_effort=effort,
         thinking=asked.thinking.is_on if asked.thinking else None,
     )
-    return conversation, toolbox
+    return conversation, tool_config
 
 
 def _is_prefill(last: dict[str, Any]) -> bool:

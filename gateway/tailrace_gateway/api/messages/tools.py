@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from tailrace_gateway.api.common.errors import required
-from tailrace_gateway.api.common.tools import Offer, Toolbox
+from tailrace_gateway.api.common.tools import ToolConfig, ToolDefinition
 from tailrace_schemas.api.messages import Block, CountTokensRequest
 
 TOOL_CHANGES = ("tool_addition", "tool_removal")
 
 
-def messages_toolbox(asked: CountTokensRequest) -> Toolbox:
+def messages_tool_config(asked: CountTokensRequest) -> ToolConfig:
     tools = {f"tools[{index}]": tool for index, tool in enumerate(asked.tools or ())}
     param_of = {tool.name: param for param, tool in tools.items()}
     removed: dict[str | None, bool] = {}
@@ -28,13 +28,15 @@ def messages_toolbox(asked: CountTokensRequest) -> Toolbox:
             continue
         if tool.type is None or tool.type == "custom":
             name, schema_param = required(tool.name, f"{param}.name"), f"{param}.input_schema"
-            offers.append(Offer.of(name, tool.description, tool.input_schema, schema_param, tool.strict))
+            offers.append(
+                ToolDefinition.of(name, tool.description, tool.input_schema, schema_param, tool.strict)
+            )
         else:
             hosted[param] = tool.type
-    toolbox = _with_choice(offers, asked)
+    tool_config = _with_choice(offers, asked)
     if not asked.tool_choice or asked.tool_choice.type != "none":
-        toolbox.refuse_hosted(hosted)
-    return toolbox
+        tool_config.refuse_hosted(hosted)
+    return tool_config
 
 
 def _changes(asked: CountTokensRequest) -> Iterator[tuple[str, Block]]:
@@ -46,10 +48,10 @@ def _changes(asked: CountTokensRequest) -> Iterator[tuple[str, Block]]:
                 yield f"messages[{turn_index}].content[{index}].tool_changes[{position}]", change
 
 
-def _with_choice(offers: list[Offer], asked: CountTokensRequest) -> Toolbox:
+def _with_choice(offers: list[ToolDefinition], asked: CountTokensRequest) -> ToolConfig:
     if (choice := asked.tool_choice) is None:
-        return Toolbox(offers)
+        return ToolConfig(offers)
     parallel = not choice.disable_parallel_tool_use
     if choice.type == "tool":
-        return Toolbox(offers, "named", [required(choice.name, "tool_choice.name")], parallel)
-    return Toolbox(offers, "required" if choice.type == "any" else choice.type, None, parallel)
+        return ToolConfig(offers, "named", [required(choice.name, "tool_choice.name")], parallel)
+    return ToolConfig(offers, "required" if choice.type == "any" else choice.type, None, parallel)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tailrace_gateway.api.common.constraints import ANY_OBJECT, Shape
+from tailrace_gateway.api.common.constraints import ANY_OBJECT, OutputFormat
 from tailrace_gateway.api.common.counting import token_count
 from tailrace_gateway.api.common.errors import invalid, required
 from tailrace_gateway.api.common.generation import Draft, cache_owner, chat_generation, opening_digest
@@ -93,7 +93,7 @@ class ResponseCreator:
             read = await self._read(body, caller)
             items, weight = read.items, read.weight
             view, prompt_tokens = _view(read, read.asked), 0
-        elif model and not self._catalog.is_served(model) and self._roster.has_heard_everyone:
+        elif model and not self._catalog.is_served(model) and self._roster.is_complete:
             raise self._catalog.unknown(model, caller.allowed_models)
         else:
             generation = await self.prepare(body, caller)
@@ -204,7 +204,7 @@ def _request(asked: ResponseRequest, items: list[Item], weight: int) -> _Request
         max_tokens=asked.max_output_tokens,
         logprobs=(asked.top_logprobs or 0) if wants_logprobs else None,
         shape=_shape(asked.text.format if asked.text else None),
-        toolbox=tool_index.toolbox,
+        tool_config=tool_index.tool_config,
         conversation=_opening_digest(items, tool_index),
         prewarm=asked.generate is False,
     )
@@ -229,7 +229,7 @@ class _Prompts:
         conversation = Conversation(
             messages=messages
             + await offload(self._weight, chat_messages, items, self._tool_index.shown_name),
-            tools=self._tool_index.toolbox.shown(),
+            tools=self._tool_index.tool_config.shown(),
             template_kwargs=asked.chat_template_kwargs or {},
             reasoning_effort=asked.reasoning.effort if asked.reasoning else None,
             verbosity=asked.text.verbosity if asked.text else None,
@@ -279,12 +279,12 @@ def _is_never_dropped(item: Item) -> bool:
     return item["type"] in SETTING_ITEMS or item.get("role") in ("system", "developer")
 
 
-def _shape(asked: TextFormat | None) -> Shape | None:
+def _shape(asked: TextFormat | None) -> OutputFormat | None:
     if asked is None or asked.type == "text":
         return None
     if asked.type == "json_object":
-        return Shape("json_schema", ANY_OBJECT, "text.format")
-    return Shape("json_schema", required(asked.schema_, "text.format.schema"), "text.format.schema")
+        return OutputFormat("json_schema", ANY_OBJECT, "text.format")
+    return OutputFormat("json_schema", required(asked.schema_, "text.format.schema"), "text.format.schema")
 
 
 def _view(read: _Request, sampling: Sampling | ResponseRequest) -> dict[str, Any]:

@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
-from tailrace_gateway.api.common.content import ImageLink, Piece, joined, pieces_of, texts_of, unseen
+from tailrace_gateway.api.common.content import (
+    ImageLink,
+    Piece,
+    joined,
+    note_for_unseen_image,
+    pieces_of,
+    texts_of,
+)
 from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.api.responses import (
     AdditionalTools,
@@ -126,7 +133,7 @@ def to_store(items: list[Item], sees_images: bool) -> tuple[list[Item], int]:
         if isinstance(piece := _piece(part), str):
             return part
         if not sees_images:
-            return _input_part(unseen(piece, is_result=is_result))
+            return _input_part(note_for_unseen_image(piece, is_result=is_result))
         image_bytes += len(piece.url)
         return _without_param(part)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from tailrace_gateway.api.common.errors import invalid, quoted, required, unsupported
-from tailrace_gateway.api.common.tools import Offer, Toolbox
+from tailrace_gateway.api.common.tools import ToolConfig, ToolDefinition
 from tailrace_gateway.api.responses.items import TOOL_ITEMS, Item
 from tailrace_schemas.api.responses import (
     ResponseRequest,
@@ -50,9 +50,9 @@ class ToolIndex:
             (f"{m.key[0]}__{m.name}" if m.namespace and uses[m.name] > 1 else m.name, m) for m in members
         ]
         self._shown = {member.key: shown for shown, member in self._members}
-        self.toolbox = self._toolbox()
+        self.tool_config = self._toolbox()
         if self.echoed_choice() != "none":
-            self.toolbox.refuse_hosted(hosted)
+            self.tool_config.refuse_hosted(hosted)
 
     def shown_name(self, name: str, namespace: str | None) -> str:
         return self._shown.get((namespace, name), name)
@@ -88,7 +88,7 @@ class ToolIndex:
                 **offer.function,
                 "strict": offer.strict,
             }
-            for offer in self.toolbox.offers
+            for offer in self.tool_config.offers
         ]
 
     def echoed_choice(self) -> str | dict[str, Any]:
@@ -102,11 +102,11 @@ class ToolIndex:
         tools = [_flat(tool) for tool in choice.tools or () if tool.type in _CALLABLE]
         return {"type": "allowed_tools", "mode": choice.mode or "auto", "tools": tools}
 
-    def _toolbox(self) -> Toolbox:
+    def _toolbox(self) -> ToolConfig:
         offers = [_offer(shown, member) for shown, member in self._members]
         choice, parallel = self._asked.tool_choice, self._asked.parallel_tool_calls is not False
         if not isinstance(choice, ToolChoice):
-            return Toolbox(offers, choice or "auto", None, parallel)
+            return ToolConfig(offers, choice or "auto", None, parallel)
         mode: Literal["none", "auto", "required", "named"]
         if choice.type == "allowed_tools":
             if choice.tools is None:
@@ -116,7 +116,7 @@ class ToolIndex:
             mode, chosen = "named", [choice]
         else:
             raise unsupported("tool_choice", f"The hosted tool {quoted(choice.type)} is not supported.")
-        return Toolbox(offers, mode, [self._chosen(tool) for tool in chosen], parallel)
+        return ToolConfig(offers, mode, [self._chosen(tool) for tool in chosen], parallel)
 
     def _chosen(self, tool: ToolName) -> str:
         if tool.name is None:
@@ -146,14 +146,16 @@ def _members(
             raise invalid(at, "A namespace cannot hold another.")
 
 
-def _offer(shown: str, member: _ListedTool) -> Offer:
+def _offer(shown: str, member: _ListedTool) -> ToolDefinition:
     tool, description = member.tool, member.tool.description
     if group := member.namespace:
         # The namespace is described once, on its first tool.
         about = group.description if group.tools and tool is group.tools[0] else None
         description = f"{description or ''}\n\nPart of {group.name}. {about or ''}".strip()
     if tool.type == "function":
-        return Offer.of(shown, description, tool.parameters, f"{member.param}.parameters", tool.strict)
+        return ToolDefinition.of(
+            shown, description, tool.parameters, f"{member.param}.parameters", tool.strict
+        )
     text: dict[str, Any] = {"type": "string", "description": "The tool's whole input, as plain text."}
     if (grammar := tool.format) and grammar.definition:
         if grammar.syntax == "regex":
@@ -166,4 +168,4 @@ def _offer(shown: str, member: _ListedTool) -> Offer:
         "required": ["input"],
         "additionalProperties": False,
     }
-    return Offer.of(shown, description, schema, f"{member.param}.format", "pattern" in text)
+    return ToolDefinition.of(shown, description, schema, f"{member.param}.format", "pattern" in text)

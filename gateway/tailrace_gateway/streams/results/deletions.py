@@ -106,7 +106,7 @@ class Deletions:
         else:
             self._db.execute("DELETE FROM deleted WHERE id = ?", (stream_id,))
 
-    async def keep_up(self) -> None:
+    async def maintain(self) -> None:
         """Fill the topic when it is incomplete, and remove deletions that nothing needs any more."""
         purged_at = time.monotonic()
         while True:
@@ -114,7 +114,7 @@ class Deletions:
                 await self._read_to_end()
             if not self._is_complete:
                 await self._copy_from_results()
-            elif time.monotonic() - purged_at > PURGE_INTERVAL_S and self._presence.is_first:
+            elif time.monotonic() - purged_at > PURGE_INTERVAL_S and self._presence.is_leader:
                 purged_at = time.monotonic()
                 await self._purge()
             await asyncio.sleep(UPKEEP_INTERVAL_S)
@@ -144,5 +144,5 @@ class Deletions:
                     oldest_ms = min(oldest_ms, first.timestamp)
         query = "SELECT id FROM deleted WHERE written < ?"
         for (stream_id,) in self._db.execute(query, (oldest_ms - HOUR_MS,)).fetchall():
-            await self._writer.room()
+            await self._writer.wait_for_capacity()
             self._writer.send(Topic.DELETIONS, 0, None, stream_id.encode())
