@@ -13,6 +13,6 @@ Each simulated process runs its role's real `serve` function. Only what lies out
     sockets.py     TCP between the clients and aiohttp
     machines.py    starts the roles, and puts the replacements in place
 
-`traffic.py` makes requests, `faults.py` breaks things, and `promises.py` judges the outcome. `test_contract.py`
-holds the replacements for Kafka and Faust to the behaviour of the real ones.
+`traffic.py` makes requests, `faults.py` breaks things, and `promises.py` judges the outcome.
+`test_contract.py` holds the replacements for Kafka and Faust to the behaviour of the real ones.
 """

@@ -44,14 +44,18 @@ class Admin(_Client):
             numbers = range(len(self._log.topics.get(name, ())))
             return {
                 "topic": name,
-                "partitions": [{"partition": one, "leader": 1, "replicas": [1], "isr": [1]} for one in numbers],
+                "partitions": [
+                    {"partition": one, "leader": 1, "replicas": [1], "isr": [1]} for one in numbers
+                ],
             }
 
         return await self._connection.call(lambda: [describe(name) for name in names or self._log.topics])
 
     async def create_topics(self, topics):
         (new,) = topics
-        code = await self._connection.call(self._log.create_topic, new.name, new.num_partitions, new.topic_configs)
+        code = await self._connection.call(
+            self._log.create_topic, new.name, new.num_partitions, new.topic_configs
+        )
         return SimpleNamespace(topic_errors=[(new.name, code, "")])
 
     async def describe_configs(self, resources):
@@ -77,7 +81,9 @@ class Producer(_Client):
         if not self._batches:
             loop.call_soon(self._send_batches)
         receipt = loop.create_future()
-        self._batches.setdefault((topic, partition), []).append(((key, value, timestamp_ms, headers), receipt))
+        self._batches.setdefault((topic, partition), []).append(
+            ((key, value, timestamp_ms, headers), receipt)
+        )
         return receipt
 
     def _send_batches(self):
@@ -101,7 +107,9 @@ class Producer(_Client):
             else:
                 records, kind = answer.result()
                 record = records[number]
-                receipt.set_result(SimpleNamespace(offset=record.offset, timestamp=record.timestamp, timestamp_type=kind))
+                receipt.set_result(
+                    SimpleNamespace(offset=record.offset, timestamp=record.timestamp, timestamp_type=kind)
+                )
 
 
 class Consumer(_Client):
@@ -163,10 +171,14 @@ class Consumer(_Client):
         return await self._connection.call(lambda: dict.fromkeys(partitions, 0))
 
     async def end_offsets(self, partitions):
-        return await self._connection.call(lambda: {one: len(self._log.partition(*one).records) for one in partitions})
+        return await self._connection.call(
+            lambda: {one: len(self._log.partition(*one).records) for one in partitions}
+        )
 
     async def offsets_for_times(self, times):
-        return await self._connection.call(lambda: {one: self._log.partition(*one).first_since(ms) for one, ms in times.items()})
+        return await self._connection.call(
+            lambda: {one: self._log.partition(*one).first_since(ms) for one, ms in times.items()}
+        )
 
     def subscription(self):
         return self._membership
@@ -181,7 +193,9 @@ class Consumer(_Client):
             listener.on_partitions_assigned({TopicPartition(topic, number) for number in numbers})
 
         options = self._options
-        self._membership = GroupClient(self.network, options["group_id"], topic, options["session_timeout_ms"] / 1000)
+        self._membership = GroupClient(
+            self.network, options["group_id"], topic, options["session_timeout_ms"] / 1000
+        )
         self._in_group = asyncio.create_task(self._membership.run(revoked, assigned))
 
     async def stop(self):
@@ -195,7 +209,10 @@ class Consumer(_Client):
         if self._fetching or self._is_paused or not self._partition or not self._waiter:
             return
         offset, address = self._offset, self._partition
-        most_bytes, wait_s = self._options["max_partition_fetch_bytes"], self._options["fetch_max_wait_ms"] / 1000
+        most_bytes, wait_s = (
+            self._options["max_partition_fetch_bytes"],
+            self._options["fetch_max_wait_ms"] / 1000,
+        )
         self._fetching = self._connection.call_and_wait(
             lambda reply: self._log.partition(*address).fetch(offset, most_bytes, wait_s, reply)
         )
@@ -237,11 +254,15 @@ class GroupClient:
             )
             await on_assigned(set(lanes))
             self.is_rebalancing = False
-            while await self._retry(lambda: self._connection.call(self._group.heartbeat, self._member, self._generation)):
+            while await self._retry(
+                lambda: self._connection.call(self._group.heartbeat, self._member, self._generation)
+            ):
                 await asyncio.sleep(self._member.session_s / 6)
 
     async def commit(self, partition, offset, note):
-        await self._connection.call(self._group.commit, self._member, self._generation, partition, offset, note)
+        await self._connection.call(
+            self._group.commit, self._member, self._generation, partition, offset, note
+        )
 
     async def leave(self):
         await self._connection.call(self._group.leave, self._member)

@@ -2,7 +2,18 @@
 
 from dataclasses import dataclass
 
-KINDS = ("kill", "stop", "freeze", "delay", "repeat", "cut", "outage", "rebalance", "lost tail", "wrong clock")
+KINDS = (
+    "kill",
+    "stop",
+    "freeze",
+    "delay",
+    "repeat",
+    "cut",
+    "outage",
+    "rebalance",
+    "lost tail",
+    "wrong clock",
+)
 _WEIGHTS = (8, 2, 4, 2, 2, 2, 0.5, 1, 1, 1)
 LOSABLE_TOPICS = ("tokens", "tokens", "clean", "clean", "requests", "snapshots", "heartbeats")
 CLOCK_ERRORS_S = (-86_400, -3600, -120, -20, -5, 5, 20, 120, 3600, 40 * 86_400)
@@ -36,7 +47,11 @@ class Faults:
         """A machine has one fault at a time, and the cluster one wrong clock. Other faults overlap freely."""
         now, seconds = self._scheduler.now, self._rng.choice([0.2, 1, 3, 8, 12]) * self._rng.uniform(0.7, 1.3)
         active = [fault for fault in self.history if fault.ended + 0.1 > now]
-        free = [one for one in self._machines if not one.process.is_dead and all(one.name != f.target for f in active)]
+        free = [
+            one
+            for one in self._machines
+            if not one.process.is_dead and all(one.name != f.target for f in active)
+        ]
         if not free or (kind in ("outage", "wrong clock") and any(kind in fault.kind for fault in active)):
             self._scheduler.later(1, self._inject, kind)
             return
@@ -63,7 +78,7 @@ class Faults:
         return _set(machine.link, "most_delay_s", fault.detail, 0)
 
     def _repeat(self, fault, machine, seconds):
-        return _set(machine.link, "share_of_lost_answers", 0.3, 0)
+        return _set(machine.link, "share_of_resets", 0.2, 0)
 
     def _cut(self, fault, machine, seconds):
         return _set(machine.link, "is_cut", True, False)
@@ -73,7 +88,10 @@ class Faults:
         return _set(self._network, "is_kafka_down", True, False)
 
     def _rebalance(self, fault, machine, seconds):
-        fault.target, fault.ended = self._rng.choice(["tailrace.pipeline", "tailrace.dispatcher"]), fault.began
+        fault.target, fault.ended = (
+            self._rng.choice(["tailrace.pipeline", "tailrace.dispatcher"]),
+            fault.began,
+        )
         self._network.log.groups[fault.target].rebalance()
 
     def _lost_tail(self, fault, machine, seconds):

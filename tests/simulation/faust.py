@@ -1,7 +1,7 @@
 """Stands in for `FaustApp`, since Faust's consumer needs a thread and real sockets.
 
-It has Faust's habits: each rebalance rewinds a lane to its commit, records that were fetched before a seek still
-reach the agent, and an offset that the lane has lost is reset in silence.
+It has Faust's habits: each rebalance rewinds a lane to its commit, records that were fetched before a seek
+still reach the agent, and an offset that the lane has lost is reset in silence.
 """
 
 import asyncio
@@ -24,7 +24,9 @@ class MemoryFaustApp:
     def __init__(self, cluster, instance_id):
         self.producer = KafkaProducer(cluster.clients)
         self._topic, self._group_id = cluster.names[Topic.TOKENS], group_id(cluster.settings)
-        self.group = GroupClient(Consumer.network, self._group_id, self._topic, SESSION_TIMEOUT_S, instance_id)
+        self.group = GroupClient(
+            Consumer.network, self._group_id, self._topic, SESSION_TIMEOUT_S, instance_id
+        )
         self._messages = asyncio.Queue(BUFFERED_FRAMES)
         self.consumers, self._fetchers, self._tasks = {}, [], []
 
@@ -61,7 +63,10 @@ class MemoryFaustApp:
             await on_assigned(numbers)
             self._fetchers = [asyncio.create_task(self._fetch(*item)) for item in self.consumers.items()]
 
-        self._tasks = [asyncio.create_task(self._agent(self)), asyncio.create_task(self.group.run(revoked, assigned))]
+        self._tasks = [
+            asyncio.create_task(self._agent(self)),
+            asyncio.create_task(self.group.run(revoked, assigned)),
+        ]
         done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
 
@@ -87,7 +92,10 @@ class MemoryFaustApp:
                 consumer.seek(partition, 0)
                 continue
             for record in fetched.get(partition, ()):
-                message = record._asdict() | {"partition": partition.partition, "timestamp": record.timestamp / 1000}
+                message = record._asdict() | {
+                    "partition": partition.partition,
+                    "timestamp": record.timestamp / 1000,
+                }
                 await self._messages.put(SimpleNamespace(**message))
 
 

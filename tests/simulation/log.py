@@ -23,7 +23,7 @@ class Record(NamedTuple):
 class Partition:
     def __init__(self, scheduler, config):
         self._scheduler, self.config = scheduler, config
-        self.records = []
+        self.records, self.lost = [], []
         self._long_polls = []
 
     @property
@@ -33,7 +33,9 @@ class Partition:
     def append(self, batch):
         """Takes tuples of key, value, timestamp and headers, and returns their records."""
         now, first = self._scheduler.now, len(self.records)
-        if sum(len(value or b"") for _, value, _, _ in batch) > int(self.config.get("max.message.bytes", 1 << 20)):
+        if sum(len(value or b"") for _, value, _, _ in batch) > int(
+            self.config.get("max.message.bytes", 1 << 20)
+        ):
             raise errors.MessageSizeTooLargeError
         broker_ms = int((EPOCH_S + now) * 1000) if self.has_broker_time else None
         for offset, (key, value, timestamp, headers) in enumerate(batch, first):
@@ -74,7 +76,8 @@ class Partition:
         while self.records and self.records[-1].appended_at > self._scheduler.now - seconds:
             lost.append(self.records.pop())
         self._answer_long_polls()
-        return lost[::-1]
+        self.lost += lost
+        return lost
 
     def _answer_long_polls(self):
         polls, self._long_polls = self._long_polls, []
@@ -105,7 +108,9 @@ class Group:
     def join(self, member, reply):
         member.heard_at = self._scheduler.now
         if member not in self.members:
-            same = [one for one in self.members if member.instance_id and one.instance_id == member.instance_id]
+            same = [
+                one for one in self.members if member.instance_id and one.instance_id == member.instance_id
+            ]
             self.members.append(member)
             self._scheduler.later(member.session_s, self._check_session, member)
             if same:

@@ -51,7 +51,7 @@ def simulate(seed):
     tailrace_pipeline.main.FaustApp = MemoryFaustApp
     backend_common.threading = SimpleNamespace(Thread=lambda target, **_: SimpleNamespace(start=target))
     # Loading the second tokenizer library would take a tenth of a run.
-    tokenizer.fast_twin = lambda *_: None
+    tokenizer.load_fast_tokenizer = lambda *_: None
     store = _ObjectStore(scheduler.rng)
     objects._open = lambda url: store
 
@@ -135,7 +135,7 @@ class _CrashReporter(crashes.CrashReporter):
     def __init__(self, settings):
         self._settings, self._lock, self.engine_id = settings, locks.ProcessLock(settings, "engine"), ""
 
-    def _tell_watcher(self, line):
+    def _write_to_watcher(self, line):
         self.engine_id = line
 
 
@@ -178,4 +178,8 @@ def start_cluster(network, folder, model):
     }
     settings = {"gateway": streams, "dispatcher": streams, "pipeline": common, "engine": engine}
     counts = dict.fromkeys(ROLES, 2) | {"engine": rng.choice([2, 3])}
-    return [Machine(network, role, number, folder, **settings[role]) for role in ROLES for number in range(counts[role])]
+    return [
+        Machine(network, role, number, folder, **settings[role])
+        for role in ROLES
+        for number in range(counts[role])
+    ]

@@ -12,8 +12,8 @@ class Link:
 
     is_cut: bool = False
     most_delay_s: float = 0
-    # A request whose answer is lost has had its effect, so trying it again repeats that.
-    share_of_lost_answers: float = 0
+    # A connection breaks before or after its request has had its effect, so trying again may repeat that.
+    share_of_resets: float = 0
 
 
 class Network:
@@ -27,7 +27,7 @@ class Network:
 
 
 class Connection:
-    """Requests arrive in order. After a timeout the client connects anew, and an old request may arrive late."""
+    """Requests arrive in order. After a timeout the client reconnects, and an old one may arrive late."""
 
     def __init__(self, network, timeout_s):
         self._network, self._scheduler, self._timeout_s = network, network.scheduler, timeout_s
@@ -55,12 +55,13 @@ class Connection:
             # What a killed process had only just written may not have left its machine.
             if self._is_cut() or (process.is_dead and scheduler.rng.random() < 0.5):
                 time_out()
+            elif self._is_reset():
+                process.call_later(self._delay_s(), settle, errors.KafkaConnectionError())
             else:
                 request(reply)
 
         def reply(result):
-            lost_share = self._link.share_of_lost_answers
-            if lost_share and scheduler.rng.random() < lost_share:
+            if self._is_reset():
                 process.call_later(self._delay_s(), settle, errors.KafkaConnectionError())
             elif self._is_cut() or (when := scheduler.now + self._delay_s()) > give_up_at:
                 time_out()
@@ -88,6 +89,9 @@ class Connection:
 
     def _is_cut(self):
         return self._link.is_cut or self._network.is_kafka_down
+
+    def _is_reset(self):
+        return self._link.share_of_resets and self._scheduler.rng.random() < self._link.share_of_resets
 
     def _delay_s(self):
         share = self._scheduler.rng.random()

@@ -4,10 +4,25 @@ import gc
 import multiprocessing
 import os
 import sys
+from dataclasses import dataclass
+
+from tests.simulation.faults import KINDS
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int
+    streams: int = 2000
+    faults: int = 20
+    seconds: float = 40
+    kinds: tuple = KINDS
+    log: bool = False
+    # The run prints what the topics hold about this stream.
+    trace: str | None = None
 
 
 def with_fixed_hashes():
-    """Starts this program again if need be, since the order of a set of strings decides what happens first."""
+    """Restarts this program if need be, since the order of a set of strings decides what happens first."""
     if os.environ.get("PYTHONHASHSEED") != "0":
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
 

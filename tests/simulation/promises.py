@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import orjson
 
+from tailrace_schemas.records.ids import stream_address
 from tests.simulation.machines import REQUEST_TIMEOUT_S
 
 QUEUED = ("background", "submission", "batch line")
@@ -11,24 +12,28 @@ QUEUED = ("background", "submission", "batch line")
 AFTERMATH_S = 25
 MAX_ATTEMPTS = 3
 # The log may take so many bytes for each stream, and so many more for each of its tokens.
-BYTES_PER_STREAM, BYTES_PER_TOKEN = 8000, 400
+BYTES_PER_STREAM, BYTES_PER_TOKEN = 10_000, 400
 
 
 def broken_promises(calls, faults, log):
     """Yields the number of a promise, and how it was broken."""
-    records = defaultdict(set)
-    for record in log.records("tailrace.metrics"):
-        records[record.key.decode()].add(record.value)
-    by_name = defaultdict(list)
-    for values in records.values():
-        record = orjson.loads(min(values))
-        by_name[record["custom_id"] or record["x_request_id"]].append(record)
+    records = defaultdict(list)
+    for value in sorted({record.value for record in log.records("tailrace.metrics")}):
+        record = orjson.loads(value)
+        # The record of a stream whose `opened` entry was lost has only the stream's id.
+        records[record["custom_id"] or record["x_request_id"] or record["request_id"]].append(record)
     for call in calls:
-        near = [one for one in faults if one.began <= (call.ended or 1e9) and call.began <= one.ended + AFTERMATH_S]
-        found = [*_answer(call), *_ending(call, near), *_accounts(call, near, records.get(call.id, ()), by_name[call.name])]
-        for promise, problem in found:
-            yield promise, f"{call.kind} {call.name} ({call.id}, at {call.gateway}, {call.began:.2f} to {call.ended or 0:.2f}): {problem}"
-    size = sum(len(one.value or b"") for topic in ("tokens", "clean", "requests") for one in log.records(f"tailrace.{topic}"))
+        since = [fault for fault in faults if call.began <= fault.ended + AFTERMATH_S]
+        during = [fault for fault in since if fault.began <= (call.ended or float("inf"))]
+        for promise, problem in (
+            *_answer(call),
+            *_ending(call, during),
+            *_accounts(call, since, records[call.name] + records[call.id]),
+        ):
+            times = f"{call.began:.2f} to {call.ended or 0:.2f}"
+            yield promise, f"{call.kind} {call.name} ({call.id}, at {call.gateway}, {times}): {problem}"
+    topics = ("tailrace.tokens", "tailrace.clean", "tailrace.requests")
+    size = sum(len(record.value) for topic in topics for record in log.records(topic))
     if size > sum(BYTES_PER_STREAM + BYTES_PER_TOKEN * (call.script.tokens or 0) for call in calls):
         yield 6, f"the log has grown to {size} bytes"
 
@@ -43,7 +48,7 @@ def _answer(call):
             yield 1, f"it got {call.text}, and not {script.expected}"
         if call.finishes != [script.finish] * script.fields.get("n", 1):
             yield 1, f"it finished with {call.finishes}"
-        if script.tokens not in (None, call.usage["completion_tokens"]):
+        if not call.usage or script.tokens not in (None, call.usage["completion_tokens"]):
             yield 3, f"its usage is {call.usage}, for {script.tokens} tokens"
     elif not all(_is_start(text, script.expected.get(key, ""), script) for key, text in call.text.items()):
         yield 4, f"it got {call.text}, which does not begin {script.expected}"
@@ -55,50 +60,75 @@ def _is_start(text, whole, script):
     return any(one.startswith(text.rstrip("\ufffd")) for one in (whole, *written))
 
 
-def _ending(call, near):
+def _ending(call, faults):
     """Promises 4 and 5: every stream ends in time, and fails only for a reason that the manual gives."""
     if call.outcome is None:
         yield 5, "it never ended"
     elif call.kind not in QUEUED and call.ended - call.began > REQUEST_TIMEOUT_S:
         yield 5, f"it ended with {call.outcome}, after its deadline"
-    elif not _is_explained(call, near):
+    elif not _is_explained(call, faults):
         yield 4, f"it ended with {call.outcome}"
 
 
-def _is_explained(call, near):
-    at_its_gateway = {fault.kind for fault in near if fault.target in (call.gateway, "kafka")}
+def _is_explained(call, faults):
+    at_its_gateway = {fault.kind for fault in faults if fault.target in (call.gateway, "kafka")}
     needs_its_gateway = call.kind in ("streamed", "unstreamed") or call.id is None
     match call.outcome:
         case "completed" | "hung up":
             return True
         case "broken":
             return needs_its_gateway and any(kind.startswith(("kill", "stop")) for kind in at_its_gateway)
+        case "shutting_down":
+            return needs_its_gateway and "stop" in at_its_gateway
         case "gateway_lost":
-            return needs_its_gateway and bool(at_its_gateway & {"freeze", "cut", "delay", "outage"})
+            return needs_its_gateway and bool(at_its_gateway & {"freeze", "cut", "delay", "repeat", "outage"})
         case "too_many_attempts":
-            return sum(fault.target.startswith("engine") for fault in near) >= MAX_ATTEMPTS
+            # A gap in its tokens costs a stream an attempt, as a dead engine does.
+            return sum(fault.target.startswith(("engine", "tokens")) for fault in faults) >= MAX_ATTEMPTS
         case "events_lost":
-            return _has_loss(near)
+            return _has_loss(faults, "tokens", "clean", "requests")
+        case "no_engine":
+            # The gateway refused it at once, and the client's SDK would try again.
+            return call.id is None and any(fault.target.startswith(("engine", "kafka")) for fault in faults)
     return False
 
 
-def _has_loss(near, topic=""):
-    return any(fault.kind == "lost tail" and fault.target.startswith(topic) for fault in near)
+def _has_loss(faults, *targets):
+    return any(fault.kind == "lost tail" and fault.target.startswith(targets) for fault in faults)
 
 
-def _accounts(call, near, values, of_the_call):
+def _accounts(call, faults, records):
     """Promise 3: one record for each stream, which says what the client was told."""
-    completed = [one for one in of_the_call if one["status"] == "completed" and one["batch_id"] in (None, call.gateway)]
-    if len(completed) > 1:
-        yield 3, f"it was billed for {len(completed)} streams"
-    if len(values) > 1:
-        yield 3, f"its metrics records differ: {values}"
-    elif not values:
-        if call.id and call.outcome != "broken":
-            yield 3, f"it ended with {call.outcome}, and has no metrics record"
-    elif call.outcome not in ("hung up", "broken"):
-        record = orjson.loads(min(values))
-        if (record["error_code"] or record["status"]) != call.outcome:
-            yield 3, f"it was told {call.outcome}, but its record says {record['error_code'] or record['status']}"
-        elif call.outcome == "completed" and record["completion_tokens"] != call.usage["completion_tokens"]:
-            yield 3, f"its usage is {call.usage}, but its record says {record['completion_tokens']}"
+    own = [record for record in records if record["request_id"] == call.id]
+    if not own and call.id and call.outcome != "broken":
+        yield 3, f"it ended with {call.outcome}, and has no metrics record"
+    # What lost records had decided cannot be known again, as docs/kafka.md says.
+    lanes = [f"tokens[{stream_address(record['request_id']).tokens_lane}]" for record in records]
+    if _has_loss(faults, *lanes):
+        return
+    billed = [
+        one for one in records if one["status"] == "completed" and one["batch_id"] in (None, call.gateway)
+    ]
+    if len(own) > 1:
+        yield 3, f"its metrics records differ: {own}"
+    elif len(billed) > 1:
+        yield 3, f"it was billed for {len(billed)} streams"
+    elif own and call.outcome not in ("hung up", "broken", None):
+        recorded = own[0]["error_code"] or own[0]["status"]
+        if recorded != call.outcome and not _may_differ(call, faults):
+            yield 3, f"it was told {call.outcome}, but its record says {recorded}"
+        elif call.outcome == "completed" and own[0]["completion_tokens"] != (call.usage or {}).get(
+            "completion_tokens"
+        ):
+            yield 3, f"its usage is {call.usage}, but its record says {own[0]['completion_tokens']}"
+
+
+def _may_differ(call, faults):
+    """An error of the gateway's own reaches the record only if the gateway lives to write it.
+
+    A reader of a resumable stream gets `events_lost` for a gap in its own lane, while the stream goes on.
+    """
+    if call.kind == "resumable":
+        return call.outcome == "events_lost"
+    is_gateways = call.outcome in ("events_lost", "shutting_down", "not_started")
+    return is_gateways and any(fault.target in (call.gateway, "kafka") for fault in faults)

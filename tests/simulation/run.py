@@ -2,21 +2,23 @@
 
 import asyncio
 import gc
+import json
 import logging
 import tempfile
 import traceback
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tailrace_agents.transport.reporter import LaneReporter
 from tailrace_gateway.services import GatewayServices
 from tailrace_pipeline.main import Worker
+from tests.harness.tiny_model import make_tokenizer, write_model
 from tests.simulation import sockets
-from tests.simulation.faults import KINDS, Faults
+from tests.simulation.faults import Faults
 from tests.simulation.machines import REQUEST_TIMEOUT_S, simulate, start_cluster
-from tests.simulation.model import make_tokenizer, write_model
+from tests.simulation.pool import Plan
 from tests.simulation.promises import broken_promises
 from tests.simulation.scheduler import Process
 from tests.simulation.traffic import Traffic
@@ -24,16 +26,6 @@ from tests.simulation.traffic import Traffic
 START_S = 30
 # Queued work may need several streams, each of which may last until its deadline.
 SETTLE_S = 3 * REQUEST_TIMEOUT_S
-
-
-@dataclass(frozen=True)
-class Plan:
-    seed: int
-    streams: int = 2000
-    faults: int = 20
-    seconds: float = 40
-    kinds: tuple = KINDS
-    log: bool = False
 
 
 @dataclass
@@ -45,6 +37,21 @@ class Report:
     virtual_s: float = 0
     # Two runs that did the same have the same checksum of the log.
     checksum: int = 0
+
+    def __str__(self):
+        """Shows the first problem of each kind, after the faults that may explain it."""
+        lines = [
+            f"seed {self.plan.seed}: {self.virtual_s:.0f} s, log {self.checksum:08x}, {dict(self.outcomes)}"
+        ]
+        by_kind = defaultdict(list)
+        for problem in self.problems:
+            by_kind[problem.rpartition("): ")[2][:28]].append(problem)
+        if by_kind:
+            lines += [
+                *map(str, self.faults),
+                *(f"{len(same)} like this: {same[0]}" for same in by_kind.values()),
+            ]
+        return "\n".join(lines)
 
 
 def run(plan):
@@ -74,19 +81,27 @@ class _Run:
         if self._run_until_none(self._unready, START_S, "the cluster did not start"):
             self._clients.start(self._traffic.run(plan.streams, plan.seconds))
             self._faults.schedule(plan.faults, plan.seconds)
-            self._run_until_none(self._unfinished, plan.seconds + SETTLE_S, "promise 5: the traffic did not end")
+            self._run_until_none(
+                self._unfinished, plan.seconds + SETTLE_S, "promise 5: the traffic did not end"
+            )
             self._run_until_none(self._unready, SETTLE_S, "the cluster did not recover")
             self._run_until_none(self._still_held, SETTLE_S, "promise 6: the streams have ended, but")
             found = broken_promises(self._traffic.calls, self._faults.history, log)
             report.problems += [f"promise {number}: {problem}" for number, problem in found]
-        errors = [(one.name, "exited", error) for one in self._machines for error in one.crashes] + scheduler.errors
+        errors = [
+            (one.name, "exited", error) for one in self._machines for error in one.crashes
+        ] + scheduler.errors
         for name, message, error in errors:
-            report.problems.insert(0, f"{name}: {message}\n{''.join(traceback.format_exception(error)) if error else ''}")
+            report.problems.insert(
+                0, f"{name}: {message}\n{''.join(traceback.format_exception(error)) if error else ''}"
+            )
         report.faults, report.virtual_s = self._faults.history, scheduler.now - began
         report.outcomes = Counter(call.outcome for call in self._traffic.calls)
         for topic in sorted(log.topics.keys() - {"tailrace.models"}):
             for record in log.records(topic):
                 report.checksum = zlib.crc32(record.value or b"", report.checksum)
+        if plan.trace:
+            _print_records(log, plan.trace)
         return report
 
     def _run_until_none(self, look, most_s, complaint):
@@ -137,6 +152,25 @@ def _holdings(part):
             "unsent bytes": part._outputs.writer.backlog,
         }
     return {"choices": len(part.running)}
+
+
+def _print_records(log, stream_id):
+    found = []
+    for topic, partitions in log.topics.items():
+        for lane, partition in enumerate(partitions):
+            for record in partition.records + partition.lost:
+                if stream_id.encode() in (record.key or b"") + (record.value or b""):
+                    where = f"{topic}[{lane}]@{record.offset}" + " (lost)" * (record in partition.lost)
+                    value = json.loads(record.value or "{}")
+                    items = value.get("events") if not record.key else None
+                    items = items or [
+                        row for one in value.get("entries", ()) for row in one.get("rows", [one])
+                    ]
+                    found.append(
+                        (record.appended_at, where, [one for one in items if stream_id in str(one)] or value)
+                    )
+    for at, where, content in sorted(found, key=lambda item: item[0]):
+        print(f"{at:.3f} {where} {content}".replace(stream_id, "ID"))
 
 
 def _configure_logs(scheduler, is_wanted):

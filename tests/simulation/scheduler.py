@@ -23,7 +23,7 @@ class Scheduler:
         self.current = None
         # Errors that nothing in a process handled.
         self.errors = []
-        # Each process has its own value of these module variables: (module, name, function for the first value).
+        # Each process has its own value of these module variables: (module, name, its factory).
         self.process_globals = []
         self._events, self._numbers = [], itertools.count()
 
@@ -98,7 +98,7 @@ class Process(asyncio.BaseEventLoop):
         self.call_later(0, self.create_task, coroutine)
 
     def kill(self):
-        """None of its code runs again, not even a `finally`. Keep a reference, or the collector would run those."""
+        """None of its code runs again, not even a `finally`. Keep it from the collector."""
         if not self.is_dead:
             self.is_dead, self.accept = True, None
             for release in list(self.at_exit):

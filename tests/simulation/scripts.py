@@ -20,12 +20,18 @@ class Script:
     tokens: int | None
 
     def chat(self, **more):
-        return {"model": "m", "messages": [{"role": "user", "content": "Go"}], **self.fields, **more}
+        return {
+            "model": "m",
+            "max_tokens": 200,
+            "messages": [{"role": "user", "content": "Go"}],
+            **self.fields,
+            **more,
+        }
 
 
 def make_script(rng, tokenizer, kind=None):
     kind = kind or rng.choice(KINDS)
-    length = rng.choice([2, 3, 4, 6, 30 if rng.random() < 0.3 else 8])
+    length = rng.choice([2, 3, 4, 6, 40 if rng.random() < 0.3 else 8])
     said, other = f"A {words(rng, length)}", f"B {words(rng, 2)}"
     fields, written, expected, finish = {}, [said], {(0, "content"): said}, "stop"
     if kind == "split characters":
@@ -38,13 +44,19 @@ def make_script(rng, tokenizer, kind=None):
         fields["tools"] = [{"type": "function", "function": TOOL}]
         arguments = json.dumps({"note": said})
         written = [f'{other}<tool_call>\n{{"name": "log", "arguments": {arguments}}}\n</tool_call>']
-        expected, finish = {(0, "content"): other, (0, "name"): "log", (0, "arguments"): arguments}, "tool_calls"
+        expected, finish = (
+            {(0, "content"): other, (0, "name"): "log", (0, "arguments"): arguments},
+            "tool_calls",
+        )
     elif kind == "reasoning":
         written, expected[0, "reasoning_content"] = [f"<think>{other}</think>{said}"], other
     elif kind == "two choices":
         fields["n"], written, expected[1, "content"] = 2, [said, other], other
     counts = [len(tokenizer.encode(text).ids) + 1 for text in written]
     # Most streams last about a second, and some for many. A few steps carry many tokens.
-    pace = {"step_ms": rng.choice([200, 200, 200, 600]), "tokens_per_step": max(counts) // rng.choice([2, 4, 12]) or 1}
+    pace = {
+        "step_ms": 200,
+        "tokens_per_step": max(counts) // rng.choice([2, 4, 50]) or 1,
+    }
     fields["engine_options"] = {"text": written, **pace}
     return Script(fields, expected, finish, None if kind == "stop string" else sum(counts))

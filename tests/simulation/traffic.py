@@ -77,8 +77,14 @@ class Call:
         body = (line.get("response") or {}).get("body") or {"error": line["error"]}
         if self.outcome is None:
             self.take_whole(body)
-        elif self.kind == "batch line" or body.get("id") != self.id and "error" not in body:
+        elif self.kind == "batch line" or (body.get("id") != self.id and "error" not in body):
             self.complaints.append(f"it got a second answer: {body}")
+
+
+def _code_of(error):
+    """The Responses API has one code for all errors of the server, so only the message tells them apart."""
+    known = {"Kafka has lost": "events_lost", "was given up": "too_many_attempts"}
+    return next((code for words, code in known.items() if words in error["message"]), error["message"])
 
 
 class Traffic:
@@ -159,7 +165,9 @@ class Traffic:
 
     async def _hanging_up(self):
         call = self._new_call("streamed")
-        response = await self._post(call, CHAT, self._streamed_body(call), hang_up_after_s=self._rng.random() ** 3)
+        response = await self._post(
+            call, CHAT, self._streamed_body(call), hang_up_after_s=self._rng.random() ** 3
+        )
         call.take_events(response.body)
         self._end(call, response, "hung up")
 
@@ -174,17 +182,21 @@ class Traffic:
         call, rng = self._new_call("resumable"), self._rng
         patience_s = rng.choice([None, rng.uniform(0.05, 2)])
         headers = {"Tailrace-Resumable": "true"}
-        response = await self._post(call, CHAT, self._streamed_body(call), headers, hang_up_after_s=patience_s)
+        response = await self._post(
+            call, CHAT, self._streamed_body(call), headers, hang_up_after_s=patience_s
+        )
         call.take_events(response.body)
         if not call.id:
             self._end(call, response, "hung up" if patience_s else "broken")
             return
-        while not call.outcome and response.status in (0, 200, 503) and (not response.is_whole or response.status == 503):
+        while not call.outcome and response.status in (0, 200, 503):
             await asyncio.sleep(rng.random())
             last = {"Last-Event-ID": call.events - 1} if call.events else {}
             patience_s = rng.choice([None, None, rng.uniform(0.05, 2)])
             server = rng.choice(self._gateways).process
-            response = await request(server, "GET", f"/v1/streams/{call.id}", b"", last, hang_up_after_s=patience_s)
+            response = await request(
+                server, "GET", f"/v1/streams/{call.id}", b"", last, hang_up_after_s=patience_s
+            )
             call.take_events(response.body)
         self._end(call, response)
 
@@ -196,7 +208,7 @@ class Traffic:
             answer = response.json()
             call.id = answer["id"]
             if answer["status"] not in ("queued", "in_progress"):
-                call.outcome = answer["error"]["code"] if answer["error"] else answer["status"]
+                call.outcome = _code_of(answer["error"]) if answer["error"] else answer["status"]
                 texts = [part["text"] for item in answer["output"] for part in item["content"]]
                 call.text, call.finishes = {(0, "content"): "".join(texts)}, ["stop"]
                 call.usage = {"completion_tokens": (answer["usage"] or {}).get("output_tokens")}
@@ -226,8 +238,13 @@ class Traffic:
 
     async def _batch(self):
         calls = {call.name: call for call in (self._new_call("batch line") for _ in range(BATCH_LINES))}
-        fields = {b'name="purpose"': b"batch", b'name="file"; filename="a"': b"\n".join(map(self._line, calls.values()))}
-        form = b"".join(b"--X\r\nContent-Disposition: form-data; %b\r\n\r\n%b\r\n" % item for item in fields.items())
+        fields = {
+            b'name="purpose"': b"batch",
+            b'name="file"; filename="a"': b"\n".join(map(self._line, calls.values())),
+        }
+        form = b"".join(
+            b"--X\r\nContent-Disposition: form-data; %b\r\n\r\n%b\r\n" % item for item in fields.items()
+        )
         headers = {"Content-Type": "multipart/form-data; boundary=X"}
         file = (await self._until_answered("POST", "/v1/files", form + b"--X--\r\n", headers)).json()
         wanted = {"input_file_id": file["id"], "endpoint": CHAT, "completion_window": "24h"}
@@ -239,6 +256,6 @@ class Traffic:
             for line in (await self._until_answered("GET", f"/v1/files/{file_id}/content")).body.splitlines():
                 calls[(line := json.loads(line))["custom_id"]].take_line(line)
         for call in calls.values():
-            # A batch whose creation was tried twice may exist twice. Only the one that the client knows counts.
+            # A batch that was created twice may exist twice. Only the one that the client knows counts.
             call.gateway, call.ended = batch["id"], self._scheduler.now
             call.outcome = call.outcome or f"no result in a {batch['status']} batch"

@@ -1,18 +1,19 @@
-"""A model folder for the `script` engine, so small that a simulated process loads it in no time."""
+"""A model folder for the `script` engine, so small that a process loads it in no time."""
 
 import json
+import re
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.harness.models import TAGS
-from tests.system.faults.scripts import WORDS
+from tailrace_agents.backends.script import FILLER
+from tests.harness.models import SCRIPT_CONTEXT, TAGS
 
 
 def make_tokenizer():
-    """Each of `WORDS` is about one token, and any other text has a token for each byte."""
+    """Each word of the filler text is about one token, and any other text has a token for each byte."""
     pieces, merges = sorted(pre_tokenizers.ByteLevel.alphabet()), []
-    for word in sorted(set(WORDS)):
+    for word in sorted({*re.findall(r"\w+", FILLER + FILLER.lower())}):
         spelling = f"Ġ{word}"
         for length in range(2, len(spelling) + 1):
             if spelling[:length] not in pieces:
@@ -27,10 +28,12 @@ def make_tokenizer():
 
 
 def write_model(folder, tokenizer):
-    template = (Path(__file__).parents[1] / "harness/script_model.jinja").read_text()
-    config = {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": 4096}
-    folder.mkdir()
+    template = (Path(__file__).with_name("script_model.jinja")).read_text()
+    config = {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": SCRIPT_CONTEXT}
+    folder.mkdir(exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>", "chat_template": template}))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"eos_token": "<|im_end|>", "chat_template": template})
+    )
     return folder

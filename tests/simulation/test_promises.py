@@ -1,0 +1,39 @@
+"""Short runs of the simulation. `benchmarks/simulation.py` makes a long one."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.planted import BUGS
+
+SHORT = ("--streams", 300, "--faults", 30, "--seconds", 25)
+
+
+def simulate(*arguments):
+    command = [sys.executable, "-m", "tests.simulation", *map(str, arguments)]
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+
+def test_no_promise_is_broken_and_a_seed_repeats_its_run():
+    done = simulate(*range(3), 0, *SHORT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    first, *others, again = done.stdout.splitlines()
+    assert len(others) == 2
+    assert first == again
+
+
+@pytest.mark.parametrize("kind", ["lost tail", "wrong clock", "freeze"])
+def test_many_faults_of_one_kind(kind):
+    done = simulate(1, "--streams", 300, "--faults", 8, "--seconds", 20, "--kinds", kind)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert ("events_lost" in done.stdout) == (kind == "lost tail")
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_breaks_a_promise(bug):
+    """Any change to the product changes what a seed does, so it tries several."""
+    kind = "repeat" if bug == "outbox" else "kill"
+    runs = (simulate(seed, *SHORT, "--kinds", kind, "--plant", bug) for seed in range(10))
+    assert any(done.returncode == 1 and " like this: promise " in done.stdout for done in runs)
