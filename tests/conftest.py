@@ -9,12 +9,27 @@ import pytest
 from tests.harness import Broker, Stack
 from tests.harness.models import make_script_model
 from tests.harness.processes import LOG_FILES
+from tests.harness.tiny_model import make_tokenizer, write_model
 from tests.integration.api.helpers import http_client
 
 SHOWN_LOG_BYTES = 6000
+# Each of these goes to one of xdist's workers, as does every other folder. These take longest, and go first.
+LONGEST_GROUPS = (
+    *(
+        "system/faults/test_broker.py",
+        "system/faults",
+        "integration/kinds/test_real_models.py",
+        "system/clusters",
+    ),
+    *("integration/engines/test_contract.py", "integration/engines", "system/stack"),
+)
 LOG_SIZES = pytest.StashKey[dict]()
 # Java's optimising compiler would cost these short-lived brokers more CPU than it saves them.
 os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
+# A broker pays for each partition for as long as it runs.
+Stack.defaults = ("--lanes", 3)
+# Beside other tests, a second thread of torch would mostly spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # With torch, vLLM and the SDKs imported, each look for garbage has many objects to go through.
 gc.set_threshold(20_000)
 
@@ -30,6 +45,11 @@ def shared():
 @pytest.fixture(scope="session")
 def script_model(tmp_path_factory):
     return make_script_model(tmp_path_factory.mktemp("script-model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny-model"), make_tokenizer())
 
 
 @pytest.fixture(scope="session")
@@ -79,9 +99,15 @@ def new_stack(broker, tmp_path):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Keeps each folder on one of xdist's workers, so that its processes are started once."""
-    if config.pluginmanager.hasplugin("xdist"):
-        for item in items:
-            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+    if not hasattr(config, "workerinput"):
+        return
+    ranks = {}
+    for item in items:
+        path = item.path.relative_to(Path(__file__).parent)
+        group = str(path if str(path) in LONGEST_GROUPS else path.parent)
+        item.add_marker(pytest.mark.xdist_group(group))
+        ranks[item] = (*LONGEST_GROUPS, group).index(group)
+    items.sort(key=ranks.get)
 
 
 @pytest.hookimpl(tryfirst=True)

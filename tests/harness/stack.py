@@ -21,6 +21,9 @@ class Stack:
     prefix: "requests", "tokens", "clean", "metrics".
     """
 
+    # Flags that come before all others.
+    defaults = ()
+
     def __init__(self, broker, folder, *flags, env=None, prefix=None):
         brokers = broker if isinstance(broker, list) else [broker]
         self.kafka = ",".join(getattr(one, "address", one) for one in brokers)
@@ -58,7 +61,7 @@ class Stack:
 
     def _add(self, group, kind, port_flag, flags, env):
         port = free_port()
-        command = [*TAILRACE, kind, *self.kafka_flags, port_flag, port, *self._flags, *flags]
+        command = [*TAILRACE, kind, *self.kafka_flags, port_flag, port, *self.defaults, *self._flags, *flags]
         log_file = self.folder / f"{self.prefix}-{kind}-{len(group) + 1}.log"
         group.append(Service(command, log_file, port, self._env | (env or {})))
         return group[-1]

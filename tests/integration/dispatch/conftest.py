@@ -58,3 +58,9 @@ def fragile(broker, script_model, tmp_path_factory):
         stack.add_dispatcher(*stack.files_flags, "--queued-models", "later")
         with openai_client(stack.wait_ready().url) as stack.client:
             yield stack
+
+
+@pytest.fixture(scope="session")
+def script_model(tiny_model):
+    """These tests start many processes, and none of them depends on the tokenizer."""
+    return tiny_model

@@ -34,3 +34,9 @@ def erase(site, cli):  # noqa: F811
 @pytest.fixture
 def record(site, cli):  # noqa: F811
     return lambda *flags: cli("record", *flags, *site.kafka_flags, "--prompts")
+
+
+@pytest.fixture(scope="session")
+def script_model(tiny_model):
+    """These tests start many processes, and none of them depends on the tokenizer."""
+    return tiny_model

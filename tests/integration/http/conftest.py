@@ -1,4 +1,5 @@
 import pytest
+
 from tests.harness.browsers import open_browser
 
 

@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each alert stays quiet at one time, and fires at a later one.
-rule_files: [../../deploy/prometheus/alerts.yml]
+rule_files: [../../../deploy/prometheus/alerts.yml]
 evaluation_interval: 1m
 
 tests:

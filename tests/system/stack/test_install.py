@@ -64,14 +64,17 @@ def test_up_works_from_an_install_without_extras(source, wheel, repository, scri
     uv("pip", "install", "--python", "venv", origin, cwd=tmp_path)
     command = [tmp_path / "venv/bin/tailrace"]
 
-    with Up(tmp_path, *script_flags, command=["sh", "-c", 'cd "$0" && exec "$@"', tmp_path, *command]) as up:
-        without_torch = subprocess.run(
-            [*command, "up", "--port", str(free_port())], env=environment(), capture_output=True, text=True
-        )
-        assert without_torch.returncode == 2
-        assert "pip install" in without_torch.stderr and "[transformers]" in without_torch.stderr
-        assert str(wheel if source == "wheel" else repository) in without_torch.stderr
+    without_torch = subprocess.run(
+        [*command, "up", "--port", str(free_port())], env=environment(), capture_output=True, text=True
+    )
+    assert without_torch.returncode == 2
+    assert "pip install" in without_torch.stderr and "[transformers]" in without_torch.stderr
+    assert str(wheel if source == "wheel" else repository) in without_torch.stderr
+    if source == "git":
+        # An install from git builds the same wheel.
+        return
 
+    with Up(tmp_path, *script_flags, command=["sh", "-c", 'cd "$0" && exec "$@"', tmp_path, *command]) as up:
         assert_serves(up.wait_ready().url)
         descendants = up.descendants()
         assert up.interrupt() == 0
