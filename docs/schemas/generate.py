@@ -15,13 +15,13 @@ from tailrace_schemas.records.metrics import RequestMetrics
 from tailrace_schemas.records.model_card import ModelCard
 from tailrace_schemas.records.prefixes import CacheReport
 from tailrace_schemas.records.queue import Claim, Owner, Progress, QueueEntry, ServedName
-from tailrace_schemas.records.requests import Abort, Generate, Retry
+from tailrace_schemas.records.requests import Abort, Generate, Probe, Retry
 from tailrace_schemas.records.results import Begun, Deleted, Result, Start
 from tailrace_schemas.records.snapshots import Snapshot
 from tailrace_schemas.records.tokens import TokensFrame
 
 MODELS: dict[str, Any] = {
-    "requests": Generate | Retry | Abort,
+    "requests": Generate | Retry | Abort | Probe,
     "tokens": TokensFrame,
     "clean": CleanFrame,
     "metrics": RequestMetrics,
