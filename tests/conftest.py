@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import Broker, Stack
+from tests.harness import Broker, Postgres, Stack
 from tests.harness.models import make_script_model
 from tests.harness.processes import LOG_FILES
 from tests.harness.tiny_model import make_tokenizer, write_model
@@ -56,6 +56,12 @@ def tiny_model(tmp_path_factory):
 def broker(tmp_path_factory):
     with Broker(tmp_path_factory.mktemp("broker")) as broker:
         yield broker.wait_ready()
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server.wait_ready()
 
 
 @pytest.fixture(scope="session")

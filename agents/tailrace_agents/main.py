@@ -107,6 +107,7 @@ class Engine:
         presence.listeners += [cache_reporter.on_heartbeat, self._answer_crash]
         for work in (
             request_reader.read(agent.handle),
+            request_reader.keep_reporting(),
             request_reader.sweep(),
             card.keep(),
             self._watch_progress(agent),
@@ -134,6 +135,7 @@ class Engine:
                 "streams": len(reporter.running),
                 "queued": agent.scheduler.queued,
                 "stuck": self._why_stuck(),
+                "read_offset": request_reader.reported_offset,
             }
 
         await presence.start(lambda: facts | load())

@@ -24,6 +24,9 @@ COMMANDS = {
     "replay": "Run a recording through today's parsers.",
     "metrics": "Follow, summarise or export the metrics topic.",
     "erase": "Delete responses, files and batches by id, user or key.",
+    "backup": "Save the database and the files to a file.",
+    "restore": "Fill a database and a file store from a backup.",
+    "adopt": "Make another database or file store the cluster's own.",
 }
 TAKE_VLLM_FLAGS = {"up", "engine"}
 

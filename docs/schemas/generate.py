@@ -8,15 +8,14 @@ from pydantic import TypeAdapter
 
 from tailrace.recordings.format import PAYLOADS, Recording
 from tailrace_schemas.records.clean import CleanFrame
+from tailrace_schemas.records.cluster import OwnDatabase, Retention, TrimPoints, TrimRequest
 from tailrace_schemas.records.dead_letters import DeadLetter
-from tailrace_schemas.records.deletions import Coverage
 from tailrace_schemas.records.heartbeats import Heartbeat
 from tailrace_schemas.records.metrics import RequestMetrics
 from tailrace_schemas.records.model_card import ModelCard
 from tailrace_schemas.records.prefixes import CacheReport
-from tailrace_schemas.records.queue import Claim, Owner, Progress, QueueEntry, ServedName
+from tailrace_schemas.records.receipts import Receipt
 from tailrace_schemas.records.requests import Abort, Generate, Probe, Retry
-from tailrace_schemas.records.results import Begun, Deleted, Result, Start
 from tailrace_schemas.records.snapshots import Snapshot
 from tailrace_schemas.records.tokens import TokensFrame
 
@@ -25,20 +24,14 @@ MODELS: dict[str, Any] = {
     "tokens": TokensFrame,
     "clean": CleanFrame,
     "metrics": RequestMetrics,
-    "results-start": Start,
-    "results-begun": Begun,
-    "results-result": Result,
-    "results-deleted": Deleted,
-    "deletions-deleted": Deleted,
-    "deletions-coverage": Coverage,
-    "queue": Owner | QueueEntry | Claim | Progress,
-    "model-names": ServedName,
+    "cluster": OwnDatabase | Retention | TrimPoints | TrimRequest,
     "snapshots": Snapshot,
     "models": ModelCard,
     "heartbeats": Heartbeat,
     "prefixes": CacheReport,
     "dead-letters": DeadLetter,
     "recording": Recording,
+    "receipt": Receipt,
 }
 
 

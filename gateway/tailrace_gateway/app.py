@@ -15,7 +15,8 @@ from tailrace_gateway.http.server import WebServer, open_port
 from tailrace_gateway.limits.worker_group import ALONE, WorkerGroup
 from tailrace_gateway.offload import shorten_gil_switch_interval
 from tailrace_gateway.services import GatewayServices
-from tailrace_gateway.storage.expiry import keep_sweeping
+from tailrace_gateway.storage.sweeper import Sweeper
+from tailrace_runtime.kafka.retention import retention_of
 from tailrace_runtime.service import tracing
 from tailrace_runtime.service.lifecycle import Service
 from tailrace_runtime.service.settings import GatewaySettings
@@ -47,7 +48,9 @@ async def serve(
         serving.add(1)
         if server.joint_metrics:
             await server.joint_metrics.start()
-        service.spawn(keep_sweeping(parts.storage, lambda: parts.presence.is_leader))
+        service.spawn(
+            Sweeper(parts.file_store, parts.presence, retention_of(parts.registry).backstop_ms).run()
+        )
         await service.until_stopped()
         await server.stop_listening()
         await service.drain(lambda: server.is_busy)
@@ -65,7 +68,7 @@ def _routes(parts: GatewayServices, settings: GatewaySettings) -> list[web.Route
         *reference_routes(operations, needs_key=not parts.keyring.open_to_all),
         *console_routes(
             ClusterView(parts.cluster, parts.presence, parts.catalog, parts.readiness),
-            UsageView(parts.keyring, shared_limits, parts.queue, parts.roster, parts.storage.is_set_up),
-            Inspector(parts.cluster, parts.presence, parts.catalog, parts.stored_streams, parts.deletions),
+            UsageView(parts.keyring, shared_limits, parts.queue, parts.roster, parts.file_store.is_set_up),
+            Inspector(parts.cluster, parts.presence, parts.catalog, parts.stored_streams),
         ),
     ]

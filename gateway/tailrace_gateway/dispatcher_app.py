@@ -35,16 +35,18 @@ async def dispatch(service: Service, settings: DispatcherSettings) -> None:
 
 def _context(parts: GatewayServices, settings: DispatcherSettings) -> DispatchContext:
     stored_streams, queue, transport = parts.stored_streams, parts.queue, parts.transport
-    names = ModelNames(parts.cluster, transport.writer, settings.queued_models)
+    names = ModelNames(parts.database, settings.queued_models)
     launcher = Launcher(parts.keyring, parts.catalog, names, parts.starter, transport.start_wait_s)
     return DispatchContext(
         cluster=parts.cluster,
         transport=transport,
-        storage=parts.storage,
-        stored_streams=stored_streams,
+        database=parts.database,
+        store=parts.file_store,
         keyring=parts.keyring,
         names=names,
         limiter=DispatchLimiter(parts.keyring, parts.catalog, parts.roster),
         runner=RequestRunner(launcher, stored_streams, queue, parts.operations(), settings.max_body_bytes),
-        response_runner=ResponseRunner(launcher, stored_streams, queue, parts.response_creator),
+        response_runner=ResponseRunner(
+            launcher, stored_streams, queue, parts.response_creator, parts.histories
+        ),
     )

@@ -40,3 +40,10 @@ class ApiError(Exception):
 def gateway_failed() -> ApiError:
     """Return the error that a client gets for an unexpected exception."""
     return ApiError(500, "The gateway failed; its log has the cause.")
+
+
+def database_unavailable(problem: str) -> ApiError:
+    """Return the error that a client gets. The problem names the database, so only the log has it."""
+    return ApiError(
+        503, "The database is unavailable; try again. The server's log says why.", code="unavailable"
+    )

@@ -18,8 +18,12 @@ from tailrace_gateway.api.models import ModelsApi
 from tailrace_gateway.api.pooling import PoolingApi
 from tailrace_gateway.api.responses import ResponsesApi
 from tailrace_gateway.api.responses.create import ResponseCreator
+from tailrace_gateway.api.responses.history import Histories
 from tailrace_gateway.api.streams import StreamsApi
 from tailrace_gateway.api.tokenize import TokenizeApi
+from tailrace_gateway.errors import database_unavailable
+from tailrace_gateway.importing import StorageOpener
+from tailrace_gateway.limits.allowance import USUAL_MAX_BODY_BYTES
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.reloading import KeysWatch
 from tailrace_gateway.limits.sharing import SharedLimits
@@ -28,21 +32,23 @@ from tailrace_gateway.routing.caches import Caches
 from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.routing.loads import Loads
 from tailrace_gateway.routing.router import Router
-from tailrace_gateway.storage.objects import Storage
+from tailrace_gateway.storage.file_store import FileStore
+from tailrace_gateway.storage.stream_store import StreamStore
 from tailrace_gateway.streams.inbox import Inbox
 from tailrace_gateway.streams.log_loss import LogLossMonitor
 from tailrace_gateway.streams.queue import WorkQueue
 from tailrace_gateway.streams.readiness import Readiness
-from tailrace_gateway.streams.results.deletions import Deletions
-from tailrace_gateway.streams.results.store import ResultStore
 from tailrace_gateway.streams.starter import StreamStarter
 from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.streams.transport import StreamTransport
+from tailrace_runtime.database.database import Database
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.creation import keep_using_broker_time
 from tailrace_runtime.kafka.follower import Follower
-from tailrace_runtime.kafka.topics import Topic, topics_of
+from tailrace_runtime.kafka.registry import Registry
+from tailrace_runtime.kafka.retention import settle_retention
+from tailrace_runtime.kafka.topics import HOUR_MS, Topic, topics_of
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.membership.heartbeats import Presence
 from tailrace_runtime.service.lifecycle import Service
@@ -70,22 +76,29 @@ class GatewayServices:
         self.roster = presence.roster
         writer, bulk_writer, loads = Writer(cluster), Writer(cluster), Loads(for_queued_work=is_dispatcher)
         self.transport = StreamTransport(settings, Inbox(writer), loads, writer, bulk_writer)
-        self.deletions = Deletions(cluster, writer, presence)
-        self._store = ResultStore(cluster, writer, self.deletions, self.transport.start_wait_s)
+        self.registry = registry = Registry(cluster, writer)
+        self.database = database = Database(settings, cluster, registry, as_error=database_unavailable)
+        self._store_retention_ms = settings.store_retention_hours * HOUR_MS
+        stream_store = StreamStore(database, self._store_retention_ms)
+        self.file_store = FileStore(settings.files_url, database)
+        self._opener = StorageOpener(cluster, registry, presence, self.file_store)
         # A dispatcher does not wait for engines here, since its work waits in the queue.
         self.catalog = ModelCatalog(
             settings, cluster, presence.roster, 0 if is_dispatcher else settings.engine_wait
         )
-        self.queue = WorkQueue(cluster, self.transport, presence.roster, self.keyring)
-        self.storage = Storage(settings.files_url)
+        self.queue = WorkQueue(stream_store, self.transport, presence.roster, self.keyring)
         self.shared_limits = SharedLimits(self.keyring, presence)
         self._caches = Caches(cluster, presence.roster)
         router = Router(settings.routing, loads, self._caches, presence.rank)
-        self.starter = StreamStarter(service, self.transport, presence, self.keyring, router)
-        self.stored_streams = StoredStreams(self.transport, self._store, self.keyring, self.queue)
-        self.readiness = Readiness(cluster, presence, self.catalog, self.transport)
+        self.starter = StreamStarter(
+            service, self.transport, presence, self.keyring, router, stream_store, registry
+        )
+        self.stored_streams = StoredStreams(self.transport, stream_store, self.keyring, self.queue)
+        self.readiness = Readiness(cluster, presence, self.catalog, self.transport, self._opener.why_opening)
+        max_history_bytes = 2 * max(settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
+        self.histories = Histories(self.stored_streams, database, max_history_bytes)
         self.response_creator = ResponseCreator(
-            settings, self.catalog, self.roster, self.stored_streams, self.queue
+            settings, self.catalog, self.roster, self.histories, self.queue
         )
         presence.listeners += [loads.on_heartbeat, self.catalog.on_heartbeat]
         if settings.shared_limits:
@@ -97,15 +110,15 @@ class GatewayServices:
         apis = (
             ChatApi(settings, catalog),
             CompletionsApi(catalog),
-            ResponsesApi(self.response_creator, stored_streams),
+            ResponsesApi(self.response_creator, self.histories, stored_streams),
             MessagesApi(settings, catalog),
             PoolingApi(settings, catalog),
             StreamsApi(stored_streams),
             ModelsApi(catalog),
             TokenizeApi(settings, catalog),
-            FilesApi(self.storage),
-            BatchesApi(self.storage, self.queue, self.keyring),
-            MessageBatchesApi(settings, self.storage, self.queue, self.keyring, stored_streams),
+            FilesApi(self.file_store),
+            BatchesApi(self.file_store, self.queue, self.keyring),
+            MessageBatchesApi(settings, self.file_store, self.queue, self.keyring),
         )
         return [operation for api in apis for operation in api.operations()]
 
@@ -113,29 +126,29 @@ class GatewayServices:
         """Connect to Kafka and start the background tasks. `describe_more` adds fields to the heartbeats."""
         service, transport = self._service, self.transport
         await join_cluster(service, self.cluster)
+        service.spawn(transport.writer.run())
+        await settle_retention(self.cluster, self.registry)
+        await self.database.join(service)
         clean = Follower(self.cluster, Topic.CLEAN, await self.presence.claim_lane())
         await clean.seek()
         await self._caches.join()
-        await self.deletions.join()
         transport.inbox.lane = clean.lane
         losses = LogLossMonitor(self.cluster, transport)
         clean.on_loss = losses.on_clean_lost
         for work in (
-            transport.writer.run(),
             transport.bulk_writer.run(),
             transport.inbox.run(clean),
             losses.watch_tokens(),
             losses.probe_quiet_streams(),
             self._caches.run(),
-            self._store.run(),
-            self.deletions.follow(),
-            self.deletions.maintain(),
+            self.registry.keep_refreshing(),
+            self._opener.run(),
             self.starter.meter(),
             keep_using_broker_time(self.cluster),
             self._keys_watch.run(self.keyring),
         ):
             service.spawn(work)
-        await self.presence.start(lambda: self._describe() | describe_more())
+        await self.presence.start(lambda: self._describe(clean) | describe_more())
         self.readiness.clean = clean
         self._measure(clean)
 
@@ -144,9 +157,14 @@ class GatewayServices:
             await asyncio.wait_for(self.transport.writer.flush(), LAST_WRITES_S)
         await self.presence.leave()
 
-    def _describe(self) -> dict[str, Any]:
+    def _describe(self, clean: Follower) -> dict[str, Any]:
         keys = self.shared_limits.report() if self.settings.shared_limits else {}
-        return {"streams": len(self.starter.owned), "keys": keys}
+        return {
+            "streams": len(self.starter.owned),
+            "keys": keys,
+            "read_offset": clean.offset,
+            "store_retention_ms": self._store_retention_ms,
+        }
 
     def _measure(self, clean: Follower) -> None:
         LAG.labels(Topic.CLEAN, clean.lane).set_function(lambda: clean.lag)

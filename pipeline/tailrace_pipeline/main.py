@@ -10,13 +10,18 @@ from typing import Any
 
 from tailrace_pipeline.faust.app import FaustApp
 from tailrace_pipeline.topology import add_topology
+from tailrace_pipeline.trimming.trimmer import Trimmer
 from tailrace_pipeline.worker import instruments
 from tailrace_pipeline.worker.lane import LaneRunner, WorkerParts
 from tailrace_pipeline.worker.outputs import Outputs
+from tailrace_pipeline.worker.results import ResultWriter
 from tailrace_pipeline.worker.vocabularies import Vocabularies
 from tailrace_pipeline.worker.watchdog import StreamWatchdog
+from tailrace_runtime.database.database import Database
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
+from tailrace_runtime.kafka.registry import Registry
+from tailrace_runtime.kafka.retention import retention_of, settle_retention
 from tailrace_runtime.kafka.topics import Topic, topics_of
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.membership.heartbeats import Presence
@@ -33,6 +38,8 @@ SUPERVISE_INTERVAL_S = 0.25
 HAND_OVER_TIMEOUT_S = 2
 # The worker exits if Faust fetches nothing for this long while Kafka answers the worker's other clients.
 CUT_OFF_S = 60
+# A result may have hundreds of megabytes.
+RESULT_TIMEOUT_S = 60
 
 
 async def serve(service: Service, settings: PipelineSettings) -> None:
@@ -41,19 +48,36 @@ async def serve(service: Service, settings: PipelineSettings) -> None:
     async with serve_status(settings, lambda: worker.why_not_ready() if worker else "waiting for Kafka"):
         cluster = Cluster(settings, topics_of("pipeline"))
         await join_cluster(service, cluster)
-        worker = Worker(service, settings, cluster)
+        # Snapshots have their own writer, since they are large and would delay tokens in Faust's producer.
+        writer = Writer(cluster)
+        service.spawn(writer.run())
+        registry = Registry(cluster, writer)
+        await settle_retention(cluster, registry)
+        service.spawn(registry.keep_refreshing())
+        database = Database(settings, cluster, registry, timeout_s=RESULT_TIMEOUT_S)
+        await database.join(service)
+        worker = Worker(service, settings, cluster, registry, writer, ResultWriter(database))
         await worker.run()
 
 
 class Worker:
-    def __init__(self, service: Service, settings: PipelineSettings, cluster: Cluster) -> None:
+    def __init__(
+        self,
+        service: Service,
+        settings: PipelineSettings,
+        cluster: Cluster,
+        registry: Registry,
+        snapshot_writer: Writer,
+        results: ResultWriter,
+    ) -> None:
         self._service, self._settings, self._cluster = service, settings, cluster
         self._lock = ProcessLock(settings, "pipeline")
         self._instance_id = self._lock.inherited or f"tailrace-{secrets.token_hex(8)}"
         self._app = app = FaustApp(cluster, self._instance_id if settings.static_membership else None)
-        self._outputs = Outputs(settings, Writer(cluster, app.producer))
-        self._shared = WorkerParts(cluster, Vocabularies(cluster), self._outputs, Writer(cluster))
+        self._outputs = Outputs(Writer(cluster, app.producer), results, retention_of(registry).backstop_ms)
+        self._shared = WorkerParts(cluster, registry, Vocabularies(cluster), self._outputs, snapshot_writer)
         self._presence = Presence(service, cluster, "pipeline")
+        self._trimmer = Trimmer(cluster, registry, snapshot_writer, self._presence)
         self._lanes: dict[int, LaneRunner] = {}
         # Revoked lanes stay here until it is clear that a successor can find their open streams.
         self._revoked: dict[int, LaneRunner] = {}
@@ -71,12 +95,13 @@ class Worker:
 
     async def run(self) -> None:
         service, outputs = self._service, self._outputs
-        service.spawn(self._shared.snapshot_writer.run())
+        service.spawn(outputs.results.run())
         BACKLOG.set_function(lambda: outputs.writer.backlog)
         instruments.OPEN_STREAMS.set_function(self._open_streams)
         instruments.LANES.set_function(lambda: len(self._lanes))
         self._presence.listeners.append(self._on_heartbeat)
         await self._presence.start(self._describe)
+        service.spawn(self._trimmer.run())
         work = (outputs.writer.run(), self._app.run(self._pause, self._on_assigned), self._exit_if_cut_off())
         need_faust = [service.spawn(job) for job in work]
         await service.until_stopped()
@@ -120,7 +145,13 @@ class Worker:
         return sum(len(lane.state.streams) for lane in self._lanes.values())
 
     def _describe(self) -> dict[str, Any]:
-        return {"lanes": sorted(self._lanes), "streams": self._open_streams(), "stuck": self._why_stuck()}
+        return {
+            "lanes": sorted(self._lanes),
+            "streams": self._open_streams(),
+            "stuck": self._why_stuck(),
+            "checkpoints": [lane.last_checkpoint for lane in self._lanes.values() if lane.last_checkpoint],
+            "cannot_trim": self._trimmer.refusal,
+        }
 
     def _on_heartbeat(self, beat: Heartbeat) -> None:
         if beat.model_hash:

@@ -1,6 +1,6 @@
 """The stream processor.
 
-    tokens ──▶ process_frames: detokenize, jail, parse, stop ──┬─▶ clean, and `results` for stored streams
+    tokens ──▶ process_frames: detokenize, jail, parse, stop ──┬─▶ clean, and the database for stored streams
                                                                ├─▶ metrics
                                                                └─▶ requests: aborts and retries
 

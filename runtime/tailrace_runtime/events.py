@@ -2,7 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from tailrace_schemas.records.clean import TERMINAL, UNNUMBERED
+from tailrace_schemas.records.clean import TERMINAL, UNNUMBERED, Event, Usage
+from tailrace_schemas.records.tokens import Failure
+
+
+def error_event(failure: Failure, t: float) -> Event:
+    """Return the last event of a stream whose usage is not known, and so is given as zero."""
+    return 0, "error", {**failure.model_dump(), "usage": dict.fromkeys(Usage.model_fields, 0), "t": t}
 
 
 class LastEvent(NamedTuple):

@@ -3,6 +3,7 @@
 Fixtures (tests/conftest.py):
 
     broker        one Kafka for the whole run: `.address`. Never stop it; start your own `Broker` for that.
+    postgres      one PostgreSQL for the whole run: `.new_database()`. Stacks use SQLite unless given a URL.
     stack         one gateway, pipeline and `script` engine for a folder of tests. The model is `m`, with the
                   hermes and qwen3 parsers. Never stop its processes.
     http          an httpx client of that stack's gateway.
@@ -30,8 +31,9 @@ No process outlives pytest, however that ends.
 """
 
 from tests.harness.brokers import Broker, cluster
+from tests.harness.postgres import Postgres
 from tests.harness.processes import Process, Service, run
 from tests.harness.stack import Stack
 from tests.harness.waiting import get, wait_for
 
-__all__ = ["Broker", "Process", "Service", "Stack", "cluster", "get", "run", "wait_for"]
+__all__ = ["Broker", "Postgres", "Process", "Service", "Stack", "cluster", "get", "run", "wait_for"]

@@ -7,6 +7,7 @@ from pathlib import Path
 import tests.harness.topics as topics
 from tailrace.local.children import TAILRACE
 from tailrace.local.ports import free_port
+from tests.harness.postgres import sql
 from tests.harness.processes import Service
 from tests.harness.waiting import TIMEOUT, block_on, wait_for
 
@@ -24,12 +25,14 @@ class Stack:
     # Flags that come before all others.
     defaults = ()
 
-    def __init__(self, broker, folder, *flags, env=None, prefix=None):
+    def __init__(self, broker, folder, *flags, env=None, prefix=None, database_url=None):
         brokers = broker if isinstance(broker, list) else [broker]
         self.kafka = ",".join(getattr(one, "address", one) for one in brokers)
         self.prefix = prefix or f"test-{uuid.uuid4().hex[:8]}"
         self.kafka_flags = ["--kafka", self.kafka, "--prefix", self.prefix]
         self.folder, self._flags, self._env = Path(folder), flags, env or {}
+        # Commands need these to find a database other than the default one.
+        self.database_flags = ["--database-url", database_url] if database_url else []
         self.gateways, self.pipelines, self.engines, self.dispatchers = [], [], [], []
         # For gateways and dispatchers.
         self.files_flags = ["--files-url", (self.folder / f"{self.prefix}-files").as_uri()]
@@ -61,7 +64,18 @@ class Stack:
 
     def _add(self, group, kind, port_flag, flags, env):
         port = free_port()
-        command = [*TAILRACE, kind, *self.kafka_flags, port_flag, port, *self.defaults, *self._flags, *flags]
+        database = self.database_flags if kind != "engine" else []
+        command = [
+            *TAILRACE,
+            kind,
+            *self.kafka_flags,
+            *database,
+            port_flag,
+            port,
+            *self.defaults,
+            *self._flags,
+            *flags,
+        ]
         log_file = self.folder / f"{self.prefix}-{kind}-{len(group) + 1}.log"
         group.append(Service(command, log_file, port, self._env | (env or {})))
         return group[-1]
@@ -81,6 +95,17 @@ class Stack:
 
     def topic(self, name):
         return f"{self.prefix}.{name}"
+
+    @property
+    def database_url(self):
+        if self.database_flags:
+            return self.database_flags[1]
+        return (
+            "sqlite:///" + [one for one in self.values("cluster") if "sqlite_path" in one][-1]["sqlite_path"]
+        )
+
+    def sql(self, statement, **parameters):
+        return sql(self.database_url, statement, **parameters)
 
     def records(self, name):
         """Every aiokafka `ConsumerRecord` that the topic holds now."""

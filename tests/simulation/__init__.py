@@ -9,6 +9,7 @@ Each simulated process runs its role's real `serve` function. Only what lies out
     log.py         Kafka's brokers: topics and consumer groups
     network.py     the way to those brokers, which can be slow, lossy or cut
     clients.py     aiokafka's three clients
+    database.py    the database's driver
     faust.py       Faust's consumer
     sockets.py     TCP between the clients and aiohttp
     machines.py    starts the roles, and puts the replacements in place

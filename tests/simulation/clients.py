@@ -5,7 +5,7 @@ import time
 from functools import partial
 from types import SimpleNamespace
 
-from aiokafka import TopicPartition, errors
+from aiokafka import errors
 from aiokafka.structs import OffsetAndMetadata
 
 from tests.simulation.log import REBALANCE_TIMEOUT_S, Member
@@ -64,6 +64,10 @@ class Admin(_Client):
         entries = [(name, value, False, _SET_ON_TOPIC) for name, value in config.items()]
         return [SimpleNamespace(resources=[(0, None, resource.resource_type, resource.name, entries)])]
 
+    async def delete_records(self, wanted):
+        ((address, records),) = wanted.items()
+        await self._connection.call(lambda: self._log.partition(*address).trim(records.before_offset))
+
     async def list_consumer_group_offsets(self, group, partitions):
         commits = await self._connection.call(lambda: dict(self._log.groups[group].commits))
         return {one: OffsetAndMetadata(*commits.get(one, (-1, ""))) for one in partitions}
@@ -113,11 +117,11 @@ class Producer(_Client):
 
 
 class Consumer(_Client):
-    """It either reads one partition, or belongs to a group and reads nothing."""
+    """It reads one partition."""
 
     def __init__(self, **options):
         super().__init__(**options)
-        self._partition = self._fetching = self._waiter = self._membership = None
+        self._partition = self._fetching = self._waiter = None
         self._offset, self._is_paused = 0, False
         self._end = self._answered_ms = None
         self._fetched = []
@@ -168,7 +172,9 @@ class Consumer(_Client):
         return {self._partition: fetched} if fetched else {}
 
     async def beginning_offsets(self, partitions):
-        return await self._connection.call(lambda: dict.fromkeys(partitions, 0))
+        return await self._connection.call(
+            lambda: {one: self._log.partition(*one).start for one in partitions}
+        )
 
     async def end_offsets(self, partitions):
         return await self._connection.call(
@@ -180,29 +186,8 @@ class Consumer(_Client):
             lambda: {one: self._log.partition(*one).first_since(ms) for one, ms in times.items()}
         )
 
-    def subscription(self):
-        return self._membership
-
-    def subscribe(self, topics, listener):
-        (topic,) = topics
-
-        async def revoked():
-            listener.on_partitions_revoked(set())
-
-        async def assigned(numbers):
-            listener.on_partitions_assigned({TopicPartition(topic, number) for number in numbers})
-
-        options = self._options
-        self._membership = GroupClient(
-            self.network, options["group_id"], topic, options["session_timeout_ms"] / 1000
-        )
-        self._in_group = asyncio.create_task(self._membership.run(revoked, assigned))
-
     async def stop(self):
         self._is_paused = True
-        if self._membership:
-            self._in_group.cancel()
-            await self._membership.leave()
 
     def _fetch(self):
         """Like aiokafka, it tells of no failed fetch, and tries again."""

@@ -10,11 +10,12 @@ KINDS = (
     "repeat",
     "cut",
     "outage",
+    "database outage",
     "rebalance",
     "lost tail",
     "wrong clock",
 )
-_WEIGHTS = (8, 2, 4, 2, 2, 2, 0.5, 1, 1, 1)
+_WEIGHTS = (8, 2, 4, 2, 2, 2, 0.5, 1.5, 1, 1, 1)
 LOSABLE_TOPICS = ("tokens", "tokens", "clean", "clean", "requests", "snapshots", "heartbeats")
 CLOCK_ERRORS_S = (-86_400, -3600, -120, -20, -5, 5, 20, 120, 3600, 40 * 86_400)
 
@@ -22,7 +23,7 @@ CLOCK_ERRORS_S = (-86_400, -3600, -120, -20, -5, 5, 20, 120, 3600, 40 * 86_400)
 @dataclass
 class Fault:
     kind: str
-    # This is a machine, a topic's lane, a consumer group or `kafka`.
+    # This is a machine, a topic's lane, a consumer group, `kafka` or `database`.
     target: str
     began: float
     ended: float
@@ -52,7 +53,9 @@ class Faults:
             for one in self._machines
             if not one.process.is_dead and all(one.name != f.target for f in active)
         ]
-        if not free or (kind in ("outage", "wrong clock") and any(kind in fault.kind for fault in active)):
+        if not free or (
+            kind.endswith(("outage", "wrong clock")) and any(kind in fault.kind for fault in active)
+        ):
             self._scheduler.later(1, self._inject, kind)
             return
         machine = self._rng.choice(free)
@@ -87,11 +90,12 @@ class Faults:
         fault.target = "kafka"
         return _set(self._network, "is_kafka_down", True, False)
 
+    def _database_outage(self, fault, machine, seconds):
+        fault.target = "database"
+        return _set(self._network, "is_database_down", True, False)
+
     def _rebalance(self, fault, machine, seconds):
-        fault.target, fault.ended = (
-            self._rng.choice(["tailrace.pipeline", "tailrace.dispatcher"]),
-            fault.began,
-        )
+        fault.target, fault.ended = "tailrace.pipeline", fault.began
         self._network.log.groups[fault.target].rebalance()
 
     def _lost_tail(self, fault, machine, seconds):

@@ -89,7 +89,7 @@ class MemoryFaustApp:
             try:
                 fetched = await consumer.getmany(timeout_ms=60_000)
             except errors.OffsetOutOfRangeError:
-                consumer.seek(partition, 0)
+                consumer.seek(partition, Consumer.network.log.partition(*partition).start)
                 continue
             for record in fetched.get(partition, ()):
                 message = record._asdict() | {

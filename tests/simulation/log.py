@@ -23,7 +23,8 @@ class Record(NamedTuple):
 class Partition:
     def __init__(self, scheduler, config):
         self._scheduler, self.config = scheduler, config
-        self.records, self.lost = [], []
+        # Trimmed records stay in the list, so that the promises can be checked against them.
+        self.records, self.lost, self.start = [], [], 0
         self._long_polls = []
 
     @property
@@ -50,7 +51,7 @@ class Partition:
             if answered:
                 return
             answered.append(True)
-            if offset > len(self.records):
+            if not self.start <= offset <= len(self.records):
                 reply(errors.OffsetOutOfRangeError())
                 return
             end = size = 0
@@ -68,12 +69,19 @@ class Partition:
             self._scheduler.later(wait_s, answer)
 
     def first_since(self, timestamp_ms):
-        return next((record for record in self.records if record.timestamp >= timestamp_ms), None)
+        return next(
+            (record for record in self.records[self.start :] if record.timestamp >= timestamp_ms), None
+        )
+
+    def trim(self, offset):
+        if offset > len(self.records):
+            raise errors.OffsetOutOfRangeError
+        self.start = max(self.start, offset)
 
     def lose_tail(self, seconds):
         """Drops what was appended lately, as an unclean election does, and returns it."""
         lost = []
-        while self.records and self.records[-1].appended_at > self._scheduler.now - seconds:
+        while len(self.records) > self.start and self.records[-1].appended_at > self._scheduler.now - seconds:
             lost.append(self.records.pop())
         self._answer_long_polls()
         self.lost += lost

@@ -25,6 +25,7 @@ from tailrace_runtime.membership import locks
 from tailrace_runtime.service import settings as options
 from tailrace_runtime.service.lifecycle import Service
 from tests.simulation import clients
+from tests.simulation.database import simulate_database
 from tests.simulation.faust import MemoryFaustApp
 from tests.simulation.log import Log
 from tests.simulation.network import Network
@@ -54,6 +55,7 @@ def simulate(seed):
     tokenizer.load_fast_tokenizer = lambda *_: None
     store = _ObjectStore(scheduler.rng)
     objects._open = lambda url: store
+    simulate_database(network)
 
     def flock(descriptor, operation):
         fcntl.flock(descriptor, operation)
@@ -170,13 +172,19 @@ class _ObjectStore:
 def start_cluster(network, folder, model):
     """Starts two processes of each role, and a third engine in some runs."""
     rng = network.scheduler.rng
-    common = {"lanes": rng.choice([1, 2, 2, 4])}
-    streams = common | {"files_url": "file:///simulated", "request_timeout": REQUEST_TIMEOUT_S}
+    network.retention_s = rng.choice([0, 0, 20, 3600])
+    common = {
+        "kafka": "simulated:1",
+        "lanes": rng.choice([1, 2, 2, 4]),
+        "retention_hours": network.retention_s / 3600,
+    }
+    storing = common | {"database_url": f"sqlite:///{folder}/unused"}
+    streams = storing | {"files_url": "s3://simulated", "request_timeout": REQUEST_TIMEOUT_S}
     engine = common | {
         **{"engine": "script", "model": str(model), "served_model_name": ["m"], "model_version": "1"},
         **{"tool_call_parser": "hermes", "reasoning_parser": "qwen3", "max_num_seqs": rng.choice([32, 256])},
     }
-    settings = {"gateway": streams, "dispatcher": streams, "pipeline": common, "engine": engine}
+    settings = {"gateway": streams, "dispatcher": streams, "pipeline": storing, "engine": engine}
     counts = dict.fromkeys(ROLES, 2) | {"engine": rng.choice([2, 3])}
     return [
         Machine(network, role, number, folder, **settings[role])

@@ -1,4 +1,4 @@
-"""Carries requests from the simulated processes to the log, and its answers back."""
+"""Carries requests from the simulated processes to the log and the database, and the answers back."""
 
 import asyncio
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from aiokafka import errors
 
 @dataclass
 class Link:
-    """The state of one process's way to Kafka. Faults change it."""
+    """The state of one process's way to Kafka and the database. Faults change it."""
 
     is_cut: bool = False
     most_delay_s: float = 0
@@ -19,7 +19,7 @@ class Link:
 class Network:
     def __init__(self, scheduler, log):
         self.scheduler, self.log = scheduler, log
-        self.is_kafka_down = False
+        self.is_kafka_down = self.is_database_down = False
         self._links = {}
 
     def link(self, process):
@@ -29,7 +29,8 @@ class Network:
 class Connection:
     """Requests arrive in order. After a timeout the client reconnects, and an old one may arrive late."""
 
-    def __init__(self, network, timeout_s):
+    def __init__(self, network, timeout_s, to_database=False):
+        self._to_database = to_database
         self._network, self._scheduler, self._timeout_s = network, network.scheduler, timeout_s
         self._process = asyncio.get_running_loop()
         self._link = network.link(self._process)
@@ -88,7 +89,7 @@ class Connection:
         return future
 
     def _is_cut(self):
-        return self._link.is_cut or self._network.is_kafka_down
+        return self._link.is_cut or (self._network.is_kafka_down and not self._to_database)
 
     def _is_reset(self):
         return self._link.share_of_resets and self._scheduler.rng.random() < self._link.share_of_resets

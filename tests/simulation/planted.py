@@ -23,9 +23,11 @@ BUGS = {
     # A reader who joins a running stream misses its first event, so all later ones have wrong numbers.
     "resuming": (
         "tailrace_pipeline.core.stream",
-        "enumerate(self.stored_events))",
-        "enumerate(self.stored_events[1:]))",
+        "enumerate(self.history.events()))",
+        "enumerate([*self.history.events()][1:]))",
     ),
+    # A lane is trimmed up to its checkpoint, although a stream that is still open may have to move.
+    "trimming": ("tailrace_pipeline.trimming.plan", "if str(lane) in one.lanes", "if False"),
     # A dispatcher starts a line again without collecting the stream that its predecessor had claimed.
     "dispatcher": (
         "tailrace_gateway.dispatch.runner",

@@ -87,6 +87,14 @@ def _is_explained(call, faults):
             return sum(fault.target.startswith(("engine", "tokens")) for fault in faults) >= MAX_ATTEMPTS
         case "events_lost":
             return _has_loss(faults, "tokens", "clean", "requests")
+        case "not_started":
+            # After a loss, only a worker can find that the stream is stuck, and it needs about 40 s for that.
+            is_down = any(fault.target.startswith(("pipeline", "kafka")) for fault in faults)
+            return is_down and _has_loss(faults, "tokens", "requests")
+        case "unavailable":
+            # Only a request that stores something needs the database.
+            reaches = any(fault.target in ("database", call.gateway) for fault in faults)
+            return reaches and call.kind in ("resumable", "background")
         case "no_engine":
             # The gateway refused it at once, and the client's SDK would try again.
             return call.id is None and any(fault.target.startswith(("engine", "kafka")) for fault in faults)
@@ -100,7 +108,7 @@ def _has_loss(faults, *targets):
 def _accounts(call, faults, records):
     """Promise 3: one record for each stream, which says what the client was told."""
     own = [record for record in records if record["request_id"] == call.id]
-    if not own and call.id and call.outcome != "broken":
+    if not own and call.id and call.outcome not in ("broken", "unavailable"):
         yield 3, f"it ended with {call.outcome}, and has no metrics record"
     # What lost records had decided cannot be known again, as docs/kafka.md says.
     lanes = [f"tokens[{stream_address(record['request_id']).tokens_lane}]" for record in records]

@@ -14,6 +14,8 @@ from pathlib import Path
 from tailrace_agents.transport.reporter import LaneReporter
 from tailrace_gateway.services import GatewayServices
 from tailrace_pipeline.main import Worker
+from tailrace_runtime.kafka.topics import TRIMMED
+from tailrace_runtime.kafka.trimming import is_filler
 from tests.harness.tiny_model import make_tokenizer, write_model
 from tests.simulation import sockets
 from tests.simulation.faults import Faults
@@ -24,6 +26,7 @@ from tests.simulation.scheduler import Process
 from tests.simulation.traffic import Traffic
 
 START_S = 30
+TRIM_S = 150
 # Queued work may need several streams, each of which may last until its deadline.
 SETTLE_S = 3 * REQUEST_TIMEOUT_S
 
@@ -86,6 +89,8 @@ class _Run:
             )
             self._run_until_none(self._unready, SETTLE_S, "the cluster did not recover")
             self._run_until_none(self._still_held, SETTLE_S, "promise 6: the streams have ended, but")
+            if self._network.retention_s < plan.seconds:
+                self._run_until_none(self._untrimmed, TRIM_S, "promise 6: the log has not forgotten")
             found = broken_promises(self._traffic.calls, self._faults.history, log)
             report.problems += [f"promise {number}: {problem}" for number, problem in found]
         errors = [
@@ -130,6 +135,18 @@ class _Run:
         self._scheduler.run(self._scheduler.now + 0.1)
         return {name: answer for name, answer in answers.items() if answer is not None}
 
+    def _untrimmed(self):
+        """Returns the lanes that still have a record of a stream. A snapshot may list ids that have ended."""
+        found = []
+        for topic in TRIMMED:
+            for lane, partition in enumerate(self._network.log.topics[f"tailrace.{topic}"]):
+                kept = [record.value for record in partition.records[partition.start :]]
+                if any(
+                    b'"opened"' in value if topic == "snapshots" else not is_filler(value) for value in kept
+                ):
+                    found.append(f"{topic}[{lane}]")
+        return found
+
     def _still_held(self):
         """Returns what the living processes hold for streams, or have yet to write."""
         held = Counter()
@@ -150,6 +167,7 @@ def _holdings(part):
             "streams": sum(len(state.streams) + len(state.records.undelivered) for state in states),
             "unread records": sum(lane.lag for lane in part._lanes.values()),
             "unsent bytes": part._outputs.writer.backlog,
+            "unstored results": part._outputs.results.backlog,
         }
     return {"choices": len(part.running)}
 

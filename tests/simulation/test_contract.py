@@ -8,6 +8,7 @@ import multiprocessing
 import uuid
 
 import pytest
+from aiokafka.errors import OffsetOutOfRangeError
 
 from tailrace_pipeline import main as worker
 from tailrace_pipeline.faust.app import as_record
@@ -17,11 +18,11 @@ from tailrace_runtime.kafka.admin import open_cluster
 from tailrace_runtime.kafka.bookmarks import LossCheck
 from tailrace_runtime.kafka.chunks import Outgoing
 from tailrace_runtime.kafka.follower import Follower
-from tailrace_runtime.kafka.group import Membership
 from tailrace_runtime.kafka.outbox import TooLarge
 from tailrace_runtime.kafka.producer import KafkaProducer
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.trimming import trim
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.service.settings import KafkaSettings
 from tests.simulation.machines import simulate
@@ -95,22 +96,22 @@ async def a_follower_waits_for_records_and_notices_an_offset_that_is_gone(cluste
     assert losses[0] <= 2
 
 
-async def a_group_shares_the_lanes_and_gives_them_back(cluster, writer):
-    lanes = {}
-
-    def join(name):
-        membership = Membership(
-            cluster, cluster.settings.prefix, Topic.TOKENS, lambda own: lanes.update({name: own})
-        )
-        return asyncio.create_task(membership.run())
-
-    first = join("first")
-    await until(lambda: lanes.get("first") == {0, 1})
-    second = join("second")
-    await until(lambda: sorted(map(sorted, lanes.values())) == [[0], [1]])
-    second.cancel()
-    await until(lambda: lanes["first"] == {0, 1})
-    first.cancel()
+async def trimmed_records_are_passed_over(cluster, writer):
+    for number in range(4):
+        await writer.write(Topic.TOKENS, 0, b"%d" % number)
+    reader, check = Reader(cluster, Topic.TOKENS, 0), LossCheck(cluster, Topic.TOKENS, 0)
+    mark = await check.bookmark_before(1)
+    for offset in (2, 0):
+        await trim(cluster, Topic.TOKENS, 0, offset)
+    assert (await reader.start_offset(), await reader.offset_at(0), await reader.ends_of_topic()) == (
+        2,
+        2,
+        [4, 0],
+    )
+    assert [record.value for record in await reader.fetch_records()] == [b"2", b"3"]
+    assert await check.holds(mark)
+    with pytest.raises(OffsetOutOfRangeError):
+        await trim(cluster, Topic.TOKENS, 0, 5)
 
 
 async def faust_delivers_seeks_commits_and_resumes_at_the_commit(cluster, writer):
@@ -134,7 +135,7 @@ async def faust_delivers_seeks_commits_and_resumes_at_the_commit(cluster, writer
 
     for _ in range(3):
         await writer.write(Topic.TOKENS, 0, b"{}")
-    checkpoints = Checkpoints(cluster, 0, None, None)
+    checkpoints = Checkpoints(cluster, None, 0, None, None)
     app, offsets, running = await start()
     await until(lambda: len(offsets) == 3)
     lane = app.lane(0)
@@ -159,7 +160,7 @@ CONTRACT = [
     offsets_are_found_by_time_and_none_lies_beyond_the_end,
     only_heartbeats_get_the_brokers_time,
     a_follower_waits_for_records_and_notices_an_offset_that_is_gone,
-    a_group_shares_the_lanes_and_gives_them_back,
+    trimmed_records_are_passed_over,
     faust_delivers_seeks_commits_and_resumes_at_the_commit,
 ]
 

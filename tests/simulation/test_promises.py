@@ -9,6 +9,8 @@ import pytest
 from tests.simulation.planted import BUGS
 
 SHORT = ("--streams", 300, "--faults", 30, "--seconds", 25)
+# The streams of a frozen engine move only after the log has been trimmed a few times.
+SLOW_MOVES = ("--streams", 1000, "--faults", 12, "--seconds", 40, "--kinds", "freeze")
 
 
 def simulate(*arguments):
@@ -34,6 +36,8 @@ def test_many_faults_of_one_kind(kind):
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_breaks_a_promise(bug):
     """Any change to the product changes what a seed does, so it tries several."""
-    kind = "repeat" if bug == "outbox" else "kill"
-    runs = (simulate(seed, *SHORT, "--kinds", kind, "--plant", bug) for seed in range(10))
+    load = {"outbox": (*SHORT, "--kinds", "repeat"), "trimming": SLOW_MOVES}.get(
+        bug, (*SHORT, "--kinds", "kill")
+    )
+    runs = (simulate(seed, *load, "--plant", bug) for seed in range(10))
     assert any(done.returncode == 1 and " like this: promise " in done.stdout for done in runs)

@@ -13,6 +13,7 @@ from tailrace_runtime.kafka.dead_letters import send_to_dead_letters
 from tailrace_runtime.kafka.follower import Follower
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.trimming import is_filler
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.membership.heartbeats import Presence
 from tailrace_schemas.records.ids import is_engine_of
@@ -20,6 +21,7 @@ from tailrace_schemas.records.ids import is_engine_of
 # The sweep checks one lane per interval.
 SWEEP_INTERVAL_S = 1
 SWEEP_TIMEOUT_S = 10
+REPORT_INTERVAL_S = 1
 # A sweep looks back this much further, to cover the time to notice that a lane's last reader has died.
 HAND_OVER_MS = 10_000
 _MISADDRESSED = BadRecord("its key is not the id of an engine of this lane; send requests to a gateway")
@@ -30,6 +32,8 @@ class RequestReader:
         self._cluster, self._writer, self._presence = cluster, writer, presence
         self._follower = Follower(cluster, Topic.REQUESTS, presence.lane)
         self._swept: dict[int, Reader] = {}
+        # Kafka has the `opened` entry of every job before this offset, so the lane may be trimmed up to it.
+        self.reported_offset: int | None = None
 
     @property
     def lag(self) -> int:
@@ -51,7 +55,7 @@ class RequestReader:
         own_key, lane = self._presence.id.encode(), self._follower.lane
         async for messages in self._follower.fetched():
             for message in messages:
-                if message.key not in (own_key, b""):
+                if message.key not in (own_key, b"") or is_filler(message.value):
                     self._check_address(message, lane)
                     continue
                 try:
@@ -61,6 +65,14 @@ class RequestReader:
             # New work would only add to the backlog that Kafka is not accepting.
             if self._writer.why_full():
                 await self._writer.wait_for_capacity()
+
+    async def keep_reporting(self) -> None:
+        while True:
+            offset = self.offset
+            # The jobs that were just read need a moment to write their entries.
+            await asyncio.sleep(REPORT_INTERVAL_S)
+            await self._writer.flush(Topic.TOKENS)
+            self.reported_offset = offset
 
     async def sweep(self) -> None:
         """Have one engine read the lanes without an engine, where a stray record would go unnoticed."""
@@ -90,5 +102,5 @@ class RequestReader:
 
     def _check_address(self, message: WholeRecord, lane: int) -> None:
         """Send a record to the dead letters, unless its key names an engine of the lane, alive or dead."""
-        if not is_engine_of(message.key, lane):
+        if not (is_engine_of(message.key, lane) or is_filler(message.value)):
             send_to_dead_letters(self._writer, Topic.REQUESTS, lane, message, _MISADDRESSED)

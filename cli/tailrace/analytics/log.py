@@ -20,9 +20,11 @@ CREATION_OPTIONS = (
 )
 
 
-def connect(settings: KafkaSettings, topics: Iterable[Topic]) -> AbstractAsyncContextManager[Cluster]:
+def connect(
+    settings: KafkaSettings, topics: Iterable[Topic], *, create: bool = False
+) -> AbstractAsyncContextManager[Cluster]:
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-    return open_cluster(settings, topics, create=False)
+    return open_cluster(settings, topics, create=create)
 
 
 @contextlib.contextmanager

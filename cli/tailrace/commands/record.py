@@ -6,7 +6,6 @@ import contextlib
 import gzip
 import sqlite3
 from collections.abc import Iterable
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +18,16 @@ from tailrace.options.parsing import add_options, flag, read_options
 from tailrace.recordings.files import MOST_REMARKS
 from tailrace.recordings.gather import gather
 from tailrace.recordings.recorder import Recorder, Unrecordable
-from tailrace_gateway.erasing.deleted import DeletedStreams
+from tailrace.storage import open_database
+from tailrace_gateway.storage.stream_store import deleted_among
+from tailrace_runtime.database.database import Database
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.service.settings import DatabaseSettings
 from tailrace_schemas.records.ids import stream_address
 
 
-class RecordSettings(SelectionSettings):
+class RecordSettings(SelectionSettings, DatabaseSettings):
     output: Path | None = Field(
         default=None, description="The file to write, gzipped if it ends in .gz (default: standard output)."
     )
@@ -81,23 +83,24 @@ def _in_order(ids: list[str]) -> list[str]:
 async def _record(
     settings: RecordSettings, ids: list[str], db: sqlite3.Connection, out: Any
 ) -> tuple[int, int]:
-    topics = [Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.MODELS, Topic.DELETIONS]
+    topics = [Topic.TOKENS, Topic.CLEAN, Topic.MODELS, Topic.CLUSTER]
     if not ids:
         topics.append(Topic.METRICS)
     if settings.prompts:
         topics.append(Topic.REQUESTS)
     saved = missed = 0
-    async with connect(settings, topics) as cluster:
+    async with connect(settings, topics) as cluster, open_database(settings, cluster) as database:
         recorder = Recorder(cluster, prompts=settings.prompts, identities=settings.identities)
-        deleted = DeletedStreams(cluster, db)
         if not ids:
             await Selection(db, settings, replayed=False).load(cluster)
-        await deleted.load()
-        for stream_id in filter(deleted.has, ids):
+        deleted = await database.read(deleted_among, ids)
+        for stream_id in sorted(deleted):
             if (missed := missed + 1) <= MOST_REMARKS:
                 print_stderr(f"{stream_id} has been deleted.")
-        wanted = filterfalse(deleted.has, ids) if ids else _latest(db, settings.limit)
-        async for gathered in gather(cluster, db, wanted):
+        wanted = (
+            [one for one in ids if one not in deleted] if ids else await _latest(db, database, settings.limit)
+        )
+        async for gathered in gather(cluster, database, db, wanted):
             try:
                 out.write(await recorder.line(gathered))
                 saved += 1
@@ -107,10 +110,12 @@ async def _record(
     return saved, missed
 
 
-def _latest(db: sqlite3.Connection, limit: int | None) -> Iterable[str]:
+async def _latest(db: sqlite3.Connection, database: Database, limit: int | None) -> Iterable[str]:
     """Return the ids of the latest selected streams, oldest first, without deleted streams."""
-    if left_out := db.execute("DELETE FROM requests WHERE request_id IN (SELECT id FROM deleted)").rowcount:
-        print_stderr(f"Leaving out {count(left_out, 'deleted stream')}.")
+    selected = (stream_id for (stream_id,) in db.execute("SELECT request_id FROM requests"))
+    if deleted := await database.read(deleted_among, filter(stream_address, selected)):
+        db.executemany("DELETE FROM requests WHERE request_id = ?", zip(deleted))
+        print_stderr(f"Leaving out {count(len(deleted), 'deleted stream')}.")
     latest = "SELECT request_id, started_at_ms FROM requests ORDER BY 2 DESC LIMIT ?"
     rows = db.execute(f"SELECT request_id FROM ({latest}) ORDER BY started_at_ms", (limit or -1,))
     return (stream_id for (stream_id,) in rows)

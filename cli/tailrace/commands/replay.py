@@ -17,12 +17,13 @@ from tailrace.recordings.files import LoadedRecording, RecordingFiles
 from tailrace.recordings.format import Recording
 from tailrace.recordings.live import LivePlayer
 from tailrace.recordings.player import Player, with_vocabularies
-from tailrace_gateway.erasing.deleted import DeletedStreams
+from tailrace.storage import open_database
+from tailrace_gateway.storage.stream_store import deleted_among
 from tailrace_runtime.encoding.records import BadRecord, encode
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.formats import reasoning_format, tool_format
 from tailrace_runtime.kafka.topics import topics_of
-from tailrace_runtime.service.settings import KafkaSettings, Settings
+from tailrace_runtime.service.settings import DatabaseSettings, Settings
 from tailrace_schemas.records.clean import Event
 
 
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="A recording, a folder of them, or -.")
     json_help = ReplayOptions.model_fields["as_json"].description
     parser.add_argument("--json", dest="as_json", action="store_const", const=True, help=json_help)
-    add_options(parser, ReplayOptions, KafkaSettings, skip=("as_json", *CREATION_OPTIONS))
+    add_options(parser, ReplayOptions, DatabaseSettings, skip=("as_json", *CREATION_OPTIONS))
 
 
 def run(args: argparse.Namespace) -> int:
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     files = RecordingFiles(args.files)
     printer, streams = Printer(options, files, live), _streams(files, options, _overrides(options))
     if live:
-        asyncio.run(_play_live(read_options(KafkaSettings, args), options, streams, files, printer))
+        asyncio.run(_play_live(read_options(DatabaseSettings, args), options, streams, files, printer))
     else:
         for (where, recording, _), vocabulary in with_vocabularies(streams, files):
             printer.play(where, Player(recording, vocabulary))
@@ -180,28 +181,18 @@ def _streams(
 
 
 async def _play_live(
-    kafka: KafkaSettings,
+    kafka: DatabaseSettings,
     options: ReplayOptions,
     streams: Iterator[LoadedRecording],
     files: RecordingFiles,
     printer: Printer,
 ) -> None:
-    async with connect(kafka, topics_of("replay")) as cluster:
+    async with connect(kafka, topics_of("replay")) as cluster, open_database(kafka, cluster) as database:
         with scratch() as db:
-            deleted = DeletedStreams(cluster, db)
-            await deleted.load()
             player = LivePlayer(cluster, db, options.speed, options.pipeline_wait)
-            player.load(_skip_deleted(deleted, streams), files)
+            ids = player.load(streams, files)
+            # A live replay would put a deleted stream's text back into the log, under a new id.
+            if deleted := await database.read(deleted_among, ids):
+                print_stderr(f"Leaving out {count(len(deleted), 'deleted stream')}.")
+                player.leave_out(deleted)
             await player.play(printer.show)
-
-
-def _skip_deleted(deleted: DeletedStreams, streams: Iterator[LoadedRecording]) -> Iterator[LoadedRecording]:
-    """Skip deleted streams, since a live replay would put their text back into the log under new ids."""
-    left_out = 0
-    for found in streams:
-        if deleted.has(found.recording.opened.id):
-            left_out += 1
-        else:
-            yield found
-    if left_out:
-        print_stderr(f"Leaving out {count(left_out, 'deleted stream')}.")

@@ -18,6 +18,9 @@ from tailrace_runtime.kafka.admin import wait_for_topics
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.creation import replication_warning, set_retention, use_broker_time
+from tailrace_runtime.kafka.outbox import Refused
+from tailrace_runtime.kafka.registry import Registry
+from tailrace_runtime.kafka.retention import retention_from_options, settle_retention
 from tailrace_runtime.kafka.scanning import with_kafka_timeout
 from tailrace_runtime.kafka.topics import (
     READS,
@@ -28,7 +31,9 @@ from tailrace_runtime.kafka.topics import (
     topic_spec,
     wants_broker_time,
 )
+from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.service.settings import KafkaSettings
+from tailrace_schemas.records.cluster import RETENTION_KEY
 
 
 class TopicsSettings(KafkaSettings):
@@ -39,7 +44,7 @@ class TopicsSettings(KafkaSettings):
     )
     set_retention: bool = Field(
         default=False,
-        description="Give existing topics the retentions that are named. Older records are lost.",
+        description="Give an existing cluster the retentions that are named. Older records are lost.",
     )
 
 
@@ -56,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     cluster, configs = asyncio.run(_inspect(settings))
     specs = {topic: topic_spec(settings, topic, cluster.brokers or 3) for topic in Topic}
     found = {topic: _found(cluster, topic, configs.get(spec.name)) for topic, spec in specs.items()}
-    rules = {role: acls(settings, role) for role in READS}
+    rules = {role: acls(settings, role, cluster.retired) for role in READS}
     if warning := replication_warning(cluster):
         print(warning, file=sys.stderr)
     if args.json:
@@ -86,6 +91,8 @@ async def _inspect(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[st
             await wait_for_topics(cluster, create=settings.create)
             try:
                 await _update(cluster, settings)
+            except Refused as refusal:
+                raise UserError(str(refusal)) from None
             except TRANSIENT as error:
                 raise UserError(f"Kafka at {settings.kafka} failed ({error}); run this again.") from None
         # The list of topics is useful even without a broker.
@@ -118,6 +125,14 @@ async def _update(cluster: Cluster, settings: TopicsSettings) -> None:
         if settings.set_retention and retention_option(topic) in settings.named_retentions:
             await with_kafka_timeout(cluster, set_retention(cluster, topic))
             print(f"Set the retention of {name}.", file=sys.stderr)
+    async with Writer(cluster).running() as writer:
+        registry = Registry(cluster, writer)
+        await with_kafka_timeout(cluster, registry.refresh())
+        if settings.set_retention and "retention" in settings.named_retentions:
+            retention = await retention_from_options(cluster)
+            await with_kafka_timeout(cluster, registry.replace(RETENTION_KEY, retention))
+        elif settings.create:
+            await with_kafka_timeout(cluster, settle_retention(cluster, registry))
 
 
 def _found(cluster: Cluster, topic: Topic, config: dict[str, str] | None) -> dict[str, Any] | None:

@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, SecretStr
 
-from tailrace.local.broker.data import files_for_prefix, folder_for_port, make_private
+from tailrace.local.broker.data import files_for_prefix, folder_for_port
 from tailrace.local.broker.launch import java_command
 from tailrace.local.broker.settings import EmbeddedSettings
 from tailrace.local.children import TAILRACE, TemporaryFolder
@@ -27,14 +27,19 @@ from tailrace.options.vllm_flags import translate
 from tailrace_agents.backends import choose_backend
 from tailrace_agents.model_files.folders import ModelSource, read_json
 from tailrace_agents.model_files.pooling import POOLING_FILES, read_pooler
+from tailrace_runtime.database.connection import SQLITE
+from tailrace_runtime.database.identity import cluster_folder, database_url
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import wait_for_topics
 from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.registry import Registry
+from tailrace_runtime.kafka.scanning import with_kafka_timeout
+from tailrace_runtime.kafka.writer import Writer
+from tailrace_runtime.service.folders import make_private
 from tailrace_runtime.service.settings import (
     DispatcherSettings,
     EngineSettings,
     GatewaySettings,
-    KafkaSettings,
     PipelineSettings,
     Settings,
 )
@@ -82,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
     gateway = gateway.model_copy(update={"port": chosen_port or free_port()})
     require_free(gateway.host, gateway.port)
     backend, _ = choose_backend(engine)
-    _check_kafka(up, gateway)
+    cluster = _check_kafka(up, gateway)
     if os.environ.get("VLLM_API_KEY") and not (gateway.api_key or gateway.api_keys_file):
         say("VLLM_API_KEY is not read, so no key is asked for. Set TAILRACE_API_KEY.")
 
@@ -90,9 +95,11 @@ def run(args: argparse.Namespace) -> int:
         scratch = at_exit.enter_context(closing(TemporaryFolder())).path if up.temporary else None
         data_dir = scratch or _data_dir(up, chosen_port)
         brokers, kafka = _kafka(up, data_dir)
-        files_url = gateway.files_url or _files_url(data_dir, gateway.prefix)
-        files = {"files_url": files_url}
-        gateway, dispatcher = gateway.model_copy(update=files), dispatcher.model_copy(update=files)
+        files_url = gateway.files_url or _files_url(data_dir, cluster)
+        database = {"database_url": gateway.database_url or _database_url(data_dir, gateway.prefix)}
+        both = database | {"files_url": files_url}
+        gateway, dispatcher = gateway.model_copy(update=both), dispatcher.model_copy(update=both)
+        pipeline = pipeline.model_copy(update=database)
         workers = {"pipeline": pipeline, "engine": engine, "dispatcher": dispatcher}
         supervisor = Supervisor([*brokers, *_services(workers, gateway, kafka)])
         say(f"Starting {engine.model} on the {backend} engine")
@@ -110,21 +117,31 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check_kafka(up: UpSettings, settings: KafkaSettings) -> None:
-    """Check Kafka's settings here, so that a problem is reported once and not by every service."""
+def _check_kafka(up: UpSettings, settings: GatewaySettings) -> Cluster | None:
+    """Check the user's own Kafka here, so that a problem is reported once and not by every service."""
+    if up.kafka and up.temporary:
+        raise UserError(
+            "--temporary is for the embedded Kafka. Yours would remember a database that is gone."
+        )
     if up.kafka:
         logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
         short_wait = settings.model_copy(update={"kafka_wait": up.kafka_wait or OWN_KAFKA_WAIT})
-        asyncio.run(_reach(short_wait))
-    elif settings.kafka_security_protocol != "PLAINTEXT":
+        return asyncio.run(_reach(short_wait, has_folder=bool(up.data_dir)))
+    if settings.kafka_security_protocol != "PLAINTEXT":
         raise UserError(
             "--kafka-security-protocol needs --kafka: the embedded Kafka is plaintext, on loopback."
         )
+    return None
 
 
-async def _reach(settings: KafkaSettings) -> None:
+async def _reach(settings: GatewaySettings, *, has_folder: bool) -> Cluster:
     async with Cluster(settings) as cluster:
         await wait_for_topics(cluster)
+        if not has_folder:
+            registry = Registry(cluster, Writer(cluster))
+            await with_kafka_timeout(cluster, registry.refresh())
+            database_url(settings, cluster, registry)
+        return cluster
 
 
 def _data_dir(up: UpSettings, port: int) -> Path | None:
@@ -146,9 +163,22 @@ def _kafka(up: UpSettings, data_dir: Path | None) -> tuple[list[Child], list[str
     return [broker], ["--kafka", f"{LOOPBACK}:{port}", "--kafka-wait", str(EMBEDDED_KAFKA_WAIT)]
 
 
-def _files_url(data_dir: Path | None, prefix: str) -> str:
-    """Return the URL of a file store that lasts as long as the topics, which refer to its batches."""
-    return (data_dir / "files" if data_dir else files_for_prefix(prefix)).resolve().as_uri()
+def _files_url(data_dir: Path | None, cluster: Cluster | None) -> str:
+    """Return the URL of a file store that lasts as long as the cluster."""
+    if cluster and not data_dir:
+        # Earlier releases had one folder for each prefix.
+        folder = (
+            files_for_prefix(cluster.settings.prefix)
+            if cluster.retired
+            else cluster_folder(cluster) / "files"
+        )
+        return folder.resolve().as_uri()
+    assert data_dir is not None
+    return (data_dir / "files").resolve().as_uri()
+
+
+def _database_url(data_dir: Path | None, prefix: str) -> SecretStr | None:
+    return SecretStr(f"{SQLITE}{data_dir / prefix}.sqlite") if data_dir else None
 
 
 def _where_data_is(up: UpSettings, data_dir: Path | None, files_url: str) -> str:

@@ -10,9 +10,11 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from tailrace_gateway.storage.stream_store import starts_of
 from tailrace_runtime.clock import CLOCK_SKEW_MS
+from tailrace_runtime.database.database import Database
 from tailrace_runtime.encoding.json_values import loads
-from tailrace_runtime.encoding.records import BadRecord, decode, decode_frame, encode, validate
+from tailrace_runtime.encoding.records import BadRecord, decode_frame, encode, validate
 from tailrace_runtime.events import EventCursor
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
@@ -50,12 +52,15 @@ class Gathered:
     id: str
     cursor: EventCursor
     opened: list[Any] = field(default_factory=list)
-    start: list[Any] = field(default_factory=list)
+    # Only a stored stream has this, from the database.
+    start: Start | None = None
     entries: list[Any] = field(default_factory=list)
     events: list[Any] = field(default_factory=list)
 
 
-async def gather(cluster: Cluster, db: sqlite3.Connection, ids: Iterable[str]) -> AsyncIterator[Gathered]:
+async def gather(
+    cluster: Cluster, database: Database, db: sqlite3.Connection, ids: Iterable[str]
+) -> AsyncIterator[Gathered]:
     """Yield what the log has of each stream. `ids` must be in the order in which the streams began."""
     db.execute("CREATE TABLE pieces (stream INTEGER, part TEXT, value BLOB)")
     db.execute("CREATE INDEX by_stream ON pieces (stream)")
@@ -66,6 +71,8 @@ async def gather(cluster: Cluster, db: sqlite3.Connection, ids: Iterable[str]) -
             query = "SELECT part, value FROM pieces WHERE stream = ? ORDER BY rowid"
             for part, value in db.execute(query, (stream.number,)):
                 getattr(gathered, part).append(loads(value))
+            if stream.is_stored:
+                gathered.start = (await database.read(starts_of, [stream_id])).get(stream_id)
             yield gathered
         db.execute("DELETE FROM pieces")
 
@@ -94,7 +101,6 @@ class _Pass:
         """Read `clean` first, so that the tokens that led to each of its events are already in the log."""
         await self._read(Topic.CLEAN, self._take_events, lambda stream: True)
         await self._read(Topic.TOKENS, self._take_entries, lambda stream: stream.cursor.last is not None)
-        await self._read(Topic.RESULTS, self._take_start, lambda stream: stream.is_stored)
 
     async def _read(
         self, topic: Topic, take: Callable[[WholeRecord], None], needs: Callable[[_Wanted], bool]
@@ -163,12 +169,3 @@ class _Pass:
             # The last event has the time of the entry that caused it.
             if stream.cursor.last and t == stream.cursor.last.payload["t"]:
                 self._awaited.discard(stream_id)
-
-    def _take_start(self, message: WholeRecord) -> None:
-        stream_id, _, part = message.key.decode().partition("/")
-        if part == "start" and stream_id in self._awaited:
-            start = validate(Start, decode(message.value))
-            self._keep(
-                self._streams[stream_id], "start", {"view": start.head.view, "resumable": start.resumable}
-            )
-            self._awaited.remove(stream_id)

@@ -82,11 +82,11 @@ class LivePlayer:
         self._clean_lane = random.randrange(cluster.lanes)
         self._joined = JoinedVocabularies()
         self._received: dict[str, _Received] = {}
-        db.execute(
-            "CREATE TABLE queue (t REAL, span REAL, subset INTEGER, source TEXT, line BLOB, entries BLOB)"
-        )
+        self._left_out: set[str] = set()
+        db.execute("CREATE TABLE queue (id, t, span, subset, source, line, entries)")
 
-    def load(self, streams: Iterable[LoadedRecording], files: RecordingFiles) -> None:
+    def load(self, streams: Iterable[LoadedRecording], files: RecordingFiles) -> list[str]:
+        """Queue the streams for `play`, and return their ids."""
         for (where, recording, _), vocabulary in with_vocabularies(streams, files):
             try:
                 entries = list(one_attempt(Player(recording, vocabulary)))
@@ -97,6 +97,7 @@ class LivePlayer:
             span = max((entry["t"] - t for entry in entries), default=0)
             line = encode(recording.model_dump(exclude={"request"}) | {"entries": []})
             row = (
+                recording.opened.id,
                 t,
                 span,
                 self._joined.add(recording),
@@ -104,7 +105,11 @@ class LivePlayer:
                 line,
                 encode(entries),
             )
-            self._db.execute("INSERT INTO queue VALUES (?, ?, ?, ?, ?, ?)", row)
+            self._db.execute("INSERT INTO queue VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        return [stream_id for (stream_id,) in self._db.execute("SELECT id FROM queue")]
+
+    def leave_out(self, ids: set[str]) -> None:
+        self._left_out = ids
 
     async def play(self, on_end: Callable[[str, Recording, list[Event]], None]) -> None:
         """Play all streams. `on_end` gets each stream's source, its renamed recording, and its new events."""
@@ -133,7 +138,11 @@ class LivePlayer:
             self._limiter.release()
 
         async with asyncio.TaskGroup() as playing:
-            for t, span, index, where, line, entries in self._db.execute("SELECT * FROM queue ORDER BY t"):
+            for stream_id, t, span, index, where, line, entries in self._db.execute(
+                "SELECT * FROM queue ORDER BY t"
+            ):
+                if stream_id in self._left_out:
+                    continue
                 if previous is not None:
                     due += (min(t, busy_until + LONGEST_SILENCE_MS) - previous) * self._time_scale
                 previous, busy_until = t, max(busy_until, t + span, t)

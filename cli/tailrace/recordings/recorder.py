@@ -18,7 +18,16 @@ from tailrace_schemas.records.requests import Generate
 from tailrace_schemas.records.tokens import Opened, PromptLogprobs
 
 MAX_VOCABULARIES = 16
-_IDENTITIES = ("key_name", "user", "other_users", "x_request_id", "traceparent", "batch_id", "custom_id")
+_IDENTITIES = (
+    "key_name",
+    "user",
+    "other_users",
+    "earlier_users",
+    "x_request_id",
+    "traceparent",
+    "batch_id",
+    "custom_id",
+)
 # A replay waits in no queue.
 _QUEUE_FIELDS = ("queued", "timeout_s", "renewed", "weight")
 # A replay has no gateway, and is meant to run through other parsers too.
@@ -41,15 +50,14 @@ class Recorder:
         fields = gathered.opened[0]
         opened = validate(Opened, fields)
         vocabulary = await self._vocabulary(opened.model_hash)
-        default_start = {"view": opened.view, "resumable": False}
-        start: dict[str, Any] = gathered.start[0] if gathered.start else default_start
+        start = gathered.start
         hidden = ("view", *_QUEUE_FIELDS, *_LIVE_STREAM_FIELDS, *(() if self._identities else _IDENTITIES))
         line = {
             "format": FORMAT,
             "v": VERSION,
             "opened": {name: value for name, value in fields.items() if name not in hidden},
-            "view": self._view(start["view"]),
-            "resumable": start["resumable"],
+            "view": self._view(start.head.view if start else opened.view),
+            "resumable": bool(start and start.resumable),
             "request": await self._request(opened, vocabulary) if self._prompts else None,
             "vocabulary": vocabulary.subset([]),
             "entries": gathered.entries,

@@ -3,7 +3,7 @@
 from tailrace_gateway.api.common.errors import event_error, invalid, quoted
 from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome, Replay
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.streams.results.stored import StoredStream
+from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_schemas.api.events import ANY_EVENTS
 from tailrace_schemas.api.streams import EndedStream

@@ -14,7 +14,7 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.http.answers import uncached_json
 from tailrace_gateway.http.middleware import CALLER
 from tailrace_gateway.routing.catalog import ModelCatalog
-from tailrace_gateway.streams.results.deletions import Deletions
+from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.types import Caller
 from tailrace_runtime.encoding.records import BadRecord, validate
@@ -37,10 +37,9 @@ class Inspector:
         presence: Presence,
         catalog: ModelCatalog,
         stored_streams: StoredStreams,
-        deletions: Deletions,
     ) -> None:
         self._cluster, self._presence, self._catalog = cluster, presence, catalog
-        self._stored_streams, self._deletions = stored_streams, deletions
+        self._stored_streams = stored_streams
         self._running: Counter[str | None] = Counter()
 
     async def inspect(self, request: web.Request) -> web.StreamResponse:
@@ -50,11 +49,16 @@ class Inspector:
         clean = self._scan(Topic.CLEAN, address.clean_lane, stream_id)
         with self._inspection_slot(caller.key_name):
             async with self._search_timeout():
-                opened = await self._find(stream_id, caller, address, tokens)
-                await clean.rewind(address.created_ms, lambda event: event[1] == 0)
+                opened, stored = await self._find(stream_id, caller, address, tokens)
+                has_events = opened and await clean.rewind(address.created_ms, lambda event: event[1] == 0)
+            is_deleted = partial(self._stored_streams.is_deleted, stream_id)
+            if stored and stored.last and not has_events:
+                caller.hold_memory(stored.footprint)
+                return await Report(None, is_deleted).send_answer(request, stored, address)
+            assert opened is not None
             models = [model for model in self._catalog.models() if model.hash == opened.model_hash]
             prompter = models[0].prompter if models else None
-            report = Report(prompter, partial(self._deletions.has, stream_id))
+            report = Report(prompter, is_deleted)
             await report.begin(request, opened, address)
             await report.follow(tokens, clean)
             return report.response
@@ -73,23 +77,28 @@ class Inspector:
     async def was_deleted(self, request: web.Request) -> web.Response:
         """Report whether a stream was deleted. The page polls this, so a "no" reads nothing from Kafka."""
         stream_id, caller = request.match_info["id"], request[CALLER]
-        if not self._deletions.has(stream_id):
+        if not await self._stored_streams.is_deleted(stream_id):
             return uncached_json({"deleted": False})
+        if await self._stored_streams.was_deleted_for(stream_id, caller):
+            return uncached_json({"deleted": True})
         address = self._address(stream_id)
         tokens = self._scan(Topic.TOKENS, address.tokens_lane, stream_id)
         with self._inspection_slot(caller.key_name):
             async with self._search_timeout():
                 return uncached_json({"deleted": await _own_opened(caller, address, tokens) is not None})
 
-    async def _find(self, stream_id: str, caller: Caller, address: StreamAddress, tokens: Scan) -> Opened:
+    async def _find(
+        self, stream_id: str, caller: Caller, address: StreamAddress, tokens: Scan
+    ) -> tuple[Opened | None, StoredStream | None]:
+        """Return what the log and the database have of the stream. If the log lacks it, it has ended."""
         opened = await _own_opened(caller, address, tokens)
         if await self._stored_streams.is_deleted(stream_id):
             raise _not_found()
         if opened and not opened.keep:
-            return opened
+            return opened, None
         stored = await self._stored_streams.find(stream_id, caller)
-        if opened and stored:
-            return opened
+        if stored and (opened or stored.last):
+            return opened, stored
         if stored and stored.is_waiting:
             message = "This response is waiting in the queue. Inspect it again when it has begun."
             raise ApiError(409, message, code="stream_queued")

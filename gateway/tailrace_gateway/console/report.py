@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from itertools import islice
 from typing import Any
 
 from aiohttp import web
 
 from tailrace_gateway.console.scan import Scan, TooFar
-from tailrace_gateway.console.timeline import Timeline
+from tailrace_gateway.console.timeline import MAX_EVENTS, Timeline
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting import Prompter
+from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.database.statements import pages
 from tailrace_runtime.encoding.records import encode
 from tailrace_schemas.records.ids import StreamAddress
 from tailrace_schemas.records.tokens import Opened
@@ -20,6 +23,7 @@ from tailrace_schemas.records.tokens import Opened
 FOLLOW_TIMEOUT_S = 600
 POLL_S = 0.04
 KEEP_ALIVE_S = 10
+DELETION_CHECK_S = 0.25
 # After a gateway has ended an answer, the pipeline gets this long to end the stream too.
 PIPELINE_WAIT_MS = 2000
 # A gateway's verdict may come after the stream's end. The search stops once it exceeds both these limits.
@@ -40,24 +44,52 @@ _SHOWN: dict[str, Any] = {
 
 
 class Report:
-    def __init__(self, prompter: Prompter | None, is_deleted: Callable[[], bool]) -> None:
+    def __init__(self, prompter: Prompter | None, is_deleted: Callable[[], Awaitable[bool]]) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
         self._prompter, self._is_deleted, self._timeline = prompter, is_deleted, Timeline()
         self._texts: dict[int, str | None] = {}
-        self._written_at = 0.0
+        self._written_at = self._checked_at = 0.0
         self._has_caught_up = False
 
-    async def begin(self, request: web.Request, opened: Opened, address: StreamAddress) -> None:
+    async def begin(self, request: web.Request, opened: Opened, address: StreamAddress, **more: Any) -> None:
         await self.response.prepare(request)
         lanes = {"tokens_lane": address.tokens_lane, "clean_lane": address.clean_lane}
         shown = opened.model_dump(include=_SHOWN)
-        await self._write({"type": "opened", **shown, **lanes, "has_text": self._prompter is not None})
+        await self._write(
+            {"type": "opened", **shown, **lanes, "has_text": self._prompter is not None, **more}
+        )
+
+    async def send_answer(
+        self, request: web.Request, stored: StoredStream, address: StreamAddress
+    ) -> web.StreamResponse:
+        """Report a stored stream that the log no longer has. The database has its events, but no tokens."""
+        start, head, timeline = stored.start, stored.start.head, self._timeline
+        described = head.model_dump(include={"id", "api", "model", "choices", "prompt_tokens"})
+        view = {name: True for name, value in head.view.items() if value is True}
+        opened = Opened(
+            **described,
+            t=address.created_ms,
+            model_hash="",
+            deadline=start.deadline,
+            key_name=start.key_name,
+            view=view,
+        )
+        await self.begin(request, opened, address, answer_only=True)
+        for events in pages(enumerate(islice(stored.events or (), MAX_EVENTS + 1))):
+            for number, event in events:
+                timeline.add_event([head.id, number, *event])
+            shown = [event for event in timeline.events if event[1] != "jail"]
+            await self._write({"type": "news", "tokens": [], "marks": [], "events": shown, "now": None})
+            timeline.events = []
+            await asyncio.sleep(0)
+        await self._end(None)
+        return self.response
 
     async def follow(self, tokens: Scan, clean: Scan) -> None:
         timeline, limit = self._timeline, None
         try:
             async with asyncio.timeout(FOLLOW_TIMEOUT_S):
-                while timeline.wants_more and not self._is_deleted():
+                while timeline.wants_more and not await self._was_deleted_lately():
                     await self._advance(tokens, clean)
                     if (
                         (verdict := timeline.verdict)
@@ -71,8 +103,12 @@ class Report:
             limit = "time"
         except TooFar:
             limit = "bytes"
+        await self._end(limit)
+
+    async def _end(self, limit: str | None) -> None:
+        timeline = self._timeline
         end: dict[str, Any] = {"type": "end", "limit": "length" if timeline.cut else limit}
-        if self._is_deleted():
+        if await self._was_deleted():
             end["limit"] = "deleted"
         elif client_error := timeline.told():
             end["told"] = client_error
@@ -80,6 +116,16 @@ class Report:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(KEEP_ALIVE_S):
                 await self._write(end)
+
+    async def _was_deleted_lately(self) -> bool:
+        return time.monotonic() - self._checked_at > DELETION_CHECK_S and await self._was_deleted()
+
+    async def _was_deleted(self) -> bool:
+        """The report has begun, so it goes on if the database fails now."""
+        self._checked_at = time.monotonic()
+        with contextlib.suppress(ApiError):
+            return await self._is_deleted()
+        return False
 
     async def _find_verdict(self, tokens: Scan, ended_ms: int) -> None:
         enough_bytes = tokens.scanned_bytes + AFTER_END_BYTES

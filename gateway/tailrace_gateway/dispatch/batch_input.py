@@ -10,7 +10,7 @@ from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.dispatch.lines import read_line, too_long
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import in_thread
-from tailrace_gateway.storage.objects import Storage
+from tailrace_gateway.storage.file_store import FileStore
 from tailrace_runtime.encoding.text import LineSplitter, TextLine
 from tailrace_schemas.records.storage import LineError
 
@@ -34,10 +34,10 @@ class Index:
         self.by_model: defaultdict[str, array[int]] = defaultdict(partial(array, "I"))
         self.errors: list[LineError] = []
 
-    async def build(self, storage: Storage, path: str) -> None:
+    async def build(self, store: FileStore, path: str) -> None:
         # This maps the digest of each `custom_id` to the first line that has it.
         first_lines: dict[bytes, int] = {}
-        async for lines in text_lines(storage.read(path), self._max_bytes):
+        async for lines in text_lines(store.read(path), self._max_bytes):
             if not await in_thread(partial(self._take_all, lines, first_lines)):
                 return
         if not (self.starts or self.errors):

@@ -1,61 +1,85 @@
-"""A batch's results. They go to the store in parts, which the journal lists, and are joined at the end."""
+"""A running batch's results. They wait in the database, and become files when the batch ends."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import AsyncIterator
+from typing import Any
+
+from sqlalchemy import Connection, delete, func, select, update
 
 from tailrace_gateway.dispatch.answers import Answer, anthropic_line, openai_line
-from tailrace_gateway.dispatch.completed import CompletedSet
-from tailrace_gateway.dispatch.journal import Journal
+from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.retries import retry_forever
-from tailrace_gateway.storage.batches import ERRORS, OUTPUT, RESULTS, WORK, Batches, result_file_id
-from tailrace_gateway.storage.files import Files
-from tailrace_gateway.storage.objects import Storage, data_path
+from tailrace_gateway.dispatch.runner import Label
+from tailrace_gateway.storage import garbage
+from tailrace_gateway.storage.batches import BatchRow, read_batch, update_batch
+from tailrace_gateway.storage.digests import as_column, digest
+from tailrace_gateway.storage.file_store import FileStore
+from tailrace_gateway.storage.files import FILE_PREFIX, FileRow, publish_file
+from tailrace_gateway.storage.ids import new_id
 from tailrace_runtime.clock import now_s
-from tailrace_schemas.records.queue import Progress
-from tailrace_schemas.records.storage import BatchState, StoredBatch, StoredFile
+from tailrace_runtime.database.statements import PAGE_ROWS, insert_new
+from tailrace_runtime.database.tables import batch_lines
+from tailrace_runtime.encoding.records import encode
+from tailrace_schemas.records.storage import BatchState, LineError, StoredFile
 
-PART_BYTES = 2 << 20
-# The pause between two parts grows with their number, since each saved progress lists them all.
-SAVE_INTERVAL_S, PARTS_PER_EXTRA_SECOND = 0.5, 100
+SAVE_INTERVAL_S = 0.5
+# One transaction handles about this much of the results.
+PAGE_BYTES = 2 << 20
+_LINE = batch_lines.c
 
 
 class BatchOutput:
-    def __init__(self, storage: Storage, journal: Journal, batch: StoredBatch, key_name: str | None) -> None:
-        self._storage, self._journal, self._batch = storage, journal, batch
-        self._batches, self._files = Batches(storage, key_name, batch.api), Files(storage, key_name)
-        saved = journal.progress.get(batch.id) or Progress()
-        # These four attributes run ahead of the saved progress.
-        self.done, self.counts, self.times = CompletedSet(saved), Counter(saved.counts), dict(saved.times)
-        self._parts = list(saved.parts)
-        self._lines: dict[str, list[bytes]] = {OUTPUT: [], ERRORS: []}
-        self._unsaved: list[str] = []
+    def __init__(self, store: FileStore, lease: Lease, row: BatchRow) -> None:
+        self._store, self._database, self._lease = store, store.database, lease
+        self._batch, self._owner = row.batch, row.owner
+        self._is_its_line = _LINE.batch_id == row.batch.id
+        # These three run ahead of what is saved.
+        self.done: set[int] = set()
+        self.counts, self.times = Counter(row.state.counts), dict(row.state.times)
+        self._unsaved: list[dict[str, Any]] = []
         self._unsaved_bytes = 0
         self._saving = asyncio.Lock()
+        self._latest_state = b""
+
+    async def load(self) -> None:
+        query = select(_LINE.number).where(self._is_its_line)
+        self.done = await retry_forever(
+            self._database.read, lambda connection: set(connection.scalars(query))
+        )
 
     def reach(self, status: str) -> None:
         self.times.setdefault(status, now_s())
 
-    async def add(self, number: int, name: str, custom_id: str, answer: Answer) -> None:
-        """Add a line's answer. This blocks while the store is slow, so that no more work is started."""
-        if self._batch.api == "anthropic":
-            kind, line = OUTPUT, anthropic_line(custom_id, answer)
+    async def add(self, number: int, label: Label, answer: Answer) -> None:
+        """Add a line's answer. This blocks while the database is slow, so that no more work is started."""
+        batch, custom_id = self._batch, label.custom_id or ""
+        if batch.api == "anthropic":
+            line = anthropic_line(custom_id, answer)
         else:
-            kind = OUTPUT if answer.kind == "succeeded" else ERRORS
-            line = openai_line(name, custom_id, self._batch.endpoint, answer)
-        self._lines[kind].append(line + b"\n")
-        self._unsaved.append(name)
+            line = openai_line(f"{batch.id}/{number}", custom_id, batch.endpoint, answer)
+        self._unsaved.append(
+            {
+                "batch_id": batch.id,
+                "number": number,
+                "is_error": batch.api == "openai" and answer.kind != "succeeded",
+                "custom_id": digest(custom_id),
+                "users": as_column(label.users) or None,
+                "result": line,
+            }
+        )
         self._unsaved_bytes += len(line)
         self.done.add(number)
         self.counts.update({answer.kind: 1, **answer.usage})
-        if self._unsaved_bytes > PART_BYTES:
+        if self._is_full:
             async with self._saving:
-                if self._unsaved_bytes > PART_BYTES:
+                if self._is_full:
                     await self._save()
 
     async def keep_saving(self) -> None:
         while True:
-            await asyncio.sleep(SAVE_INTERVAL_S + len(self._parts) / PARTS_PER_EXTRA_SECOND)
+            await asyncio.sleep(SAVE_INTERVAL_S)
             if self._unsaved:
                 await self.save()
 
@@ -63,60 +87,118 @@ class BatchOutput:
         async with self._saving:
             await self._save()
 
+    async def end(self, status: str, errors: list[LineError] | None = None) -> None:
+        """Write the result files and end the batch, after the last `save`. A failed batch has no files."""
+        batch, saved = self._batch, await self._database.read(read_batch, self._batch.id)
+        if saved is None or saved.has_ended:
+            return
+        state = BatchState(times=self.times | {status: now_s()}, errors=errors or [])
+        files: list[FileRow] = []
+        results_path, self._latest_state = None, b""
+        async with contextlib.AsyncExitStack() as pending:
+            if not errors:
+                state.counts = dict(self.counts)
+                if batch.api == "anthropic":
+                    results_path = await pending.enter_async_context(self._store.new_object(batch.id))
+                    await self._store.write(
+                        results_path, self._content(await self._pages(_LINE.is_error.is_(False)))
+                    )
+                else:
+                    state.output_file_id = await self._write_file("output", pending, files)
+                    state.error_file_id = await self._write_file("error", pending, files)
+
+            def end(connection: Connection) -> None:
+                for file in files:
+                    publish_file(connection, file)
+                if results_path:
+                    garbage.publish(connection, results_path)
+                garbage.add_unused(connection, [saved.input_path])
+                update_batch(
+                    connection,
+                    batch.id,
+                    state=encode(state),
+                    has_ended=True,
+                    input_path=None,
+                    results_path=results_path,
+                )
+
+            await self._lease.finish(list(self._lease.claimed(batch.id).values()), end)
+
+    async def clear(self) -> None:
+        """Remove the results from the database, once the batch has ended. Keep which lines are whose."""
+
+        def clear(connection: Connection, numbers: list[int]) -> None:
+            in_page = self._is_its_line & _LINE.number.in_(numbers)
+            connection.execute(delete(batch_lines).where(in_page, _LINE.users.is_(None)))
+            connection.execute(update(batch_lines).where(in_page).values(result=None))
+
+        for numbers in await retry_forever(self._pages):
+            await self._lease.write(clear, numbers)
+
+    @property
+    def _is_full(self) -> bool:
+        return self._unsaved_bytes > PAGE_BYTES or len(self._unsaved) > 10 * PAGE_ROWS
+
     async def _save(self) -> None:
-        """Save the new results. Nothing changes until the parts are stored, so cancelling is always safe."""
-        progress = self.done.as_progress()
-        progress.counts, progress.times = dict(self.counts), dict(self.times)
-        names, size = list(self._unsaved), self._unsaved_bytes
-        taken = {kind: list(lines) for kind, lines in self._lines.items() if lines}
-        parts = [f"{kind}-{self._journal.next_number():x}" for kind in taken]
-        for part, lines in zip(parts, taken.values(), strict=True):
-            await retry_forever(self._storage.save, data_path(self._batch.id, WORK + part), b"".join(lines))
-        if streams := [stream_id for name in names for stream_id in self._journal.claims.get(name, ())]:
-            await retry_forever(
-                self._batches.note_streams, self._batch.id, self._journal.next_number(), streams
-            )
-        for kind, lines in taken.items():
-            del self._lines[kind][: len(lines)]
-        del self._unsaved[: len(names)]
+        """Nothing changes here until the database has the lines, so cancelling is always safe."""
+        rows, size = list(self._unsaved), self._unsaved_bytes
+        state = self._latest_state = encode(BatchState(times=self.times, counts=self.counts))
+
+        def save(connection: Connection) -> None:
+            update_batch(connection, self._batch.id, state=state)
+            if state is not self._latest_state:
+                raise RuntimeError("This save was cancelled, and must not overwrite a later one.")
+            insert_new(connection, batch_lines, rows)
+
+        await self._lease.finish([f"{self._batch.id}/{row['number']}" for row in rows], save)
+        del self._unsaved[: len(rows)]
         self._unsaved_bytes -= size
-        self._parts += parts
-        progress.parts = list(self._parts)
-        await self._journal.save(self._batch.id, progress)
-        # An erasure may have missed the latest list of streams, so the claims must keep naming them.
-        if not self._journal.is_erased(self._batch.id):
-            self._journal.drop_claims(names)
-        await retry_forever(
-            self._batches.save_state, self._batch.id, BatchState(times=progress.times, counts=progress.counts)
-        )
 
-    async def join(self) -> BatchState:
-        """Join the parts into the result files, after the last `save`. A repeat gives the same files."""
-        state = BatchState(counts=dict(self.counts))
-        if self._batch.api == "anthropic":
-            await self._storage.write(data_path(self._batch.id, RESULTS), self._content(OUTPUT))
-        else:
-            state.output_file_id, state.error_file_id = await self._file(OUTPUT), await self._file(ERRORS)
-        return state
-
-    async def _file(self, kind: str) -> str | None:
-        if not any(part.startswith(kind) for part in self._parts):
+    async def _write_file(
+        self, kind: str, pending: contextlib.AsyncExitStack, files: list[FileRow]
+    ) -> str | None:
+        """Write the lines of one kind, if there are any. Add their file to `files`, and return its id."""
+        if not (pages := await self._pages(_LINE.is_error.is_(kind == "error"))):
             return None
         batch, created = self._batch, self.times["finalizing"]
-        file_id = result_file_id(batch.id, kind, created)
+        path = await pending.enter_async_context(self._store.new_object(batch.id))
         file = StoredFile(
-            id=file_id,
-            bytes=await self._files.write(file_id, self._content(kind)),
+            id=new_id(FILE_PREFIX),
+            bytes=await self._store.write(path, self._content(pages)),
             filename=f"{batch.id}_{kind}.jsonl",
             purpose="batch_output",
             created_at=created,
             expires_at=created + batch.output_lifetime_s,
         )
-        await self._files.publish(file)
-        return file_id
+        files.append(FileRow(file, self._owner, path))
+        return file.id
 
-    async def _content(self, kind: str) -> AsyncIterator[bytes]:
-        for part in self._parts:
-            if part.startswith(kind):
-                async for chunk in self._storage.read(data_path(self._batch.id, WORK + part)):
-                    yield chunk
+    async def _pages(self, *conditions: Any) -> list[list[int]]:
+        """Return the numbers of the lines that have results, in groups that one transaction can handle."""
+        has_result = self._is_its_line & _LINE.result.is_not(None)
+        query = (
+            select(_LINE.number, func.length(_LINE.result))
+            .where(has_result, *conditions)
+            .order_by(_LINE.number)
+        )
+        pages: list[list[int]] = []
+        page_bytes = 0
+        for number, size in await self._database.read(lambda connection: connection.execute(query).all()):
+            if not pages or page_bytes > PAGE_BYTES or len(pages[-1]) == PAGE_ROWS:
+                pages.append([])
+                page_bytes = 0
+            pages[-1].append(number)
+            page_bytes += size
+        return pages
+
+    async def _content(self, pages: list[list[int]]) -> AsyncIterator[bytes]:
+        def read(connection: Connection, numbers: list[int]) -> bytes:
+            query = (
+                select(_LINE.result)
+                .where(self._is_its_line, _LINE.number.in_(numbers))
+                .order_by(_LINE.number)
+            )
+            return b"".join(line + b"\n" for line in connection.scalars(query) if line)
+
+        for numbers in pages:
+            yield await self._database.read(read, numbers)

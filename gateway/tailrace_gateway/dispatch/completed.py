@@ -1,4 +1,4 @@
-"""The lines of a batch, or offsets of a partition, that have results. They may complete in any order."""
+"""The offsets of a partition that have answers. They may complete in any order."""
 
 import base64
 import zlib

@@ -13,10 +13,10 @@ from tailrace_gateway.dispatch.names import ModelNames
 from tailrace_gateway.dispatch.response_runner import ResponseRunner
 from tailrace_gateway.dispatch.runner import RequestRunner
 from tailrace_gateway.limits.keys import Keyring
-from tailrace_gateway.storage.objects import Storage
-from tailrace_gateway.streams.stored_streams import StoredStreams
+from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_gateway.types import Caller
+from tailrace_runtime.database.database import Database
 from tailrace_runtime.kafka.cluster import Cluster
 
 T = TypeVar("T")
@@ -29,8 +29,8 @@ BATCHES_READ_AT_ONCE = 2
 class DispatchContext:
     cluster: Cluster
     transport: StreamTransport
-    storage: Storage
-    stored_streams: StoredStreams
+    database: Database
+    store: FileStore
     keyring: Keyring
     names: ModelNames
     limiter: DispatchLimiter

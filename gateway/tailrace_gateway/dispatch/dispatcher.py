@@ -1,91 +1,116 @@
-"""A dispatcher, which runs the lanes that its consumer group assigns to it and reports its backlog."""
+"""A dispatcher, which runs its share of the queue's lanes and reports its backlog."""
 
 import asyncio
+import contextlib
 import logging
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from prometheus_client import Gauge
+from sqlalchemy import Connection, select
 
 from tailrace_gateway.dispatch.context import DispatchContext
 from tailrace_gateway.dispatch.lane import QueueLane
 from tailrace_gateway.dispatch.limiter import NO_MODEL
-from tailrace_gateway.dispatch.retries import first_of
 from tailrace_gateway.dispatch.topics import QueueTopics
-from tailrace_runtime.kafka.group import Membership
-from tailrace_runtime.kafka.topics import Topic, group_id
+from tailrace_gateway.errors import ApiError
+from tailrace_gateway.storage.work import BATCH_LANES, GENERAL_LANES
+from tailrace_runtime.database.tables import leases
 from tailrace_runtime.membership.heartbeats import Presence
 from tailrace_runtime.service.lifecycle import Service
-from tailrace_schemas.records.heartbeats import QUEUE, BacklogSize
+from tailrace_schemas.records.heartbeats import BATCHES, QUEUE, BacklogSize
 
 log = logging.getLogger("tailrace.dispatcher")
 TICK_S = 0.1
+POLL_INTERVAL_S = 0.2
 STOP_S = 5
+# A dispatcher that has not reached the database for this long lets the others have its lanes.
+DATABASE_GRACE_S = 5
+# A lane whose lease was lost is taken again only after this, when the heartbeats show whose it should be.
+RETAKE_AFTER_S = 1
 BACKLOG = Gauge("tailrace_queue_backlog", "Queued requests that have not ended.", ["model"])
+_READ_LEASES = select(leases.c.lane, leases.c.epoch, leases.c.version)
 
 
 class Dispatcher:
     def __init__(self, service: Service, presence: Presence, context: DispatchContext) -> None:
         self._service, self._presence, self._context, self._names = service, presence, context, context.names
         self._topics = QueueTopics(context.cluster, context.keyring)
-        group = group_id(service.settings, "dispatcher")
-        self._membership = Membership(context.cluster, group, Topic.QUEUE, self._assign)
         self._lanes: dict[int, tuple[QueueLane, asyncio.Task[None]]] = {}
-        self._in_group: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
         presence.listeners.append(self._names.on_heartbeat)
 
     def why_not_ready(self) -> str | None:
-        return self._presence.heartbeat_problem() or self._why_idle()
+        store = self._context.store
+        why_no_batches = store.problem if store.is_set_up else None
+        return self._presence.heartbeat_problem() or self._why_idle() or why_no_batches
 
     async def start(self) -> None:
-        self._service.spawn(self._topics.run())
-        self._service.spawn(self._tick())
-        self._in_group = self._service.spawn(self._run_in_group())
+        work = (self._topics.run(), self._names.run(), self._tick(), self._poll())
+        self._tasks = [self._service.spawn(job) for job in work]
 
     async def stop(self) -> None:
-        tasks = [task for _, task in self._lanes.values()] + ([self._in_group] if self._in_group else [])
+        tasks = [*self._tasks, *(task for _, task in self._lanes.values())]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks, timeout=STOP_S)
 
     def _why_idle(self) -> str | None:
-        return self._topics.why_disabled() or self._membership.problem
+        database = self._context.database
+        # Without the stored names, a waiting request could fail because its model's engines are down.
+        if not self._names.is_loaded or database.down_s > DATABASE_GRACE_S:
+            return database.problem or "reading the database"
+        return self._presence.clock.problem
 
-    async def _run_in_group(self) -> None:
-        if reason := self._topics.why_disabled():
-            log.warning("The queue is %s; `tailrace topics` prints what it needs", reason)
-        while self._topics.why_disabled():
-            await asyncio.sleep(TICK_S)
-        # Load the names first, or a waiting request could fail because its model's engines are down.
-        offset = await self._names.load()
-        self._service.spawn(self._names.follow(offset))
-        self._service.spawn(self._names.keep_storing())
-        clock = self._presence.clock
-        while True:
-            await first_of(self._membership.run(), _until(lambda: bool(clock.problem)))
-            # The other dispatchers get this one's lanes for as long as its clock is wrong.
-            self._assign(set())
-            await _until(lambda: not clock.problem)
+    def _features(self) -> list[str]:
+        if self._why_idle():
+            return []
+        return [QUEUE] if self._context.store.problem else [QUEUE, BATCHES]
 
-    def _assign(self, numbers: set[int]) -> None:
-        for number in self._lanes.keys() - numbers:
-            _, task = self._lanes.pop(number)
-            task.cancel()
-        for number in numbers - self._lanes.keys():
+    def _own_lanes(self) -> set[int]:
+        """Deal the lanes out among the dispatchers that can run them. Each comes to the same result."""
+        own, dispatchers = set[int](), self._presence.roster.alive("dispatcher")
+        for feature, lanes in ((QUEUE, GENERAL_LANES), (BATCHES, BATCH_LANES)):
+            able = sorted(beat.id for beat in dispatchers if feature in beat.features)
+            if self._presence.id in able:
+                own.update(lanes[able.index(self._presence.id) :: len(able)])
+            elif not able:
+                # Nobody could do better, as while the database is down.
+                own.update(self._lanes.keys() & lanes)
+        return set() if self._presence.clock.problem else own
+
+    def _assign(self) -> None:
+        numbers, before = self._own_lanes(), set(self._lanes)
+        for number, (_, task) in list(self._lanes.items()):
+            if number not in numbers or task.done():
+                del self._lanes[number]
+                task.cancel()
+        # A dispatcher that is cut off from Kafka does not know that the others have taken it for dead.
+        for number in sorted(numbers - self._lanes.keys()) if self._presence.roster.is_connected else ():
             lane = QueueLane(self._context, number, self._topics.submitters)
-            self._lanes[number] = lane, self._service.spawn(lane.run())
-        log.info("Lanes of the queue: %s", sorted(numbers))
+            self._lanes[number] = lane, self._service.spawn(_run_lane(lane))
+        if self._lanes.keys() != before:
+            log.info("Lanes of the queue: %s", sorted(self._lanes))
 
     async def _tick(self) -> None:
         announced = None
         while True:
+            self._assign()
             self._context.limiter.admit_all()
             # Gateways queue responses only after a dispatcher has announced that it accepts them.
-            if (state := (self._why_idle() is None, len(self._names.known))) != announced:
+            if (state := (self._features(), len(self._names.known))) != announced:
                 announced = state
                 self._presence.announce()
             await asyncio.sleep(TICK_S)
+
+    async def _poll(self) -> None:
+        """Look for new work and lost leases in all lanes, with one query."""
+        while True:
+            await asyncio.sleep(POLL_INTERVAL_S)
+            with contextlib.suppress(ApiError):
+                for number, epoch, version in await self._context.database.read(_read_leases):
+                    if number in self._lanes:
+                        self._lanes[number][0].lease.notice(epoch, version)
 
     def describe(self) -> dict[str, Any]:
         counts = self._context.unfinished()
@@ -98,7 +123,7 @@ class Dispatcher:
         for model in (NO_MODEL, *self._names.known):
             BACKLOG.labels(model).set(by_model[model])
         return {
-            "features": [] if self._why_idle() else [QUEUE],
+            "features": self._features(),
             "names": sorted(self._names.known),
             "backlog": [
                 BacklogSize(key_name=name, model=model, requests=n) for (name, model), n in (+counts).items()
@@ -106,6 +131,10 @@ class Dispatcher:
         }
 
 
-async def _until(condition: Callable[[], bool]) -> None:
-    while not condition():
-        await asyncio.sleep(TICK_S)
+async def _run_lane(lane: QueueLane) -> None:
+    await lane.run()
+    await asyncio.sleep(RETAKE_AFTER_S)
+
+
+def _read_leases(connection: Connection) -> list[Any]:
+    return list(connection.execute(_READ_LEASES))

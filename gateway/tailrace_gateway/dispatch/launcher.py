@@ -1,11 +1,11 @@
-"""Starts the streams of queued requests, each under a claim in the journal."""
+"""Starts the streams of queued requests, each under a claim in the database."""
 
 import asyncio
 from collections import defaultdict
 from dataclasses import replace
 
 from tailrace_gateway.api.common.errors import quoted
-from tailrace_gateway.dispatch.journal import Journal
+from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.names import ModelNames
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.keys import Keyring
@@ -16,7 +16,7 @@ from tailrace_gateway.streams.owned import OwnedStream
 from tailrace_gateway.streams.starter import StreamStarter
 from tailrace_gateway.types import Caller, GenerationRequest
 from tailrace_runtime.clock import now_ms
-from tailrace_schemas.records.queue import Claim, QueueEntry
+from tailrace_schemas.records.queue import QueueEntry
 
 # Each key may have this many bodies in memory. A body is dropped once its stream has started.
 SMALL_BODIES, LARGE_BODIES = 64, 1
@@ -77,12 +77,12 @@ class Launcher:
             raise ApiError(503, "No engine serves the model just now.", code="no_engine")
 
     async def start(
-        self, generation: GenerationRequest, caller: Caller, journal: Journal, name: str
+        self, generation: GenerationRequest, caller: Caller, lease: Lease, name: str
     ) -> OwnedStream:
-        """Start a stream for the request that the journal calls `name`. Afterwards, call `leave`."""
+        """Start a stream for the request of this name. Afterwards, call `leave`."""
 
         async def claim(stream_id: str) -> None:
-            await journal.claim(name, stream_id, Claim(opens_by=now_ms() + self._start_wait_s * 1000))
+            await lease.claim(name, stream_id, now_ms() + self._start_wait_s * 1000)
 
         return await self._starter.start(generation, caller, claim)
 

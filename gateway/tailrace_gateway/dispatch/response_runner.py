@@ -6,15 +6,15 @@ from dataclasses import replace
 
 from tailrace_gateway.api.common.operations import JsonBody
 from tailrace_gateway.api.responses.create import ResponseCreator
-from tailrace_gateway.api.responses.history import History
-from tailrace_gateway.dispatch.journal import Journal
+from tailrace_gateway.api.responses.history import Histories
 from tailrace_gateway.dispatch.launcher import Launcher, caller_of
+from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.retries import first_of, is_retryable, pause_after, retry_forever
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.streams.owned import OwnedStream
 from tailrace_gateway.streams.queue import WorkQueue
-from tailrace_gateway.streams.results.stored import StoredStream
 from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.types import Queued
 from tailrace_runtime.clock import now_ms
@@ -28,32 +28,37 @@ _FAILED = Failure(code="server_error", message="The dispatcher failed; its log h
 
 class ResponseRunner:
     def __init__(
-        self, launcher: Launcher, stored_streams: StoredStreams, queue: WorkQueue, creator: ResponseCreator
+        self,
+        launcher: Launcher,
+        stored_streams: StoredStreams,
+        queue: WorkQueue,
+        creator: ResponseCreator,
+        histories: Histories,
     ) -> None:
         self._launcher, self._stored_streams = launcher, stored_streams
-        self._queue, self._creator = queue, creator
+        self._queue, self._creator, self._histories = queue, creator, histories
 
-    async def run(self, journal: Journal, entry: QueueEntry, permit: Permit) -> None:
+    async def run(self, lease: Lease, entry: QueueEntry, permit: Permit) -> None:
         """Return once the response has ended."""
         caller = caller_of(entry)
         settled = None
         while True:
-            earlier = journal.claims.get(entry.id, {}).get(entry.id)
-            if earlier and earlier is not settled:
+            earlier = lease.claims.get(entry.id, {}).get(entry.id)
+            if earlier and earlier != settled:
                 settled = earlier
-                if await retry_forever(self._stored_streams.outcome, entry.id, caller, earlier.opens_by):
+                if await retry_forever(self._stored_streams.outcome, entry.id, caller, earlier):
                     return
             if now_ms() < entry.expires:
                 await first_of(permit.take(), asyncio.sleep((entry.expires - now_ms()) / 1000))
             try:
-                if await self._try(journal, entry):
+                if await self._try(lease, entry):
                     return
             except ApiError as error:
                 await pause_after(error)
 
-    async def _try(self, journal: Journal, entry: QueueEntry) -> bool:
+    async def _try(self, lease: Lease, entry: QueueEntry) -> bool:
         """Try once, and return whether the response has ended. Raise `ApiError` for a retryable failure."""
-        if not (stream := await self._start_or_end(journal, entry)):
+        if not (stream := await self._start_or_end(lease, entry)):
             return True
         try:
             await self._wait_for_end(entry, stream)
@@ -75,15 +80,16 @@ class ResponseRunner:
         if not feed.last:
             feed.fail(RECORDS_LOST)
 
-    async def _start_or_end(self, journal: Journal, entry: QueueEntry) -> OwnedStream | None:
+    async def _start_or_end(self, lease: Lease, entry: QueueEntry) -> OwnedStream | None:
         stored = await self._stored_streams.find(entry.id, caller_of(entry))
         if not stored or stored.last:
             return None
         failure = _EXPIRED
         try:
             if now_ms() < entry.expires:
-                async with self._launcher.body_slot(entry.key_name, stored.footprint):
-                    return await self._start(journal, entry, stored)
+                size = stored.footprint + await self._histories.size_of(entry.id)
+                async with self._launcher.body_slot(entry.key_name, size):
+                    return await self._start(lease, entry, stored)
         except ApiError as error:
             if is_retryable(error):
                 raise
@@ -95,16 +101,17 @@ class ResponseRunner:
         await self._queue.flush()
         return None
 
-    async def _start(self, journal: Journal, entry: QueueEntry, stored: StoredStream) -> OwnedStream:
+    async def _start(self, lease: Lease, entry: QueueEntry, stored: StoredStream) -> OwnedStream:
         start = stored.start
         assert start.queued is not None
         caller = self._launcher.authorize(caller_of(entry))
         self._launcher.check_served(entry.model)
         with self._launcher.hold_memory(entry.key_name, stored.footprint) as memory:
             caller = replace(caller, hold_memory=memory.grow)
-            history = History(start.context["input"], stored.footprint)
+            history = await self._histories.input_of(entry.id, caller)
+            history.users = stored.users
             generation = await self._creator.prepare(
                 JsonBody(start.queued, stored.footprint), caller, history
             )
             generation.queued = Queued(entry.expires, stream_id=entry.id)
-            return await self._launcher.start(generation, caller, journal, entry.id)
+            return await self._launcher.start(generation, caller, lease, entry.id)

@@ -3,7 +3,7 @@
 import asyncio
 
 from tailrace_gateway.dispatch.context import DispatchContext
-from tailrace_gateway.dispatch.journal import Journal
+from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.retries import first_of
 from tailrace_gateway.offload import set_current_key
@@ -14,8 +14,8 @@ POLL_INTERVAL_S = 1
 
 
 class BackgroundResponses:
-    def __init__(self, context: DispatchContext, journal: Journal, key_name: str | None) -> None:
-        self._context, self._journal, self._key_name = context, journal, key_name
+    def __init__(self, context: DispatchContext, lease: Lease, key_name: str | None) -> None:
+        self._context, self._lease, self._key_name = context, lease, key_name
         # The queue entries that were added or removed.
         self.news: asyncio.Queue[QueueEntry] = asyncio.Queue()
         # The waiting entries by id, oldest first.
@@ -27,10 +27,10 @@ class BackgroundResponses:
 
             async def apply_changes() -> None:
                 while entry := await self.news.get():
-                    if entry.id not in self._journal.entries:
+                    if entry.id not in self._lease.entries:
                         if self._waiting.pop(entry.id, None):
                             backlog.discard(entry.model, entry.id)
-                    elif entry.id in self._journal.claims:
+                    elif entry.id in self._lease.claims:
                         backlog.add_now(entry.model, entry.id)
                     else:
                         self._waiting[entry.id] = entry
@@ -51,13 +51,13 @@ class BackgroundResponses:
 
     async def _run_to_end(self, response_id: str, permit: Permit) -> None:
         self._waiting.pop(response_id, None)
-        if entry := self._journal.entries.get(response_id):
+        if entry := self._lease.entries.get(response_id):
             await first_of(
-                self._context.response_runner.run(self._journal, entry, permit),
+                self._context.response_runner.run(self._lease, entry, permit),
                 self._until_withdrawn(response_id),
             )
-            self._journal.close_entry(response_id)
+            await self._lease.close_entry(response_id)
 
     async def _until_withdrawn(self, response_id: str) -> None:
-        while response_id in self._journal.entries:
+        while response_id in self._lease.entries:
             await asyncio.sleep(POLL_INTERVAL_S)

@@ -1,31 +1,32 @@
 """Produces exactly one answer for a line, whichever processes die along the way.
 
-A stream's id is claimed in the journal before the stream is written to Kafka. So a successor collects it,
+A stream's id is claimed in the database before the stream is written to Kafka. So a successor collects it,
 and starts another only once it is certain that the first gave no answer and never will.
 """
 
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, replace
 
 from tailrace_gateway.api.common.errors import event_error
 from tailrace_gateway.api.common.operations import Operation
 from tailrace_gateway.dispatch.answers import Answer, failure, success
-from tailrace_gateway.dispatch.journal import Journal
 from tailrace_gateway.dispatch.launcher import Launcher
+from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.lines import Line, read_line
 from tailrace_gateway.dispatch.retries import is_retryable, pause_after, retry_forever
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload, set_current_key
-from tailrace_gateway.streams.event_log import EventLog
+from tailrace_gateway.storage.digests import users_in
+from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.streams.owned import OwnedStream
 from tailrace_gateway.streams.queue import WorkQueue
-from tailrace_gateway.streams.results.stored import StoredStream
 from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.types import Caller, Queued
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.encoding.event_log import EventLog
 from tailrace_runtime.encoding.json_size import JsonSize
 from tailrace_schemas.records.tokens import ABANDONED, RECORDS_LOST
 
@@ -37,7 +38,7 @@ _RETRYABLE_CODES = (RECORDS_LOST.code, "engine_lost", "model_unavailable", "pars
 
 @dataclass(frozen=True, slots=True)
 class QueuedRequest:
-    # The request's name in the journal.
+    # The name under which the request's streams are claimed.
     name: str
     caller: Caller
     size: int
@@ -54,6 +55,8 @@ class Label:
 
     custom_id: str | None = None
     url: str = ""
+    # The digests of its user's names.
+    users: Collection[str] = ()
 
 
 class RequestRunner:
@@ -69,21 +72,21 @@ class RequestRunner:
         self._max_body_bytes = max_body_bytes
         self._routes = {path: one for one in operations if one.prepare for path in (one.path, *one.aliases)}
 
-    async def answer(self, journal: Journal, request: QueuedRequest, permit: Permit) -> tuple[Label, Answer]:
+    async def answer(self, lease: Lease, request: QueuedRequest, permit: Permit) -> tuple[Label, Answer]:
         set_current_key(request.caller.key_name)
         label = Label()
-        answer = await self._answer(journal, request, permit, label)
+        answer = await self._answer(lease, request, permit, label)
         if label.custom_id is None:
             async with self._launcher.body_slot(request.caller.key_name, request.size):
                 with contextlib.suppress(ApiError):
                     await self._read(await request.load(), label)
         return label, answer
 
-    async def _answer(self, journal: Journal, request: QueuedRequest, permit: Permit, label: Label) -> Answer:
+    async def _answer(self, lease: Lease, request: QueuedRequest, permit: Permit, label: Label) -> Answer:
         settled: set[str] = set()
         failures = 0
         while True:
-            for stream_id in [one for one in journal.claims.get(request.name, ()) if one not in settled]:
+            for stream_id in [one for one in lease.claims.get(request.name, ()) if one not in settled]:
                 settled.add(stream_id)
                 stored = await self.collect(stream_id, request.caller)
                 if not stored and await retry_forever(self._stored_streams.is_deleted, stream_id):
@@ -96,9 +99,9 @@ class RequestRunner:
                     return answer
             await permit.take()
             try:
-                return await self._try(journal, request, label)
+                return await self._try(lease, request, label)
             except ApiError as error:
-                has_claim = len(journal.claims.get(request.name, ())) > len(settled)
+                has_claim = len(lease.claims.get(request.name, ())) > len(settled)
                 if error.code == "kafka_refused" or not (has_claim or is_retryable(error)):
                     return failure(error)
                 if is_retryable(error):
@@ -126,10 +129,10 @@ class RequestRunner:
         await self._queue.abandon(stream_id)
         self._stored_streams.cancel_by_id(stream_id)
 
-    async def _try(self, journal: Journal, request: QueuedRequest, label: Label) -> Answer:
+    async def _try(self, lease: Lease, request: QueuedRequest, label: Label) -> Answer:
         """Run one stream. After the claim an error proves nothing: only the result shows how it ended."""
         async with self._launcher.body_slot(request.caller.key_name, request.size):
-            stream = await self._start(journal, request, label)
+            stream = await self._start(lease, request, label)
         try:
             choices = await stream.gather()
             assert stream.feed.last is not None
@@ -141,9 +144,10 @@ class RequestRunner:
     async def _read(self, text: bytes, label: Label) -> Line:
         line = await offload(len(text), read_line, text, self._max_body_bytes)
         label.custom_id, label.url = line.custom_id, str(line.fields.get("url"))[:64]
+        label.users = users_in(line.fields.get("body"))
         return line
 
-    async def _start(self, journal: Journal, request: QueuedRequest, label: Label) -> OwnedStream:
+    async def _start(self, lease: Lease, request: QueuedRequest, label: Label) -> OwnedStream:
         caller = self._launcher.authorize(request.caller)
         text = await request.load()
         with self._launcher.hold_memory(caller.key_name) as memory:
@@ -159,7 +163,7 @@ class RequestRunner:
             generation.queued = Queued(
                 request.expires_ms, batch_id=request.batch_id, custom_id=line.custom_id
             )
-            return await self._launcher.start(generation, caller, journal, request.name)
+            return await self._launcher.start(generation, caller, lease, request.name)
 
 
 def answer_of(stored: StoredStream) -> Answer:

@@ -8,19 +8,22 @@ from zlib import crc32
 
 from aiokafka.partitioner import DefaultPartitioner
 from cachetools import LRUCache
+from sqlalchemy import Connection, delete, select
 
 from tailrace_gateway.dispatch.answers import Answer, openai_line, too_large
 from tailrace_gateway.dispatch.backlog import Backlog
 from tailrace_gateway.dispatch.completed import CompletedSet
 from tailrace_gateway.dispatch.context import DispatchContext
-from tailrace_gateway.dispatch.journal import REFUSED_PAUSE_S, Journal
+from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.lines import read_line
-from tailrace_gateway.dispatch.retries import first_of
+from tailrace_gateway.dispatch.retries import first_of, retry_forever
 from tailrace_gateway.dispatch.runner import Label, QueuedRequest
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
 from tailrace_gateway.types import Caller
+from tailrace_runtime.database.tables import progress
+from tailrace_runtime.encoding.records import decode, encode, validate
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.bookmarks import LossCheck, bookmark
 from tailrace_runtime.kafka.chunks import Headers, RawRecord
@@ -29,11 +32,13 @@ from tailrace_runtime.kafka.outbox import Refused, TooLarge
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.topics import AnyTopic, KeyTopic, Topic
 from tailrace_schemas.records.queue import Progress
+from tailrace_schemas.records.snapshots import Bookmark
 
 log = logging.getLogger("tailrace.dispatcher")
 # The dispatcher reads at most this many offsets past the oldest unanswered submission.
 WINDOW = 100_000
 SAVE_INTERVAL_S = 0.5
+REFUSED_PAUSE_S = 10
 FETCH_BYTES, CACHE_BYTES = 256 << 10, 2 << 20
 
 
@@ -47,15 +52,13 @@ def topics_for(key_name: str | None) -> tuple[AnyTopic, AnyTopic]:
 class Submissions:
     """Keeps only the offsets of waiting submissions, and reads each record again when it starts."""
 
-    def __init__(
-        self, context: DispatchContext, journal: Journal, key_name: str | None, partition: int
-    ) -> None:
-        self._context, self._journal, self.key_name, self._partition = context, journal, key_name, partition
+    def __init__(self, context: DispatchContext, lease: Lease, key_name: str | None, partition: int) -> None:
+        self._context, self._lease, self.key_name, self._partition = context, lease, key_name, partition
         self._cluster = context.cluster
         self._topic, self._answers = topics_for(key_name)
         self._source = f"{self._topic}:{partition}"
-        saved = journal.progress.get(self._source) or Progress()
-        self._done, self._last_read = CompletedSet(saved), saved.last_read
+        self._done = CompletedSet(Progress())
+        self._last_read: Bookmark | None = None
         self._unsaved: list[str] = []
         self._reader = Reader(self._cluster, self._topic, partition, FETCH_BYTES)
         self._reading = asyncio.Lock()
@@ -67,6 +70,8 @@ class Submissions:
         return self._follower.lag if self._follower else 0
 
     async def run(self) -> None:
+        saved = await retry_forever(self._context.database.read, _read_progress, self._source)
+        self._done, self._last_read = CompletedSet(saved), saved.last_read
         while True:
             try:
                 await self._restore_position()
@@ -94,7 +99,7 @@ class Submissions:
                 self._source,
             )
         self._done.add_range(0, start)
-        claimed = self._journal.claimed(self._source)
+        claimed = self._lease.claimed(self._source)
         self._unsaved += [name for offset, name in claimed.items() if offset in self._done]
 
     async def _work(self, follower: Follower) -> None:
@@ -122,7 +127,7 @@ class Submissions:
         with contextlib.suppress(ApiError):
             max_bytes = self._context.transport.settings.max_body_bytes
             model = (await offload(len(record.value), read_line, record.value, max_bytes)).model
-        add = backlog.add_now if self._name(record) in self._journal.claims else backlog.add
+        add = backlog.add_now if self._name(record) in self._lease.claims else backlog.add
         add(self._context.backlog_key(model, self._caller), record.offset)
 
     @property
@@ -137,7 +142,7 @@ class Submissions:
     async def _answer(self, offset: int, permit: Permit) -> None:
         try:
             request, headers = await self._request(offset)
-            label, answer = await self._context.runner.answer(self._journal, request, permit)
+            label, answer = await self._context.runner.answer(self._lease, request, permit)
         except FileNotFoundError:
             log.warning("Retention has removed offset %d of %s before it was answered", offset, self._source)
             self._done.add(offset)
@@ -198,7 +203,16 @@ class Submissions:
             await asyncio.sleep(SAVE_INTERVAL_S)
             if self._unsaved:
                 names, self._unsaved = self._unsaved, []
-                progress = self._done.as_progress()
-                progress.last_read = self._last_read
-                await self._journal.save(self._source, progress)
-                self._journal.drop_claims(names)
+                saved = self._done.as_progress()
+                saved.last_read = self._last_read
+                await self._lease.finish(names, partial(save_progress, source=self._source, saved=saved))
+
+
+def _read_progress(connection: Connection, source: str) -> Progress:
+    saved = connection.scalar(select(progress.c.progress).where(progress.c.source == source))
+    return validate(Progress, decode(saved)) if saved else Progress()
+
+
+def save_progress(connection: Connection, source: str, saved: Progress) -> None:
+    connection.execute(delete(progress).where(progress.c.source == source))
+    connection.execute(progress.insert(), {"source": source, "progress": encode(saved)})

@@ -1,4 +1,4 @@
-"""Finds the queue's topics, which may appear after the dispatcher starts, and creates each key's topics."""
+"""Creates each key's topics for submissions and answers, or finds them when an administrator has."""
 
 import asyncio
 import contextlib
@@ -26,10 +26,6 @@ class QueueTopics:
         # Each topic's creation is tried only once, since an administrator may create it or may not want it.
         self._tried: set[AnyTopic] = set(cluster.names)
 
-    def why_disabled(self) -> str | None:
-        problem = self._cluster.problem(Topic.QUEUE) or self._cluster.problem(Topic.MODEL_NAMES)
-        return f"disabled, as {problem}" if problem else None
-
     def submitters(self) -> list[str | None]:
         """Return the keys that have both their topics."""
         return [name for name in self._names() if all(map(self._cluster.partitions, topics_for(name)))]
@@ -46,7 +42,7 @@ class QueueTopics:
                 for topic in [topic for topic in wanted if topic not in self._tried]:
                     await self._create(topic)
                     search_at = 0
-                is_missing = not all(map(self._cluster.partitions, [*wanted, Topic.QUEUE, Topic.MODEL_NAMES]))
+                is_missing = not all(map(self._cluster.partitions, wanted))
                 if is_missing and time.monotonic() >= search_at:
                     await asyncio.sleep(POLL_INTERVAL_S)
                     await self._cluster.discover()

@@ -1,1 +1,5 @@
-"""`tailrace erase`: `streams` and `listings` find its targets, and `marks` writes the deletions to Kafka."""
+"""`tailrace erase`.
+
+`eraser` finds the `targets` in the database, and deletes them. `lines` takes them out of shared files and
+batches. `log_search` finds their records in Kafka, and `forgetting` waits until those are trimmed.
+"""

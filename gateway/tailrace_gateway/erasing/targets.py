@@ -1,73 +1,75 @@
 """What is to be erased."""
 
-import re
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+
+from sqlalchemy import ColumnElement, Table, false, or_, true
 
 from tailrace_gateway.storage.batches import PREFIXES
+from tailrace_gateway.storage.digests import owner_digest, user_digests
 from tailrace_gateway.storage.files import FILE_PREFIX
-from tailrace_gateway.storage.objects import is_id
+from tailrace_gateway.storage.ids import id_time_ms, is_id
 from tailrace_runtime.errors import UserError
-from tailrace_schemas.api.base import MAX_LABEL_LENGTH
 from tailrace_schemas.records.ids import stream_address
 
-# For up to this many names, searching a record's bytes is quicker than parsing it.
-MAX_NEEDLES = 8
+# SQLite limits the depth of a condition.
+MAX_USERS = 500
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Targets are either ids or owners. With both users and keys, only those users of those keys match."""
+    """With both users and owners, only those users of those API keys match. Both are digests."""
 
     streams: frozenset[str]
     files: frozenset[str]
     batches: frozenset[str]
     users: frozenset[str]
-    keys: frozenset[str]
+    owners: frozenset[str]
+    # Users and owners match only what was made before this time.
+    before_ms: float = math.inf
 
     @classmethod
-    def of(cls, ids: list[str], users: list[str], keys: list[str]) -> "Targets":
+    def named(cls, ids: list[str], users: list[str], keys: list[str]) -> "Targets":
         if not (ids or users or keys):
-            raise UserError("Name what to erase, with --id, --user or --key.")
+            raise UserError("Name what to erase, with --id, --user, --key or --apply.")
         if ids and (users or keys):
             raise UserError("Choose by --id, or by --user and --key, not by both.")
         for flag, names in (("--user", users), ("--key", keys)):
             if not all(map(str.strip, names)):
                 raise UserError(f"{flag} is empty.")
-        named = frozenset(map(str.strip, ids))
+        return cls.of(map(str.strip, ids), user_digests(users), map(owner_digest, keys))
+
+    @classmethod
+    def of(
+        cls, ids: Iterable[str], users: Iterable[str], owners: Iterable[str], before_ms: float = math.inf
+    ) -> "Targets":
+        named, users = frozenset(ids), frozenset(users)
+        if len(users) > MAX_USERS:
+            raise UserError(f"One run can erase {MAX_USERS} users.")
         streams = frozenset(filter(stream_address, named))
         files = frozenset(one for one in named if is_id(one, FILE_PREFIX))
         batches = frozenset(one for one in named for prefix in PREFIXES.values() if is_id(one, prefix))
         if unknown := named - streams - files - batches:
             raise UserError(f"{min(unknown)!r:.80} is not the id of an answer, a file or a batch.")
-        return cls(streams, files, batches, frozenset(map(_as_recorded, users)), frozenset(keys))
+        return cls(streams, files, batches, users, frozenset(owners), before_ms)
 
     @property
     def is_by_owner(self) -> bool:
-        return bool(self.users or self.keys)
+        return bool(self.users or self.owners)
 
-    def owns(self, key_name: str | None, users: Iterable[str | None]) -> bool:
-        """Return whether a request has a targeted owner. `users` are all the names that it gave its user."""
-        is_user = not self.users.isdisjoint(users)
-        return self.is_by_owner and (is_user or not self.users) and (key_name in self.keys or not self.keys)
+    def is_old_enough(self, item_id: str) -> bool:
+        address = stream_address(item_id)
+        return (address.created_ms if address else id_time_ms(item_id)) <= self.before_ms
 
-    def needles(self) -> list[bytes]:
-        """Return byte strings. A record that names a target holds one of them, whatever its JSON escapes."""
-        names = self.users or self.keys or self.streams | self.batches
-        if len(names) > MAX_NEEDLES:
-            return [b""]
-        return [max(re.findall(r"[\w.@-]*", name, re.ASCII), key=len).encode() for name in names]
+    def owns(self, key_name: str | None, users: set[str]) -> bool:
+        """Return whether a request has a targeted owner. `users` are the digests of all its user's names."""
+        is_user = not (self.users and self.users.isdisjoint(users))
+        return self.is_by_owner and is_user and (not self.owners or owner_digest(key_name) in self.owners)
 
+    def has_owner(self, table: Table) -> ColumnElement[bool]:
+        """Return the condition for the rows of the targeted API keys, which is all rows if there are none."""
+        return table.c.owner.in_(self.owners) if self.owners else true()
 
-def users_in(body: Any) -> set[str]:
-    """Return the names that a request's body gives its user. The body need not be a valid request."""
-    fields = body if isinstance(body, dict) else {}
-    metadata = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
-    named = (fields.get("user"), fields.get("safety_identifier"), metadata.get("user_id"))
-    return {_as_recorded(str(user)) for user in named if isinstance(user, str | int)}
-
-
-def _as_recorded(user: str) -> str:
-    """Truncate a long name, as a gateway does before writing it."""
-    return user[:MAX_LABEL_LENGTH]
+    def has_user(self, table: Table) -> ColumnElement[bool]:
+        return or_(false(), *(table.c.users.contains(user, autoescape=True) for user in sorted(self.users)))

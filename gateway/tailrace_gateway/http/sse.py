@@ -13,8 +13,10 @@ from aiohttp import HttpVersion11, web
 
 from tailrace_gateway.http.answers import unless_stalled
 from tailrace_gateway.offload import in_thread
-from tailrace_gateway.streams.feed import DISCONNECTED, Subscription, error_event
+from tailrace_gateway.streams.feed import DISCONNECTED, Subscription
 from tailrace_gateway.types import Caller, Renderer
+from tailrace_runtime.clock import now_ms
+from tailrace_runtime.events import error_event
 from tailrace_runtime.service.settings import GatewaySettings
 from tailrace_schemas.records.clean import Event
 from tailrace_schemas.records.tokens import Failure
@@ -128,7 +130,7 @@ class EventStream:
                 "Cannot render a stream", extra={"fields": {"request_id": self._subscription.feed.id}}
             )
             self._broken = True
-            data = self._renderer.render(*error_event(_UNRENDERABLE))
+            data = self._renderer.render(*error_event(_UNRENDERABLE, now_ms()))
         self._rendered_bytes += len(data)
         return self._number(data) if self._numbered or self._skip else data
 

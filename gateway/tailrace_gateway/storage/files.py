@@ -1,53 +1,85 @@
-"""One API key's files."""
+"""Files: their rows in the database, and their content in the file store."""
 
-from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
 
-from tailrace_gateway.storage.expiry import forget_expiry, remove_at
-from tailrace_gateway.storage.objects import Storage, data_path, id_time_s, is_id, listing_prefix
+from sqlalchemy import ColumnElement, Connection, Select, delete, select
+
+from tailrace_gateway.storage import garbage
+from tailrace_gateway.storage.digests import owner_digest
+from tailrace_gateway.storage.file_store import FileStore
+from tailrace_gateway.storage.ids import as_cursor, is_id
 from tailrace_runtime.clock import now_s
+from tailrace_runtime.database.statements import insert_new
+from tailrace_runtime.database.tables import files
+from tailrace_runtime.encoding.records import decode, encode, validate
 from tailrace_schemas.records.storage import StoredFile
 
-FILE_PREFIX, FILES_LISTING = "file-", "files"
+FILE_PREFIX = "file-"
 LONGEST_LIFE_S = 30 * 86_400
 
 
-def content_path(file_id: str) -> str:
-    return data_path(file_id, "content")
+class FileRow(NamedTuple):
+    file: StoredFile
+    owner: str
+    path: str
+
+
+def insert_file(connection: Connection, row: FileRow) -> None:
+    listed = row.file.model_dump(include={"id", "purpose", "expires_at"})
+    insert_new(
+        connection, files, [{**listed, "owner": row.owner, "path": row.path, "file": encode(row.file)}]
+    )
+
+
+def publish_file(connection: Connection, row: FileRow) -> None:
+    garbage.publish(connection, row.path)
+    insert_file(connection, row)
+
+
+def read_files(connection: Connection, query: Select[Any]) -> list[FileRow]:
+    return [
+        FileRow(validate(StoredFile, decode(row.file)), row.owner, row.path)
+        for row in connection.execute(query)
+    ]
+
+
+def delete_files(connection: Connection, which: ColumnElement[bool]) -> None:
+    garbage.add_unused(
+        connection, list(connection.scalars(delete(files).where(which).returning(files.c.path)))
+    )
 
 
 class Files:
-    def __init__(self, storage: Storage, key_name: str | None) -> None:
-        storage.check_set_up()
-        self._storage, self._listing_prefix = storage, listing_prefix(FILES_LISTING, key_name)
+    """One API key's files."""
 
-    async def write(self, file_id: str, chunks: AsyncIterator[bytes]) -> int:
-        """Write a file's content and return its size. The file is invisible until `publish`."""
-        await remove_at(
-            self._storage, id_time_s(file_id) + LONGEST_LIFE_S, file_id, f"{self._listing_prefix}/{file_id}"
-        )
-        return await self._storage.write(content_path(file_id), chunks)
+    def __init__(self, store: FileStore, key_name: str | None) -> None:
+        store.check_usable()
+        self._store, self._database, self._owner = store, store.database, owner_digest(key_name)
 
-    async def publish(self, file: StoredFile) -> None:
-        path = f"{self._listing_prefix}/{file.id}"
-        if file.expires_at - file.created_at < LONGEST_LIFE_S:
-            await remove_at(self._storage, file.expires_at, file.id, path)
-        await self._storage.save(path, file)
+    async def publish(self, file: StoredFile, path: str) -> None:
+        await self._database.write(publish_file, FileRow(file, self._owner, path))
 
-    async def get(self, file_id: str) -> StoredFile | None:
+    async def get(self, file_id: str) -> FileRow | None:
         if not is_id(file_id, FILE_PREFIX):
             return None
-        file = await self._storage.load(f"{self._listing_prefix}/{file_id}", StoredFile)
-        return file if file and now_s() < file.expires_at else None
+        return next(
+            iter(await self._database.read(read_files, self._living().where(files.c.id == file_id))), None
+        )
 
-    async def ids(self) -> list[str]:
-        """Return the file ids, oldest first. Some may have expired."""
-        return await self._storage.names(self._listing_prefix)
+    async def page(
+        self, after: str | None, limit: int, *, purpose: str | None, newest_first: bool
+    ) -> list[StoredFile]:
+        query = self._living().order_by(files.c.id.desc() if newest_first else files.c.id).limit(limit)
+        if after:
+            cursor = as_cursor(after)
+            query = query.where(files.c.id < cursor if newest_first else files.c.id > cursor)
+        if purpose is not None:
+            query = query.where(files.c.purpose == as_cursor(purpose))
+        return [row.file for row in await self._database.read(read_files, query)]
 
     async def delete(self, file_id: str) -> None:
-        """Delete the content first, so that the file can be found and deleted again if the store fails."""
-        path = f"{self._listing_prefix}/{file_id}"
-        file = await self._storage.load(path, StoredFile)
-        await self._storage.remove_data(file_id)
-        await self._storage.remove(path)
-        for when_s in {id_time_s(file_id) + LONGEST_LIFE_S, *([file.expires_at] if file else [])}:
-            await forget_expiry(self._storage, when_s, file_id)
+        await self._database.write(delete_files, (files.c.id == file_id) & (files.c.owner == self._owner))
+        await self._store.try_to_collect_garbage()
+
+    def _living(self) -> Select[Any]:
+        return select(files).where(files.c.owner == self._owner, files.c.expires_at > now_s())

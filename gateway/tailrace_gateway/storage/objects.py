@@ -1,111 +1,47 @@
-"""The object store that `--files-url` names.
-
-files/OWNER/ID, batches/OWNER/ID, message-batches/OWNER/ID    each item's metadata, used for listing
-data/ID/NAME                                                  its content, state, results and streams
-expiry/TIME-ID                                                what to remove at that time
-"""
+"""The object store that `--files-url` names. It holds only bytes, and the database says what they are."""
 
 import asyncio
 import contextlib
-import hashlib
+import glob
 import logging
-import re
-import secrets
-import shutil
+import os
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
-
-from pydantic import BaseModel
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
 
 from tailrace_gateway.errors import ApiError
-from tailrace_runtime.clock import now_ms
-from tailrace_runtime.encoding.records import decode, encode, validate
 from tailrace_runtime.errors import UserError
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
 log = logging.getLogger("tailrace.gateway")
-M = TypeVar("M", bound=BaseModel)
 READ_BYTES = 1 << 20
 # This is the smallest part that S3 accepts in a multipart upload.
 PART_BYTES = 5 << 20
 PARTS_IN_FLIGHT = 2
 UPLOAD_MEMORY_BYTES = PART_BYTES * (PARTS_IN_FLIGHT + 1)
-_ID = re.compile(r"[a-z]{1,8}[-_][0-9a-f]{35}")
 
 
-def new_id(prefix: str, t: float | None = None, seed: str | None = None) -> str:
-    """Return an id that sorts by time. The same time and seed give the same id again."""
-    rest = hashlib.sha256(seed.encode()).hexdigest()[:24] if seed else secrets.token_hex(12)
-    return f"{prefix}{int(t or now_ms()):011x}{rest}"
+class Objects:
+    """Methods raise `ApiError` if the store fails. Reading a missing object raises `FileNotFoundError`."""
 
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.folder = Path(unquote(urlsplit(url).path)) if url.startswith("file:") else None
+        # A folder is opened when it is first used, since it may not exist yet.
+        self._opened = None if self.folder else _open(url)
 
-def is_id(text: str, prefix: str) -> bool:
-    """Return whether the text is a well-formed id. Only such text may go into a path."""
-    return text.startswith(prefix) and _ID.fullmatch(text) is not None
-
-
-def id_time_s(item_id: str) -> int:
-    return int(item_id[-35:-24], 16) // 1000
-
-
-class KeyHash(str):
-    """An API key's name as it appears in paths. This package accepts it wherever it takes a key's name."""
-
-    @classmethod
-    def of(cls, key_name: str | None) -> "KeyHash":
-        """Hash a key's name, since the name may contain any character."""
-        if isinstance(key_name, KeyHash):
-            return key_name
-        return cls("open" if key_name is None else hashlib.sha256(key_name.encode()).hexdigest()[:32])
-
-
-def listing_prefix(kind: str, key_name: str | None) -> str:
-    """Return the path under which a key's files or batches are listed."""
-    return f"{kind}/{KeyHash.of(key_name)}"
-
-
-def data_path(item_id: str, name: str) -> str:
-    return f"data/{item_id}/{name}"
-
-
-class Storage:
-    """The object store. Methods raise `ApiError` if it fails, or `FileNotFoundError` for a missing path."""
-
-    def __init__(self, url: str | None) -> None:
-        self._opened = _open(url) if url else None
-
-    @property
-    def is_set_up(self) -> bool:
-        return self._opened is not None
-
-    @property
-    def _store(self) -> "ObjectStore":
-        self.check_set_up()
-        assert self._opened is not None
-        return self._opened
-
-    def check_set_up(self) -> None:
-        if not self.is_set_up:
-            message = "Files and batches are off. Start the gateways and dispatchers with --files-url."
-            raise ApiError(501, message, code="files_unavailable")
-
-    async def save(self, path: str, content: bytes | BaseModel) -> None:
-        with _as_api_errors():
-            await self._store.put_async(path, encode(content) if isinstance(content, BaseModel) else content)
-
-    async def load(self, path: str, model: type[M]) -> M | None:
+    def create_folder(self) -> None:
         try:
-            with _as_api_errors():
-                content = await (await self._store.get_async(path)).bytes_async()
-        except FileNotFoundError:
-            return None
-        return validate(model, decode(bytes(content)))
+            if self.folder:
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"Cannot use --files-url {self.url}: {error.strerror}.") from None
 
     async def write(self, path: str, chunks: AsyncIterator[bytes]) -> int:
-        """Write an object atomically, and return its size."""
+        """Write an object atomically and durably, and return its size."""
         size, failure = 0, None
 
         async def counted() -> AsyncIterator[bytes]:
@@ -119,10 +55,12 @@ class Storage:
                 raise
 
         try:
-            with _as_api_errors():
+            with _as_api_errors(may_be_missing=False):
                 await self._store.put_async(
                     path, counted(), chunk_size=PART_BYTES, max_concurrency=PARTS_IN_FLIGHT
                 )
+                if self.folder:
+                    await asyncio.to_thread(_sync, self.folder, Path(path))
         except Exception:
             if failure:
                 raise failure from None
@@ -133,33 +71,34 @@ class Storage:
         with _as_api_errors():
             return (await self._store.head_async(path))["size"]
 
-    async def read(self, path: str) -> AsyncIterator[bytes]:
-        """Read an object in ranges, since the store would end one long request that a slow reader delays."""
-        size = await self.size(path)
-        for start in range(0, size, READ_BYTES):
-            yield await self.read_range(path, start, min(start + READ_BYTES, size))
-
     async def read_range(self, path: str, start: int, end: int) -> bytes:
         with _as_api_errors():
             return bytes(await self._store.get_range_async(path, start=start, end=end))
 
-    async def names(self, folder: str) -> list[str]:
-        """Return the names in a folder, sorted. The store's own listing may be in any order."""
+    async def read_whole(self, path: str) -> bytes:
         with _as_api_errors():
-            found = [one["path"] async for some in self._store.list(folder, chunk_size=1000) for one in some]
-        return sorted(path.removeprefix(f"{folder}/") for path in found)
+            return bytes(await (await self._store.get_async(path)).bytes_async())
+
+    async def paths(self, folder: str) -> list[str]:
+        """Return the paths below a folder, sorted."""
+        with _as_api_errors(may_be_missing=False):
+            return sorted(
+                [one["path"] async for some in self._store.list(folder, chunk_size=1000) for one in some]
+            )
 
     async def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), _as_api_errors():
+            if self.folder:
+                await asyncio.to_thread(_remove_drafts, self.folder / path)
             await self._store.delete_async(path)
 
-    async def remove_data(self, item_id: str, prefix: str = "") -> None:
-        for name in await self.names(f"data/{item_id}"):
-            if name.startswith(prefix):
-                await self.remove(data_path(item_id, name))
-        # A killed writer leaves `NAME#1` in a folder, which the store neither lists nor removes.
-        if not prefix and isinstance(root := getattr(self._store, "prefix", None), Path):
-            await asyncio.to_thread(shutil.rmtree, root / "data" / item_id, ignore_errors=True)
+    @property
+    def _store(self) -> "ObjectStore":
+        if self._opened is None:
+            if not (self.folder and self.folder.is_dir()):
+                raise FileNotFoundError(f"{self.folder} is not a folder")
+            self._opened = _open(self.url)
+        return self._opened
 
 
 def _open(url: str) -> "ObjectStore":
@@ -167,19 +106,35 @@ def _open(url: str) -> "ObjectStore":
     from obstore.store import from_url
 
     try:
-        return from_url(url, automatic_cleanup=True, mkdir=True) if url.startswith("file:") else from_url(url)
+        return from_url(url, automatic_cleanup=True) if url.startswith("file:") else from_url(url)
     except (BaseError, OSError, ValueError) as error:
         raise UserError(f"Cannot use --files-url {url}: {str(error).splitlines()[0]}.") from None
 
 
+def _sync(root: Path, path: Path) -> None:
+    """Make a new file and its folders outlast a power cut. obstore only renames the file into place."""
+    for part in (path, *path.parents):
+        descriptor = os.open(root / part, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove_drafts(file: Path) -> None:
+    """Remove `NAME#1`, which a killed writer leaves, and which obstore neither lists nor removes."""
+    for draft in file.parent.glob(f"{glob.escape(file.name)}#*"):
+        draft.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
-def _as_api_errors() -> Iterator[None]:
+def _as_api_errors(*, may_be_missing: bool = True) -> Iterator[None]:
     from obstore.exceptions import BaseError
 
     try:
         yield
-    except FileNotFoundError:
-        raise
     except (BaseError, OSError) as error:
+        if may_be_missing and isinstance(error, FileNotFoundError):
+            raise
         log.error("The store of --files-url failed: %s", str(error).partition("\n")[0])
         raise ApiError(503, "The file store failed; the server's log says why.", code="unavailable") from None

@@ -7,10 +7,10 @@ from typing import Protocol
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.pools import Hold
-from tailrace_gateway.streams.event_log import START, EventLog, LogPosition
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.events import EventCursor
-from tailrace_schemas.records.clean import CLIENT_DISCONNECTED, UNNUMBERED, Event, Usage, cancellation
+from tailrace_runtime.encoding.event_log import START, EventLog, LogPosition
+from tailrace_runtime.events import EventCursor, error_event
+from tailrace_schemas.records.clean import CLIENT_DISCONNECTED, UNNUMBERED, Event, cancellation
 from tailrace_schemas.records.ids import stream_address
 from tailrace_schemas.records.tokens import RECORDS_LOST, Failure
 
@@ -20,11 +20,6 @@ DEADLINE = Failure(
     code="deadline_exceeded", message="The request did not finish before its deadline.", status=504
 )
 DISCONNECTED = cancellation(CLIENT_DISCONNECTED)
-
-
-def error_event(failure: Failure) -> Event:
-    """Return an error event made by this gateway. Its usage is zero, since only the pipeline knows that."""
-    return 0, "error", {**failure.model_dump(), "usage": dict.fromkeys(Usage.model_fields, 0), "t": now_ms()}
 
 
 class StreamOwner(Protocol):
@@ -106,7 +101,7 @@ class Feed(EventCursor):
 
     def fail(self, failure: Failure) -> None:
         """End the stream only for the readers at this gateway."""
-        choice, kind, payload = error_event(failure)
+        choice, kind, payload = error_event(failure, now_ms())
         if self.takes(UNNUMBERED, kind, payload):
             self.state = FeedState.FAILED_HERE
             self.arrived.append((choice, kind, payload))

@@ -11,19 +11,21 @@ from tailrace_gateway import instruments
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.allowance import Allowance
 from tailrace_gateway.limits.pools import Hold
-from tailrace_gateway.streams.event_log import START, EventLog
+from tailrace_gateway.storage.stream_store import StreamStore
 from tailrace_gateway.streams.feed import DISCONNECTED, Feed, Subscription
 from tailrace_gateway.streams.records import OpeningRecords
 from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.encoding.event_log import START, EventLog
 from tailrace_runtime.kafka.outbox import PendingWrite, Refused
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.records.clean import ClientLeft, Event, GaveUp
 from tailrace_schemas.records.ids import member_lane
-from tailrace_schemas.records.results import Head, result_key
+from tailrace_schemas.records.results import Head
 from tailrace_schemas.records.tokens import (
     NOT_STARTED,
     RECORDS_LOST,
+    Delivered,
     Entry,
     Failure,
     Opened,
@@ -46,10 +48,10 @@ class _BacklogFull(Exception):
 
 
 class Stage(IntEnum):
-    """How much of a stream this gateway has written to Kafka. It only moves forward, and may skip stages."""
+    """How much of a stream this gateway has written. It only moves forward, and may skip stages."""
 
     PREPARED = auto()
-    # Its start record or its request is in Kafka.
+    # Its row is in the database, or its request in Kafka.
     SUBMITTED = auto()
     # Its `opened` entry is in its lane, or on its way there.
     OPENED = auto()
@@ -105,6 +107,7 @@ class OwnedStream:
     async def submit(
         self,
         records: OpeningRecords,
+        store: StreamStore,
         *,
         in_background: bool,
         claim: Callable[[], Awaitable[None]] | None = None,
@@ -116,10 +119,10 @@ class OwnedStream:
             async with asyncio.timeout(min(transport.start_wait_s, feed.enforce_deadline())):
                 if claim:
                     await claim()
-                if records.start:
+                if records.stored:
                     # This goes first, or a client could get an error for a stream that runs and is billed.
-                    key = result_key(self.opened.id, "start")
-                    await self._write(Topic.RESULTS, transport.inbox.lane, records.start, key)
+                    await store.add(records.stored)
+                    self._stage = max(self._stage, Stage.SUBMITTED)
                 lane = member_lane(self._engine)
                 offset = await self._write(Topic.REQUESTS, lane, records.request, self._engine.encode())
                 self.opened.request = Pointer(lane=lane, offset=offset)
@@ -276,6 +279,9 @@ class OwnedStream:
     def _record_ending(self, failure: Failure) -> None:
         """End the stream if it still runs, and record what the client got for the metrics and console."""
         t, stream_id, sent = now_ms(), self.opened.id, self.feed.next if self.client_knows_id else 0
+        if self.opened.detached and self.client_knows_id:
+            # If the stream has ended already, the client can still fetch its answer, so its record stands.
+            self._append(Delivered(t=t, id=stream_id))
         if failure == DISCONNECTED:
             self._append(ClientLeft(t=t, id=stream_id, events_sent=sent))
         else:

@@ -1,5 +1,6 @@
 """Whether a request to this gateway would get through: to an engine, through a pipeline, and back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tailrace_gateway.routing.catalog import ModelCatalog
@@ -11,8 +12,7 @@ from tailrace_runtime.membership.heartbeats import Presence
 from tailrace_schemas.records.heartbeats import Heartbeat
 from tailrace_schemas.records.ids import member_lane
 
-# Every stream needs the first three topics, and a stored stream also needs the last.
-_NEEDED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.RESULTS)
+_NEEDED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN)
 
 
 @dataclass
@@ -21,6 +21,8 @@ class Readiness:
     presence: Presence
     catalog: ModelCatalog
     transport: StreamTransport
+    # This says why stored data cannot be served yet. A database that is down is no reason: chats go on.
+    why_storage_is_opening: Callable[[], str | None]
     # This is set once the process has joined the cluster.
     clean: Follower | None = None
 
@@ -30,7 +32,12 @@ class Readiness:
 
     def why_unavailable(self) -> str | None:
         """Return why even stored responses, files and batches are unavailable. They need no engine."""
-        return self.why_no_requests() or self.presence.heartbeat_problem() or self._why_kafka_unusable()
+        return (
+            self.why_no_requests()
+            or self.presence.heartbeat_problem()
+            or self._why_kafka_unusable()
+            or self.why_storage_is_opening()
+        )
 
     def why_not_ready(self) -> str | None:
         if reason := self.why_unavailable():

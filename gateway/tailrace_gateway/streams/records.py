@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from tailrace_gateway.errors import ApiError
+from tailrace_gateway.storage.digests import user_digests
+from tailrace_gateway.storage.stream_store import NewStream, stream_row
 from tailrace_gateway.types import GenerationRequest
-from tailrace_runtime.encoding.json_size import MAX_HEAVY_VALUES, JsonSize
 from tailrace_runtime.encoding.records import encode
 from tailrace_schemas.records.requests import Generate
 from tailrace_schemas.records.results import Head, Start
@@ -12,9 +12,9 @@ from tailrace_schemas.records.tokens import Opened
 
 
 class OpeningRecords(NamedTuple):
-    # `request` goes to the `requests` topic. `start` goes to `results` if the stream is stored.
+    # `request` goes to the `requests` topic. `stored` goes to the database if the stream is stored.
     request: bytes
-    start: bytes | None
+    stored: NewStream | None
     # The sizes of the head's view and the tool schemas, which stay in memory while the stream runs.
     head_bytes: int
     schema_bytes: int
@@ -23,7 +23,7 @@ class OpeningRecords(NamedTuple):
 
     @property
     def size(self) -> int:
-        return len(self.request) + len(self.start or b"")
+        return len(self.request) + (self.stored.size if self.stored else 0)
 
 
 def head_of(generation: GenerationRequest, opened: Opened) -> Head:
@@ -39,37 +39,25 @@ def head_of(generation: GenerationRequest, opened: Opened) -> Head:
 
 
 def opening_records(
-    generation: GenerationRequest, opened: Opened, head: Head, start_by: float, max_start_bytes: int
+    generation: GenerationRequest, opened: Opened, head: Head, start_by: float
 ) -> OpeningRecords:
     request = encode(Generate(opened=opened, job=generation.job(), start_by=start_by))
-    has_start = opened.keep and not opened.renewed
-    start = start_record(_start(generation, opened, head), max_start_bytes) if has_start else None
+    stored = _new_stream(generation, opened, head) if opened.keep and not opened.renewed else None
     schemas = [tool.parameters for tool in opened.parsing.tools]
-    image_bytes = generation.image_bytes + min(generation.image_bytes, len(start or b""))
-    return OpeningRecords(request, start, len(encode(head.view)), len(encode(schemas)), image_bytes)
+    image_bytes = generation.image_bytes + (stored.turn.image_bytes if stored and stored.turn else 0)
+    return OpeningRecords(request, stored, len(encode(head.view)), len(encode(schemas)), image_bytes)
 
 
-def _start(generation: GenerationRequest, opened: Opened, head: Head) -> Start:
-    return Start(
+def _new_stream(generation: GenerationRequest, opened: Opened, head: Head) -> NewStream:
+    start = Start(
         head=head,
         deadline=opened.deadline,
         key_name=opened.key_name,
-        users=[generation.user, *generation.other_users] if generation.user else [],
         resumable=generation.resumable,
         background=generation.background,
-        context=generation.context,
+        has_turn=generation.turn is not None,
     )
-
-
-def start_record(start: Start, max_bytes: int) -> bytes:
-    """Encode a start record and check its size. It holds all earlier turns, so it can outgrow a request."""
-    record = encode(start)
-    excess = None
-    if len(record) > max_bytes:
-        excess = f"more than {max_bytes} bytes"
-    elif len(record) > MAX_HEAVY_VALUES:  # A shorter record cannot hold too many values.
-        excess = JsonSize().add(record).excess
-    if excess:
-        message = f"What would be stored with this request, earlier turns included, holds {excess}."
-        raise ApiError(413, message, code="request_too_large")
-    return record
+    users = user_digests([generation.user, *generation.other_users]) | generation.earlier_users
+    is_temporary = generation.background and not (generation.store or generation.resumable)
+    row = stream_row(start, encode(start), users, is_temporary=is_temporary, batch_id=opened.batch_id)
+    return NewStream(row, generation.turn)

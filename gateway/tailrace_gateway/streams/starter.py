@@ -11,6 +11,7 @@ from tailrace_gateway.limits.pools import Hold
 from tailrace_gateway.offload import offload
 from tailrace_gateway.routing.loads import capacity
 from tailrace_gateway.routing.router import Demand, Router
+from tailrace_gateway.storage.stream_store import StreamStore
 from tailrace_gateway.streams import spans
 from tailrace_gateway.streams.feed import DEADLINE_MARGIN_S
 from tailrace_gateway.streams.owned import OwnedStream
@@ -20,6 +21,8 @@ from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_gateway.types import Caller, GenerationRequest, Queued
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.formats.fingerprint import parser_fingerprint
+from tailrace_runtime.kafka.registry import Registry
+from tailrace_runtime.kafka.retention import retention_of
 from tailrace_runtime.membership.heartbeats import Presence
 from tailrace_runtime.models.prefixes import prefix_hashes
 from tailrace_runtime.service import tracing
@@ -33,7 +36,7 @@ PROMPT_START_TOKENS = 64
 # Routing hashes only this many of a request's prompts, and assumes that the rest are not cached.
 ROUTED_PROMPTS = 16
 METER_INTERVAL_S = 0.25
-# A stream can rely on its records for this fraction of `--retention-hours`.
+# A stream can rely on its records for this fraction of Kafka's own retention.
 SAFE_RETENTION = 0.9
 # A pipeline worker has all of a stored stream's events in memory, and in each of its snapshots.
 MAX_STORED_TOKENS = 1 << 20
@@ -49,11 +52,24 @@ class StreamStarter:
         presence: Presence,
         keyring: Keyring,
         router: Router,
+        store: StreamStore,
+        registry: Registry,
     ) -> None:
         self._service, self._transport, self._presence, self._keyring = service, transport, presence, keyring
         self._settings, self._router = transport.settings, router
+        self._store, self._registry = store, registry
         self._receipts = Receipts(transport)
         self.owned: dict[OwnedStream, None] = {}
+
+    @property
+    def _backstop_s(self) -> float:
+        return retention_of(self._registry).backstop_ms / 1000
+
+    @property
+    def _timeout_s(self) -> float:
+        """A stream must end while Kafka still has its records, which an upgraded cluster may keep briefly."""
+        timeout_s, backstop_s = self._settings.request_timeout, self._backstop_s
+        return timeout_s if timeout_s < backstop_s else backstop_s / 2
 
     async def start(
         self,
@@ -67,6 +83,8 @@ class StreamStarter:
         """
         spans.describe_generation(generation)
         _limit_stored_size(generation)
+        if generation.is_stored:
+            self._store.database.check_usable()
         allowance = self._keyring.allowance(caller.key_name)
         allowance.streams.check(1)
         self._check_pipelines(generation)
@@ -80,7 +98,6 @@ class StreamStarter:
         head = head_of(generation, opened)
         # This is a little before the gateway gives up, so a last-moment acceptance still arrives in time.
         start_by = min(now_ms() + (self._transport.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
-        max_start_bytes = self._transport.max_start_bytes
         records = await offload(
             generation.weight + generation.image_bytes,
             opening_records,
@@ -88,7 +105,6 @@ class StreamStarter:
             opened,
             head,
             start_by,
-            max_start_bytes,
         )
         stream = self._admit(opened, head, records, engines)
         self._router.note_sent(stream, route, demand)
@@ -97,12 +113,16 @@ class StreamStarter:
         try:
             in_background = generation.background or opened.queued
             await stream.submit(
-                records, in_background=in_background, claim=partial(claim, opened.id) if claim else None
+                records,
+                self._store,
+                in_background=in_background,
+                claim=partial(claim, opened.id) if claim else None,
             )
         except BaseException as error:
-            self.leave(stream)
-            if isinstance(error, ApiError):
+            # A stream that the database did not take has never existed.
+            if isinstance(error, ApiError) and stream.feed.last:
                 error.stream_id = opened.id
+            self.leave(stream)
             raise
         stream.client_knows_id = generation.stream or generation.background
         return stream
@@ -186,7 +206,7 @@ class StreamStarter:
             prompt_tokens=sum(map(len, generation.prompts)),
             parsing=generation.parsing,
             needs=generation.required_features,
-            deadline=caller.arrived_ms + self._settings.request_timeout * 1000,
+            deadline=caller.arrived_ms + self._timeout_s * 1000,
             engine=engine.id,
             model_version=engine.version_of(generation.model.name),
             gateway=self._presence.id,
@@ -197,6 +217,7 @@ class StreamStarter:
             key_name=caller.key_name,
             user=generation.user,
             other_users=generation.other_users,
+            earlier_users=sorted(generation.earlier_users),
             x_request_id=caller.request_id or generation.request_id,
             traceparent=caller.traceparent,
             confirms_delivery=generation.queued is None,
@@ -210,13 +231,11 @@ class StreamStarter:
 
     def _mark_queued(self, opened: Opened, queued: Queued) -> None:
         """Mark a stream as queued. It may wait for long, so its timeout counts only from when it begins."""
-        settings = self._settings
-        opened.queued, opened.timeout_s = True, settings.request_timeout
+        timeout_s = self._timeout_s
+        opened.queued, opened.timeout_s = True, timeout_s
         opened.batch_id, opened.custom_id = queued.batch_id, queued.custom_id
-        longest_s = max(settings.retention_hours * 3600 * SAFE_RETENTION, settings.request_timeout)
-        opened.deadline = min(
-            queued.expires_ms + settings.request_timeout * 1000, opened.t + longest_s * 1000
-        )
+        longest_s = max(self._backstop_s * SAFE_RETENTION, timeout_s)
+        opened.deadline = min(queued.expires_ms + timeout_s * 1000, opened.t + longest_s * 1000)
         if queued.stream_id:
             opened.id, opened.renewed = queued.stream_id, now_ms()
 

@@ -2,43 +2,40 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterator, Iterator
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.pools import Hold
+from tailrace_gateway.storage.digests import owner_digest
+from tailrace_gateway.storage.stored_stream import StoredStream
+from tailrace_gateway.storage.stream_store import StreamStore
 from tailrace_gateway.streams.feed import Feed, FeedState, Subscription
 from tailrace_gateway.streams.queue import WorkQueue
-from tailrace_gateway.streams.results.store import ResultStore
-from tailrace_gateway.streams.results.stored import StoredStream
 from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_gateway.types import Caller
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.errors import UserError
 from tailrace_schemas.records.clean import cancellation
 from tailrace_schemas.records.ids import stream_address
 from tailrace_schemas.records.tokens import RECORDS_LOST, Cancelled
 
-log = logging.getLogger("tailrace.gateway")
 LOOKUP_TIMEOUT_S = 30
 # Each join makes the pipeline resend the whole stream. So a feed lingers for a reader who reconnects, and
 # readers who join together share one request.
 LINGER_S = 10
 ASK_AGAIN_S = 1
 POLL_INTERVAL_S = 0.25
-DELETIONS_AT_ONCE = 256
 
 
 class StoredStreams:
     def __init__(
-        self, transport: StreamTransport, store: ResultStore, keyring: Keyring, queue: WorkQueue
+        self, transport: StreamTransport, store: StreamStore, keyring: Keyring, queue: WorkQueue
     ) -> None:
         self._transport, self._store, self._keyring, self._queue = transport, store, keyring, queue
 
     async def find(self, stream_id: str, caller: Caller) -> StoredStream | None:
         """Return a stored stream, or None if it is unknown, expired, deleted or another key's."""
-        stored = await self._find(stream_id, caller)
+        stored = await self._get(stream_id, caller.key_name)
         if stored and not (stored.last or stored.is_waiting) and now_ms() > stored.start.deadline:
             return await self._result(stored)
         return stored
@@ -71,31 +68,28 @@ class StoredStreams:
 
     async def cancel(self, stored: StoredStream) -> StoredStream:
         """Cancel the stream if it still runs, and return it with its result."""
-        self._request_cancellation(stored)
+        await self._request_cancellation(stored)
         return await self._result(stored)
 
     async def delete(self, stored: StoredStream) -> None:
-        """Cancel the stream if it still runs, and hide it on every gateway."""
-        self._request_cancellation(stored)
-        await self.hide([stored.start.head.id])
-
-    async def hide(self, ids: list[str]) -> None:
-        """Mark streams as deleted, whether or not they are stored."""
-        for first in range(0, len(ids), DELETIONS_AT_ONCE):
-            async with _lookup():
-                await asyncio.gather(*map(self._store.delete, ids[first : first + DELETIONS_AT_ONCE]))
+        """Delete the stream, and cancel it if it still runs."""
+        await self._request_cancellation(stored)
+        await self._store.delete(stored.start.head.id)
 
     async def is_deleted(self, stream_id: str) -> bool:
         """Return whether a stream was deleted. It need not be a stored stream."""
-        async with _lookup():
-            return await self._store.is_deleted(stream_id)
+        return await self._store.is_deleted(stream_id)
+
+    async def was_deleted_for(self, stream_id: str, caller: Caller) -> bool:
+        """Return whether a stream that the caller's key had stored was deleted."""
+        return await self._store.owner_of_deleted(stream_id) == owner_digest(caller.key_name)
 
     async def outcome(self, stream_id: str, caller: Caller, opens_by_ms: float) -> StoredStream | None:
         """Wait for the result of a stream started by any process. Return None if it never opens."""
         late_absences = 0
         while True:
             is_late = now_ms() > opens_by_ms
-            stored = await self._find(stream_id, caller)
+            stored = await self._get(stream_id, caller.key_name)
             if stored and stored.last:
                 return stored
             # A worker may report `absent` just before it dies with the result unwritten, so ask twice.
@@ -131,8 +125,7 @@ class StoredStreams:
         while not (feed.next or feed.last):
             await asyncio.sleep(POLL_INTERVAL_S)
             try:
-                async with _lookup():
-                    latest = await self._get(stored.start.head.id, stored.start.key_name)
+                latest = await self._get(stored.start.head.id, stored.start.key_name)
             except ApiError:
                 continue
             if latest is None:
@@ -142,14 +135,9 @@ class StoredStreams:
             elif latest.has_begun and not feed.next:
                 self._transport.request_events(feed)
 
-    async def _find(self, stream_id: str, caller: Caller) -> StoredStream | None:
-        async with _lookup():
-            stored = await self._get(stream_id, caller.key_name)
-        return stored if stored and stored.start.key_name == caller.key_name else None
-
     async def _get(self, stream_id: str, key_name: str | None) -> StoredStream | None:
         with self._memory(key_name) as reading:
-            return await self._store.get(stream_id, reading.grow)
+            return await self._store.get(stream_id, key_name, reading.grow)
 
     async def _result(self, stored: StoredStream) -> StoredStream:
         """Wait for the result of a stream that has ended or is about to."""
@@ -195,12 +183,15 @@ class StoredStreams:
     def _memory(self, key_name: str | None) -> Hold:
         return Hold(self._keyring.allowance(key_name).memory)
 
-    def _request_cancellation(self, stored: StoredStream) -> None:
+    async def _request_cancellation(self, stored: StoredStream) -> None:
         if stored.is_waiting:
             self._queue.cancel_unopened(stored.start, cancellation("client_cancelled"))
-            self._queue.withdraw(stored.start)
         if not stored.last:
             self.cancel_by_id(stored.start.head.id)
+        if stored.is_waiting:
+            async with _lookup():
+                await self._queue.flush()
+            await self._queue.withdraw(stored.start)
 
 
 @contextlib.asynccontextmanager
@@ -210,6 +201,3 @@ async def _lookup() -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise ApiError(503, "Kafka or the pipeline did not answer in time.", code="unavailable") from None
-    except UserError as refusal:
-        log.error("%s", refusal)
-        raise ApiError(500, "Kafka refused; the gateway's log says why.", code="kafka_refused") from None

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tailrace_gateway.limits.allowance import USUAL_MAX_BODY_BYTES, Allowance
+from tailrace_gateway.limits.allowance import Allowance
 from tailrace_gateway.limits.pools import HELD_PER_FREE, is_fair
 from tailrace_gateway.routing.loads import Loads
 from tailrace_gateway.streams.feed import Feed
@@ -36,10 +36,6 @@ class StreamTransport:
     def start_wait_s(self) -> float:
         """The time after which a request that has not started fails."""
         return self.settings.heartbeat_timeout + self.settings.engine_wait + START_MARGIN_S
-
-    @property
-    def max_start_bytes(self) -> int:
-        return 2 * max(self.settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
 
     def writer_for(self, size: int, allowance: Allowance) -> Writer | None:
         """Return the writer for a record, or None if too much is unsent, in total or for this key."""

@@ -1,7 +1,7 @@
 """The generation request, into which every API converts its own requests."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tailrace_gateway.types.served_model import ServedModel
 from tailrace_schemas.records.job import (
@@ -23,10 +23,30 @@ class Queued:
 
     # The request must not begin after this time.
     expires_ms: float
-    # Only a background response has this. It got its id and its start record when it joined the queue.
+    # Only a background response has this. It got its id and its row when it joined the queue.
     stream_id: str | None = None
     batch_id: str | None = None
     custom_id: str | None = None
+
+
+class ItemPlace(NamedTuple):
+    """Where an item is stored. The turn's id is None for a turn that has none yet."""
+
+    turn_id: str | None
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class NewTurn:
+    """What a stored response adds to its conversation. Items are encoded as JSON."""
+
+    input: bytes
+    has_lasting_items: bool
+    previous_id: str | None = None
+    previous_output: bytes = b""
+    # The first item that truncation has kept, if it has dropped any.
+    first: ItemPlace | None = None
+    image_bytes: int = 0
 
 
 @dataclass(slots=True)
@@ -63,6 +83,8 @@ class GenerationRequest:
     user: str | None = None
     # Further names that the request gives its user. Only `user` goes into the metrics record.
     other_users: list[str] = field(default_factory=list)
+    # The digests of the users whose turns this request continues. Erasing one of them erases this too.
+    earlier_users: frozenset[str] = frozenset()
     # The caller's own id for the request, used if the transport carries none.
     request_id: str | None = None
     # This is the same for every turn of a conversation, so that all reach one engine and its prefix cache.
@@ -70,9 +92,9 @@ class GenerationRequest:
     conversation: str | None = None
     # JSON that comes back to the renderer as `Head.view`, on whichever gateway renders the stream.
     view: dict[str, Any] = field(default_factory=dict)
-    # Store the stream, with the JSON in `context`, for later lookups.
+    # Store the stream, for later lookups.
     store: bool = False
-    context: dict[str, Any] = field(default_factory=dict)
+    turn: NewTurn | None = None
     # Store the stream, continue without the client, and answer as soon as the log has the request.
     background: bool = False
     # Store the stream, number its SSE events, and continue without the client.

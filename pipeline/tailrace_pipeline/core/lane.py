@@ -9,11 +9,13 @@ from tailrace_pipeline.core.records import MetricsRecords
 from tailrace_pipeline.core.stream import Stream
 from tailrace_pipeline.text import Vocabulary
 from tailrace_runtime.encoding.records import BadRecord, validate
+from tailrace_runtime.encoding.runs import encode_runs
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.events import error_event
 from tailrace_runtime.formats.fingerprint import parser_fingerprint
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.records import tokens as entries
-from tailrace_schemas.records.clean import UNNUMBERED, Event, Usage
+from tailrace_schemas.records.clean import UNNUMBERED
 from tailrace_schemas.records.ids import stream_address
 from tailrace_schemas.records.snapshots import Snapshot, StreamState
 from tailrace_schemas.records.tokens import Failure, StreamEntry
@@ -59,6 +61,8 @@ class LaneState:
         self.records = MetricsRecords(self.out)
         # These streams kill any worker that parses them, so they fail as soon as they are opened or restored.
         self.fatal: set[str] = set()
+        # The offset of the record whose entries are being applied.
+        self.offset = 0
         self._vocabulary = vocabulary
         self._ended = EndedStreams()
 
@@ -155,17 +159,18 @@ class LaneState:
         events = self.out.events[address.clean_lane]
         if (renewed or address.created_ms) <= self._ended.horizon:
             # If the stream has run before, its readers drop this event as a repeat.
-            events.append((entry.id, 0, *_error_event(_STALE, entry.t)))
+            events.append((entry.id, 0, *error_event(_STALE, entry.t)))
         elif isinstance(entry, entries.Opened):
             self._open(entry, address.clean_lane)
         else:
-            error = _error_event(entries.ABANDONED, entry.t)
+            error = error_event(entries.ABANDONED, entry.t)
             events.append((entry.id, 0, *error))
-            self.out.results.append((entry.id, address.clean_lane, [error]))
+            self.out.results.append((entry.id, encode_runs([error])))
             self._ended.add(entry.id, address.created_ms, 0, is_renewed=False)
 
     def _open(self, opened: entries.Opened, clean_lane: int) -> None:
         stream, failure = self._create(opened, clean_lane)
+        stream.first_offset = self.offset
         if opened.failure:
             stream.fail(opened.failure, opened.t)
         elif failure:
@@ -207,10 +212,6 @@ class LaneState:
             self.out.strays.add((engine, stream_id, attempt))
 
 
-def _error_event(failure: Failure, t: float) -> Event:
-    return 0, "error", {**failure.model_dump(), "usage": dict.fromkeys(Usage.model_fields, 0), "t": t}
-
-
 def _is_gateways_last_entry(entry: StreamEntry) -> bool:
     """Return whether this is a gateway's last entry for a stream. Other writers' failures name an attempt."""
     is_gateways_failure = isinstance(entry, entries.Failed) and entry.attempt is None
@@ -246,5 +247,5 @@ def _apply_to_stream(stream: Stream, entry: StreamEntry) -> None:
             stream.opened = stream.opened.model_copy(update={"confirms_delivery": False})
         case entries.Isolation():
             stream.take_isolation(entry)
-        case entries.Watched() if stream.stored_events is not None:
+        case entries.Watched() if stream.history is not None:
             stream.watch(entry.lane)

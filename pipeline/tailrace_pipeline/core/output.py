@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from tailrace_schemas.records.clean import Event
 from tailrace_schemas.records.snapshots import Move
 
 # Stream id, sequence number, choice, kind, payload.
@@ -23,10 +22,10 @@ class SpanInfo(NamedTuple):
 class LaneOutput:
     # Events by `clean` lane. Streams hold references to these lists, so clear them and never replace them.
     events: defaultdict[int, list[CleanRow]] = field(default_factory=lambda: defaultdict(list))
-    # Stream id, `clean` lane, and all its events.
-    results: list[tuple[str, int, list[Event]]] = field(default_factory=list)
-    # Stream id and `clean` lane of the queued responses that an engine has begun.
-    begun: list[tuple[str, int]] = field(default_factory=list)
+    # The id and the encoded runs of each stored stream that has ended.
+    results: list[tuple[str, bytes]] = field(default_factory=list)
+    # The ids of the queued responses that an engine has begun.
+    begun: list[str] = field(default_factory=list)
     metrics: list[dict[str, Any]] = field(default_factory=list)
     # Span data by stream id, for the records in `metrics` that have any.
     span_infos: dict[str, SpanInfo] = field(default_factory=dict)

@@ -5,10 +5,12 @@ from zlib import crc32
 
 from tailrace_pipeline.core.accounts import usage
 from tailrace_pipeline.core.choice import Choice, Diverged, describe_logprobs, describe_prompt
+from tailrace_pipeline.core.history import History
 from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.text import Piece, Vocabulary
+from tailrace_runtime.encoding.runs import encode_runs
 from tailrace_schemas.base import VERSION
-from tailrace_schemas.records.clean import UNNUMBERED, Event, Part, cancellation
+from tailrace_schemas.records.clean import UNNUMBERED, Part, cancellation
 from tailrace_schemas.records.job import pack_tokens
 from tailrace_schemas.records.snapshots import Move, StreamState
 from tailrace_schemas.records.tokens import (
@@ -33,6 +35,7 @@ _PLAIN_STATE = (
     "model_version",
     "isolation",
     "isolations_passed",
+    "first_offset",
 )
 
 
@@ -50,7 +53,7 @@ class Stream:
         "ended_t",
         "failure",
         "id",
-        "stored_events",
+        "history",
         "lanes",
         "moves",
         "opened",
@@ -84,7 +87,8 @@ class Stream:
         self.measured: int | None = None
         self.model_version = opened.model_version
         self.moves: list[Move] = []
-        self.stored_events: list[Event] | None = [] if opened.keep else None
+        self.history = History(self.choices, vocabulary.texts if vocabulary else {}) if opened.keep else None
+        self.first_offset = 0
         self.lanes = [clean_lane]
         self._own_sink = out.events[clean_lane]
         self._sinks = [self._own_sink]
@@ -111,7 +115,7 @@ class Stream:
             facts = {"prompt_tokens": self.measured, "model_version": self.model_version}
             self._emit(0, "start", {name: value for name, value in facts.items() if value} or None)
             if self.opened.renewed:
-                self._out.begun.append((self.id, self.lanes[0]))
+                self._out.begun.append(self.id)
 
     def take(self, row: list[Any], t: float) -> None:
         """Apply a step's row of the current attempt. This runs for every token of every stream."""
@@ -143,7 +147,7 @@ class Stream:
                 out = machine.feed(token)
             if isinstance(out, str):
                 choice.checksum = crc32(out.encode(), choice.checksum)
-                if self.stored_events is None:
+                if self.history is None:
                     # This inlines `_emit` for a stream that only its own gateway can read.
                     self._own_sink.append((self.id, self.sequence, choice.index, "text", out))
                     self.sequence += 1
@@ -224,9 +228,9 @@ class Stream:
 
     def watch(self, lane: int) -> None:
         """Resend all events to a `clean` lane, and send future events there too."""
-        assert self.stored_events is not None
+        assert self.history is not None
         sink = self._out.events[lane]
-        sink.extend((self.id, sequence, *event) for sequence, event in enumerate(self.stored_events))
+        sink.extend((self.id, sequence, *event) for sequence, event in enumerate(self.history.events()))
         if lane not in self.lanes:
             self.lanes.append(lane)
             self._sinks.append(sink)
@@ -236,7 +240,7 @@ class Stream:
             "opened": self.opened.model_dump(),
             "choices": [choice.state() for choice in self.choices],
             "lanes": self.lanes,
-            "history": self.stored_events,
+            "history": self.history and list(self.history.runs()),
             "moves": [move.model_dump() for move in self.moves],
             **{name: getattr(self, name) for name in _PLAIN_STATE},
         }
@@ -245,7 +249,9 @@ class Stream:
         """Restore the stream, and return whether the parsers reproduce the output that the client got."""
         for name in _PLAIN_STATE:
             setattr(self, name, getattr(state, name))
-        self.lanes, self.stored_events, self.moves = state.lanes, state.history, state.moves
+        self.lanes, self.moves = state.lanes, state.moves
+        if self.history:
+            self.history.add_runs(state.history or ())
         self._sinks = [self._out.events[lane] for lane in state.lanes]
         agreed = len(self.choices) == len(state.choices)
         for choice, choice_state in zip(self.choices, state.choices, strict=False):
@@ -273,8 +279,8 @@ class Stream:
         for sink in self._sinks:
             sink.append((self.id, self.sequence, choice, kind, payload))
         self.sequence += 1
-        if self.stored_events is not None:
-            self.stored_events.append((choice, kind, payload))
+        if self.history is not None:
+            self.history.add(choice, kind, payload)
 
     def _emit_pieces(self, choice: Choice, pieces: list[Piece]) -> None:
         choice.note(pieces)
@@ -310,8 +316,8 @@ class Stream:
     def _close(self, failure: Failure | None, t: float) -> None:
         self.over = self._out.is_urgent = True
         self.failure, self.ended_t = failure, t
-        if self.stored_events is not None:
-            self._out.results.append((self.id, self.lanes[0], self.stored_events))
+        if self.history is not None:
+            self._out.results.append((self.id, encode_runs(self.history.runs())))
 
     def _command(self, fields: dict[str, Any]) -> None:
         if self.engine:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from typing import NamedTuple
 
@@ -20,8 +21,12 @@ from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.dead_letters import send_to_dead_letters
 from tailrace_runtime.kafka.outbox import Refused
 from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.registry import Registry
+from tailrace_runtime.kafka.retention import retention_of
 from tailrace_runtime.kafka.topics import Topic, group_id
+from tailrace_runtime.kafka.trimming import TopicLane
 from tailrace_runtime.kafka.writer import Writer
+from tailrace_schemas.records.heartbeats import LaneCheckpoint, OpenStream
 from tailrace_schemas.records.snapshots import Snapshot
 
 log = logging.getLogger("tailrace.pipeline")
@@ -65,8 +70,10 @@ class Commit(NamedTuple):
 
 
 class Checkpoints:
-    def __init__(self, cluster: Cluster, lane: int, outputs: Outputs, snapshot_writer: Writer) -> None:
-        self._cluster, self._lane = cluster, lane
+    def __init__(
+        self, cluster: Cluster, registry: Registry, lane: int, outputs: Outputs, snapshot_writer: Writer
+    ) -> None:
+        self._cluster, self._registry, self._lane = cluster, registry, lane
         self._outputs, self._snapshot_writer = outputs, snapshot_writer
         # Bytes read since the last checkpoint.
         self.growth = 0
@@ -74,6 +81,10 @@ class Checkpoints:
         self.committed: int | None = 0
         # The commit has a takeover note, so the next checkpoint is wanted even if nothing has happened.
         self.has_takeover_note = False
+        # The last checkpoint that this worker has written. The log may be trimmed up to what that needs.
+        self.last: LaneCheckpoint | None = None
+        # An idle lane gets one more snapshot at this time. That closes the segment with the earlier ones.
+        self._close_segment_at = math.inf
         self._snapshot_size = 0
         self._tried_at = time.monotonic()
 
@@ -97,8 +108,8 @@ class Checkpoints:
         offset, last = cursor.safe, cursor.last_record
         snapshot = encode(state.snapshot(cursor.covered) | {"last_record": last and last.model_dump()})
         self.growth, self._snapshot_size, self._tried_at = 0, len(snapshot), time.monotonic()
-        before = self.committed
-        # 2. Wait until Kafka has acknowledged all output up to that state, metrics included.
+        before, oldest = self.committed, _oldest_streams(state, self._lane)
+        # 2. Wait until all output up to that state is safe, metrics and stored results included.
         await self._outputs.flush()
         # 3. Write the snapshot, and wait until Kafka has acknowledged it.
         try:
@@ -112,6 +123,9 @@ class Checkpoints:
             self.has_takeover_note = False
             if self.committed == before:
                 self.committed = offset
+                self._note_written(
+                    LaneCheckpoint(lane=self._lane, offset=offset, snapshot=pointer, oldest=oldest)
+                )
 
     async def last_commit(self) -> Commit | None:
         """Fetch the group's commit. Only the admin client returns the note as well as the offset."""
@@ -143,5 +157,28 @@ class Checkpoints:
         # The pointer can lead to an older snapshot only if Kafka has lost the topic.
         return (snapshot, message.timestamp) if snapshot.next_offset >= commit.offset else None
 
+    def _note_written(self, checkpoint: LaneCheckpoint) -> None:
+        is_idle = self.last is not None and self.last.offset == checkpoint.offset
+        segment_s = retention_of(self._registry).segment_ms / 1000
+        self._close_segment_at = math.inf if is_idle else time.monotonic() + segment_s + 1
+        self.last = checkpoint
+
     def _has_changes(self, cursor: Cursor) -> bool:
-        return self.has_takeover_note or self.committed is None or cursor.safe > self.committed
+        if self.has_takeover_note or self.committed is None or time.monotonic() > self._close_segment_at:
+            return True
+        return cursor.safe > (self.last.offset if self.last else 0)
+
+
+def _oldest_streams(state: LaneState, tokens_lane: int) -> list[OpenStream]:
+    """Return the open streams that are the oldest to have records in some lane."""
+    oldest: list[OpenStream] = []
+    seen: set[tuple[Topic, int]] = set()
+    for stream in state.streams.values():
+        lanes = {(Topic.TOKENS, tokens_lane), (Topic.CLEAN, stream.lanes[0])}
+        if request := stream.opened.request:
+            lanes.add((Topic.REQUESTS, request.lane))
+        if new := lanes - seen:
+            seen |= new
+            names = [str(TopicLane(*lane)) for lane in sorted(new)]
+            oldest.append(OpenStream(id=stream.id, offset=stream.first_offset, lanes=names))
+    return oldest

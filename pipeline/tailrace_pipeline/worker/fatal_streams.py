@@ -87,7 +87,7 @@ class FatalStreamSearch:
             state.restore_stream(history.state.model_copy(deep=True))
         for entry in history.entries:
             state.apply(loads(entry))
-        encode([state.snapshot(0), state.out.results])
+        encode(state.snapshot(0))
         for rows in state.out.events.values():
             rows.clear()
         return state

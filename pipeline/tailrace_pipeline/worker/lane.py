@@ -27,8 +27,10 @@ from tailrace_runtime.kafka.chunks import RawRecord, WholeRecord
 from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
 from tailrace_runtime.kafka.dead_letters import send_to_dead_letters
 from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.registry import Registry
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
+from tailrace_schemas.records.heartbeats import LaneCheckpoint
 from tailrace_schemas.records.tokens import RECORDS_LOST, Fenced
 
 log = logging.getLogger("tailrace.pipeline")
@@ -41,9 +43,9 @@ class WorkerParts:
     """The objects that all lanes of one worker share."""
 
     cluster: Cluster
+    registry: Registry
     vocabularies: Vocabularies
     outputs: Outputs
-    # Snapshots have their own writer, since they are large and would delay tokens in Faust's producer.
     snapshot_writer: Writer
     # Lanes search for fatal streams one at a time, so that a death is blamed on only one stream.
     search_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -55,7 +57,9 @@ class LaneRunner:
         self.seeker = Seeker(self, faust, self._reader())
         self.state, self._cursor = LaneState(shared.vocabularies.get), Cursor()
         self.running = False
-        self._checkpoints = Checkpoints(shared.cluster, number, shared.outputs, shared.snapshot_writer)
+        self._checkpoints = Checkpoints(
+            shared.cluster, shared.registry, number, shared.outputs, shared.snapshot_writer
+        )
         self._loss_check = LossCheck(shared.cluster, Topic.TOKENS, number)
         self._has_run = False
         self._awaited_models: set[str] = set()
@@ -104,6 +108,7 @@ class LaneRunner:
 
     def _apply(self, message: WholeRecord, entries: list[Any]) -> None:
         state = self.state
+        state.offset = message.first
         for entry in entries:
             state.apply(entry)
         if state.out.problems:
@@ -133,6 +138,10 @@ class LaneRunner:
             log.warning("Stepping in", extra={"fields": fields})
             if isinstance(decision, Fenced):
                 instruments.MIGRATIONS.labels(decision.reason).inc()
+
+    @property
+    def last_checkpoint(self) -> LaneCheckpoint | None:
+        return self._checkpoints.last if self._checkpoints.committed is not None else None
 
     @property
     def checkpoint_due(self) -> bool:

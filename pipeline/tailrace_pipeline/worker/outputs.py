@@ -1,36 +1,35 @@
-"""Writes the core's output to its topics, through Faust's producer."""
+"""Writes the core's output to its topics, through Faust's producer, and results to the database."""
 
 import asyncio
 import contextlib
 from collections import defaultdict
-from functools import partial
 from typing import Any
 
 from tailrace_pipeline.core.output import CleanRow, LaneOutput, SpanInfo
 from tailrace_pipeline.worker import instruments
+from tailrace_pipeline.worker.results import ResultWriter
 from tailrace_pipeline.worker.spans import emit_spans
 from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.service import tracing
-from tailrace_runtime.service.settings import PipelineSettings
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.records.ids import member_lane
-from tailrace_schemas.records.results import Begun, result_key
 
 # This is small enough that a piece seldom exceeds the size of a record.
 EVENTS_PER_PIECE = 2048
 # Every record for these topics has a stream waiting for it.
-_URGENT = (Topic.CLEAN, Topic.RESULTS, Topic.REQUESTS, Topic.TOKENS)
+_URGENT = (Topic.CLEAN, Topic.REQUESTS, Topic.TOKENS)
 
 
 class Outputs:
-    def __init__(self, settings: PipelineSettings, writer: Writer) -> None:
-        self.writer = writer
+    def __init__(self, writer: Writer, results: ResultWriter, backstop_ms: float) -> None:
+        self.writer, self.results = writer, results
+        results.on_committed = self._release
         # These events wait for their stream's result to be written. They are by stream and `clean` lane.
         self._held: dict[str, defaultdict[int, list[CleanRow]]] = {}
         # An unwritten record blocks checkpoints, and the last checkpoint's tokens must not expire meanwhile.
-        self._longest_delay_s = settings.retention_hours * 3600 / 2
+        self._longest_delay_s = backstop_ms / 1000 / 2
 
     def write_all(self, out: LaneOutput, lane: int) -> None:
         self.write_clean(out)
@@ -39,13 +38,12 @@ class Outputs:
 
     def write_clean(self, out: LaneOutput) -> None:
         """Write events. A stored stream's last events follow its result, so that readers can look it up."""
-        for stream_id, clean_lane in out.begun:
-            self.writer.send(Topic.RESULTS, clean_lane, encode(Begun()), result_key(stream_id, "begun"))
+        for stream_id in out.begun:
+            self.results.add(stream_id, None)
         out.begun.clear()
-        for stream_id, clean_lane, events in out.results:
-            result, key = encode({"v": VERSION, "events": events}), result_key(stream_id, "result")
+        for stream_id, result in out.results:
             self._held.setdefault(stream_id, defaultdict(list))
-            self.writer.send(Topic.RESULTS, clean_lane, result, key, then=partial(self._release, stream_id))
+            self.results.add(stream_id, result)
         out.results.clear()
         if self._held:
             self._hold_rows(out.events)
@@ -75,7 +73,7 @@ class Outputs:
 
     async def flush(self) -> None:
         """Wait until all output so far is acknowledged, including events that wait for a result."""
-        await self.writer.flush(Topic.RESULTS)
+        await self.results.flush()
         await self.writer.flush()
 
     async def wait_for_capacity(self) -> None:

@@ -12,7 +12,7 @@ from aiokafka import errors
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import RETRY_INTERVAL_S, Cluster
-from tailrace_runtime.kafka.creation import NotCreated, create_topic, replication_warning, retention_warning
+from tailrace_runtime.kafka.creation import NotCreated, create_topic, replication_warning
 from tailrace_runtime.kafka.oauth import TokenRefused
 from tailrace_runtime.kafka.topics import AnyTopic, Topic
 from tailrace_runtime.service.lifecycle import Service
@@ -38,7 +38,7 @@ async def join_cluster(service: Service, cluster: Cluster) -> None:
     service.on_exit(cluster.close)
     await wait_for_topics(cluster)
     service.spawn(cluster.watch())
-    for warning in filter(None, [replication_warning(cluster), await retention_warning(cluster)]):
+    if warning := replication_warning(cluster):
         log.warning("%s", warning)
 
 

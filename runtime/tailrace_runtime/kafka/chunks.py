@@ -64,12 +64,6 @@ def split(key: bytes | None, value: bytes, size: int = CHUNK_BYTES) -> Iterator[
         yield Outgoing(b"%s#%d%s" % (key or b"", index, cut), value[start : start + size], [header])
 
 
-def whole_key(record: RawRecord) -> bytes:
-    """Return the key of the whole value, even if the record is only a part of it."""
-    part = _part(record)
-    return part.key if part else record.key
-
-
 def _part(record: RawRecord) -> _Part | None:
     if not record.headers:
         return None

@@ -55,17 +55,6 @@ class Clients:
             isolation_level=isolation,
         )
 
-    async def member(self, group: str, session_timeout_ms: int) -> Any:
-        """Start a member of a consumer group that commits no offsets."""
-        return await self._start(
-            AIOKafkaConsumer,
-            group_id=group,
-            enable_auto_commit=False,
-            session_timeout_ms=session_timeout_ms,
-            heartbeat_interval_ms=session_timeout_ms // 6,
-            consumer_timeout_ms=5000,
-        )
-
     def retire(self, client: Any) -> None:
         """Stop a client in the background, since stopping can take as long as a request."""
         if client in self._open:
@@ -118,7 +107,7 @@ async def _stop(client: Any) -> None:
             return
         if isinstance(client, AIOKafkaConsumer):
             # A consumer stopped while a fetch awaits a retry raises CancelledError and leaks connections.
-            for partition in () if client.subscription() else client.assignment():
+            for partition in client.assignment():
                 pause_at(client, partition)
             await asyncio.sleep(0.01)
         await client.stop()

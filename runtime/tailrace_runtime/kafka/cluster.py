@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections.abc import AsyncIterator, Iterable
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from tailrace_runtime.concurrency import SharedCall
 from tailrace_runtime.kafka.chunks import CHUNK_BYTES
 from tailrace_runtime.kafka.clients import TRANSIENT, Clients
 from tailrace_runtime.kafka.pool import ConsumerPool
-from tailrace_runtime.kafka.topics import LANED, AnyTopic, Topic, topic_name
+from tailrace_runtime.kafka.topics import LANED, AnyTopic, RetiredTopic, Topic, topic_name
 from tailrace_runtime.service.settings import KafkaSettings
 
 log = logging.getLogger("tailrace.kafka")
@@ -22,6 +23,7 @@ RETRY_INTERVAL_S = 0.25
 # `/ready` reports a lane that has been unreachable for this long. A change of leader takes less time.
 STUCK_AFTER_S = 5
 WARNING_INTERVAL_S = 30
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 
 
 class Partition(NamedTuple):
@@ -37,6 +39,10 @@ class Cluster:
         self.clients = Clients(settings)
         self.pool = ConsumerPool(self.clients)
         self.brokers = 0
+        # This is Kafka's own id for the cluster.
+        self.kafka_id = ""
+        # The topics that show that an earlier release has run under this prefix.
+        self.retired: set[RetiredTopic] = set()
         # The topics that Kafka showed when it last answered, with their partitions.
         self.found: dict[AnyTopic, dict[int, Partition]] = {}
         # The most bytes to put in a batch. Writers lower it when a topic refuses one.
@@ -61,6 +67,16 @@ class Cluster:
     def lanes(self) -> int:
         """Return the number of lanes that the topics really have, which may differ from the settings."""
         return min(self.partitions(topic) for topic in LANED if topic in self.names)
+
+    @property
+    def name(self) -> str:
+        """Return a name that tells this deployment from any other, on this Kafka or another."""
+        return f"{self.settings.prefix}@{self.kafka_id}"
+
+    @property
+    def is_local(self) -> bool:
+        """Return whether every broker's address is on this machine."""
+        return all(_LOOPBACK.fullmatch(address.strip()) for address in self.settings.kafka.split(","))
 
     def add_topic(self, topic: AnyTopic) -> None:
         """Add a topic for the next `discover` to look for."""
@@ -114,10 +130,14 @@ class Cluster:
     async def discover(self) -> None:
         """List all topics, because asking for a missing one by name may make the broker create it."""
         async with self.admin() as admin:
-            if not (brokers := (await admin.describe_cluster())["brokers"]):
+            about = await admin.describe_cluster()
+            if not about["brokers"]:
                 raise errors.StaleMetadata("it lists no broker")
-            self._update_topics(await admin.describe_topics())
-            self.brokers = len(brokers)
+            described = await admin.describe_topics()
+        self._update_topics(described)
+        self.brokers, self.kafka_id = len(about["brokers"]), about.get("cluster_id") or ""
+        names = {one["topic"] for one in described}
+        self.retired = {topic for topic in RetiredTopic if topic_name(self.settings, topic) in names}
 
     async def watch(self) -> None:
         """Keep `found` up to date for as long as a service runs."""

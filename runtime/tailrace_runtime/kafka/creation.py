@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from aiokafka.admin import NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.clients import TRANSIENT
+from tailrace_runtime.kafka.clients import REQUEST_TIMEOUT_S, TRANSIENT
 from tailrace_runtime.kafka.cluster import WATCH_INTERVAL_S, Cluster
 from tailrace_runtime.kafka.topics import (
     BROKER_TIME,
@@ -20,7 +21,6 @@ from tailrace_runtime.kafka.topics import (
     AnyTopic,
     TopicSpec,
     retention_config,
-    retention_option,
     topic_spec,
     wants_broker_time,
 )
@@ -76,21 +76,21 @@ def _sets_to_drop(spec: TopicSpec) -> Iterator[tuple[str, ...]]:
 
 
 async def set_retention(cluster: Cluster, topic: AnyTopic) -> None:
-    name, wanted = cluster.names[topic], retention_config(cluster.settings, topic)
+    name, wanted = cluster.names[topic], retention_config(cluster.settings, topic, cluster.brokers)
     try:
-        await _change(cluster, name, wanted)
+        await change_settings(cluster, name, wanted)
     except _SettingRefused:
-        await _change(cluster, name, {"retention.ms": wanted["retention.ms"]})
+        await change_settings(cluster, name, {"retention.ms": wanted["retention.ms"]})
         log.warning("Kafka refused segment.ms for %s: %s", name, DISPENSABLE_SETTINGS["segment.ms"])
 
 
 async def use_broker_time(cluster: Cluster, topic: AnyTopic) -> None:
     """Apply `BROKER_TIME` to a topic that was created without it, or warn that Kafka refused."""
     name = cluster.names[topic]
-    if BROKER_TIME.items() <= (await _own_settings(cluster, name)).items():
+    if BROKER_TIME.items() <= (await own_settings(cluster, name)).items():
         return
     try:
-        await _change(cluster, name, BROKER_TIME)
+        await change_settings(cluster, name, BROKER_TIME)
     except UserError as refusal:
         log.warning(
             "%s. Until it has message.timestamp.type=LogAppendTime, %s",
@@ -112,10 +112,10 @@ async def keep_using_broker_time(cluster: Cluster) -> None:
         await asyncio.sleep(WATCH_INTERVAL_S)
 
 
-async def _change(cluster: Cluster, name: str, change: dict[str, str]) -> None:
+async def change_settings(cluster: Cluster, name: str, change: dict[str, str]) -> None:
     """Change a topic's settings, and wait until the broker shows the change."""
     # aiokafka's request replaces all of a topic's settings, so the others are sent again.
-    resource = ConfigResource(ConfigResourceType.TOPIC, name, await _own_settings(cluster, name) | change)
+    resource = ConfigResource(ConfigResourceType.TOPIC, name, await own_settings(cluster, name) | change)
     async with cluster.admin() as admin:
         (answer,) = await admin.alter_configs([resource])
     code, message, *_ = answer.resources[0]
@@ -123,36 +123,20 @@ async def _change(cluster: Cluster, name: str, change: dict[str, str]) -> None:
         error = errors.for_code(code)
         refusal = _SettingRefused if error in _REFUSED_SETTING else UserError
         raise refusal(f"Kafka refused to change {name}, with {error.message}: {message}")
-    while not change.items() <= (await _own_settings(cluster, name)).items():
+    give_up_at = time.monotonic() + REQUEST_TIMEOUT_S
+    while not change.items() <= (await own_settings(cluster, name)).items():
+        if time.monotonic() > give_up_at:
+            raise UserError(f"Kafka accepted a change to {name}, but does not show it.")
         await asyncio.sleep(0.05)
 
 
-async def _own_settings(cluster: Cluster, name: str) -> dict[str, str]:
+async def own_settings(cluster: Cluster, name: str) -> dict[str, str]:
     async with cluster.admin() as admin:
         (answer,) = await admin.describe_configs([ConfigResource(ConfigResourceType.TOPIC, name)])
     code, message, _type, _name, entries = answer.resources[0]
     if code:
         raise UserError(f"Kafka refused to show the settings of {name}: {message}")
     return {setting: value for setting, value, _read_only, source, *_ in entries if source == _SET_ON_TOPIC}
-
-
-async def retention_warning(cluster: Cluster) -> str | None:
-    """Return a warning if topics keep records longer than the options say, which only affect new topics."""
-    longer = []
-    # The services' ACLs need not let them read settings.
-    with contextlib.suppress(UserError, *TRANSIENT):
-        for topic in list(cluster.found):
-            if retention_option(topic) in cluster.settings.named_retentions:
-                wanted_ms = int(retention_config(cluster.settings, topic)["retention.ms"])
-                kept_ms = int((await _own_settings(cluster, cluster.names[topic])).get("retention.ms", -1))
-                if not 0 <= kept_ms <= wanted_ms:
-                    longer.append(cluster.names[topic])
-    if not longer:
-        return None
-    return (
-        f"{', '.join(longer)}: Kafka keeps records for longer than the options say. "
-        "`tailrace topics --set-retention` changes existing topics."
-    )
 
 
 def replication_warning(cluster: Cluster) -> str | None:

@@ -58,7 +58,6 @@ class PendingWrite:
     # This future gets the value's first offset, or `Refused`. Cancelling it withdraws the value. Without a
     # future, even a refused value is retried until an operator has removed the cause.
     written: asyncio.Future[int] | None = None
-    on_written: Callable[[], None] | None = None
     # The value was handed to the producer, so Kafka may have it even if it is withdrawn.
     was_sent: bool = False
     headers: Headers = ()
@@ -157,8 +156,6 @@ class Outbox:
         for pending in batch:
             if pending.written is not None and not pending.written.done():
                 pending.written.set_result(offsets[pending])
-            if pending.on_written:
-                pending.on_written()
             self._settle(pending, [])
 
     def _take(self, bytes_left: int) -> None:

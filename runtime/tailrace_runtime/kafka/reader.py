@@ -71,6 +71,13 @@ class Reader:
         self.end = int(offsets[self._partition])
         return self.end
 
+    async def ends_of_topic(self) -> list[int]:
+        """Return the end offset of every lane of this reader's topic, in one request."""
+        lanes = range(self._cluster.partitions(self.topic))
+        partitions = [TopicPartition(self._partition.topic, lane) for lane in lanes]
+        offsets = await self._retry(lambda consumer: consumer.end_offsets(partitions))
+        return [int(offsets[partition]) for partition in partitions]
+
     async def first_since(self, timestamp_ms: float) -> Stamp | None:
         """Return the offset and timestamp of the first record written at or after a time, or None."""
         wanted = {self._partition: max(int(timestamp_ms), 0)}

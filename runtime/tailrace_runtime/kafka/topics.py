@@ -1,5 +1,6 @@
 """The topics, their settings, and the roles that read and write each."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeAlias
@@ -7,6 +8,8 @@ from typing import Any, TypeAlias
 from tailrace_runtime.service.settings import KafkaSettings
 
 HOUR_MS = 3_600_000
+# Managed clusters refuse shorter segments.
+MANAGED_SEGMENT_MS = 600_000
 
 
 class Topic(StrEnum):
@@ -14,17 +17,23 @@ class Topic(StrEnum):
     TOKENS = "tokens"
     CLEAN = "clean"
     METRICS = "metrics"
-    RESULTS = "results"
     SNAPSHOTS = "snapshots"
     MODELS = "models"
     HEARTBEATS = "heartbeats"
     DEAD_LETTERS = "dead-letters"
-    DELETIONS = "deletions"
-    QUEUE = "queue"
-    MODEL_NAMES = "model-names"
+    CLUSTER = "cluster"
     SUBMISSIONS = "submissions"
     ANSWERS = "answers"
     PREFIXES = "prefixes"
+
+
+class RetiredTopic(StrEnum):
+    """The topics in which earlier releases stored what is now in the database. They are imported once."""
+
+    RESULTS = "results"
+    DELETIONS = "deletions"
+    QUEUE = "queue"
+    MODEL_NAMES = "model-names"
 
 
 class KeyTopic(str):
@@ -35,11 +44,13 @@ class KeyTopic(str):
         return cls(f"{topic}.{key_name}")
 
 
-AnyTopic: TypeAlias = Topic | KeyTopic
+AnyTopic: TypeAlias = Topic | KeyTopic | RetiredTopic
 
-LANED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.RESULTS, Topic.SNAPSHOTS)
-_COMPACTED = (Topic.MODELS, Topic.DELETIONS, Topic.QUEUE, Topic.MODEL_NAMES)
-_PARTITIONED = (*LANED, Topic.METRICS, Topic.QUEUE, Topic.SUBMISSIONS, Topic.ANSWERS)
+LANED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.SNAPSHOTS)
+# These hold the text of streams.
+TRIMMED = (*LANED, Topic.DEAD_LETTERS)
+_COMPACTED = (Topic.MODELS, Topic.CLUSTER)
+_PARTITIONED = (*LANED, Topic.METRICS, Topic.SUBMISSIONS, Topic.ANSWERS)
 # This is Kafka's default.
 MAX_MESSAGE_BYTES = 1_048_588
 # By default, records expire by the time that their producer gave them, which for a backfill is long past.
@@ -54,39 +65,34 @@ DISPENSABLE_SETTINGS = {
 }
 
 # The gateway reads `tokens` for its console, and to notice that Kafka has lost some.
-_GATEWAY_READS = {
-    Topic.CLEAN,
-    Topic.RESULTS,
-    Topic.MODELS,
-    Topic.HEARTBEATS,
-    Topic.TOKENS,
-    Topic.DELETIONS,
-    Topic.PREFIXES,
-}
+_GATEWAY_READS = {Topic.CLEAN, Topic.MODELS, Topic.HEARTBEATS, Topic.TOKENS, Topic.PREFIXES, Topic.CLUSTER}
 READS = {
     "gateway": _GATEWAY_READS,
-    "dispatcher": {*_GATEWAY_READS, Topic.QUEUE, Topic.MODEL_NAMES, Topic.SUBMISSIONS},
-    "pipeline": {Topic.TOKENS, Topic.SNAPSHOTS, Topic.MODELS, Topic.HEARTBEATS},
+    "dispatcher": {*_GATEWAY_READS, Topic.SUBMISSIONS},
+    "pipeline": {*TRIMMED, Topic.MODELS, Topic.HEARTBEATS, Topic.CLUSTER},
     "engine": {Topic.REQUESTS, Topic.HEARTBEATS},
-    "record": {
-        *(Topic.TOKENS, Topic.CLEAN, Topic.METRICS, Topic.MODELS),
-        *(Topic.REQUESTS, Topic.RESULTS, Topic.DELETIONS),
-    },
-    "replay": {Topic.CLEAN, Topic.DELETIONS},
+    "record": {Topic.TOKENS, Topic.CLEAN, Topic.METRICS, Topic.MODELS, Topic.REQUESTS, Topic.CLUSTER},
+    "replay": {Topic.CLEAN, Topic.CLUSTER},
     "metrics": {Topic.METRICS},
-    "erase": {Topic.TOKENS, Topic.RESULTS, Topic.METRICS, Topic.DELETIONS, Topic.QUEUE},
+    "erase": {*TRIMMED, Topic.METRICS, Topic.HEARTBEATS, Topic.CLUSTER},
+    "backup": {Topic.CLUSTER},
+    "restore": {Topic.CLUSTER},
+    "adopt": {Topic.CLUSTER},
 }
 _EVERY_SERVICE = {Topic.HEARTBEATS, Topic.DEAD_LETTERS}
-_GATEWAY_WRITES = {Topic.REQUESTS, Topic.TOKENS, Topic.RESULTS, Topic.DELETIONS, Topic.QUEUE, *_EVERY_SERVICE}
+_GATEWAY_WRITES = {Topic.REQUESTS, Topic.TOKENS, Topic.CLUSTER, *_EVERY_SERVICE}
 WRITES = {
     "gateway": _GATEWAY_WRITES,
-    "dispatcher": {*_GATEWAY_WRITES, Topic.MODEL_NAMES, Topic.ANSWERS},
-    "pipeline": {*LANED, Topic.METRICS, *_EVERY_SERVICE},
+    "dispatcher": {*_GATEWAY_WRITES, Topic.ANSWERS},
+    "pipeline": {*LANED, Topic.METRICS, Topic.CLUSTER, *_EVERY_SERVICE},
     "engine": {Topic.TOKENS, Topic.MODELS, Topic.PREFIXES, *_EVERY_SERVICE},
     "record": set(),
     "replay": {Topic.TOKENS, Topic.MODELS},
     "metrics": set(),
-    "erase": {Topic.TOKENS, Topic.RESULTS, Topic.DELETIONS, Topic.QUEUE},
+    "erase": {Topic.TOKENS, Topic.CLUSTER},
+    "backup": set(),
+    "restore": {Topic.CLUSTER},
+    "adopt": {Topic.CLUSTER},
 }
 
 
@@ -102,8 +108,8 @@ def topic_name(settings: KafkaSettings, topic: AnyTopic) -> str:
     return f"{settings.prefix}.{topic}"
 
 
-def group_id(settings: KafkaSettings, role: str = "pipeline") -> str:
-    return f"{settings.prefix}.{role}"
+def group_id(settings: KafkaSettings) -> str:
+    return f"{settings.prefix}.pipeline"
 
 
 def topics_of(role: str) -> list[Topic]:
@@ -125,7 +131,7 @@ def topic_spec(settings: KafkaSettings, topic: AnyTopic, brokers: int) -> TopicS
     if topic in _COMPACTED:
         config = {"cleanup.policy": "compact", "segment.ms": str(HOUR_MS)}
     else:
-        config = retention_config(settings, topic)
+        config = retention_config(settings, topic, brokers)
     if wants_broker_time(topic):
         config |= BROKER_TIME
     config["max.message.bytes"] = str(MAX_MESSAGE_BYTES)
@@ -136,34 +142,46 @@ def topic_spec(settings: KafkaSettings, topic: AnyTopic, brokers: int) -> TopicS
 
 def retention_option(topic: AnyTopic) -> str | None:
     """Return the entry of `RETENTIONS` that sets a topic's retention, or None."""
-    if is_for_clients(topic) or topic is Topic.RESULTS:
+    if is_for_clients(topic):
         return "store_retention"
     if topic is Topic.METRICS:
         return "metrics_retention"
-    return None if topic in (*_COMPACTED, Topic.HEARTBEATS, Topic.PREFIXES) else "retention"
+    return "retention" if topic in TRIMMED else None
 
 
-def retention_config(settings: KafkaSettings, topic: AnyTopic) -> dict[str, str]:
+def retention_config(settings: KafkaSettings, topic: AnyTopic, brokers: int) -> dict[str, str]:
+    """Return `retention.ms` and `segment.ms`. Kafka removes only whole segments from its disks."""
     option = retention_option(topic)
-    hours = getattr(settings, f"{option}_hours") if option else 1
-    retention_ms = max(round(hours * HOUR_MS), 1000)
-    # Kafka removes whole segments only, and by default fills one for a week. Managed clusters refuse segments
-    # of under ten minutes, so only a retention of under an hour asks for them.
-    segment_ms = max(retention_ms // 12, min(retention_ms // 6, 600_000), 1000)
-    return {"retention.ms": str(retention_ms), "segment.ms": str(segment_ms)}
+    retention_ms = round((getattr(settings, f"{option}_hours") if option else 1) * HOUR_MS)
+    if topic not in TRIMMED:
+        retention_ms = max(retention_ms, 1000)
+        segment_ms = max(retention_ms // 12, min(retention_ms // 6, MANAGED_SEGMENT_MS), 1000)
+        return {"retention.ms": str(retention_ms), "segment.ms": str(segment_ms)}
+    if brokers == 1:
+        # A lone broker is Tailrace's own, which lets lanes be trimmed. So short segments do not pile up.
+        segment_ms = max(min(retention_ms // 120, 30_000), retention_ms // 1440, 5000)
+    else:
+        segment_ms = max(retention_ms // 12, MANAGED_SEGMENT_MS)
+    return {"retention.ms": str(round(settings.backstop_hours * HOUR_MS)), "segment.ms": str(segment_ms)}
 
 
-def acls(settings: KafkaSettings, role: str) -> list[dict[str, Any]]:
-    """Return the ACLs that a role needs. Describe is not listed, because Read and Write imply it."""
-    granted = {"Read": READS[role], "Write": WRITES[role]}
+def acls(settings: KafkaSettings, role: str, retired: Collection[RetiredTopic] = ()) -> list[dict[str, Any]]:
+    """Return the ACLs that a role needs. Describe is not listed, because the others imply it."""
+    imported = [topic for topic in RetiredTopic if topic in retired and role in ("gateway", "dispatcher")]
+    granted: dict[str, Collection[AnyTopic]] = {
+        "Read": [*READS[role], *imported],
+        "Write": WRITES[role],
+        "Delete": TRIMMED if role == "pipeline" else [RetiredTopic.RESULTS],
+    }
+    topics: list[AnyTopic] = [*topics_of(role), *imported]
     rules: list[dict[str, Any]] = [
         {
             "resource_type": "topic",
             "name": topic_name(settings, topic),
-            "operations": [operation for operation, topics in granted.items() if topic in topics],
+            "operations": [operation for operation, allowed in granted.items() if topic in allowed],
         }
-        for topic in topics_of(role)
+        for topic in topics
     ]
-    if role in ("pipeline", "dispatcher"):
-        rules.append({"resource_type": "group", "name": group_id(settings, role), "operations": ["Read"]})
+    if role == "pipeline":
+        rules.append({"resource_type": "group", "name": group_id(settings), "operations": ["Read"]})
     return rules

@@ -4,8 +4,9 @@ A retry may repeat records; readers drop repeats by position.
 """
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Collection
 
 from tailrace_runtime.kafka.chunks import Headers
 from tailrace_runtime.kafka.cluster import STUCK_AFTER_S, Cluster
@@ -31,17 +32,9 @@ class Writer:
         # Bytes that Kafka has not acknowledged.
         self.backlog = 0
 
-    def send(
-        self,
-        topic: AnyTopic,
-        lane: int,
-        value: bytes | None,
-        key: bytes | None = None,
-        *,
-        then: Callable[[], None] | None = None,
-    ) -> None:
-        """Queue a value, retry until it is written, and then call `then`."""
-        self._add(topic, lane, PendingWrite(value, key, on_written=then))
+    def send(self, topic: AnyTopic, lane: int, value: bytes | None, key: bytes | None = None) -> None:
+        """Queue a value, and retry until it is written."""
+        self._add(topic, lane, PendingWrite(value, key))
 
     def add_to_frame(self, topic: AnyTopic, lane: int, json_list: bytes) -> None:
         """Add the items of a non-empty JSON list to the lane's next frame."""
@@ -105,6 +98,15 @@ class Writer:
             while True:
                 outboxes.create_task((await self._unstarted.get()).run())
 
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator["Writer"]:
+        """Run for the length of a block, as a command does."""
+        task = asyncio.create_task(self.run())
+        try:
+            yield self
+        finally:
+            task.cancel()
+
     def _is_over(self, size: int) -> bool:
         return size > self._cluster.settings.max_unsent_bytes
 
@@ -117,8 +119,6 @@ class Writer:
             return
         # Only a damaged record can name such a lane.
         log.error("Dropping a record for %s[%d], which has never existed", topic, lane)
-        if pending.on_written:
-            pending.on_written()
 
     def _outbox(self, topic: AnyTopic, lane: int) -> Outbox:
         if (outbox := self._outboxes.get((topic, lane))) is None:

@@ -6,7 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, model_validator
 
 from tailrace_schemas.records.ids import MAX_LANES
 
@@ -15,6 +15,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 AUTO_LENGTH = -1
 # Each name has two options: one ends in `_hours`, and one in `_minutes`.
 RETENTIONS = ("retention", "store_retention", "metrics_retention")
+BACKSTOP_HOURS = 24
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -31,6 +32,12 @@ def _context_length(value: Any) -> Any:
 
 def _from_json(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
+
+
+def _database_url(url: SecretStr | None) -> SecretStr | None:
+    if url and not re.match(r"sqlite:///(?!:memory:).|postgres(ql)?://", url.get_secret_value()):
+        raise ValueError("it must be sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME")
+    return url
 
 
 JsonOption: TypeAlias = Annotated[dict[str, Any], BeforeValidator(_from_json)]
@@ -83,12 +90,14 @@ class KafkaSettings(Settings):
     replication_factor: int | None = Field(
         default=None, ge=1, description="Replicas of new topics (default: 3, or fewer with fewer brokers)."
     )
-    retention_hours: float = Field(default=24, gt=0, description="Retention of new stream topics.")
+    retention_hours: float = Field(
+        default=1, ge=0, description="How long a new cluster's log keeps a stream after its end."
+    )
     metrics_retention_hours: float = Field(default=2160, gt=0, description="New metrics topic's retention.")
     store_retention_hours: float = Field(
         default=720, gt=0, description="How long stored and resumable streams can be read."
     )
-    retention_minutes: float | None = Field(default=None, gt=0, description="Replaces --retention-hours.")
+    retention_minutes: float | None = Field(default=None, ge=0, description="Replaces --retention-hours.")
     metrics_retention_minutes: float | None = Field(
         default=None, gt=0, description="Replaces --metrics-retention-hours."
     )
@@ -100,13 +109,25 @@ class KafkaSettings(Settings):
     def _minutes_to_hours(self) -> Self:
         """Convert retentions given in minutes to hours, so that other code reads only the hours."""
         for name in RETENTIONS:
-            if minutes := getattr(self, f"{name}_minutes"):
+            if (minutes := getattr(self, f"{name}_minutes")) is not None:
                 object.__setattr__(self, f"{name}_hours", minutes / 60)
         return self
 
     @property
+    def backstop_hours(self) -> float:
+        """Return how long Kafka itself keeps the records of new stream topics, if nothing trims them."""
+        return max(self.retention_hours, BACKSTOP_HOURS)
+
+    @property
     def named_retentions(self) -> list[str]:
         return [name for name in RETENTIONS if {f"{name}_hours", f"{name}_minutes"} & self.model_fields_set]
+
+
+class DatabaseSettings(KafkaSettings):
+    database_url: Annotated[SecretStr | None, AfterValidator(_database_url)] = Field(
+        default=None,
+        description="sqlite:///PATH or postgresql://… (default with Kafka on this machine: a SQLite file).",
+    )
 
 
 class ServiceSettings(KafkaSettings):
@@ -128,14 +149,14 @@ class WorkerSettings(ServiceSettings):
     status_port: int = Field(default=0, ge=0, le=65535, description="Status port (default: any free).")
 
 
-class PipelineSettings(WorkerSettings):
+class PipelineSettings(WorkerSettings, DatabaseSettings):
     max_attempts: int = Field(default=3, ge=1, description="Engine deaths after which a request fails.")
     static_membership: bool = Field(
         default=True, description="After a kill and a restart, take the dead worker's lanes at once."
     )
 
 
-class StreamSettings(ServiceSettings):
+class StreamSettings(ServiceSettings, DatabaseSettings):
     """Settings of the services that start streams: gateways and dispatchers."""
 
     api_key: list[SecretStr] = Field(default=[], description="API keys, each KEY or NAME=KEY.")
@@ -150,11 +171,7 @@ class StreamSettings(ServiceSettings):
     max_images: int = Field(default=64, ge=0, description="Most images in one prompt.")
     max_image_bytes: int = Field(default=20 << 20, ge=1, description="Largest image file.")
     max_image_pixels: int = Field(default=1 << 25, ge=1, le=1 << 26, description="Largest image, in pixels.")
-    request_timeout: float = Field(
-        default=3600,
-        gt=0,
-        description="A stream's deadline, in seconds. A short retention lowers the default.",
-    )
+    request_timeout: float = Field(default=3600, gt=0, description="A stream's deadline, in seconds.")
     max_concurrent_requests: int = Field(default=4096, ge=1, description="Most open requests; then 429.")
     max_body_bytes: int = Field(default=32 << 20, ge=1024, description="Largest request body.")
     max_held_bytes: int | None = Field(
@@ -171,15 +188,12 @@ class StreamSettings(ServiceSettings):
     )
 
     @model_validator(mode="after")
-    def _fit_timeout_to_retention(self) -> Self:
-        retention_s = self.retention_hours * 3600
-        if self.request_timeout >= retention_s:
-            if "request_timeout" in self.model_fields_set:
-                raise ValueError(
-                    f"--request-timeout must be shorter than the retention, {retention_s:g} s, "
-                    "or streams could not recover"
-                )
-            object.__setattr__(self, "request_timeout", retention_s / 2)
+    def _check_timeout(self) -> Self:
+        if self.request_timeout >= (backstop_s := self.backstop_hours * 3600):
+            raise ValueError(
+                f"--request-timeout must be shorter than Kafka keeps records, {backstop_s:g} s, "
+                "or streams could not recover; raise --retention-hours"
+            )
         return self
 
 

@@ -10,8 +10,8 @@ STRUCTURAL_TAGS = "structural_tags"
 # These mean support for `Job.images` and `Job.prompt_logprobs`. Either implies `Job.stops_after`.
 IMAGES = "images"
 PROMPT_LOGPROBS = "prompt_logprobs"
-# A dispatcher lists this feature while it takes work.
-QUEUE = "queue"
+# A dispatcher lists the first feature while it takes work, and the second while it can run batches too.
+QUEUE, BATCHES = "queue", "batches"
 
 
 class KeyUse(Model):
@@ -29,6 +29,21 @@ class BacklogSize(Model):
     key_name: str | None
     model: str = Field(description="The model's name. Empty if it is not known yet, or names no model.")
     requests: int = Field(description="The number of requests that have not ended.")
+
+
+class OpenStream(Model):
+    id: str
+    offset: int = Field(description="The offset of its `opened` entry.")
+    lanes: list[str] = Field(description="The lanes, as `TOPIC/LANE`, that no older open stream uses.")
+
+
+class LaneCheckpoint(Model):
+    """The last checkpoint of a `tokens` lane. Nothing that it needs may be trimmed."""
+
+    lane: int
+    offset: int
+    snapshot: int = Field(description="The offset of its snapshot.")
+    oldest: list[OpenStream] = Field(description="The oldest open stream of each lane that is in use.")
 
 
 class Heartbeat(Record):
@@ -57,6 +72,12 @@ class Heartbeat(Record):
     model_version: str | None = Field(default=None, description="The version of an engine's weights.")
     adapter_versions: dict[str, str] = Field(default={}, description="Versions by name, base included.")
     group: str | None = Field(default=None, description="A name shared by the workers of one gateway.")
+    read_offset: int | None = Field(
+        default=None, description="How far an engine has read `requests`, or a gateway `clean`."
+    )
+    checkpoints: list[LaneCheckpoint] = Field(default=[], description="Those of a pipeline worker's lanes.")
+    cannot_trim: str | None = Field(default=None, description="Why Kafka does not let this worker trim.")
+    store_retention_ms: float | None = Field(default=None, description="A gateway's option of that name.")
 
     def version_of(self, name: str) -> str | None:
         """Return the version of the model or adapter that the engine serves under a name."""

@@ -1,10 +1,13 @@
-"""The `results` topic: stored streams. Keys are `<id>/start`, `/begun`, `/result` and `/deleted`."""
+"""Stored streams, as the database holds them."""
 
-from typing import Any, Literal
+from typing import Any, TypeAlias
 
 from pydantic import Field
 
 from tailrace_schemas.base import Model, Record
+
+# A run is one event, or several events of one choice and kind: their joined text, and the length of each.
+Run: TypeAlias = tuple[int, str, Any] | tuple[int, str, str, list[int]]
 
 
 class Head(Model):
@@ -20,35 +23,14 @@ class Head(Model):
 
 
 class Start(Record):
-    """A stored stream's first record, which the gateway writes before the client learns the id."""
+    """What a gateway stores of a stream before the client learns the id."""
 
     head: Head
     deadline: float
     key_name: str | None = None
-    users: list[str] = Field(default=[], description="Every name that the request gave its user.")
     resumable: bool = Field(default=False, description="The request had `Tailrace-Resumable`.")
     background: bool = False
-    context: dict[str, Any] = Field(default={}, description="Data that the API stores, such as input items.")
+    has_turn: bool = Field(default=False, description="It is a stored response, which others may continue.")
     queued: dict[str, Any] | None = Field(
         default=None, description="The request, without its input, of a response that awaits a dispatcher."
     )
-
-
-class Begun(Record):
-    """The pipeline writes this when an engine has begun a response that was queued."""
-
-
-class Result(Record):
-    """A stored stream's events. The pipeline writes them before the stream's last clean event."""
-
-    events: list[tuple[int, str, Any]] = Field(
-        min_length=1, description="Choice, kind and payload, in sequence."
-    )
-
-
-class Deleted(Record):
-    """A marker that hides a stream, stored or not, from the APIs and the commands."""
-
-
-def result_key(stream_id: str, part: Literal["start", "begun", "result", "deleted"]) -> bytes:
-    return f"{stream_id}/{part}".encode()

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tailrace_schemas.base import Model, Record
+from tailrace_schemas.records.results import Run
 from tailrace_schemas.records.tokens import Opened
 
 
@@ -48,7 +49,8 @@ class StreamState(Model):
     isolation: str | None = Field(default=None, description="The phase of a trial that has not passed.")
     isolations_passed: int = 0
     lanes: list[int]
-    history: list[tuple[int, str, Any]] | None
+    history: list[Run] | None = Field(description="A stored stream's events so far.")
+    first_offset: int = Field(default=0, description="The offset of its `opened` entry.")
 
 
 class Undelivered(Model):

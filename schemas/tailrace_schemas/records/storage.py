@@ -1,4 +1,4 @@
-"""The objects under `--files-url` that describe files and batches. Times are seconds since 1970."""
+"""Files and batches, as the database describes them. Times are seconds since 1970."""
 
 from typing import Literal
 
@@ -17,7 +17,7 @@ class StoredFile(Record):
 
 
 class StoredBatch(Record):
-    """A batch as it was submitted. The object never changes."""
+    """A batch as it was submitted. It never changes."""
 
     id: str
     api: Literal["openai", "anthropic"]
@@ -39,25 +39,10 @@ class LineError(Model):
 
 
 class BatchState(Record):
-    """A batch's status. Its dispatcher writes it as `state` while the batch runs, and once as `end`."""
+    """A batch's status, which its dispatcher keeps up to date."""
 
     times: dict[str, int] = Field(default={}, description="When the batch reached each status.")
     counts: dict[str, int] = Field(default={}, description="`total`, the results by kind, and their tokens.")
     errors: list[LineError] = Field(default=[], description="Why the batch failed.")
     output_file_id: str | None = None
     error_file_id: str | None = None
-
-
-class BatchStreams(Record):
-    """Some of the streams that were started for a batch. They are deleted with it."""
-
-    ids: list[str]
-
-
-class Cancellation(Record):
-    at: int
-
-
-class Expiry(Record):
-    id: str
-    listed_at: str = Field(description="The path of the expiring item's entry in a listing.")

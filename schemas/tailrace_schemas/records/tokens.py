@@ -86,6 +86,7 @@ class Opened(StreamEntry):
     key_name: str | None = None
     user: str | None = None
     other_users: list[str] = Field(default=[], description="Further names that the request gave its user.")
+    earlier_users: list[str] = Field(default=[], description="Digests of the users whose turns it continues.")
     x_request_id: str | None = None
     traceparent: str | None = None
     replayed: bool = False

@@ -9,8 +9,6 @@ from tailrace_schemas.records.ids import new_member_id
 from tests.harness import Broker, Stack, get, wait_for
 from tests.integration.console.support import client, running
 
-DELETED = b'{"v": 1}'
-
 
 def test_the_cluster_without_kafka(page, tmp_path):
     def age():
@@ -79,6 +77,6 @@ def test_a_deleted_response_vanishes_on_every_gateway(page, keyed):
 
 def test_a_stream_that_is_not_kept_can_be_deleted_while_it_is_followed(keyed, ann):
     with running(ann) as stream_id, ann.stream("GET", f"/console/streams/{stream_id}") as following:
-        keyed.produce("deletions", DELETED, stream_id.encode())
+        keyed.sql("INSERT INTO deleted_streams (id, deleted_ms) VALUES (:id, :t)", id=stream_id, t=2**50)
         assert json.loads(following.read().splitlines()[-1]) == {"type": "end", "limit": "deleted"}
     assert ann.get(f"/console/streams/{stream_id}").status_code == 404

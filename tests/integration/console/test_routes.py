@@ -109,7 +109,7 @@ def test_repeats_stale_attempts_and_damage(keyed, ann):
     words = ann.post("/tokenize", json={"model": "m", "prompt": "one two three four five"}).json()["tokens"]
     # An id from a gateway whose clock is ahead of the log's.
     t = time.time() * 1000
-    stream_id = new_stream_id("chatcmpl-", StreamAddress(int(t + 20_000), 5, 6))
+    stream_id = new_stream_id("chatcmpl-", StreamAddress(int(t + 20_000), 1, 2))
 
     def entry(kind, **fields):
         return {"type": kind, "t": t, "id": stream_id, **fields}
@@ -129,8 +129,8 @@ def test_repeats_stale_attempts_and_damage(keyed, ann):
         *(entry("unheard-of"), 7, step(1, 2, words[2:])),
         entry("ended", attempt=1, choice=0, position=5, reason="length"),
     ]
-    keyed.produce("tokens", b"not JSON: " + stream_id.encode(), partition=5)
-    keyed.produce("tokens", json.dumps({"v": 1, "entries": entries}).encode(), partition=5)
+    keyed.produce("tokens", b"not JSON: " + stream_id.encode(), partition=1)
+    keyed.produce("tokens", json.dumps({"v": 1, "entries": entries}).encode(), partition=1)
     keyed.metrics_record(stream_id)
     seen = Inspection(ann, stream_id)
     assert seen.raw() == seen.clean() == "one two three four five"

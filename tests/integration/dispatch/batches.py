@@ -95,6 +95,10 @@ def assert_billed_once(stack, batch_id, answers):
 
 def make_overdue(stack, work_id):
     """As if 24 hours had passed. A dispatcher sees that when it next starts."""
-    (order,) = [record for record in stack.records("queue") if record.key == f"order/{work_id}".encode()]
-    overdue = json.loads(order.value) | {"expires": time.time() * 1000}
-    stack.produce("queue", json.dumps(overdue).encode(), order.key, order.partition)
+    ((entry,),) = stack.sql("SELECT entry FROM work WHERE id = :id", id=work_id)
+    overdue = json.dumps(json.loads(entry) | {"expires": time.time() * 1000}).encode()
+    stack.sql("UPDATE work SET entry = :entry WHERE id = :id", entry=overdue, id=work_id)
+
+
+def is_queued(stack, work_id):
+    return bool(stack.sql("SELECT 1 FROM work WHERE id = :id", id=work_id))

@@ -1,16 +1,10 @@
 """`/v1/files`, with OpenAI's SDK."""
 
-import time
-
 import httpx
 import openai
 import pytest
 
-from tailrace_gateway.storage.expiry import sweep
-from tailrace_gateway.storage.files import Files
-from tailrace_gateway.storage.objects import Storage, new_id
 from tailrace_schemas.api.batches import MAX_FILE_BYTES
-from tailrace_schemas.records.storage import StoredFile
 from tests.harness import get
 from tests.integration.api.helpers import openai_client
 
@@ -64,25 +58,6 @@ def test_a_file_has_the_life_that_is_asked(ann):
     life = {"anchor": "created_at", "seconds": 3600}
     file = ann.files.create(file=b"{}", purpose="batch", expires_after=life)
     assert file.expires_at == file.created_at + 3600
-
-
-async def test_an_expired_file_is_hidden_and_then_removed(tmp_path):
-    storage, now = Storage(tmp_path.as_uri()), int(time.time())
-    files, ids = Files(storage, "ann"), [new_id("file-"), new_id("file-")]
-
-    async def content():
-        yield b"{}"
-
-    for file_id, end in zip(ids, (now - 1, now + 3600), strict=True):
-        size = await files.write(file_id, content())
-        await files.publish(
-            StoredFile(id=file_id, bytes=size, filename="f", purpose="batch", created_at=now, expires_at=end)
-        )
-    assert [bool(await files.get(file_id)) for file_id in ids] == [False, True]
-    await sweep(storage, now)
-    assert [path.parent.name for path in tmp_path.glob("data/*/*")] == await files.ids() == ids[1:]
-    await sweep(storage, now + 31 * 86_400)
-    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
 def test_without_a_store_the_error_names_the_flag(fleet):

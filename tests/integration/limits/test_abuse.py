@@ -124,11 +124,8 @@ async def test_no_key_gets_all_of_the_engines_for_one_request(crowded, abuser):
 async def test_ballast_that_a_key_cannot_pay_for_never_reaches_kafka(crowded, abuser, abuse):
     assert await abuse(abuser) == [413]
     assert "1000 tokens per minute" in abuser.answer["error"]["message"]
-    assert not any(
-        b"x" * 1000 in one.value
-        for topic in (Topic.REQUESTS, Topic.RESULTS)
-        for one in crowded.records(topic)
-    )
+    assert not any(b"x" * 1000 in one.value for one in crowded.records(Topic.REQUESTS))
+    assert not any(b"x" * 1000 in start for (start,) in crowded.sql("SELECT start FROM streams"))
 
 
 async def test_less_ballast_is_charged_and_the_refusal_is_logged_and_counted(crowded, abuser):

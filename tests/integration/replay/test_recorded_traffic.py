@@ -117,6 +117,7 @@ def test_repeated_and_unreadable_records_change_nothing(traffic, cli, new_stack)
     """A copy of the log in which every record stands twice, as after crashes, with rubbish between."""
     stack, told = traffic.stack, first(traffic, "messages", "migrating")
     assert cli("topics", "--create", "--lanes", "2", *new_stack.kafka_flags).code == 0
+    assert cli("adopt", "database", *new_stack.kafka_flags).code == 0
     copy_log(stack, new_stack, told.id)
     recorded = cli("record", told.id, *new_stack.kafka_flags, "-o", file := new_stack.folder / "twice.jsonl")
     assert recorded.code == 0, recorded.err
@@ -171,5 +172,6 @@ def test_a_live_replay_keeps_the_pace(traffic, cli):
 def test_a_live_replay_says_what_is_missing(new_stack, cli, create):
     if create:
         assert cli("topics", "--create", "--lanes", "1", *new_stack.kafka_flags).code == 0
+        assert cli("adopt", "database", *new_stack.kafka_flags).code == 0
     live = cli("replay", EXAMPLES, "--speed", "0", "--pipeline-wait", "0.2", *new_stack.kafka_flags)
     assert live.code == 2 and ("No pipeline answered" if create else "check --prefix") in live.err

@@ -5,15 +5,12 @@ import json
 import runpy
 from collections import defaultdict
 
-import httpx
 import pytest
 from jsonschema import Draft202012Validator
 
 from tailrace_runtime.kafka.topics import Topic
 from tests.harness import wait_for
-from tests.integration.api.helpers import openai_client, says
-from tests.integration.dispatch.batches import finished
-from tests.integration.replay.traffic import EXAMPLES, KEYS, ROOT
+from tests.integration.replay.traffic import EXAMPLES, ROOT
 
 FOLDER = ROOT / "docs" / "schemas"
 GENERATOR = runpy.run_path(str(FOLDER / "generate.py"))
@@ -62,17 +59,7 @@ def some_of_each_shape(values):
 
 @pytest.fixture(scope="module")
 def stack(traffic):
-    """Adds what the traffic lacks: a deleted response, queued work, and an unreadable record."""
-    told = next(told for told in traffic.told.values() if told.api == "responses")
-    url, key = f"{traffic.stack.url}/v1/responses/{told.id}", KEYS[told.key]
-    httpx.delete(
-        url, headers={"Authorization": f"Bearer {key}"}, trust_env=False, timeout=60
-    ).raise_for_status()
-    traffic.stack.add_dispatcher("--api-key", *(f"{name}={key}" for name, key in KEYS.items())).wait_ready()
-    with openai_client(traffic.stack.url, key) as client:
-        wait_for(lambda: client.get(f"{traffic.stack.url}/console/usage", cast_to=object)["has_dispatcher"])
-        finished(client, client.responses.create(model="m", input="Hi", background=True, **says("Yes.")))
-    wait_for(lambda: traffic.stack.records("model-names"))
+    """Adds what the traffic lacks: an unreadable record."""
     traffic.stack.produce("tokens", b"rubbish", partition=0)
     wait_for(lambda: traffic.stack.records("dead-letters") and traffic.stack.records("snapshots"))
     return traffic.stack
@@ -80,19 +67,14 @@ def stack(traffic):
 
 @pytest.mark.parametrize("topic", sorted(set(Topic) - {Topic.SUBMISSIONS, Topic.ANSWERS}))
 def test_real_records_are_valid(stack, topic):
-    by_schema = defaultdict(list)
-    for key, value in whole_values(stack, topic):
-        name = f"results-{key.rpartition('/')[2]}" if topic == "results" else topic
-        if topic == "deletions":
-            name = "deletions-coverage" if key == "coverage" else "deletions-deleted"
+    values = []
+    for _, value in whole_values(stack, topic):
         field = {"tokens": "entries", "clean": "events"}.get(topic)
-        by_schema[name] += [value | {field: [item]} for item in value[field]] if field else [value]
-    assert set(by_schema) == {name for name in GENERATOR["MODELS"] if name.startswith(topic)}
-    for name, values in by_schema.items():
-        check = validator(name)
-        for value in some_of_each_shape(values):
-            check.validate(value)
-        assert not check.is_valid(values[0] | {"v": 2})
+        values += [value | {field: [item]} for item in value[field]] if field else [value]
+    check = validator(topic)
+    for value in some_of_each_shape(values):
+        check.validate(value)
+    assert not check.is_valid(values[0] | {"v": 2})
 
 
 def test_recordings_are_valid(traffic):

@@ -167,16 +167,16 @@ async def test_a_record_that_fails_its_checksum_is_never_returned(own_broker, cl
 
 async def test_an_empty_answer_before_the_end_does_not_end_a_read(cluster, writer, monkeypatch):
     """As from a new leader whose high watermark lags, which no test can bring about at will."""
-    await writer.write(Topic.RESULTS, 0, b"there")
+    await writer.write(Topic.CLEAN, 0, b"there")
     real, empty_answers = Reader._one_answer, iter([[], []] * 2)
 
     async def lagging(self, consumer):
         return await real(self, consumer) if next(empty_answers, None) is None else []
 
     monkeypatch.setattr(Reader, "_one_answer", lagging)
-    assert (await Reader(cluster, Topic.RESULTS, 0).read_at(0)).value == b"there"
+    assert (await Reader(cluster, Topic.CLEAN, 0).read_at(0)).value == b"there"
     empty_answers = iter([[], []])
-    assert await values_in(cluster, Topic.RESULTS) == [b"there"]
+    assert await values_in(cluster, Topic.CLEAN) == [b"there"]
 
 
 @pytest.mark.parametrize("new_records", [2, 9], ids=["shorter", "grown past the reader"])

@@ -2,10 +2,9 @@
 
 import json
 
-from tailrace_schemas.records.queue import ENTRIES
 from tests.harness import Stack, get, wait_for
 from tests.integration.api.helpers import openai_client, says
-from tests.integration.dispatch.batches import finished
+from tests.integration.dispatch.batches import finished, is_queued
 
 
 def usage(gateway):
@@ -24,5 +23,4 @@ def test_a_response_that_ends_before_its_dispatcher_listens_leaves_the_queue(dis
             with openai_client(gateway.url) as client:
                 made = client.responses.create(model="m", input="Hi", background=True, **says("Yes."))
                 assert finished(client, made).output_text == "Yes."
-            closed = (f"{ENTRIES}{made.id}".encode(), None)
-            wait_for(lambda closed=closed: closed in [(one.key, one.value) for one in stack.records("queue")])
+            wait_for(lambda made=made: not is_queued(stack, made.id))

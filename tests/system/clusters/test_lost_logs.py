@@ -137,7 +137,7 @@ def test_the_broker_is_restored_from_an_earlier_copy(script_model, tmp_path):
             assert call.wait().end == "events_lost"
         newer = store(stack.wait_ready().url, "Newer.")
         texts = [stored_text(stack.url, one) for one in (in_the_copy, after_the_copy, newer)]
-        assert texts == ["In the copy.", 404, "Newer."]
+        assert texts == ["In the copy.", "After the copy.", "Newer."]
         for call in (older, younger):
             assert_ended_as_lost(stack, call)
         assert_none_restarted(stack)

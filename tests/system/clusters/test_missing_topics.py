@@ -62,10 +62,10 @@ def test_metrics_that_a_killed_worker_could_not_write_are_written_by_its_success
     assert_unharmed(clients)
 
 
-def test_streams_need_no_snapshots_dead_letters_or_deletions(one_of_each, clients):
+def test_streams_need_no_snapshots_dead_letters_or_cluster_topic(one_of_each, clients):
     kept = store(one_of_each.url, "Kept.")
     clients.keep_busy(make_scripts(tokens=20))
-    for topic in ("snapshots", "dead-letters", "deletions"):
+    for topic in ("snapshots", "dead-letters", "cluster"):
         one_of_each.delete_topic(topic)
     one_of_each.produce("tokens", b"garbage", partition=0)
     worker = one_of_each.pipelines[0]
@@ -77,23 +77,11 @@ def test_streams_need_no_snapshots_dead_letters_or_deletions(one_of_each, client
     create_missing(one_of_each)
     wait_for(lambda: gauge(worker, "tailrace_pipeline_snapshots_total") > before, "a checkpoint")
     wait_for(lambda: one_of_each.records("dead-letters"), "the dead letter")
+    wait_for(
+        lambda: {b"database", b"retention"} <= {one.key for one in one_of_each.records("cluster")},
+        "the settings",
+    )
     assert_unharmed(clients)
-
-
-def test_without_results_only_kept_streams_wait(one_of_each, clients):
-    url = one_of_each.url
-    lost = store(url, "Lost with its topic.")
-    assert stored_text(url, lost) == "Lost with its topic."
-    short, long = clients.rehearse([filler(5), filler(100)])
-    kept = clients.start(long, resumable=True).wait_started()
-    one_of_each.delete_topic("results")
-    wait_blamed(one_of_each.gateways[0], one_of_each.topic("results"))
-    assert clients.start(long).wait().end == clients.start(short).wait().end == "done"
-    assert not kept.end
-    create_missing(one_of_each)
-    assert_unharmed(clients)
-    newer = [store(url, f"Number {number}.") for number in range(4)]
-    assert [stored_text(url, one) for one in (lost, *newer)] == [404, *(f"Number {n}." for n in range(4))]
 
 
 def test_each_topic_that_streams_need_is_named_and_comes_back(one_of_each):

@@ -51,6 +51,8 @@ async def test_a_request_whose_client_was_told_that_it_failed_never_runs(own_bro
     with Stack(own_broker, tmp_path, "--lanes", 1, "--engine-wait", 0, "--heartbeat-timeout", 3) as stack:
         engine = start(stack, script_model).engines[0]
         assert_serves(stack.url)
+        # A write that the freeze catches on its way would hold the request back in the gateway.
+        wait_for(lambda: stack.values("metrics"), "the gateway's last entry")
         tokens = gauge(engine, "tailrace_engine_tokens_total")
         with frozen(own_broker):
             async with session(stack.url) as client:

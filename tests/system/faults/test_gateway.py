@@ -89,16 +89,19 @@ def test_deadlines_hold_with_and_without_the_pipeline(pairs, broker, tmp_path):
         hasty.add_gateway("--request-timeout", 2, "--heartbeat-timeout", 3).wait_ready()
         watched = clients.start(filler(10_000)).wait()
         alone = clients.start(filler(10_000)).wait_started()
+        # The engine finishes this one too, and its client can fetch the answer later.
+        resumable = clients.start(filler(50), step_ms=20, resumable=True).wait_started()
         with frozen(pairs.pipelines[0]), frozen(pairs.pipelines[1]):
             unstarted = clients.start(filler(10_000))
             # The engine finishes this one long before its client is told that it did not start.
             finished = clients.start(filler(3), step_ms=0)
-            alone.wait(), unstarted.wait(), finished.wait()
+            alone.wait(), unstarted.wait(), finished.wait(), resumable.wait()
         assert (watched.end, alone.end) == ("deadline_exceeded", "deadline_exceeded")
         assert (unstarted.status, unstarted.end) == (503, "not_started")
         assert (finished.status, finished.end) == (503, "not_started")
         record = pairs.metrics_record(completion_tokens=3, status="failed", timeout=30)
         assert (record["error_code"], record["finish_reason"]) == ("not_started", None)
+        assert pairs.metrics_record(resumable.id)["status"] == "completed"
         for call in (watched, alone):
             record = pairs.metrics_record(call.id)
             assert (record["status"], record["error_code"]) == ("failed", "deadline_exceeded")

@@ -5,7 +5,7 @@ import json
 import time
 
 from tailrace_schemas.records.ids import StreamAddress, member_lane, new_stream_id
-from tests.harness import get, wait_for
+from tests.harness import wait_for
 from tests.system.faults.audit import assert_unharmed
 from tests.system.faults.scripts import filler, make_scripts
 
@@ -28,13 +28,9 @@ def test_garbage_goes_to_dead_letters_while_streams_go_on(pairs, clients):
     for topic, value in written:
         for lane in range(1 if topic == "heartbeats" else 2):
             pairs.produce(topic, value, partition=lane)
-    # These are read by key, so only a record with a wanted key is looked at.
-    stream_id = new_stream_id("chatcmpl-", StreamAddress(int(time.time() * 1000), 0, 0))
-    pairs.produce("results", GARBAGE[0], key=f"{stream_id}/start".encode(), partition=0)
-    assert get(f"{pairs.url}/v1/streams/{stream_id}")[0] == 404
-    for topic in ("results", "snapshots", "models"):
+    for topic in ("cluster", "snapshots", "models"):
         pairs.produce(topic, GARBAGE[0], key=b"unwanted", partition=0)
-    wait_for(lambda: written | {("results", GARBAGE[0])} <= dead_letters(pairs), "the dead letters")
+    wait_for(lambda: written <= dead_letters(pairs), "the dead letters")
     clients.wait_flowing()
     assert_unharmed(clients)
     assert all(service.is_ready() for service in pairs.services)

@@ -14,7 +14,7 @@ import pytest
 
 from tailrace.local.broker.data import folder_for_port
 from tailrace.local.ports import free_port
-from tests.harness import Stack, get, run
+from tests.harness import Stack, run
 from tests.integration.dispatch.batches import ended, line, submit, texts, with_answers
 from tests.system.clusters.support import store, stored_text
 from tests.system.stack.support import Up, ask, assert_serves, client, wait_gone
@@ -108,22 +108,30 @@ def test_on_the_users_kafka_files_stay_and_sigterm_lets_a_stream_finish(
 ):
     text = "one two three four five six seven eight " * 5
     env = {"XDG_CACHE_HOME": tmp_path / "cache", "XDG_DATA_HOME": tmp_path / "home"}
-    # Earlier releases kept the files in the cache folder.
-    cached = tmp_path / "cache/tailrace/files" / new_stack.prefix
-    with client(new_stack.add_gateway("--files-url", cached.as_uri()).url) as sdk:
-        gateway = new_stack.gateways[0]
-        gateway.wait_until(lambda: "waiting for an engine" in get(f"{gateway.url}/ready")[1])
-        file = sdk.files.create(file=b"{}", purpose="batch")
-        gateway.kill()
+    # Earlier releases kept the files in the cache folder, and had the topic `results`.
+    cached, file = tmp_path / "cache/tailrace/files" / new_stack.prefix, "file-" + "1" * 35
+    listing = {
+        "v": 1,
+        "id": file,
+        "bytes": 2,
+        "filename": "a",
+        "purpose": "batch",
+        "created_at": 0,
+        "expires_at": 2**40,
+    }
+    for path, content in {f"files/open/{file}": json.dumps(listing), f"data/{file}/content": "{}"}.items():
+        (cached / path).parent.mkdir(parents=True)
+        (cached / path).write_text(content)
+    new_stack.create_topic("results", 1)
     flags = [*script_flags, *new_stack.kafka_flags]
     with Up(tmp_path, *flags, env=env).wait_ready() as up, client(up.url) as sdk:
-        assert sdk.files.content(file.id).content == b"{}"
+        assert sdk.files.content(file).content == b"{}"
         assert f"kept at {(tmp_path / 'home').as_uri()}" in up.log and not cached.exists()
         descendants = up.descendants()
         assert "java" not in [process.name() for process in descendants]
-        options = {"engine_options": {"text": text, "step_ms": 75}}
+        options = {"engine_options": {"text": text, "step_ms": 20}}
         stream = sdk.completions.create(
-            model="m", prompt="Go", max_tokens=99, stream=True, extra_body=options
+            model="m", prompt="Go", max_tokens=999, stream=True, extra_body=options
         )
         first = next(stream)
         up.terminate(wait=False)

@@ -4,6 +4,7 @@ import orjson
 
 from tailrace_pipeline.core.lane import LaneState
 from tailrace_runtime.encoding.records import decode, encode, validate
+from tailrace_runtime.encoding.runs import decode_runs, events_of
 from tailrace_schemas.records.ids import StreamAddress, new_stream_id
 from tailrace_schemas.records.job import Parsing, Tool
 from tailrace_schemas.records.snapshots import Snapshot
@@ -66,7 +67,8 @@ class Observer:
             assert events[sequence] == event
         for record in out.metrics:
             assert self.metrics.setdefault(record["request_id"], encode(record)) == encode(record)
-        for stream_id, _, history in out.results:
+        for stream_id, result in out.results:
+            history = [event for run in decode_runs(result) for event in events_of(run)]
             assert self.results.setdefault(stream_id, encode(history)) == encode(history)
         self.commands += out.commands
         for taken in (out.events[0], out.metrics, out.results, out.commands):

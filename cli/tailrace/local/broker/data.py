@@ -8,19 +8,7 @@ from pathlib import Path
 
 from tailrace.local.broker.cache import cache_dir, filling
 from tailrace_runtime.errors import UserError
-
-
-def data_home() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share").absolute() / "tailrace"
-
-
-def make_private(folder: Path) -> Path:
-    """Create a folder that only this user can enter. An existing folder keeps its permissions."""
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise _unusable(folder, error) from None
-    return folder
+from tailrace_runtime.service.folders import data_home, make_private, unusable
 
 
 def try_lock(folder: Path, name: str) -> int | None:
@@ -32,7 +20,7 @@ def try_lock(folder: Path, name: str) -> int | None:
         os.close(lock)
         return None
     except OSError as error:
-        raise _unusable(folder, error) from None
+        raise unusable(folder, error) from None
     return lock
 
 
@@ -68,7 +56,3 @@ def _move(source: Path, target: Path) -> None:
     except OSError as error:
         raise UserError(f"Cannot move the files in {source} to {target} ({error!s:.200}).") from None
     shutil.rmtree(source, ignore_errors=True)
-
-
-def _unusable(folder: Path, error: OSError) -> UserError:
-    return UserError(f"Cannot use {folder} as the data folder ({error.strerror}): choose another --data-dir.")

@@ -3,13 +3,15 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
-from tailrace_gateway.api.batches.common import download, first_found, not_found, page
+from tailrace_gateway.api.batches.common import download, not_found, page
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import ApiRequest, FormField, Operation, Outcome
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.storage.files import FILE_PREFIX, Files, content_path
-from tailrace_gateway.storage.objects import UPLOAD_MEMORY_BYTES, Storage, new_id
+from tailrace_gateway.storage.file_store import FileStore
+from tailrace_gateway.storage.files import FILE_PREFIX, FileRow, Files
+from tailrace_gateway.storage.ids import new_id
+from tailrace_gateway.storage.objects import UPLOAD_MEMORY_BYTES
 from tailrace_runtime.clock import now_s
 from tailrace_runtime.encoding.json_values import well_formed
 from tailrace_schemas.api.batches import (
@@ -30,8 +32,8 @@ _FORM_BYTES = 64 << 10
 
 
 class FilesApi:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+    def __init__(self, store: FileStore) -> None:
+        self._store = store
 
     def operations(self) -> list[Operation]:
         return [
@@ -48,37 +50,26 @@ class FilesApi:
         """Upload a file of JSON Lines for a batch."""
         files, file_id = self._files(request), new_id(FILE_PREFIX)
         request.caller.hold_memory(UPLOAD_MEMORY_BYTES)
-        try:
-            form, size = await _receive(request, files, file_id)
-        except ApiError:
-            await files.delete(file_id)
-            raise
-        now = now_s()
-        file = StoredFile(
-            id=file_id,
-            bytes=size,
-            filename=form.file,
-            purpose=form.purpose,
-            created_at=now,
-            expires_at=now + form.seconds,
-        )
-        await files.publish(file)
+        async with self._store.new_object(file_id) as path:
+            form, size = await _receive(request, self._store, path)
+            now = now_s()
+            file = StoredFile(
+                id=file_id,
+                bytes=size,
+                filename=form.file,
+                purpose=form.purpose,
+                created_at=now,
+                expires_at=now + form.seconds,
+            )
+            await files.publish(file, path)
         return _shown(file)
 
     async def list_files(self, request: ApiRequest) -> Outcome:
         """List this key's files."""
         query, files = parse(FilesQuery, dict(request.query)), self._files(request)
-        ids = await files.ids()
-        if query.order == "desc":
-            ids = [one for one in reversed(ids) if not query.after or one < query.after]
-        else:
-            ids = [one for one in ids if not query.after or one > query.after]
-
-        async def wanted(file_id: str) -> StoredFile | None:
-            file = await files.get(file_id)
-            return file if file and query.purpose in (None, file.purpose) else None
-
-        found = await first_found(ids, wanted, query.limit + 1)
+        found = await files.page(
+            query.after, query.limit + 1, purpose=query.purpose, newest_first=query.order == "desc"
+        )
         return {
             "object": "list",
             **page([_shown(file) for file in found[: query.limit]], len(found) > query.limit),
@@ -86,29 +77,29 @@ class FilesApi:
 
     async def retrieve_file(self, request: ApiRequest) -> Outcome:
         """Describe a file."""
-        return _shown(await self._find(request))
+        return _shown((await self._find(request)).file)
 
     async def download_file(self, request: ApiRequest) -> Outcome:
         """Get a file's content."""
-        file = await self._find(request)
-        return await download(request, self._storage, content_path(file.id), not_found("file", file.id))
+        file, _, path = await self._find(request)
+        return await download(request, self._store, path, not_found("file", file.id))
 
     async def delete_file(self, request: ApiRequest) -> Outcome:
         """Delete a file. A batch that has started continues with its own copy."""
-        file = await self._find(request)
+        file = (await self._find(request)).file
         await self._files(request).delete(file.id)
         return {"id": file.id, "object": "file", "deleted": True}
 
     def _files(self, request: ApiRequest) -> Files:
-        return Files(self._storage, request.caller.key_name)
+        return Files(self._store, request.caller.key_name)
 
-    async def _find(self, request: ApiRequest) -> StoredFile:
+    async def _find(self, request: ApiRequest) -> FileRow:
         if file := await self._files(request).get(request.path["id"]):
             return file
         raise not_found("file", request.path["id"])
 
 
-async def _receive(request: ApiRequest, files: Files, file_id: str) -> tuple[FileForm, int]:
+async def _receive(request: ApiRequest, store: FileStore, path: str) -> tuple[FileForm, int]:
     assert request.upload is not None
     fields: dict[str, str] = {}
     size = 0
@@ -117,7 +108,7 @@ async def _receive(request: ApiRequest, files: Files, file_id: str) -> tuple[Fil
             raise invalid(field.name[:64], f"The form repeats a field, or has more than {MAX_FIELDS}.")
         if field.name == "file":
             fields["file"] = well_formed(field.filename or "upload")[:MAX_FILENAME_LENGTH]
-            size = await files.write(file_id, _within(field, MAX_FILE_BYTES))
+            size = await store.write(path, _within(field, MAX_FILE_BYTES))
         else:
             value = b"".join([chunk async for chunk in _within(field, MAX_FIELD_BYTES)])
             fields[field.name] = value.decode(errors="replace")

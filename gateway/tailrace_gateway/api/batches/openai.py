@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from tailrace_gateway.api.batches.common import cancel, find_batch, first_found, not_found, page, submit
+from tailrace_gateway.api.batches.common import find_batch, not_found, page, submit
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.offload import offload
-from tailrace_gateway.storage.batches import Batches, BatchView
+from tailrace_gateway.storage.batches import Batches, BatchRow
+from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import LONGEST_LIFE_S, Files
-from tailrace_gateway.storage.objects import Storage, new_id
+from tailrace_gateway.storage.ids import new_id
 from tailrace_gateway.streams.queue import LONGEST_WAIT_MS, WorkQueue
 from tailrace_runtime.clock import now_s
 from tailrace_schemas.api.batches import Batch, BatchesQuery, BatchList, BatchRequest
@@ -21,8 +22,8 @@ _STATUSES = ("failed", "cancelled", "expired", "completed", "cancelling", "final
 
 
 class BatchesApi:
-    def __init__(self, storage: Storage, queue: WorkQueue, keyring: Keyring) -> None:
-        self._storage = storage
+    def __init__(self, store: FileStore, queue: WorkQueue, keyring: Keyring) -> None:
+        self._store = store
         self._queue = queue
         self._keyring = keyring
 
@@ -38,9 +39,9 @@ class BatchesApi:
         """Queue the requests of a file."""
         batches = self._batches(request)
         asked = await offload(request.body.weight, parse, BatchRequest, request.body.fields)
-        if not (file := await Files(self._storage, request.caller.key_name).get(asked.input_file_id)):
+        if not (found := await Files(self._store, request.caller.key_name).get(asked.input_file_id)):
             raise not_found("file", asked.input_file_id, "input_file_id")
-        if file.purpose != "batch":
+        if found.file.purpose != "batch":
             raise invalid("input_file_id", "That file holds a batch's results, and not its requests.")
         self._keyring.allowance(request.caller.key_name).pay_for_request(0, 0)
         now = now_s()
@@ -53,21 +54,19 @@ class BatchesApi:
             created_at=now,
             expires_at=expires_at,
             kept_until=expires_at + LONGEST_LIFE_S,
-            input_file_id=file.id,
+            input_file_id=found.file.id,
             metadata=asked.metadata,
             output_lifetime_s=lifetime.seconds if lifetime else LONGEST_LIFE_S,
         )
-        await batches.reserve(batch.id, batch.kept_until)
         return shown(await submit(batch, batches, self._queue, request.caller))
 
     async def list_batches(self, request: ApiRequest) -> Outcome:
         """List this key's batches, the newest first."""
         query, batches = parse(BatchesQuery, dict(request.query)), self._batches(request)
-        ids = [one for one in reversed(await batches.ids()) if not query.after or one < query.after]
-        found = await first_found(ids, batches.get, query.limit + 1)
+        found = await batches.older_than(query.after, query.limit + 1)
         return {
             "object": "list",
-            **page([shown(view) for view in found[: query.limit]], len(found) > query.limit),
+            **page([shown(row) for row in found[: query.limit]], len(found) > query.limit),
         }
 
     async def retrieve_batch(self, request: ApiRequest) -> Outcome:
@@ -76,15 +75,16 @@ class BatchesApi:
 
     async def cancel_batch(self, request: ApiRequest) -> Outcome:
         """Cancel a batch, and keep its finished results."""
-        return shown(await cancel(request, self._batches(request), self._queue))
+        batches = self._batches(request)
+        return shown(await batches.cancel(await find_batch(request, batches)))
 
     def _batches(self, request: ApiRequest) -> Batches:
-        return Batches(self._storage, request.caller.key_name, "openai")
+        return Batches(self._store, request.caller.key_name, "openai")
 
 
-def shown(view: BatchView) -> dict[str, Any]:
-    asked, state, counts = view.batch, view.state, view.state.counts
-    times = state.times | ({"cancelling": view.cancelled_at} if view.cancelled_at else {})
+def shown(row: BatchRow) -> dict[str, Any]:
+    asked, state, counts = row.batch, row.state, row.state.counts
+    times = state.times | ({"cancelling": row.cancelled_at} if row.cancelled_at else {})
     prompt, completion = counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0)
     errors = [error.model_dump() for error in state.errors]
     return {

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from pydantic import BaseModel
 
-from tailrace_gateway.streams.results.stored import StoredStream
+from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.types import Caller, GenerationRequest
 from tailrace_schemas.records.clean import Event
 from tailrace_schemas.records.results import Head

@@ -6,9 +6,10 @@ from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome, Replay, WholeAnswer
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.responses.create import ResponseCreator
-from tailrace_gateway.api.responses.history import find, input_items
+from tailrace_gateway.api.responses.history import Histories
+from tailrace_gateway.api.responses.items import Item
 from tailrace_gateway.offload import offload
-from tailrace_gateway.streams.results.stored import StoredStream
+from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_schemas.api.events import RESPONSE_EVENTS
 from tailrace_schemas.api.responses import (
@@ -24,8 +25,9 @@ from tailrace_schemas.records.clean import Event
 
 
 class ResponsesApi:
-    def __init__(self, creator: ResponseCreator, stored_streams: StoredStreams) -> None:
+    def __init__(self, creator: ResponseCreator, histories: Histories, stored_streams: StoredStreams) -> None:
         self._creator = creator
+        self._histories = histories
         self._stored_streams = stored_streams
 
     def operations(self) -> list[Operation]:
@@ -76,13 +78,13 @@ class ResponsesApi:
 
     async def delete_response(self, request: ApiRequest) -> Outcome:
         """Delete a stored response, and cancel it if it still runs."""
-        stored = await find(request.path["id"], request.caller, self._stored_streams)
+        stored = await self._histories.find(request.path["id"], request.caller)
         await self._stored_streams.delete(stored)
         return {"id": stored.start.head.id, "object": "response", "deleted": True}
 
     async def cancel_response(self, request: ApiRequest) -> Outcome:
         """Cancel a background response, unless it has already ended."""
-        stored = await find(request.path["id"], request.caller, self._stored_streams)
+        stored = await self._histories.find(request.path["id"], request.caller)
         if not stored.start.background:
             raise invalid(
                 "id", "Only a background response can be cancelled. For others, close the connection."
@@ -93,16 +95,16 @@ class ResponsesApi:
         """List a response's input items, including those of earlier turns."""
         query = parse(InputItemsQuery, dict(request.query))
         stored = await self._find_to_read(request)
-        return await offload(stored.footprint, _page_of_items, stored, query)
+        history = await self._histories.input_of(stored.start.head.id, request.caller)
+        return await offload(history.weight, _page_of_items, history.items, query)
 
     async def _find_to_read(self, request: ApiRequest) -> StoredStream:
-        stored = await find(request.path["id"], request.caller, self._stored_streams)
+        stored = await self._histories.find(request.path["id"], request.caller)
         request.caller.hold_memory(stored.footprint)
         return stored
 
 
-def _page_of_items(stored: StoredStream, query: InputItemsQuery) -> dict[str, Any]:
-    items = input_items(stored)
+def _page_of_items(items: list[Item], query: InputItemsQuery) -> dict[str, Any]:
     if query.order == "desc":
         items.reverse()
     if query.after:

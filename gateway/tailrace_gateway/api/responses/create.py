@@ -12,15 +12,15 @@ from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Outcome, Replay, WholeAnswer
 from tailrace_gateway.api.common.sampling import fit_prompt
 from tailrace_gateway.api.common.validation import parse
-from tailrace_gateway.api.responses.history import History, gather_items
-from tailrace_gateway.api.responses.items import SETTING_ITEMS, Item, chat_messages, to_store
+from tailrace_gateway.api.responses.history import Histories, History
+from tailrace_gateway.api.responses.items import Item, chat_messages, is_lasting
 from tailrace_gateway.api.responses.tools import ToolIndex
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
 from tailrace_gateway.prompting import Conversation, Prompt
 from tailrace_gateway.routing.catalog import ModelCatalog
+from tailrace_gateway.storage.digests import user_digests
 from tailrace_gateway.streams.queue import LONGEST_WAIT_MS, WorkQueue
-from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.types import Caller, GenerationRequest, ServedModel
 from tailrace_runtime.membership.roster import Roster
 from tailrace_runtime.service.settings import StreamSettings
@@ -55,9 +55,7 @@ _NEAREST_EFFORT = {"minimal": "low", "max": "xhigh"}
 
 class _Request(NamedTuple):
     asked: ResponseRequest
-    # These include the items of earlier turns.
-    items: list[Item]
-    weight: int
+    history: History
     tool_index: ToolIndex
     draft: Draft
 
@@ -68,13 +66,13 @@ class ResponseCreator:
         settings: StreamSettings,
         catalog: ModelCatalog,
         roster: Roster,
-        stored_streams: StoredStreams,
+        histories: Histories,
         queue: WorkQueue,
     ) -> None:
         self._settings = settings
         self._catalog = catalog
         self._roster = roster
-        self._stored_streams = stored_streams
+        self._histories = histories
         self._queue = queue
 
     async def create_response(self, request: ApiRequest) -> Outcome:
@@ -91,15 +89,16 @@ class ResponseCreator:
         is_allowed = caller.allowed_models is None or model in caller.allowed_models
         if is_allowed and self._queue.takes(model) and not self._catalog.is_served(model):
             read = await self._read(body, caller)
-            items, weight = read.items, read.weight
+            weight, users = read.history.weight, read.history.users
+            turn = await offload(weight, read.history.as_turn, 0, sees_images=True)
             view, prompt_tokens = _view(read, read.asked), 0
         elif model and not self._catalog.is_served(model) and self._roster.is_complete:
             raise self._catalog.unknown(model, caller.allowed_models)
         else:
             generation = await self.prepare(body, caller)
-            items, weight = generation.context["input"], generation.weight
+            assert generation.turn is not None
+            turn, weight, users = generation.turn, generation.weight, generation.earlier_users
             view, prompt_tokens = generation.view, len(generation.prompts[0])
-        items, image_bytes = await offload(weight, to_store, items, sees_images=True)
         created = int(caller.arrived_ms / 1000)
         response_id = self._queue.new_response_id(model)
         fields = body.fields | {
@@ -118,13 +117,14 @@ class ResponseCreator:
             ),
             deadline=caller.arrived_ms + LONGEST_WAIT_MS + self._settings.request_timeout * 1000,
             key_name=caller.key_name,
-            users=asked.users,
             resumable=is_resumable(request.headers),
             background=True,
-            context={"input": items},
+            has_turn=True,
             queued=fields,
         )
-        stored = await self._queue.add_response(start, weight, image_bytes, caller)
+        stored = await self._queue.add_response(
+            start, turn, user_digests(asked.users) | users, weight, caller
+        )
         return Replay(stored, 0) if asked.stream else WholeAnswer(start.head, [[]], stored.footprint)
 
     async def count_input_tokens(self, request: ApiRequest) -> Outcome:
@@ -136,40 +136,42 @@ class ResponseCreator:
             prompt = replace(
                 prompt, tokens=fit_prompt(prompt.tokens, asked, asked.max_output_tokens, model.card, "input")
             )
-        return token_count(model, prompt, read.weight, object="response.input_tokens")
+        return token_count(model, prompt, read.history.weight, object="response.input_tokens")
 
     async def prepare(
         self, body: JsonBody, caller: Caller, history: History | None = None
     ) -> GenerationRequest:
-        """Build the request. A queued response passes `history`, since its earlier turns may be gone."""
+        """Build the request. A queued response passes `history`, which is its stored input."""
         read = await self._read(body, caller, history)
-        model, items, prompt = await self._prompt(read, caller)
+        model, first_kept, prompt = await self._prompt(read, caller)
         generation = await chat_generation(read.draft, model, prompt)
         generation.view = _view(read, generation.sampling)
         generation.store, generation.background = read.asked.store is not False, bool(read.asked.background)
-        if generation.store or generation.background:
-            stored, _ = await offload(read.weight, to_store, items, model.sees_images)
-            generation.context = {"input": stored}
-        generation.weight = read.weight
+        generation.weight, generation.earlier_users = read.history.weight, read.history.users
+        if history is None and (generation.store or generation.background):
+            generation.turn = await offload(
+                generation.weight, read.history.as_turn, first_kept, model.sees_images
+            )
         return generation
 
     async def _read(self, body: JsonBody, caller: Caller, history: History | None = None) -> _Request:
         asked = await offload(body.weight, parse, ResponseRequest, body.fields)
-        items, weight = history or await gather_items(asked, body.weight, caller, self._stored_streams)
-        if not items and not asked.instructions:
+        history = history or await self._histories.gather(asked, body.weight, caller)
+        if not history.items and not asked.instructions:
             raise invalid("input", "`input` is required.", "missing_required_parameter")
-        return await offload(weight, _request, asked, items, weight)
+        return await offload(history.weight, _request, asked, history)
 
-    async def _prompt(self, read: _Request, caller: Caller) -> tuple[ServedModel, list[Item], Prompt]:
-        """Return the model, the items that are left after truncation, and their prompt."""
+    async def _prompt(self, read: _Request, caller: Caller) -> tuple[ServedModel, int, Prompt]:
+        """Return the model, the index of the first item that truncation keeps, and the prompt."""
         asked = read.asked
         model = await self._catalog.model(
             asked.model, caller.allowed_models, conversation=read.draft.conversation
         )
         chat_prompts = ChatPrompts(model, self._settings, caller, cache_owner(caller.key_name, asked))
-        prompts = _Prompts(asked, read.tool_index, model, chat_prompts, read.weight)
-        items = await prompts.fitting(read.items) if asked.truncation == "auto" else read.items
-        return model, items, await prompts.render(await prompts.conversation(items))
+        prompts = _Prompts(asked, read.tool_index, model, chat_prompts, read.history.weight)
+        items = read.history.items
+        first_kept = await prompts.first_to_keep(items) if asked.truncation == "auto" else 0
+        return model, first_kept, await prompts.render(await prompts.conversation(_since(items, first_kept)))
 
 
 def _opening_digest(items: list[Item], tool_index: ToolIndex) -> str:
@@ -192,7 +194,8 @@ def _apply_updates(asked: ResponseRequest, items: list[Item]) -> None:
             asked.text.format = update.text.format
 
 
-def _request(asked: ResponseRequest, items: list[Item], weight: int) -> _Request:
+def _request(asked: ResponseRequest, history: History) -> _Request:
+    items = history.items
     _apply_updates(asked, items)
     tool_index = ToolIndex(asked, items)
     wants_logprobs = asked.top_logprobs or "message.output_text.logprobs" in (asked.include or ())
@@ -208,7 +211,7 @@ def _request(asked: ResponseRequest, items: list[Item], weight: int) -> _Request
         conversation=_opening_digest(items, tool_index),
         prewarm=asked.generate is False,
     )
-    return _Request(asked, items, weight, tool_index, draft)
+    return _Request(asked, history, tool_index, draft)
 
 
 class _Prompts:
@@ -246,24 +249,21 @@ class _Prompts:
                 error.param = "input"
             raise
 
-    async def fitting(self, items: list[Item]) -> list[Item]:
-        """Drop the fewest old turns that make room for an answer. Keep system messages and settings."""
+    async def first_to_keep(self, items: list[Item]) -> int:
+        """Find the fewest old turns whose removal makes room for an answer."""
         context = self._model.card.max_model_len
         prompt_limit = context - min(self._asked.max_output_tokens or context // 8 or 1, context // 2)
         starts = [0, *(index for index, item in enumerate(items) if index and item.get("role") == "user")]
 
-        def since(start: int) -> list[Item]:
-            return [item for item in items[:start] if _is_never_dropped(item)] + items[start:]
-
         # Most histories fit whole, so the search tries that first.
         low, high, turn = 0, len(starts) - 1, 0
         while low < high:
-            if await self._fits(since(starts[turn]), prompt_limit):
+            if await self._fits(_since(items, starts[turn]), prompt_limit):
                 high = turn
             else:
                 low = turn + 1
             turn = (low + high) // 2
-        return since(starts[low])
+        return starts[low]
 
     async def _fits(self, items: list[Item], prompt_limit: int) -> bool:
         try:
@@ -275,8 +275,8 @@ class _Prompts:
             return False
 
 
-def _is_never_dropped(item: Item) -> bool:
-    return item["type"] in SETTING_ITEMS or item.get("role") in ("system", "developer")
+def _since(items: list[Item], start: int) -> list[Item]:
+    return [*filter(is_lasting, items[:start]), *items[start:]]
 
 
 def _shape(asked: TextFormat | None) -> OutputFormat | None:

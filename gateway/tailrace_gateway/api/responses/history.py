@@ -1,90 +1,182 @@
-"""Finds stored responses, and collects the earlier items that a new response builds on.
+"""Finds stored responses, and collects the earlier items that a new response builds on."""
 
-Each response stores all of its input, including earlier turns. So continuing one takes a single lookup, and
-works after the turns before it were deleted or have expired.
-"""
-
-import asyncio
-from collections.abc import Container
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 from tailrace_gateway.api.common.errors import invalid, quoted
-from tailrace_gateway.api.responses.items import Item, message_item, response_of, stored_item, with_ids
+from tailrace_gateway.api.responses.items import (
+    Item,
+    is_lasting,
+    message_item,
+    response_of,
+    stored_item,
+    to_store,
+    with_ids,
+)
 from tailrace_gateway.api.responses.renderer import ResponsesRenderer
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
-from tailrace_gateway.streams.results.stored import INFLATION, StoredStream
+from tailrace_gateway.storage.stored_stream import INFLATION, StoredStream
+from tailrace_gateway.storage.turns import TurnItems, TurnLink, read_chain, read_items
 from tailrace_gateway.streams.stored_streams import StoredStreams
-from tailrace_gateway.types import Caller
-from tailrace_runtime.encoding.json_values import dumps
+from tailrace_gateway.types import Caller, ItemPlace, NewTurn
+from tailrace_runtime.database.database import Database
+from tailrace_runtime.encoding.json_values import dumps, loads
 from tailrace_schemas.api.responses import InputItem, ItemReference, ResponseRequest
+from tailrace_schemas.records.results import Head
 
 MAX_REFERENCED_RESPONSES = 1024
+MAX_EARLIER_USERS = 1024
 
 
-async def find(response_id: str, caller: Caller, streams: StoredStreams, param: str = "id") -> StoredStream:
-    stored = await streams.find(response_id, caller)
-    if stored is None or stored.start.head.api != "responses" or "input" not in stored.start.context:
-        code = "previous_response_not_found" if param == "previous_response_id" else "response_not_found"
-        message = f"No stored response has the id {quoted(response_id)}. It may have expired or been deleted."
-        raise ApiError(404, message, param=param, code=code)
-    return stored
+@dataclass
+class History:
+    """A conversation's items, and where each is stored."""
 
-
-def input_items(stored: StoredStream) -> list[Item]:
-    return with_ids(stored.start.context["input"], stored.start.head.id)
-
-
-class History(NamedTuple):
-    items: list[Item]
+    items: list[Item] = field(default_factory=list)
+    places: list[ItemPlace] = field(default_factory=list)
     # `offload` takes this size. For stored items, it also approximates their memory use in bytes.
-    weight: int
+    weight: int = 0
+    # The digests of the users whose turns it has.
+    users: frozenset[str] = frozenset()
+    previous_id: str | None = None
+    previous_output: list[Item] = field(default_factory=list)
+
+    def extend(self, turn_id: str | None, items: list[Item], first_number: int = 0) -> None:
+        self.items += items
+        self.places += [
+            ItemPlace(turn_id, number) for number in range(first_number, first_number + len(items))
+        ]
+
+    def as_turn(self, first_kept: int, sees_images: bool) -> NewTurn:
+        """Return the new items to store. `first_kept` is the index of the first that truncation has kept."""
+        own = [item for item, place in zip(self.items, self.places, strict=True) if place.turn_id is None]
+        own, image_bytes = to_store(own, sees_images)
+        first = self.places[first_kept] if first_kept else None
+        lasts = any(map(is_lasting, own))
+        return NewTurn(dumps(own), lasts, self.previous_id, dumps(self.previous_output), first, image_bytes)
 
 
-async def gather_items(
-    asked: ResponseRequest, body_weight: int, caller: Caller, streams: StoredStreams
-) -> History:
-    earlier = _EarlierItems(caller, streams)
-    items: list[Item] = []
-    if asked.previous_response_id:
-        items = await earlier.read(asked.previous_response_id, "previous_response_id")
-    if isinstance(asked.input, str):
-        items.append(message_item("user", [asked.input]))
-    elif asked.input:
-        wanted = await offload(body_weight, _references, asked.input)
-        found: dict[str, Item] = {}
-        for response_id, params in wanted.items():
-            first_param = next(iter(params.values()))
-            found |= {item["id"]: item for item in await earlier.read(response_id, first_param, params)}
-        items += await offload(body_weight, _own_items, asked.input, found)
-    return History(items, body_weight + earlier.weight)
+class Histories:
+    def __init__(self, streams: StoredStreams, database: Database, max_bytes: int) -> None:
+        self._streams, self._database, self._max_bytes = streams, database, max_bytes
 
+    async def find(self, response_id: str, caller: Caller, param: str = "id") -> StoredStream:
+        stored = await self._streams.find(response_id, caller)
+        if stored is None or not stored.start.has_turn:
+            code = "previous_response_not_found" if param == "previous_response_id" else "response_not_found"
+            message = (
+                f"No stored response has the id {quoted(response_id)}. It may have expired or been deleted."
+            )
+            raise ApiError(404, message, param=param, code=code)
+        return stored
 
-class _EarlierItems:
-    """Reads items from stored responses, and counts them against the caller's key."""
+    async def size_of(self, response_id: str) -> int:
+        """Return about how much memory `input_of` would take."""
+        return INFLATION * sum(
+            link.size for link in needed_turns(await self._database.read(read_chain, response_id))
+        )
 
-    def __init__(self, caller: Caller, streams: StoredStreams) -> None:
-        self._caller, self._streams = caller, streams
-        self.weight = 0
+    async def input_of(self, response_id: str, caller: Caller) -> History:
+        """Return a stored response's input, with the earlier turns. Count it against the caller's key."""
+        chain = await self._database.read(read_chain, response_id)
+        needed = needed_turns(chain)
+        if (size := sum(link.size for link in needed)) > self._max_bytes:
+            message = f"The earlier turns hold more than {self._max_bytes} bytes. Start a new conversation."
+            raise ApiError(413, message, param="previous_response_id", code="request_too_large")
+        caller.hold_memory(size * INFLATION)
+        turns = await self._database.read(read_items, [link.id for link in needed])
+        return await offload(size * INFLATION, join_turns, chain, turns)
 
-    async def read(self, response_id: str, param: str, only: Container[str] | None = None) -> list[Item]:
-        stored = await find(response_id, self._caller, self._streams, param)
-        if not stored.last:
-            raise invalid(param, f"The response {quoted(response_id)} is still running.")
-        items, weight = await offload(stored.size, _history_of, stored, only)
-        self._caller.hold_memory(weight)
-        self.weight += weight
-        # Yield to the event loop: there may be a thousand responses, each too small to be offloaded.
-        await asyncio.sleep(0)
+    async def gather(self, asked: ResponseRequest, body_weight: int, caller: Caller) -> History:
+        """Return all the input of a new response."""
+        history = History()
+        if previous_id := asked.previous_response_id:
+            stored = await self._find_ended(previous_id, caller, "previous_response_id")
+            history = await self.input_of(previous_id, caller)
+            history.previous_id, history.users = previous_id, stored.users
+            history.previous_output = await self._output_of(stored, caller, history)
+            history.extend(previous_id, history.previous_output)
+        history.weight += body_weight
+        if isinstance(asked.input, str):
+            history.extend(None, [message_item("user", [asked.input])])
+        elif asked.input:
+            found: dict[str, Item] = {}
+            for response_id, params in (await offload(body_weight, _references, asked.input)).items():
+                found |= await self._referred(response_id, params, caller, history)
+            history.extend(None, await offload(body_weight, _own_items, asked.input, found))
+        if len(history.users) > MAX_EARLIER_USERS:
+            raise invalid("input", f"A conversation may have the turns of {MAX_EARLIER_USERS} users.")
+        return history
+
+    async def _referred(
+        self, response_id: str, params: dict[str, str], caller: Caller, history: History
+    ) -> dict[str, Item]:
+        """Return those of a response's own items whose ids `params` has, and add their cost to `history`."""
+        stored = await self._find_ended(response_id, caller, next(iter(params.values())))
+        history.users |= stored.users
+        items = await offload(stored.size, output_items, stored.start.head, stored.events or ())
+        if params.keys() - {item["id"] for item in items}:
+            own = await self._database.read(read_items, [response_id])
+            items += (await offload(sum(len(turn.input or b"") for turn in own), join_turns, [], own)).items
+        found = {item["id"]: item for item in items if item["id"] in params}
+        _count(len(dumps(found)) * INFLATION, caller, history)
+        return found
+
+    async def _output_of(self, stored: StoredStream, caller: Caller, history: History) -> list[Item]:
+        items = await offload(stored.size, output_items, stored.start.head, stored.events or ())
+        _count(len(dumps(items)) * INFLATION, caller, history)
         return items
 
+    async def _find_ended(self, response_id: str, caller: Caller, param: str) -> StoredStream:
+        if not (stored := await self.find(response_id, caller, param)).last:
+            raise invalid(param, f"The response {quoted(response_id)} is still running.")
+        return stored
 
-def _history_of(stored: StoredStream, only: Container[str] | None) -> History:
-    events = ((choice, kind, payload) for choice, kind, payload in stored.events or () if kind != "logprobs")
-    items = [*input_items(stored), *ResponsesRenderer(stored.start.head).response_after(events)["output"]]
-    if only is not None:
-        items = [item for item in items if item["id"] in only]
-    return History(items, len(dumps(items)) * INFLATION)
+
+def _count(weight: int, caller: Caller, history: History) -> None:
+    caller.hold_memory(weight)
+    history.weight += weight
+
+
+def output_items(head: Head, events: Iterable[Any]) -> list[Item]:
+    without_logprobs = (event for event in events if event[1] != "logprobs")
+    return list(ResponsesRenderer(head).response_after(without_logprobs)["output"])
+
+
+def needed_turns(chain: list[TurnLink]) -> list[TurnLink]:
+    """Leave out the turns that truncation has dropped whole."""
+    first_turn, _ = _first_kept(chain)
+    start = next((index for index, link in enumerate(chain) if link.id == first_turn), 0)
+    return [link for link in chain[:start] if link.has_lasting_items] + chain[start:]
+
+
+def join_turns(chain: list[TurnLink], turns: list[TurnItems]) -> History:
+    """Return the last turn's input, after the input and output of those before it."""
+    history, taken, first = History(), set[str](), _first_kept(chain)
+    for turn in turns:
+        items = with_ids(loads(turn.input or b"[]"), turn.id, taken)
+        if turn is not turns[-1]:
+            items += with_ids(loads(turn.output or b"[]"), turn.id, taken)
+        history.weight += (len(turn.input or b"") + len(turn.output or b"")) * INFLATION
+        if turn.id == first.turn_id:
+            history.extend(turn.id, items[: first.number])
+            kept = [index for index, item in enumerate(history.items) if is_lasting(item)]
+            history.items, history.places = (
+                [history.items[i] for i in kept],
+                [history.places[i] for i in kept],
+            )
+            history.extend(turn.id, items[first.number :], first.number)
+        else:
+            history.extend(turn.id, items)
+    return history
+
+
+def _first_kept(chain: list[TurnLink]) -> ItemPlace:
+    """Return where the latest truncation begins. It has dropped all that the earlier ones have."""
+    places = (ItemPlace(link.first_turn, link.first_item or 0) for link in reversed(chain) if link.first_turn)
+    return next(places, ItemPlace(None, 0))
 
 
 def _references(sent: list[InputItem]) -> dict[str, dict[str, str]]:

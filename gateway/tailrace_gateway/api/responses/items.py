@@ -57,14 +57,20 @@ def response_of(item: str) -> str | None:
     return f"resp_{match[1]}" if (match := _ITEM_ID.fullmatch(item)) else None
 
 
-def with_ids(items: list[Item], response_id: str) -> list[Item]:
-    """Give each item with a missing or duplicate id a new one, based on its position."""
-    named: dict[str, Item] = {}
+def with_ids(items: list[Item], response_id: str, taken: set[str]) -> list[Item]:
+    """Give each item whose id is missing or `taken` a new one, based on its position. Add all to `taken`."""
+    named = []
     for index, item in enumerate(items):
-        if not item.get("id") or item["id"] in named:
+        if not item.get("id") or item["id"] in taken:
             item = item | {"id": item_id(item["type"], response_id, f"i{index}")}
-        named[item["id"]] = item
-    return list(named.values())
+        taken.add(item["id"])
+        named.append(item)
+    return named
+
+
+def is_lasting(item: Item) -> bool:
+    """Return whether truncation keeps the item, however old it is."""
+    return item["type"] in SETTING_ITEMS or item.get("role") in ("system", "developer")
 
 
 def output_text(text: str, logprobs: list[Any]) -> dict[str, Any]:

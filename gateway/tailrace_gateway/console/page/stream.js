@@ -21,9 +21,10 @@ class StreamView {
       this.#choices.push(new ChoiceView(index, opened));
     }
     $("choices").replaceChildren(...this.#choices.map((choice) => choice.node));
-    this.#mark(opened.t, `Opened by ${opened.gateway ?? "a replay"}`);
+    if (opened.answer_only) this.#mark(opened.t, "The log no longer has this stream, so only its stored answer is shown");
+    else this.#mark(opened.t, `Opened by ${opened.gateway ?? "a replay"}`);
     if (opened.choices > MAX_CHOICES_SHOWN) this.#mark(opened.t, `Only ${MAX_CHOICES_SHOWN} choices are shown`);
-    if (!opened.has_text) this.#mark(opened.t, "No live engine has this tokenizer, so tokens are shown as ids");
+    if (!opened.has_text && !opened.answer_only) this.#mark(opened.t, "No live engine has this tokenizer, so tokens are shown as ids");
     this.#describe();
     this.#time();
   }

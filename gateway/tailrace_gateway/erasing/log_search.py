@@ -1,0 +1,113 @@
+"""Finds streams in the log: whose they are, and where their records lie."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from pybase64 import b64decode
+
+from tailrace_gateway.erasing.targets import Targets
+from tailrace_gateway.storage.digests import user_digests
+from tailrace_runtime.clock import CLOCK_SKEW_MS, now_ms
+from tailrace_runtime.encoding.records import BadRecord, decode, decode_frame, validate
+from tailrace_runtime.kafka.chunks import WholeRecord
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.scanning import scan, with_kafka_timeout
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.kafka.trimming import TopicLane
+from tailrace_schemas.records.clean import TERMINAL
+from tailrace_schemas.records.ids import stream_address
+from tailrace_schemas.records.metrics import RequestMetrics
+from tailrace_schemas.records.tokens import Opened
+
+_ID_END = re.compile(rb"[-_]([a-z2-7]{32})(?![a-z2-7])")
+_UNREADABLE = (BadRecord, LookupError, TypeError, ValueError, AttributeError)
+
+
+def _lanes(cluster: Cluster, *topics: Topic) -> Iterator[TopicLane]:
+    return (TopicLane(topic, lane) for topic in topics for lane in range(cluster.partitions(topic)))
+
+
+async def find_streams(cluster: Cluster, targets: Targets, since_ms: float) -> dict[str, str | None]:
+    """Return the batch, if any, of each stream that the targets' owners or batches have in the log.
+
+    Only `metrics` names the user of a stream whose start has been trimmed. It is read from `since_ms` on, or
+    from the log's oldest record.
+    """
+    found: dict[str, str | None] = {}
+
+    def take(stream_id: str, about: Opened | RequestMetrics, users: set[str]) -> None:
+        is_owned = targets.owns(about.key_name, users) and targets.is_old_enough(stream_id)
+        if stream_address(stream_id) and (is_owned or about.batch_id in targets.batches):
+            found[stream_id] = about.batch_id
+
+    for lane in _lanes(cluster, Topic.TOKENS, Topic.REQUESTS, Topic.CLEAN):
+        if first := await with_kafka_timeout(cluster, Reader(cluster, *lane).first_since(0)):
+            since_ms = min(since_ms, first.timestamp)
+    for lane in _lanes(cluster, Topic.TOKENS, Topic.REQUESTS):
+        async for record in _read(cluster, lane, 0):
+            with contextlib.suppress(*_UNREADABLE):
+                for opened in _opened_in(record, lane.topic):
+                    users = user_digests([opened.user, *opened.other_users]) | {*opened.earlier_users}
+                    take(opened.id, opened, users)
+    for lane in _lanes(cluster, Topic.METRICS):
+        async for record in _read(cluster, lane, min(since_ms, now_ms())):
+            with contextlib.suppress(*_UNREADABLE):
+                metrics = validate(RequestMetrics, decode(record.value))
+                take(metrics.request_id, metrics, user_digests([metrics.user]))
+    return found
+
+
+async def _read(cluster: Cluster, lane: TopicLane, since_ms: float) -> AsyncIterator[WholeRecord]:
+    async for records in scan(Reader(cluster, *lane), cluster, since_ms):
+        for record in records:
+            yield record
+
+
+def _opened_in(record: WholeRecord, topic: Topic) -> list[Opened]:
+    if b'"opened"' not in record.value:
+        return []
+    entries = (
+        decode_frame(record.value, "entries") if topic is Topic.TOKENS else [decode(record.value)["opened"]]
+    )
+    return [validate(Opened, entry) for entry in entries if entry.get("type") == "opened"]
+
+
+class Mentions:
+    """Each lane's last record that names one of some streams. A `read` goes on where the last ended."""
+
+    def __init__(self, cluster: Cluster, ids: set[str]) -> None:
+        self._cluster = cluster
+        self._ids = {stream_id[-32:].encode(): stream_id for stream_id in ids}
+        created = [address.created_ms for address in map(stream_address, ids) if address]
+        self._since_ms = min(created, default=now_ms()) - CLOCK_SKEW_MS
+        self._readers: dict[TopicLane, Reader] = {}
+        self.last: dict[TopicLane, WholeRecord] = {}
+        # The streams that are in the log, and those of them whose last event is there.
+        self.seen: set[str] = set()
+        self.ended: set[str] = set()
+
+    async def read(self) -> bool:
+        """Return whether there was a new mention."""
+        cluster, before = self._cluster, dict(self.last)
+        for lane in _lanes(cluster, Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.DEAD_LETTERS):
+            if not (reader := self._readers.get(lane)):
+                reader = self._readers[lane] = Reader(cluster, *lane)
+                reader.seek(await with_kafka_timeout(cluster, reader.offset_at(self._since_ms)))
+            batches = reader.until()
+            while (records := await with_kafka_timeout(cluster, anext(batches, None))) is not None:
+                for record in records:
+                    with contextlib.suppress(*_UNREADABLE):
+                        self._take(lane, record)
+        return self.last != before
+
+    def _take(self, lane: TopicLane, record: WholeRecord) -> None:
+        value = b64decode(decode(record.value)["value"]) if lane.topic is Topic.DEAD_LETTERS else record.value
+        if not (named := {self._ids[end] for end in self._ids.keys() & _ID_END.findall(value)}):
+            return
+        self.last[lane] = record._replace(value=b"")
+        self.seen |= named
+        rows: list[Any] = decode_frame(value, "events") if lane.topic is Topic.CLEAN else []
+        self.ended.update(row[0] for row in rows if row[3] in TERMINAL and row[0] in named)

@@ -1,1 +1,0 @@
-"""Stored streams, as the `results` topic holds them."""

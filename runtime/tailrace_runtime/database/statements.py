@@ -1,0 +1,56 @@
+"""Helpers for writing many rows at once."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+from sqlalchemy import Connection, Insert, Table
+from sqlalchemy.dialects import postgresql, sqlite
+
+from tailrace_runtime.concurrency import SharedCall
+
+T = TypeVar("T")
+R = TypeVar("R")
+# One transaction changes at most this many rows of a long list, so that other writers get their turn.
+PAGE_ROWS = 500
+
+
+def insert_new(connection: Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Insert the rows whose keys are not there yet. So repeating a write does no harm."""
+    if rows:
+        connection.execute(_insert_new(connection.dialect.name, table), rows)
+
+
+@cache
+def _insert_new(dialect: str, table: Table) -> Insert:
+    statement = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    return statement.on_conflict_do_nothing()
+
+
+def pages(items: Iterable[T], size: int = PAGE_ROWS) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while page := list(islice(remaining, size)):
+        yield page
+
+
+class GroupCommit(Generic[T, R]):
+    """Writes the items that arrive during one transaction together, in the next."""
+
+    def __init__(self, write: Callable[[list[T]], Any]) -> None:
+        self._waiting: list[T] = []
+        self._write = write
+        self._commit: SharedCall[R] = SharedCall(self._write_waiting)
+
+    async def add(self, item: T) -> R:
+        """Return what `write` returned for the group that had this item."""
+        self._waiting.append(item)
+        return await self._commit()
+
+    def cancel(self) -> None:
+        self._commit.cancel()
+
+    async def _write_waiting(self) -> R:
+        items, self._waiting = self._waiting, []
+        result: R = await self._write(items)
+        return result

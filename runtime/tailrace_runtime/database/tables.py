@@ -1,0 +1,184 @@
+"""The tables. A change here needs a migration in `migrations/versions`.
+
+A `LargeBinary` column holds JSON. Users' text goes only into such columns, since PostgreSQL's text cannot
+hold every character. Times are seconds since 1970 if their names end in `_at`.
+"""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
+
+metadata = MetaData()
+
+# Its one row says whose database this is, and which file store goes with it.
+installation = Table(
+    "installation",
+    metadata,
+    Column("database_id", Text, primary_key=True),
+    Column("cluster", Text, nullable=False),
+    # The cluster whose topics from earlier releases have been imported.
+    Column("imported_from", Text),
+    # The file store has a marker object of this name once `has_files` is true.
+    Column("files_id", Text, nullable=False),
+    Column("files_url", Text),
+    Column("has_files", Boolean, nullable=False),
+)
+
+streams = Table(
+    "streams",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("created_ms", BigInteger, nullable=False, index=True),
+    Column("ended_ms", BigInteger),
+    Column("has_begun", Boolean, nullable=False),
+    # A background response with `store: false` is removed soon after its end.
+    Column("is_temporary", Boolean, nullable=False),
+    # These two are digests: of its API key's name, and of its users' names. Imported rows may lack the users.
+    Column("owner", Text, nullable=False),
+    Column("users", Text),
+    Column("batch_id", Text),
+    # A `Start`, and then the stream's runs.
+    Column("start", LargeBinary, nullable=False),
+    Column("result", LargeBinary),
+    Index("ix_streams_batch_id", "batch_id", sqlite_where=text("batch_id IS NOT NULL")),
+    Index(
+        "ix_streams_temporary",
+        "ended_ms",
+        sqlite_where=text("is_temporary = 1"),
+        postgresql_where=text("is_temporary"),
+    ),
+)
+
+# The items of stored responses. A turn outlives its row in `streams` for as long as another continues it.
+turns = Table(
+    "turns",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("previous_id", Text, index=True),
+    # If the conversation was truncated, it begins with this item of that turn.
+    Column("first_turn", Text),
+    Column("first_item", Integer),
+    # Its input has items that truncation never drops.
+    Column("has_lasting_items", Boolean, nullable=False),
+    # A deleted turn has neither. The output is filled in by the first turn that continues this one.
+    Column("input", LargeBinary),
+    Column("output", LargeBinary),
+)
+
+deleted_streams = Table(
+    "deleted_streams",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("deleted_ms", BigInteger, nullable=False, index=True),
+    # With these, `tailrace erase` still finds the stream's records in the log.
+    Column("owner", Text),
+    Column("users", Text),
+)
+
+files = Table(
+    "files",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("purpose", Text, nullable=False),
+    Column("expires_at", BigInteger, nullable=False, index=True),
+    Column("path", Text, nullable=False),
+    # A `StoredFile`.
+    Column("file", LargeBinary, nullable=False),
+    Index("ix_files_owner", "owner", "id"),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("api", Text, nullable=False),
+    Column("expires_at", BigInteger, nullable=False, index=True),
+    Column("cancelled_at", BigInteger),
+    Column("has_ended", Boolean, nullable=False),
+    # The object with its requests while it runs, and with a message batch's results afterwards.
+    Column("input_path", Text),
+    Column("results_path", Text),
+    # A `StoredBatch` and a `BatchState`.
+    Column("batch", LargeBinary, nullable=False),
+    Column("state", LargeBinary, nullable=False),
+    Index("ix_batches_owner", "owner", "id"),
+)
+
+# The lines of a batch that are done. When it ends, only those that name a user stay, without their results.
+batch_lines = Table(
+    "batch_lines",
+    metadata,
+    Column("batch_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("is_error", Boolean, nullable=False),
+    # These two are digests.
+    Column("custom_id", Text),
+    Column("users", Text),
+    Column("result", LargeBinary),
+)
+
+# Objects of the file store that no other row names, and that are to be removed.
+garbage = Table(
+    "garbage",
+    metadata,
+    Column("path", Text, primary_key=True),
+    Column("remove_at", BigInteger, nullable=False, index=True),
+    # Until then a stalled writer may still create the object, so the row stays.
+    Column("forget_at", BigInteger, nullable=False),
+    # The object is being written, and its writer may still publish it.
+    Column("is_pending", Boolean, nullable=False),
+)
+
+# One row for each lane of the queue. Only the dispatcher that set the `epoch` may write the lane's progress.
+leases = Table(
+    "leases",
+    metadata,
+    Column("lane", Integer, primary_key=True, autoincrement=False),
+    Column("epoch", BigInteger, nullable=False),
+    # This is the highest `version` in the lane's `work`.
+    Column("version", BigInteger, nullable=False),
+)
+
+work = Table(
+    "work",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("lane", Integer, nullable=False),
+    Column("version", BigInteger, nullable=False),
+    Column("is_cancelled", Boolean, nullable=False),
+    # A `QueueEntry`.
+    Column("entry", LargeBinary, nullable=False),
+    Index("ix_work_lane", "lane", "version"),
+)
+
+# A dispatcher claims a stream's id here before it starts the stream.
+claims = Table(
+    "claims",
+    metadata,
+    Column("request", Text, primary_key=True),
+    Column("stream_id", Text, primary_key=True),
+    Column("lane", Integer, nullable=False),
+    Column("opens_by_ms", Double, nullable=False),
+)
+
+# A `Progress` for each partition of submissions.
+progress = Table(
+    "progress",
+    metadata,
+    Column("source", Text, primary_key=True),
+    Column("progress", LargeBinary, nullable=False),
+)
+
+served_models = Table("served_models", metadata, Column("name", Text, primary_key=True))
