@@ -1,4 +1,4 @@
-# docker compose up: Kafka, a gateway, a pipeline, a dispatcher, a CPU engine, and monitoring. See docs/compose.md.
+# docker compose up: Kafka, PostgreSQL, a gateway, a pipeline, a dispatcher, a CPU engine, and monitoring. See docs/compose.md.
 name: tailrace
 
 x-hardened: &hardened
@@ -22,8 +22,20 @@ x-worker-environment: &worker-environment
   TAILRACE_STATUS_HOST: 0.0.0.0
   TAILRACE_STATUS_PORT: "9400"
 
+# For gateways, pipelines and dispatchers. Engines have no way to the database.
+x-storing: &storing
+  <<: *service
+  networks: [default, database]
+  depends_on:
+    kafka: { condition: service_healthy }
+    postgres: { condition: service_healthy }
+
+x-database-environment: &database-environment
+  TAILRACE_DATABASE_URL: ${TAILRACE_DATABASE_URL:-postgresql://tailrace@postgres:5432/postgres}
+
 # For gateways and dispatchers.
 x-streams-environment: &streams-environment
+  <<: *database-environment
   TAILRACE_API_KEY: ${TAILRACE_API_KEY:-}
   TAILRACE_FILES_URL: ${TAILRACE_FILES_URL:-file:///home/tailrace/files}
   TAILRACE_SHARED_LIMITS: ${TAILRACE_SHARED_LIMITS:-true}
@@ -54,6 +66,9 @@ services:
       KAFKA_LOG_DIRS: /var/lib/kafka/data
       KAFKA_AUTO_CREATE_TOPICS_ENABLE: "false"
       KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: "0"
+      # With Kafka's defaults, trimmed text would stay on the disk for six more minutes.
+      KAFKA_LOG_RETENTION_CHECK_INTERVAL_MS: "5000"
+      KAFKA_LOG_SEGMENT_DELETE_DELAY_MS: "1000"
       KAFKA_OFFSETS_TOPIC_NUM_PARTITIONS: "1"
       KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: "1"
       KAFKA_TRANSACTION_STATE_LOG_REPLICATION_FACTOR: "1"
@@ -70,8 +85,28 @@ services:
       start_period: 2m
     stop_grace_period: 30s
 
+  postgres:
+    <<: *hardened
+    image: postgres:17
+    user: postgres
+    # It has no password, so it publishes no port and is on a network of its own.
+    networks: [database]
+    environment:
+      POSTGRES_USER: tailrace
+      POSTGRES_DB: postgres
+      POSTGRES_HOST_AUTH_METHOD: trust
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      test: [CMD, pg_isready, -q, -h, 127.0.0.1, -p, "5432"]
+      interval: 2s
+      timeout: 5s
+      retries: 15
+      start_period: 2m
+    stop_grace_period: 30s
+
   gateway:
-    <<: *service
+    <<: *storing
     command: [gateway]
     environment:
       TAILRACE_KAFKA: kafka:9092
@@ -86,15 +121,16 @@ services:
       test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/ready', timeout=4)"]
 
   pipeline:
-    <<: *service
+    <<: *storing
     command: [pipeline]
-    environment: *worker-environment
+    environment:
+      <<: [*worker-environment, *database-environment]
     healthcheck:
       <<: *worker-health
       start_period: 2m
 
   dispatcher:
-    <<: *service
+    <<: *storing
     command: [dispatcher]
     environment:
       <<: [*worker-environment, *streams-environment]
@@ -170,9 +206,13 @@ services:
       timeout: 5s
       start_period: 1m
 
+networks:
+  database: { internal: true }
+
 volumes:
   files:
   kafka:
   models:
+  postgres:
   prometheus:
   grafana:

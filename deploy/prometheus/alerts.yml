@@ -108,3 +108,11 @@ groups:
         expr: sum by (topic) (increase(tailrace_dead_letters_total[10m])) > 0
         labels: { severity: warning }
         annotations: { summary: "Records in {{ $labels.topic }} cannot be read." }
+
+  - name: tailrace-database
+    rules:
+      - alert: TailraceDatabaseDown
+        expr: tailrace_database_up == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot use the database." }

@@ -7,6 +7,7 @@ kafka:
   username: tailrace
 secrets:
   apiKeysFile: { value: 'search = "sk-1"' }
+  databaseUrl: { value: "postgresql://127.0.0.1/tailrace" }
   hfToken: { value: hf-1 }
   kafkaPassword: { secret: kafka-user, key: password }
   kafkaCaFile: { secret: kafka-authority, key: ca.crt }

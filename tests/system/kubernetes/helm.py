@@ -12,7 +12,11 @@ from tests.system.stack.support import ROOT
 
 CHART = ROOT / "deploy/helm/tailrace"
 FLEET = Path(__file__).with_name("fleet.yaml")
-MINIMAL = {"image": "tailrace:1", "kafka": {"brokers": "127.0.0.1:9092"}}
+MINIMAL = {
+    "image": "tailrace:1",
+    "kafka": {"brokers": "127.0.0.1:9092"},
+    "secrets": {"databaseUrl": {"value": "postgresql://127.0.0.1/tailrace"}},
+}
 
 
 class HelmError(Exception):

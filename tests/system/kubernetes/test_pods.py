@@ -30,7 +30,7 @@ def kafka(helm, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def objects(helm, kafka, script_model):
+def objects(helm, kafka, postgres, script_model):
     pool = {"engine": "script", "model": str(script_model), "servedNames": ["m", "m+1.5"]}
     return helm.render(
         {
@@ -38,6 +38,7 @@ def objects(helm, kafka, script_model):
             "kafka": {"brokers": kafka.sasl, "securityProtocol": "SASL_SSL", "username": "admin"},
             "secrets": {
                 "apiKeysFile": {"value": f'search = "{KEY}"'},
+                "databaseUrl": {"value": postgres.new_database()},
                 "kafkaPassword": {"value": password("admin")},
                 "kafkaCaFile": {"secret": "authority", "key": "ca.crt"},
             },
@@ -49,10 +50,16 @@ def objects(helm, kafka, script_model):
     )
 
 
+@pytest.fixture(scope="module")
+def kubelet(objects, kafka, tmp_path_factory):
+    """The claimed volume lasts as long as the database."""
+    secrets = {"authority": {"ca.crt": (kafka.folder / "broker.crt").read_text()}}
+    return Kubelet(tmp_path_factory.mktemp("node"), objects, secrets)
+
+
 @pytest.fixture
-def start(objects, kafka, tmp_path):
+def start(kubelet):
     """Starts a pod of a Deployment, and ends it after the test."""
-    kubelet = Kubelet(tmp_path, objects, {"authority": {"ca.crt": (kafka.folder / "broker.crt").read_text()}})
     with ExitStack() as stack:
         yield lambda name: stack.enter_context(kubelet.start(f"tailrace-{name}", LINKS))
 

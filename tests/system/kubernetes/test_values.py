@@ -77,6 +77,7 @@ def test_pools_share_a_name_and_dispatchers_know_all_names(fleet, settings):
     assert dispatcher.queued_models == ["Qwen/Qwen2.5-7B", "chat", "sql"]
     assert gateway.shared_limits and dispatcher.shared_limits and gateway.workers == 2
     assert gateway.files_url == dispatcher.files_url
+    assert gateway.database_url and gateway.database_url == dispatcher.database_url
 
 
 def test_a_pool_can_set_a_default_to_nothing(helm):
@@ -169,6 +170,8 @@ def pool(name="a", **values):
     [
         ({"image": ""}, "image is required"),
         ({"kafka": {"brokers": ""}}, "kafka.brokers is required"),
+        ({"secrets": {"databaseUrl": None}}, "secrets.databaseUrl is required"),
+        ({"secrets": {"databaseUrl": {"value": "sqlite:///a"}}}, "must name PostgreSQL"),
         ({"kafka": {"brokers": "kafka"}}, "kafka.brokers.*match"),
         ({"kafka": {"username": "u"}}, "login needs kafka.securityProtocol"),
         ({"kafka": {"securityProtocol": "SASL_SSL"}}, "SASL needs kafka.username and secrets.kafkaPassword"),

@@ -192,3 +192,14 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, job: dispatcher, instance: d }
             exp_annotations: { summary: "The dispatcher at d has work of a team with no API key." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'tailrace_database_up{job="gateway", instance="g"}', values: 1 0 1x3 0x5 }
+    alert_rule_test:
+      - { alertname: TailraceDatabaseDown, eval_time: 2m }
+      - alertname: TailraceDatabaseDown
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: gateway, instance: g }
+            exp_annotations: { summary: "The gateway at g cannot use the database." }

@@ -66,6 +66,8 @@ def test_services_are_checked_private_and_scalable(config, variations):
         assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
     for name in ("engine", "pipeline", "dispatcher"):
         assert not {"ports", "container_name", "hostname"} & set(services[name])
+    assert "ports" not in services["postgres"]
+    assert not services["postgres"]["networks"].keys() & services["engine"]["networks"].keys()
     for name, settings in SETTINGS.items():
         given = {key for key in services[name]["environment"] if key.startswith("TAILRACE_")}
         assert given <= set(map(variable, settings.model_fields))
@@ -124,7 +126,7 @@ def is_healthy(service):
     return subprocess.run(command, env=environment({"PATH": PATH}), capture_output=True).returncode == 0
 
 
-def test_the_services_own_commands_and_environments_serve_a_real_model(config, tmp_path):
+def test_the_services_own_commands_and_environments_serve_a_real_model(config, postgres, tmp_path):
     needs("transformers")
     services, port = config(TAILRACE_MODEL=SMALL_MODEL), free_port()
     kafka = on_this_machine(services["kafka"], port)
@@ -140,6 +142,8 @@ def test_the_services_own_commands_and_environments_serve_a_real_model(config, t
             if "TAILRACE_FILES_URL" in env:
                 assert env["TAILRACE_FILES_URL"] == f"file://{replica['volumes'][0]['target']}"
                 env["TAILRACE_FILES_URL"] = (tmp_path / "files").as_uri()
+            if url := env.get("TAILRACE_DATABASE_URL"):
+                env["TAILRACE_DATABASE_URL"] = url.replace("@postgres:5432", f"@127.0.0.1:{postgres.port}")
             if name != "engine":  # No model files, and no way to fetch them.
                 env |= {"HF_HOME": tmp_path / "empty", "HF_HUB_CACHE": None, "HF_HUB_OFFLINE": 1}
             process = Process(["tailrace", *replica["command"]], tmp_path / f"{name}-{number}.log", env)

@@ -5,6 +5,7 @@
 {{- $needed := dict }}
 {{- range $name, $given := .root.Values.secrets }}
   {{- $isNeeded := or (hasPrefix "kafka" $name) (eq $name "hfToken" | ternary (eq $.own.role "engine") $.own.startsStreams) }}
+  {{- if eq $name "databaseUrl" }}{{ $isNeeded = ne $.own.role "engine" }}{{ end }}
   {{- if and $given $isNeeded }}
     {{- $ref := dict "name" ($given.secret | default (include "tailrace.name" $.root)) "key" ($given.key | default $name) }}
     {{- $variable := print (eq $name "hfToken" | ternary "" "TAILRACE_") (snakecase $name | upper) }}

@@ -2,6 +2,12 @@
 {{- $kafka := .Values.kafka }}
 {{- $secrets := .Values.secrets }}
 {{- $_ := required "kafka.brokers is required: the chart runs on your Kafka, given as HOST:PORT[,HOST:PORT]." $kafka.brokers }}
+{{- if not $secrets.databaseUrl }}
+  {{- fail "secrets.databaseUrl is required: the chart runs on your PostgreSQL, given as postgresql://USER:PASSWORD@HOST/NAME." }}
+{{- end }}
+{{- if hasPrefix "sqlite" ($secrets.databaseUrl.value | default "") }}
+  {{- fail "secrets.databaseUrl must name PostgreSQL, since pods share no SQLite file and lose their own." }}
+{{- end }}
 
 {{- $usesSasl := hasPrefix "SASL" $kafka.securityProtocol }}
 {{- if and (not $usesSasl) (or $kafka.username $secrets.kafkaPassword $kafka.oauthTokenUrl $kafka.awsRegion) }}
@@ -24,7 +30,7 @@
   "engine" "a pool's engine" "model" "a pool's model" "served-model-name" "a pool's servedNames"
   "model-version" "a pool's modelVersion" "lora-modules" "a pool's adapters"
   "api-key" "secrets.apiKey" "api-keys-file" "secrets.apiKeysFile" "hf-token" "secrets.hfToken"
-  "kafka" "kafka.brokers" "kafka-password" "secrets.kafkaPassword"
+  "database-url" "secrets.databaseUrl" "kafka" "kafka.brokers" "kafka-password" "secrets.kafkaPassword"
   "kafka-oauth-client-secret" "secrets.kafkaOauthClientSecret" "upstream-api-key" "pod.env.TAILRACE_UPSTREAM_API_KEY"
 }}
 {{- range $name, $own := include "tailrace.workloads" . | fromJson }}
