@@ -1,4 +1,4 @@
-"""Kills processes at random under load, then checks every stream against an undisturbed run.
+"""Kills processes, brokers and PostgreSQL at random under load, and compares with an undisturbed run.
 
     python -m benchmarks.chaos [--streams 10000] [--kills 50] [--seed 1] [--brokers 3]
 
@@ -22,7 +22,7 @@ from aiokafka.errors import KafkaError
 
 from benchmarks.chaos_mix import EMBEDDER_NAME, Mix
 from tailrace_runtime.kafka.topics import topics_of
-from tests.harness import Stack, cluster, get, wait_for
+from tests.harness import Postgres, Stack, cluster, get, wait_for
 from tests.harness.models import make_script_model
 from tests.harness.topics import admin_client
 from tests.harness.waiting import block_on
@@ -31,7 +31,7 @@ from tests.system.faults.audit import distinct_records, problems
 from tests.system.faults.clients import Clients
 from tests.system.faults.scripts import make_scripts
 
-ROLES = ("gateways", "pipelines", "engines", "dispatchers")
+ROLES = ("gateways", "pipelines", "engines", "dispatchers", "postgres")
 KILLS_PER_BROKER_KILL = 12
 
 
@@ -43,12 +43,12 @@ def plan_kills(rng, streams, kills):
     return list(zip(sorted(rng.sample(range(streams), kills)), roles, strict=True))
 
 
-def run_chaos(brokers, model, folder, *, seed, streams, kills, concurrency, flags=()):
+def run_chaos(brokers, postgres, model, folder, *, seed, streams, kills, concurrency, flags=()):
     rng = random.Random(seed)
     # Kills come far faster than in life, so the limits on retries and waiting are raised.
     waits = ("--engine-wait", 120, "--kafka-wait", 300)
     with (
-        Stack(brokers, folder, *waits, *flags) as stack,
+        Stack(brokers, folder, *waits, *flags, database_url=postgres.new_database()) as stack,
         Clients(stack, patient=True) as clients,
         ThreadPoolExecutor(1) as background,
         contextlib.ExitStack() as mixing,
@@ -71,12 +71,14 @@ def run_chaos(brokers, model, folder, *, seed, streams, kills, concurrency, flag
         for mark, role in plan:
             wait_for(lambda mark=mark: len(clients.calls) > mark, "streams to go on", 300)
             crashes += _crashed(stack)
-            victim = rng.choice(brokers if role == "broker" else getattr(stack, role))
+            victim = rng.choice({"broker": brokers, "postgres": [postgres]}.get(role) or getattr(stack, role))
             print(f"{time.monotonic() - began_at:4.0f} s, stream {mark}: {victim.log_file.stem}", flush=True)
             if role == "broker":
                 # One at a time, while other processes go on dying.
                 wait(outages)
                 outages.append(background.submit(_kill_broker, stack, victim, alone=len(brokers) == 1))
+            elif role == "postgres":
+                postgres.restart().wait_ready()
             else:
                 victim.restart()
         wait_for(lambda: len(clients.calls) == streams, "the last stream to start", 300)
@@ -150,7 +152,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as running:
         folder = options.pop("keep") or Path(scratch)
         brokers = [running.enter_context(broker) for broker in cluster(folder, options.pop("brokers"))]
-        report = run_chaos(brokers, make_script_model(folder / "model"), folder, **options)
+        postgres = running.enter_context(Postgres(folder)).wait_ready()
+        report = run_chaos(brokers, postgres, make_script_model(folder / "model"), folder, **options)
     found = report["problems"]
     print(*found[:20], json.dumps(report | {"problems": len(found)}, indent=2), sep="\n")
     return bool(found)

@@ -1,4 +1,4 @@
-"""Measures the queue, on `script` engines of 16 slots and 20 ms steps.
+"""Measures the queue, on PostgreSQL and `script` engines of 16 slots and 20 ms steps.
 
     python -m benchmarks.queue [slots] [weights] [limits] [kills] [--seed 1] [--lines 50000]
 

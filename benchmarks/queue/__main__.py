@@ -7,7 +7,7 @@ from pathlib import Path
 
 import benchmarks.queue
 from benchmarks.queue import kills, sharing
-from tests.harness import Broker, Stack
+from tests.harness import Broker, Postgres, Stack
 from tests.harness.models import make_script_model
 
 PARTS = {"slots": sharing.slots, "weights": sharing.weights, "limits": sharing.limits, "kills": kills.kills}
@@ -28,10 +28,15 @@ def main():
         parser.error(f"no such part: {', '.join(unknown)}")
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     misses = 0
-    with tempfile.TemporaryDirectory() as scratch, Broker(folder := options.keep or Path(scratch)) as broker:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Broker(folder := options.keep or Path(scratch)) as broker,
+        Postgres(folder) as postgres,
+    ):
+        options.postgres = postgres.wait_ready()
         options.broker, options.model = broker.wait_ready(), make_script_model(folder / "model")
         for part in options.parts:
-            with Stack(broker, folder) as stack:
+            with Stack(broker, folder, database_url=postgres.new_database()) as stack:
                 for figure in PARTS[part](stack, random.Random(options.seed), options):
                     print(f"{figure.name}: {figure.value}{'' if figure.is_met else '  MISSED'}", flush=True)
                     misses += not figure.is_met

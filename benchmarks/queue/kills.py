@@ -17,14 +17,14 @@ from tests.integration.dispatch.batches import ENDED, line, results, said
 
 LINE_BYTES = 4000
 KILLS, MOST_MB = 20, 400
-ROLES = ("dispatchers", "gateways", "pipelines", "engines", "broker")
+ROLES = ("dispatchers", "gateways", "pipelines", "engines", "broker", "postgres")
 
 
 def kills(stack, rng, options):
     for _ in range(2):
         add_engine(stack, options.model), stack.add_pipeline()
         stack.add_gateway(*stack.files_flags), stack.add_dispatcher(*stack.files_flags)
-    run = Run(stack.wait_ready(), options.broker, rng)
+    run = Run(stack.wait_ready(), {"broker": options.broker, "postgres": options.postgres}, rng)
     lines = options.lines
     half, whole = run.batch(lines // 2, []), run.batch(lines, [])
     value = f"{half:.0f} s and {whole:.0f} s"
@@ -56,8 +56,8 @@ def write_file(path, lines):
 
 
 class Run:
-    def __init__(self, stack, broker, rng):
-        self._stack, self._broker, self._rng = stack, broker, rng
+    def __init__(self, stack, servers, rng):
+        self._stack, self._servers, self._rng = stack, servers, rng
         self._clients = [openai_client(gateway.url) for gateway in stack.gateways]
         self._batches = []
         self.killed, self.peaks = Counter(), Counter()
@@ -88,12 +88,12 @@ class Run:
 
     def _kill(self, role):
         self._note_peaks()
-        victim = self._broker if role == "broker" else self._rng.choice(getattr(self._stack, role))
+        victim = self._servers.get(role) or self._rng.choice(getattr(self._stack, role))
         assert victim.returncode is None, victim.log[-4000:]
         victim.restart()
         self.killed[role] += 1
-        if role == "broker":
-            victim.wait_until(victim.is_ready, "the broker to be back", 300)
+        if role in self._servers:
+            victim.wait_until(victim.is_ready, f"{role} to be back", 300)
 
     def _note_peaks(self):
         for role in ("dispatchers", "gateways"):
