@@ -26,8 +26,8 @@ class Consumer(Protocol):
     def process(self, record: RawRecord) -> bool:
         """Take a record, and return whether it completed a frame."""
 
-    def skip_to(self, offset: int, *, expired: bool) -> None:
-        """Skip offsets that hold no record. `expired` means that retention has removed their records."""
+    async def skip_to(self, offset: int, *, expired: bool) -> None:
+        """Skip offsets that hold no record. `expired` means that their records were trimmed, or expired."""
 
 
 class Seeker:
@@ -79,7 +79,7 @@ class Seeker:
             if consumer.wanted != wanted:
                 return
             if first > wanted:
-                consumer.skip_to(first, expired=expired)
+                await consumer.skip_to(first, expired=expired)
             if not reader.met_damage:
                 return
             # Faust loses the intact records that it fetches together with a damaged one.

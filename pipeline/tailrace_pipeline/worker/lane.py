@@ -101,10 +101,17 @@ class LaneRunner:
             self._apply(message, entries)
         return message is not None
 
-    def skip_to(self, offset: int, *, expired: bool) -> None:
-        if expired and self.state.streams:
-            self._end_streams(offset)
-        self._cursor.skip_to(offset)
+    async def skip_to(self, offset: int, *, expired: bool) -> None:
+        cursor = self._cursor
+        if expired:
+            # Nothing is lost if this worker was replaced, and the lane was trimmed behind its successor.
+            self.running = False
+            await self._recover()
+            self.running = True
+        if self._cursor is cursor:
+            if expired and self.state.streams:
+                self._end_streams(offset)
+            cursor.skip_to(offset)
 
     def _apply(self, message: WholeRecord, entries: list[Any]) -> None:
         state = self.state
