@@ -73,11 +73,12 @@ def _ending(call, faults):
 def _is_explained(call, faults):
     at_its_gateway = {fault.kind for fault in faults if fault.target in (call.gateway, "kafka")}
     needs_its_gateway = call.kind in ("streamed", "unstreamed") or call.id is None
+    has_restarted = any(kind.startswith(("kill", "stop")) for kind in at_its_gateway)
     match call.outcome:
         case "completed" | "hung up":
             return True
         case "broken":
-            return needs_its_gateway and any(kind.startswith(("kill", "stop")) for kind in at_its_gateway)
+            return needs_its_gateway and has_restarted
         case "shutting_down":
             return needs_its_gateway and "stop" in at_its_gateway
         case "gateway_lost":
@@ -97,7 +98,9 @@ def _is_explained(call, faults):
             return reaches and call.kind in ("resumable", "background")
         case "no_engine":
             # The gateway refused it at once, and the client's SDK would try again.
-            return call.id is None and any(fault.target.startswith(("engine", "kafka")) for fault in faults)
+            # These clients also call a gateway that has just restarted, before its `/ready` passes.
+            is_down = any(fault.target.startswith(("engine", "kafka")) for fault in faults)
+            return call.id is None and (is_down or has_restarted)
     return False
 
 
