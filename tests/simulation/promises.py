@@ -111,7 +111,12 @@ def _has_loss(faults, *targets):
 def _accounts(call, faults, records):
     """Promise 3: one record for each stream, which says what the client was told."""
     own = [record for record in records if record["request_id"] == call.id]
-    if not own and call.id and call.outcome not in ("broken", "unavailable"):
+    if (
+        not own
+        and call.id
+        and call.outcome not in ("broken", "unavailable")
+        and not _is_forgotten(call, faults)
+    ):
         yield 3, f"it ended with {call.outcome}, and has no metrics record"
     # What lost records had decided cannot be known again, as docs/kafka.md says.
     lanes = [f"tokens[{stream_address(record['request_id']).tokens_lane}]" for record in records]
@@ -132,6 +137,13 @@ def _accounts(call, faults, records):
             "completion_tokens"
         ):
             yield 3, f"its usage is {call.usage}, but its record says {own[0]['completion_tokens']}"
+
+
+def _is_forgotten(call, faults):
+    """Nothing knows of a stream once its client has left, its gateway has died and Kafka has lost it."""
+    has_died = any(fault.target == call.gateway and fault.kind.startswith("kill") for fault in faults)
+    lane = f"tokens[{stream_address(call.id).tokens_lane}]"
+    return call.outcome == "hung up" and has_died and _has_loss(faults, lane)
 
 
 def _may_differ(call, faults):
