@@ -43,21 +43,17 @@ class StoredStreams:
     @contextlib.asynccontextmanager
     async def follow(self, stored: StoredStream) -> AsyncIterator[Subscription]:
         """Subscribe to a stream's events from the first, whether it is running or finished."""
-        if stored.is_waiting:
-            with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
-                polling = asyncio.create_task(self._poll_until_begun(stored, feed))
-                try:
-                    yield subscription
-                finally:
-                    polling.cancel()
-            return
         if not stored.last:
             with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
                 async with _lookup():
-                    while not (feed.next or feed.is_absent):
+                    while not (stored.is_waiting or feed.next or feed.is_absent):
                         await subscription.wait(LOOKUP_TIMEOUT_S)
-                if feed.next:
-                    yield subscription
+                if stored.is_waiting or feed.next:
+                    polling = asyncio.create_task(self._poll_while_not_open(stored, feed))
+                    try:
+                        yield subscription
+                    finally:
+                        polling.cancel()
                     return
             stored = await self._result(stored)
         assert stored.events is not None
@@ -120,10 +116,15 @@ class StoredStreams:
                     self._transport.request_events(feed)
             return feed.last is not None and not feed.failed_here
 
-    async def _poll_until_begun(self, stored: StoredStream, feed: Feed) -> None:
-        """Poll until a queued response begins, or ends without having begun."""
-        while not (feed.next or feed.last):
+    async def _poll_while_not_open(self, stored: StoredStream, feed: Feed) -> None:
+        """Ask the database about a stream that is still queued, or that the pipeline no longer has.
+
+        A reader who joins as a stream ends may catch a repeat of its first events, and none of the others.
+        """
+        while not feed.last:
             await asyncio.sleep(POLL_INTERVAL_S)
+            if feed.next and not feed.is_absent:
+                continue
             try:
                 latest = await self._get(stored.start.head.id, stored.start.key_name)
             except ApiError:
