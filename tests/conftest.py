@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import Broker, Postgres, Stack
+from tests.harness import Broker, Postgres, Process, Stack
 from tests.harness.models import make_script_model
 from tests.harness.processes import LOG_FILES
 from tests.harness.tiny_model import make_tokenizer, write_model
@@ -28,6 +28,7 @@ LOG_SIZES = pytest.StashKey[dict]()
 os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1")
 # A broker pays for each partition for as long as it runs.
 Stack.defaults = ("--lanes", 3)
+Process.forks = True
 # Beside other tests, a second thread of torch would mostly spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # With torch, vLLM and the SDKs imported, each look for garbage has many objects to go through.

@@ -4,15 +4,24 @@ import functools
 import os
 import signal
 import subprocess
+import sys
+import tempfile
+import threading
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from tailrace.local.children import TAILRACE, TemporaryFolder, kill_group, spawn
+from tailrace.main import COMMANDS
+from tests.harness import forking
 from tests.harness.waiting import TIMEOUT, get, wait_for
 
 LOG_FILES: list[Path] = []
+# `up` and `broker` start other programs, and their tests are about how processes start.
+FORKED_COMMANDS = COMMANDS.keys() - {"up", "broker"}
+_FORKING = threading.Lock()
 
 
 @functools.cache
@@ -37,16 +46,63 @@ def peak_mb(pid):
     return 0
 
 
+@functools.lru_cache(maxsize=16)
+def _fork_server(modules, env):
+    """Return the server's address and its process, which is killed when the cache drops it."""
+    address = _data_home().path / uuid.uuid4().hex[:8]
+    command = [sys.executable, "-P", forking.__file__, str(address), *modules]
+    server = spawn(command, dict(env), subprocess.DEVNULL)
+    wait_for(address.exists, "the fork server", interval=0.01)
+    return str(address), server
+
+
+def _can_fork(command):
+    return (
+        Process.forks and command[: len(TAILRACE)] == TAILRACE and command[len(TAILRACE)] in FORKED_COMMANDS
+    )
+
+
+def _fork(command, env, *standard_files):
+    arguments = command[len(TAILRACE) :]
+    modules = [f"tailrace.commands.{arguments[0]}"]
+    if arguments[0] == "engine" and {"transformers", "vllm"} & set(arguments):
+        modules.append("transformers.modeling_utils")
+    elif arguments[0] in ("gateway", "pipeline", "dispatcher"):
+        modules += ["alembic.command", "aiosqlite", "sqlalchemy.dialects.sqlite"]
+    # Libraries read the environment when they are imported, so each environment has servers of its own.
+    shared = {name: env[name] for name in env if not name.startswith(("TAILRACE_", "PYTEST_"))}
+    with _FORKING:
+        address, _ = _fork_server(tuple(modules), frozenset(shared.items()))
+        return forking.Forked(address, arguments, env, *standard_files)
+
+
 def run(*arguments, env=None, input=None, timeout=TIMEOUT):
     """Runs `tailrace ARGUMENTS` to its end, and returns the `CompletedProcess` with text output."""
-    command = [*TAILRACE, *map(str, arguments)]
-    return subprocess.run(
-        command, env=environment(env), input=input or "", capture_output=True, text=True, timeout=timeout
-    )
+    command, env = [*TAILRACE, *map(str, arguments)], environment(env)
+    if not arguments or not _can_fork(command):
+        return subprocess.run(
+            command, env=env, input=input or "", capture_output=True, text=True, timeout=timeout
+        )
+    with (
+        tempfile.TemporaryFile("w+") as stdin,
+        tempfile.TemporaryFile("w+") as stdout,
+        tempfile.TemporaryFile("w+") as stderr,
+    ):
+        stdin.write(input or ""), stdin.seek(0)
+        process = _fork(command, env, stdin, stdout, stderr)
+        try:
+            returncode = process.wait(timeout)
+        finally:
+            process.kill_group()
+        stdout.seek(0), stderr.seek(0)
+        return subprocess.CompletedProcess(command, returncode, stdout.read(), stderr.read())
 
 
 class Process:
     """Any command, started at once. As a context manager it is killed at the end, with its descendants."""
+
+    # Tests fork Tailrace's commands. Benchmarks measure starts and memory, and so do not.
+    forks = False
 
     def __init__(self, command, log_file, env=None):
         self.command, self.log_file, self.env = [*map(str, command)], Path(log_file), environment(env)
@@ -56,8 +112,11 @@ class Process:
 
     def _start(self):
         self.stopped = False  # By the test, as opposed to a crash.
-        with self.log_file.open("ab") as log:
-            self._popen = spawn(self.command, self.env, log)
+        with self.log_file.open("ab") as log, open(os.devnull) as nothing:
+            if _can_fork(self.command):
+                self._popen = _fork(self.command, self.env, nothing, log, log)
+            else:
+                self._popen = spawn(self.command, self.env, log)
 
     @property
     def pid(self):
@@ -111,7 +170,10 @@ class Process:
     def kill(self):
         """kill -9, for it and its descendants. Returns when it is gone."""
         self.stopped = True
-        kill_group(self._popen)
+        if isinstance(self._popen, forking.Forked):
+            self._popen.kill_group()
+        else:
+            kill_group(self._popen)
 
     def restart(self):
         """Kills it if it still runs, and starts the same command again, on the same ports."""

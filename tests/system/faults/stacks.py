@@ -2,10 +2,10 @@
 
 import contextlib
 import json
-import os
 import signal
 import threading
 
+import psutil
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import CommitFailedError
 from aiokafka.structs import OffsetAndMetadata
@@ -50,7 +50,8 @@ def busiest(stack, role):
 def frozen(service):
     service.signal(signal.SIGSTOP)
     # Its threads may go on for a moment.
-    os.waitid(os.P_PID, service.pid, os.WSTOPPED | os.WNOWAIT)
+    threads = psutil.Process(service.pid).threads
+    wait_for(lambda: {psutil.Process(one.id).status() for one in threads()} == {"stopped"}, "it to stop")
     try:
         yield
     finally:
