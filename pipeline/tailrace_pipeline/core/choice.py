@@ -14,15 +14,8 @@ from tailrace_schemas.records.snapshots import ChoiceState
 from tailrace_schemas.records.tokens import PromptLogprobs, TokenLogprobs
 
 
-class Diverged(Exception):
-    """The same tokens give other output than the client has received, as after a change to a parser."""
-
-
 class Choice:
-    __slots__ = (
-        *("checksum", "finished", "first_step", "first_t", "held_since", "index", "jailed_ms", "last_t"),
-        *("has_prompt_logprobs", "held_for", "logprobs", "longest_gap", "machine", "tokens"),
-    )
+    __slots__ = (*ChoiceState.model_fields, "index", "machine")
 
     def __init__(self, stream_id: str, index: int, vocabulary: Vocabulary, parsing: Parsing) -> None:
         self.index = index
@@ -54,8 +47,11 @@ class Choice:
         state = {name: getattr(self, name) for name in ChoiceState.model_fields}
         return {**state, "tokens": pack_tokens(self.tokens)}
 
-    def restore(self, state: ChoiceState) -> None:
-        """Replay the tokens without emitting events. Counts are restored even if `Diverged` is raised."""
+    def restore(self, state: ChoiceState) -> bool:
+        """Replay the tokens without emitting events, and return whether they give the same output as before.
+
+        After a change to a parser they may not. The counts are restored even then.
+        """
         tokens, feed = unpack_tokens(state.tokens), self.machine.feed
         reported = len(tokens) - len(state.logprobs)
         for token in tokens[:reported]:
@@ -69,13 +65,12 @@ class Choice:
             self.machine.attribution.drain()
         if state.finished:
             self.note(self.machine.finish(state.finished))
-        same = self.checksum == state.checksum and (state.finished or not self.machine.done)
+        same = self.checksum == state.checksum and (bool(state.finished) or not self.machine.done)
         for name, value in state:
             setattr(self, name, tokens if name == "tokens" else value)
         if self.held_since is not None and not self.held_for:
             self.held_for = self.machine.why_holding()
-        if not same:
-            raise Diverged
+        return same
 
 
 def describe_logprobs(vocabulary: Vocabulary, token: int, logprobs: TokenLogprobs) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Applies a lane's entries to its streams, in order."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from tailrace_pipeline.core.ended import EndedStreams
 from tailrace_pipeline.core.output import LaneOutput
@@ -20,21 +20,11 @@ from tailrace_schemas.records.ids import stream_address
 from tailrace_schemas.records.snapshots import Snapshot, StreamState
 from tailrace_schemas.records.tokens import Failure, StreamEntry
 
+# The models in the union `AnyEntry`, by their `type`.
 _MODELS: dict[str, type[StreamEntry]] = {
-    "opened": entries.Opened,
-    "accepted": entries.Accepted,
-    "cached": entries.Cached,
-    "measured": entries.Measured,
-    "prompt_logprobs": entries.PromptLogprobs,
-    "pooled": entries.Pooled,
-    "ended": entries.Ended,
-    "failed": entries.Failed,
-    "cancelled": entries.Cancelled,
-    "fenced": entries.Fenced,
-    "isolation": entries.Isolation,
-    "delivered": entries.Delivered,
-    "abandoned": entries.Abandoned,
-    "watched": entries.Watched,
+    model.model_fields["type"].default: model
+    for model in get_args(get_args(entries.AnyEntry)[0])
+    if model is not entries.Step
 }
 _INTERNAL = Failure(code="pipeline_error", message="The pipeline could not process this stream.")
 _NO_MODEL = Failure(code="model_unavailable", message="The pipeline has no tokenizer for this model.")

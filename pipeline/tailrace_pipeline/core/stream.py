@@ -4,7 +4,7 @@ from typing import Any, Literal
 from zlib import crc32
 
 from tailrace_pipeline.core.accounts import usage
-from tailrace_pipeline.core.choice import Choice, Diverged, describe_logprobs, describe_prompt
+from tailrace_pipeline.core.choice import Choice, describe_logprobs, describe_prompt
 from tailrace_pipeline.core.history import History
 from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.text import Piece, Vocabulary
@@ -23,41 +23,12 @@ from tailrace_schemas.records.tokens import (
     PromptLogprobs,
 )
 
-_PLAIN_STATE = (
-    "sequence",
-    "attempt",
-    "engine",
-    "deaths",
-    "broken",
-    "accepted_t",
-    "cached",
-    "measured",
-    "model_version",
-    "isolation",
-    "isolations_passed",
-    "first_offset",
-)
-
 
 class Stream:
     __slots__ = (
-        *_PLAIN_STATE,
-        "_gaps",
-        "_lists_tokens",
-        "_out",
-        "_own_sink",
-        "_sinks",
-        "_vocabulary",
-        "cancel_reason",
-        "choices",
-        "ended_t",
-        "failure",
-        "id",
-        "history",
-        "lanes",
-        "moves",
-        "opened",
-        "over",
+        *StreamState.model_fields,
+        *("id", "over", "ended_t", "failure", "cancel_reason"),
+        *("_gaps", "_lists_tokens", "_out", "_own_sink", "_sinks", "_vocabulary"),
     )
 
     def __init__(
@@ -236,30 +207,23 @@ class Stream:
             self._sinks.append(sink)
 
     def state(self) -> dict[str, Any]:
-        return {
+        return {name: getattr(self, name) for name in StreamState.model_fields} | {
             "opened": self.opened.model_dump(),
             "choices": [choice.state() for choice in self.choices],
-            "lanes": self.lanes,
             "history": self.history and list(self.history.runs()),
             "moves": [move.model_dump() for move in self.moves],
-            **{name: getattr(self, name) for name in _PLAIN_STATE},
         }
 
     def restore(self, state: StreamState) -> bool:
         """Restore the stream, and return whether the parsers reproduce the output that the client got."""
-        for name in _PLAIN_STATE:
-            setattr(self, name, getattr(state, name))
-        self.lanes, self.moves = state.lanes, state.moves
+        for name, value in state:
+            if name not in ("choices", "history"):
+                setattr(self, name, value)
         if self.history:
             self.history.add_runs(state.history or ())
         self._sinks = [self._out.events[lane] for lane in state.lanes]
-        agreed = len(self.choices) == len(state.choices)
-        for choice, choice_state in zip(self.choices, state.choices, strict=False):
-            try:
-                choice.restore(choice_state)
-            except Diverged:
-                agreed = False
-        return agreed
+        agreed = [choice.restore(saved) for choice, saved in zip(self.choices, state.choices, strict=False)]
+        return all(agreed) and len(self.choices) == len(state.choices)
 
     def force_fail(self, failure: Failure, t: float) -> None:
         """Fail the stream with an unnumbered error too, as readers that are ahead drop a numbered one."""
