@@ -1,4 +1,4 @@
-"""Decides when a stream's metrics record is published.
+"""Builds a stream's metrics record (`RequestMetrics`), and decides when it is published.
 
 A gateway can give up on an answer that the engine has finished, as when no worker reads the lane in time.
 The gateway's entry then comes after the stream's end. So the record of a completed stream waits for the
@@ -8,9 +8,10 @@ gateway's last entry, and reports the outcome that the client received.
 from collections.abc import Iterable
 from typing import Any
 
-from tailrace_pipeline.core.accounts import ending, metrics_record
 from tailrace_pipeline.core.output import LaneOutput, SpanInfo
 from tailrace_pipeline.core.stream import Stream
+from tailrace_schemas.base import VERSION
+from tailrace_schemas.records.clean import CANCELLED
 from tailrace_schemas.records.snapshots import Undelivered
 from tailrace_schemas.records.tokens import ABANDONED, Failure
 
@@ -25,7 +26,7 @@ class MetricsRecords:
         # Stored lanes may mark an abandoned stream with an `opened` entry that carries this failure.
         if stream.failure == ABANDONED:
             return
-        record = metrics_record(stream, stream.failure, stream.ended_t)
+        record = _metrics_record(stream)
         if stream.cancel_reason:
             record["error_code"] = stream.cancel_reason
         if stream.failure is None and opened.confirms_delivery and opened.gateway:
@@ -42,7 +43,7 @@ class MetricsRecords:
     def release(self, stream_id: str, error: Failure | None = None) -> None:
         """Publish a waiting record. `error` is what the client got instead of the answer, if anything."""
         waiting = self.undelivered.pop(stream_id)
-        record = waiting.record | {**ending(error), "finish_reason": None} if error else waiting.record
+        record = waiting.record | {**_ending(error), "finish_reason": None} if error else waiting.record
         self._publish(record, SpanInfo(waiting.span, waiting.moves))
 
     def restore(self, undelivered: Iterable[Undelivered]) -> None:
@@ -52,3 +53,52 @@ class MetricsRecords:
         self._out.metrics.append(record)
         if span_info.gateway_span or span_info.moves:
             self._out.span_infos[record["request_id"]] = span_info
+
+
+def _metrics_record(stream: Stream) -> dict[str, Any]:
+    opened, choices = stream.opened, stream.choices
+    starts = {choice: choice.first_t for choice in choices if choice.first_t is not None}
+    later_tokens = sum(max(len(choice.tokens) - choice.first_step, 0) for choice in starts)
+    later_ms = sum(choice.last_t - first_t for choice, first_t in starts.items())
+    return {
+        "v": VERSION,
+        "request_id": stream.id,
+        "model": opened.model,
+        "api": opened.api,
+        **_ending(stream.failure),
+        "finish_reason": choices[0].machine.finish_reason if choices and choices[0].finished else None,
+        "started_at_ms": opened.t,
+        "choices": opened.choices,
+        **stream.usage(),
+        "tool_calls": sum(choice.machine.tool_calls for choice in choices),
+        "malformed_tool_calls": sum(choice.machine.malformed_calls for choice in choices),
+        "queue_ms": None if stream.accepted_t is None else _ms(stream.accepted_t - opened.t),
+        "ttft_ms": _ms(min(starts.values()) - opened.t) if starts else None,
+        "duration_ms": _ms(stream.ended_t - opened.t),
+        "itl_mean_ms": _ms(later_ms / later_tokens) if later_tokens else None,
+        "itl_max_ms": _ms(max(choice.longest_gap for choice in starts)) if later_tokens else None,
+        "jailed_ms": _ms(sum(choice.jailed_ms for choice in choices)),
+        "attempts": stream.attempt + 1,
+        "engine": stream.engine,
+        "key_name": opened.key_name,
+        "user": opened.user,
+        "x_request_id": opened.x_request_id,
+        "traceparent": opened.traceparent,
+        "replayed": opened.replayed,
+        "service_tier": "batch" if opened.queued else "default",
+        "batch_id": opened.batch_id,
+        "custom_id": opened.custom_id,
+        "model_version": stream.model_version,
+    }
+
+
+def _ending(failure: Failure | None) -> dict[str, str | None]:
+    """Return the fields of a metrics record that say how its stream ended."""
+    if failure is None:
+        return {"status": "completed", "error_code": None}
+    return {"status": "cancelled" if failure.code == CANCELLED else "failed", "error_code": failure.code}
+
+
+def _ms(span: float) -> float:
+    """Round a duration and clamp it at zero, since its ends come from different machines' clocks."""
+    return round(max(span, 0.0), 3)

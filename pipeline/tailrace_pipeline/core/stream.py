@@ -3,7 +3,6 @@
 from typing import Any, Literal
 from zlib import crc32
 
-from tailrace_pipeline.core.accounts import usage
 from tailrace_pipeline.core.choice import Choice, describe_logprobs, describe_prompt
 from tailrace_pipeline.core.history import History
 from tailrace_pipeline.core.output import LaneOutput
@@ -73,6 +72,15 @@ class Stream:
     def needed_version(self) -> str | None:
         """Return the model version that the next attempt needs, or None if no engine has accepted yet."""
         return None if self.accepted_t is None else self.model_version
+
+    def usage(self) -> dict[str, int]:
+        prompt_tokens = self.measured or self.opened.prompt_tokens
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": sum(len(choice.tokens) for choice in self.choices),
+            "cached_tokens": min(sum(self.cached.values()), prompt_tokens),
+            "reasoning_tokens": sum(choice.machine.reasoning_tokens for choice in self.choices),
+        }
 
     def take_accepted(self, entry: Accepted) -> None:
         self.model_version = entry.model_version
@@ -167,7 +175,7 @@ class Stream:
                 if release:
                     self._empty_jail(choice, "abort")
         self._command({"type": "abort"})
-        self._emit(0, "error", {**failure.model_dump(), "usage": usage(self), "t": t})
+        self._emit(0, "error", {**failure.model_dump(), "usage": self.usage(), "t": t})
         self._close(failure, t)
 
     def cancel(self, reason: str, t: float) -> None:
@@ -274,7 +282,7 @@ class Stream:
         self._emit(choice.index, "finish", finish)
         # Choices tend to finish in order, and there may be thousands, so check the last first.
         if all(choice.finished for choice in reversed(self.choices)):
-            self._emit(0, "done", {"usage": usage(self), "t": t})
+            self._emit(0, "done", {"usage": self.usage(), "t": t})
             self._close(None, t)
 
     def _close(self, failure: Failure | None, t: float) -> None:
