@@ -54,7 +54,7 @@ class Attribution:
             if token.end > start:
                 token.is_reasoning = True
 
-    def note_piece(self, kind: str, length: int = 0) -> None:
+    def note_piece(self, kind: str, length: int) -> None:
         # Adjacent pieces of one kind are merged, except for calls.
         if kind != self._last_kind or kind == "call":
             self._released.append([])

@@ -108,7 +108,7 @@ class CallParser:
         jail = self.jail
         in_list = bool(spelling.section_close)
         if in_list:
-            jail.take(len((yield from jail.skip_to(spelling.separator))))
+            yield from jail.skip_past(spelling.separator)
         with jail as start:
             yield from jail.spaces()
             yield from jail.accept(spelling.separator)
@@ -120,7 +120,7 @@ class CallParser:
                 bool(self.missing_closers) and isinstance(spelling.row.arguments, Envelope)
             )
             yield from jail.run(STRAY_PUNCTUATION, MAX_NAME) if is_expected else jail.spaces()
-            if not (head := (yield from self._heads.following_with_slips(spelling, is_expected))):
+            if not (head := (yield from self._heads.with_slips(spelling, spelling.call_open, is_expected))):
                 jail.rewind(start)
         return head
 

@@ -24,7 +24,7 @@ class HeadReader:
         return (yield from self._name(spelling, spelling.row.bare))
 
     def first_with_slips(self, spelling: Spelling) -> Reading[CallHead | None]:
-        return (yield from self._with_slips(spelling, (*spelling.section_open, *spelling.call_open), False))
+        return self.with_slips(spelling, (*spelling.section_open, *spelling.call_open), is_expected=False)
 
     def following(self, spelling: Spelling) -> Reading[CallHead | None]:
         if not (yield from self._expect(spelling.call_open)):
@@ -33,9 +33,6 @@ class HeadReader:
         unmarked = spelling.row.bare or not spelling.call_open
         return (yield from self._name(spelling, unmarked and not spelling.section_close))
 
-    def following_with_slips(self, spelling: Spelling, is_expected: bool) -> Reading[CallHead | None]:
-        return (yield from self._with_slips(spelling, spelling.call_open, is_expected))
-
     def another(self, spelling: Spelling) -> Reading[CallHead | None]:
         """Read the head of a call to an offered tool, in this section or a new one."""
         yield from self._expect(spelling.section_open)
@@ -43,18 +40,7 @@ class HeadReader:
             return None
         return (yield from self._name(spelling, must_be_offered=True))
 
-    def unopened(self, spelling: Spelling) -> Markers:
-        """Return the ways in which a call to an offered tool begins if its opener is missing."""
-        return markers(*unopened_calls(spelling.row, self.offered))
-
-    def _expect(self, openers: tuple[str, ...]) -> Reading[bool]:
-        for opener in openers:
-            yield from self.jail.spaces()
-            if not (yield from self.jail.accept(markers(opener))):
-                return False
-        return True
-
-    def _with_slips(
+    def with_slips(
         self, spelling: Spelling, openers: tuple[str, ...], is_expected: bool
     ) -> Reading[CallHead | None]:
         """Read a head with missing or doubled openers. Only an expected or clear call may lack the first."""
@@ -69,15 +55,25 @@ class HeadReader:
             head.slipped = True
         return head
 
+    def unopened(self, spelling: Spelling) -> Markers:
+        """Return the ways in which a call to an offered tool begins if its opener is missing."""
+        return markers(*unopened_calls(spelling.row, self.offered))
+
+    def _expect(self, openers: tuple[str, ...]) -> Reading[bool]:
+        for opener in openers:
+            yield from self.jail.spaces()
+            if not (yield from self.jail.accept(markers(opener))):
+                return False
+        return True
+
     def _name(
         self, spelling: Spelling, must_be_offered: bool, slipped: bool = False
     ) -> Reading[CallHead | None]:
         jail, syntax = self.jail, spelling.row.arguments
         gap = yield from jail.spaces()
         if isinstance(syntax, Envelope):
-            return (
-                yield from envelope_head(jail, spelling, syntax, self.offered if must_be_offered else None)
-            )
+            offered = self.offered if must_be_offered else None
+            return (yield from envelope_head(jail, spelling, syntax, offered))
         if spelling.name_is_attribute:
             return (yield from self._attribute(spelling, must_be_offered))
         if must_be_offered:
@@ -93,9 +89,8 @@ class HeadReader:
         doubtful = must_be_offered or (gap and isinstance(syntax, Tagged) and not spelling.name_close)
         if not re.match(r"\w", name) or (doubtful and name not in self.offered):
             return None
-        return (
-            CallHead(name, slipped=slipped) if (yield from self._name_ends(spelling, name, slipped)) else None
-        )
+        is_name = yield from self._name_ends(spelling, name, slipped)
+        return CallHead(name, slipped=slipped) if is_name else None
 
     def _attribute(self, spelling: Spelling, must_be_offered: bool) -> Reading[CallHead | None]:
         jail, syntax = self.jail, spelling.row.arguments

@@ -198,6 +198,10 @@ class Jail:
                 self.rewind(start)
         return found
 
+    def skip_past(self, wanted: Markers) -> Reading[str]:
+        """Work like `skip_to`, but read the marker too."""
+        return self.take(len((yield from self.skip_to(wanted))))
+
     def skip_doubles(self, marker: str) -> Reading[bool]:
         """Skip repeats of the marker that was just read, and return whether there were any."""
         wanted, first = markers(marker), self.offset
@@ -246,9 +250,6 @@ class Jail:
             if self.position == len(self.text):
                 break
             candidate = wanted.next_candidate(self.text, self.position + 1)
-            parts.append(
-                self.take(
-                    min(remaining, (candidate.start() if candidate else len(self.text)) - self.position)
-                )
-            )
+            end = candidate.start() if candidate else len(self.text)
+            parts.append(self.take(min(remaining, end - self.position)))
         return None

@@ -101,9 +101,8 @@ def _short_string(jail: Jail) -> Reading[str | None]:
 
 def _key(jail: Jail) -> Reading[str | None]:
     key = yield from _short_string(jail)
-    if key is None or not (yield from jail.skip_to(COLON)):
+    if key is None or not (yield from jail.skip_past(COLON)):
         return None
-    jail.take(1)
     yield from jail.spaces()
     return key
 

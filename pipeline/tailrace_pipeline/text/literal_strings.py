@@ -36,7 +36,7 @@ def python_string(jail: Jail, opener: str, write: Sink) -> Reading[bool]:
                 write((yield from _escape(jail)))
         if not jail.take(len(found)):
             return False
-        opener = jail.take(len((yield from jail.skip_to(markers(*PYTHON_QUOTES)))))
+        opener = yield from jail.skip_past(markers(*PYTHON_QUOTES))
     return True
 
 
@@ -156,7 +156,7 @@ class DelimitedStrings:
     def _is_member(self) -> Reading[bool]:
         """Read a key and its colon. Return whether the schema lists the key, or its value is a string."""
         jail = self.jail
-        quote = jail.take(len((yield from jail.skip_to(ORDINARY_QUOTES))))
+        quote = yield from jail.skip_past(ORDINARY_QUOTES)
         key = yield from jail.run(KEY, MAX_NAME)
         yield from jail.accept(markers(quote))
         if not (key and (yield from jail.accept(markers(*ASSIGNS)))):

@@ -31,9 +31,8 @@ class _Machine:
         self._out = Pieces(self._stops, seed, call_ids, parsing.earlier_calls)
         self._out.one_call = not parsing.parallel_tool_calls
         self._jail = Jail()
-        self._turn = TurnParser(
-            self._jail, self._out, plan, {tool.name: tool.parameters for tool in parsing.tools}
-        )
+        tools = {tool.name: tool.parameters for tool in parsing.tools}
+        self._turn = TurnParser(self._jail, self._out, plan, tools)
         self._program = self._turn.read(parsing.starts_in_reasoning)
         next(self._program)
 
@@ -68,9 +67,7 @@ class _Machine:
             out.untyped and "a value that needs its end to be given a type",
             jail.holding and (self._turn.hold_reason or self._why_undecided()),
         )
-        return (
-            "" if self.done else "; ".join(reason for reason in reasons if isinstance(reason, str) and reason)
-        )
+        return "" if self.done else "; ".join(str(reason) for reason in reasons if reason)
 
     def _why_undecided(self) -> str:
         if self._jail.holds_whitespace():
@@ -202,7 +199,7 @@ class TokenMachine(_Machine):
             self._min_tokens_left -= 1
         if self._last_eos is not None:
             # More tokens came, so the previous EOS token only closed a message.
-            self._read_special(self._last_eos, hidden=True)
+            self._read(self._vocabulary.piece(self._last_eos), hidden=True)
             self._last_eos = None
         if token_id in self._eos:
             self._last_eos = token_id
@@ -210,8 +207,8 @@ class TokenMachine(_Machine):
             self._stop_token, self.done = token_id, True
         elif text and self._detokenizer.idle:
             self._read(text)
-        elif token_id in self._vocabulary.special_ids:
-            self._read_special(token_id, self._hides_special)
+        elif self._hides_special and token_id in self._vocabulary.special_ids:
+            self._read(self._vocabulary.piece(token_id), hidden=True)
         else:
             self._read(self._detokenizer.add(token_id))
         if (was_reasoning or self._turn.in_reasoning) and self._last_eos is None:
@@ -221,12 +218,6 @@ class TokenMachine(_Machine):
         if len(pieces) == 1 and pieces[0][0] == "text" and not (self.done or self.holding):
             return str(pieces[0][1])
         return pieces
-
-    def _read_special(self, token_id: int, hidden: bool) -> None:
-        if not hidden:
-            self._read(self._detokenizer.add(token_id))
-        else:
-            self._read(self._vocabulary.piece(token_id), hidden=True)
 
     def _choose_path(self) -> None:
         """Let tokens that cannot begin a marker bypass the parser while it only passes text on."""

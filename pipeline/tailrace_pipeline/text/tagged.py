@@ -75,7 +75,7 @@ class TaggedArguments:
             yield from jail.accept(tag_end)
             yield from jail.spaces()
             yield from json_value(jail, self.out.arguments, (whole[1], *self.spelling.ends))
-            jail.take(len((yield from jail.skip_to(markers(whole[1])))))
+            yield from jail.skip_past(markers(whole[1]))
             return True
         if not (yield from jail.peek(OPEN)):
             return False
@@ -92,9 +92,8 @@ class TaggedArguments:
             if (found := (yield from self._attribute_key() if self.is_attribute else self._key())) is None:
                 length = jail.offset - start
                 jail.rewind(start)
-                out.arguments(
-                    '"' + escaped(jail.take(length).partition(self.key_closers[0])[0].lstrip("\"'"))
-                )
+                written = jail.take(length).partition(self.key_closers[0])[0]
+                out.arguments('"' + escaped(written.lstrip("\"'")))
                 return False
         key, types = found
         self.seen.add(key)
@@ -217,7 +216,7 @@ class TaggedArguments:
         if found.endswith(spelling.key_open):
             return (yield from self._is_new_key())
         for closer in (*spelling.call_close[1:], *spelling.section_close):
-            jail.take(len((yield from jail.skip_to(markers(closer)))))
+            yield from jail.skip_past(markers(closer))
         yield from jail.spaces()
         if (yield from jail.peek(markers(*spelling.frame_ends, spelling.row.end_of_turn))):
             return True
@@ -231,5 +230,5 @@ class TaggedArguments:
         if not (yield from self.another_call()):
             return False
         for marker in spelling.name_close:
-            jail.take(len((yield from jail.skip_to(markers(marker)))))
+            yield from jail.skip_past(markers(marker))
         return missed_closer or bool((yield from jail.skip_to(markers(spelling.key_open))))

@@ -66,8 +66,7 @@ class TurnParser:
             yield from self._reasoning(row)
             yield from jail.spaces()
             self.out.reasoned_since(0)
-        if row.answer_open and (found := (yield from jail.skip_to(markers(row.answer_open.strip())))):
-            jail.take(len(found))
+        if row.answer_open and (yield from jail.skip_past(markers(row.answer_open.strip()))):
             if row.answer_open.endswith("\n"):
                 yield from jail.accept(NEWLINE)
             self._dropped = (*self._dropped, row.answer_close, row.answer_close.strip())
@@ -171,10 +170,9 @@ class TurnParser:
             if not (yield from jail.spaces()):
                 return
             found = yield from jail.peek(wanted)
-            if found in self._openers:
-                with jail as opener:
-                    found = found if (yield from self.calls.opening(self._openers[found])) else ""
-                    jail.rewind(opener)
+            spellings = self._openers.get(found)
+            if spellings and not (yield from jail.lookahead(self.calls.opening(spellings))):
+                found = ""
             if not (found or self._ends_in_draft):
                 jail.rewind(start)
 
