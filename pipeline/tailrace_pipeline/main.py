@@ -131,11 +131,9 @@ class Worker:
         seconds = 0
         while seconds < CUT_OFF_S:
             await asyncio.sleep(1)
-            silent = [
-                number for number, lane in self._lanes.items() if lane.seeker.faust.silent_s > STUCK_AFTER_S
-            ]
             stuck = self._app.is_rebalancing or any(
-                not self._cluster.problem(Topic.TOKENS, number) for number in silent
+                lane.seeker.faust.silent_s > STUCK_AFTER_S and not self._cluster.problem(Topic.TOKENS, number)
+                for number, lane in self._lanes.items()
             )
             is_kafka_failing = self._presence.heartbeat_problem() or self._outputs.why_stuck()
             seconds = seconds + 1 if stuck and not is_kafka_failing else 0

@@ -11,7 +11,6 @@ from tailrace_runtime.encoding.records import BadRecord, decode, validate
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.clients import TRANSIENT
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.outbox import Refused
 from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.registry import Registry
 from tailrace_runtime.kafka.retention import retention_of
@@ -63,19 +62,15 @@ class Trimmer:
                     if not is_checked or self.refusal:
                         await self._check_permission()
                         is_checked = True
-                    if self._is_in_charge():
+                    if self._presence.is_leader and not self._presence.heartbeat_problem():
                         await self._round()
                     else:
                         self._planner = None
-            except (UserError, Refused) as refusal:
+            except UserError as refusal:
                 self._note_refusal(refusal)
             except (TimeoutError, *TRANSIENT) as error:
                 log.debug("Trimming failed: %r", error)
             await asyncio.sleep(ROUND_S * 10 if self.refusal else ROUND_S)
-
-    def _is_in_charge(self) -> bool:
-        presence = self._presence
-        return presence.is_leader and not presence.heartbeat_problem()
 
     async def _check_permission(self) -> None:
         for topic in TRIMMED:
@@ -87,12 +82,8 @@ class Trimmer:
         if not self.refusal:
             hours = retention_of(self._registry).backstop_ms / HOUR_MS
             hint = " `tailrace topics` prints the ACLs." * isinstance(error, TrimmingRefused)
-            log.warning(
-                "%s. So the log keeps all text until Kafka removes it, after %g hours.%s",
-                str(error).removesuffix("."),
-                hours,
-                hint,
-            )
+            message = "%s. So the log keeps all text until Kafka removes it, after %g hours.%s"
+            log.warning(message, str(error).removesuffix("."), hours, hint)
         self.refusal = str(error)
 
     async def _round(self) -> None:
@@ -105,13 +96,10 @@ class Trimmer:
         plan, ends = self._planner.plan(ends, tokens_ends), ends | tokens_ends
         expired, requested = await self._expired(plan), await self._requested()
         for lane, unneeded in plan.items():
+            due = max(expired.get(lane, 0), requested.get(lane, 0))
             # Only a recovery reads snapshots, so they have no retention.
-            wanted = (
-                unneeded
-                if lane.topic is Topic.SNAPSHOTS
-                else max(expired.get(lane, 0), requested.get(lane, 0))
-            )
-            await self._trim(lane, min(unneeded, wanted), ends.get(lane, 0))
+            offset = unneeded if lane.topic is Topic.SNAPSHOTS else min(unneeded, due)
+            await self._trim(lane, offset, ends.get(lane, 0))
 
     async def _ends(self, *topics: Topic) -> Offsets:
         """Return the end of each lane. A missing topic has none, and holds up no other."""

@@ -138,7 +138,8 @@ class LaneRunner:
         outputs.write_all(self.take_output(), self.number)
         instruments.observe_gaps(self.state.out.gaps)
         for stream in self._watchdog.quiet_streams(self.state, now_ms()):
-            outputs.probe(stream.engine, stream.id, stream.attempt)
+            if stream.engine:
+                outputs.tell_engine("probe", stream.engine, stream.id, stream.attempt)
         for decision in self._watchdog.decide(self.state, now_ms()):
             fields = decision.model_dump()
             outputs.writer.add_to_frame(Topic.TOKENS, self.number, encode([fields]))
@@ -203,7 +204,8 @@ class LaneRunner:
             await self._restart_after_loss(0)
         else:
             # Abort strays only after the check. In a new log, streams whose start was skipped look stray.
-            self._shared.outputs.abort_strays(strays)
+            for stray in strays:
+                self._shared.outputs.tell_engine("abort", *stray)
 
     async def _restart_after_loss(self, read_until_ms: float) -> None:
         was_running, self.running = self.running, False

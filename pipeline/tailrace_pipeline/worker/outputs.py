@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from typing import Any
+from typing import Any, Literal
 
 from tailrace_pipeline.core.output import CleanRow, LaneOutput, SpanInfo
 from tailrace_pipeline.worker import instruments
@@ -32,44 +32,14 @@ class Outputs:
         self._longest_delay_s = backstop_ms / 1000 / 2
 
     def write_all(self, out: LaneOutput, lane: int) -> None:
-        self.write_clean(out)
-        self.write_metrics(out, lane)
-        self.write_commands(out)
-
-    def write_clean(self, out: LaneOutput) -> None:
-        """Write events. A stored stream's last events follow its result, so that readers can look it up."""
-        for stream_id in out.begun:
-            self.results.add(stream_id, None)
-        out.begun.clear()
-        for stream_id, result in out.results:
-            self._held.setdefault(stream_id, defaultdict(list))
-            self.results.add(stream_id, result)
-        out.results.clear()
-        if self._held:
-            self._hold_rows(out.events)
-        self._write_rows(out.events)
-
-    def write_metrics(self, out: LaneOutput, lane: int) -> None:
-        for record in out.metrics:
-            self.writer.send(Topic.METRICS, lane, encode(record), record["request_id"].encode())
-            instruments.observe(record)
-            span_info = out.span_infos.pop(record["request_id"], None)
-            if tracing.is_on() and not record["replayed"]:
-                emit_spans(record, span_info or SpanInfo())
-        out.metrics.clear()
-
-    def write_commands(self, out: LaneOutput) -> None:
+        self._write_clean(out)
+        self._write_metrics(out, lane)
         for engine, command in out.commands:
             self._command(engine, command)
         out.commands.clear()
 
-    def abort_strays(self, strays: set[tuple[str, str, int]]) -> None:
-        for engine, stream_id, attempt in strays:
-            self._command(engine, {"v": VERSION, "type": "abort", "id": stream_id, "attempt": attempt})
-
-    def probe(self, engine: str | None, stream_id: str, attempt: int) -> None:
-        if engine:
-            self._command(engine, {"v": VERSION, "type": "probe", "id": stream_id, "attempt": attempt})
+    def tell_engine(self, kind: Literal["abort", "probe"], engine: str, stream_id: str, attempt: int) -> None:
+        self._command(engine, {"v": VERSION, "type": kind, "id": stream_id, "attempt": attempt})
 
     async def flush(self) -> None:
         """Wait until all output so far is acknowledged, including events that wait for a result."""
@@ -87,6 +57,28 @@ class Outputs:
 
     def _why_overdue(self) -> str | None:
         return self.writer.why_stuck([Topic.METRICS], self._longest_delay_s)
+
+    def _write_clean(self, out: LaneOutput) -> None:
+        """Write events. A stored stream's last events follow its result, so that readers can look it up."""
+        for stream_id in out.begun:
+            self.results.add(stream_id, None)
+        out.begun.clear()
+        for stream_id, result in out.results:
+            self._held.setdefault(stream_id, defaultdict(list))
+            self.results.add(stream_id, result)
+        out.results.clear()
+        if self._held:
+            self._hold_rows(out.events)
+        self._write_rows(out.events)
+
+    def _write_metrics(self, out: LaneOutput, lane: int) -> None:
+        for record in out.metrics:
+            self.writer.send(Topic.METRICS, lane, encode(record), record["request_id"].encode())
+            instruments.observe(record)
+            span_info = out.span_infos.pop(record["request_id"], None)
+            if tracing.is_on() and not record["replayed"]:
+                emit_spans(record, span_info or SpanInfo())
+        out.metrics.clear()
 
     def _hold_rows(self, by_lane: dict[int, list[CleanRow]]) -> None:
         for clean_lane, rows in by_lane.items():

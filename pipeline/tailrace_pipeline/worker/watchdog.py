@@ -77,9 +77,8 @@ class StreamWatchdog:
     def _check(self, stream: Stream, now: float) -> StreamEntry | None:
         opened = stream.opened
         if now >= _deadline(stream):
-            return _failed(
-                stream, now, 504, "deadline_exceeded", "The request did not finish before its deadline."
-            )
+            message = "The request did not finish before its deadline."
+            return _failed(stream, now, 504, "deadline_exceeded", message)
         if not opened.detached and self._is_dead(opened.gateway):
             return Cancelled(t=now, id=stream.id, reason=GATEWAY_LOST)
         if (stream.broken or self._is_dead(stream.engine)) and self._roster.is_connected:
@@ -98,9 +97,8 @@ class StreamWatchdog:
         opened, version = stream.opened, stream.needed_version
         serving = self._roster.engines(opened.model, opened.model_hash, opened.needs, version)
         if engines := [beat for beat in serving if self._roster.is_timely(beat.id)]:
-            if not (
-                engines := [beat for beat in engines if self._roster.has_outlived(beat.id, stream.engine)]
-            ):
+            engines = [beat for beat in engines if self._roster.has_outlived(beat.id, stream.engine)]
+            if not engines:
                 return None
             engine = min(engines, key=lambda beat: beat.streams + self._moved[beat.id]).id
             self._moved[engine] += len(stream.choices)
