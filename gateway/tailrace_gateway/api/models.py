@@ -34,10 +34,8 @@ class ModelsApi:
 
     async def retrieve_model(self, request: ApiRequest) -> Outcome:
         """Describe one model."""
-        return _info(
-            request,
-            await self._catalog.model(request.path["model"], request.caller.allowed_models, task=None),
-        )
+        model = await self._catalog.model(request.path["model"], request.caller.allowed_models, task=None)
+        return _info(request, model)
 
 
 def _from_anthropic(request: ApiRequest) -> bool:

@@ -15,16 +15,10 @@ class StreamsApi:
         self._stored_streams = stored_streams
 
     def operations(self) -> list[Operation]:
+        path = "/v1/streams/{id}"
         return [
-            Operation(
-                "GET",
-                "/v1/streams/{id}",
-                self.resume_stream,
-                None,
-                events=ANY_EVENTS,
-                headers=("Last-Event-ID",),
-            ),
-            Operation("DELETE", "/v1/streams/{id}", self.cancel_stream, EndedStream),
+            Operation("GET", path, self.resume_stream, None, events=ANY_EVENTS, headers=("Last-Event-ID",)),
+            Operation("DELETE", path, self.cancel_stream, EndedStream),
         ]
 
     async def resume_stream(self, request: ApiRequest) -> Outcome:

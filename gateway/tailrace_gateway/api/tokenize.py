@@ -40,22 +40,23 @@ class TokenizeApi:
 
     async def tokenize(self, request: ApiRequest) -> Outcome:
         """Turn text, or a conversation as chat would render it, into token ids."""
-        (body, weight), tenant = request.body, request.caller.key_name
+        body, caller = request.body, request.caller
         asked: TokenizeText | TokenizeChat
-        if body.get("messages") is None:
-            asked = await offload(weight, parse, TokenizeText, body)
+        if body.fields.get("messages") is None:
+            asked = await body.parse(TokenizeText)
         else:
-            asked = await offload(weight, parse, TokenizeChat, body)
-        model = await self._catalog.model(asked.model, request.caller.allowed_models, task=None)
+            asked = await body.parse(TokenizeChat)
+        model = await self._catalog.model(asked.model, caller.allowed_models, task=None)
         if isinstance(asked, TokenizeChat):
-            conversation, _ = await offload(weight, read_chat, asked, body)
-            prompt = await ChatPrompts(model, self._settings, request.caller, tenant).render(conversation)
+            conversation, _ = await offload(body.weight, read_chat, asked, body.fields)
+            prompt = await ChatPrompts(model, self._settings, caller, caller.key_name).render(conversation)
             if prompt.images:
                 message = "Only an engine can count an image's tokens; use /v1/messages/count_tokens."
                 raise unsupported(prompt.images[0].param, message)
             tokens = prompt.tokens
         else:
-            tokens = await model.prompter.text(asked.prompt, asked.add_special_tokens is not False, tenant)
+            special = asked.add_special_tokens is not False
+            tokens = await model.prompter.text(asked.prompt, special, caller.key_name)
         return {
             "count": len(tokens),
             "max_model_len": model.card.max_model_len,
@@ -65,18 +66,15 @@ class TokenizeApi:
 
     async def detokenize(self, request: ApiRequest) -> Outcome:
         """Turn token ids into text."""
-        asked = await offload(request.body.weight, parse, DetokenizeRequest, request.body.fields)
+        asked = await request.body.parse(DetokenizeRequest)
         model = await self._catalog.model(asked.model, request.caller.allowed_models, task=None)
         check_token_ids(asked.tokens, model.card, "tokens")
         return {"prompt": await model.prompter.decode(asked.tokens)}
 
     async def tokenizer_info(self, request: ApiRequest) -> Outcome:
         """Get a model's special tokens and chat template."""
-        card = (
-            await self._catalog.model(
-                parse(TokenizerRequest, dict(request.query)).model, request.caller.allowed_models, task=None
-            )
-        ).card
+        query = parse(TokenizerRequest, dict(request.query))
+        card = (await self._catalog.model(query.model, request.caller.allowed_models, task=None)).card
         return {
             **card.special_tokens,
             # This transformers class loads a tokenizer.json unchanged.

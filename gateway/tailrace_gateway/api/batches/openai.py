@@ -7,7 +7,6 @@ from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.limits.keys import Keyring
-from tailrace_gateway.offload import offload
 from tailrace_gateway.storage.batches import Batches, BatchRow
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import LONGEST_LIFE_S, Files
@@ -38,7 +37,7 @@ class BatchesApi:
     async def create_batch(self, request: ApiRequest) -> Outcome:
         """Queue the requests of a file."""
         batches = self._batches(request)
-        asked = await offload(request.body.weight, parse, BatchRequest, request.body.fields)
+        asked = await request.body.parse(BatchRequest)
         if not (found := await Files(self._store, request.caller.key_name).get(asked.input_file_id)):
             raise not_found("file", asked.input_file_id, "input_file_id")
         if found.file.purpose != "batch":

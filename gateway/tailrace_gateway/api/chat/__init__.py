@@ -8,7 +8,7 @@ from tailrace_gateway.api.common.constraints import requested_output_format
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.generation import Draft, cache_owner, chat_generation, opening_digest
 from tailrace_gateway.api.common.images import ChatPrompts
-from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Operation
+from tailrace_gateway.api.common.operations import JsonBody, Operation, queueable
 from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.offload import offload
@@ -26,24 +26,11 @@ class ChatApi:
         self._catalog = catalog
 
     def operations(self) -> list[Operation]:
-        return [
-            Operation(
-                "POST",
-                "/v1/chat/completions",
-                self.create_chat_completion,
-                ChatCompletion,
-                (ChatRequest,),
-                events=CHAT_EVENTS,
-                headers=("Tailrace-Resumable",),
-                prepare=self.prepare,
-            )
-        ]
+        path = "/v1/chat/completions"
+        return [queueable(path, self.create_chat_completion, ChatCompletion, ChatRequest, CHAT_EVENTS)]
 
-    async def create_chat_completion(self, request: ApiRequest) -> GenerationRequest:
+    async def create_chat_completion(self, body: JsonBody, caller: Caller) -> GenerationRequest:
         """Answer a conversation."""
-        return await self.prepare(request.body, request.caller)
-
-    async def prepare(self, body: JsonBody, caller: Caller) -> GenerationRequest:
         asked, conversation, draft = await offload(body.weight, _read, body.fields)
         model = await self._catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
         prompt = await ChatPrompts(model, self._settings, caller, cache_owner(caller.key_name, asked)).render(

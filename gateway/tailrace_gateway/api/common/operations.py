@@ -2,10 +2,13 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from pydantic import BaseModel
 
+from tailrace_gateway.api.common.validation import M, parse
+from tailrace_gateway.offload import offload
 from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.types import Caller, GenerationRequest
 from tailrace_schemas.records.clean import Event
@@ -16,6 +19,9 @@ class JsonBody(NamedTuple):
     fields: dict[str, Any]
     # `offload` takes this estimate of the bytes that each step must process.
     weight: int = 0
+
+    async def parse(self, model: type[M]) -> M:
+        return await offload(self.weight, parse, model, self.fields)
 
 
 class FormField(NamedTuple):
@@ -94,3 +100,31 @@ class Operation:
     aliases: tuple[str, ...] = ()
     # A route that can be queued has this function, which turns a body into a generation request.
     prepare: Callable[[JsonBody, Caller], Awaitable[GenerationRequest]] | None = None
+
+
+def queueable(
+    path: str,
+    prepare: Callable[[JsonBody, Caller], Awaitable[GenerationRequest]],
+    result: type[BaseModel],
+    body: type[BaseModel],
+    events: tuple[type[BaseModel], ...] = (),
+    aliases: tuple[str, ...] = (),
+) -> Operation:
+    """Describe a route that only starts what `prepare` returns. Its name and docstring are the handler's."""
+
+    @wraps(prepare)
+    async def handler(request: ApiRequest) -> Outcome:
+        return await prepare(request.body, request.caller)
+
+    headers = ("Tailrace-Resumable",) if events else ()
+    return Operation(
+        "POST",
+        path,
+        handler,
+        result,
+        (body,),
+        events=events,
+        headers=headers,
+        aliases=aliases,
+        prepare=prepare,
+    )

@@ -8,7 +8,7 @@ from tailrace_gateway.api.common.choices import MAX_ECHOED_TOKENS, apply_choice_
 from tailrace_gateway.api.common.constraints import requested_output_format
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.generation import Draft, cache_owner, text_generation
-from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Operation
+from tailrace_gateway.api.common.operations import JsonBody, Operation, queueable
 from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
 from tailrace_gateway.api.common.sampling import check_token_ids
 from tailrace_gateway.api.common.thinking import limit_thinking
@@ -33,24 +33,11 @@ class CompletionsApi:
         self._catalog = catalog
 
     def operations(self) -> list[Operation]:
-        return [
-            Operation(
-                "POST",
-                "/v1/completions",
-                self.create_completion,
-                Completion,
-                (CompletionRequest,),
-                events=COMPLETION_EVENTS,
-                headers=("Tailrace-Resumable",),
-                prepare=self.prepare,
-            )
-        ]
+        path = "/v1/completions"
+        return [queueable(path, self.create_completion, Completion, CompletionRequest, COMPLETION_EVENTS)]
 
-    async def create_completion(self, request: ApiRequest) -> GenerationRequest:
+    async def create_completion(self, body: JsonBody, caller: Caller) -> GenerationRequest:
         """Continue one prompt, or each of several."""
-        return await self.prepare(request.body, request.caller)
-
-    async def prepare(self, body: JsonBody, caller: Caller) -> GenerationRequest:
         asked, draft = await offload(body.weight, _read, body.fields)
         model = await self._catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
         sent = _prompts(asked)

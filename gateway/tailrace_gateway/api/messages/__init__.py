@@ -12,7 +12,7 @@ from tailrace_gateway.api.common.generation import (
     strings,
 )
 from tailrace_gateway.api.common.images import ChatPrompts
-from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Operation, Outcome
+from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Operation, Outcome, queueable
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.messages.conversation import read_messages
 from tailrace_gateway.offload import offload
@@ -31,26 +31,14 @@ class MessagesApi:
 
     def operations(self) -> list[Operation]:
         return [
-            Operation(
-                "POST",
-                "/v1/messages",
-                self.create_message,
-                Message,
-                (MessagesRequest,),
-                events=MESSAGE_EVENTS,
-                headers=("Tailrace-Resumable",),
-                prepare=self.prepare,
-            ),
+            queueable("/v1/messages", self.create_message, Message, MessagesRequest, MESSAGE_EVENTS),
             Operation(
                 "POST", "/v1/messages/count_tokens", self.count_tokens, TokenCount, (CountTokensRequest,)
             ),
         ]
 
-    async def create_message(self, request: ApiRequest) -> GenerationRequest:
+    async def create_message(self, body: JsonBody, caller: Caller) -> GenerationRequest:
         """Answer a conversation, in Anthropic's format."""
-        return await self.prepare(request.body, request.caller)
-
-    async def prepare(self, body: JsonBody, caller: Caller) -> GenerationRequest:
         asked, conversation, draft = await offload(body.weight, _read, body.fields)
         model = await self._catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
         prompt = await ChatPrompts(model, self._settings, caller, cache_owner(caller.key_name, asked)).render(
@@ -68,11 +56,10 @@ class MessagesApi:
 
     async def count_tokens(self, request: ApiRequest) -> Outcome:
         """Count the tokens of the prompt that the same request for a message would get."""
-        body = request.body
-        asked = await offload(body.weight, parse, CountTokensRequest, body.fields)
+        body, caller = request.body, request.caller
+        asked = await body.parse(CountTokensRequest)
         conversation, _ = await offload(body.weight, read_messages, asked)
-        model = await self._catalog.model(asked.model, request.caller.allowed_models)
-        caller = request.caller
+        model = await self._catalog.model(asked.model, caller.allowed_models)
         prompt = await ChatPrompts(model, self._settings, caller, caller.key_name).render(conversation)
         return token_count(model, prompt, body.weight)
 

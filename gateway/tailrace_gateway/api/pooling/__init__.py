@@ -1,12 +1,9 @@
 """Embeddings, reranking and scores. Each input is one choice of a single stream, and generates no tokens."""
 
-from functools import partial
-
-from tailrace_gateway.api.common.operations import ApiRequest, Operation
-from tailrace_gateway.api.pooling.embeddings import prepare_embeddings
+from tailrace_gateway.api.common.operations import Operation, queueable
+from tailrace_gateway.api.pooling.embeddings import EmbeddingRequests
 from tailrace_gateway.api.pooling.pairs import PairRequests
 from tailrace_gateway.routing.catalog import ModelCatalog
-from tailrace_gateway.types import GenerationRequest
 from tailrace_runtime.service.settings import StreamSettings
 from tailrace_schemas.api.pooling import (
     EmbeddingRequest,
@@ -20,48 +17,12 @@ from tailrace_schemas.api.pooling import (
 
 class PoolingApi:
     def __init__(self, settings: StreamSettings, catalog: ModelCatalog) -> None:
-        self._prepare_embeddings = partial(prepare_embeddings, catalog=catalog)
-        pairs = PairRequests(settings, catalog)
-        self._prepare_rerank, self._prepare_score = pairs.prepare_rerank, pairs.prepare_score
+        self._embeddings, self._pairs = EmbeddingRequests(catalog), PairRequests(settings, catalog)
 
     def operations(self) -> list[Operation]:
+        embeddings, pairs = self._embeddings, self._pairs
         return [
-            Operation(
-                "POST",
-                "/v1/embeddings",
-                self.create_embeddings,
-                Embeddings,
-                (EmbeddingRequest,),
-                prepare=self._prepare_embeddings,
-            ),
-            Operation(
-                "POST",
-                "/v1/rerank",
-                self.rerank,
-                Ranking,
-                (RerankRequest,),
-                aliases=("/v2/rerank", "/rerank"),
-                prepare=self._prepare_rerank,
-            ),
-            Operation(
-                "POST",
-                "/v1/score",
-                self.score,
-                Scores,
-                (ScoreRequest,),
-                aliases=("/score",),
-                prepare=self._prepare_score,
-            ),
+            queueable("/v1/embeddings", embeddings.create_embeddings, Embeddings, EmbeddingRequest),
+            queueable("/v1/rerank", pairs.rerank, Ranking, RerankRequest, aliases=("/v2/rerank", "/rerank")),
+            queueable("/v1/score", pairs.score, Scores, ScoreRequest, aliases=("/score",)),
         ]
-
-    async def create_embeddings(self, request: ApiRequest) -> GenerationRequest:
-        """Turn texts into vectors."""
-        return await self._prepare_embeddings(request.body, request.caller)
-
-    async def rerank(self, request: ApiRequest) -> GenerationRequest:
-        """Order documents by how well they answer a query."""
-        return await self._prepare_rerank(request.body, request.caller)
-
-    async def score(self, request: ApiRequest) -> GenerationRequest:
-        """Score pairs of a query and a document."""
-        return await self._prepare_score(request.body, request.caller)

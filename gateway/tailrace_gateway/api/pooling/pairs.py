@@ -5,9 +5,7 @@ from typing import NamedTuple
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.generation import strings
 from tailrace_gateway.api.common.operations import JsonBody
-from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.pooling.generation import Inputs, pooling_generation
-from tailrace_gateway.offload import offload
 from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.types import Caller, GenerationRequest
 from tailrace_runtime.service.settings import StreamSettings
@@ -27,8 +25,9 @@ class PairRequests:
         self._settings = settings
         self._catalog = catalog
 
-    async def prepare_rerank(self, body: JsonBody, caller: Caller) -> GenerationRequest:
-        asked = await offload(body.weight, parse, RerankRequest, body.fields)
+    async def rerank(self, body: JsonBody, caller: Caller) -> GenerationRequest:
+        """Order documents by how well they answer a query."""
+        asked = await body.parse(RerankRequest)
         sent = [asked.documents] if isinstance(asked.documents, str) else asked.documents
         documents = [one if isinstance(one, str) else one.text for one in sent]
         generation = await self._generation("rerank", asked, [asked.query], documents, caller)
@@ -38,8 +37,9 @@ class PairRequests:
         generation.weight += body.weight
         return generation
 
-    async def prepare_score(self, body: JsonBody, caller: Caller) -> GenerationRequest:
-        asked = await offload(body.weight, parse, ScoreRequest, body.fields)
+    async def score(self, body: JsonBody, caller: Caller) -> GenerationRequest:
+        """Score pairs of a query and a document."""
+        asked = await body.parse(ScoreRequest)
         queries, documents = strings(asked.queries), strings(asked.documents)
         if len(queries) not in (1, len(documents)):
             message = (
@@ -77,13 +77,9 @@ class PairRequests:
             prompts.append(inputs.checked(prompt, param))
             pooling.document_starts.append(document_start)
             pooling.pairs.append((query_text, document_text))
-            if (
-                text_size := text_size + len(query_text) + len(document_text)
-            ) > self._settings.max_body_bytes:
-                raise invalid(
-                    param,
-                    f"With their queries, the documents are over {self._settings.max_body_bytes} characters.",
-                )
+            text_size += len(query_text) + len(document_text)
+            if text_size > (most := self._settings.max_body_bytes):
+                raise invalid(param, f"With their queries, the documents are over {most} characters.")
         generation = pooling_generation(api, f"{api}-", asked, model, prompts, pooling)
         generation.weight += text_size
         return generation

@@ -31,41 +31,24 @@ class ResponsesApi:
         self._stored_streams = stored_streams
 
     def operations(self) -> list[Operation]:
+        creator, path = self._creator, "/v1/responses"
+        one, bodies, events = f"{path}/{{id}}", (ResponseRequest,), RESPONSE_EVENTS
         return [
             Operation(
                 "POST",
-                "/v1/responses",
-                self._creator.create_response,
+                path,
+                creator.create_response,
                 Response,
-                (ResponseRequest,),
-                events=RESPONSE_EVENTS,
-                prepare=self._creator.prepare,
+                bodies,
+                events=events,
+                prepare=creator.prepare,
             ),
-            Operation(
-                "POST",
-                "/v1/responses/input_tokens",
-                self._creator.count_input_tokens,
-                InputTokenCount,
-                (ResponseRequest,),
-            ),
-            Operation("POST", "/v1/responses/compact", compact_response, None),
-            Operation(
-                "GET",
-                "/v1/responses/{id}",
-                self.retrieve_response,
-                Response,
-                query=RetrieveQuery,
-                events=RESPONSE_EVENTS,
-            ),
-            Operation("DELETE", "/v1/responses/{id}", self.delete_response, DeletedResponse),
-            Operation("POST", "/v1/responses/{id}/cancel", self.cancel_response, Response),
-            Operation(
-                "GET",
-                "/v1/responses/{id}/input_items",
-                self.list_input_items,
-                ItemList,
-                query=InputItemsQuery,
-            ),
+            Operation("POST", f"{path}/input_tokens", creator.count_input_tokens, InputTokenCount, bodies),
+            Operation("POST", f"{path}/compact", compact_response, None),
+            Operation("GET", one, self.retrieve_response, Response, query=RetrieveQuery, events=events),
+            Operation("DELETE", one, self.delete_response, DeletedResponse),
+            Operation("POST", f"{one}/cancel", self.cancel_response, Response),
+            Operation("GET", f"{one}/input_items", self.list_input_items, ItemList, query=InputItemsQuery),
         ]
 
     async def retrieve_response(self, request: ApiRequest) -> Outcome:

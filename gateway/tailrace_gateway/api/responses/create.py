@@ -11,7 +11,6 @@ from tailrace_gateway.api.common.headers import is_resumable, priority
 from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Outcome, Replay, WholeAnswer
 from tailrace_gateway.api.common.sampling import fit_prompt
-from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.responses.history import Histories, History
 from tailrace_gateway.api.responses.items import Item, chat_messages, is_lasting
 from tailrace_gateway.api.responses.tools import ToolIndex
@@ -84,7 +83,7 @@ class ResponseCreator:
     async def _enqueue(self, request: ApiRequest) -> Outcome:
         """Validate the request as far as possible, and queue it. The dispatcher prepares it again later."""
         body, caller = request.body, request.caller
-        asked = await offload(body.weight, parse, ResponseRequest, body.fields)
+        asked = await body.parse(ResponseRequest)
         model = asked.model or self._catalog.only_name(caller.allowed_models)
         is_allowed = caller.allowed_models is None or model in caller.allowed_models
         if is_allowed and self._queue.takes(model) and not self._catalog.is_served(model):
@@ -155,7 +154,7 @@ class ResponseCreator:
         return generation
 
     async def _read(self, body: JsonBody, caller: Caller, history: History | None = None) -> _Request:
-        asked = await offload(body.weight, parse, ResponseRequest, body.fields)
+        asked = await body.parse(ResponseRequest)
         history = history or await self._histories.gather(asked, body.weight, caller)
         if not history.items and not asked.instructions:
             raise invalid("input", "`input` is required.", "missing_required_parameter")
