@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome
+from tailrace_gateway.api.common.wire import page, rfc_3339
 from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.types import ServedModel
 from tailrace_schemas.api.models import ModelInfo, ModelList
@@ -26,11 +27,8 @@ class ModelsApi:
     async def list_models(self, request: ApiRequest) -> Outcome:
         """List the models that are served."""
         models = sorted(self._catalog.models(request.caller.allowed_models), key=lambda model: model.name)
-        page: dict[str, Any] = {"object": "list", "data": [_info(request, model) for model in models]}
-        if _from_anthropic(request):
-            first, last = (models[0].name, models[-1].name) if models else (None, None)
-            page |= {"has_more": False, "first_id": first, "last_id": last}
-        return page
+        data = [_info(request, model) for model in models]
+        return {"object": "list", **(page(data, False) if _from_anthropic(request) else {"data": data})}
 
     async def retrieve_model(self, request: ApiRequest) -> Outcome:
         """Describe one model."""
@@ -57,7 +55,7 @@ def _info(request: ApiRequest, model: ServedModel) -> dict[str, Any]:
         info |= {
             "type": "model",
             "display_name": model.name,
-            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
+            "created_at": rfc_3339(_STARTED),
             "lifecycle": "active",
             "max_input_tokens": model.card.max_model_len - 1,
         }

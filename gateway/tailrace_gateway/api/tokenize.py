@@ -49,7 +49,7 @@ class TokenizeApi:
         model = await self._catalog.model(asked.model, caller.allowed_models, task=None)
         if isinstance(asked, TokenizeChat):
             conversation, _ = await offload(body.weight, read_chat, asked, body.fields)
-            prompt = await ChatPrompts(model, self._settings, caller, caller.key_name).render(conversation)
+            prompt = await ChatPrompts(model, self._settings, caller).render(conversation)
             if prompt.images:
                 message = "Only an engine can count an image's tokens; use /v1/messages/count_tokens."
                 raise unsupported(prompt.images[0].param, message)

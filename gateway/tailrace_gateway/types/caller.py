@@ -18,3 +18,7 @@ class Caller:
     hold_memory: Callable[[int], None] = lambda size: None
     # None allows all models. To this caller, a model that is not listed does not exist.
     allowed_models: list[str] | None = None
+
+    def cache_owner(self, salt: str | None) -> str | None:
+        """Return the tokenizer cache's namespace. A salt splits it like the engine's, against timing leaks."""
+        return repr((self.key_name, salt)) if salt else self.key_name

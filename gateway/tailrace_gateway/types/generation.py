@@ -109,6 +109,11 @@ class GenerationRequest:
         return len(self.prompts) * self.n
 
     @property
+    def echoed_tokens(self) -> int:
+        """Return the size of an answer's prompts, if every choice repeats its own."""
+        return self.n * sum(map(len, self.prompts))
+
+    @property
     def is_detached(self) -> bool:
         return self.resumable or self.background or self.queued is not None
 

@@ -1,20 +1,14 @@
 """Anthropic's `/v1/messages/batches`."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
-from tailrace_gateway.api.batches.common import (
-    download,
-    find_batch,
-    not_found,
-    page,
-    submit,
-)
+from tailrace_gateway.api.batches.common import download, find_batch, not_found, submit
 from tailrace_gateway.api.batches.inline import InlineRequests
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome
 from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.api.common.wire import page, rfc_3339
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.storage.batches import Batches, BatchRow
 from tailrace_gateway.storage.file_store import FileStore
@@ -39,11 +33,7 @@ _PATH = "/v1/messages/batches"
 
 class MessageBatchesApi:
     def __init__(
-        self,
-        settings: StreamSettings,
-        store: FileStore,
-        queue: WorkQueue,
-        keyring: Keyring,
+        self, settings: StreamSettings, store: FileStore, queue: WorkQueue, keyring: Keyring
     ) -> None:
         self._settings = settings
         self._store = store
@@ -141,10 +131,10 @@ def _shown(row: BatchRow, request: ApiRequest) -> dict[str, Any]:
             kind: counts.get(kind, 0)
             for kind in ("processing", "succeeded", "errored", "canceled", "expired")
         },
-        "created_at": _rfc_3339(asked.created_at),
-        "expires_at": _rfc_3339(asked.expires_at),
-        "ended_at": _rfc_3339(max(row.state.times.values())) if has_ended else None,
-        "cancel_initiated_at": _rfc_3339(row.cancelled_at) if row.cancelled_at else None,
+        "created_at": rfc_3339(asked.created_at),
+        "expires_at": rfc_3339(asked.expires_at),
+        "ended_at": rfc_3339(max(row.state.times.values())) if has_ended else None,
+        "cancel_initiated_at": rfc_3339(row.cancelled_at) if row.cancelled_at else None,
         "archived_at": None,
         "results_url": f"{_own_address(request.headers)}{_PATH}/{asked.id}/results" if has_ended else None,
     }
@@ -158,7 +148,3 @@ def _own_address(headers: Mapping[str, str]) -> str:
 
     host = forwarded("Host") or headers.get("Host")
     return f"{forwarded('Proto') or 'http'}://{host}{forwarded('Prefix').rstrip('/')}" if host else ""
-
-
-def _rfc_3339(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))

@@ -1,7 +1,6 @@
 """Helpers for the Files API and both batch APIs."""
 
 import logging
-from typing import Any
 
 from tailrace_gateway.api.common.errors import quoted
 from tailrace_gateway.api.common.operations import ApiRequest, Download
@@ -20,11 +19,6 @@ log = logging.getLogger("tailrace.gateway")
 def not_found(kind: str, item_id: str, param: str = "id") -> ApiError:
     message = f"No {kind} has the id {quoted(item_id)}. It may have expired or been deleted."
     return ApiError(404, message, param=param, code=f"{kind}_not_found")
-
-
-def page(data: list[dict[str, Any]], has_more: bool) -> dict[str, Any]:
-    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-    return {"data": data, "first_id": first, "last_id": last, "has_more": has_more}
 
 
 async def download(request: ApiRequest, store: FileStore, path: str, missing: ApiError) -> Download:

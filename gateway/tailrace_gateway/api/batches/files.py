@@ -3,10 +3,11 @@
 from collections.abc import AsyncIterator
 from typing import Any
 
-from tailrace_gateway.api.batches.common import download, not_found, page
+from tailrace_gateway.api.batches.common import download, not_found
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import ApiRequest, FormField, Operation, Outcome
 from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.api.common.wire import page
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import FILE_PREFIX, FileRow, Files
@@ -70,10 +71,8 @@ class FilesApi:
         found = await files.page(
             query.after, query.limit + 1, purpose=query.purpose, newest_first=query.order == "desc"
         )
-        return {
-            "object": "list",
-            **page([_shown(file) for file in found[: query.limit]], len(found) > query.limit),
-        }
+        data = [_shown(file) for file in found[: query.limit]]
+        return {"object": "list", **page(data, len(found) > query.limit)}
 
     async def retrieve_file(self, request: ApiRequest) -> Outcome:
         """Describe a file."""

@@ -9,7 +9,7 @@ from typing import Any
 import ijson
 
 from tailrace_gateway.api.common.errors import invalid, quoted
-from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.api.common.validation import parse_part
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import in_thread
 from tailrace_runtime.encoding.json_size import MAX_DEPTH, JsonSize
@@ -74,10 +74,7 @@ class InlineRequests:
         where = f"requests[{self.count}]"
         if self.count == MAX_MESSAGE_REQUESTS:
             raise invalid("requests", f"A batch may have {MAX_MESSAGE_REQUESTS} requests.")
-        try:
-            asked = parse(BatchedMessage, request if isinstance(request, dict) else {})
-        except ApiError as error:
-            raise invalid(f"{where}.{error.param}", f"In `{where}`: {error.message}") from None
+        asked = parse_part(BatchedMessage, request if isinstance(request, dict) else {}, where)
         if (digest := hashlib.blake2b(asked.custom_id.encode(), digest_size=16).digest()) in self._digests:
             raise invalid(f"{where}.custom_id", f"`{where}` repeats the custom_id {quoted(asked.custom_id)}.")
         self._digests.add(digest)

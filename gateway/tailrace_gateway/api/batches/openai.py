@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from tailrace_gateway.api.batches.common import find_batch, not_found, page, submit
+from tailrace_gateway.api.batches.common import find_batch, not_found, submit
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome
 from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.api.common.wire import page
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.storage.batches import Batches, BatchRow
 from tailrace_gateway.storage.file_store import FileStore
@@ -57,31 +58,29 @@ class BatchesApi:
             metadata=asked.metadata,
             output_lifetime_s=lifetime.seconds if lifetime else LONGEST_LIFE_S,
         )
-        return shown(await submit(batch, batches, self._queue, request.caller))
+        return _shown(await submit(batch, batches, self._queue, request.caller))
 
     async def list_batches(self, request: ApiRequest) -> Outcome:
         """List this key's batches, the newest first."""
         query, batches = parse(BatchesQuery, dict(request.query)), self._batches(request)
         found = await batches.older_than(query.after, query.limit + 1)
-        return {
-            "object": "list",
-            **page([shown(row) for row in found[: query.limit]], len(found) > query.limit),
-        }
+        data = [_shown(row) for row in found[: query.limit]]
+        return {"object": "list", **page(data, len(found) > query.limit)}
 
     async def retrieve_batch(self, request: ApiRequest) -> Outcome:
         """Get the status and progress of a batch."""
-        return shown(await find_batch(request, self._batches(request)))
+        return _shown(await find_batch(request, self._batches(request)))
 
     async def cancel_batch(self, request: ApiRequest) -> Outcome:
         """Cancel a batch, and keep its finished results."""
         batches = self._batches(request)
-        return shown(await batches.cancel(await find_batch(request, batches)))
+        return _shown(await batches.cancel(await find_batch(request, batches)))
 
     def _batches(self, request: ApiRequest) -> Batches:
         return Batches(self._store, request.caller.key_name, "openai")
 
 
-def shown(row: BatchRow) -> dict[str, Any]:
+def _shown(row: BatchRow) -> dict[str, Any]:
     asked, state, counts = row.batch, row.state, row.state.counts
     times = state.times | ({"cancelling": row.cancelled_at} if row.cancelled_at else {})
     prompt, completion = counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0)

@@ -6,7 +6,7 @@ from tailrace_gateway.api.chat.conversation import read_chat, reasoning_options
 from tailrace_gateway.api.common.choices import apply_choice_options
 from tailrace_gateway.api.common.constraints import requested_output_format
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.generation import Draft, cache_owner, chat_generation, opening_digest
+from tailrace_gateway.api.common.generation import Draft, chat_generation, opening_digest
 from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import JsonBody, Operation, queueable
 from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
@@ -33,9 +33,7 @@ class ChatApi:
         """Answer a conversation."""
         asked, conversation, draft = await offload(body.weight, _read, body.fields)
         model = await self._catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
-        prompt = await ChatPrompts(model, self._settings, caller, cache_owner(caller.key_name, asked)).render(
-            conversation
-        )
+        prompt = await ChatPrompts(model, self._settings, caller, asked.cache_salt).render(conversation)
         generation = await chat_generation(draft, model, prompt)
         apply_choice_options(generation, asked)
         ask_for_prompt_logprobs(generation, asked)

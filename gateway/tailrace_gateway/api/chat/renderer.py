@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from tailrace_gateway.api.common.choices import LISTS, ChoicesRenderer, token_logprobs
-from tailrace_gateway.api.common.prompt_logprobs import vllm_prompt_logprobs
 from tailrace_gateway.api.common.wire import encode
 from tailrace_schemas.records.clean import Event
 from tailrace_schemas.records.results import Head
@@ -52,10 +51,6 @@ class ChatRenderer(ChoicesRenderer):
         self._before_text = [before + b'"content":' for before in self._before]
 
     def _role_chunks(self) -> bytes:
-        if not self._is_detailed:
-            return b"".join(
-                before + b'"role":"assistant","content":""' + self._after for before in self._before
-            )
         role = {"delta": {"role": "assistant", "content": ""}}
         first, *others = (self._chunk(choice, role) for choice in range(self.head.choices))
         if prompt_ids := self._prompt_ids(0):
@@ -106,10 +101,7 @@ class ChatRenderer(ChoicesRenderer):
         return template % (self._before[choice], index, encode(text), self._after)
 
     def _about_all_choices(self, first_choice: Iterable[Event]) -> dict[str, Any]:
-        if not self.head.view.get("prompt_logprobs"):
-            return self._prompt_ids(0)
-        tokens = next((payload for _, kind, payload in first_choice if kind == "prompt"), None)
-        return {**self._prompt_ids(0), "prompt_logprobs": tokens and vllm_prompt_logprobs(tokens)}
+        return self._prompt_ids(0) | self._prompt_logprobs(first_choice)
 
     def _finish_reason(self, reason: str) -> str:
         return "function_call" if self._is_legacy and reason == "tool_calls" else reason

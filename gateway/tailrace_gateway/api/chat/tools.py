@@ -4,8 +4,7 @@ from typing import Any
 
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.tools import ToolConfig, ToolDefinition
-from tailrace_gateway.api.common.validation import parse
-from tailrace_gateway.errors import ApiError
+from tailrace_gateway.api.common.validation import parse_part
 from tailrace_schemas.api.chat import (
     AllowedToolsChoice,
     ChatPrompt,
@@ -51,12 +50,8 @@ def _offers_in_messages(asked: ChatPrompt, body: dict[str, Any], known: set[str]
     for index, message in enumerate(asked.messages):
         if not message.tools or message.role not in ("system", "developer"):
             continue
-        sent, prefix = body["messages"][index], f"messages[{index}]."
-        try:
-            tools = parse(MoreTools, sent).tools
-        except ApiError as error:
-            raise invalid(f"{prefix}{error.param}", f"In `messages[{index}]`: {error.message}") from None
-        for offer in _offers(tools, sent, prefix):
+        sent, where = body["messages"][index], f"messages[{index}]"
+        for offer in _offers(parse_part(MoreTools, sent, where).tools, sent, f"{where}."):
             if (name := offer.function["name"]) not in known:
                 known.add(name)
                 offers.append(offer)

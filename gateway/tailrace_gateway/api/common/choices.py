@@ -26,22 +26,18 @@ def apply_choice_options(generation: GenerationRequest, options: ChoicesGenerati
     """Set `n`, and the view that the renderer reads. The view holds only options that are not the default."""
     generation.n = options.n or 1
     streaming = options.stream_options or StreamOptions()
+    counts_tokens = generation.stream and streaming.include_usage and streaming.continuous_usage_stats
     switches = {
         "include_usage": streaming.include_usage,
-        "continuous_usage": generation.stream
-        and streaming.include_usage
-        and streaming.continuous_usage_stats,
+        "continuous_usage": counts_tokens,
         "logprobs": generation.sampling.logprobs is not None,
         "token_ids": options.return_tokens_as_token_ids,
         "return_token_ids": options.return_token_ids,
     }
     generation.view = {key: True for key, value in switches.items() if value}
-    generation.lists_tokens = bool(switches["continuous_usage"] or options.return_token_ids)
+    generation.lists_tokens = bool(counts_tokens or options.return_token_ids)
     if options.return_token_ids:
-        if (
-            generation.api == "completions"
-            and generation.n * sum(map(len, generation.prompts)) > MAX_ECHOED_TOKENS
-        ):
+        if generation.api == "completions" and generation.echoed_tokens > MAX_ECHOED_TOKENS:
             message = f"`return_token_ids` would repeat more than {MAX_ECHOED_TOKENS} tokens of prompt."
             raise invalid("return_token_ids", message)
         generation.view["prompts"] = [pack_tokens(prompt) for prompt in generation.prompts]
@@ -57,6 +53,13 @@ def token_logprobs(entries: list[dict[str, Any]], as_ids: bool = False) -> list[
     return [
         shown(entry) | {"top_logprobs": [shown(top) for top in entry["top_logprobs"]]} for entry in entries
     ]
+
+
+def _ranked(row: PromptToken) -> dict[str, Any]:
+    return {
+        str(token): {"logprob": logprob, "rank": rank, "decoded_token": text}
+        for token, text, logprob, rank in row
+    }
 
 
 def _usage(usage: dict[str, int]) -> dict[str, Any]:
@@ -88,7 +91,7 @@ class ChoicesRenderer(Renderer):
         self._is_detailed = self._returns_ids or self._counts_tokens
         self._tokens_so_far: Counter[int] = Counter()
         self._prompt_tokens = head.prompt_tokens
-        self._fingerprint: str | None = None
+        self._fingerprint: dict[str, str] = {}
         self._prepare_chunks()
         self._end = b'],"usage":null}\n\n' if self._include_usage else b"]}\n\n"
         # These tokens, perhaps with logprobs, are sent with their choice's next chunk.
@@ -97,16 +100,15 @@ class ChoicesRenderer(Renderer):
 
     def _prepare_chunks(self) -> None:
         """Encode the prefix that all chunks share. Subclasses also set `_before_text`."""
-        envelope = self._envelope(self.chunk_object) | self._fingerprint_field()
+        envelope = self._envelope(self.chunk_object) | self._fingerprint
         self._start = b'data: %b,"choices":[' % encode(envelope)[:-1]
 
     def _take_start(self, started: dict[str, Any] | None) -> None:
-        self._fingerprint = (started or {}).get("model_version")
-        self._prompt_tokens = (started or {}).get("prompt_tokens", self._prompt_tokens)
+        started = started or {}
+        version = started.get("model_version")
+        self._fingerprint = {"system_fingerprint": version} if version else {}
+        self._prompt_tokens = started.get("prompt_tokens", self._prompt_tokens)
         self._prepare_chunks()
-
-    def _fingerprint_field(self) -> dict[str, str]:
-        return {"system_fingerprint": self._fingerprint} if self._fingerprint else {}
 
     @abstractmethod
     def _logprobs(self, choice: int, entries: list[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -137,16 +139,14 @@ class ChoicesRenderer(Renderer):
 
     def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
         usage = None
-        yield (
-            b'%b,"choices":['
-            % encode(self._envelope(self.whole_object) | self._about_all_choices(choices[0]))[:-1]
-        )
+        opening = self._envelope(self.whole_object) | self._about_all_choices(choices[0])
+        yield b'%b,"choices":[' % encode(opening)[:-1]
         for index, events in enumerate(choices):
             choice, ending = self._whole_choice(index, events)
             if ending:
                 usage = _usage(ending["usage"])
             yield b"," + encode(choice) if index else encode(choice)
-        yield b"],%b" % encode(self._fingerprint_field() | {"usage": usage})[1:]
+        yield b"],%b" % encode(self._fingerprint | {"usage": usage})[1:]
 
     def _whole_choice(self, index: int, events: Iterable[Event]) -> tuple[dict[str, Any], Any]:
         """Return the choice, and the payload of the stream's terminal event if it is among these events."""
@@ -201,9 +201,15 @@ class ChoicesRenderer(Renderer):
         """Return the choice's `prompt_token_ids` field, if requested. A recording may lack the prompts."""
         if not (prompts := self.head.view.get("prompts")):
             return {}
-        return {
-            "prompt_token_ids": unpack_tokens(prompts[choice * len(prompts) // self.head.choices]).tolist()
-        }
+        packed = prompts[choice * len(prompts) // self.head.choices]
+        return {"prompt_token_ids": unpack_tokens(packed).tolist()}
+
+    def _prompt_logprobs(self, events: Iterable[Event]) -> dict[str, Any]:
+        """Return vLLM's `prompt_logprobs` field, if requested."""
+        if not self.head.view.get("prompt_logprobs"):
+            return {}
+        tokens = next((payload for _, kind, payload in events if kind == "prompt"), None)
+        return {"prompt_logprobs": tokens and [None, *map(_ranked, tokens[1:])]}
 
     def _envelope(self, kind: str) -> dict[str, Any]:
         return {"id": self.head.id, "object": kind, "created": self.head.created, "model": self.head.model}

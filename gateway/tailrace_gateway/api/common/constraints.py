@@ -6,7 +6,7 @@ from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.json_schemas import check_regex, check_schema, check_size
 from tailrace_gateway.api.common.tools import ToolConfig
 from tailrace_gateway.api.common.validation import refuse
-from tailrace_runtime.encoding.json_values import dumps, loads
+from tailrace_gateway.api.common.wire import json_object
 from tailrace_schemas.api.generation import Generation, ResponseFormat, StructuredOutputs
 from tailrace_schemas.records.job import Constraint
 
@@ -88,7 +88,9 @@ def single_output_format(options: Generation, own: OutputFormat | None) -> Outpu
     (shape,) = shapes
     if shape.kind in ("json_schema", "structural_tag"):
         if isinstance(shape.value, str):
-            shape = shape._replace(value=_schema_from_text(shape.value, shape.param))
+            shape = shape._replace(value=json_object(shape.value))
+        if shape.value is None:
+            raise invalid(shape.param, f"`{shape.param}` is not a JSON object.", "invalid_json_schema")
         check_size(shape.value, shape.param)
     if shape.kind == "structural_tag":
         shape = shape._replace(value=_tag_format(shape.value, shape.param))
@@ -115,14 +117,3 @@ def _tag_format(tag: dict[str, Any], param: str) -> dict[str, Any]:
             f"`{param}` needs a `format`, or `triggers` and `structures` that have a `begin` and an `end`."
         )
         raise invalid(param, message) from None
-
-
-def _schema_from_text(text: str, param: str) -> dict[str, Any]:
-    try:
-        schema = loads(text.encode())
-        dumps([[[[schema]]]])  # The parser accepts deeper nesting than a record's encoder does.
-    except (ValueError, TypeError):
-        schema = None
-    if not isinstance(schema, dict):
-        raise invalid(param, f"`{param}` is not a JSON object.", "invalid_json_schema")
-    return schema

@@ -52,11 +52,6 @@ def strings(value: str | list[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else value or []
 
 
-def cache_owner(tenant: str | None, options: Generation) -> str | None:
-    """Return the tokenizer cache's namespace. A salt splits it like the engine's, to prevent timing leaks."""
-    return repr((tenant, options.cache_salt)) if options.cache_salt else tenant
-
-
 async def text_generation(draft: Draft, model: ServedModel, prompts: list[TokenIds]) -> GenerationRequest:
     """Build a generation request without parsers, so that all of its output is content."""
     options, card = draft.options, model.card

@@ -58,10 +58,10 @@ class ChatPrompts:
     """Renders the prompts of one request, whose conversation may be rendered several times."""
 
     def __init__(
-        self, model: ServedModel, settings: StreamSettings, caller: Caller, tenant: str | None
+        self, model: ServedModel, settings: StreamSettings, caller: Caller, salt: str | None = None
     ) -> None:
-        self._model, self._settings, self._tenant = model, settings, tenant
-        self._loader = ImageLoader(settings, caller, tenant)
+        self._model, self._settings, self._tenant = model, settings, caller.cache_owner(salt)
+        self._loader = ImageLoader(settings, caller, self._tenant)
 
     async def render(self, conversation: Conversation) -> Prompt:
         if any(isinstance(message["content"], list) for message in conversation.messages):

@@ -1,11 +1,8 @@
 """The logprobs of a prompt's own tokens: vLLM's `prompt_logprobs`, and `echo` with `logprobs`."""
 
-from typing import Any
-
 from tailrace_gateway.api.common.errors import invalid, unsupported
 from tailrace_gateway.types import GenerationRequest
 from tailrace_schemas.api.generation import ChoicesGeneration
-from tailrace_schemas.records.clean import PromptToken
 from tailrace_schemas.records.heartbeats import PROMPT_LOGPROBS
 
 # A choice's prompt logprobs arrive as one event, which a streamed answer renders on the event loop.
@@ -16,7 +13,7 @@ MAX_STREAMED_PROMPT_LOGPROBS = 1 << 15
 def ask_for_prompt_logprobs(
     generation: GenerationRequest, options: ChoicesGeneration, *, echoes: bool = False
 ) -> None:
-    """Request prompt logprobs if the options need them. Call `show_choices` first."""
+    """Request prompt logprobs if the options need them. Call `apply_choice_options` first."""
     param, alternatives = "logprobs", generation.sampling.logprobs if echoes else None
     if alternatives is not None:
         generation.view["echo_logprobs"] = True
@@ -30,22 +27,9 @@ def ask_for_prompt_logprobs(
     if alternatives > (most := generation.model.card.max_logprobs):
         raise invalid(param, f"`{param}` may be {most} at most for this model.")
     limit = MAX_STREAMED_PROMPT_LOGPROBS if generation.stream else MAX_PROMPT_LOGPROBS
-    if (count := generation.n * sum(map(len, generation.prompts)) * (alternatives + 1)) > limit:
+    if (count := generation.echoed_tokens * (alternatives + 1)) > limit:
         raise invalid(
             param, f"The prompts would have {count} logprobs, and may have {limit}. Lower `{param}`."
         )
     generation.prompt_logprobs = alternatives
     generation.required_features.append(PROMPT_LOGPROBS)
-
-
-def vllm_prompt_logprobs(tokens: list[PromptToken]) -> list[dict[str, Any] | None]:
-    return [
-        None,
-        *(
-            {
-                str(token): {"logprob": logprob, "rank": rank, "decoded_token": text}
-                for token, text, logprob, rank in row
-            }
-            for row in tokens[1:]
-        ),
-    ]

@@ -21,6 +21,13 @@ def parse(model: type[M], body: Mapping[str, Any]) -> M:
     return parsed
 
 
+def parse_part(model: type[M], part: Mapping[str, Any], where: str) -> M:
+    try:
+        return parse(model, part)
+    except ApiError as error:
+        raise invalid(f"{where}.{error.param}", f"In `{where}`: {error.message}") from None
+
+
 def refuse(options: Mapping[str, Any], body: Mapping[str, Any], prefix: str = "") -> None:
     """Raise if the body sets an unsupported option to anything but its neutral value."""
     for name in sorted(options.keys() & body.keys()):

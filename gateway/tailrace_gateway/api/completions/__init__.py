@@ -7,7 +7,7 @@ from typing import Any, cast
 from tailrace_gateway.api.common.choices import MAX_ECHOED_TOKENS, apply_choice_options
 from tailrace_gateway.api.common.constraints import requested_output_format
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.generation import Draft, cache_owner, text_generation
+from tailrace_gateway.api.common.generation import Draft, text_generation
 from tailrace_gateway.api.common.operations import JsonBody, Operation, queueable
 from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
 from tailrace_gateway.api.common.sampling import check_token_ids
@@ -80,7 +80,7 @@ async def _tokens(
     await asyncio.sleep(0)
     if isinstance(prompt, str):
         special = asked.add_special_tokens is not False
-        return await model.prompter.text(prompt, special, cache_owner(caller.key_name, asked))
+        return await model.prompter.text(prompt, special, caller.cache_owner(asked.cache_salt))
     check_token_ids(prompt, model.card, "prompt")
     return array("I", prompt)
 
@@ -89,7 +89,7 @@ async def _echoes(
     sent: list[str | list[int]], prompts: list[TokenIds], generation: GenerationRequest
 ) -> list[str]:
     """Return each prompt's text as it was sent, or decode it if it was sent as ids or was truncated."""
-    if generation.n * sum(map(len, generation.prompts)) > MAX_ECHOED_TOKENS:
+    if generation.echoed_tokens > MAX_ECHOED_TOKENS:
         raise invalid("echo", f"`echo` would repeat more than {MAX_ECHOED_TOKENS} tokens.")
     echoes, length = [], 0
     for prompt, tokens, kept in zip(sent, prompts, generation.prompts, strict=True):

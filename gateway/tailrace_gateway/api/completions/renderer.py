@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from tailrace_gateway.api.common.choices import ChoicesRenderer, token_logprobs
-from tailrace_gateway.api.common.prompt_logprobs import vllm_prompt_logprobs
 from tailrace_gateway.api.common.wire import encode
 from tailrace_gateway.api.completions.offsets import REPLACEMENT, TextOffsets
 from tailrace_schemas.records.clean import Event, PromptToken
@@ -118,11 +117,11 @@ class CompletionsRenderer(ChoicesRenderer):
 
     def _fold(self, choice: int, events: list[Event]) -> dict[str, Any]:
         text = "".join(payload for _, kind, payload in events if kind == "text")
-        fields = {"text": self._echo(choice) + text, **self._prompt_ids(choice)}
-        if self.head.view.get("prompt_logprobs"):
-            tokens = next((payload for _, kind, payload in events if kind == "prompt"), None)
-            return fields | {"prompt_logprobs": tokens and vllm_prompt_logprobs(tokens)}
-        return fields
+        return {
+            "text": self._echo(choice) + text,
+            **self._prompt_ids(choice),
+            **self._prompt_logprobs(events),
+        }
 
 
 def _written(entry: dict[str, Any]) -> bytes:

@@ -4,13 +4,7 @@ from typing import Any
 
 from tailrace_gateway.api.common.constraints import OutputFormat
 from tailrace_gateway.api.common.counting import token_count
-from tailrace_gateway.api.common.generation import (
-    Draft,
-    cache_owner,
-    chat_generation,
-    opening_digest,
-    strings,
-)
+from tailrace_gateway.api.common.generation import Draft, chat_generation, opening_digest, strings
 from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Operation, Outcome, queueable
 from tailrace_gateway.api.common.validation import parse
@@ -41,9 +35,7 @@ class MessagesApi:
         """Answer a conversation, in Anthropic's format."""
         asked, conversation, draft = await offload(body.weight, _read, body.fields)
         model = await self._catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
-        prompt = await ChatPrompts(model, self._settings, caller, cache_owner(caller.key_name, asked)).render(
-            conversation
-        )
+        prompt = await ChatPrompts(model, self._settings, caller, asked.cache_salt).render(conversation)
         generation = await chat_generation(draft, model, prompt)
         limit = None if draft.prewarm else asked.max_tokens
         generation.view = {
@@ -60,7 +52,7 @@ class MessagesApi:
         asked = await body.parse(CountTokensRequest)
         conversation, _ = await offload(body.weight, read_messages, asked)
         model = await self._catalog.model(asked.model, caller.allowed_models)
-        prompt = await ChatPrompts(model, self._settings, caller, caller.key_name).render(conversation)
+        prompt = await ChatPrompts(model, self._settings, caller).render(conversation)
         return token_count(model, prompt, body.weight)
 
 

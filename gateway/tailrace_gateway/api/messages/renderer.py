@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tailrace_gateway.api.common.errors import anthropic_error, event_error
-from tailrace_gateway.api.common.wire import encode, named_event
+from tailrace_gateway.api.common.wire import encode, json_object, named_event
 from tailrace_gateway.types import Renderer
-from tailrace_runtime.encoding.json_values import dumps, loads
 from tailrace_schemas.records.clean import Event
 from tailrace_schemas.records.results import Head
 
@@ -158,15 +157,7 @@ def _block(kind: str, payload: Any) -> dict[str, Any]:
 
 def _filled(block: dict[str, Any], text: str) -> dict[str, Any]:
     if block["type"] == "tool_use":
-        return block | {"input": _input(text)}
+        # `input` must be an object, so invalid or truncated JSON is wrapped in one.
+        value = json_object(text or "{}")
+        return block | {"input": {"INVALID_JSON": text} if value is None else value}
     return block | ({"text": text} if block["type"] == "text" else {"thinking": text, "signature": SIGNATURE})
-
-
-def _input(arguments: str) -> Any:
-    """Parse tool arguments. `input` must be an object, so wrap invalid or truncated JSON in one."""
-    try:
-        value = loads(arguments.encode() or b"{}")
-        dumps([[[[value]]]])  # The parser accepts deeper nesting than the answer's encoder does.
-    except (ValueError, TypeError):
-        value = None
-    return value if isinstance(value, dict) else {"INVALID_JSON": arguments}

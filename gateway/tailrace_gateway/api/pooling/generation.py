@@ -23,7 +23,7 @@ class Inputs:
 
     def __init__(self, asked: PoolingRequest, model: ServedModel, caller: Caller, *, may_cut: bool) -> None:
         self._asked, self._model, self._may_cut = asked, model, may_cut
-        self._tenant = repr((caller.key_name, asked.cache_salt)) if asked.cache_salt else caller.key_name
+        self._tenant = caller.cache_owner(asked.cache_salt)
         self._texts = self._all_tokens = 0
         context, keep = model.card.max_model_len, asked.truncate_prompt_tokens
         self._most = context if keep is None or keep == -1 else min(keep, context)

@@ -5,6 +5,7 @@ from typing import Any
 from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome, Replay, WholeAnswer
 from tailrace_gateway.api.common.validation import parse
+from tailrace_gateway.api.common.wire import page
 from tailrace_gateway.api.responses.create import ResponseCreator
 from tailrace_gateway.api.responses.history import Histories
 from tailrace_gateway.api.responses.items import Item
@@ -95,16 +96,8 @@ def _page_of_items(items: list[Item], query: InputItemsQuery) -> dict[str, Any]:
         if query.after not in ids:
             raise invalid("after", f"The response has no input item with the id {quoted(query.after)}.")
         items = items[ids.index(query.after) + 1 :]
-    page = items[: query.limit]
-    # OpenAI's SDK requires strings here, even for an empty page.
-    first, last = (page[0]["id"], page[-1]["id"]) if page else ("", "")
-    return {
-        "object": "list",
-        "data": page,
-        "first_id": first,
-        "last_id": last,
-        "has_more": len(items) > len(page),
-    }
+    # OpenAI's SDK requires the first and last ids to be strings, even for an empty page.
+    return {"object": "list", **page(items[: query.limit], len(items) > query.limit, no_id="")}
 
 
 async def compact_response(request: ApiRequest) -> Outcome:

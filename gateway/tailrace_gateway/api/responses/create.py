@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tailrace_gateway.api.common.constraints import ANY_OBJECT, OutputFormat
 from tailrace_gateway.api.common.counting import token_count
 from tailrace_gateway.api.common.errors import invalid, required
-from tailrace_gateway.api.common.generation import Draft, cache_owner, chat_generation, opening_digest
+from tailrace_gateway.api.common.generation import Draft, chat_generation, opening_digest
 from tailrace_gateway.api.common.headers import is_resumable, priority
 from tailrace_gateway.api.common.images import ChatPrompts
 from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Outcome, Replay, WholeAnswer
@@ -166,7 +166,7 @@ class ResponseCreator:
         model = await self._catalog.model(
             asked.model, caller.allowed_models, conversation=read.draft.conversation
         )
-        chat_prompts = ChatPrompts(model, self._settings, caller, cache_owner(caller.key_name, asked))
+        chat_prompts = ChatPrompts(model, self._settings, caller, asked.cache_salt)
         prompts = _Prompts(asked, read.tool_index, model, chat_prompts, read.history.weight)
         items = read.history.items
         first_kept = await prompts.first_to_keep(items) if asked.truncation == "auto" else 0
