@@ -51,11 +51,9 @@ def read_chat(asked: ChatPrompt, body: dict[str, Any]) -> tuple[Conversation, To
 
 def reasoning_options(asked: ChatPrompt) -> ChatReasoning:
     """Merge the different providers' reasoning options into one."""
-    nested = (
-        asked.reasoning
-        if isinstance(asked.reasoning, ChatReasoning)
-        else ChatReasoning(enabled=asked.reasoning)
-    )
+    nested = asked.reasoning
+    if not isinstance(nested, ChatReasoning):
+        nested = ChatReasoning(enabled=nested)
     thinking, budget = asked.thinking, nested.max_tokens
     if isinstance(thinking, Thinking):
         budget = budget if thinking.budget_tokens is None else thinking.budget_tokens

@@ -7,13 +7,12 @@ from typing import Any
 from tailrace_gateway.api.common.constraints import OutputFormat, constraint_for, single_output_format
 from tailrace_gateway.api.common.errors import invalid, unsupported
 from tailrace_gateway.api.common.sampling import fit_prompt, sampling_for
-from tailrace_gateway.api.common.thinking import limit_thinking
 from tailrace_gateway.api.common.tools import ToolConfig
 from tailrace_gateway.prompting import Prompt
 from tailrace_gateway.types import GenerationRequest, ServedModel
 from tailrace_schemas.api.generation import Generation
-from tailrace_schemas.records.heartbeats import IMAGES, PROMPT_LOGPROBS, STRUCTURAL_TAGS
-from tailrace_schemas.records.job import Constraint, Parsing, TokenIds
+from tailrace_schemas.records.heartbeats import IMAGES, PROMPT_LOGPROBS, STRUCTURAL_TAGS, THINKING_BUDGET
+from tailrace_schemas.records.job import Constraint, Parsing, ThinkingLimit, TokenIds
 from tailrace_schemas.records.model_card import ModelCard
 
 _DIGESTED_PIECES = 8
@@ -130,6 +129,31 @@ async def chat_generation(draft: Draft, model: ServedModel, prompt: Prompt) -> G
     if prompt.may_reason or not model.prompter.reasons:
         limit_thinking(generation, draft.options, [prompt.starts_in_reasoning], draft.thinking_budget)
     return generation
+
+
+def limit_thinking(
+    generation: GenerationRequest,
+    options: Generation,
+    starts_in_reasoning: list[bool],
+    preferred: int | None = None,
+) -> None:
+    """Enforce `thinking_token_budget` or raise. `preferred` never raises: agents send it to any model."""
+    required = options.thinking_token_budget
+    tokens = preferred if required is None else required
+    if tokens is None or tokens < 0:
+        return
+    if not generation.model.prompter.reasons:
+        if required is not None:
+            message = "`thinking_token_budget` needs a model that is served with a reasoning parser."
+            raise unsupported("thinking_token_budget", message)
+        return
+    if tokens < generation.sampling.max_tokens:
+        may_call = bool(generation.parsing.tools)
+        generation.thinking = ThinkingLimit(
+            tokens=tokens, starts_in_reasoning=starts_in_reasoning, may_call=may_call
+        )
+        features = generation.preferred_features if required is None else generation.required_features
+        features.append(THINKING_BUDGET)
 
 
 def opening_digest(messages: list[dict[str, Any]]) -> str:

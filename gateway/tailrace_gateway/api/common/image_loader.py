@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import time
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -108,11 +109,9 @@ class ImageLoader:
 def _from_data_url(url: str) -> bytes:
     """Decode standard or URL-safe base 64, with or without padding. Ignore the URL's media type."""
     prefix, _, data = url.partition(",")
-    try:
-        if prefix.lower().endswith(";base64"):
+    if prefix.lower().endswith(";base64"):
+        with suppress(ValueError):
             return base64.b64decode(data + "==", altchars="-_")
-    except ValueError:
-        pass
     raise BadImage("is not in base 64")
 
 

@@ -7,11 +7,10 @@ from typing import Any, cast
 from tailrace_gateway.api.common.choices import MAX_ECHOED_TOKENS, apply_choice_options
 from tailrace_gateway.api.common.constraints import requested_output_format
 from tailrace_gateway.api.common.errors import invalid
-from tailrace_gateway.api.common.generation import Draft, text_generation
+from tailrace_gateway.api.common.generation import Draft, limit_thinking, text_generation
 from tailrace_gateway.api.common.operations import JsonBody, Operation, queueable
 from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
 from tailrace_gateway.api.common.sampling import check_token_ids
-from tailrace_gateway.api.common.thinking import limit_thinking
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.completions.offsets import partial_tokens
 from tailrace_gateway.offload import offload

@@ -52,7 +52,7 @@ def read_messages(asked: CountTokensRequest) -> tuple[Conversation, ToolConfig]:
             messages += (_user if turn.role == "user" else _assistant)(content, param)
     if not messages:
         raise invalid("messages", "`messages` holds nothing to answer.")
-    prefilled = _is_prefill(messages[-1])
+    prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     if prefilled and not messages[-1]["content"]:
         prefilled, messages = False, messages[:-1] or messages
     tool_config = messages_tool_config(asked)
@@ -68,18 +68,11 @@ def read_messages(asked: CountTokensRequest) -> tuple[Conversation, ToolConfig]:
     return conversation, tool_config
 
 
-def _is_prefill(last: dict[str, Any]) -> bool:
-    return last["role"] == "assistant" and "tool_calls" not in last
-
-
 def _system(content: str | list[Block], param: str) -> str:
     if isinstance(content, str):
         return content.partition("\n")[2] if content.startswith(_BILLING_HEADER) else content
-    return "\n".join(text for text in _texts(content, param) if not text.startswith(_BILLING_HEADER))
-
-
-def _texts(content: str | list[Block] | dict[str, Any] | None, param: str) -> list[str]:
-    return only_text(_pieces(content, param))
+    texts = only_text(_pieces(content, param))
+    return "\n".join(text for text in texts if not text.startswith(_BILLING_HEADER))
 
 
 def _pieces(
@@ -114,7 +107,7 @@ def _block(block: Block, param: str, is_result: bool = False) -> list[Piece]:
             return [required(block.tool_name, f"{param}.tool_name")]
         case "browser_state":
             return [f"The browser's tabs: {dumps(block.tabs or []).decode()}"]
-    if _is_skipped(block):
+    if block.type in _SKIPPED or block.type in TOOL_CHANGES or block.type.endswith("_tool_result"):
         return []
     if is_result:
         return [note_for(block.type, param)]
@@ -143,10 +136,6 @@ def _url(source: Source | str | None) -> str:
         case Source(type="url", url=str(url)):
             return url
     return ""
-
-
-def _is_skipped(block: Block) -> bool:
-    return block.type in _SKIPPED or block.type in TOOL_CHANGES or block.type.endswith("_tool_result")
 
 
 def _user(blocks: list[Block], param: str) -> list[dict[str, Any]]:

@@ -63,11 +63,8 @@ class MessagesRenderer(Renderer):
             self._stop = self._stop_fields(payload, self._called)
             return self._close()
         if kind == "done":
-            last = {
-                "type": "message_delta",
-                "delta": self._stop | _NO_DETAILS,
-                "usage": self._usage(payload["usage"]),
-            }
+            delta, usage = self._stop | _NO_DETAILS, self._usage(payload["usage"])
+            last = {"type": "message_delta", "delta": delta, "usage": usage}
             return named_event(last) + named_event({"type": "message_stop"})
         if kind == "error":
             return named_event(anthropic_error(event_error(payload), self.head.id))

@@ -100,31 +100,28 @@ class ResponseCreator:
             view, prompt_tokens = generation.view, len(generation.prompts[0])
         created = int(caller.arrived_ms / 1000)
         response_id = self._queue.new_response_id(model)
-        fields = body.fields | {
-            "input": None,
-            "model": model,
-            "priority": priority(request.headers, asked.priority or 0),
-        }
+        asked_priority = priority(request.headers, asked.priority or 0)
+        head = Head(
+            id=response_id,
+            api="responses",
+            model=model,
+            created=created,
+            prompt_tokens=prompt_tokens,
+            view=view,
+        )
         start = Start(
-            head=Head(
-                id=response_id,
-                api="responses",
-                model=model,
-                created=created,
-                prompt_tokens=prompt_tokens,
-                view=view,
-            ),
+            head=head,
             deadline=caller.arrived_ms + LONGEST_WAIT_MS + self._settings.request_timeout * 1000,
             key_name=caller.key_name,
             resumable=is_resumable(request.headers),
             background=True,
             has_turn=True,
-            queued=fields,
+            queued=body.fields | {"input": None, "model": model, "priority": asked_priority},
         )
         stored = await self._queue.add_response(
             start, turn, user_digests(asked.users) | users, weight, caller
         )
-        return Replay(stored, 0) if asked.stream else WholeAnswer(start.head, [[]], stored.footprint)
+        return Replay(stored, 0) if asked.stream else WholeAnswer(head, [[]], stored.footprint)
 
     async def count_input_tokens(self, request: ApiRequest) -> Outcome:
         """Count the tokens of the prompt that the same request for a response would get."""
@@ -162,15 +159,13 @@ class ResponseCreator:
 
     async def _prompt(self, read: _Request, caller: Caller) -> tuple[ServedModel, int, Prompt]:
         """Return the model, the index of the first item that truncation keeps, and the prompt."""
-        asked = read.asked
-        model = await self._catalog.model(
-            asked.model, caller.allowed_models, conversation=read.draft.conversation
-        )
-        chat_prompts = ChatPrompts(model, self._settings, caller, asked.cache_salt)
-        prompts = _Prompts(asked, read.tool_index, model, chat_prompts, read.history.weight)
-        items = read.history.items
-        first_kept = await prompts.first_to_keep(items) if asked.truncation == "auto" else 0
-        return model, first_kept, await prompts.render(await prompts.conversation(_since(items, first_kept)))
+        asked, conversation = read.asked, read.draft.conversation
+        model = await self._catalog.model(asked.model, caller.allowed_models, conversation=conversation)
+        prompts = ChatPrompts(model, self._settings, caller, asked.cache_salt)
+        first_kept = 0
+        if asked.truncation == "auto":
+            first_kept = await _first_to_keep(read, prompts, model.card.max_model_len)
+        return model, first_kept, await _render(read, prompts, first_kept)
 
 
 def _opening_digest(items: list[Item], tool_index: ToolIndex) -> str:
@@ -213,69 +208,51 @@ def _request(asked: ResponseRequest, history: History) -> _Request:
     return _Request(asked, history, tool_index, draft)
 
 
-class _Prompts:
-    def __init__(
-        self,
-        asked: ResponseRequest,
-        tool_index: ToolIndex,
-        model: ServedModel,
-        prompts: ChatPrompts,
-        weight: int,
-    ) -> None:
-        self._asked, self._tool_index, self._model, self._prompts = asked, tool_index, model, prompts
-        self._weight = weight
+async def _render(read: _Request, prompts: ChatPrompts, first_kept: int) -> Prompt:
+    asked, history, tool_index, _ = read
+    items = [*filter(is_lasting, history.items[:first_kept]), *history.items[first_kept:]]
+    messages = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
+    messages += await offload(history.weight, chat_messages, items, tool_index.shown_name)
+    if not messages:
+        raise invalid("input", "`input` holds nothing to answer.")
+    conversation = Conversation(
+        messages=messages,
+        tools=tool_index.tool_config.shown(),
+        template_kwargs=asked.chat_template_kwargs or {},
+        reasoning_effort=asked.reasoning.effort if asked.reasoning else None,
+        verbosity=asked.text.verbosity if asked.text else None,
+    )
+    try:
+        return await prompts.render(conversation)
+    except ApiError as error:
+        if error.param and error.param.startswith("messages"):
+            error.param = "input"
+        raise
 
-    async def conversation(self, items: list[Item]) -> Conversation:
-        asked = self._asked
-        messages = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
-        conversation = Conversation(
-            messages=messages
-            + await offload(self._weight, chat_messages, items, self._tool_index.shown_name),
-            tools=self._tool_index.tool_config.shown(),
-            template_kwargs=asked.chat_template_kwargs or {},
-            reasoning_effort=asked.reasoning.effort if asked.reasoning else None,
-            verbosity=asked.text.verbosity if asked.text else None,
-        )
-        if not conversation.messages:
-            raise invalid("input", "`input` holds nothing to answer.")
-        return conversation
 
-    async def render(self, conversation: Conversation) -> Prompt:
+async def _first_to_keep(read: _Request, prompts: ChatPrompts, context: int) -> int:
+    """Find the fewest old turns whose removal makes room for an answer."""
+    prompt_limit = context - min(read.asked.max_output_tokens or context // 8 or 1, context // 2)
+    items = read.history.items
+    starts = [0, *(index for index, item in enumerate(items) if index and item.get("role") == "user")]
+
+    async def fits(first_kept: int) -> bool:
         try:
-            return await self._prompts.render(conversation)
-        except ApiError as error:
-            if error.param and error.param.startswith("messages"):
-                error.param = "input"
-            raise
-
-    async def first_to_keep(self, items: list[Item]) -> int:
-        """Find the fewest old turns whose removal makes room for an answer."""
-        context = self._model.card.max_model_len
-        prompt_limit = context - min(self._asked.max_output_tokens or context // 8 or 1, context // 2)
-        starts = [0, *(index for index, item in enumerate(items) if index and item.get("role") == "user")]
-
-        # Most histories fit whole, so the search tries that first.
-        low, high, turn = 0, len(starts) - 1, 0
-        while low < high:
-            if await self._fits(_since(items, starts[turn]), prompt_limit):
-                high = turn
-            else:
-                low = turn + 1
-            turn = (low + high) // 2
-        return starts[low]
-
-    async def _fits(self, items: list[Item], prompt_limit: int) -> bool:
-        try:
-            prompt = await self.render(await self.conversation(items))
-            return len(prompt.tokens) <= prompt_limit
+            return len((await _render(read, prompts, first_kept)).tokens) <= prompt_limit
         except ApiError as error:
             if error.code != "context_length_exceeded":
                 raise
             return False
 
-
-def _since(items: list[Item], start: int) -> list[Item]:
-    return [*filter(is_lasting, items[:start]), *items[start:]]
+    # Most histories fit whole, so the search tries that first.
+    low, high, turn = 0, len(starts) - 1, 0
+    while low < high:
+        if await fits(starts[turn]):
+            high = turn
+        else:
+            low = turn + 1
+        turn = (low + high) // 2
+    return starts[low]
 
 
 def _shape(asked: TextFormat | None) -> OutputFormat | None:
@@ -289,17 +266,6 @@ def _shape(asked: TextFormat | None) -> OutputFormat | None:
 def _view(read: _Request, sampling: Sampling | ResponseRequest) -> dict[str, Any]:
     """Build the renderer's view. If no model is available, `sampling` is the request, without defaults."""
     asked, tool_index = read.asked, read.tool_index
-    view: dict[str, Any] = {"echo": _echo(asked, tool_index, sampling), "calls": tool_index.calls()}
-    if asked.include_reasoning is False:
-        view["hide_reasoning"] = True
-    if read.draft.prewarm:
-        view["prewarm"] = True
-    return view
-
-
-def _echo(
-    asked: ResponseRequest, tool_index: ToolIndex, sampling: Sampling | ResponseRequest
-) -> dict[str, Any]:
     echo = {name: value for name in sorted(_ECHOED) if (value := getattr(asked, name)) is not None}
     echo |= sampling.model_dump(
         include={"temperature", "top_p", "presence_penalty", "frequency_penalty"}, exclude_none=True
@@ -312,7 +278,12 @@ def _echo(
             "effort": _NEAREST_EFFORT.get(reasoning.effort or "", reasoning.effort),
             "summary": None if reasoning.summary == "none" else reasoning.summary,
         }
-    return echo
+    view: dict[str, Any] = {"echo": echo, "calls": tool_index.calls()}
+    if asked.include_reasoning is False:
+        view["hide_reasoning"] = True
+    if read.draft.prewarm:
+        view["prewarm"] = True
+    return view
 
 
 def _echoed_text(text: TextOptions) -> dict[str, Any]:

@@ -74,14 +74,13 @@ class Histories:
 
     async def size_of(self, response_id: str) -> int:
         """Return about how much memory `input_of` would take."""
-        return INFLATION * sum(
-            link.size for link in needed_turns(await self._database.read(read_chain, response_id))
-        )
+        chain = await self._database.read(read_chain, response_id)
+        return INFLATION * sum(link.size for link in _needed_turns(chain))
 
     async def input_of(self, response_id: str, caller: Caller) -> History:
         """Return a stored response's input, with the earlier turns. Count it against the caller's key."""
         chain = await self._database.read(read_chain, response_id)
-        needed = needed_turns(chain)
+        needed = _needed_turns(chain)
         if (size := sum(link.size for link in needed)) > self._max_bytes:
             message = f"The earlier turns hold more than {self._max_bytes} bytes. Start a new conversation."
             raise ApiError(413, message, param="previous_response_id", code="request_too_large")
@@ -96,7 +95,8 @@ class Histories:
             stored = await self._find_ended(previous_id, caller, "previous_response_id")
             history = await self.input_of(previous_id, caller)
             history.previous_id, history.users = previous_id, stored.users
-            history.previous_output = await self._output_of(stored, caller, history)
+            history.previous_output = await _output_of(stored)
+            _count(history.previous_output, caller, history)
             history.extend(previous_id, history.previous_output)
         history.weight += body_weight
         if isinstance(asked.input, str):
@@ -116,18 +116,13 @@ class Histories:
         """Return those of a response's own items whose ids `params` has, and add their cost to `history`."""
         stored = await self._find_ended(response_id, caller, next(iter(params.values())))
         history.users |= stored.users
-        items = await offload(stored.size, output_items, stored.start.head, stored.events or ())
+        items = await _output_of(stored)
         if params.keys() - {item["id"] for item in items}:
             own = await self._database.read(read_items, [response_id])
             items += (await offload(sum(len(turn.input or b"") for turn in own), join_turns, [], own)).items
         found = {item["id"]: item for item in items if item["id"] in params}
-        _count(len(dumps(found)) * INFLATION, caller, history)
+        _count(found, caller, history)
         return found
-
-    async def _output_of(self, stored: StoredStream, caller: Caller, history: History) -> list[Item]:
-        items = await offload(stored.size, output_items, stored.start.head, stored.events or ())
-        _count(len(dumps(items)) * INFLATION, caller, history)
-        return items
 
     async def _find_ended(self, response_id: str, caller: Caller, param: str) -> StoredStream:
         if not (stored := await self.find(response_id, caller, param)).last:
@@ -135,7 +130,12 @@ class Histories:
         return stored
 
 
-def _count(weight: int, caller: Caller, history: History) -> None:
+async def _output_of(stored: StoredStream) -> list[Item]:
+    return await offload(stored.size, output_items, stored.start.head, stored.events or ())
+
+
+def _count(items: list[Item] | dict[str, Item], caller: Caller, history: History) -> None:
+    weight = len(dumps(items)) * INFLATION
     caller.hold_memory(weight)
     history.weight += weight
 
@@ -145,7 +145,7 @@ def output_items(head: Head, events: Iterable[Any]) -> list[Item]:
     return list(ResponsesRenderer(head).response_after(without_logprobs)["output"])
 
 
-def needed_turns(chain: list[TurnLink]) -> list[TurnLink]:
+def _needed_turns(chain: list[TurnLink]) -> list[TurnLink]:
     """Leave out the turns that truncation has dropped whole."""
     first_turn, _ = _first_kept(chain)
     start = next((index for index, link in enumerate(chain) if link.id == first_turn), 0)
@@ -163,10 +163,8 @@ def join_turns(chain: list[TurnLink], turns: list[TurnItems]) -> History:
         if turn.id == first.turn_id:
             history.extend(turn.id, items[: first.number])
             kept = [index for index, item in enumerate(history.items) if is_lasting(item)]
-            history.items, history.places = (
-                [history.items[i] for i in kept],
-                [history.places[i] for i in kept],
-            )
+            history.items = [history.items[index] for index in kept]
+            history.places = [history.places[index] for index in kept]
             history.extend(turn.id, items[first.number :], first.number)
         else:
             history.extend(turn.id, items)

@@ -13,6 +13,7 @@ from tailrace_gateway.api.common.content import (
     pieces_of,
     texts_of,
 )
+from tailrace_gateway.prompting.turns import text_of
 from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.api.responses import (
     AdditionalTools,
@@ -97,10 +98,8 @@ def stored_item(item: InputItem, param: str) -> Item | None:
     elif isinstance(item, CallOutputItem):
         pieces = pieces_of(item.output, f"{param}.output", is_result=True)
         output = item.output if isinstance(item.output, str) else [_input_part(one) for one in pieces]
-        stored = item.model_dump(exclude={"output"}, exclude_none=True) | {
-            "output": output,
-            "status": "completed",
-        }
+        stored = item.model_dump(exclude={"output"}, exclude_none=True)
+        stored |= {"output": output, "status": "completed"}
     elif isinstance(item, AdditionalTools):
         stored = item.model_dump(exclude_none=True) | {"param": param}
         if item.type == "additional_tools":
@@ -108,10 +107,8 @@ def stored_item(item: InputItem, param: str) -> Item | None:
         else:
             stored |= {"execution": item.execution or "server", "status": "completed"}
     elif isinstance(item, FunctionCallItem):
-        stored = item.model_dump(exclude_none=True) | {
-            "arguments": item.arguments or "",
-            "status": "completed",
-        }
+        stored = item.model_dump(exclude_none=True)
+        stored |= {"arguments": item.arguments or "", "status": "completed"}
     elif isinstance(item, CustomCallItem):
         stored = item.model_dump(exclude_none=True) | {"status": "completed"}
     elif isinstance(item, ConfigurationUpdate):
@@ -184,9 +181,9 @@ def _assistant(turn: list[Item], shown_name: Callable[[str, str | None], str]) -
     texts, thoughts, calls = [], [], []
     for item in turn:
         if item["type"] == "message":
-            texts.append(_text(item["content"]))
+            texts.append(text_of(item["content"]))
         elif item["type"] == "reasoning":
-            thoughts.append(_text(item.get("content") or item["summary"]))
+            thoughts.append(text_of(item.get("content") or item["summary"]))
         else:
             custom = item["type"] == "custom_tool_call"
             arguments = dumps({"input": item["input"]}).decode() if custom else item["arguments"]
@@ -213,7 +210,3 @@ def _piece(part: dict[str, Any]) -> Piece:
 
 def _content(content: str | list[dict[str, Any]]) -> str | list[Piece]:
     return content if isinstance(content, str) else joined([_piece(part) for part in content])
-
-
-def _text(content: str | list[dict[str, Any]]) -> str:
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)

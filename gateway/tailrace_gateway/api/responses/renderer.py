@@ -172,11 +172,8 @@ class ResponsesRenderer(Renderer):
             events += self._event(f"{_PARTS[shape].stem}.added", **self._where, part=self._part(""))
         name = b"response.%b.delta" % _STREAMED[shape].stem.encode()
         fields = self._where | {"logprobs": []} if kind == "text" else self._where
-        self._template = b'event: %b\ndata: {"type":"%b","sequence_number":%%d,%b,"delta":%%b}\n\n' % (
-            name,
-            name,
-            encode(fields)[1:-1].replace(b"%", b"%%"),
-        )
+        template = b'event: %b\ndata: {"type":"%b","sequence_number":%%d,%b,"delta":%%b}\n\n'
+        self._template = template % (name, name, encode(fields)[1:-1].replace(b"%", b"%%"))
         return events
 
     def _delta(self, text: str) -> bytes:
@@ -193,11 +190,9 @@ class ResponsesRenderer(Renderer):
         return self._template % (self._sequence - 1, encode(text))
 
     def _part(self, text: str) -> dict[str, Any]:
-        return (
-            output_text(text, self._logprobs)
-            if self._kind == "text"
-            else {"type": "summary_text", "text": text}
-        )
+        if self._kind == "text":
+            return output_text(text, self._logprobs)
+        return {"type": "summary_text", "text": text}
 
     def _close(self, status: str = "completed") -> bytes:
         if self._kind is None:

@@ -7,12 +7,7 @@ from typing import Any, Literal, NamedTuple
 from tailrace_gateway.api.common.errors import invalid, quoted, required, unsupported
 from tailrace_gateway.api.common.tools import ToolConfig, ToolDefinition
 from tailrace_gateway.api.responses.items import TOOL_ITEMS, Item
-from tailrace_schemas.api.responses import (
-    ResponseRequest,
-    ResponseTool,
-    ToolChoice,
-    ToolName,
-)
+from tailrace_schemas.api.responses import ResponseRequest, ResponseTool, ToolChoice, ToolName
 
 _CALLABLE = ("function", "custom")
 
@@ -62,10 +57,8 @@ class ToolIndex:
         calls: dict[str, dict[str, Any]] = {}
         for shown, member in self._members:
             namespace, name = member.key
-            fields = {
-                "type": "custom_tool_call" if member.tool.type == "custom" else "function_call",
-                "name": name,
-            }
+            kind = "custom_tool_call" if member.tool.type == "custom" else "function_call"
+            fields = {"type": kind, "name": name}
             if namespace:
                 calls |= dict.fromkeys(
                     [shown, f"{namespace}.{name}", f"{namespace}__{name}"], fields | {"namespace": namespace}
@@ -80,16 +73,8 @@ class ToolIndex:
 
     def echoed_tools(self) -> list[dict[str, Any]]:
         """Return the tools as the model sees them, which is also the only form Open Responses allows."""
-        return [
-            {
-                "type": "function",
-                "description": None,
-                "parameters": None,
-                **offer.function,
-                "strict": offer.strict,
-            }
-            for offer in self.tool_config.offers
-        ]
+        defaults = {"type": "function", "description": None, "parameters": None}
+        return [defaults | offer.function | {"strict": offer.strict} for offer in self.tool_config.offers]
 
     def echoed_choice(self) -> str | dict[str, Any]:
         choice = self._asked.tool_choice
