@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from tailrace_gateway.errors import ApiError
@@ -33,8 +34,7 @@ class Budget:
     def check(self) -> None:
         if time.monotonic() < self._next_stop:
             return
-        if self.inline:
-            raise TooLongForLoop
+        self.need_thread()
         if time.thread_time() > self._deadline:
             raise ApiError(400, f"Preparing this prompt took more than {MAX_SECONDS:g} s.", param="messages")
         # Sleeping lets the event loop run without competing for the GIL.
@@ -49,8 +49,6 @@ class Budget:
 
 async def run(work: Callable[[Budget], T]) -> T:
     """Run `work` on the event loop, and restart it in a thread if it is slow. It must be safe to repeat."""
-    try:
+    with suppress(TooLongForLoop):
         return work(Budget(inline=True))
-    except TooLongForLoop:
-        pass
     return await in_thread(lambda: work(Budget()))

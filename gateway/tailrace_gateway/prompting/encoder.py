@@ -4,8 +4,10 @@ import re
 import sys
 import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterator
+from operator import itemgetter
+
+from cachetools import LRUCache
 
 from tailrace_gateway.prompting.budget import Budget
 from tailrace_gateway.prompting.tokenizer import Tokenizer, release_free_memory
@@ -30,31 +32,21 @@ class PieceCache:
     """An LRU cache. Keys include the tenant, so that timing does not reveal other tenants' prompts."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.max_bytes, self.bytes = max_bytes, 0
-        self._entries: OrderedDict[_Key, TokenIds] = OrderedDict()
+        # Each entry has its tokens and its size.
+        self.entries: LRUCache[_Key, tuple[TokenIds, int]] = LRUCache(max_bytes, itemgetter(1))
         self._lock = threading.Lock()
 
     def get(self, key: _Key) -> "TokenIds | None":
         with self._lock:
-            tokens = self._entries.get(key)
-            if tokens is not None:
-                self._entries.move_to_end(key)
-            return tokens
+            entry = self.entries.get(key)
+        return entry[0] if entry else None
 
     def put(self, key: _Key, tokens: TokenIds) -> None:
-        size = _size(key, tokens)
-        with self._lock:
-            if size > self.max_bytes // 2 or key in self._entries:
-                return
-            self._entries[key] = tokens
-            self.bytes += size
-            while self.bytes > self.max_bytes:
-                self.bytes -= _size(*self._entries.popitem(last=False))
-
-
-def _size(key: _Key, tokens: TokenIds) -> int:
-    # The string's `getsizeof` would change once a tokenizer makes it cache its UTF-8 form.
-    return len(key[1]) * (1 if key[1].isascii() else 8) + sys.getsizeof(tokens) + _ENTRY_BYTES
+        # The string's `getsizeof` would change once a tokenizer makes it cache its UTF-8 form.
+        size = len(key[1]) * (1 if key[1].isascii() else 8) + sys.getsizeof(tokens) + _ENTRY_BYTES
+        if size <= self.entries.maxsize // 2:
+            with self._lock:
+                self.entries[key] = tokens, size
 
 
 class Encoder:

@@ -8,7 +8,7 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting.budget import Budget, run
 from tailrace_gateway.prompting.chat import ChatFormat
 from tailrace_gateway.prompting.conversation import Conversation, Prompt
-from tailrace_gateway.prompting.encoder import CACHE_BYTES, Encoder, TooManyTokens
+from tailrace_gateway.prompting.encoder import Encoder, TooManyTokens
 from tailrace_gateway.prompting.images import ImageSlots, without_marks
 from tailrace_gateway.prompting.template import ChatTemplate
 from tailrace_gateway.prompting.tokenizer import Tokenizer, Untokenizable, release_free_memory
@@ -29,9 +29,7 @@ _TAIL_TOKENS = 64
 class Prompter:
     """Builds one model's prompts. Bad input raises a 400 `ApiError`. Construct it in a thread: it blocks."""
 
-    def __init__(
-        self, card: ModelCard, cache_bytes: int = CACHE_BYTES, *, trust_special_tokens: bool = False
-    ) -> None:
+    def __init__(self, card: ModelCard, *, trust_special_tokens: bool = False) -> None:
         self._card = card
         # This is true if the model has markers for reasoning.
         self.reasons = reasoning_in_force(card.reasoning_parser, card.tool_parser) is not None
@@ -58,7 +56,7 @@ class Prompter:
             for name, chat in self._formats.items():
                 self._guards[name] = TurnGuard(chat, self._tokenizer.added_tokens, eos_tokens)
         release_free_memory()
-        self._encoder = Encoder(self._tokenizer, max(2 * card.max_model_len, MIN_TOKEN_LIMIT), cache_bytes)
+        self._encoder = Encoder(self._tokenizer, max(2 * card.max_model_len, MIN_TOKEN_LIMIT))
 
     async def chat(self, conversation: Conversation, tenant: str | None) -> Prompt:
         name = "tool_use" if conversation.tools and "tool_use" in self._card.chat_templates else "default"
@@ -69,7 +67,7 @@ class Prompter:
         except RecursionError:
             raise ApiError(400, "A tool or a call is nested too deeply.", param="messages") from None
         text, numbers = without_marks(text) if conversation.images else (text, [])
-        tokens = await self._encode(text, conversation.add_special_tokens, tenant, "messages")
+        tokens = await self.text(text, conversation.add_special_tokens, tenant, "messages")
         continued = (
             text_of(conversation.messages[-1]["content"]) if conversation.continue_final_message else ""
         )
@@ -84,7 +82,18 @@ class Prompter:
     async def text(
         self, text: str, add_special_tokens: bool, tenant: str | None, param: str = "prompt"
     ) -> TokenIds:
-        return await self._encode(text, add_special_tokens, tenant, param)
+        try:
+            return await run(partial(self._encoder.encode, text, add_special_tokens, tenant))
+        except TooManyTokens:
+            message = (
+                f"This model's maximum context length is {self._card.max_model_len} tokens. "
+                f"However, your prompt is too long: it has more than {self._encoder.max_tokens} tokens."
+            )
+            raise ApiError(400, message, param=param, code="context_length_exceeded") from None
+        except Untokenizable as error:
+            raise ApiError(
+                400, f"The model's tokenizer cannot read this text: {error}", param=param
+            ) from None
 
     async def ends_in_reasoning(self, tokens: TokenIds) -> bool:
         """Return whether a prompt that the client rendered itself ends inside a reasoning block."""
@@ -92,9 +101,9 @@ class Prompter:
         starts_in_reasoning, _ = reasoning_state(self._card.reasoning_parser, self._card.tool_parser, tail)
         return starts_in_reasoning
 
-    async def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+    async def decode(self, token_ids: Sequence[int]) -> str:
         try:
-            return await run(partial(self._tokenizer.decode, token_ids, skip_special_tokens))
+            return await run(partial(self._tokenizer.decode, token_ids))
         except OverflowError:
             raise _no_such_token() from None
 
@@ -109,20 +118,6 @@ class Prompter:
         if guard := self._guards.get(name):
             conversation = guard.guarded(conversation, budget)
         return self._formats[name].render(conversation, budget)
-
-    async def _encode(self, text: str, add_special_tokens: bool, tenant: str | None, param: str) -> TokenIds:
-        try:
-            return await run(partial(self._encoder.encode, text, add_special_tokens, tenant))
-        except TooManyTokens:
-            message = (
-                f"This model's maximum context length is {self._card.max_model_len} tokens. "
-                f"However, your prompt is too long: it has more than {self._encoder.max_tokens} tokens."
-            )
-            raise ApiError(400, message, param=param, code="context_length_exceeded") from None
-        except Untokenizable as error:
-            raise ApiError(
-                400, f"The model's tokenizer cannot read this text: {error}", param=param
-            ) from None
 
 
 def _no_such_token() -> ApiError:

@@ -159,15 +159,10 @@ class ChatTemplate:
         messages: list[Message],
         tools: list[Tool] | None = None,
         add_generation_prompt: bool = False,
-        *,
-        continue_final_message: bool = False,
         **kwargs: Any,
     ) -> str:
-        if continue_final_message:
-            messages = tag_end(messages)
         variables = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
-        text = self.render_within(Budget(), variables | kwargs)
-        return cut_at_tag(text) if continue_final_message else text
+        return self.render_within(Budget(), variables | kwargs)
 
     def render_within(self, budget: Budget, variables: Mapping[str, Any]) -> str:
         reset = _budget.set(budget)

@@ -73,12 +73,12 @@ class Tokenizer:
         # The plain `encode` of `tokenizers` holds the GIL, but the batch version does not.
         return array("I", self._library.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
-    def decode(self, ids: Sequence[int], skip_special_tokens: bool, budget: Budget) -> str:
+    def decode(self, ids: Sequence[int], budget: Budget) -> str:
         """Decode in steps, because decoding holds the GIL. Ids that have no token produce no text."""
 
         def text(start: int, end: int) -> str:
             # The array raises `OverflowError` for an impossible id, which `fastokens` would skip.
-            return str(self._library.decode(array("I", ids[start:end]).tolist(), skip_special_tokens))
+            return str(self._library.decode(array("I", ids[start:end]).tolist(), skip_special_tokens=False))
 
         pieces, start = [], 0
         while start < len(ids):

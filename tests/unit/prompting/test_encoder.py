@@ -49,7 +49,7 @@ def test_ids_equal_the_references_as_prompts_grow(family, awkward, monkeypatch):
             expected = reference.encode(text, add_special_tokens=special).ids
             assert cached.encode(text, special, None, Budget()).tolist() == expected, repr(text)
             text += random_text(rng, rng.randrange(30))
-    assert 0 < cached.cache.bytes <= 20_000
+    assert 0 < cached.cache.entries.currsize <= 20_000
 
 
 @every_vocabulary
@@ -59,8 +59,7 @@ def test_decoding_in_steps_equals_the_reference(family, awkward, monkeypatch):
     rng = random.Random(family)
     for _ in range(50):
         for ids in (reference.encode(random_text(rng, 12)).ids, rng.choices(range(750), k=20)):
-            for skip in (False, True):
-                assert ours.decode(ids, skip, Budget()) == reference.decode(ids, skip), ids
+            assert ours.decode(ids, Budget()) == reference.decode(ids, skip_special_tokens=False), ids
 
 
 def test_the_fast_library_is_used_where_it_agrees():

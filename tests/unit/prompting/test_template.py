@@ -4,7 +4,7 @@ import pytest
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting import budget
-from tailrace_gateway.prompting.template import ChatTemplate
+from tailrace_gateway.prompting.template import ChatTemplate, cut_at_tag, tag_end
 from tests.harness.programs import needs
 from tests.unit.prompting.samples import (
     CHATML,
@@ -46,12 +46,14 @@ def test_renders_as_transformers_does(name):
         for prompt in (False, True)
         for kwargs in ({}, {"enable_thinking": False})
     ]
-    cases.append((CHAT[:3], [WEATHER], False, {"continue_final_message": True}))
     compared = 0
     for messages, tools, prompt, kwargs in cases:
         if (expected := reference(source, messages, tools, prompt, **kwargs)) is not None:
             assert template.render(messages, tools, prompt, **kwargs) == expected
             compared += 1
+    if (expected := reference(source, CHAT[:3], [WEATHER], continue_final_message=True)) is not None:
+        assert cut_at_tag(template.render(tag_end(CHAT[:3]), [WEATHER])) == expected
+        compared += 1
     assert compared >= 4
 
 
