@@ -40,7 +40,7 @@ def load(template: Path | None, reference: bool) -> Prompter:
         vocab_size=49152,
         max_model_len=1 << 20,
     )
-    no_fast = mock.patch("tailrace_gateway.prompting.tokenizer.fast_twin", return_value=None)
+    no_fast = mock.patch("tailrace_gateway.prompting.tokenizer.load_fast_tokenizer", return_value=None)
     with no_fast if reference else nullcontext():
         return Prompter(card)
 
