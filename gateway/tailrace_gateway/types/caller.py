@@ -20,5 +20,5 @@ class Caller:
     allowed_models: list[str] | None = None
 
     def cache_owner(self, salt: str | None) -> str | None:
-        """Return the tokenizer cache's namespace. A salt splits it like the engine's, against timing leaks."""
+        """Return the tokenizer cache's namespace. A salt splits it, as in an engine, so no timing leaks."""
         return repr((self.key_name, salt)) if salt else self.key_name
