@@ -28,9 +28,9 @@ def _insert_new(dialect: str, table: Table) -> Insert:
     return statement.on_conflict_do_nothing()
 
 
-def pages(items: Iterable[T], size: int = PAGE_ROWS) -> Iterator[list[T]]:
+def pages(items: Iterable[T]) -> Iterator[list[T]]:
     remaining = iter(items)
-    while page := list(islice(remaining, size)):
+    while page := list(islice(remaining, PAGE_ROWS)):
         yield page
 
 

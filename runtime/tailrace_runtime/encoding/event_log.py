@@ -57,10 +57,8 @@ class EventLog:
     def read(self, position: LogPosition) -> tuple[list[Event], LogPosition]:
         """Return the events from `position` to the end of its block, and the position after them."""
         if position.block < len(self._blocks):
-            items, after = (
-                bytes(cramjam.zstd.decompress(self._blocks[position.block])),
-                LogPosition(position.block + 1, 0),
-            )
+            items = bytes(cramjam.zstd.decompress(self._blocks[position.block]))
+            after = LogPosition(position.block + 1, 0)
         else:
             items, after = bytes(self._open), self.end
         return loads(b"[%b]" % items[position.offset : -1]), after

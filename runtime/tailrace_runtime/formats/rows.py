@@ -74,7 +74,7 @@ class Tagged:
     typed_key_close: tuple[tuple[str, str], ...] = ()
     cdata: bool = False  # A value may be wrapped in a CDATA section.
     escaped_attributes: bool = False  # Names and keys write `&` and `"` as `&amp;` and `&quot;`.
-    may_omit_value_close: bool = False  # This has no effect: every format tolerates a missing closer.
+    may_omit_value_close: bool = False  # This has no effect, but stored parser fingerprints include it.
     whole: tuple[str, str] | None = None  # An element that holds all the arguments as one JSON object.
 
 

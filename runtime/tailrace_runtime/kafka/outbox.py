@@ -67,11 +67,9 @@ class PendingWrite:
     @property
     def size(self) -> int:
         size = len(self.value or b"") + len(self.key or b"") + RECORD_OVERHEAD_BYTES
-        return (
-            size + sum(len(name) + len(value or b"") for name, value in self.headers)
-            if self.headers
-            else size
-        )
+        for name, value in self.headers:
+            size += len(name) + len(value or b"")
+        return size
 
     @property
     def withdrawn(self) -> bool:
@@ -175,9 +173,8 @@ class Outbox:
                 items = b",".join([pending.value or b"" for pending in batch])
                 records[batch[0]] = Outgoing(None, b"%s%s]}" % (_FRAME_START[self.topic], items))
             else:
-                records.update(
-                    {pending: Outgoing(pending.key, pending.value, pending.headers) for pending in batch}
-                )
+                for pending in batch:
+                    records[pending] = Outgoing(pending.key, pending.value, pending.headers)
         pending, record = next(iter(records.items()))
         if record.value is None or len(record.value) <= limit or len(records) > 1 or pending.stays_whole:
             return dict(zip(records, await self._produce(list(records.values())), strict=True))

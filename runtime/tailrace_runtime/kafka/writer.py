@@ -15,11 +15,9 @@ from tailrace_runtime.kafka.producer import KafkaProducer, Producer
 from tailrace_runtime.kafka.topics import AnyTopic, Topic
 
 log = logging.getLogger("tailrace.kafka")
-# `room` waits for a lane with more unsent bytes than this, unless the lane has stalled.
+# `wait_for_capacity` waits for a lane with more unsent bytes than this, unless the lane has stalled.
 BUSY_BYTES = 512 << 10
 STALLED_AFTER_S = 0.5
-# By default, `flush` does not wait for these topics.
-_EXPENDABLE = (Topic.DEAD_LETTERS,)
 
 
 class Writer:
@@ -66,7 +64,7 @@ class Writer:
 
     async def flush(self, *topics: Topic) -> None:
         """Wait for everything sent so far to these topics, or by default to all but the dead letters."""
-        wanted = topics or [topic for topic in Topic if topic not in _EXPENDABLE]
+        wanted = topics or [topic for topic in Topic if topic is not Topic.DEAD_LETTERS]
         await asyncio.gather(*(outbox.flushed() for outbox in self._busy(wanted)))
 
     async def wait_for_capacity(self) -> None:

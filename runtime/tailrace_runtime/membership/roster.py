@@ -110,9 +110,8 @@ class Roster:
 
     def emptiest_lane(self, role: str, lanes: int, *, without: str = "") -> int:
         """Return the lowest of the least used lanes, since Kafka assigns lanes to workers round-robin."""
-        peers = [
-            beat for one in (_CLEAN_READERS if role in _CLEAN_READERS else [role]) for beat in self.alive(one)
-        ]
+        roles = _CLEAN_READERS if role in _CLEAN_READERS else (role,)
+        peers = [beat for one in roles for beat in self.alive(one)]
         used = Counter(lane for beat in peers if beat.id != without for lane in beat.lanes)
         return min(range(lanes), key=used.__getitem__)
 

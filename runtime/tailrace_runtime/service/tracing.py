@@ -16,10 +16,7 @@ from tailrace_runtime.service.lifecycle import Service
 
 LAST_EXPORT_S = 1
 _EXPORTERS = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
-_OPERATIONS = {
-    **dict.fromkeys(["chat", "responses", "messages"], "chat"),
-    "completions": "text_completion",
-}
+_OPERATIONS = {"responses": "chat", "messages": "chat", "completions": "text_completion"}
 _W3C = TraceContextTextMapPropagator()
 # This tracer is not set as OpenTelemetry's global one, or libraries would make a span for every record.
 _tracer: trace.Tracer | None = None
