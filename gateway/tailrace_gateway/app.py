@@ -48,9 +48,8 @@ async def serve(
         serving.add(1)
         if server.joint_metrics:
             await server.joint_metrics.start()
-        service.spawn(
-            Sweeper(parts.file_store, parts.presence, retention_of(parts.registry).backstop_ms).run()
-        )
+        backstop_ms = retention_of(parts.registry).backstop_ms
+        service.spawn(Sweeper(parts.file_store, parts.presence, backstop_ms).run())
         await service.until_stopped()
         await server.stop_listening()
         await service.drain(lambda: server.is_busy)

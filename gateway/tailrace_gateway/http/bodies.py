@@ -51,18 +51,15 @@ async def _receive(
     request: web.Request, max_bytes: int, extent: JsonSize, hold_memory: Callable[[int], None]
 ) -> bytes:
     """Read the body and measure it as it arrives, so that an oversized one is rejected before parsing."""
-    too_long = f"The request body is over {max_bytes} bytes."
-    if (request.content_length or 0) > max_bytes:
-        raise _too_large(too_long)
+    check_size(request.content_length or 0, max_bytes)
     chunks = []
     try:
         async with asyncio.timeout(READ_TIMEOUT_S):
             async for chunk in as_utf8(request.content.iter_chunked(CHUNK_BYTES)):
                 held = extent.footprint
-                if extent.add(chunk).size > max_bytes:
-                    raise _too_large(too_long)
+                check_size(extent.add(chunk).size, max_bytes)
                 if extent.excess:
-                    raise _too_large(f"The request body holds {extent.excess}.")
+                    raise ApiError(413, f"The request body holds {extent.excess}.", code="request_too_large")
                 hold_memory(extent.footprint - held)
                 chunks.append(chunk)
                 if len(chunk) >= CHUNK_BYTES // 2:
@@ -77,8 +74,9 @@ async def _receive(
     return await offload(extent.size // TEXT_SPEEDUP, b"".join, chunks)
 
 
-def _too_large(message: str) -> ApiError:
-    return ApiError(413, message, code="request_too_large")
+def check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise ApiError(413, f"The request body is over {max_bytes} bytes.", code="request_too_large")
 
 
 def _invalid(message: str) -> ApiError:

@@ -45,9 +45,8 @@ class JointMetrics:
 
     async def exposition(self) -> bytes:
         self._save()
-        await asyncio.gather(
-            *(_ask(other) for other in self._folder.glob("*.socket") if other != self._socket)
-        )
+        others = set(self._folder.glob("*.socket")) - {self._socket}
+        await asyncio.gather(*map(_ask, others))
         return await asyncio.to_thread(generate_latest, _Sum(self._folder, own=self._socket.stem))
 
     def _save(self) -> None:

@@ -1,51 +1,40 @@
 """Wraps every request to check its key, count its resources, format its errors and add headers."""
 
 import logging
-from collections.abc import Awaitable, Callable
-from typing import TypeAlias
+import math
+import time
 from urllib.parse import quote
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from tailrace_gateway import instruments
 from tailrace_gateway.api import error_body
 from tailrace_gateway.errors import ApiError, gateway_failed
 from tailrace_gateway.http.answers import json_response
 from tailrace_gateway.http.callers import client_request_id, traceparent
-from tailrace_gateway.http.rate_limits import rate_limit_headers
+from tailrace_gateway.limits.allowance import Allowance
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.pools import Hold
-from tailrace_gateway.limits.refusals import note_refusal
 from tailrace_gateway.offload import set_current_key
 from tailrace_gateway.streams.readiness import Readiness
 from tailrace_gateway.types import Caller
 
 log = logging.getLogger("tailrace.gateway")
-Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
 CALLER = web.RequestKey("caller", Caller)
 MEMORY = web.RequestKey("memory", Hold)
 STREAM_ID = web.RequestKey("stream_id", str)
 MODEL_VERSION = web.RequestKey("model_version", str)
 _BEGUN = web.RequestKey("begun", bool)
+_PAGES = ("/", "/docs", "/docs/{file}", "/openapi.json")
+_STATUS = ("/health", "/ready", "/available", "/metrics", "/ping", "/version", "/load")
 # These routes expose no user data, and need no key.
-PUBLIC = frozenset(
-    {
-        "/",
-        "/docs",
-        "/docs/{file}",
-        "/openapi.json",
-        "/health",
-        "/ready",
-        "/available",
-        "/metrics",
-        "/ping",
-        "/version",
-        "/load",
-    }
-)
+PUBLIC = frozenset(_PAGES + _STATUS)
 CLIENT_CLOSED = 499
 # Both SDKs retry a 5xx. Requests with these errors have used much engine time, and would fail again.
 _NOT_WORTH_REPEATING = ("too_many_attempts", "deadline_exceeded")
+# Errors with these statuses name a limit. Others may quote a user's text, which must stay out of the log.
+_OVER_A_LIMIT = (413, 429, 503)
 
 
 class RequestMiddleware:
@@ -89,7 +78,7 @@ class RequestMiddleware:
         if MODEL_VERSION in request:
             response.headers["Tailrace-Model-Version"] = quote(request[MODEL_VERSION], safe="/@+:=,")
         if CALLER in request:
-            response.headers.update(rate_limit_headers(self._keyring.allowance(request[CALLER].key_name)))
+            response.headers.update(_rate_limit_headers(self._keyring.allowance(request[CALLER].key_name)))
         if self.closing:
             response.force_close()
             response.headers["Connection"] = "close"
@@ -134,8 +123,7 @@ def _refuse(request: web.Request, error: ApiError) -> web.Response:
     if error.stream_id:
         request[STREAM_ID] = error.stream_id
     error.stream_id = request.get(STREAM_ID)
-    key_name = request[CALLER].key_name if CALLER in request else None
-    note_refusal(error, key_name, route=_route(request), x_request_id=client_request_id(request))
+    _note_refusal(request, error)
     if request.get(_BEGUN) and request.transport:
         # The headers are already sent, so only an aborted connection shows that the answer is incomplete.
         request.transport.abort()
@@ -147,3 +135,38 @@ def _refuse(request: web.Request, error: ApiError) -> web.Response:
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
+
+
+def _note_refusal(request: web.Request, error: ApiError) -> None:
+    """Log and count a refused request, so that an operator sees who is refused, and why."""
+    instruments.REFUSALS.labels(error.status, error.code or "").inc()
+    fields = {
+        "key_name": request[CALLER].key_name if CALLER in request else None,
+        "status": error.status,
+        "code": error.code,
+        "param": error.param,
+        "reason": error.message if error.status in _OVER_A_LIMIT else None,
+        "request_id": error.stream_id,
+        "route": _route(request),
+        "x_request_id": client_request_id(request),
+    }
+    log.info("Request refused", extra={"fields": fields})
+
+
+def _rate_limit_headers(allowance: Allowance) -> dict[str, str]:
+    """Report a key's limits. The reset time is when the bucket will hold a full minute's allowance again."""
+    headers: dict[str, str] = {}
+    for unit, bucket in (("requests", allowance.requests), ("tokens", allowance.tokens)):
+        if not (limit := bucket.per_minute):
+            continue
+        left, reset_s = str(max(int(bucket.balance), 0)), bucket.seconds_until(limit)
+        reset_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(math.ceil(time.time() + reset_s)))
+        headers |= {
+            f"x-ratelimit-limit-{unit}": str(limit),
+            f"x-ratelimit-remaining-{unit}": left,
+            f"x-ratelimit-reset-{unit}": f"{reset_s:.3f}s",
+            f"anthropic-ratelimit-{unit}-limit": str(limit),
+            f"anthropic-ratelimit-{unit}-remaining": left,
+            f"anthropic-ratelimit-{unit}-reset": reset_at,
+        }
+    return headers

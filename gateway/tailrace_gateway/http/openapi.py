@@ -27,6 +27,15 @@ _ERRORS = {
     "is too large (413), or must wait for `Retry-After` (429).",
     "5XX": "The request failed, or no engine took it in time.",
 }
+_SECURITY = {
+    "bearer": {"type": "http", "scheme": "bearer", "description": "An API key, as OpenAI's clients send it."},
+    "key": {
+        "type": "apiKey",
+        "in": "header",
+        "name": "x-api-key",
+        "description": "The same, as Anthropic's clients do.",
+    },
+}
 _STATUS_ROUTES = {
     "/health": "Answers 200 while the process lives.",
     "/ready": "Answers 200 once a request would be served, else 503.",
@@ -59,10 +68,8 @@ def openapi_document(operations: Sequence[Operation], *, needs_key: bool) -> dic
         path = _PATH_PARAMETER.sub(r"{\1}", operation.path)
         paths.setdefault(path, {})[operation.method.lower()] = _operation(operation)
     for path, summary in _STATUS_ROUTES.items():
-        answers = {"default": {"description": summary}}
-        paths[path] = {
-            "get": {"operationId": path[1:], "summary": summary, "security": [], "responses": answers}
-        }
+        status = {"operationId": path[1:], "summary": summary, "security": []}
+        paths[path] = {"get": status | {"responses": {"default": {"description": summary}}}}
     return {
         "openapi": "3.1.0",
         "info": {
@@ -74,42 +81,23 @@ def openapi_document(operations: Sequence[Operation], *, needs_key: bool) -> dic
         },
         "paths": paths,
         "security": [{"bearer": []}, {"key": []}, *([] if needs_key else [{}])],
-        "components": {
-            "schemas": definitions["$defs"],
-            "securitySchemes": {
-                "bearer": {
-                    "type": "http",
-                    "scheme": "bearer",
-                    "description": "An API key, as OpenAI's clients send it.",
-                },
-                "key": {
-                    "type": "apiKey",
-                    "in": "header",
-                    "name": "x-api-key",
-                    "description": "The same, as Anthropic's clients do.",
-                },
-            },
-        },
+        "components": {"schemas": definitions["$defs"], "securitySchemes": _SECURITY},
     }
 
 
-def _reference(model: type[BaseModel]) -> dict[str, str]:
-    return {"$ref": f"#/components/schemas/{model.__name__}"}
+def _json(model: type[BaseModel]) -> dict[str, Any]:
+    return {"application/json": _any_of([model])}
 
 
-def _json(*models: type[BaseModel]) -> dict[str, Any]:
-    return {"application/json": {"schema": _one_of(models)}}
-
-
-def _one_of(models: Sequence[type[BaseModel]]) -> dict[str, Any]:
-    references = [_reference(model) for model in models]
-    return references[0] if len(models) == 1 else {"anyOf": references}
+def _any_of(models: Sequence[type[BaseModel]]) -> dict[str, Any]:
+    references = [{"$ref": f"#/components/schemas/{model.__name__}"} for model in models]
+    return {"schema": references[0] if len(models) == 1 else {"anyOf": references}}
 
 
 def _operation(operation: Operation) -> dict[str, Any]:
     content = _json(operation.result) if operation.result else {}
     if operation.events:
-        content["text/event-stream"] = {"schema": _one_of(operation.events)}
+        content["text/event-stream"] = _any_of(operation.events)
     if operation.downloads:
         content["application/octet-stream"] = {"schema": {"type": "string", "format": "binary"}}
     error = _json(AnthropicError if operation.path.startswith("/v1/messages") else OpenAiError)
@@ -122,7 +110,7 @@ def _operation(operation: Operation) -> dict[str, Any]:
         | {status: {"description": text, "content": error} for status, text in _ERRORS.items()},
     }
     if operation.bodies:
-        body = {operation.uploads or "application/json": {"schema": _one_of(operation.bodies)}}
+        body = {operation.uploads or "application/json": _any_of(operation.bodies)}
         described["requestBody"] = {"required": True, "content": body}
     return described
 

@@ -82,12 +82,11 @@ class ApiRoutes:
             return await self._replay(request, outcome)
         if isinstance(outcome, WholeAnswer):
             return await self._send_whole(request, outcome)
+        stall_timeout = self._settings.stall_timeout
         if isinstance(outcome, Download):
-            return await send_download(request, outcome, self._settings.stall_timeout)
+            return await send_download(request, outcome, stall_timeout)
         text = encode(outcome)
-        return await send_json(
-            request, iter([text]), len(text), request[CALLER], self._settings.stall_timeout
-        )
+        return await send_json(request, iter([text]), len(text), request[CALLER], stall_timeout)
 
     async def _perform(
         self, operation: Operation, request: web.Request
@@ -141,14 +140,8 @@ class ApiRoutes:
     async def _stream(
         self, request: web.Request, head: Head, subscription: Subscription, numbered: bool, skip: int = 0
     ) -> web.StreamResponse:
-        stream = EventStream(
-            request,
-            request[CALLER],
-            subscription,
-            RENDERERS[head.api](head),
-            self._settings,
-            self._catching_up,
-        )
+        renderer = RENDERERS[head.api](head)
+        stream = EventStream(request, subscription, renderer, self._settings, self._catching_up)
         return await stream.send(numbered=numbered, skip=skip)
 
 

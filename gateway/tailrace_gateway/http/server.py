@@ -2,14 +2,15 @@
 
 import logging
 import socket
+from importlib.metadata import version
 
 import aiohttp_cors
 from aiohttp import web
 
 from tailrace_gateway import instruments
+from tailrace_gateway.http.answers import json_response
 from tailrace_gateway.http.joint_metrics import JointMetrics
 from tailrace_gateway.http.middleware import RequestMiddleware
-from tailrace_gateway.http.probes import probe_routes
 from tailrace_gateway.http.spans import span_middleware
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.streams.readiness import Readiness
@@ -68,10 +69,24 @@ class WebServer:
         exposition = self.joint_metrics.exposition if self.joint_metrics else own_metrics
         app.add_routes(status_routes(self._why_not_ready, exposition))
         app.router.add_get("/available", readiness_handler(self._why_unavailable))
-        app.add_routes(probe_routes(self._keyring.pools.streams, self._why_not_ready))
+        app.add_routes(self._probe_routes())
         if self._settings.allowed_origins:
             _allow_browsers(app, self._settings.allowed_origins)
         return app
+
+    def _probe_routes(self) -> list[web.RouteDef]:
+        """Return status routes for compatibility with tools that probe vLLM's server."""
+        release = version("tailrace")
+
+        async def show_version(_: web.Request) -> web.Response:
+            return json_response({"version": release})
+
+        async def show_load(_: web.Request) -> web.Response:
+            return json_response({"server_load": self._keyring.pools.streams.held})
+
+        ping = readiness_handler(self._why_not_ready)
+        pings = [web.get("/ping", ping), web.post("/ping", ping)]
+        return [web.get("/version", show_version), web.get("/load", show_load), *pings]
 
 
 def open_port(settings: GatewaySettings) -> socket.socket:

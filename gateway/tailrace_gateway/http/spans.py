@@ -3,10 +3,11 @@
 import asyncio
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from opentelemetry.trace import SpanKind
 
 from tailrace_gateway.http.callers import traceparent
-from tailrace_gateway.http.middleware import PUBLIC, Handler
+from tailrace_gateway.http.middleware import PUBLIC
 from tailrace_runtime.service import tracing
 
 

@@ -12,9 +12,10 @@ from functools import partial
 from aiohttp import HttpVersion11, web
 
 from tailrace_gateway.http.answers import unless_stalled
+from tailrace_gateway.http.middleware import CALLER
 from tailrace_gateway.offload import in_thread
 from tailrace_gateway.streams.feed import DISCONNECTED, Subscription
-from tailrace_gateway.types import Caller, Renderer
+from tailrace_gateway.types import Renderer
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.events import error_event
 from tailrace_runtime.service.settings import GatewaySettings
@@ -37,7 +38,6 @@ class EventStream:
     def __init__(
         self,
         request: web.Request,
-        caller: Caller,
         subscription: Subscription,
         renderer: Renderer,
         settings: GatewaySettings,
@@ -45,7 +45,7 @@ class EventStream:
     ) -> None:
         if request.transport is None:
             raise ConnectionResetError
-        self._request, self._transport, self._caller = request, request.transport, caller
+        self._request, self._transport = request, request.transport
         self._subscription, self._renderer, self._settings = subscription, renderer, settings
         self._catching_up = catching_up
         self._chunked = request.version >= HttpVersion11
@@ -126,9 +126,8 @@ class EventStream:
         try:
             data = self._renderer.render_all(events)
         except Exception:
-            log.exception(
-                "Cannot render a stream", extra={"fields": {"request_id": self._subscription.feed.id}}
-            )
+            fields = {"request_id": self._subscription.feed.id}
+            log.exception("Cannot render a stream", extra={"fields": fields})
             self._broken = True
             data = self._renderer.render(*error_event(_UNRENDERABLE, now_ms()))
         self._rendered_bytes += len(data)
@@ -149,7 +148,7 @@ class EventStream:
     def _hold(self, data: bytes) -> None:
         """Charge a large write to the key. Only events that echo the request or repeat the answer qualify."""
         if len(data) > LARGE_WRITE_BYTES:
-            self._caller.hold_memory(len(data))
+            self._request[CALLER].hold_memory(len(data))
 
     def _keep_alive(self) -> float:
         """Send a keep-alive if one is due, and return the seconds until the next."""

@@ -9,7 +9,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from tailrace_gateway.api.common.operations import FormField
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.http.bodies import CHUNK_BYTES, READ_TIMEOUT_S
+from tailrace_gateway.http.bodies import CHUNK_BYTES, READ_TIMEOUT_S, check_size
 
 # This limits a whole upload, even one that keeps sending data.
 LONGEST_UPLOAD_S = 3600
@@ -21,13 +21,13 @@ class RequestUpload:
         self._give_up_at = asyncio.get_running_loop().time() + LONGEST_UPLOAD_S
 
     def chunks(self, max_bytes: int) -> AsyncIterator[bytes]:
-        _check_size(self._request.content_length or 0, max_bytes)
+        check_size(self._request.content_length or 0, max_bytes)
         return self._read(self._request.content.read, max_bytes)
 
     async def fields(self, max_bytes: int) -> AsyncIterator[FormField]:
         if self._request.content_type != "multipart/form-data":
             raise ApiError(400, "The request body must be `multipart/form-data`.", code="invalid_value")
-        _check_size(self._request.content_length or 0, max_bytes)
+        check_size(self._request.content_length or 0, max_bytes)
         async with self._reading():
             form = await self._request.multipart()
         while True:
@@ -46,23 +46,17 @@ class RequestUpload:
             if not chunk:
                 return
             self._size += len(chunk)
-            _check_size(self._size, max_bytes)
+            check_size(self._size, max_bytes)
             yield chunk
 
     @contextlib.asynccontextmanager
     async def _reading(self) -> AsyncIterator[None]:
+        seconds_left = self._give_up_at - asyncio.get_running_loop().time()
         try:
-            async with asyncio.timeout_at(
-                min(asyncio.get_running_loop().time() + READ_TIMEOUT_S, self._give_up_at)
-            ):
+            async with asyncio.timeout(min(READ_TIMEOUT_S, seconds_left)):
                 yield
         except TimeoutError:
             message = f"The upload paused for {READ_TIMEOUT_S} s, or took more than {LONGEST_UPLOAD_S} s."
             raise ApiError(408, message) from None
         except (web.RequestPayloadError, HttpProcessingError, ValueError, RuntimeError):
             raise ApiError(400, "The request body is damaged, or cut short.", code="invalid_value") from None
-
-
-def _check_size(size: int, max_bytes: int) -> None:
-    if size > max_bytes:
-        raise ApiError(413, f"The request body is over {max_bytes} bytes.", code="request_too_large")
