@@ -17,7 +17,7 @@ from tailrace_gateway.storage.batches import delete_batch, read_batch
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import FILE_PREFIX, delete_files
 from tailrace_gateway.storage.stream_store import delete_streams, deleted_among, starts_of
-from tailrace_gateway.storage.work import cancel_work, response_lane
+from tailrace_gateway.storage.work import cancel_response
 from tailrace_gateway.streams.queue import never_run_entry
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database.statements import pages
@@ -140,9 +140,7 @@ class Eraser:
             await database.write(delete_streams, page)
         for start in unfinished.values():
             if start.queued is not None:
-                await database.write(
-                    cancel_work, response_lane(start.key_name, start.head.model), start.head.id
-                )
+                await database.write(cancel_response, start)
         for batch_id in self.erased.batches:
             self._claimed.update(await delete_batch(database, batch_id))
         for page in pages(self.erased.files):

@@ -109,6 +109,10 @@ def deleted_among(connection: Connection, ids: Iterable[str]) -> set[str]:
     }
 
 
+def owner_of_deleted(connection: Connection, stream_id: str) -> str | None:
+    return connection.scalar(select(deleted_streams.c.owner).where(deleted_streams.c.id == stream_id))
+
+
 def starts_of(
     connection: Connection, ids: Iterable[str], *conditions: ColumnElement[bool]
 ) -> dict[str, Start]:
@@ -142,17 +146,6 @@ class StreamStore:
         if new.row["id"] in await self._inserts.add(new):
             message = "The previous response has just been deleted."
             raise ApiError(404, message, param="previous_response_id", code="previous_response_not_found")
-
-    async def delete(self, stream_id: str) -> None:
-        await self.database.write(delete_streams, [stream_id])
-
-    async def is_deleted(self, stream_id: str) -> bool:
-        return bool(stream_address(stream_id) and await self.database.read(deleted_among, [stream_id]))
-
-    async def owner_of_deleted(self, stream_id: str) -> str | None:
-        query = select(deleted_streams.c.owner).where(deleted_streams.c.id == stream_id)
-        owner: str | None = await self.database.read(lambda connection: connection.scalar(query))
-        return owner
 
     async def get(
         self, stream_id: str, key_name: str | None, hold_memory: Callable[[int], None]

@@ -10,6 +10,7 @@ from tailrace_runtime.database.statements import insert_new
 from tailrace_runtime.database.tables import leases, work
 from tailrace_runtime.encoding.records import encode
 from tailrace_schemas.records.queue import QueueEntry
+from tailrace_schemas.records.results import Start
 
 # Batches have lanes of their own, which go only to dispatchers that have the file store.
 GENERAL_LANES, BATCH_LANES = range(8), range(8, 16)
@@ -53,6 +54,10 @@ def add_work(connection: Connection, entries: Iterable[QueueEntry]) -> None:
 def cancel_work(connection: Connection, lane: int, work_id: str) -> None:
     (version,) = _new_versions(connection, lane, 1)
     connection.execute(update(work).where(work.c.id == work_id).values(is_cancelled=True, version=version))
+
+
+def cancel_response(connection: Connection, start: Start) -> None:
+    cancel_work(connection, response_lane(start.key_name, start.head.model), start.head.id)
 
 
 def end_lease(connection: Connection, lane: int) -> int:

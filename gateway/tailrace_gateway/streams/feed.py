@@ -62,7 +62,6 @@ class Feed(EventCursor):
 
     @property
     def has_pipeline_events(self) -> bool:
-        """Whether any of its events came from the pipeline."""
         return self.next > (1 if self.failed_here else 0)
 
     @property

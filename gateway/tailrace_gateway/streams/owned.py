@@ -6,6 +6,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from enum import IntEnum, auto
+from typing import TypeAlias
 
 from tailrace_gateway import instruments
 from tailrace_gateway.errors import ApiError
@@ -41,6 +42,8 @@ _REFUSED = Failure(code="kafka_refused", message="Kafka refused the request; the
 _BACKLOG_FULL = Failure(
     code="unavailable", message="Too much is waiting to be written to Kafka; try again shortly.", status=503
 )
+# This gets a stream's id before anything is written to Kafka.
+Claim: TypeAlias = Callable[[str], Awaitable[None]]
 
 
 class _BacklogFull(Exception):
@@ -105,12 +108,7 @@ class OwnedStream:
         return self.opened.confirms_delivery and self._may_be_in_kafka and self._stage < Stage.ENDED
 
     async def submit(
-        self,
-        records: OpeningRecords,
-        store: StreamStore,
-        *,
-        in_background: bool,
-        claim: Callable[[], Awaitable[None]] | None = None,
+        self, records: OpeningRecords, store: StreamStore, *, in_background: bool, claim: Claim | None
     ) -> None:
         """Write the request, and wait until an engine accepts it or, in the background, Kafka has it."""
         feed, transport = self.feed, self._transport
@@ -118,14 +116,12 @@ class OwnedStream:
         try:
             async with asyncio.timeout(min(transport.start_wait_s, feed.enforce_deadline())):
                 if claim:
-                    await claim()
+                    await claim(self.opened.id)
                 if records.stored:
                     # This goes first, or a client could get an error for a stream that runs and is billed.
                     await store.add(records.stored)
                     self._stage = max(self._stage, Stage.SUBMITTED)
-                lane = member_lane(self._engine)
-                offset = await self._write(Topic.REQUESTS, lane, records.request, self._engine.encode())
-                self.opened.request = Pointer(lane=lane, offset=offset)
+                self.opened.request = await self._write_request(records.request)
                 if in_background:
                     self._append()
                     if self.opened.renewed:
@@ -242,7 +238,6 @@ class OwnedStream:
 
     @property
     def _may_be_in_kafka(self) -> bool:
-        """Whether Kafka may know of the stream."""
         return self._stage > Stage.PREPARED or (self._writing is not None and self._writing.was_sent)
 
     def _count(self, streams: int) -> None:
@@ -255,11 +250,12 @@ class OwnedStream:
         if (last := self.feed.last) and last.is_error:
             raise ApiError.from_failure(Failure.model_validate(last.payload))
 
-    async def _write(self, topic: Topic, lane: int, value: bytes, key: bytes) -> int:
-        """Write a record and return its offset. Cancelling the task withdraws the record if it is unsent."""
+    async def _write_request(self, value: bytes) -> Pointer:
+        """Cancelling the task withdraws the record if it is unsent."""
         if not (writer := self._transport.writer_for(len(value), self._allowance)):
             raise _BacklogFull
-        self._writing = pending = writer.send_tracked(topic, lane, value, key)
+        lane = member_lane(self._engine)
+        self._writing = pending = writer.send_tracked(Topic.REQUESTS, lane, value, self._engine.encode())
         assert pending.written is not None
         self._allowance.unsent_bytes += len(value)
         try:
@@ -267,7 +263,7 @@ class OwnedStream:
         finally:
             self._allowance.unsent_bytes -= len(value)
         self._stage, self._writing = max(self._stage, Stage.SUBMITTED), None
-        return offset
+        return Pointer(lane=lane, offset=offset)
 
     def _drop(self, failure: Failure) -> None:
         """End the stream, and write nothing to Kafka unless some of its records may be there already."""

@@ -8,7 +8,7 @@ from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.offload import offload
 from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.storage.stream_store import NewStream, StreamStore, stream_row
-from tailrace_gateway.storage.work import cancel_work, response_lane
+from tailrace_gateway.storage.work import cancel_response
 from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_gateway.types import Caller, NewTurn
 from tailrace_runtime.clock import now_ms
@@ -68,13 +68,11 @@ class WorkQueue:
             raise ApiError(429, message, code="rate_limit_exceeded", retry_after=60)
         self._store.database.check_usable()
         encoded = await offload(weight, encode, start)
-        row = stream_row(
-            start, encoded, users, is_temporary=request.get("store") is False and not start.resumable
-        )
+        is_temporary = request.get("store") is False and not start.resumable
+        row = stream_row(start, encoded, users, is_temporary=is_temporary)
         new = NewStream(row, turn, queue_entry("response", head.id, caller, head.model))
-        self._keyring.allowance(caller.key_name).pay_for_request(
-            head.prompt_tokens, new.size, turn.image_bytes
-        )
+        allowance = self._keyring.allowance(caller.key_name)
+        allowance.pay_for_request(head.prompt_tokens, new.size, turn.image_bytes)
         await self._store.add(new)
         return StoredStream(start, len(encoded))
 
@@ -96,8 +94,7 @@ class WorkQueue:
 
     async def withdraw(self, start: Start) -> None:
         """Take a cancelled response off the queue, so that it stops counting as waiting."""
-        lane = response_lane(start.key_name, start.head.model)
-        await self._store.database.write(cancel_work, lane, start.head.id)
+        await self._store.database.write(cancel_response, start)
 
 
 def never_run_entry(start: Start, failure: Failure) -> Opened:

@@ -45,9 +45,8 @@ class Readiness:
         roster = self.presence.roster
         engines = [beat for model in self.catalog.models() for beat in roster.engines(model.name)]
         if not engines:
-            return (
-                self.cluster.problem(Topic.MODELS) or self.catalog.load_problem() or "waiting for an engine"
-            )
+            problem = self.cluster.problem(Topic.MODELS) or self.catalog.load_problem()
+            return problem or "waiting for an engine"
         if all(engine.stuck for engine in engines):
             return f"every engine is stuck: {engines[0].stuck}"
         return self._why_no_pipeline([engine for engine in engines if not engine.stuck])

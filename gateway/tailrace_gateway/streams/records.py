@@ -12,6 +12,7 @@ from tailrace_schemas.records.tokens import Opened
 
 
 class OpeningRecords(NamedTuple):
+    head: Head
     # `request` goes to the `requests` topic. `stored` goes to the database if the stream is stored.
     request: bytes
     stored: NewStream | None
@@ -26,8 +27,8 @@ class OpeningRecords(NamedTuple):
         return len(self.request) + (self.stored.size if self.stored else 0)
 
 
-def head_of(generation: GenerationRequest, opened: Opened) -> Head:
-    return Head(
+def opening_records(generation: GenerationRequest, opened: Opened, start_by: float) -> OpeningRecords:
+    head = Head(
         id=opened.id,
         api=generation.api,
         model=opened.model,
@@ -36,16 +37,11 @@ def head_of(generation: GenerationRequest, opened: Opened) -> Head:
         choices=opened.choices,
         view=generation.view,
     )
-
-
-def opening_records(
-    generation: GenerationRequest, opened: Opened, head: Head, start_by: float
-) -> OpeningRecords:
     request = encode(Generate(opened=opened, job=generation.job(), start_by=start_by))
     stored = _new_stream(generation, opened, head) if opened.keep and not opened.renewed else None
     schemas = [tool.parameters for tool in opened.parsing.tools]
     image_bytes = generation.image_bytes + (stored.turn.image_bytes if stored and stored.turn else 0)
-    return OpeningRecords(request, stored, len(encode(head.view)), len(encode(schemas)), image_bytes)
+    return OpeningRecords(head, request, stored, len(encode(head.view)), len(encode(schemas)), image_bytes)
 
 
 def _new_stream(generation: GenerationRequest, opened: Opened, head: Head) -> NewStream:

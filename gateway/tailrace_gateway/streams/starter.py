@@ -1,8 +1,6 @@
 """Starts streams: picks an engine for a generation request, admits it, and writes it to Kafka."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from functools import partial
 
 from tailrace_gateway import instruments
 from tailrace_gateway.errors import ApiError
@@ -14,9 +12,9 @@ from tailrace_gateway.routing.router import Demand, Router
 from tailrace_gateway.storage.stream_store import StreamStore
 from tailrace_gateway.streams import spans
 from tailrace_gateway.streams.feed import DEADLINE_MARGIN_S
-from tailrace_gateway.streams.owned import OwnedStream
+from tailrace_gateway.streams.owned import Claim, OwnedStream
 from tailrace_gateway.streams.receipts import Receipts
-from tailrace_gateway.streams.records import OpeningRecords, head_of, opening_records
+from tailrace_gateway.streams.records import OpeningRecords, opening_records
 from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_gateway.types import Caller, GenerationRequest, Queued
 from tailrace_runtime.clock import now_ms
@@ -29,7 +27,6 @@ from tailrace_runtime.service import tracing
 from tailrace_runtime.service.lifecycle import Service
 from tailrace_schemas.records.heartbeats import Heartbeat
 from tailrace_schemas.records.ids import StreamAddress, member_lane, new_stream_id
-from tailrace_schemas.records.results import Head
 from tailrace_schemas.records.tokens import Failure, Opened
 
 PROMPT_START_TOKENS = 64
@@ -72,14 +69,11 @@ class StreamStarter:
         return timeout_s if timeout_s < backstop_s else backstop_s / 2
 
     async def start(
-        self,
-        generation: GenerationRequest,
-        caller: Caller,
-        claim: Callable[[str], Awaitable[None]] | None = None,
+        self, generation: GenerationRequest, caller: Caller, claim: Claim | None = None
     ) -> OwnedStream:
         """Start a stream, and return once an engine accepts it or, if nobody awaits it, Kafka has it.
 
-        `claim` gets the stream's id before anything is written to Kafka. Afterwards, call `leave`.
+        Afterwards, call `leave`.
         """
         spans.describe_generation(generation)
         _limit_stored_size(generation)
@@ -95,29 +89,17 @@ class StreamStarter:
         allowance.check_width(generation.choices, sum(map(capacity, engines)))
         route = self._router.choose(engines, demand)
         opened = self._opened(generation, caller, route.engine)
-        head = head_of(generation, opened)
         # This is a little before the gateway gives up, so a last-moment acceptance still arrives in time.
         start_by = min(now_ms() + (self._transport.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
-        records = await offload(
-            generation.weight + generation.image_bytes,
-            opening_records,
-            generation,
-            opened,
-            head,
-            start_by,
-        )
-        stream = self._admit(opened, head, records, engines)
+        size = generation.weight + generation.image_bytes
+        records = await offload(size, opening_records, generation, opened, start_by)
+        stream = self._admit(opened, records, engines)
         self._router.note_sent(stream, route, demand)
         instruments.EXPECTED_CACHED.labels(opened.model).inc(route.cached_tokens)
         stream.events_per_token = _events_per_token(generation)
         try:
             in_background = generation.background or opened.queued
-            await stream.submit(
-                records,
-                self._store,
-                in_background=in_background,
-                claim=partial(claim, opened.id) if claim else None,
-            )
+            await stream.submit(records, self._store, in_background=in_background, claim=claim)
         except BaseException as error:
             # A stream that the database did not take has never existed.
             if isinstance(error, ApiError) and stream.feed.last:
@@ -153,9 +135,7 @@ class StreamStarter:
             if not stream.opened.detached:
                 stream.give_up(_SHUTTING_DOWN)
 
-    def _admit(
-        self, opened: Opened, head: Head, records: OpeningRecords, engines: list[Heartbeat]
-    ) -> OwnedStream:
+    def _admit(self, opened: Opened, records: OpeningRecords, engines: list[Heartbeat]) -> OwnedStream:
         """Check the limits and count the stream. There is no `await`, so no request can get in between."""
         allowance = self._keyring.allowance(opened.key_name)
         allowance.streams.check(1)
@@ -163,7 +143,9 @@ class StreamStarter:
         allowance.memory.check(held_bytes)
         allowance.check_choices(opened.model_hash, opened.choices, self._transport.loads.free(engines))
         allowance.pay_for_request(opened.prompt_tokens, records.size, records.image_bytes)
-        stream = OwnedStream(self._transport, opened, head, allowance, Hold(allowance.memory, held_bytes))
+        stream = OwnedStream(
+            self._transport, opened, records.head, allowance, Hold(allowance.memory, held_bytes)
+        )
         self.owned[stream] = None
         return stream
 
@@ -255,15 +237,12 @@ def _events_per_token(generation: GenerationRequest) -> int:
 
 def _demand(generation: GenerationRequest) -> Demand:
     adapter = generation.model.name if generation.model.parent else None
+    routed = generation.prompts[:ROUTED_PROMPTS]
     return Demand(
         choices=generation.choices,
         prompt_tokens=sum(map(len, generation.prompts)),
-        prefixes=[
-            prefix_hashes(prompt, adapter, generation.cache_salt)
-            for prompt in generation.prompts[:ROUTED_PROMPTS]
-        ],
-        conversation=(generation.conversation or "").encode()
-        or generation.prompts[0][:PROMPT_START_TOKENS].tobytes(),
+        prefixes=[prefix_hashes(prompt, adapter, generation.cache_salt) for prompt in routed],
+        conversation=(generation.conversation or "").encode() or routed[0][:PROMPT_START_TOKENS].tobytes(),
         is_anonymous=not generation.conversation,
     )
 

@@ -9,7 +9,7 @@ from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.pools import Hold
 from tailrace_gateway.storage.digests import owner_digest
 from tailrace_gateway.storage.stored_stream import StoredStream
-from tailrace_gateway.storage.stream_store import StreamStore
+from tailrace_gateway.storage.stream_store import StreamStore, delete_streams, deleted_among, owner_of_deleted
 from tailrace_gateway.streams.feed import Feed, FeedState, Subscription
 from tailrace_gateway.streams.queue import WorkQueue
 from tailrace_gateway.streams.transport import StreamTransport
@@ -32,6 +32,7 @@ class StoredStreams:
         self, transport: StreamTransport, store: StreamStore, keyring: Keyring, queue: WorkQueue
     ) -> None:
         self._transport, self._store, self._keyring, self._queue = transport, store, keyring, queue
+        self._database = store.database
 
     async def find(self, stream_id: str, caller: Caller) -> StoredStream | None:
         """Return a stored stream, or None if it is unknown, expired, deleted or another key's."""
@@ -70,15 +71,15 @@ class StoredStreams:
     async def delete(self, stored: StoredStream) -> None:
         """Delete the stream, and cancel it if it still runs."""
         await self._request_cancellation(stored)
-        await self._store.delete(stored.start.head.id)
+        await self._database.write(delete_streams, [stored.start.head.id])
 
     async def is_deleted(self, stream_id: str) -> bool:
         """Return whether a stream was deleted. It need not be a stored stream."""
-        return await self._store.is_deleted(stream_id)
+        return bool(stream_address(stream_id) and await self._database.read(deleted_among, [stream_id]))
 
     async def was_deleted_for(self, stream_id: str, caller: Caller) -> bool:
         """Return whether a stream that the caller's key had stored was deleted."""
-        return await self._store.owner_of_deleted(stream_id) == owner_digest(caller.key_name)
+        return await self._database.read(owner_of_deleted, stream_id) == owner_digest(caller.key_name)
 
     async def outcome(self, stream_id: str, caller: Caller, opens_by_ms: float) -> StoredStream | None:
         """Wait for the result of a stream started by any process. Return None if it never opens."""

@@ -49,11 +49,8 @@ class StreamTransport:
         # A record that exceeds the bound by itself may still go when nothing else waits.
         if waiting and free < 0:
             return None
-        if (
-            allowance.has_several_keys
-            and allowance.unsent_bytes
-            and not is_fair(allowance.unsent_bytes + size, free)
-        ):
+        unsent = allowance.unsent_bytes
+        if allowance.has_several_keys and unsent and not is_fair(unsent + size, free):
             return None
         return self.bulk_writer if is_large else self.writer
 
