@@ -48,9 +48,8 @@ async def write_backup(store: FileStore, output: BinaryIO) -> list[str]:
                     await store.database.read(_copy_snapshot, copy)
                     paths = _object_paths(copy)
                 # An object may be deleted after the snapshot. The next try copies only what is new.
-                missing = {
-                    path for path in paths - _archived(archive) if not await _add_object(archive, store, path)
-                }
+                new = paths - _archived(archive)
+                missing = {path for path in new if not await _add_object(archive, store, path)}
                 if missing <= lost:
                     archive.write(file, DATABASE)
                     return sorted(missing)
@@ -102,9 +101,8 @@ class Backup:
             # This shuts out any dispatcher that is using the database.
             newest = self._database.scalar(select(func.max(tables.work.c.version))) or 0
             leases = tables.leases.c
-            connection.execute(
-                update(tables.leases).values(epoch=leases.epoch + 1, version=leases.version + newest)
-            )
+            raised = {"epoch": leases.epoch + 1, "version": leases.version + newest}
+            connection.execute(update(tables.leases).values(raised))
             unused = _object_paths(connection) | set(connection.scalars(select(tables.garbage.c.path)))
             for table in _CONTENT:
                 connection.execute(delete(table))
@@ -142,20 +140,15 @@ def open_backup(path: Path) -> Iterator[Backup]:
 
 
 def holds_data(connection: Connection) -> bool:
-    return any(
-        connection.scalar(select(table.c.id).limit(1))
-        for table in (tables.streams, tables.files, tables.batches)
-    )
+    main_tables = (tables.streams, tables.files, tables.batches)
+    return any(connection.scalar(select(table.c.id).limit(1)) for table in main_tables)
 
 
 def _forget_other_log(connection: Connection) -> None:
     """End the streams that were running in another Kafka, and forget how far its submissions had got."""
     streams, t = tables.streams, now_ms()
-    waiting = set(
-        connection.scalars(
-            select(tables.work.c.id).where(tables.work.c.id.not_in(select(tables.claims.c.request)))
-        )
-    )
+    work = tables.work.c
+    waiting = set(connection.scalars(select(work.id).where(work.id.not_in(select(tables.claims.c.request)))))
     unfinished = connection.scalars(select(streams.c.id).where(streams.c.ended_ms.is_(None)))
     for page in pages([one for one in unfinished if one not in waiting]):
         ending = {"result": encode_runs([error_event(RECORDS_LOST, t)]), "ended_ms": int(t)}

@@ -16,6 +16,7 @@ from tailrace_gateway.erasing.targets import Targets
 from tailrace_gateway.storage.batches import delete_batch, read_batch
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import FILE_PREFIX, delete_files
+from tailrace_gateway.storage.queries import ids_among, rows_among
 from tailrace_gateway.storage.stream_store import delete_streams, deleted_among, starts_of
 from tailrace_gateway.storage.work import cancel_response
 from tailrace_gateway.streams.queue import never_run_entry
@@ -64,9 +65,8 @@ class Eraser:
         """Erase, and return where the log has the erased streams."""
         database, targets, erased = self._database, self._targets, self.erased
         if targets.is_by_owner or targets.batches:
-            erased.streams |= await find_streams(
-                self._cluster, targets, await database.read(_oldest_without_users)
-            )
+            since_ms = await database.read(_oldest_without_users)
+            erased.streams |= await find_streams(self._cluster, targets, since_ms)
         await database.read(self._find_rows)
         if self._store.is_set_up and (targets.users or any(erased.streams.values())):
             await self._erase_lines()
@@ -80,9 +80,8 @@ class Eraser:
             await self._delete(ids, unfinished)
         mentions = Mentions(self._cluster, ids | self._claimed)
         await mentions.read()
-        erased.streams |= dict.fromkeys(
-            (mentions.seen | erased.earlier | self._claimed) - erased.streams.keys()
-        )
+        found = mentions.seen | erased.earlier | self._claimed
+        erased.streams |= dict.fromkeys(found - erased.streams.keys())
         named = {*targets.streams, *targets.files, *targets.batches}
         erased.unknown = named - {*erased.streams, *erased.files, *erased.batches}
         if not self._is_dry:
@@ -96,15 +95,12 @@ class Eraser:
         erased.files |= self._whole(connection, files, targets.files)
         erased.batches |= self._whole(connection, batches, targets.batches)
         for row in filter(None, (read_batch(connection, batch_id) for batch_id in erased.batches)):
-            erased.files |= _among(connection, files, row.result_file_ids)
-            erased.inputs_left |= _among(connection, files, [row.batch.input_file_id or ""])
+            erased.files |= ids_among(connection, files, row.result_file_ids)
+            erased.inputs_left |= ids_among(connection, files, [row.batch.input_file_id or ""])
         erased.inputs_left -= erased.files | erased.changed
         stored: Select[Any] = select(streams.c.id, streams.c.batch_id)
         for column, wanted in ((streams.c.id, targets.streams), (streams.c.batch_id, erased.batches)):
-            for page in pages(wanted):
-                erased.streams.update(
-                    (one.id, one.batch_id) for one in connection.execute(stored.where(column.in_(page)))
-                )
+            erased.streams |= {row.id: row.batch_id for row in rows_among(connection, stored, column, wanted)}
         if not targets.is_by_owner:
             return
         for deleted in self._owned(connection, deleted_streams, select(deleted_streams.c.id)):
@@ -119,7 +115,7 @@ class Eraser:
 
     def _whole(self, connection: Connection, table: Table, named: frozenset[str]) -> set[str]:
         """Return the files or batches that go whole: those that are named, and all those of a named key."""
-        targets, found = self._targets, _among(connection, table, named)
+        targets, found = self._targets, ids_among(connection, table, named)
         if targets.owners and not targets.users:
             found.update(row.id for row in self._owned(connection, table, select(table.c.id)))
         return found
@@ -153,12 +149,10 @@ class Eraser:
                 entries.insert(0, never_run_entry(start, cancellation(REASON)))
             elif stream_id in self._claimed:
                 entries.insert(0, Abandoned(t=now_ms(), id=stream_id))
-            if (address := stream_address(stream_id)) and address.tokens_lane < self._cluster.partitions(
-                Topic.TOKENS
-            ):
-                self._writer.add_to_frame(
-                    Topic.TOKENS, address.tokens_lane, encode([one.model_dump() for one in entries])
-                )
+            address = stream_address(stream_id)
+            if address and address.tokens_lane < self._cluster.partitions(Topic.TOKENS):
+                frame = encode([one.model_dump() for one in entries])
+                self._writer.add_to_frame(Topic.TOKENS, address.tokens_lane, frame)
         await with_kafka_timeout(self._cluster, self._writer.flush())
 
     async def _remove_traces(self) -> None:
@@ -168,16 +162,7 @@ class Eraser:
             await asyncio.sleep(0.1)
 
 
-def _among(connection: Connection, table: Table, ids: Any) -> set[str]:
-    return {
-        one
-        for page in pages(ids)
-        for one in connection.scalars(select(table.c.id).where(table.c.id.in_(page)))
-    }
-
-
 def _oldest_without_users(connection: Connection) -> float:
     """Return the time of the oldest imported stream whose user only `metrics` knows."""
-    return (
-        connection.scalar(select(func.min(streams.c.created_ms)).where(streams.c.users.is_(None))) or math.inf
-    )
+    oldest = select(func.min(streams.c.created_ms)).where(streams.c.users.is_(None))
+    return connection.scalar(oldest) or math.inf

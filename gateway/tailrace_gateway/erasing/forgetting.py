@@ -74,9 +74,8 @@ class Forgetting:
             return Outcome(str(reason), self._until_ms + self._retention.backstop_ms)
         if waits_for_disk:
             await asyncio.sleep(REMOVAL_S)
-        return Outcome(
-            None, now_ms() if waits_for_disk else max(self._until_ms + self._retention.segment_ms, now_ms())
-        )
+            return Outcome(None, now_ms())
+        return Outcome(None, max(self._until_ms + self._retention.segment_ms, now_ms()))
 
     @property
     def _until_ms(self) -> float:

@@ -16,6 +16,7 @@ from tailrace_gateway.storage.batches import BatchRow, read_batch, update_batch
 from tailrace_gateway.storage.digests import digest, users_in
 from tailrace_gateway.storage.file_store import FileStore, folder_of
 from tailrace_gateway.storage.files import FileRow, read_files
+from tailrace_gateway.storage.queries import all_rows, all_values
 from tailrace_gateway.storage.work import batch_lane, end_lease
 from tailrace_runtime.database.statements import insert_new, pages
 from tailrace_runtime.database.tables import batch_lines, batches, claims, files
@@ -57,10 +58,9 @@ class LineEraser:
         """Batches go first, since an input file may be all that says which of their results are whose."""
         targets = self._targets
         query = select(batches.c.id, batches.c.has_ended).where(targets.has_owner(batches))
-        listed = await self._database.read(lambda connection: connection.execute(query).all())
         wanted = {
             batch_id: has_ended
-            for batch_id, has_ended in listed
+            for batch_id, has_ended in await self._database.read(all_rows, query)
             if batch_id in self._batches_of_streams or (targets.users and targets.is_old_enough(batch_id))
         }
         for batch_id in wanted:
@@ -88,18 +88,13 @@ class LineEraser:
     async def _erase_from_batch(self, batch_id: str) -> None:
         if not (row := await self._database.read(read_batch, batch_id)):
             return
-        sources = (
-            [row.input_path]
-            if row.input_path
-            else [one.path for one in await self._files([row.batch.input_file_id or ""])]
-        )
-        requests = (
-            await self._find(sources[0], self._is_users_request)
-            if sources and self._targets.users
-            else _Found()
-        )
+        source, requests = row.input_path, _Found()
+        if not source and (inputs := await self._files([row.batch.input_file_id or ""])):
+            source = inputs[0].path
+        if source and self._targets.users:
+            requests = await self._find(source, self._is_users_request)
         query = select(_LINE.custom_id).where(_LINE.batch_id == batch_id, self._targets.has_user(batch_lines))
-        names = {*requests.lines.values(), *await self._database.read(lambda one: list(one.scalars(query)))}
+        names = {*requests.lines.values(), *await self._database.read(all_values, query)}
         if names and len(names) >= (row.state.counts.get("total") or requests.total):
             self._note(batch_id, is_emptied=True)
             return
@@ -121,16 +116,12 @@ class LineEraser:
         batch_id, paths = row.batch.id, {}
         results = await self._find(row.results_path, is_erased) if row.results_path else _Found()
         async with contextlib.AsyncExitStack() as pending:
-            for column, found, keeps_numbers in (
-                ("input_path", requests, True),
-                ("results_path", results, False),
-            ):
+            for column, found in (("input_path", requests), ("results_path", results)):
                 if found.lines:
                     self.changed.add(batch_id)
                     paths[column] = await pending.enter_async_context(self._store.new_object(batch_id))
-                    await self._store.write(
-                        paths[column], self._without(getattr(row, column), found, keeps_numbers)
-                    )
+                    kept = self._without(getattr(row, column), found, keeps_numbers=column == "input_path")
+                    await self._store.write(paths[column], kept)
 
             def save(connection: Connection) -> list[str]:
                 if not row.has_ended:
@@ -150,9 +141,8 @@ class LineEraser:
 
     async def _rewrite_file(self, row: FileRow, found: _Found) -> None:
         async with self._store.new_object(row.file.id) as path:
-            file = row.file.model_copy(
-                update={"bytes": await self._store.write(path, self._without(row.path, found))}
-            )
+            size = await self._store.write(path, self._without(row.path, found))
+            file = row.file.model_copy(update={"bytes": size})
 
             def save(connection: Connection) -> None:
                 same = update(files).where(files.c.id == file.id, files.c.path == row.path)
@@ -204,9 +194,8 @@ class LineEraser:
 
     def _is_erased_result(self, names: set[str], line: Any) -> bool:
         result = line.get("response") or line.get("result") or {}
-        stream_id = (result.get("message") or {}).get("id") or (result.get("error") or result).get(
-            "request_id"
-        )
+        message, error = result.get("message") or {}, result.get("error") or result
+        stream_id = message.get("id") or error.get("request_id")
         return digest(line["custom_id"]) in names or stream_id in self._streams
 
 
@@ -215,30 +204,24 @@ def _clear_results(
 ) -> None:
     """Remove results that are still in the database. Their lines stay done."""
     is_its = _LINE.batch_id == batch_id
-    rows = connection.execute(
-        select(_LINE.number, _LINE.custom_id, _LINE.result).where(is_its).execution_options(yield_per=100)
-    )
+    query = select(_LINE.number, _LINE.custom_id, _LINE.result).where(is_its)
+    rows = connection.execute(query.execution_options(yield_per=100))
     numbers = [
         row.number for row in rows if row.custom_id in names or (row.result and is_erased(loads(row.result)))
     ]
+    clearing = update(batch_lines).where(is_its).values(custom_id=None, users=None, result=None)
     for page in pages(numbers):
-        connection.execute(
-            update(batch_lines)
-            .where(is_its, _LINE.number.in_(page))
-            .values(custom_id=None, users=None, result=None)
-        )
+        connection.execute(clearing.where(_LINE.number.in_(page)))
 
 
 def _skip_lines(connection: Connection, row: BatchRow, numbers: list[int]) -> list[str]:
     """Count lines of a running batch as failed, with no result. Return the streams claimed for them."""
     batch_id, claimed = row.batch.id, list[str]()
-    done = (
-        set(connection.scalars(select(_LINE.number).where(_LINE.batch_id == batch_id))) if numbers else set()
-    )
+    saved = select(_LINE.number).where(_LINE.batch_id == batch_id)
+    done = set(connection.scalars(saved)) if numbers else set()
     for page in pages(number for number in numbers if number not in done):
-        insert_new(
-            connection, batch_lines, [{"batch_id": batch_id, "number": one, "is_error": True} for one in page]
-        )
+        skipped = [{"batch_id": batch_id, "number": one, "is_error": True} for one in page]
+        insert_new(connection, batch_lines, skipped)
         its_claims = delete(claims).where(claims.c.request.in_([f"{batch_id}/{one}" for one in page]))
         claimed += connection.scalars(its_claims.returning(claims.c.stream_id))
         row.state.counts["errored"] = row.state.counts.get("errored", 0) + len(page)

@@ -6,6 +6,7 @@ from tailrace_gateway.api.responses.history import join_turns, output_items
 from tailrace_gateway.api.responses.items import is_lasting
 from tailrace_gateway.storage.digests import as_column
 from tailrace_gateway.storage.stored_stream import decode_stream
+from tailrace_gateway.storage.stream_store import CONTENT
 from tailrace_gateway.storage.turns import continue_turn, read_chain, read_items
 from tailrace_runtime.database.tables import streams, turns
 from tailrace_runtime.encoding.json_values import dumps, loads
@@ -26,13 +27,11 @@ def link_turns(connection: Connection, after: tuple[int, str]) -> tuple[int, str
 
 
 def _link(connection: Connection, turn_id: str, users: set[str], previous_id: str) -> None:
-    content = (streams.c.start, streams.c.result, streams.c.users, streams.c.has_begun)
-    if not (row := connection.execute(select(*content).where(streams.c.id == previous_id)).first()):
+    if not (row := connection.execute(CONTENT.where(streams.c.id == previous_id)).first()):
         return
     previous = decode_stream(*row)
-    connection.execute(
-        update(streams).where(streams.c.id == turn_id).values(users=as_column(users | previous.users))
-    )
+    all_users = as_column(users | previous.users)
+    connection.execute(update(streams).where(streams.c.id == turn_id).values(users=all_users))
     chain = read_chain(connection, previous_id)
     output = output_items(previous.start.head, previous.events or ())
     earlier = join_turns(chain, read_items(connection, [link.id for link in chain])).items + output
@@ -42,9 +41,5 @@ def _link(connection: Connection, turn_id: str, users: set[str], previous_id: st
     if [item["id"] for item in items[: len(earlier)]] == [item["id"] for item in earlier]:
         continue_turn(connection, previous_id, dumps(output))
         own = items[len(earlier) :]
-        linked = {
-            "previous_id": previous_id,
-            "input": dumps(own),
-            "has_lasting_items": any(map(is_lasting, own)),
-        }
-        connection.execute(update(turns).where(turns.c.id == turn_id).values(linked))
+        linked = update(turns).where(turns.c.id == turn_id).values(previous_id=previous_id, input=dumps(own))
+        connection.execute(linked.values(has_lasting_items=any(map(is_lasting, own))))

@@ -8,9 +8,8 @@ expiry/TIME-ID                                                when to remove it
 import contextlib
 import logging
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator
+from typing import Any, ParamSpec, TypeVar
 
 from pydantic import BaseModel
 from sqlalchemy import Connection, delete, select, update
@@ -26,6 +25,7 @@ from tailrace_gateway.storage.files import FileRow, insert_file
 from tailrace_gateway.storage.ids import is_id
 from tailrace_gateway.storage.work import BATCH_LANES
 from tailrace_runtime.clock import now_s
+from tailrace_runtime.database.connection import Work
 from tailrace_runtime.database.identity import update_installation
 from tailrace_runtime.database.statements import insert_new, pages
 from tailrace_runtime.database.tables import batch_lines, batches, installation, progress, streams, work
@@ -36,6 +36,7 @@ from tailrace_schemas.records.storage import BatchState, LineError, StoredBatch,
 
 log = logging.getLogger("tailrace.gateway")
 M = TypeVar("M", bound=BaseModel)
+P = ParamSpec("P")
 _NOT_QUEUED = LineError(code="server_error", message="The queue had lost the batch.")
 
 
@@ -65,11 +66,8 @@ async def open_store(store: FileStore, *, is_adopted: bool = False) -> None:
 
 
 def _batches_to_find(connection: Connection) -> set[str]:
-    return set(
-        connection.scalars(
-            select(work.c.id).where(work.c.lane.in_(BATCH_LANES), work.c.id.not_in(select(batches.c.id)))
-        )
-    )
+    queued = select(work.c.id).where(work.c.lane.in_(BATCH_LANES))
+    return set(connection.scalars(queued.where(work.c.id.not_in(select(batches.c.id)))))
 
 
 def _claim(connection: Connection, url: str) -> str | None:
@@ -96,9 +94,7 @@ class _Import:
             self._names[item_id].add(name)
         for path in listed_files:
             if is_id(_id_in(path), "file-") and (file := await self._load(path, StoredFile)):
-                await self._write(
-                    partial(insert_file, row=FileRow(file, path.split("/")[1], f"data/{file.id}/content"))
-                )
+                await self._write(insert_file, FileRow(file, path.split("/")[1], f"data/{file.id}/content"))
                 self._note_imported(path, kept=["content"])
         for path in listed_batches:
             if is_id(_id_in(path), "") and (batch := await self._load(path, StoredBatch)):
@@ -108,7 +104,7 @@ class _Import:
             if remove_at.isdecimal() and is_id(item_id, ""):
                 # What is still here was never listed, or its listing cannot be read. It keeps its time.
                 if left := [f"data/{item_id}/{name}" for name in self._names.pop(item_id, ())]:
-                    await self._write(partial(garbage.add_unused, paths=left, remove_at=int(remove_at)))
+                    await self._write(garbage.add_unused, left, int(remove_at))
                 self._replaced.append(path)
         await write_marker(self._objects, self._database.installation.files_id)
         await self._write(self._finish)
@@ -121,26 +117,21 @@ class _Import:
     async def _import_batch(self, path: str, batch: StoredBatch) -> None:
         folder, names = f"data/{batch.id}/", self._names[batch.id]
         cancellation = await self._load(folder + "cancellation", OldCancellation)
-        row = BatchRow(
-            batch, BatchState(), path.split("/")[1], cancelled_at=cancellation.at if cancellation else None
-        )
-        if end := await self._load(folder + "end", BatchState):
-            row = row._replace(
-                state=end, has_ended=True, results_path=folder + "results" if "results" in names else None
-            )
+        cancelled_at = cancellation.at if cancellation else None
+        has_ended, input_path, results_path = True, None, None
+        if state := await self._load(folder + "end", BatchState):
+            results_path = folder + "results" if "results" in names else None
         elif state := await self._import_progress(batch):
-            row = row._replace(
-                state=state, input_path=folder + "work-input" if "work-input" in names else None
-            )
+            has_ended = False
+            input_path = folder + "work-input" if "work-input" in names else None
         else:
-            row = row._replace(
-                state=BatchState(times={"failed": now_s()}, errors=[_NOT_QUEUED]), has_ended=True
-            )
+            state = BatchState(times={"failed": now_s()}, errors=[_NOT_QUEUED])
+        row = BatchRow(batch, state, path.split("/")[1], has_ended, cancelled_at, input_path, results_path)
         for name in sorted(names):
             if name.startswith("streams-") and (listed := await self._load(folder + name, OldBatchStreams)):
-                await self._write(partial(_note_batch_of, ids=listed.ids, batch_id=batch.id))
-        await self._write(partial(insert_batch, row=row))
-        self._note_imported(path, kept=[_id_in(one) for one in (row.input_path, row.results_path) if one])
+                await self._write(_note_batch_of, listed.ids, batch.id)
+        await self._write(insert_batch, row)
+        self._note_imported(path, kept=[_id_in(one) for one in (input_path, results_path) if one])
 
     async def _import_progress(self, batch: StoredBatch) -> BatchState | None:
         """Import an unfinished batch's results so far. Return its state, or None if it is not queued."""
@@ -162,7 +153,7 @@ class _Import:
         unused = iter(numbers)
         async for lines in self._saved_lines(batch, old):
             rows = [{"batch_id": batch.id, "number": next(unused), **line} for line in lines]
-            await self._write(partial(insert_new, table=batch_lines, rows=rows))
+            await self._write(insert_new, batch_lines, rows)
         return BatchState(times=old.times, counts=old.counts)
 
     async def _saved_lines(self, batch: StoredBatch, old: OldProgress) -> AsyncIterator[list[dict[str, Any]]]:
@@ -177,10 +168,8 @@ class _Import:
 
     def _note_imported(self, listing_path: str, kept: list[str]) -> None:
         item_id = _id_in(listing_path)
-        self._replaced += [
-            listing_path,
-            *(f"data/{item_id}/{name}" for name in self._names.pop(item_id, ()) if name not in kept),
-        ]
+        unused = [name for name in self._names.pop(item_id, ()) if name not in kept]
+        self._replaced += [listing_path, *(f"data/{item_id}/{name}" for name in unused)]
 
     async def _load(self, path: str, model: type[M]) -> M | None:
         try:
@@ -191,11 +180,11 @@ class _Import:
             log.warning("Not importing %s from the file store: %s", path, error)
             return None
 
-    async def _write(self, change: Callable[[Connection], None]) -> None:
+    async def _write(self, change: Work[P, None], /, *args: P.args, **kwargs: P.kwargs) -> None:
         def unless_open(connection: Connection) -> None:
             if connection.scalar(select(installation.c.has_files).with_for_update()):
                 raise _AlreadyOpen
-            change(connection)
+            change(connection, *args, **kwargs)
 
         await self._database.write(unless_open)
 

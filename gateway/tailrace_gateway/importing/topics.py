@@ -1,6 +1,7 @@
 """Imports the topics `results`, `deletions`, `queue` and `model-names` into the database."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -57,9 +58,11 @@ async def import_topics(cluster: Cluster, connections: Connections) -> None:
 
         return await connections.run(unless_imported, writes=True)
 
-    try:
+    with contextlib.suppress(_AlreadyImported):
         async for records in _read(cluster, RetiredTopic.RESULTS):
-            await write((await asyncio.to_thread(_Results.of, records)).save)
+            results = _Results()
+            await asyncio.to_thread(_take_each, records, results.take)
+            await write(results.save)
         async for records in _read(cluster, RetiredTopic.DELETIONS):
             await write(partial(delete_streams, ids=list(filter(stream_address, _keys(records)))))
         position: Any = (0, "")
@@ -75,8 +78,6 @@ async def import_topics(cluster: Cluster, connections: Connections) -> None:
         await write(queue.save_progress)
         await write(partial(update_installation, imported_from=cluster.name))
         log.info("The import is complete")
-    except _AlreadyImported:
-        pass
 
 
 async def empty_results(cluster: Cluster, registry: Registry) -> None:
@@ -131,12 +132,6 @@ class _Results:
     ended: list[dict[str, Any]] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
 
-    @classmethod
-    def of(cls, records: list[WholeRecord]) -> "_Results":
-        results = cls()
-        _take_each(records, results.take)
-        return results
-
     def take(self, key: str, record: WholeRecord) -> None:
         stream_id, _, part = key.partition("/")
         if not stream_address(stream_id):
@@ -157,9 +152,8 @@ class _Results:
         if self.begun:
             connection.execute(unfinished.values(has_begun=True), self.begun)
         if self.ended:
-            connection.execute(
-                unfinished.values(result=bindparam("runs"), ended_ms=bindparam("t")), self.ended
-            )
+            ending = unfinished.values(result=bindparam("runs"), ended_ms=bindparam("t"))
+            connection.execute(ending, self.ended)
         delete_streams(connection, self.deleted)
 
 

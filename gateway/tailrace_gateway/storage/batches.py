@@ -9,6 +9,7 @@ from tailrace_gateway.storage.digests import owner_digest
 from tailrace_gateway.storage.file_store import FileStore, folder_of
 from tailrace_gateway.storage.files import delete_files
 from tailrace_gateway.storage.ids import as_cursor, is_id
+from tailrace_gateway.storage.queries import all_values
 from tailrace_gateway.storage.stream_store import delete_streams
 from tailrace_gateway.storage.work import add_work, batch_lane, cancel_work, end_lease
 from tailrace_runtime.clock import now_s
@@ -40,9 +41,8 @@ class BatchRow(NamedTuple):
 def insert_batch(connection: Connection, row: BatchRow) -> None:
     batch = row.batch
     listed = {"id": batch.id, "api": batch.api, "expires_at": batch.kept_until}
-    insert_new(
-        connection, batches, [row._asdict() | listed | {"batch": encode(batch), "state": encode(row.state)}]
-    )
+    encoded = {"batch": encode(batch), "state": encode(row.state)}
+    insert_new(connection, batches, [row._asdict() | listed | encoded])
 
 
 def read_batches(connection: Connection, query: Select[Any]) -> list[BatchRow]:
@@ -90,9 +90,7 @@ def _stop(connection: Connection, batch_id: str) -> list[str]:
 
 
 def _delete_some_streams(connection: Connection, batch_id: str) -> bool:
-    ids = list(
-        connection.scalars(select(streams.c.id).where(streams.c.batch_id == batch_id).limit(PAGE_ROWS))
-    )
+    ids = all_values(connection, select(streams.c.id).where(streams.c.batch_id == batch_id).limit(PAGE_ROWS))
     delete_streams(connection, ids)
     return bool(ids)
 
@@ -100,9 +98,8 @@ def _delete_some_streams(connection: Connection, batch_id: str) -> bool:
 def _delete_some_lines(connection: Connection, batch_id: str) -> bool:
     is_its = batch_lines.c.batch_id == batch_id
     some = select(batch_lines.c.number).where(is_its).limit(PAGE_ROWS)
-    return bool(
-        connection.execute(delete(batch_lines).where(is_its, batch_lines.c.number.in_(some))).rowcount
-    )
+    removal = delete(batch_lines).where(is_its, batch_lines.c.number.in_(some))
+    return bool(connection.execute(removal).rowcount)
 
 
 def _delete_row(connection: Connection, batch_id: str, with_output: bool) -> None:

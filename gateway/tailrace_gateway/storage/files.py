@@ -26,9 +26,7 @@ class FileRow(NamedTuple):
 
 def insert_file(connection: Connection, row: FileRow) -> None:
     listed = row.file.model_dump(include={"id", "purpose", "expires_at"})
-    insert_new(
-        connection, files, [{**listed, "owner": row.owner, "path": row.path, "file": encode(row.file)}]
-    )
+    insert_new(connection, files, [row._asdict() | listed | {"file": encode(row.file)}])
 
 
 def publish_file(connection: Connection, row: FileRow) -> None:
@@ -37,16 +35,13 @@ def publish_file(connection: Connection, row: FileRow) -> None:
 
 
 def read_files(connection: Connection, query: Select[Any]) -> list[FileRow]:
-    return [
-        FileRow(validate(StoredFile, decode(row.file)), row.owner, row.path)
-        for row in connection.execute(query)
-    ]
+    rows = connection.execute(query)
+    return [FileRow(validate(StoredFile, decode(row.file)), row.owner, row.path) for row in rows]
 
 
 def delete_files(connection: Connection, which: ColumnElement[bool]) -> None:
-    garbage.add_unused(
-        connection, list(connection.scalars(delete(files).where(which).returning(files.c.path)))
-    )
+    paths = list(connection.scalars(delete(files).where(which).returning(files.c.path)))
+    garbage.add_unused(connection, paths)
 
 
 class Files:
@@ -62,9 +57,8 @@ class Files:
     async def get(self, file_id: str) -> FileRow | None:
         if not is_id(file_id, FILE_PREFIX):
             return None
-        return next(
-            iter(await self._database.read(read_files, self._living().where(files.c.id == file_id))), None
-        )
+        found = await self._database.read(read_files, self._living().where(files.c.id == file_id))
+        return found[0] if found else None
 
     async def page(
         self, after: str | None, limit: int, *, purpose: str | None, newest_first: bool

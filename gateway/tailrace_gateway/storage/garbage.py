@@ -34,22 +34,18 @@ def publish(connection: Connection, path: str) -> None:
 def discard_pending(connection: Connection, path_prefix: str) -> None:
     """Give up the objects that are being written under this path."""
     is_below: ColumnElement[bool] = garbage.c.path.startswith(path_prefix, autoescape=True)
-    connection.execute(
-        update(garbage).where(is_below, garbage.c.forget_at > 0).values(remove_at=0, is_pending=False)
-    )
+    pending = update(garbage).where(is_below, garbage.c.forget_at > 0)
+    connection.execute(pending.values(remove_at=0, is_pending=False))
 
 
 def add_unused(connection: Connection, paths: Iterable[str | None], remove_at: int = 0) -> None:
-    rows = [
-        {"path": path, "remove_at": remove_at, "forget_at": 0, "is_pending": False} for path in paths if path
-    ]
-    insert_new(connection, garbage, rows)
+    unused = {"remove_at": remove_at, "forget_at": 0, "is_pending": False}
+    insert_new(connection, garbage, [{"path": path, **unused} for path in paths if path])
 
 
 def due_paths(connection: Connection) -> list[str]:
-    return list(
-        connection.scalars(select(garbage.c.path).where(garbage.c.remove_at <= now_s()).limit(PAGE_ROWS))
-    )
+    due = select(garbage.c.path).where(garbage.c.remove_at <= now_s())
+    return list(connection.scalars(due.limit(PAGE_ROWS)))
 
 
 def note_removed(connection: Connection, paths: list[str]) -> None:

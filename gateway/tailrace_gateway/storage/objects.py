@@ -82,9 +82,8 @@ class Objects:
     async def paths(self, folder: str) -> list[str]:
         """Return the paths below a folder, sorted."""
         with _as_api_errors(may_be_missing=False):
-            return sorted(
-                [one["path"] async for some in self._store.list(folder, chunk_size=1000) for one in some]
-            )
+            listing = self._store.list(folder, chunk_size=1000)
+            return sorted([one["path"] async for some in listing for one in some])
 
     async def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), _as_api_errors():

@@ -43,7 +43,5 @@ def decode_stream(start: bytes, result: bytes | None, users: str | None, has_beg
     for run in decode_runs(result or b""):
         footprint += events.add(events_of(run))
         last = LastEvent(*run[1:3])
-    digests = frozenset((users or "").split())
-    return StoredStream(
-        validate(Start, decode(start)), footprint, digests, events if last else None, last, has_begun
-    )
+    decoded, digests = validate(Start, decode(start)), frozenset((users or "").split())
+    return StoredStream(decoded, footprint, digests, events if last else None, last, has_begun)

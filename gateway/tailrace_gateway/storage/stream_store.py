@@ -12,6 +12,7 @@ from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, exists
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
 from tailrace_gateway.storage.digests import as_column, owner_digest
+from tailrace_gateway.storage.queries import ids_among, rows_among
 from tailrace_gateway.storage.stored_stream import INFLATION, StoredStream, decode_stream
 from tailrace_gateway.storage.turns import continue_turn, empty_turns, insert_turns, prune_turns
 from tailrace_gateway.storage.work import add_work
@@ -33,9 +34,9 @@ _READ_STATE = select(
     *(streams.c[name] for name in ("owner", "created_ms", "ended_ms", "has_begun", "is_temporary")),
     _SIZE.label("size"),
 ).where(_IS_WANTED, ~exists().where(deleted_streams.c.id == streams.c.id))
-_READ_CONTENT = select(streams.c.start, streams.c.result, streams.c.users, streams.c.has_begun).where(
-    _IS_WANTED
-)
+# These are the arguments of `decode_stream`.
+CONTENT = select(streams.c.start, streams.c.result, streams.c.users, streams.c.has_begun)
+_READ_CONTENT = CONTENT.where(_IS_WANTED)
 
 
 class NewStream(NamedTuple):
@@ -80,15 +81,10 @@ def delete_streams(connection: Connection, ids: Collection[str]) -> None:
     """Delete streams, and note that even for those that are not stored, since the log may have their text."""
     for page in pages(ids):
         removal = delete(streams).where(streams.c.id.in_(page))
-        owners = {
-            row.id: row
-            for row in connection.execute(removal.returning(streams.c.id, streams.c.owner, streams.c.users))
-        }
+        removed = connection.execute(removal.returning(streams.c.id, streams.c.owner, streams.c.users))
+        owners = {row.id: row._asdict() for row in removed}
         unknown, t = {"owner": None, "users": None}, int(now_ms())
-        rows = [
-            {"id": one, "deleted_ms": t, **(owners[one]._asdict() if one in owners else unknown)}
-            for one in page
-        ]
+        rows = [{"id": one, "deleted_ms": t, **owners.get(one, unknown)} for one in page]
         insert_new(connection, deleted_streams, rows)
         empty_turns(connection, page)
         prune_turns(connection, page)
@@ -103,10 +99,7 @@ def expire_streams(connection: Connection, which: ColumnElement[bool], most: int
 
 
 def deleted_among(connection: Connection, ids: Iterable[str]) -> set[str]:
-    query = select(deleted_streams.c.id)
-    return {
-        one for page in pages(ids) for one in connection.scalars(query.where(deleted_streams.c.id.in_(page)))
-    }
+    return ids_among(connection, deleted_streams, ids)
 
 
 def owner_of_deleted(connection: Connection, stream_id: str) -> str | None:
@@ -117,7 +110,7 @@ def starts_of(
     connection: Connection, ids: Iterable[str], *conditions: ColumnElement[bool]
 ) -> dict[str, Start]:
     query = select(streams.c.id, streams.c.start).where(*conditions)
-    rows = (row for page in pages(ids) for row in connection.execute(query.where(streams.c.id.in_(page))))
+    rows = rows_among(connection, query, streams.c.id, ids)
     return {row.id: validate(Start, decode(row.start)) for row in rows}
 
 
@@ -136,9 +129,7 @@ class _Lookups:
 class StreamStore:
     def __init__(self, database: Database, retention_ms: float) -> None:
         self.database, self._retention_ms = database, retention_ms
-        self._inserts: GroupCommit[NewStream, set[str]] = GroupCommit(
-            lambda new: database.write(insert_streams, new)
-        )
+        self._inserts = GroupCommit[NewStream, set[str]](partial(database.write, insert_streams))
         self._lookups: WeakValueDictionary[str, _Lookups] = WeakValueDictionary()
         self._in_use: WeakValueDictionary[str, StoredStream] = WeakValueDictionary()
 

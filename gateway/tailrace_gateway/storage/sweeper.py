@@ -9,6 +9,7 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.storage.batches import delete_batch
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import LONGEST_LIFE_S, delete_files
+from tailrace_gateway.storage.queries import all_values
 from tailrace_gateway.storage.stream_store import TEMPORARY_MS, delete_streams, expire_streams
 from tailrace_runtime.clock import now_ms, now_s
 from tailrace_runtime.database.connection import DatabaseFailed
@@ -65,7 +66,6 @@ def _expire_others(connection: Connection, deleted_before_ms: int) -> list[str]:
     connection.execute(delete(deleted_streams).where(deleted.id.in_(forgotten)))
     # A dispatcher may insert a line's row just after its batch was erased.
     lately = select(deleted.id).where(deleted.deleted_ms > int(now_ms() - HOUR_MS))
-    delete_streams(connection, list(connection.scalars(select(streams.c.id).where(streams.c.id.in_(lately)))))
-    return list(
-        connection.scalars(select(batches.c.id).where(batches.c.expires_at <= now_s()).limit(PAGE_ROWS))
-    )
+    delete_streams(connection, all_values(connection, select(streams.c.id).where(streams.c.id.in_(lately))))
+    expired_batches = select(batches.c.id).where(batches.c.expires_at <= now_s())
+    return all_values(connection, expired_batches.limit(PAGE_ROWS))

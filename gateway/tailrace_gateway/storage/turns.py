@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, exists, func, literal, select, update
 
+from tailrace_gateway.storage.queries import rows_among
 from tailrace_gateway.types import NewTurn
-from tailrace_runtime.database.statements import insert_new, pages
+from tailrace_runtime.database.statements import insert_new
 from tailrace_runtime.database.tables import streams, turns
 
 
@@ -50,9 +51,7 @@ def read_chain(connection: Connection, turn_id: str) -> list[TurnLink]:
 def read_items(connection: Connection, ids: list[str]) -> list[TurnItems]:
     """Return the turns' items, in the order of `ids`."""
     query = select(turns.c.id, turns.c.input, turns.c.output)
-    found = {
-        row.id: row for page in pages(ids) for row in connection.execute(query.where(turns.c.id.in_(page)))
-    }
+    found = {row.id: row for row in rows_among(connection, query, turns.c.id, ids)}
     return [TurnItems(*found[turn_id]) for turn_id in ids if turn_id in found]
 
 
@@ -84,9 +83,8 @@ def empty_turns(connection: Connection, ids: Collection[str]) -> None:
 def prune_turns(connection: Connection, ids: Collection[str]) -> None:
     """Delete those of these turns that have no stream and that none continues, and so on up their chains."""
     later = turns.alias()
-    is_unused = ~exists().where(streams.c.id == turns.c.id) & ~exists().where(
-        later.c.previous_id == turns.c.id
-    )
+    is_continued = exists().where(later.c.previous_id == turns.c.id)
+    is_unused = ~exists().where(streams.c.id == turns.c.id) & ~is_continued
     # The lock waits for any turn that is being added to one of them, so that the next statement sees it.
     while ids := list(connection.scalars(select(turns.c.id).where(turns.c.id.in_(ids)).with_for_update())):
         unused = delete(turns).where(turns.c.id.in_(ids), is_unused).returning(turns.c.previous_id)
