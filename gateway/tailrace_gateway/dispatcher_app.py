@@ -27,7 +27,7 @@ async def dispatch(service: Service, settings: DispatcherSettings) -> None:
 
     async with serve_status(settings, why_not_ready):
         await parts.join(dispatcher.describe)
-        await dispatcher.start()
+        dispatcher.start()
         await service.until_stopped()
         await dispatcher.stop()
     await parts.leave()

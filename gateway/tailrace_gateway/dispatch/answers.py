@@ -55,11 +55,8 @@ def openai_line(name: str, custom_id: str | None, url: str, answer: Answer) -> b
     if answer.kind in _NOT_RUN:
         return encode(head | {"response": None, "error": _NOT_RUN[answer.kind]})
     if error := answer.error:
-        response = {
-            "status_code": error.status,
-            "request_id": answer.stream_id,
-            "body": error_body(url, error),
-        }
+        body = error_body(url, error)
+        response = {"status_code": error.status, "request_id": answer.stream_id, "body": body}
         summary = {"code": error.code or "invalid_request", "message": error.message}
         return encode(head | {"response": response, "error": summary})
     status = _with({"status_code": 200, "request_id": answer.stream_id}, b"body", answer.body)

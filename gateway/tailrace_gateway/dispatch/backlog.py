@@ -1,37 +1,29 @@
 """One source's waiting requests. Each model has its own queue, so a model without engines blocks no other."""
 
 import asyncio
-import contextlib
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from tailrace_gateway.dispatch.limiter import DispatchLimiter, Permit
 
 T = TypeVar("T")
+Handle: TypeAlias = Callable[[T, Permit], Coroutine[Any, Any, None]]
 
 
 class Backlog(Generic[T]):
-    def __init__(
-        self, limiter: DispatchLimiter, key_name: str | None, handle: Callable[[T, Permit], Awaitable[None]]
-    ) -> None:
+    def __init__(self, limiter: DispatchLimiter, key_name: str | None, handle: Handle[T]) -> None:
         self._limiter, self.key_name, self._handle = limiter, key_name, handle
-        self._tasks = asyncio.TaskGroup()
+        self.tasks = asyncio.TaskGroup()
         self._waiting: dict[str, deque[T]] = {}
         # The number of waiting and running requests, by model.
         self.unfinished: Counter[str] = Counter()
-
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Run the backlog. On exit, wait until every added item is done."""
-        async with self._tasks:
-            yield
 
     def add(self, model: str, item: T) -> None:
         self.unfinished[model] += 1
         if model not in self._waiting:
             self._waiting[model] = deque()
-            self._tasks.create_task(self._start_waiting(model))
+            self.tasks.create_task(self._start_waiting(model))
         self._waiting[model].append(item)
 
     def add_now(self, model: str, item: T) -> None:
@@ -63,12 +55,9 @@ class Backlog(Generic[T]):
         del self._waiting[model]
 
     def _begin(self, model: str, item: T, permit: Permit) -> None:
-        async def handle() -> None:
-            await self._handle(item, permit)
-
         def end(_: object) -> None:
             permit.release()
             self.unfinished[model] -= 1
 
         # A callback does the cleanup, since a task that is cancelled before its first step runs no `finally`.
-        self._tasks.create_task(handle()).add_done_callback(end)
+        self.tasks.create_task(self._handle(item, permit)).add_done_callback(end)

@@ -118,16 +118,14 @@ class _Batch:
         if self._is_cancelled:
             output.reach("cancelling")
         if len(output.done) < output.counts["total"]:
-            await self._finish_early()
+            await retry_forever(self._answer_the_rest, await self._cancel_streams())
         output.reach("finalizing")
         await output.save()
 
     @property
     def _is_cancelled(self) -> bool:
-        return (
-            "cancelling" in self._output.times
-            or self._lease.entries.get(self._entry.id, self._entry).cancelled
-        )
+        latest = self._lease.entries.get(self._entry.id, self._entry)
+        return "cancelling" in self._output.times or latest.cancelled
 
     @property
     def _must_stop(self) -> bool:
@@ -162,11 +160,6 @@ class _Batch:
         label, answer = await self._context.runner.answer(self._lease, request, permit)
         await self._output.add(number, label, answer)
 
-    async def _finish_early(self) -> None:
-        """Answer the remaining lines of a cancelled or expired batch. A finished stream keeps its answer."""
-        finished = await self._cancel_streams()
-        await retry_forever(self._answer_the_rest, finished)
-
     async def _cancel_streams(self) -> dict[int, str]:
         """Cancel the claimed streams, and return the ids of those that had finished, by line number."""
         finished = {}
@@ -184,6 +177,7 @@ class _Batch:
         return finished
 
     async def _answer_the_rest(self, finished: dict[int, str]) -> None:
+        """Answer the remaining lines of a cancelled or expired batch. A finished stream keeps its answer."""
         not_run = Answer("canceled" if self._is_cancelled else "expired")
         number = 0
         async with self._context.read_slot(self._entry.key_name):

@@ -53,10 +53,8 @@ class Index:
             try:
                 self._take(line, first_lines)
             except ApiError as error:
-                code = error.code or "invalid_request"
-                self.errors.append(
-                    LineError(code=code, message=error.message, line=line.number, param=error.param)
-                )
+                code, message = error.code or "invalid_request", error.message
+                self.errors.append(LineError(code=code, message=message, line=line.number, param=error.param))
             if len(self.errors) == MAX_ERRORS:
                 return False
         return True

@@ -18,6 +18,7 @@ from tailrace_gateway.storage.digests import as_column, digest
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import FILE_PREFIX, FileRow, publish_file
 from tailrace_gateway.storage.ids import new_id
+from tailrace_gateway.storage.queries import all_rows, all_values
 from tailrace_runtime.clock import now_s
 from tailrace_runtime.database.statements import PAGE_ROWS, insert_new
 from tailrace_runtime.database.tables import batch_lines
@@ -45,9 +46,7 @@ class BatchOutput:
 
     async def load(self) -> None:
         query = select(_LINE.number).where(self._is_its_line)
-        self.done = await retry_forever(
-            self._database.read, lambda connection: set(connection.scalars(query))
-        )
+        self.done = set(await retry_forever(self._database.read, all_values, query))
 
     def reach(self, status: str) -> None:
         self.times.setdefault(status, now_s())
@@ -59,16 +58,15 @@ class BatchOutput:
             line = anthropic_line(custom_id, answer)
         else:
             line = openai_line(f"{batch.id}/{number}", custom_id, batch.endpoint, answer)
-        self._unsaved.append(
-            {
-                "batch_id": batch.id,
-                "number": number,
-                "is_error": batch.api == "openai" and answer.kind != "succeeded",
-                "custom_id": digest(custom_id),
-                "users": as_column(label.users) or None,
-                "result": line,
-            }
-        )
+        row = {
+            "batch_id": batch.id,
+            "number": number,
+            "is_error": batch.api == "openai" and answer.kind != "succeeded",
+            "custom_id": digest(custom_id),
+            "users": as_column(label.users) or None,
+            "result": line,
+        }
+        self._unsaved.append(row)
         self._unsaved_bytes += len(line)
         self.done.add(number)
         self.counts.update({answer.kind: 1, **answer.usage})
@@ -87,12 +85,12 @@ class BatchOutput:
         async with self._saving:
             await self._save()
 
-    async def end(self, status: str, errors: list[LineError] | None = None) -> None:
+    async def end(self, status: str, errors: list[LineError]) -> None:
         """Write the result files and end the batch, after the last `save`. A failed batch has no files."""
         batch, saved = self._batch, await self._database.read(read_batch, self._batch.id)
         if saved is None or saved.has_ended:
             return
-        state = BatchState(times=self.times | {status: now_s()}, errors=errors or [])
+        state = BatchState(times=self.times | {status: now_s()}, errors=errors)
         files: list[FileRow] = []
         results_path, self._latest_state = None, b""
         async with contextlib.AsyncExitStack() as pending:
@@ -100,9 +98,8 @@ class BatchOutput:
                 state.counts = dict(self.counts)
                 if batch.api == "anthropic":
                     results_path = await pending.enter_async_context(self._store.new_object(batch.id))
-                    await self._store.write(
-                        results_path, self._content(await self._pages(_LINE.is_error.is_(False)))
-                    )
+                    pages = await self._pages(_LINE.is_error.is_(False))
+                    await self._store.write(results_path, self._content(pages))
                 else:
                     state.output_file_id = await self._write_file("output", pending, files)
                     state.error_file_id = await self._write_file("error", pending, files)
@@ -113,14 +110,8 @@ class BatchOutput:
                 if results_path:
                     garbage.publish(connection, results_path)
                 garbage.add_unused(connection, [saved.input_path])
-                update_batch(
-                    connection,
-                    batch.id,
-                    state=encode(state),
-                    has_ended=True,
-                    input_path=None,
-                    results_path=results_path,
-                )
+                paths = {"input_path": None, "results_path": results_path}
+                update_batch(connection, batch.id, state=encode(state), has_ended=True, **paths)
 
             await self._lease.finish(list(self._lease.claimed(batch.id).values()), end)
 
@@ -175,15 +166,11 @@ class BatchOutput:
 
     async def _pages(self, *conditions: Any) -> list[list[int]]:
         """Return the numbers of the lines that have results, in groups that one transaction can handle."""
-        has_result = self._is_its_line & _LINE.result.is_not(None)
-        query = (
-            select(_LINE.number, func.length(_LINE.result))
-            .where(has_result, *conditions)
-            .order_by(_LINE.number)
-        )
+        sizes = select(_LINE.number, func.length(_LINE.result)).order_by(_LINE.number)
+        query = sizes.where(self._is_its_line, _LINE.result.is_not(None), *conditions)
         pages: list[list[int]] = []
         page_bytes = 0
-        for number, size in await self._database.read(lambda connection: connection.execute(query).all()):
+        for number, size in await self._database.read(all_rows, query):
             if not pages or page_bytes > PAGE_BYTES or len(pages[-1]) == PAGE_ROWS:
                 pages.append([])
                 page_bytes = 0
@@ -192,12 +179,10 @@ class BatchOutput:
         return pages
 
     async def _content(self, pages: list[list[int]]) -> AsyncIterator[bytes]:
+        results = select(_LINE.result).where(self._is_its_line).order_by(_LINE.number)
+
         def read(connection: Connection, numbers: list[int]) -> bytes:
-            query = (
-                select(_LINE.result)
-                .where(self._is_its_line, _LINE.number.in_(numbers))
-                .order_by(_LINE.number)
-            )
+            query = results.where(_LINE.number.in_(numbers))
             return b"".join(line + b"\n" for line in connection.scalars(query) if line)
 
         for numbers in pages:

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tailrace_gateway.dispatch.backlog import Backlog
-from tailrace_gateway.dispatch.limiter import NO_MODEL, DispatchLimiter, Permit
+from tailrace_gateway.dispatch.backlog import Backlog, Handle
+from tailrace_gateway.dispatch.limiter import NO_MODEL, DispatchLimiter, per_key
 from tailrace_gateway.dispatch.names import ModelNames
 from tailrace_gateway.dispatch.response_runner import ResponseRunner
 from tailrace_gateway.dispatch.runner import RequestRunner
@@ -40,19 +40,16 @@ class DispatchContext:
     def __post_init__(self) -> None:
         self._backlogs: list[Backlog[Any]] = []
         self._reading = asyncio.Semaphore(BATCHES_READ_AT_ONCE)
-        self._reading_for: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self.running_batches: defaultdict[str | None, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(RUNNING_BATCHES_PER_KEY)
-        )
+        self._reading_for = defaultdict[str | None, asyncio.Lock](asyncio.Lock)
+        self.running_batches = per_key(RUNNING_BATCHES_PER_KEY)
 
     @contextlib.asynccontextmanager
-    async def backlog(
-        self, key_name: str | None, handle: Callable[[T, Permit], Awaitable[None]]
-    ) -> AsyncIterator[Backlog[T]]:
+    async def backlog(self, key_name: str | None, handle: Handle[T]) -> AsyncIterator[Backlog[T]]:
+        """Run a backlog. On exit, wait until every added item is done."""
         backlog = Backlog(self.limiter, key_name, handle)
         self._backlogs.append(backlog)
         try:
-            async with backlog.running():
+            async with backlog.tasks:
                 yield backlog
         finally:
             self._backlogs.remove(backlog)

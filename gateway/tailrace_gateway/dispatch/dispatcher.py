@@ -7,13 +7,14 @@ from collections import Counter
 from typing import Any
 
 from prometheus_client import Gauge
-from sqlalchemy import Connection, select
+from sqlalchemy import select
 
 from tailrace_gateway.dispatch.context import DispatchContext
 from tailrace_gateway.dispatch.lane import QueueLane
 from tailrace_gateway.dispatch.limiter import NO_MODEL
 from tailrace_gateway.dispatch.topics import QueueTopics
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.storage.queries import all_rows
 from tailrace_gateway.storage.work import BATCH_LANES, GENERAL_LANES
 from tailrace_runtime.database.tables import leases
 from tailrace_runtime.membership.heartbeats import Presence
@@ -26,8 +27,6 @@ POLL_INTERVAL_S = 0.2
 STOP_S = 5
 # A dispatcher that has not reached the database for this long lets the others have its lanes.
 DATABASE_GRACE_S = 5
-# A lane whose lease was lost is taken again only after this, when the heartbeats show whose it should be.
-RETAKE_AFTER_S = 1
 BACKLOG = Gauge("tailrace_queue_backlog", "Queued requests that have not ended.", ["model"])
 _READ_LEASES = select(leases.c.lane, leases.c.epoch, leases.c.version)
 
@@ -45,7 +44,7 @@ class Dispatcher:
         why_no_batches = store.problem if store.is_set_up else None
         return self._presence.heartbeat_problem() or self._why_idle() or why_no_batches
 
-    async def start(self) -> None:
+    def start(self) -> None:
         work = (self._topics.run(), self._names.run(), self._tick(), self._poll())
         self._tasks = [self._service.spawn(job) for job in work]
 
@@ -88,7 +87,7 @@ class Dispatcher:
         # A dispatcher that is cut off from Kafka does not know that the others have taken it for dead.
         for number in sorted(numbers - self._lanes.keys()) if self._presence.roster.is_connected else ():
             lane = QueueLane(self._context, number, self._topics.submitters)
-            self._lanes[number] = lane, self._service.spawn(_run_lane(lane))
+            self._lanes[number] = lane, self._service.spawn(lane.run())
         if self._lanes.keys() != before:
             log.info("Lanes of the queue: %s", sorted(self._lanes))
 
@@ -108,7 +107,7 @@ class Dispatcher:
         while True:
             await asyncio.sleep(POLL_INTERVAL_S)
             with contextlib.suppress(ApiError):
-                for number, epoch, version in await self._context.database.read(_read_leases):
+                for number, epoch, version in await self._context.database.read(all_rows, _READ_LEASES):
                     if number in self._lanes:
                         self._lanes[number][0].lease.notice(epoch, version)
 
@@ -122,19 +121,5 @@ class Dispatcher:
             by_model[model] += requests
         for model in (NO_MODEL, *self._names.known):
             BACKLOG.labels(model).set(by_model[model])
-        return {
-            "features": self._features(),
-            "names": sorted(self._names.known),
-            "backlog": [
-                BacklogSize(key_name=name, model=model, requests=n) for (name, model), n in (+counts).items()
-            ],
-        }
-
-
-async def _run_lane(lane: QueueLane) -> None:
-    await lane.run()
-    await asyncio.sleep(RETAKE_AFTER_S)
-
-
-def _read_leases(connection: Connection) -> list[Any]:
-    return list(connection.execute(_READ_LEASES))
+        sizes = [BacklogSize(key_name=key, model=model, requests=n) for (key, model), n in (+counts).items()]
+        return {"features": self._features(), "names": sorted(self._names.known), "backlog": sizes}

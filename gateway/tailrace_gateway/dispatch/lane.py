@@ -1,7 +1,7 @@
 """All the work of one lane of the queue, for as long as it is this dispatcher's."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tailrace_gateway.dispatch.batch import run_batch
 from tailrace_gateway.dispatch.context import DispatchContext
@@ -12,6 +12,8 @@ from tailrace_gateway.dispatch.submissions import Submissions, topics_for
 from tailrace_gateway.storage.work import GENERAL_LANES, submissions_lane
 
 POLL_INTERVAL_S = 0.5
+# A lane whose lease was lost is taken again only after this, when the heartbeats show whose it should be.
+RETAKE_AFTER_S = 1
 
 
 class QueueLane:
@@ -20,7 +22,6 @@ class QueueLane:
     ) -> None:
         """`submitters` returns the keys whose topics are to be read. None stands for the common topics."""
         self._context, self._number, self._submitters = context, number, submitters
-        self._cluster = context.cluster
         self.lease = Lease(context.database, number)
         # The running readers of submissions, by key name and partition.
         self.submissions: dict[tuple[str | None, int], tuple[Submissions, asyncio.Task[None]]] = {}
@@ -33,6 +34,7 @@ class QueueLane:
         finally:
             self.lease.release()
             self.submissions.clear()
+        await asyncio.sleep(RETAKE_AFTER_S)
 
     async def _work(self, lease: Lease) -> None:
         responses: dict[str | None, BackgroundResponses] = {}
@@ -57,9 +59,7 @@ class QueueLane:
 
     async def _read_submissions(self, lease: Lease, tasks: asyncio.TaskGroup) -> None:
         while True:
-            wanted = {
-                (name, partition) for name in self._submitters() for partition in self._partitions(name)
-            }
+            wanted = set(self._own_partitions())
             for key_name, partition in wanted - self.submissions.keys():
                 source = Submissions(self._context, lease, key_name, partition)
                 self.submissions[key_name, partition] = source, tasks.create_task(source.run())
@@ -68,8 +68,10 @@ class QueueLane:
                 task.cancel()
             await asyncio.sleep(POLL_INTERVAL_S)
 
-    def _partitions(self, key_name: str | None) -> list[int]:
-        """Return the partitions of a key's submissions topic that belong to this lane."""
-        topic, _ = topics_for(key_name)
-        partitions = range(self._cluster.partitions(topic))
-        return [one for one in partitions if submissions_lane(topic, one) == self._number]
+    def _own_partitions(self) -> Iterator[tuple[str | None, int]]:
+        """Yield the partitions of the keys' submissions topics that belong to this lane."""
+        for key_name in self._submitters():
+            topic, _ = topics_for(key_name)
+            for partition in range(self._context.cluster.partitions(topic)):
+                if submissions_lane(topic, partition) == self._number:
+                    yield key_name, partition

@@ -1,11 +1,11 @@
 """Starts the streams of queued requests, each under a claim in the database."""
 
 import asyncio
-from collections import defaultdict
 from dataclasses import replace
 
 from tailrace_gateway.api.common.errors import quoted
 from tailrace_gateway.dispatch.lease import Lease
+from tailrace_gateway.dispatch.limiter import per_key
 from tailrace_gateway.dispatch.names import ModelNames
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.keys import Keyring
@@ -17,9 +17,11 @@ from tailrace_gateway.streams.starter import StreamStarter
 from tailrace_gateway.types import Caller, GenerationRequest
 from tailrace_runtime.clock import now_ms
 from tailrace_schemas.records.queue import QueueEntry
+from tailrace_schemas.records.tokens import Failure
 
 # Each key may have this many bodies in memory. A body is dropped once its stream has started.
 SMALL_BODIES, LARGE_BODIES = 64, 1
+DISPATCHER_FAILED = Failure(code="server_error", message="The dispatcher failed; its log has the cause.")
 
 
 class Launcher:
@@ -33,12 +35,7 @@ class Launcher:
     ) -> None:
         self._keyring, self._catalog, self._names = keyring, catalog, names
         self._starter, self._start_wait_s = starter, start_wait_s
-        self._small: defaultdict[str | None, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(SMALL_BODIES)
-        )
-        self._large: defaultdict[str | None, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(LARGE_BODIES)
-        )
+        self._small, self._large = per_key(SMALL_BODIES), per_key(LARGE_BODIES)
 
     def body_slot(self, key_name: str | None, size: int) -> asyncio.Semaphore:
         """Return the semaphore to hold while a request's body is in memory."""

@@ -6,6 +6,7 @@ the epoch in the same transaction. A successor therefore reads everything that i
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from sqlalchemy import Connection, bindparam, delete, select
@@ -35,10 +36,8 @@ class Lease:
         self._epoch: int | None = None
         self._version = 0
         self._has_news, self.lost = asyncio.Event(), asyncio.Event()
-        self._claiming: GroupCommit[dict[str, Any], None] = GroupCommit(
-            lambda rows: self.write(_add_claims, rows)
-        )
-        self._closing: GroupCommit[str, None] = GroupCommit(lambda ids: self.write(_close_entries, ids))
+        self._claiming = GroupCommit[dict[str, Any], None](partial(self.write, _add_claims))
+        self._closing = GroupCommit[str, None](partial(self.write, _close_entries))
         self.entries: dict[str, QueueEntry] = {}
         # By request name and stream id, the time after which the stream can never open.
         # A request's name is its entry's id, or else its source's name, a slash and its number.
@@ -100,9 +99,8 @@ class Lease:
 
     async def claim(self, request: str, stream_id: str, opens_by_ms: float) -> None:
         self.claims.setdefault(request, {})[stream_id] = opens_by_ms
-        await self._claiming.add(
-            {"request": request, "stream_id": stream_id, "lane": self.lane, "opens_by_ms": opens_by_ms}
-        )
+        row = {"request": request, "stream_id": stream_id, "lane": self.lane, "opens_by_ms": opens_by_ms}
+        await self._claiming.add(row)
 
     async def finish(self, requests: list[str], save: Work[[], None]) -> None:
         """Save the requests' results, and drop their claims in the same transaction."""

@@ -1,7 +1,7 @@
 """Limits how many of a key's requests for a model are at the engines. The rest wait in their source."""
 
 import asyncio
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from typing import TypeAlias
 
 from tailrace_gateway.limits.keys import Keyring
@@ -16,6 +16,10 @@ SLOTS_PER_SPARE = 4
 NO_MODEL, NO_MODEL_PERMITS = "", 64
 # An account is a key name and a model name.
 _Account: TypeAlias = tuple[str | None, str]
+
+
+def per_key(count: int) -> defaultdict[str | None, asyncio.Semaphore]:
+    return defaultdict(lambda: asyncio.Semaphore(count))
 
 
 class DispatchLimiter:

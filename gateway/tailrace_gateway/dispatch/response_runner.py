@@ -7,7 +7,7 @@ from dataclasses import replace
 from tailrace_gateway.api.common.operations import JsonBody
 from tailrace_gateway.api.responses.create import ResponseCreator
 from tailrace_gateway.api.responses.history import Histories
-from tailrace_gateway.dispatch.launcher import Launcher, caller_of
+from tailrace_gateway.dispatch.launcher import DISPATCHER_FAILED, Launcher, caller_of
 from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.retries import first_of, is_retryable, pause_after, retry_forever
@@ -23,7 +23,6 @@ from tailrace_schemas.records.tokens import RECORDS_LOST, Failure
 
 log = logging.getLogger("tailrace.dispatcher")
 _EXPIRED = Failure(code="queue_expired", message="No engine began the response within 24 hours.", status=504)
-_FAILED = Failure(code="server_error", message="The dispatcher failed; its log has the cause.")
 
 
 class ResponseRunner:
@@ -96,7 +95,7 @@ class ResponseRunner:
             failure = error.as_failure()
         except Exception:
             log.exception("Could not start a response", extra={"fields": {"request_id": entry.id}})
-            failure = _FAILED
+            failure = DISPATCHER_FAILED
         self._queue.cancel_unopened(stored.start, failure)
         await self._queue.flush()
         return None
@@ -110,8 +109,7 @@ class ResponseRunner:
             caller = replace(caller, hold_memory=memory.grow)
             history = await self._histories.input_of(entry.id, caller)
             history.users = stored.users
-            generation = await self._creator.prepare(
-                JsonBody(start.queued, stored.footprint), caller, history
-            )
+            body = JsonBody(start.queued, stored.footprint)
+            generation = await self._creator.prepare(body, caller, history)
             generation.queued = Queued(entry.expires, stream_id=entry.id)
             return await self._launcher.start(generation, caller, lease, entry.id)

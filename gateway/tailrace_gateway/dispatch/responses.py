@@ -52,10 +52,8 @@ class BackgroundResponses:
     async def _run_to_end(self, response_id: str, permit: Permit) -> None:
         self._waiting.pop(response_id, None)
         if entry := self._lease.entries.get(response_id):
-            await first_of(
-                self._context.response_runner.run(self._lease, entry, permit),
-                self._until_withdrawn(response_id),
-            )
+            running = self._context.response_runner.run(self._lease, entry, permit)
+            await first_of(running, self._until_withdrawn(response_id))
             await self._lease.close_entry(response_id)
 
     async def _until_withdrawn(self, response_id: str) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from tailrace_gateway.api.common.errors import event_error
 from tailrace_gateway.api.common.operations import Operation
 from tailrace_gateway.dispatch.answers import Answer, failure, success
-from tailrace_gateway.dispatch.launcher import Launcher
+from tailrace_gateway.dispatch.launcher import DISPATCHER_FAILED, Launcher
 from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.lines import Line, read_line
@@ -110,9 +110,7 @@ class RequestRunner:
                 raise
             except Exception:
                 log.exception("Could not answer", extra={"fields": {"request": request.name}})
-                return failure(
-                    ApiError(500, "The dispatcher failed; its log has the cause.", code="server_error")
-                )
+                return failure(ApiError.from_failure(DISPATCHER_FAILED))
 
     async def collect(self, stream_id: str, caller: Caller) -> StoredStream | None:
         """Wait for a claimed stream's result. Return None if it has not run; it then never will."""

@@ -75,9 +75,8 @@ class Submissions:
         while True:
             try:
                 await self._restore_position()
-                self._follower = follower = Follower(
-                    self._cluster, self._topic, self._partition, committed_only=True
-                )
+                follower = Follower(self._cluster, self._topic, self._partition, committed_only=True)
+                self._follower = follower
                 lost = asyncio.Event()
                 follower.on_loss = lost.set
                 await first_of(self._work(follower), self._keep_saving(), lost.wait())
@@ -93,11 +92,8 @@ class Submissions:
             self._last_read = None
         start = await self._reader.start_offset()
         if self._last_read and start > self._done.floor:
-            log.warning(
-                "Retention has removed submissions below offset %d of %s, perhaps unanswered",
-                start,
-                self._source,
-            )
+            message = "Retention has removed submissions below offset %d of %s, perhaps unanswered"
+            log.warning(message, start, self._source)
         self._done.add_range(0, start)
         claimed = self._lease.claimed(self._source)
         self._unsaved += [name for offset, name in claimed.items() if offset in self._done]
@@ -153,10 +149,8 @@ class Submissions:
 
     async def _request(self, offset: int) -> tuple[QueuedRequest, Headers]:
         record = await self._record(offset)
-        request = QueuedRequest(
-            self._name(record), self._caller, len(record.value), partial(self._text, offset)
-        )
-        return request, record.headers
+        load = partial(self._text, offset)
+        return QueuedRequest(self._name(record), self._caller, len(record.value), load), record.headers
 
     async def _text(self, offset: int) -> bytes:
         return (await self._record(offset)).value
