@@ -19,10 +19,9 @@ from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.types import Caller
 from tailrace_runtime.encoding.records import BadRecord, validate
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.membership.heartbeats import Presence
-from tailrace_schemas.records.ids import StreamAddress, stream_address
+from tailrace_schemas.records.ids import stream_address
 from tailrace_schemas.records.tokens import Opened
 
 MAX_INSPECTIONS = 8
@@ -32,11 +31,7 @@ FIND_TIMEOUT_S = 30
 
 class Inspector:
     def __init__(
-        self,
-        cluster: Cluster,
-        presence: Presence,
-        catalog: ModelCatalog,
-        stored_streams: StoredStreams,
+        self, cluster: Cluster, presence: Presence, catalog: ModelCatalog, stored_streams: StoredStreams
     ) -> None:
         self._cluster, self._presence, self._catalog = cluster, presence, catalog
         self._stored_streams = stored_streams
@@ -44,33 +39,29 @@ class Inspector:
 
     async def inspect(self, request: web.Request) -> web.StreamResponse:
         stream_id, caller = request.match_info["id"], request[CALLER]
-        address = self._address(stream_id)
-        tokens = self._scan(Topic.TOKENS, address.tokens_lane, stream_id)
-        clean = self._scan(Topic.CLEAN, address.clean_lane, stream_id)
+        tokens, clean = self._scan(Topic.TOKENS, stream_id), self._scan(Topic.CLEAN, stream_id)
         with self._inspection_slot(caller.key_name):
             async with self._search_timeout():
-                opened, stored = await self._find(stream_id, caller, address, tokens)
-                has_events = opened and await clean.rewind(address.created_ms, lambda event: event[1] == 0)
+                opened, stored = await self._find(caller, tokens)
+                has_events = opened and await clean.rewind(lambda event: event[1] == 0)
             is_deleted = partial(self._stored_streams.is_deleted, stream_id)
             if stored and stored.last and not has_events:
                 caller.hold_memory(stored.footprint)
-                return await Report(None, is_deleted).send_answer(request, stored, address)
+                return await Report(None, is_deleted).send_answer(request, stored, tokens.address)
             assert opened is not None
             models = [model for model in self._catalog.models() if model.hash == opened.model_hash]
-            prompter = models[0].prompter if models else None
-            report = Report(prompter, is_deleted)
-            await report.begin(request, opened, address)
+            report = Report(models[0].prompter if models else None, is_deleted)
+            await report.begin(request, opened, tokens.address)
             await report.follow(tokens, clean)
             return report.response
 
     async def cancel(self, request: web.Request) -> web.Response:
         """Cancel the stream, unless it has already ended."""
         stream_id, caller = request.match_info["id"], request[CALLER]
-        address = self._address(stream_id)
-        tokens = self._scan(Topic.TOKENS, address.tokens_lane, stream_id)
+        tokens = self._scan(Topic.TOKENS, stream_id)
         with self._inspection_slot(caller.key_name):
             async with self._search_timeout():
-                await self._find(stream_id, caller, address, tokens)
+                await self._find(caller, tokens)
         self._stored_streams.cancel_by_id(stream_id)
         return web.Response(status=202)
 
@@ -81,22 +72,19 @@ class Inspector:
             return uncached_json({"deleted": False})
         if await self._stored_streams.was_deleted_for(stream_id, caller):
             return uncached_json({"deleted": True})
-        address = self._address(stream_id)
-        tokens = self._scan(Topic.TOKENS, address.tokens_lane, stream_id)
+        tokens = self._scan(Topic.TOKENS, stream_id)
         with self._inspection_slot(caller.key_name):
             async with self._search_timeout():
-                return uncached_json({"deleted": await _own_opened(caller, address, tokens) is not None})
+                return uncached_json({"deleted": await _own_opened(caller, tokens) is not None})
 
-    async def _find(
-        self, stream_id: str, caller: Caller, address: StreamAddress, tokens: Scan
-    ) -> tuple[Opened | None, StoredStream | None]:
+    async def _find(self, caller: Caller, tokens: Scan) -> tuple[Opened | None, StoredStream | None]:
         """Return what the log and the database have of the stream. If the log lacks it, it has ended."""
-        opened = await _own_opened(caller, address, tokens)
-        if await self._stored_streams.is_deleted(stream_id):
+        opened = await _own_opened(caller, tokens)
+        if await self._stored_streams.is_deleted(tokens.stream_id):
             raise _not_found()
         if opened and not opened.keep:
             return opened, None
-        stored = await self._stored_streams.find(stream_id, caller)
+        stored = await self._stored_streams.find(tokens.stream_id, caller)
         if stored and (opened or stored.last):
             return opened, stored
         if stored and stored.is_waiting:
@@ -104,7 +92,7 @@ class Inspector:
             raise ApiError(409, message, code="stream_queued")
         raise _not_found()
 
-    def _address(self, stream_id: str) -> StreamAddress:
+    def _scan(self, topic: Topic, stream_id: str) -> Scan:
         address = stream_address(stream_id)
         if not address:
             message = (
@@ -114,11 +102,7 @@ class Inspector:
             raise ApiError(404, message, code="stream_not_found")
         if max(address.tokens_lane, address.clean_lane) >= self._cluster.lanes:
             raise _not_found()
-        return address
-
-    def _scan(self, topic: Topic, lane: int, stream_id: str) -> Scan:
-        # Fetches are small, because each is decompressed and searched in one iteration of the event loop.
-        return Scan(Reader(self._cluster, topic, lane, SMALL_FETCH_BYTES), stream_id)
+        return Scan(self._cluster, topic, stream_id, address)
 
     @contextlib.asynccontextmanager
     async def _search_timeout(self) -> AsyncIterator[None]:
@@ -143,8 +127,8 @@ class Inspector:
             self._running[tenant] -= 1
 
 
-async def _own_opened(caller: Caller, address: StreamAddress, tokens: Scan) -> Opened | None:
-    entry = await tokens.rewind(address.created_ms, lambda entry: entry.get("type") == "opened")
+async def _own_opened(caller: Caller, tokens: Scan) -> Opened | None:
+    entry = await tokens.rewind(lambda entry: entry.get("type") == "opened")
     try:
         opened = validate(Opened, entry)
     except BadRecord:

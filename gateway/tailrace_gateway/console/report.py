@@ -55,9 +55,8 @@ class Report:
         await self.response.prepare(request)
         lanes = {"tokens_lane": address.tokens_lane, "clean_lane": address.clean_lane}
         shown = opened.model_dump(include=_SHOWN)
-        await self._write(
-            {"type": "opened", **shown, **lanes, "has_text": self._prompter is not None, **more}
-        )
+        has_text = self._prompter is not None
+        await self._write({"type": "opened", **shown, **lanes, "has_text": has_text, **more})
 
     async def send_answer(
         self, request: web.Request, stored: StoredStream, address: StreamAddress
@@ -91,11 +90,8 @@ class Report:
             async with asyncio.timeout(FOLLOW_TIMEOUT_S):
                 while timeline.wants_more and not await self._was_deleted_lately():
                     await self._advance(tokens, clean)
-                    if (
-                        (verdict := timeline.verdict)
-                        and clean.caught_up
-                        and now_ms() > verdict.t + PIPELINE_WAIT_MS
-                    ):
+                    verdict = timeline.verdict
+                    if verdict and clean.caught_up and now_ms() > verdict.t + PIPELINE_WAIT_MS:
                         break
                 if timeline.has_ended:
                     await self._find_verdict(tokens, clean.found_ms)

@@ -7,8 +7,10 @@ from typing import Any
 
 from tailrace_runtime.encoding.records import BadRecord, decode_frame
 from tailrace_runtime.kafka.chunks import WholeRecord
-from tailrace_runtime.kafka.reader import Reader
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.topics import Topic
+from tailrace_schemas.records.ids import StreamAddress
 
 MAX_SCANNED_BYTES = 1 << 30
 MIN_REST_S = 0.002
@@ -23,8 +25,11 @@ class TooFar(Exception):
 
 
 class Scan:
-    def __init__(self, reader: Reader, stream_id: str) -> None:
-        self._reader, self._id, self._needle = reader, stream_id, stream_id.encode()
+    def __init__(self, cluster: Cluster, topic: Topic, stream_id: str, address: StreamAddress) -> None:
+        lane = address.clean_lane if topic is Topic.CLEAN else address.tokens_lane
+        # Fetches are small, because each is decompressed and searched in one iteration of the event loop.
+        self._reader = Reader(cluster, topic, lane, SMALL_FETCH_BYTES)
+        self.stream_id, self.address, self._needle = stream_id, address, stream_id.encode()
         self.scanned_bytes = 0
         # These are the timestamps of the last record read, and of the last record of this stream.
         self.reached_ms = self.found_ms = 0
@@ -34,9 +39,9 @@ class Scan:
     def caught_up(self) -> bool:
         return not self._reader.lag
 
-    async def rewind(self, created_ms: int, is_first: Callable[[Any], bool]) -> Any:
+    async def rewind(self, is_first: Callable[[Any], bool]) -> Any:
         """Seek to the stream's first item and return it, or None if it is missing. `more` starts there."""
-        reader = self._reader
+        reader, created_ms = self._reader, self.address.created_ms
         for look_back in LOOK_BACK_MS:
             reader.seek(await reader.offset_at(created_ms - look_back))
             while True:
@@ -91,11 +96,11 @@ class Scan:
                 continue
             if rows := self._our_rows(entry.get("rows")):
                 ours.append({**entry, "rows": rows})
-            elif entry.get("id") == self._id:
+            elif entry.get("id") == self.stream_id:
                 ours.append(entry)
         return ours
 
     def _our_rows(self, rows: Any) -> list[Any]:
         if not isinstance(rows, list):
             return []
-        return [row for row in rows if isinstance(row, list) and len(row) >= 5 and row[0] == self._id]
+        return [row for row in rows if isinstance(row, list) and len(row) >= 5 and row[0] == self.stream_id]

@@ -93,9 +93,8 @@ class Timeline:
 
     def add_event(self, row: list[Any]) -> None:
         _, number, choice, kind, payload = row[:5]
-        if not (
-            self.wants_events and isinstance(number, int) and self._cursor.takes(number, str(kind), payload)
-        ):
+        is_wanted = self.wants_events and isinstance(number, int)
+        if not (is_wanted and self._cursor.takes(number, str(kind), payload)):
             return
         try:
             if kind == "finish":
