@@ -23,7 +23,6 @@ from tailrace_gateway.api.streams import StreamsApi
 from tailrace_gateway.api.tokenize import TokenizeApi
 from tailrace_gateway.errors import database_unavailable
 from tailrace_gateway.importing import StorageOpener
-from tailrace_gateway.limits.allowance import USUAL_MAX_BODY_BYTES
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.reloading import KeysWatch
 from tailrace_gateway.limits.sharing import SharedLimits
@@ -73,7 +72,7 @@ class GatewayServices:
         self.cluster = cluster = Cluster(settings, topics_of(role))
         self.presence = presence = Presence(service, cluster, role)
         presence.group = worker_group.name
-        self.roster = presence.roster
+        self.roster = roster = presence.roster
         writer, bulk_writer, loads = Writer(cluster), Writer(cluster), Loads(for_queued_work=is_dispatcher)
         self.transport = StreamTransport(settings, Inbox(writer), loads, writer, bulk_writer)
         self.registry = registry = Registry(cluster, writer)
@@ -83,23 +82,20 @@ class GatewayServices:
         self.file_store = FileStore(settings.files_url, database)
         self._opener = StorageOpener(cluster, registry, presence, self.file_store)
         # A dispatcher does not wait for engines here, since its work waits in the queue.
-        self.catalog = ModelCatalog(
-            settings, cluster, presence.roster, 0 if is_dispatcher else settings.engine_wait
-        )
-        self.queue = WorkQueue(stream_store, self.transport, presence.roster, self.keyring)
+        engine_wait_s = 0 if is_dispatcher else settings.engine_wait
+        self.catalog = ModelCatalog(settings, cluster, roster, engine_wait_s)
+        self.queue = WorkQueue(stream_store, self.transport, roster, self.keyring)
         self.shared_limits = SharedLimits(self.keyring, presence)
-        self._caches = Caches(cluster, presence.roster)
+        self._caches = Caches(cluster, roster)
         router = Router(settings.routing, loads, self._caches, presence.rank)
         self.starter = StreamStarter(
             service, self.transport, presence, self.keyring, router, stream_store, registry
         )
         self.stored_streams = StoredStreams(self.transport, stream_store, self.keyring, self.queue)
         self.readiness = Readiness(cluster, presence, self.catalog, self.transport, self._opener.why_opening)
-        max_history_bytes = 2 * max(settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
+        max_history_bytes = 2 * self.keyring.pools.largest_body
         self.histories = Histories(self.stored_streams, database, max_history_bytes)
-        self.response_creator = ResponseCreator(
-            settings, self.catalog, self.roster, self.histories, self.queue
-        )
+        self.response_creator = ResponseCreator(settings, self.catalog, roster, self.histories, self.queue)
         presence.listeners += [loads.on_heartbeat, self.catalog.on_heartbeat]
         if settings.shared_limits:
             presence.listeners.append(self.shared_limits.on_heartbeat)

@@ -37,21 +37,17 @@ class KeyLimits(BaseModel):
 class Pools:
     """The resources of one gateway that all its API keys share."""
 
-    def __init__(
-        self, settings: StreamSettings, has_several_keys: bool, worker_group: WorkerGroup = ALONE
-    ) -> None:
-        self.worker_group, self.largest_body = (
-            worker_group,
-            max(settings.max_body_bytes, USUAL_MAX_BODY_BYTES),
-        )
+    def __init__(self, settings: StreamSettings, worker_group: WorkerGroup = ALONE) -> None:
+        self.worker_group = worker_group
+        self.largest_body = max(settings.max_body_bytes, USUAL_MAX_BODY_BYTES)
         slots = settings.max_concurrent_requests
         max_bytes = settings.max_held_bytes or BODIES_IN_MEMORY * self.largest_body
         connections, cancellations, streams, memory = worker_group.live_counters("pools", 4)
-        self.connections = Pool("requests open", slots, has_several_keys, connections)
+        self.connections = Pool("requests open", slots, counter=connections)
         # Cancellations have their own pool, so that cancelling works on a full gateway.
-        self.cancellations = Pool("cancellations open", slots, has_several_keys, cancellations)
-        self.streams = Pool("requests running", slots, has_several_keys, streams)
-        self.memory = Pool("bytes of requests and answers in memory", max_bytes, has_several_keys, memory)
+        self.cancellations = Pool("cancellations open", slots, counter=cancellations)
+        self.streams = Pool("requests running", slots, counter=streams)
+        self.memory = Pool("bytes of requests and answers in memory", max_bytes, counter=memory)
 
     def set_has_several_keys(self, has_several_keys: bool) -> None:
         for pool in (self.connections, self.cancellations, self.streams, self.memory):
@@ -62,9 +58,8 @@ class Allowance:
     def __init__(self, name: str | None, limits: KeyLimits, pools: Pools) -> None:
         self.name, self._pools = name, pools
         owner = f"key {name!r}"
-        connections, cancellations, streams, memory, self._all_choices = pools.worker_group.live_counters(
-            owner, 5
-        )
+        counters = pools.worker_group.live_counters(owner, 5)
+        connections, cancellations, streams, memory, self._all_choices = counters
         self.connections = Share(pools.connections, counter=connections)
         self.cancellations = Share(pools.cancellations, counter=cancellations)
         self.streams, self.memory = Share(pools.streams, counter=streams), Share(pools.memory, counter=memory)
@@ -85,9 +80,8 @@ class Allowance:
         """Change the limits, and keep the counts of what the key holds and has used."""
         self.limits, running = limits, limits.max_concurrent_requests
         self.streams.limit = running
-        self.connections.limit = self.cancellations.limit = (
-            2 * running + SPARE_CONNECTIONS if running else None
-        )
+        connections = 2 * running + SPARE_CONNECTIONS if running else None
+        self.connections.limit = self.cancellations.limit = connections
         self.memory.limit = (running + SPARE_BODIES) * self._pools.largest_body if running else None
         self.requests.set_limit(limits.requests_per_minute)
         self.tokens.set_limit(limits.tokens_per_minute)

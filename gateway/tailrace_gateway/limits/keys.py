@@ -46,7 +46,7 @@ class Keyring:
         self._path = settings.api_keys_file
         self._from_flags = [_from_flag(key.get_secret_value()) for key in settings.api_key]
         self.open_to_all = not (self._path or self._from_flags)
-        self.pools = Pools(settings, has_several_keys=False, worker_group=worker_group)
+        self.pools = Pools(settings, worker_group)
         # This includes removed keys, whose streams may still be running.
         self.allowances: dict[str | None, Allowance] = {}
         # Keys are looked up by digest, so that the time of a lookup reveals nothing about a key.
@@ -63,9 +63,8 @@ class Keyring:
         except UserError:
             secrets = _possible_secrets(self._path) if self._path else []
             secrets += [key for _, entry in self._from_flags for key in entry.secrets]
-            self._accept(
-                {one: self._last_good[one] for one in self._last_good.keys() & map(_digest, secrets)}
-            )
+            still_there = self._last_good.keys() & map(_digest, secrets)
+            self._accept({digest: self._last_good[digest] for digest in still_there})
             raise
         self._accept(self._last_good)
 
@@ -163,13 +162,11 @@ def _read_file(path: Path) -> list[tuple[str, KeyEntry]]:
         raise UserError(f"{path} holds no API key.")
     entries = []
     for name, table in tables.items():
+        fields = {"key": table} if isinstance(table, str | list) else table
         try:
-            entries.append(
-                (name, KeyEntry.model_validate({"key": table} if isinstance(table, str | list) else table))
-            )
+            entries.append((name, KeyEntry.model_validate(fields)))
         except ValidationError as error:
             problem = error.errors()[0]
-            raise UserError(
-                f"{path}: {'.'.join(map(str, (name, *problem['loc'][:1])))}: {problem['msg']}."
-            ) from None
+            place = ".".join(map(str, (name, *problem["loc"][:1])))
+            raise UserError(f"{path}: {place}: {problem['msg']}.") from None
     return entries

@@ -23,7 +23,7 @@ class Pool:
     # The name of what the pool counts, in the plural.
     unit: str
     capacity: int
-    has_several_keys: bool
+    has_several_keys: bool = False
     counter: SharedCounter = field(default_factory=SharedCounter)
 
     @property

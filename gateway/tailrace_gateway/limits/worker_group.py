@@ -68,10 +68,8 @@ class WorkerGroup:
             return [SharedCounter() for _ in range(count)]
         file = self.folder / f"{kind}-{hashlib.sha256(owner.encode()).hexdigest()[:32]}"
         cells = _map(file, count * self.size * 8)
-        return [
-            SharedCounter(cells[start : start + self.size], self.number)
-            for start in range(0, len(cells), self.size)
-        ]
+        starts = range(0, len(cells), self.size)
+        return [SharedCounter(cells[start : start + self.size], self.number) for start in starts]
 
 
 ALONE = WorkerGroup()

@@ -63,8 +63,5 @@ class Caches:
             log.warning("Skipping the cache report at offset %d: %s", record.first, error)
             return
         if report.whole:
-            self._forget_dead_engines()
-
-    def _forget_dead_engines(self) -> None:
-        for engine_id in [one for one in self._by_engine if self._roster.is_dead(one)]:
-            del self._by_engine[engine_id]
+            for engine_id in list(filter(self._roster.is_dead, self._by_engine)):
+                del self._by_engine[engine_id]

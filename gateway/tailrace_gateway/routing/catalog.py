@@ -80,9 +80,8 @@ class ModelCatalog:
             if self._is_unknown(name, allowed):
                 raise self.unknown(name, allowed)
             if problem := self.load_problem(name):
-                raise ApiError(
-                    500, f"This gateway cannot load the model: {problem}", code="model_unavailable"
-                )
+                message = f"This gateway cannot load the model: {problem}"
+                raise ApiError(500, message, code="model_unavailable")
             may_yet_appear = name not in self._name_seen_at and self._roster.is_connected
             if time.monotonic() >= give_up_at and not may_yet_appear:
                 message = f"No engine for the model {name!r} came within {self._wait_s:g} s."
@@ -145,10 +144,8 @@ class ModelCatalog:
             if not (card := await fetch_card(self._cluster, model_hash)):
                 raise LookupError("It is not on the models topic.")
             trust = self._settings.trust_special_tokens
-            self._loaded[model_hash] = (
-                card,
-                await asyncio.to_thread(Prompter, card, trust_special_tokens=trust),
-            )
+            prompter = await asyncio.to_thread(Prompter, card, trust_special_tokens=trust)
+            self._loaded[model_hash] = card, prompter
             self._load_errors.pop(model_hash, None)
         except UserError as error:
             log.error("Cannot load model %r: %s", model_hash, error)

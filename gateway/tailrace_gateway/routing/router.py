@@ -127,9 +127,8 @@ class Router:
                     + CROWDING_COST * crowding[engine.id]
                     + SLOT_COST * waiting_for_slots
                 )
-        limit = min(costs[engine.id] for engine in engines) + max(
-            TIE_SHARE * fewest_new, NEW_TOKEN_COST * BLOCK_TOKENS
-        )
+        tie = max(TIE_SHARE * fewest_new, NEW_TOKEN_COST * BLOCK_TOKENS)
+        limit = min(costs[engine.id] for engine in engines) + tie
         return [engine for engine in engines if costs[engine.id] < limit]
 
     def _estimate_peer_tokens(self, engines: int, new_tokens: int, unreported: int) -> list[int]:

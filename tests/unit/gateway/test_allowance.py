@@ -32,7 +32,7 @@ def test_greedy_keys_leave_room_only_where_there_are_others(several, keys, each)
 
 
 def test_a_keys_choices_can_be_limited():
-    allowance = Allowance("a", KeyLimits(max_concurrent_choices=8), Pools(GatewaySettings(), False))
+    allowance = Allowance("a", KeyLimits(max_concurrent_choices=8), Pools(GatewaySettings()))
     allowance.count_choices("other model", 5)
     allowance.check_width(8, 4096)
     allowance.check_choices("m", 3, 4096)
@@ -44,6 +44,6 @@ def test_a_keys_choices_can_be_limited():
 
 
 def test_an_ordinary_request_costs_its_prompt_alone():
-    allowance = Allowance("a", KeyLimits(tokens_per_minute=6000), Pools(GatewaySettings(), False))
+    allowance = Allowance("a", KeyLimits(tokens_per_minute=6000), Pools(GatewaySettings()))
     allowance.pay_for_request(prompt_tokens=5000, record_bytes=100_000)
     assert allowance.tokens.balance == pytest.approx(1000, abs=100)
