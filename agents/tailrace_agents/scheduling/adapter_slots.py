@@ -20,11 +20,13 @@ class AdapterSlots:
         self._got_slot_at: dict[str, float] = {}
 
     def add(self, generation: RunningChoice, now: float | None) -> None:
-        """Give the choice's adapter a slot. `now` is None if it replaces a choice that was just removed."""
+        """Give the choice's adapter a slot. `now` is None if the choice has not waited for a turn."""
         if (adapter := generation.adapter) is None:
             return
         if now is not None and adapter not in self._running:
             self._got_slot_at[adapter] = now
+        # An isolated stream may be the first that its adapter runs here.
+        self._got_slot_at.setdefault(adapter, float("-inf"))
         self._running.setdefault(adapter, set()).add(generation)
 
     def remove(self, generation: RunningChoice) -> None:

@@ -140,6 +140,16 @@ def test_queued_work_gives_its_adapters_slot_to_interactive_work():
     assert engine.tokens["batch"] == 300
 
 
+def test_an_adapter_that_began_with_an_isolated_stream_gives_up_its_slot():
+    engine = Engine(8, adapter_slots=1)
+    job = Job(prompts=[""], sampling=Sampling(max_tokens=3))
+    engine.turns.add_running(isolated := RunningChoice("id", 1, 0, job, [1], adapter="a"))
+    engine.running.add(isolated)
+    engine.add("chat", 5, adapter="b")
+    engine.step(8)
+    assert engine.tokens == {None: 3, "chat": 5}
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_mix_keeps_to_the_slots_and_gets_every_token_once(seed):
     rng, asked = random.Random(seed), Counter()
