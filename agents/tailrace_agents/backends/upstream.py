@@ -3,35 +3,25 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterator
 from typing import Any
 
 import aiohttp
-import orjson
 from prometheus_client.parser import text_string_to_metric_families
 
-from tailrace_agents.backends.base import Backend, Refusal, Reporter, RunningChoice
-from tailrace_agents.backends.common import engine_failure, in_thread, token_logprobs
-from tailrace_agents.backends.upstream_calls import UpstreamCalls, refusal_of
+from tailrace_agents.backends.base import Refusal, Reporter, RunningChoice
+from tailrace_agents.backends.common import in_thread, token_logprobs
+from tailrace_agents.backends.upstream_calls import UpstreamCalls
 from tailrace_agents.backends.vllm_config import cache_dtypes
-from tailrace_agents.backends.vllm_jobs import (
-    GrammarClock,
-    can_resume_exactly,
-    check_for_vllm,
-    needs_preparing,
-    prepare,
-    vllm_sampling,
-)
+from tailrace_agents.backends.vllm_jobs import BaseVllmBackend
 from tailrace_agents.cache.held import RecentPrompts
 from tailrace_agents.grammar import StructuralTags
 from tailrace_agents.model_files.folders import first_line
 from tailrace_agents.model_files.upstream import ask_upstream, upstream_headers, upstream_url
 from tailrace_agents.model_files.versions import dtype_name
-from tailrace_runtime.encoding.json_values import dumps
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.settings import EngineSettings
-from tailrace_schemas.records.heartbeats import STRUCTURAL_TAGS
 from tailrace_schemas.records.model_card import ModelCard
+from tailrace_schemas.records.tokens import TokenLogprobs
 
 # vLLM answers 200 before it checks a request, so a refusal arrives as the first event. A refusal comes at
 # once, while a first token may wait in a queue for a long time.
@@ -54,17 +44,12 @@ _SOME_DEFERRED = re.compile(
 )
 
 
-class UpstreamBackend(Backend):
-    features = Backend.features | {STRUCTURAL_TAGS}
-
+class UpstreamBackend(BaseVllmBackend):
     def __init__(self, settings: EngineSettings, card: ModelCard, reporter: Reporter) -> None:
         super().__init__(settings, card, reporter)
         self._url = upstream_url(settings)
         self.slots = settings.max_num_seqs or _MAX_NUM_SEQS
-        self._session: aiohttp.ClientSession | None = None
         self._streams: dict[RunningChoice, asyncio.Task[None] | None] = {}
-        self._watcher: asyncio.Task[None] | None = None
-        self._clock = GrammarClock(settings.grammar_timeout)
         self._got_event = False
         self._obeys_grammars = False
         self._probing = asyncio.Lock()
@@ -73,7 +58,7 @@ class UpstreamBackend(Backend):
 
     async def start(self) -> None:
         served = await in_thread(lambda: ask_upstream(self.settings))
-        self._model, self.adapters = served.names[0], list(served.adapters)
+        self.adapters = list(served.adapters)
         if not self.card.pooler:
             self._tags = await in_thread(lambda: StructuralTags(self.card))
         self._session = aiohttp.ClientSession(
@@ -83,7 +68,7 @@ class UpstreamBackend(Backend):
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
             read_bufsize=_READ_BUFFER,
         )
-        self._calls = UpstreamCalls(self._session, self._url, self._model)
+        self._calls = UpstreamCalls(self._session, self._url, served.names[0])
         try:
             metrics = await self._metrics()
         except _BROKEN as error:
@@ -96,12 +81,6 @@ class UpstreamBackend(Backend):
             self.load_options["dtype"] = dtype
         self._watcher = asyncio.create_task(self._watch())
 
-    def check(self, generations: list[RunningChoice]) -> None:
-        check_for_vllm(generations, self.card)
-
-    def can_pause(self, generation: RunningChoice) -> bool:
-        return can_resume_exactly(generation)
-
     async def add(self, generations: list[RunningChoice]) -> None:
         self.check(generations)
         loop = asyncio.get_running_loop()
@@ -111,15 +90,13 @@ class UpstreamBackend(Backend):
         verdicts: list[asyncio.Future[Refusal | None]] = []
         begun = asyncio.Event()
         try:
-            grammars = {}
-            if needs_preparing(generations):
-                grammars = await asyncio.to_thread(prepare, generations, self.card, self._tags)
+            grammars = await self._grammars(generations)
             if any(grammars.values()):
                 await self._check_grammars()
             for generation in generations:
                 if generation in self._streams:
                     verdicts.append(loop.create_future())
-                    body = self._body(generation, grammars.get(generation))
+                    body = self._calls.completion_body(generation, self.card, grammars.get(generation))
                     relay = self._relay(generation, body, verdicts[-1], begun)
                     self._streams[generation] = asyncio.create_task(relay)
             if verdicts:
@@ -132,36 +109,6 @@ class UpstreamBackend(Backend):
                 self.abort(generation)
             raise
         begun.set()
-
-    def _body(self, generation: RunningChoice, grammar: dict[str, str] | None) -> dict[str, Any]:
-        job = generation.job
-        return vllm_sampling(generation, self.card) | {
-            "model": generation.adapter or self._model,
-            "prompt": [*generation.prompt, *generation.generated],
-            "structured_outputs": grammar,
-            "vllm_xargs": job.engine_options or None,
-            "cache_salt": job.cache_salt,
-        }
-
-    async def _events(self, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
-        assert self._session
-        fixed = {
-            "stream": True,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-        }
-        data = dumps({"model": self._model} | body | fixed)
-        async with self._session.post(
-            f"{self._url}/v1/completions", data=data, allow_redirects=False
-        ) as answer:
-            if answer.status != 200:
-                raise refusal_of(await answer.content.read(1 << 16), answer.status)
-            async for line in answer.content:
-                if line.startswith(b"data: {"):
-                    event = orjson.loads(line[6:])
-                    if "choices" not in event:
-                        raise refusal_of(line[6:], 500)
-                    yield event
 
     async def _relay(
         self,
@@ -187,7 +134,7 @@ class UpstreamBackend(Backend):
                 self.reporter.prompt_logprobs(generation, rows)
                 if generation.job.stops_after:
                     return
-            async with contextlib.aclosing(self._events(body)) as events:  # type: ignore[type-var]
+            async with contextlib.aclosing(self._calls.events(body)) as events:
                 async for event in events:
                     await pass_check()
                     reason = self._report(generation, event) or reason
@@ -221,15 +168,7 @@ class UpstreamBackend(Backend):
         if token_ids:
             logprobs = None
             if (count := generation.job.sampling.logprobs) is not None:
-                sent = choice["logprobs"]
-                logprobs = [
-                    token_logprobs(
-                        token, {int(k.rpartition(":")[2]): v for k, v in top.items()} | {token: own}, count
-                    )
-                    for token, own, top in zip(
-                        token_ids, sent["token_logprobs"], sent["top_logprobs"], strict=True
-                    )
-                ]
+                logprobs = _logprobs(token_ids, choice["logprobs"], count)
             self.reporter.tokens(generation, token_ids, logprobs)
         return choice.get("finish_reason")
 
@@ -241,11 +180,9 @@ class UpstreamBackend(Backend):
         await asyncio.sleep(0.5)
         if await self._is_gone():
             return None
-        failure = engine_failure(f"The upstream failed: {first_line(error)}.")
-        return Refusal(failure.message, status=502, code=failure.code)
+        return Refusal(f"The upstream failed: {first_line(error)}.", status=502, code="engine_error")
 
     async def _is_gone(self) -> bool:
-        assert self._session
         try:
             async with self._session.get(f"{self._url}/health", timeout=_PROBE) as answer:
                 if answer.status < 500:
@@ -266,14 +203,12 @@ class UpstreamBackend(Backend):
             prompt, grammar, expected = await asyncio.to_thread(self._tags.probe)
             body = {"prompt": prompt, "max_tokens": len(expected), "structured_outputs": grammar}
             try:
-                text = "".join(
-                    [each["text"] async for event in self._events(body) for each in event["choices"]]
-                )
+                events = self._calls.events(body)
+                text = "".join([each["text"] async for event in events for each in event["choices"]])
             except (Refusal, *_BROKEN) as error:
                 if not isinstance(error, Refusal) or error.failure.status != 400:
-                    raise await self._explain(error) or Refusal(
-                        "The upstream is gone.", status=503
-                    ) from error
+                    refusal = await self._explain(error) or Refusal("The upstream is gone.", status=503)
+                    raise refusal from error
                 text = ""
             self._obeys_grammars = text.strip() == expected
         if not self._obeys_grammars:
@@ -298,13 +233,13 @@ class UpstreamBackend(Backend):
                 with contextlib.suppress(*_BROKEN):
                     metrics = await self._metrics()
                     now = _PROGRESS_METRICS.findall(metrics)
-                    self._time_grammars(metrics)
-                    if self._clock.is_running or (before is not None and now != before):
+                    only_compiles = _SOME_DEFERRED.search(metrics) and not _SOME_RUNNING.search(metrics)
+                    is_compiling = self._time_grammars(self._streams if only_compiles else (), _WATCH_SECONDS)
+                    if is_compiling or (before is not None and now != before):
                         self.reporter.progress()
                     before = now
 
     async def _metrics(self) -> bytes:
-        assert self._session
         async with self._session.get(f"{self._url}/metrics", timeout=_PROBE) as answer:
             return await answer.read()
 
@@ -313,12 +248,6 @@ class UpstreamBackend(Backend):
         with contextlib.suppress(*_BROKEN):
             if most := _labels(await self._metrics(), "vllm:lora_requests_info").get("max_lora"):
                 self.adapter_slots = int(most)
-
-    def _time_grammars(self, metrics: bytes) -> None:
-        only_compiles = _SOME_DEFERRED.search(metrics) and not _SOME_RUNNING.search(metrics)
-        for generation in self._clock.tick(self._streams if only_compiles else (), _WATCH_SECONDS):
-            self.abort(generation)
-            self.reporter.fail(generation, self._clock.failure)
 
     def abort(self, generation: RunningChoice) -> None:
         # vLLM aborts a request whose connection closes.
@@ -330,8 +259,14 @@ class UpstreamBackend(Backend):
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        if self._session:
-            await self._session.close()
+        await self._session.close()
+
+
+def _logprobs(token_ids: list[int], sent: dict[str, Any], count: int) -> list[TokenLogprobs]:
+    return [
+        token_logprobs(token, {int(k.rpartition(":")[2]): v for k, v in top.items()} | {token: own}, count)
+        for token, own, top in zip(token_ids, sent["token_logprobs"], sent["top_logprobs"], strict=True)
+    ]
 
 
 def _labels(metrics: bytes, name: str) -> dict[str, str]:

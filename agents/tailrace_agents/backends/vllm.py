@@ -5,7 +5,7 @@ import logging
 import os
 from typing import Any
 
-from tailrace_agents.backends.base import Backend, Refusal, Reporter, RunningChoice
+from tailrace_agents.backends.base import Refusal, Reporter, RunningChoice
 from tailrace_agents.backends.common import (
     engine_failure,
     in_thread,
@@ -15,13 +15,7 @@ from tailrace_agents.backends.common import (
 )
 from tailrace_agents.backends.orphans import Reaper
 from tailrace_agents.backends.vllm_config import engine_config, load_options
-from tailrace_agents.backends.vllm_jobs import (
-    GrammarClock,
-    can_resume_exactly,
-    check_for_vllm,
-    needs_preparing,
-    prepare,
-)
+from tailrace_agents.backends.vllm_jobs import BaseVllmBackend
 from tailrace_agents.backends.vllm_requests import VLLM_TASKS, VllmRequests
 from tailrace_agents.cache.held import RecentPrompts
 from tailrace_agents.cache.vllm_events import KvEvents
@@ -30,7 +24,7 @@ from tailrace_agents.model_files.adapters import Adapter, check_shapes, find_ada
 from tailrace_agents.model_files.folders import first_line
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.settings import EngineSettings
-from tailrace_schemas.records.heartbeats import IMAGES, STRUCTURAL_TAGS
+from tailrace_schemas.records.heartbeats import IMAGES
 from tailrace_schemas.records.job import Job, TokenIds
 from tailrace_schemas.records.model_card import ModelCard
 
@@ -40,14 +34,11 @@ _WATCH_SECONDS = 0.25
 _SHUTDOWN_SECONDS = 5
 
 
-class VllmBackend(Backend):
+class VllmBackend(BaseVllmBackend):
     """Takes outputs straight from vLLM's output handler, with no task or queue per stream."""
-
-    features = Backend.features | {STRUCTURAL_TAGS}
 
     def __init__(self, settings: EngineSettings, card: ModelCard, reporter: Reporter) -> None:
         super().__init__(settings, card, reporter)
-        self._engine: Any = None
         self._reaper = Reaper()
         self._kv_events = KvEvents()
         # An estimate of the cache, used when vLLM's KV events do not come to this process.
@@ -56,7 +47,6 @@ class VllmBackend(Backend):
         self._running: dict[RunningChoice, str | None] = {}
         self._step: list[tuple[RunningChoice, Any]] = []
         self._aborted: list[str] = []
-        self._clock = GrammarClock(settings.grammar_timeout)
         # Whether, at the last step, vLLM's scheduler had nothing to run and held a request back.
         self._only_compiles = False
         self._wake = asyncio.Event()
@@ -74,7 +64,7 @@ class VllmBackend(Backend):
                 self._reaper.adopt_children()
         finally:
             loading.cancel()
-        self._engine = loading.result()
+        self._engine: Any = loading.result()
         try:
             await self._finish_loading(adapters)
         except BaseException:
@@ -83,7 +73,7 @@ class VllmBackend(Backend):
         config = self._engine.vllm_config
         self.slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         self.adapter_slots = config.lora_config.max_loras if config.lora_config else None
-        watchers = (self._watch(), self._time_grammars(), watch_preparation(self._running, self.reporter))
+        watchers = (self._watch(), self._watch_grammars(), watch_preparation(self._running, self.reporter))
         self._watchers = [asyncio.create_task(watcher) for watcher in watchers]
         if config.cache_config.enable_prefix_caching:
             self._follow_cache(config)
@@ -93,9 +83,8 @@ class VllmBackend(Backend):
             self.prefixes = self._kv_events.blocks.held
             self._watchers.append(asyncio.create_task(self._kv_events.follow()))
         else:
-            self._estimate = RecentPrompts(
-                config.cache_config.num_gpu_blocks * config.cache_config.block_size
-            )
+            cache = config.cache_config
+            self._estimate = RecentPrompts(cache.num_gpu_blocks * cache.block_size)
             self.prefixes = self._estimate.held
 
     async def _finish_loading(self, adapters: list[Adapter]) -> None:
@@ -136,7 +125,7 @@ class VllmBackend(Backend):
         try:
             arguments, config = engine_config(self.settings, adapters, self._kv_events.endpoint)
             self.load_options = load_options(arguments, config)
-            engine = AsyncLLM.from_vllm_config(
+            return AsyncLLM.from_vllm_config(
                 config,
                 usage_context=UsageContext.OPENAI_API_SERVER,
                 stat_loggers=[type("Steps", (StatLoggerBase,), hooks)],
@@ -149,7 +138,6 @@ class VllmBackend(Backend):
         except Exception as error:
             reason = error.errors()[0]["msg"].rstrip(".") if hasattr(error, "errors") else first_line(error)
             raise UserError(f"vLLM could not start {self.settings.model}: {reason}.") from error
-        return engine
 
     async def with_images(self, job: Job) -> TokenIds:
         try:
@@ -159,20 +147,12 @@ class VllmBackend(Backend):
         except Exception as error:
             raise _refusal(error) from error
 
-    def check(self, generations: list[RunningChoice]) -> None:
-        check_for_vllm(generations, self.card)
-
-    def can_pause(self, generation: RunningChoice) -> bool:
-        return can_resume_exactly(generation)
-
     async def add(self, generations: list[RunningChoice]) -> None:
         self.check(generations)
         self._running.update(dict.fromkeys(generations))
         collectors = {}
         try:
-            grammars = {}
-            if needs_preparing(generations):
-                grammars = await asyncio.to_thread(prepare, generations, self.card, self._tags)
+            grammars = await self._grammars(generations)
             for generation in generations:
                 collectors[generation] = await self._requests.submit(generation, grammars.get(generation))
                 if self._estimate:
@@ -291,23 +271,19 @@ class VllmBackend(Backend):
         except Exception as error:
             self.reporter.crashed(error)
 
-    async def _time_grammars(self) -> None:
+    async def _watch_grammars(self) -> None:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            for generation in self._clock.tick(self._running if self._only_compiles else (), _WATCH_SECONDS):
-                self.abort(generation)
-                self.reporter.fail(generation, self._clock.failure)
-            if self._clock.is_running:
+            if self._time_grammars(self._running if self._only_compiles else (), _WATCH_SECONDS):
                 self.reporter.progress()
 
     async def stop(self) -> None:
         self._running.clear()
         for watcher in self._watchers:
             watcher.cancel()
-        if self._engine is not None:
-            if self._engine.output_handler:
-                self._engine.output_handler.cancel()
-            await in_thread(lambda: self._engine.shutdown(timeout=_SHUTDOWN_SECONDS))
+        if self._engine.output_handler:
+            self._engine.output_handler.cancel()
+        await in_thread(lambda: self._engine.shutdown(timeout=_SHUTDOWN_SECONDS))
         self._reaper.close()
 
 

@@ -1,15 +1,17 @@
-"""Translates jobs for the `vllm` and `upstream` back ends, and refuses jobs that would crash vLLM."""
+"""What the `vllm` and `upstream` back ends share: translating jobs, and refusing those that crash vLLM."""
 
+import asyncio
 import os
 from collections.abc import Iterable
 from typing import Any
 
-from tailrace_agents.backends.base import Refusal, RunningChoice
+from tailrace_agents.backends.base import Backend, Refusal, Reporter, RunningChoice
 from tailrace_agents.backends.common import bad_word_spellings, check, stop_ids, tokens_left
 from tailrace_agents.grammar import StructuralTags
+from tailrace_runtime.service.settings import EngineSettings
+from tailrace_schemas.records.heartbeats import STRUCTURAL_TAGS
 from tailrace_schemas.records.job import Sampling
 from tailrace_schemas.records.model_card import ModelCard
-from tailrace_schemas.records.tokens import Failure
 
 # The sizes of the GPU sampler's tables. vLLM accepts a request beyond one, and then its engine core dies.
 MAX_ALLOWED_TOKEN_IDS = 1024
@@ -28,6 +30,53 @@ REFUSED_ENGINE_OPTIONS = (
     "diffusion_seed_canvas",
     "diffusion_pinned",
 )
+
+
+class BaseVllmBackend(Backend):
+    features = Backend.features | {STRUCTURAL_TAGS}
+    # `start` sets this for a model that generates.
+    _tags: StructuralTags
+
+    def __init__(self, settings: EngineSettings, card: ModelCard, reporter: Reporter) -> None:
+        super().__init__(settings, card, reporter)
+        self._grammar_seconds: dict[RunningChoice, float] = {}
+
+    def check(self, generations: list[RunningChoice]) -> None:
+        check_for_vllm(generations, self.card)
+
+    def can_pause(self, generation: RunningChoice) -> bool:
+        """vLLM restarts a grammar and a seed, and applies these other options to new tokens only."""
+        job, sampling = generation.job, generation.job.sampling
+        has_penalty = sampling.presence_penalty or sampling.frequency_penalty
+        return not (job.constraint or sampling.seed is not None or has_penalty or sampling.bad_words)
+
+    async def _grammars(self, generations: list[RunningChoice]) -> dict[RunningChoice, dict[str, str] | None]:
+        """Run the checks that block, and return each choice's grammar. Most jobs need no thread."""
+        job = generations[0].job
+
+        def prepare() -> dict[RunningChoice, dict[str, str] | None]:
+            _check_bad_words(job.sampling, self.card)
+            return {generation: self._tags.build_for(generation) for generation in generations}
+
+        return await asyncio.to_thread(prepare) if job.constraint or job.sampling.bad_words else {}
+
+    def _time_grammars(self, waiting: Iterable[RunningChoice], seconds: float) -> bool:
+        """Fail the choices whose grammars have taken too long, and return whether any is being compiled.
+
+        vLLM does not report when a grammar is ready, so compiling would look like a hang. A busy engine may
+        just be queueing, so `waiting` must be empty unless vLLM has nothing to run.
+        """
+        self._grammar_seconds = {
+            generation: self._grammar_seconds.get(generation, 0) + seconds
+            for generation in waiting
+            if generation.job.constraint and generation.position == len(generation.generated)
+        }
+        for generation, spent in self._grammar_seconds.items():
+            if spent > (timeout := self.settings.grammar_timeout):
+                self.abort(generation)
+                message = f"The grammar is too complex: vLLM did not compile it within {timeout:g} s."
+                self.reporter.fail(generation, Refusal(message).failure)
+        return bool(self._grammar_seconds)
 
 
 def vllm_sampling(generation: RunningChoice, card: ModelCard) -> dict[str, Any]:
@@ -70,29 +119,6 @@ def _check_engine_options(options: dict[str, Any]) -> None:
         raise Refusal("engine_options.whitelist_token_ids must be a list of token ids.", "engine_options")
 
 
-def can_resume_exactly(generation: RunningChoice) -> bool:
-    """Return whether vLLM can resume the choice exactly.
-
-    vLLM restarts a grammar and a seed, and applies these penalties and `bad_words` to new tokens only.
-    """
-    job, sampling = generation.job, generation.job.sampling
-    has_penalty = sampling.presence_penalty or sampling.frequency_penalty
-    return not (job.constraint or sampling.seed is not None or has_penalty or sampling.bad_words)
-
-
-def needs_preparing(generations: list[RunningChoice]) -> bool:
-    job = generations[0].job
-    return bool(job.constraint or job.sampling.bad_words)
-
-
-def prepare(
-    generations: list[RunningChoice], card: ModelCard, tags: StructuralTags
-) -> dict[RunningChoice, dict[str, str] | None]:
-    """Run the checks that block, and return each choice's grammar."""
-    _check_bad_words(generations[0].job.sampling, card)
-    return {generation: tags.build_for(generation) for generation in generations}
-
-
 def _check_bad_words(sampling: Sampling, card: ModelCard) -> None:
     count = 0
     for word in sampling.bad_words:
@@ -106,29 +132,3 @@ def _check_bad_words(sampling: Sampling, card: ModelCard) -> None:
 def _check_count(count: int, most: int, param: str, when: str = "") -> None:
     if count > most:
         raise Refusal(f"vLLM takes {most} tokens in {param}{when}, and this has {count}.", param)
-
-
-class GrammarClock:
-    """Times the grammars that vLLM compiles while it has nothing to run, which would look like a hang.
-
-    vLLM does not report when a grammar is ready. A busy engine may just be queueing, so no time counts there.
-    """
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._seconds: dict[RunningChoice, float] = {}
-        message = f"The grammar is too complex: vLLM did not compile it within {timeout:g} s."
-        self.failure = Failure(code="invalid_request", message=message, status=400)
-
-    def tick(self, waiting: Iterable[RunningChoice], seconds: float) -> list[RunningChoice]:
-        """Add `seconds` to each choice that waits for its grammar, and return those that have timed out."""
-        self._seconds = {
-            generation: self._seconds.get(generation, 0) + seconds
-            for generation in waiting
-            if generation.job.constraint and generation.position == len(generation.generated)
-        }
-        return [generation for generation, spent in self._seconds.items() if spent > self._timeout]
-
-    @property
-    def is_running(self) -> bool:
-        return bool(self._seconds)

@@ -275,7 +275,8 @@ def test_what_would_kill_the_gpu_sampler_is_refused(on_vllm, job):
 
 
 def test_a_slow_grammar_fails_alone_and_is_no_hang(on_vllm, monkeypatch):
-    monkeypatch.setattr(on_vllm.backend._clock, "_timeout", 0.1)
+    impatient = on_vllm.backend.settings.model_copy(update={"grammar_timeout": 0.1})
+    monkeypatch.setattr(on_vllm.backend, "settings", impatient)
     monkeypatch.setattr(upstream, "_WATCH_SECONDS", 0.2)
     monkeypatch.setattr(upstream, "_VERDICT_SECONDS", 0.2)
     strings = {f"s{length}": {"type": "string", "maxLength": length} for length in range(60, 100)}
