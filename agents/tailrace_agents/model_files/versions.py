@@ -16,7 +16,7 @@ from tailrace_runtime.service.settings import EngineSettings
 log = logging.getLogger(__name__)
 
 # These are in the order in which back ends prefer them.
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _OTHER_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.gguf")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 # These keys of config.json only describe how it was saved. The back end reports the dtype that it uses.
@@ -67,17 +67,18 @@ def dtype_name(dtype: object) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
+def shard_names(folder: Path, weights: str) -> list[str]:
+    return sorted(set(read_json(folder / f"{weights}.index.json").get("weight_map", {}).values()))
+
+
 def _weight_files(folder: Path) -> list[Path]:
     """Return one set of weights, whichever other formats this machine happens to have beside it."""
-    for name in _WEIGHTS:
+    for name in WEIGHTS:
         if (folder / name).exists():
             return [folder / name]
-        shards = [
-            folder / shard
-            for shard in read_json(folder / f"{name}.index.json").get("weight_map", {}).values()
-        ]
-        if shards and all(shard.exists() for shard in set(shards)):
-            return sorted(set(shards))
+        shards = [folder / shard for shard in shard_names(folder, name)]
+        if shards and all(shard.exists() for shard in shards):
+            return sorted(shards)
     return next(filter(None, (sorted(folder.glob(pattern)) for pattern in _OTHER_WEIGHTS)), [])
 
 

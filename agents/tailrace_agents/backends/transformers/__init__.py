@@ -16,9 +16,8 @@ from tailrace_schemas.records.job import Job, TokenIds
 from tailrace_schemas.records.model_card import ModelCard, Pooler
 
 if TYPE_CHECKING:
-    from tailrace_agents.backends.transformers.pooling import PoolingScheduler, Text
-    from tailrace_agents.backends.transformers.scheduler import Scheduler
-    from tailrace_agents.backends.transformers.sequence import Sequence
+    from tailrace_agents.backends.transformers.model_thread import ModelThread
+    from tailrace_agents.backends.transformers.sequence import Work
     from tailrace_agents.backends.transformers.step import Report
 
 _MAX_NUM_SEQS = 256
@@ -27,30 +26,22 @@ _STOP_SECONDS = 10
 
 
 class TransformersBackend(Backend):
-    def __init__(self, settings: EngineSettings, card: ModelCard, reporter: Reporter) -> None:
-        super().__init__(settings, card, reporter)
-        self.slots: int = settings.max_num_seqs or _MAX_NUM_SEQS
-        self._scheduler: Scheduler | PoolingScheduler | None = None
-        # This blocking function turns choices into the scheduler's work items.
-        self._prepare: Callable[[list[RunningChoice]], list[Any]]
-        # A choice maps to None while `add` is still preparing its sequence.
-        self._running: dict[RunningChoice, Sequence | Text | None] = {}
-        self._watcher: asyncio.Task[None] | None = None
+    # This blocking function turns choices into the scheduler's work.
+    _prepare: Callable[[list[RunningChoice]], list[Any]]
 
     async def start(self) -> None:
         loop = self._loop = asyncio.get_running_loop()
-        listeners = {
-            "stepped": lambda reports: loop.call_soon_threadsafe(self._stepped, reports),
-            "crashed": lambda error: loop.call_soon_threadsafe(self.reporter.crashed, error),
-        }
-        if pooler := self.card.pooler:
-            self._scheduler = await in_thread(lambda: self._load_pooling(pooler, listeners))
-        else:
-            self._scheduler = await in_thread(lambda: self._load(listeners))
-        self._scheduler.start()
+        # A choice maps to None while `add` is still preparing its sequence.
+        self._running: dict[RunningChoice, Work | None] = {}
+        pooler = self.card.pooler
+        self._scheduler = await in_thread(lambda: self._load_pooling(pooler) if pooler else self._load())
+        self._scheduler.start(
+            stepped=lambda reports: loop.call_soon_threadsafe(self._stepped, reports),
+            crashed=lambda error: loop.call_soon_threadsafe(self.reporter.crashed, error),
+        )
         self._watcher = asyncio.create_task(watch_preparation(self._running, self.reporter))
 
-    def _load(self, listeners: dict[str, Any]) -> "Scheduler":
+    def _load(self) -> "ModelThread[Any]":
         adapters = find_adapters(self.settings)
         for adapter in adapters:
             check_shapes(adapter, self.settings)
@@ -68,22 +59,24 @@ class TransformersBackend(Backend):
         if self._vision:
             self.features |= {IMAGES}
         self._prepare = Sequences(self.card, self._vision).prepare
-        return Scheduler(model, self.slots, **listeners)
+        self.slots = self.settings.max_num_seqs or _MAX_NUM_SEQS
+        return Scheduler(model, self.slots)
 
-    def _load_pooling(self, pooler: Pooler, listeners: dict[str, Any]) -> "PoolingScheduler":
+    def _load_pooling(self, pooler: Pooler) -> "ModelThread[Any]":
         if self.settings.lora_modules:
             raise UserError("The transformers engine takes adapters only for models that generate.")
         folder = fetch_weights(self.settings)
 
-        from tailrace_agents.backends.transformers.pooling import PoolingModel, PoolingScheduler, Text
+        from tailrace_agents.backends.transformers.pooling import PoolingModel, PoolingScheduler
+        from tailrace_agents.backends.transformers.sequence import Work
 
         batch_size = self.settings.max_num_seqs or _POOLING_BATCH
         # The extra slots let the next batch be ready when the current one ends.
         self.slots = 2 * batch_size
-        self._prepare = lambda generations: [Text(generation) for generation in generations]
+        self._prepare = lambda generations: [Work(generation) for generation in generations]
         model = PoolingModel(folder, self.settings, pooler)
         self._adopt(model.module)
-        return PoolingScheduler(model, batch_size, **listeners)
+        return PoolingScheduler(model, batch_size)
 
     def _adopt(self, module: Any) -> None:
         from tailrace_agents.backends.transformers.loading import report_progress
@@ -102,7 +95,6 @@ class TransformersBackend(Backend):
             raise Refusal(message, "engine_options")
 
     async def add(self, generations: list[RunningChoice]) -> None:
-        assert self._scheduler
         self.check(generations)
         self._running.update(dict.fromkeys(generations))
         try:
@@ -127,9 +119,8 @@ class TransformersBackend(Backend):
                 self.abort(generation)
                 self.reporter.pooled(generation, report.pooled)
             if report.token is not None:
-                self.reporter.tokens(
-                    generation, [report.token], [report.logprobs] if report.logprobs else None
-                )
+                logprobs = [report.logprobs] if report.logprobs else None
+                self.reporter.tokens(generation, [report.token], logprobs)
             if report.failure:
                 self.abort(generation)
                 self.reporter.fail(generation, report.failure)
@@ -143,7 +134,5 @@ class TransformersBackend(Backend):
 
     async def stop(self) -> None:
         self._running.clear()
-        if self._watcher:
-            self._watcher.cancel()
-        if scheduler := self._scheduler:
-            await in_thread(lambda: scheduler.stop(_STOP_SECONDS))
+        self._watcher.cancel()
+        await in_thread(lambda: self._scheduler.stop(_STOP_SECONDS))

@@ -4,29 +4,28 @@ import queue
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tailrace_agents.backends.transformers.loading import use_this_thread
+from tailrace_agents.backends.transformers.sequence import Work
 from tailrace_agents.backends.transformers.step import Report
 
-Work = TypeVar("Work")
+W = TypeVar("W", bound=Work)
 
 
-class ModelThread(ABC, Generic[Work]):
-    def __init__(
-        self, stepped: Callable[[list[Report]], object], crashed: Callable[[BaseException], object]
-    ) -> None:
-        """Both callbacks run on the model's thread."""
-        self._stepped, self._crashed = stepped, crashed
-        self._inbox: queue.SimpleQueue[list[Work]] = queue.SimpleQueue()
-        self._waiting: list[Work] = []
+class ModelThread(ABC, Generic[W]):
+    def __init__(self) -> None:
+        self._inbox: queue.SimpleQueue[list[W]] = queue.SimpleQueue()
+        self._waiting: list[W] = []
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="model", daemon=True)
 
-    def start(self) -> None:
+    def start(self, stepped: Callable[[list[Report]], Any], crashed: Callable[[Exception], Any]) -> None:
+        """Both callbacks run on the model's thread."""
+        self._stepped, self._crashed = stepped, crashed
         self._thread.start()
 
-    def submit(self, work: list[Work]) -> None:
+    def submit(self, work: list[W]) -> None:
         self._inbox.put(work)
 
     def stop(self, timeout: float) -> None:
@@ -43,6 +42,9 @@ class ModelThread(ABC, Generic[Work]):
             self._waiting += self._inbox.get()
         while not self._inbox.empty():
             self._waiting += self._inbox.get()
+        # Interactive work goes before queued work. The agent has already ordered each class.
+        alive = (work for work in self._waiting if not work.done)
+        self._waiting = sorted(alive, key=lambda work: work.is_queued)
 
     def _run(self) -> None:
         try:

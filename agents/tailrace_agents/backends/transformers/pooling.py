@@ -3,7 +3,6 @@
 import inspect
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from tailrace_agents.backends.base import RunningChoice
 from tailrace_agents.backends.common import engine_failure
 from tailrace_agents.backends.transformers.loading import cannot_run, load_model
 from tailrace_agents.backends.transformers.model_thread import ModelThread
+from tailrace_agents.backends.transformers.sequence import Work
 from tailrace_agents.backends.transformers.step import Report
 from tailrace_agents.model_files.folders import first_line, read_json
 from tailrace_agents.model_files.pooling import read_modules
@@ -36,13 +36,6 @@ _METHODS: dict[str | None, Callable[[Any, Any], Any]] = {
     "mean": lambda states, mask: (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True),
     "max": lambda states, mask: states.masked_fill(~mask[..., None], -torch.inf).amax(1),
 }
-
-
-@dataclass(eq=False, slots=True)
-class Text:
-    generation: RunningChoice
-    # Either thread may set this.
-    done: bool = False
 
 
 class PoolingModel:
@@ -115,24 +108,16 @@ def _dense(folder: Path) -> Any:
     return torch.nn.Sequential(linear, getattr(torch.nn, config["activation_function"].rpartition(".")[2])())
 
 
-class PoolingScheduler(ModelThread[Text]):
-    def __init__(
-        self,
-        model: PoolingModel,
-        batch_size: int,
-        stepped: Callable[[list[Report]], object],
-        crashed: Callable[[BaseException], object],
-    ) -> None:
+class PoolingScheduler(ModelThread[Work]):
+    def __init__(self, model: PoolingModel, batch_size: int) -> None:
+        super().__init__()
         self._model, self._batch_size = model, batch_size
-        super().__init__(stepped, crashed)
 
     def _step(self) -> list[Report]:
         return self._pool(batch) if (batch := self._next_batch()) else []
 
     def _next_batch(self) -> list[RunningChoice]:
         self._collect(is_idle=not self._waiting)
-        alive = (text for text in self._waiting if not text.done)
-        self._waiting = sorted(alive, key=lambda text: text.generation.scheduling_class.is_queued)
         batch: list[RunningChoice] = []
         longest = 0
         for text in self._waiting[: self._batch_size]:

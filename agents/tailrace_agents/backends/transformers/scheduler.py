@@ -1,7 +1,6 @@
 """The model's thread. Each step prefills a little, then gives every running sequence a token."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,14 +26,8 @@ _STEPS_APART = 8
 
 
 class Scheduler(ModelThread[Sequence]):
-    def __init__(
-        self,
-        model: CausalModel,
-        max_running: int,
-        stepped: Callable[[list[Report]], object],
-        crashed: Callable[[BaseException], object],
-    ) -> None:
-        super().__init__(stepped, crashed)
+    def __init__(self, model: CausalModel, max_running: int) -> None:
+        super().__init__()
         self._model, self._max_running = model, max_running
         self._prefill_tokens = _PREFILL_ON_CPU if model.device.type == "cpu" else _PREFILL_ON_GPU
         self._prefilling: Group | None = None
@@ -42,16 +35,11 @@ class Scheduler(ModelThread[Sequence]):
         self._reports: list[Report] = []
 
     def _step(self) -> list[Report]:
-        self._receive()
+        self._collect(is_idle=not (self._waiting or self._prefilling or self._groups))
         self._decode()
         self._prefill()
         reports, self._reports = self._reports, []
         return reports
-
-    def _receive(self) -> None:
-        self._collect(is_idle=not (self._waiting or self._prefilling or self._groups))
-        alive = (sequence for sequence in self._waiting if not sequence.done)
-        self._waiting = sorted(alive, key=_priority)
 
     def _decode(self) -> None:
         self._preempt()
@@ -83,7 +71,7 @@ class Scheduler(ModelThread[Sequence]):
         """Preempt the newest low-priority sequences until the caches fit. They will be prefilled again."""
         while sum(group.held for group in self._groups) > self._model.capacity and self._running > 1:
             running = [(sequence, group) for group in self._groups for sequence in group.sequences]
-            last, group = max(reversed(running), key=lambda pair: (pair[0].done, _priority(pair[0])))
+            last, group = max(reversed(running), key=lambda pair: (pair[0].done, pair[0].is_queued))
             self._waiting.insert(0, last)
             try:
                 self._keep(group, [sequence for sequence in group.sequences if sequence is not last])
@@ -182,8 +170,3 @@ class Scheduler(ModelThread[Sequence]):
         else:
             failure = engine_failure(f"The model failed: {first_line(error)}.")
             self._reports.append(Report(group.sequences[0].generation, failure=failure))
-
-
-def _priority(sequence: Sequence) -> int:
-    """Rank interactive sequences before queued ones. The agent has already ordered each class."""
-    return 1 if sequence.generation.scheduling_class.is_queued else 0

@@ -53,7 +53,16 @@ def _check_ranges(sampling: Sampling, card: ModelCard) -> None:
             raise Refusal(f"{name} is out of range: {getattr(sampling, name)}.", name)
 
 
-class Sequence:
+class Work:
+    """A choice, as the model's thread holds it."""
+
+    def __init__(self, generation: RunningChoice) -> None:
+        self.generation, self.is_queued = generation, generation.scheduling_class.is_queued
+        # Either thread may set this. The scheduler then drops the choice at its next step.
+        self.done = False
+
+
+class Sequence(Work):
     def __init__(
         self,
         generation: RunningChoice,
@@ -62,13 +71,12 @@ class Sequence:
         matcher: Any,
         images: dict[str, Any],
     ) -> None:
-        self.generation, self.images = generation, images
+        super().__init__(generation)
+        self.images = images
         # This becomes None once the prompt's logprobs have been reported.
         self.prompt_logprobs = generation.prompt_logprobs
         self.prompt_rows: list[PromptRow] = []
         self.tokens = [*generation.prompt, *generation.generated]
-        # Either thread may set this. The scheduler then drops the sequence at its next step.
-        self.done = False
         # The greatest length that the sequence can reach.
         self.limit = len(self.tokens) + tokens_left(generation, card)
         # The sequence's count of failed batches, and the length up to which it runs apart after a failure.
@@ -120,9 +128,8 @@ class Sequence:
         if self._matcher:
             allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
             if self._matcher.is_error():
-                raise Refusal(
-                    f"The grammar cannot go on: {first_line(ValueError(self._matcher.get_error()))}."
-                )
+                reason = first_line(ValueError(self._matcher.get_error()))
+                raise Refusal(f"The grammar cannot go on: {reason}.")
             allowed = allowed.to(scores.device)
             scores[len(allowed) :] = -math.inf
             scores[: len(allowed)].masked_fill_(allowed[: len(scores)] == 0, -math.inf)

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from tailrace_agents.model_files.folders import ModelSource, read_json
+from tailrace_agents.model_files.folders import ModelSource
+from tailrace_agents.model_files.versions import WEIGHTS, shard_names
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.settings import EngineSettings
 
@@ -21,12 +22,11 @@ def fetch_weights(settings: EngineSettings) -> Path:
     code = ["*.py"] if settings.trust_remote_code else []
     source = ModelSource.of_model(settings)
     with _showing_progress(source):
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            index = f"{name}.index.json"
-            folder = source.fetch(["config.json", *_BESIDE_THE_WEIGHTS, name, index, *code])
+        for name in WEIGHTS:
+            folder = source.fetch(["config.json", *_BESIDE_THE_WEIGHTS, name, f"{name}.index.json", *code])
             if (folder / name).exists():
                 return folder
-            if shards := sorted(set(read_json(folder / index).get("weight_map", {}).values())):
+            if shards := shard_names(folder, name):
                 return source.fetch(shards)
     raise UserError(f"{settings.model} has no weights that transformers reads, such as model.safetensors.")
 
