@@ -150,29 +150,24 @@ class Agent:
         self, request: Generate, attempt: int, lane: int, generated: Mapping[int, Sequence[int]]
     ) -> list[RunningChoice]:
         """Return the attempt's choices, or an empty list if the attempt was cancelled."""
-        stream_id, job = request.opened.id, request.job
-        card = self._backend.card
+        opened, job, card = request.opened, request.job, self._backend.card
         tokenizer = await asyncio.to_thread(tokenizer_of, card) if job.thinking else None
-        if lacking := sorted(set(request.opened.needs) - self._backend.features):
+        if lacking := sorted(set(opened.needs) - self._backend.features):
             message = f"The stream reached an engine that lacks what it needs: {', '.join(lacking)}."
             raise Refusal(message, status=503, code="no_engine")
         prompts = [unpack_tokens(prompt) for prompt in job.prompts]
         if job.images:
             prompts = [await self._measure(request, attempt, lane)]
-        if self._runner.is_leaving or attempt <= self._aborted.get(stream_id, -1):
+        if self._runner.is_leaving or attempt <= self._aborted.get(opened.id, -1):
             return []
-        adapter = request.opened.model if request.opened.model in self._backend.adapters else None
-        scheduling_class = SchedulingClass(
-            request.opened.key_name, request.opened.weight, request.opened.queued
-        )
+        adapter = opened.model if opened.model in self._backend.adapters else None
+        scheduling = SchedulingClass(opened.key_name, opened.weight, opened.queued)
         generations = []
         for choice, tokens in generated.items():
             watch = ThinkingWatch.of(job, choice, card, tokenizer, tokens) if tokenizer else None
             prompt = prompts[choice // job.n]
             generations.append(
-                RunningChoice(
-                    stream_id, attempt, choice, job, prompt, tokens, watch, scheduling_class, adapter
-                )
+                RunningChoice(opened.id, attempt, choice, job, prompt, tokens, watch, scheduling, adapter)
             )
         if generations:
             self._reporter.unread.add(generations)

@@ -66,28 +66,22 @@ class Engine:
             await backend.start()
             try:
                 version = await in_thread(lambda: model_version(settings, backend.load_options))
-                backend.versions[None] = version
-                backend.versions.update(
-                    (await in_thread(lambda: adapter_versions(settings, version))).items()
-                )
+                of_adapters = await in_thread(lambda: adapter_versions(settings, version))
+                backend.versions = dict([(None, version), *of_adapters.items()])
                 await self._work(cluster, backend, names)
             finally:
                 await backend.stop()
 
     def _why_not_ready(self) -> str | None:
-        return (
-            self._why_clock_is_wrong()
-            or self._phase
-            or self._why_stuck()
-            or self._presence.heartbeat_problem()
-        )
+        problem = self._why_clock_is_wrong() or self._phase or self._why_stuck()
+        return problem or self._presence.heartbeat_problem()
 
     def _why_clock_is_wrong(self) -> str | None:
         return self._clock.problem if self._clock else None
 
     def _why_stuck(self) -> str | None:
         unwritten = self._writer.why_full() or self._writer.why_stuck([Topic.TOKENS])
-        return self._why_clock_is_wrong() or unwritten or self._request_reader.why_stuck()
+        return self._why_clock_is_wrong() or unwritten or self._follower.why_stuck()
 
     async def _work(self, cluster: Cluster, backend: Backend, names: list[str]) -> None:
         service, settings, reporter, writer = self._service, self._settings, self._reporter, self._writer
@@ -99,11 +93,12 @@ class Engine:
         self._crash_reporter.prepare(presence.id)
         reporter.frames = FrameSender(writer, presence.id, settings.frame_interval)
         agent = Agent(presence.id, backend, reporter, cluster, service.spawn)
-        request_reader = self._request_reader = RequestReader(cluster, writer, presence)
+        request_reader = RequestReader(cluster, writer, presence)
+        follower = self._follower = request_reader.follower
         # Start before the first heartbeat, so that no request for this engine has a lower offset.
-        await request_reader.start()
+        await follower.seek()
         reporter.unread.held = backend.prefixes
-        cache_reporter = CacheReporter(presence.id, cluster, reporter.unread, lambda: request_reader.offset)
+        cache_reporter = CacheReporter(presence.id, cluster, reporter.unread, lambda: follower.offset)
         presence.listeners += [cache_reporter.on_heartbeat, self._answer_crash]
         for work in (
             request_reader.read(agent.handle),
@@ -118,7 +113,7 @@ class Engine:
         RUNNING.set_function(lambda: len(reporter.running))
         HELD.set_function(lambda: agent.scheduler.waiting)
         BACKLOG.set_function(lambda: writer.backlog)
-        LAG.labels(Topic.REQUESTS, lane).set_function(lambda: request_reader.lag)
+        LAG.labels(Topic.REQUESTS, lane).set_function(lambda: follower.lag)
         facts = {
             "names": list(dict.fromkeys([*names, *backend.adapters])),
             "adapters": backend.adapters,

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
-from tailrace_agents.backends.common import certain_logprobs, tokenizer_of
+from tailrace_agents.backends.common import certain_logprobs, engine_failure, tokenizer_of
 from tailrace_agents.backends.images import decode_image
 from tailrace_agents.backends.reasoning import after_closer
 from tailrace_agents.backends.script_reading import PrefillSimulator
@@ -20,7 +20,6 @@ from tailrace_agents.model_files.adapters import find_adapters
 from tailrace_runtime.formats import reasoning_in_force
 from tailrace_schemas.records.heartbeats import IMAGES, STRUCTURAL_TAGS
 from tailrace_schemas.records.job import Job, TokenIds, unpack_tokens
-from tailrace_schemas.records.tokens import Failure
 
 FILLER = (
     "Below the wheel the water leaves by a narrow channel, and runs on under the willows to the river. "
@@ -28,6 +27,7 @@ FILLER = (
 )
 LONG_TEXT = 20_000
 PIXELS_PER_TOKEN = 32 * 32
+_FAILURE = engine_failure("The script engine failed, as it was told.")
 
 
 class ScriptOptions(BaseModel):
@@ -90,14 +90,12 @@ class ScriptBackend(Backend):
         scripts = {generation: await self._write(generation, options) for generation in generations}
         for generation in generations:
             if generation.prompt_logprobs is not None:
-                self.reporter.prompt_logprobs(
-                    generation, [[(token, 0.0, 1)] for token in generation.prompt[1:]]
-                )
+                rows = [[(token, 0.0, 1)] for token in generation.prompt[1:]]
+                self.reporter.prompt_logprobs(generation, rows)
         if self._reader.takes_time:
             for generation, script in scripts.items():
-                self._reader.enqueue(
-                    generation, functools.partial(self._start_after_prefill, generation, script)
-                )
+                when_read = functools.partial(self._start_after_prefill, generation, script)
+                self._reader.enqueue(generation, when_read)
             return
         for generation, script in scripts.items():
             self._reader.look_up(generation)
@@ -194,10 +192,7 @@ class ScriptBackend(Backend):
             if end >= len(script.tokens):
                 self.abort(generation)
                 if script.ending == "fail":
-                    failure = Failure(
-                        code="engine_error", message="The script engine failed, as it was told."
-                    )
-                    self.reporter.fail(generation, failure)
+                    self.reporter.fail(generation, _FAILURE)
                 elif script.ending == "pooled":
                     self.reporter.pooled(generation, self._vector(generation))
                 else:

@@ -55,8 +55,8 @@ class ThinkingWatch:
         self.tokens += new
         if len(self.tokens) <= self._limit.tokens:
             return None
-        if self._start is None and (start := self._find_start()) is not None:
-            self._start = start
+        if self._start is None:
+            self._start = self._find_start()
         if self._start is None:
             self.is_over = len(self.tokens) >= _OPENER_TOKENS
             return None
@@ -82,11 +82,8 @@ class ThinkingWatch:
     def _closer(self, reasoning: str) -> list[int]:
         """Return the closer's tokens, without any part of the closer that the model has just written."""
         padded, bare = self._row.close, self._row.close.lstrip()
-        text = (
-            bare[begun:]
-            if (begun := partial_marker_length(bare, reasoning))
-            else padded[partial_marker_length(padded, reasoning) :]
-        )
+        begun = partial_marker_length(bare, reasoning)
+        text = bare[begun:] if begun else padded[partial_marker_length(padded, reasoning) :]
         if self._row.frames and not self._limit.may_call:
             # Without this, the next message could be reasoning again.
             text += self._row.answer_open

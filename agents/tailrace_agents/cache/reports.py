@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from tailrace_agents.cache.held import HeldPrefixes
 from tailrace_agents.cache.unread import PendingPrefills
@@ -86,13 +86,9 @@ class CacheReporter:
             engine=self._id,
             number=self._number,
             whole=whole,
-            added=_packed(added),
-            removed=_packed(removed),
+            added=pack_tokens(array("I", added)),
+            removed=pack_tokens(array("I", removed)),
             unread_tokens=self._unread.tokens,
             requests_offset=self._offset(),
         )
         return encode(report)
-
-
-def _packed(hashes: Iterable[int]) -> str:
-    return pack_tokens(array("I", hashes))

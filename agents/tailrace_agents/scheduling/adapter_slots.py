@@ -52,9 +52,8 @@ class AdapterSlots:
         limit = self._limit()
         if limit is None or (excess := len(self._running) + wanted - limit) <= 0:
             return []
-        return sorted(self._running, key=lambda one: (self._is_interactive(one), self._got_slot_at[one]))[
-            :excess
-        ]
+        ranked = sorted(self._running, key=lambda one: (self._is_interactive(one), self._got_slot_at[one]))
+        return ranked[:excess]
 
     def _is_interactive(self, adapter: str) -> bool:
         return not all(generation.scheduling_class.is_queued for generation in self._running[adapter])

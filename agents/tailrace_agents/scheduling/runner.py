@@ -8,8 +8,9 @@ from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Literal
 
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
+from tailrace_agents.backends.common import engine_failure, stop_ids
 from tailrace_agents.scheduling.fair import FairScheduler
-from tailrace_agents.transport.reporter import LaneReporter, entry
+from tailrace_agents.transport.reporter import LaneReporter, entry_of
 from tailrace_schemas.records.tokens import Failure
 
 log = logging.getLogger("tailrace.engine")
@@ -58,7 +59,7 @@ class ChoiceRunner:
             except Exception as error:
                 log.exception("Could not start a stream", extra={"fields": {"request_id": stream_id}})
                 message = f"The engine could not start the request ({type(error).__name__})."
-                fail(Failure(code="engine_error", message=message))
+                fail(engine_failure(message))
             finally:
                 self.starting[stream_id] -= 1
                 if not self.starting[stream_id]:
@@ -121,12 +122,9 @@ class ChoiceRunner:
         sampling = generation.job.sampling
         if generation.job.stops_after == "measuring":
             return "length"
-        if generation.position > sampling.min_tokens:
-            last = generation.generated[-1]
-            if last in sampling.stop_token_ids or (
-                last in self._backend.card.eos_token_ids and not sampling.ignore_eos
-            ):
-                return "stop"
+        may_stop = generation.position > sampling.min_tokens
+        if may_stop and generation.generated[-1] in stop_ids(generation, self._backend.card):
+            return "stop"
         return "length" if generation.position >= sampling.max_tokens else None
 
     def _on_forget(self, generation: RunningChoice) -> None:
@@ -199,5 +197,4 @@ class ChoiceRunner:
 
     def _accept(self, generation: RunningChoice, lane: int) -> None:
         by = {"engine": self._id, "model_version": self._backend.version_of(generation.adapter)}
-        accepted = entry("accepted", generation.stream_id, generation.attempt, **by)
-        self._reporter.frames.draft(lane).before.append(accepted)
+        self._reporter.frames.draft(lane).before.append(entry_of(generation, "accepted", **by))

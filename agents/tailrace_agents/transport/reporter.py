@@ -109,22 +109,18 @@ class LaneReporter:
         prompt, sibling = divmod(generation.choice, generation.job.n)
         is_first = sibling == 0 and generation.position == 0
         if (lane := self.running.get(generation)) is not None and count and is_first:
-            cached = entry("cached", generation.stream_id, generation.attempt, prompt=prompt, tokens=count)
-            self.frames.draft(lane).before.append(cached)
+            self.frames.draft(lane).before.append(entry_of(generation, "cached", prompt=prompt, tokens=count))
 
     def measured(self, stream_id: str, attempt: int, lane: int, prompt_tokens: int) -> None:
-        self.frames.draft(lane).before.append(
-            entry("measured", stream_id, attempt, prompt_tokens=prompt_tokens)
-        )
+        measured = entry("measured", stream_id, attempt, prompt_tokens=prompt_tokens)
+        self.frames.draft(lane).before.append(measured)
 
     def prompt_logprobs(self, generation: RunningChoice, rows: list[PromptRow]) -> None:
         if (lane := self.running.get(generation)) is None:
             return
         self.progress()
         fields = {"choice": generation.choice, "first_token": generation.prompt[0], "rows": rows}
-        self.frames.draft(lane).before.append(
-            entry("prompt_logprobs", generation.stream_id, generation.attempt, **fields)
-        )
+        self.frames.draft(lane).before.append(entry_of(generation, "prompt_logprobs", **fields))
         if generation.job.stops_after:
             # The back end still generates one token, which is dropped.
             self.end(generation, "length")
@@ -135,15 +131,12 @@ class LaneReporter:
             self.fail(generation, engine_failure("The model's result is not a number; try another --dtype."))
         elif (lane := self.forget(generation)) is not None:
             fields = {"choice": generation.choice, "values": pack_floats(values)}
-            self.frames.draft(lane).after.append(
-                entry("pooled", generation.stream_id, generation.attempt, **fields)
-            )
+            self.frames.draft(lane).after.append(entry_of(generation, "pooled", **fields))
 
     def end(self, generation: RunningChoice, reason: Literal["stop", "length"]) -> None:
         if (lane := self.forget(generation)) is not None:
-            where = {"choice": generation.choice, "position": generation.position}
-            ended = entry("ended", generation.stream_id, generation.attempt, reason=reason, **where)
-            self.frames.draft(lane).after.append(ended)
+            fields = {"reason": reason, "choice": generation.choice, "position": generation.position}
+            self.frames.draft(lane).after.append(entry_of(generation, "ended", **fields))
 
     def fail(self, generation: RunningChoice, failure: Failure) -> None:
         if (lane := self.running.get(generation)) is not None:
@@ -161,3 +154,7 @@ class LaneReporter:
 
 def entry(kind: str, stream_id: str, attempt: int, **fields: Any) -> dict[str, Any]:
     return {"type": kind, "t": now_ms(), "id": stream_id, "attempt": attempt, **fields}
+
+
+def entry_of(generation: RunningChoice, kind: str, **fields: Any) -> dict[str, Any]:
+    return entry(kind, generation.stream_id, generation.attempt, **fields)

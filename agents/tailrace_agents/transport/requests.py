@@ -30,30 +30,15 @@ _MISADDRESSED = BadRecord("its key is not the id of an engine of this lane; send
 class RequestReader:
     def __init__(self, cluster: Cluster, writer: Writer, presence: Presence) -> None:
         self._cluster, self._writer, self._presence = cluster, writer, presence
-        self._follower = Follower(cluster, Topic.REQUESTS, presence.lane)
+        self.follower = Follower(cluster, Topic.REQUESTS, presence.lane)
         self._swept: dict[int, Reader] = {}
         # Kafka has the `opened` entry of every job before this offset, so the lane may be trimmed up to it.
         self.reported_offset: int | None = None
 
-    @property
-    def lag(self) -> int:
-        return self._follower.lag
-
-    @property
-    def offset(self) -> int:
-        """The offset before which every record has been handled."""
-        return self._follower.offset
-
-    def why_stuck(self) -> str | None:
-        return self._follower.why_stuck()
-
-    async def start(self) -> None:
-        await self._follower.seek()
-
     async def read(self, handle: Callable[[WholeRecord], None]) -> None:
         """Pass this engine's records to `handle`, which raises `BadRecord` for one that it cannot read."""
-        own_key, lane = self._presence.id.encode(), self._follower.lane
-        async for messages in self._follower.fetched():
+        own_key, lane = self._presence.id.encode(), self.follower.lane
+        async for messages in self.follower.fetched():
             for message in messages:
                 if message.key not in (own_key, b"") or is_filler(message.value):
                     self._check_address(message, lane)
@@ -68,7 +53,7 @@ class RequestReader:
 
     async def keep_reporting(self) -> None:
         while True:
-            offset = self.offset
+            offset = self.follower.offset
             # The jobs that were just read need a moment to write their entries.
             await asyncio.sleep(REPORT_INTERVAL_S)
             await self._writer.flush(Topic.TOKENS)
