@@ -152,12 +152,8 @@ class _Writer(ABC):
         self, schema: Schema, path: Path, item: Callable[[Schema, Path], Node], separator: Node
     ) -> Node:
         if "prefixItems" in schema:
-            return seq(
-                *(
-                    seq(separator if n else "", item(each, path))
-                    for n, each in enumerate(schema["prefixItems"])
-                )
-            )
+            listed = enumerate(schema["prefixItems"])
+            return seq(*(seq(separator if n else "", item(each, path)) for n, each in listed))
         least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
         if (node := _unless_too_deep(least > 0, item, schema["items"], path)) is None:
             return ""
@@ -257,9 +253,8 @@ class _Nested(_Writer):
         if schema["type"] == "object":
             return seq(self.members(schema, path, partial(self._element, prefix)), prefix)
         if schema["type"] == "array":
-            return seq(
-                self.items(schema, path, partial(self._element, prefix, self._syntax.item), ""), prefix
-            )
+            item = partial(self._element, prefix, self._syntax.item)
+            return seq(self.items(schema, path, item, ""), prefix)
         return seq(self.as_json(schema), prefix)
 
 
@@ -293,10 +288,8 @@ class _Literals(_Writer):
         if syntax.quote and kind == "string":
             return seq(syntax.quote, _raw_string(schema, syntax.quote))
         if not syntax.quote and kind in ("boolean", "null"):
-            values = (
-                [schema["const"]] if "const" in schema else [True, False] if kind == "boolean" else [None]
-            )
-            return either(*map(repr, values))
+            values = [True, False] if kind == "boolean" else [None]
+            return repr(schema["const"]) if "const" in schema else either(*map(repr, values))
         value = self.as_json(schema)
         if syntax.quote and syntax.quotes_any_type:
             return either(value, seq(syntax.quote, value, syntax.quote))

@@ -120,9 +120,8 @@ class _Lark:
                 avoided = _slashed(f"{_ANYTHING}({'|'.join(map(exactly, node.avoid))}){_ANYTHING}")
                 return self._terminal(name, f"({text}) & ~{avoided}" if node.avoid else text)
             case Regex():
-                return self._terminal(
-                    name, f"{_slashed(node.pattern)} {_quoted(node.until) if node.until else ''}"
-                )
+                until = _quoted(node.until) if node.until else ""
+                return self._terminal(name, f"{_slashed(node.pattern)} {until}")
             case JsonValue():
                 return f"%json {json.dumps(node.schema | {'x-guidance': _JSON_OPTIONS})}"
             case Source():
@@ -151,8 +150,5 @@ def _quoted(text: str) -> str:
 
 def _slashed(pattern: str) -> str:
     escapes = {"/": "\\/", "\n": "\\n", "\\\n": "\\n", "\r": "\\r", "\\\r": "\\r"}
-    return (
-        "/"
-        + re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern, flags=re.DOTALL)
-        + "/"
-    )
+    escaped = re.sub(r"\\.|[/\n\r]", lambda found: escapes.get(found[0], found[0]), pattern, flags=re.DOTALL)
+    return f"/{escaped}/"

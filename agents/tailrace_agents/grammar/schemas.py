@@ -177,13 +177,11 @@ class _Rewriter:
         return merged
 
     def _typed(self, kind: str, schema: Schema, depth: int) -> Schema:
-        keywords = _BY_TYPE.get("number" if kind == "integer" else kind, ())
-        parts = {
-            keyword: schema[keyword] for keyword in keywords if keyword in schema and keyword in _SUBSCHEMAS
-        }
+        keywords = [key for key in _BY_TYPE.get("number" if kind == "integer" else kind, ()) if key in schema]
+        parts = {keyword: schema[keyword] for keyword in keywords if keyword in _SUBSCHEMAS}
         limits: Schema = {"type": kind}
         for keyword in keywords:
-            if keyword in schema and keyword not in parts:
+            if keyword not in parts:
                 more = limits | {keyword: schema[keyword]}
                 limits = more if self._strict or self._can_enforce(more) else limits
         if kind == "object":
@@ -215,18 +213,16 @@ class _Rewriter:
         required = list(dict.fromkeys(schema.get("required", ())))
         listed = schema.get("properties", {})
         named = {key: value for key, value in listed.items() if value is not False}
-        named |= {
-            key: listed.get(key, schema.get("additionalProperties", {}))
-            for key in required
-            if key not in named
-        }
+        for key in required:
+            named.setdefault(key, listed.get(key, schema.get("additionalProperties", {})))
+        properties = {key: self.rewrite(value, depth) for key, value in named.items()}
+        if not isinstance(others, bool):
+            others = self.rewrite(others, depth) or True
         return {
             "type": "object",
-            "properties": {key: self.rewrite(value, depth) for key, value in named.items()},
+            "properties": properties,
             "required": required,
-            "additionalProperties": others
-            if isinstance(others, bool)
-            else self.rewrite(others, depth) or True,
+            "additionalProperties": others,
         }
 
     def _array(self, schema: Schema, depth: int) -> Schema:

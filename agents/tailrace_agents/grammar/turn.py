@@ -1,6 +1,7 @@
 """The grammar of a whole turn: optional reasoning, then an answer or calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from tailrace_agents.backends.base import Refusal
@@ -42,13 +43,14 @@ def compile_turn(constraint: Constraint, card: ModelCard, compile_node: Callable
 
 
 def _compile(constraint: Constraint, card: ModelCard, compile_node: Callable[[Node], T]) -> T:
-    answer = _answer(constraint)
+    subject = _answer_subject(constraint)
+    with _refusing(*subject):
+        answer = _answer(constraint)
     if not constraint.tools:
         if constraint.require_call:
             raise Refusal("A call is required, but there is no tool.", "tools")
-        return _or_refuse(
-            _answer_subject(constraint), lambda: compile_node(_turn(constraint, card, answer, None))
-        )
+        with _refusing(*subject):
+            return compile_node(_turn(constraint, card, answer, None))
     if not card.tool_parser:
         raise Refusal("Tool calls cannot be enforced: the engine has no --tool-call-parser.", "tool_choice")
 
@@ -58,21 +60,21 @@ def _compile(constraint: Constraint, card: ModelCard, compile_node: Callable[[No
     def compile_all() -> T:
         return compile_node(_turn(constraint, card, answer, Calls(row, calls, constraint.parallel_calls)))
 
-    try:
+    with suppress(Unenforceable):
         return compile_all()
-    except Unenforceable:
-        pass
     # Try the parts one by one, to name the faulty part or to drop keywords from a tool that is not strict.
     if answer is not None:
-        _or_refuse(_answer_subject(constraint), lambda: compile_node(answer))
+        with _refusing(*subject):
+            compile_node(answer)
     for tool in constraint.tools:
         try:
             compile_node(calls[tool.name])
         except Unenforceable as error:
             if tool.strict:
-                raise _refusal(_tool_subject(tool), error) from None
+                raise _refusal(*_tool_subject(tool), error) from None
             calls[tool.name] = _enforceable_call(row, tool, compile_node)
-    return _or_refuse(("The tools", "tools"), compile_all)
+    with _refusing("The tools", "tools"):
+        return compile_all()
 
 
 def _enforceable_call(row: ToolFormat, tool: Tool, compile_node: Callable[[Node], object]) -> Node:
@@ -80,12 +82,8 @@ def _enforceable_call(row: ToolFormat, tool: Tool, compile_node: Callable[[Node]
 
     def check(value: Schema) -> None:
         # A format may write a value in its own way at the top, and as JSON further down.
-        arguments = _ANY_ARGUMENTS | {
-            "properties": {"v": value},
-            "required": ["v"],
-            "additionalProperties": False,
-        }
-        compile_node(seq(call_grammar(row, tool.name, arguments), JsonValue(value)))
+        only_value = {"properties": {"v": value}, "required": ["v"], "additionalProperties": False}
+        compile_node(seq(call_grammar(row, tool.name, _ANY_ARGUMENTS | only_value), JsonValue(value)))
 
     call = _call(row, tool, check)
     try:
@@ -95,15 +93,16 @@ def _enforceable_call(row: ToolFormat, tool: Tool, compile_node: Callable[[Node]
     return call
 
 
-def _refusal(subject: tuple[str, str], error: Exception) -> Refusal:
-    return Refusal(f"{subject[0]} cannot be used: {str(error).rstrip('.')}.", subject[1])
+def _refusal(subject: str, param: str, error: Exception) -> Refusal:
+    return Refusal(f"{subject} cannot be used: {str(error).rstrip('.')}.", param)
 
 
-def _or_refuse(subject: tuple[str, str], work: Callable[[], T]) -> T:
+@contextmanager
+def _refusing(subject: str, param: str) -> Iterator[None]:
     try:
-        return work()
+        yield
     except Unenforceable as error:
-        raise _refusal(subject, error) from None
+        raise _refusal(subject, param, error) from None
 
 
 def _tool_subject(tool: Tool) -> tuple[str, str]:
@@ -113,45 +112,42 @@ def _tool_subject(tool: Tool) -> tuple[str, str]:
 def _answer_subject(constraint: Constraint) -> tuple[str, str]:
     if constraint.json_schema is not None:
         return "The JSON schema", "response_format"
-    if constraint.structural_tag is not None:
-        return "The structural tag", "structured_outputs"
-    name = (
-        "regex" if constraint.regex is not None else "choice" if constraint.choice is not None else "grammar"
-    )
-    return f"The {name}", "structured_outputs"
+    kinds = ("structural_tag", "regex", "choice")
+    kind = next((kind for kind in kinds if getattr(constraint, kind) is not None), "grammar")
+    return f"The {kind.replace('_', ' ')}", "structured_outputs"
 
 
 def _call(row: ToolFormat, tool: Tool, check: Check | None = None) -> Node:
     given = {"type": "object"} | (tool.parameters or {"properties": {}})
     if given["type"] != "object":
         given["allOf"] = [{"type": "object"}, *given.get("allOf", ())]
-    schema = _or_refuse(_tool_subject(tool), lambda: simplify(given, strict=tool.strict, check=check))
+    with _refusing(*_tool_subject(tool)):
+        schema = simplify(given, strict=tool.strict, check=check)
     try:
         return call_grammar(row, tool.name, schema)
     except Unenforceable as error:
         if tool.strict:
-            raise _refusal(_tool_subject(tool), error) from None
+            raise _refusal(*_tool_subject(tool), error) from None
         return call_grammar(row, tool.name, _ANY_ARGUMENTS)
 
 
 def _answer(constraint: Constraint) -> Node | None:
     """Return the answer's grammar, or None if the answer may be any text."""
-    schema, subject = constraint.json_schema, _answer_subject(constraint)
     if len(constraint.demands) > 1:
         raise Refusal(
             "Give only one of a JSON schema, a regex, a choice and a grammar.", "structured_outputs"
         )
-    _or_refuse(subject, lambda: check_pattern(constraint.regex or ""))
-    _or_refuse(subject, lambda: check_repeats(constraint.grammar or ""))
-    if schema is not None:
-        return JsonValue(_or_refuse(subject, lambda: simplify(schema, strict=True)))
-    if (tag := constraint.structural_tag) is not None:
-        return Tag(_or_refuse(subject, lambda: _bounded(tag)))
+    check_pattern(constraint.regex or "")
+    check_repeats(constraint.grammar or "")
+    if constraint.json_schema is not None:
+        return JsonValue(simplify(constraint.json_schema, strict=True))
+    if constraint.structural_tag is not None:
+        return Tag(_bounded(constraint.structural_tag))
     if constraint.regex is not None:
         pattern = unanchored(constraint.regex)
         return Regex(pattern) if pattern else ""
     if constraint.choice == [] or (constraint.grammar is not None and not constraint.grammar.strip()):
-        raise _refusal(subject, Unenforceable("it is empty"))
+        raise Unenforceable("it is empty")
     if constraint.choice is not None:
         return either(*constraint.choice)
     return None if constraint.grammar is None else Source(constraint.grammar)

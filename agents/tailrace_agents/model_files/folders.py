@@ -72,7 +72,7 @@ class ModelSource:
         from huggingface_hub import snapshot_download, utils
 
         token = self.settings.hf_token
-        with _hub_errors(self.name, self.revision), _quiet(utils):
+        with _hub_errors(self.name, self.revision), utils.disable_progress_bars():
             folder = snapshot_download(
                 self.name,
                 revision=self.revision,
@@ -94,18 +94,6 @@ class ModelSource:
         except Exception as error:  # Each store's client has errors of its own.
             raise UserError(f"Cannot download the model {self.name}: {first_line(error)}.") from None
         return Path(copy.dir)
-
-
-@contextmanager
-def _quiet(utils: Any) -> Iterator[None]:
-    shown = not utils.are_progress_bars_disabled()
-    if shown:
-        utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if shown:
-            utils.enable_progress_bars()
 
 
 @contextmanager

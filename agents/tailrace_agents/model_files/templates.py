@@ -14,6 +14,7 @@ from tailrace_agents.model_files.conversion import tekken_template, wants_tekken
 from tailrace_agents.model_files.folders import ModelSource, first_line, read_json
 from tailrace_runtime.encoding.text import read_text
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.formats import detect_formats, reasoning_format, tool_format
 from tailrace_runtime.service.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -57,8 +58,6 @@ def choose_parsers(
     templates: dict[str, str], special_tokens: dict[str, str], settings: EngineSettings
 ) -> tuple[str | None, str | None]:
     """Return the canonical names of the tool and reasoning formats."""
-    from tailrace_runtime.formats import detect_formats, reasoning_format, tool_format
-
     source = templates.get("tool_use") or templates.get("default") or ""
     tool, reasoning = detect_formats(source, _render_sample(source, special_tokens))
     tool_origin = reasoning_origin = "from the chat template"
@@ -74,11 +73,8 @@ def choose_parsers(
         tool, tool_origin = settings.tool_call_parser, "from --tool-call-parser"
     if settings.reasoning_parser and settings.reasoning_parser != _OWN_PARSER:
         reasoning, reasoning_origin = settings.reasoning_parser, "from --reasoning-parser"
-    try:
-        tool = None if tool.lower() == "none" else tool_format(tool).name
-        reasoning = None if not reasoning or reasoning.lower() == "none" else reasoning_format(reasoning).name
-    except (LookupError, ValueError) as error:
-        raise UserError(str(error.args[0])) from None
+    tool = None if tool.lower() == "none" else tool_format(tool).name
+    reasoning = None if not reasoning or reasoning.lower() == "none" else reasoning_format(reasoning).name
     log.info(
         "Tool parser: %s (%s). Reasoning parser: %s (%s).",
         *(tool or "none", tool_origin, reasoning or "none", reasoning_origin),

@@ -35,10 +35,9 @@ def load_tokenizer(
 ) -> tuple[Tokenizer, dict[str, str]]:
     path = folder / "tokenizer.json"
     if path.exists() and not wants_tekken(settings):
+        text = read_text(path)
         try:
-            tokenizer = Tokenizer.from_str(read_text(path))
-        except UserError:
-            raise
+            tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # `tokenizers` raises plain Exception.
             raise UserError(f"{path} is not a valid tokenizer: {first_line(error)}.") from None
         named = special_tokens(config)
