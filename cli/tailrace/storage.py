@@ -57,9 +57,8 @@ async def open_storage(settings: StorageSettings, topics: Iterable[Topic]) -> As
             installed = database.installation
             if settings.files_url and not installed.has_files:
                 raise UserError("This cluster has no file store yet. Start a gateway with --files-url first.")
-            store = FileStore(
-                settings.files_url or (installed.files_url if installed.has_files else None), database
-            )
+            url = (settings.files_url or installed.files_url) if installed.has_files else None
+            store = FileStore(url, database)
             with as_user_errors():
                 if store.is_set_up:
                     await store.verify()

@@ -20,9 +20,13 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def say(text: str) -> None:
-    sys.stdout.buffer.write(printable(text).encode() + b"\n")
+def write_stdout(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()
+
+
+def say(text: str) -> None:
+    write_stdout(printable(text).encode() + b"\n")
 
 
 def print_stderr(text: str) -> None:

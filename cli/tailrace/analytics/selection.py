@@ -58,13 +58,9 @@ class SelectionSettings(KafkaSettings):
         """Return the filters as flags, since one may come from a variable that was meant for an engine."""
 
         def show(value: Any) -> str:
-            return (
-                " ".join(value)
-                if isinstance(value, list)
-                else value
-                if isinstance(value, str)
-                else show_time(value)
-            )
+            if isinstance(value, list):
+                return " ".join(value)
+            return value if isinstance(value, str) else show_time(value)
 
         values = {name: value for name in FILTERS if (value := getattr(self, name)) not in (None, [])}
         return " ".join(f"{flag(name)} {show(value)}" for name, value in values.items())
@@ -123,10 +119,8 @@ class Selection:
         tasks = [asyncio.create_task(cluster.watch())]
         try:
             for lane in range(cluster.partitions(Topic.METRICS)):
-                reader, follower = (
-                    Reader(cluster, Topic.METRICS, lane),
-                    Follower(cluster, Topic.METRICS, lane),
-                )
+                reader = Reader(cluster, Topic.METRICS, lane)
+                follower = Follower(cluster, Topic.METRICS, lane)
                 start = reader.end_offset() if since is None else reader.offset_at(since - CLOCK_SKEW_MS)
                 await with_kafka_timeout(cluster, follower.seek(await with_kafka_timeout(cluster, start)))
                 tasks.append(asyncio.create_task(forward(follower)))

@@ -44,7 +44,7 @@ _PERCENTILES = (50, 90, 99)
 
 def summary_columns(by: Sequence[str]) -> dict[str, type]:
     return {
-        **dict.fromkeys(_names(by), str),
+        **dict.fromkeys(group_names(by), str),
         **dict.fromkeys(_TOTALS, int),
         "jailed_ms": float,
         **{f"{name}_p{percent}_ms": float for name in _LATENCIES for percent in _PERCENTILES},
@@ -53,7 +53,7 @@ def summary_columns(by: Sequence[str]) -> dict[str, type]:
 
 def summarise(db: sqlite3.Connection, by: Sequence[str]) -> Iterator[Row]:
     """Yield one row per group, or a single row if there are no groups."""
-    groups = [_GROUPS.get(name, name) for name in _names(by)]
+    groups = [_GROUPS.get(name, name) for name in group_names(by)]
     keys = ", ".join(groups)
     figures = [f"CAST(total({value}) AS INTEGER)" for value in _TOTALS.values()]
     figures.append("round(total(jailed_ms), 3)")
@@ -67,7 +67,7 @@ def summarise(db: sqlite3.Connection, by: Sequence[str]) -> Iterator[Row]:
         yield dict(zip(columns, [*values, *latencies], strict=True))
 
 
-def _names(by: Sequence[str]) -> list[str]:
+def group_names(by: Sequence[str]) -> list[str]:
     return [name for name in dict.fromkeys(by) if name != "total"]
 
 

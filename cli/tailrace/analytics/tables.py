@@ -42,10 +42,8 @@ def summary_table(rows: Iterable[Row], groups: list[str]) -> Iterator[str]:
 
 
 def request_line(row: Row) -> str:
-    words = [
-        show_time(row["started_at_ms"]),
-        *(_cell(row[name]) for name in ("request_id", "model", "status")),
-    ]
+    words = [show_time(row["started_at_ms"])]
+    words += [_cell(row[name]) for name in ("request_id", "model", "status")]
     words.append(_cell(row["error_code"] or row["finish_reason"]))
     words.append(f"tokens={row['prompt_tokens']}+{row['completion_tokens']}")
     words += [f"{name}={_cell(row[name])}" for name in ("ttft_ms", "duration_ms", "key_name") if row[name]]

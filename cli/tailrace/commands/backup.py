@@ -20,10 +20,7 @@ class BackupSettings(StorageSettings):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", help=BackupSettings.model_fields["output"].description
-    )
-    add_options(parser, BackupSettings, skip=("output", *CREATION_OPTIONS))
+    add_options(parser, BackupSettings, skip=CREATION_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -71,9 +71,8 @@ async def _run(settings: BatchSettings, file: Path, output: Path) -> int:
                 f"\n  {_where(file, one['line'])}: {one['message']}" for one in batch["errors"]["data"]
             ]
             raise UserError(f"The batch failed.{''.join(problems)}")
-        await client.download(
-            [batch[name] for name in ("output_file_id", "error_file_id") if batch[name]], output
-        )
+        file_ids = [batch[name] for name in ("output_file_id", "error_file_id") if batch[name]]
+        await client.download(file_ids, output)
     counts = batch["request_counts"]
     summary = f"{counts['completed']} answered and {counts['failed']} not"
     print(f"{batch['status'].capitalize()}: {summary}, in {output}", file=sys.stderr)

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 from pathlib import Path
 
 from tailrace.local.broker.config import single_node
@@ -11,6 +10,7 @@ from tailrace.local.broker.launch import java_command, prepare
 from tailrace.local.broker.settings import BrokerSettings
 from tailrace.local.children import TemporaryFolder
 from tailrace.local.ports import free_port, require_free
+from tailrace.local.supervisor import say
 from tailrace.options.parsing import add_options, read_options
 from tailrace_runtime.errors import UserError
 
@@ -30,11 +30,7 @@ def run(args: argparse.Namespace) -> int:
     java = java_command(settings.maven_mirror, settings.conda_mirror)
     extra = dict(item.split("=", 1) for item in settings.broker_property)
     command = prepare(java, data_dir, single_node(settings.port, free_port()) | extra)
-    print(
-        f"Starting Kafka on 127.0.0.1:{settings.port}, with its data in {data_dir}",
-        file=sys.stderr,
-        flush=True,
-    )
+    say(f"Starting Kafka on 127.0.0.1:{settings.port}, with its data in {data_dir}")
     os.execv(command[0], command)
 
 

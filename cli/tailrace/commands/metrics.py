@@ -15,7 +15,7 @@ from tailrace.analytics import exports
 from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
 from tailrace.analytics.output import count, print_stderr, replacing
 from tailrace.analytics.selection import Selection, SelectionSettings
-from tailrace.analytics.summary import Grouping, summarise, summary_columns
+from tailrace.analytics.summary import Grouping, group_names, summarise, summary_columns
 from tailrace.analytics.tables import request_line, summary_table
 from tailrace.options.parsing import add_options, read_options
 from tailrace_runtime.errors import UserError
@@ -36,10 +36,7 @@ class MetricsSettings(SelectionSettings):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", help=MetricsSettings.model_fields["output"].description
-    )
-    add_options(parser, MetricsSettings, skip=("output", *CREATION_OPTIONS))
+    add_options(parser, MetricsSettings, skip=CREATION_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -69,9 +66,7 @@ async def _follow(settings: MetricsSettings, kind: str, db: sqlite3.Connection, 
 
 
 async def _report(settings: MetricsSettings, kind: str, db: sqlite3.Connection, file: BinaryIO) -> None:
-    by = list(dict.fromkeys(settings.by))
-    if not by and kind == "table":
-        by = ["model"]
+    by = settings.by or (["model"] if kind == "table" else [])
     selection = Selection(db, settings, replayed=not by)
     async with connect(settings, [Topic.METRICS]) as cluster:
         await selection.load(cluster)
@@ -80,7 +75,7 @@ async def _report(settings: MetricsSettings, kind: str, db: sqlite3.Connection, 
     elif kind != "table":
         exports.export(summarise(db, by), summary_columns(by), kind, file)
     else:
-        groups: list[str] = [name for name in by if name != "total"]
+        groups = group_names(by)
         total = (dict.fromkeys(groups, "(all)") | row for row in summarise(db, []))
         lines = summary_table(chain(summarise(db, groups) if groups else [], total), groups)
         file.writelines(f"{line}\n".encode() for line in lines)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
+from tailrace.analytics.output import write_stdout
 from tailrace_pipeline.text import parse_text
 from tailrace_runtime.encoding.text import read_lines
 from tailrace_runtime.errors import UserError
@@ -71,8 +72,7 @@ def run(args: argparse.Namespace) -> int:
                 any_parsed = True
             text = json.dumps(result, ensure_ascii=False)
             # A lone surrogate has no UTF-8 form, and its backslash escape is also valid JSON.
-            sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
-            sys.stdout.buffer.flush()
+            write_stdout(text.encode(errors="backslashreplace") + b"\n")
     if not any_parsed:
         raise UserError('No line could be read. Each must be a JSON object with "chunks".')
     return 0

@@ -42,10 +42,7 @@ class RecordSettings(SelectionSettings, DatabaseSettings):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ids", nargs="*", metavar="ID", help="The id of an answer. Or choose by the options.")
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", help=RecordSettings.model_fields["output"].description
-    )
-    add_options(parser, RecordSettings, skip=("output", *CREATION_OPTIONS))
+    add_options(parser, RecordSettings, skip=CREATION_OPTIONS)
 
 
 def run(args: argparse.Namespace) -> int:

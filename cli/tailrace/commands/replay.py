@@ -2,14 +2,13 @@
 
 import argparse
 import asyncio
-import sys
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field
 
 from tailrace.analytics.log import CREATION_OPTIONS, connect, scratch
-from tailrace.analytics.output import count, print_stderr, say
+from tailrace.analytics.output import count, print_stderr, say, write_stdout
 from tailrace.options.parsing import add_options, flag, read_options
 from tailrace.recordings.answers import answer, answer_lines, difference, facts, quote, sse
 from tailrace.recordings.explain import explain
@@ -105,13 +104,13 @@ class Printer:
                 if lines:
                     self.changed += 1
                 if options.as_json:
-                    _write(encode({**answer(recording, events), "changed": bool(lines)}) + b"\n")
+                    write_stdout(encode({**answer(recording, events), "changed": bool(lines)}) + b"\n")
                 elif lines:
                     say("\n".join(lines))
             elif self._sse:
-                _write(sse(recording, events, options.api))
+                write_stdout(sse(recording, events, options.api))
             elif options.as_json:
-                _write(encode(answer(recording, events)) + b"\n")
+                write_stdout(encode(answer(recording, events)) + b"\n")
             else:
                 say("\n".join([self._title(where, recording), *answer_lines(recording, events)]))
             self.streams += 1
@@ -127,11 +126,6 @@ class Printer:
             return list(filter(None, sse(recording, events, self._options.api).decode().split("\n")))
         # Call ids derive from the stream's id, which a live replay changes.
         return facts(recording, events, call_ids=not self._live)
-
-
-def _write(data: bytes) -> None:
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
 
 
 def _refuse_conflicts(options: ReplayOptions, live: bool, args: argparse.Namespace) -> None:
@@ -151,7 +145,7 @@ def _overrides(options: ReplayOptions) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     parsers = (
         ("tool_call_parser", "tool_parser", tool_format),
-        ("reasoning_parser",) * 2 + (reasoning_format,),
+        ("reasoning_parser", "reasoning_parser", reasoning_format),
     )
     for option, field, find in parsers:
         if name := getattr(options, option):

@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import http.client
 import json
-import logging
 import os
 import shlex
 import signal
@@ -16,6 +15,7 @@ from typing import Any
 
 from pydantic import Field, SecretStr
 
+from tailrace.analytics.log import connect
 from tailrace.local.broker.data import files_for_prefix, folder_for_port
 from tailrace.local.broker.launch import java_command
 from tailrace.local.broker.settings import EmbeddedSettings
@@ -30,10 +30,10 @@ from tailrace_agents.model_files.pooling import POOLING_FILES, read_pooler
 from tailrace_runtime.database.connection import SQLITE
 from tailrace_runtime.database.identity import cluster_folder, database_url
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.kafka.admin import wait_for_topics
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.registry import Registry
 from tailrace_runtime.kafka.scanning import with_kafka_timeout
+from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 from tailrace_runtime.service.folders import make_private
 from tailrace_runtime.service.settings import (
@@ -124,7 +124,6 @@ def _check_kafka(up: UpSettings, settings: GatewaySettings) -> Cluster | None:
             "--temporary is for the embedded Kafka. Yours would remember a database that is gone."
         )
     if up.kafka:
-        logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
         short_wait = settings.model_copy(update={"kafka_wait": up.kafka_wait or OWN_KAFKA_WAIT})
         return asyncio.run(_reach(short_wait, has_folder=bool(up.data_dir)))
     if settings.kafka_security_protocol != "PLAINTEXT":
@@ -135,8 +134,7 @@ def _check_kafka(up: UpSettings, settings: GatewaySettings) -> Cluster | None:
 
 
 async def _reach(settings: GatewaySettings, *, has_folder: bool) -> Cluster:
-    async with Cluster(settings) as cluster:
-        await wait_for_topics(cluster)
+    async with connect(settings, Topic, create=True) as cluster:
         if not has_folder:
             registry = Registry(cluster, Writer(cluster))
             await with_kafka_timeout(cluster, registry.refresh())
@@ -165,16 +163,13 @@ def _kafka(up: UpSettings, data_dir: Path | None) -> tuple[list[Child], list[str
 
 def _files_url(data_dir: Path | None, cluster: Cluster | None) -> str:
     """Return the URL of a file store that lasts as long as the cluster."""
-    if cluster and not data_dir:
+    if data_dir:
+        return (data_dir / "files").resolve().as_uri()
+    assert cluster is not None
+    if cluster.retired:
         # Earlier releases had one folder for each prefix.
-        folder = (
-            files_for_prefix(cluster.settings.prefix)
-            if cluster.retired
-            else cluster_folder(cluster) / "files"
-        )
-        return folder.resolve().as_uri()
-    assert data_dir is not None
-    return (data_dir / "files").resolve().as_uri()
+        return files_for_prefix(cluster.settings.prefix).resolve().as_uri()
+    return (cluster_folder(cluster) / "files").resolve().as_uri()
 
 
 def _database_url(data_dir: Path | None, prefix: str) -> SecretStr | None:

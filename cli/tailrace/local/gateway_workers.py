@@ -31,10 +31,7 @@ _LISTENER_SOCKET = "port"
 def run_workers(settings: GatewaySettings) -> int:
     with open_port(settings) as listener, contextlib.closing(TemporaryFolder()) as scratch:
         _share_listener(listener, scratch.path)
-        workers = [
-            _worker(settings, WorkerGroup(scratch.path, number, settings.workers))
-            for number in range(settings.workers)
-        ]
+        workers = [_worker(settings, scratch.path, number) for number in range(settings.workers)]
         supervisor = Supervisor(workers)
 
         def forward_signal(number: int, _: object) -> None:
@@ -42,13 +39,10 @@ def run_workers(settings: GatewaySettings) -> int:
                 if worker.ready and worker.process:
                     worker.process.send_signal(number)
 
-        def forward_sighup() -> None:
-            signal.signal(signal.SIGHUP, forward_signal)
-
         # SIGHUP asks a gateway to read its keys again. The supervisor would stop on it, unless it is ignored.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         try:
-            supervisor.run(on_ready=forward_sighup)
+            supervisor.run(on_ready=lambda: signal.signal(signal.SIGHUP, forward_signal))
         except StartFailed as failure:
             say(f"tailrace gateway: {failure}")
             return max(failure.code, 1)
@@ -59,18 +53,14 @@ def run_workers(settings: GatewaySettings) -> int:
     return 0
 
 
-def _worker(settings: GatewaySettings, worker_group: WorkerGroup) -> Child:
-    folder = worker_group.folder
-    assert folder
-
+def _worker(settings: GatewaySettings, folder: Path, number: int) -> Child:
     def serves() -> bool:
         return child.process is not None and socket_of(folder, child.process.pid).exists()
 
-    command = [sys.executable, "-P", "-m", __name__, str(folder), str(worker_group.number)]
+    command = [sys.executable, "-P", "-m", __name__, str(folder), str(number)]
     env = os.environ | as_environment(settings)
-    child = Child(
-        f"worker {worker_group.number + 1}", command, env, serves, after_exit=worker_group.reset_live_counters
-    )
+    group = WorkerGroup(folder, number, settings.workers)
+    child = Child(f"worker {number + 1}", command, env, serves, after_exit=group.reset_live_counters)
     return child
 
 

@@ -20,9 +20,9 @@ def require_free(host: str, port: int) -> None:
     listen(host, port, "--port").close()
 
 
-def is_listening(host: str, port: int, timeout: float = 1) -> bool:
+def is_listening(host: str, port: int) -> bool:
     try:
-        socket.create_connection((host, port), timeout).close()
+        socket.create_connection((host, port), timeout=1).close()
     except OSError:
         return False
     return True

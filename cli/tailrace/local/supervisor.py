@@ -39,9 +39,6 @@ class Child:
         self.process = spawn(self.command, self.env, sys.stderr.fileno())
         self.ready, self.started_at = False, time.monotonic()
 
-    def exit_code(self) -> int | None:
-        return self.process.poll() if self.process else None
-
     def kill(self) -> None:
         if self.process:
             kill_group(self.process)
@@ -66,7 +63,7 @@ class Supervisor:
         self.signals: list[int] = []
         self._were_ready: set[str] = set()
 
-    def run(self, on_ready: Callable[[], None]) -> None:
+    def run(self, on_ready: Callable[[], object]) -> None:
         """Supervise until the first SIGINT, SIGTERM or SIGHUP, and return with the children still running."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
@@ -95,15 +92,14 @@ class Supervisor:
         if child.process is None:
             if now >= child.restart_at:
                 child.start()
-        elif (code := child.exit_code()) is not None:
+        elif (code := child.process.poll()) is not None:
             child.kill()  # Its own children may live on, holding a port or the GPU.
             child.after_exit()
             if child.name not in self._were_ready:
                 raise StartFailed(child.name, code)
             stable = child.ready and now - child.started_at >= STABLE_AFTER
-            child.backoff = (
-                FIRST_BACKOFF if stable else min(max(child.backoff * 2, FIRST_BACKOFF), MAX_BACKOFF)
-            )
+            doubled = min(max(child.backoff * 2, FIRST_BACKOFF), MAX_BACKOFF)
+            child.backoff = FIRST_BACKOFF if stable else doubled
             child.ready, child.restart_at = False, now + child.backoff
             say(f"The {child.name} {describe_exit(code)}: restarting it in {child.backoff:g} s")
         elif not child.ready and child.is_ready():

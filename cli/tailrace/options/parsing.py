@@ -29,6 +29,8 @@ def variable(name: str) -> str:
 
 def add_options(parser: argparse.ArgumentParser, *models: type[Settings], skip: Collection[str] = ()) -> None:
     fields = {name: field for model in models for name, field in model.model_fields.items()}
+    if output := fields.pop("output", None):
+        parser.add_argument("-o", "--output", metavar="FILE", help=output.description)
     for name, field in fields.items():
         if name in skip:
             continue

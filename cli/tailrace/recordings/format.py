@@ -30,9 +30,7 @@ PAYLOADS: dict[str, Any] = {
     "error": clean.Aborted,
     "absent": None,
 }
-_CHECKS = {kind: TypeAdapter(payload) for kind, payload in PAYLOADS.items() if kind not in ("jail", "prompt")}
-# JSON has no tuples, which a strict check would demand.
-_PROMPT_CHECK = TypeAdapter(PAYLOADS["prompt"])
+_CHECKS = {kind: TypeAdapter(payload) for kind, payload in PAYLOADS.items() if kind != "jail"}
 
 Millis: TypeAlias = Annotated[float, Field(ge=0, lt=1 << 44)]
 Count: TypeAlias = Annotated[int, Field(ge=0, lt=1 << 32)]
@@ -96,9 +94,8 @@ class Recording(Model):
         for index, (choice, kind, payload) in enumerate(self.events):
             try:
                 if kind in _CHECKS:
-                    _CHECKS[kind].validate_python(payload, strict=True)
-                elif kind == "prompt":
-                    _PROMPT_CHECK.validate_python(payload)
+                    # JSON has no tuples, which a strict check of a prompt would demand.
+                    _CHECKS[kind].validate_python(payload, strict=None if kind == "prompt" else True)
                 if kind == "pooled":
                     unpack_floats(payload)
                 if not 0 <= choice < self.opened.choices:

@@ -82,8 +82,8 @@ class LivePlayer:
         self._clean_lane = random.randrange(cluster.lanes)
         self._joined = JoinedVocabularies()
         self._received: dict[str, _Received] = {}
-        self._left_out: set[str] = set()
         db.execute("CREATE TABLE queue (id, t, span, subset, source, line, entries)")
+        db.execute("CREATE INDEX by_id ON queue (id)")
 
     def load(self, streams: Iterable[LoadedRecording], files: RecordingFiles) -> list[str]:
         """Queue the streams for `play`, and return their ids."""
@@ -96,20 +96,13 @@ class LivePlayer:
             t = recording.opened.t
             span = max((entry["t"] - t for entry in entries), default=0)
             line = encode(recording.model_dump(exclude={"request"}) | {"entries": []})
-            row = (
-                recording.opened.id,
-                t,
-                span,
-                self._joined.add(recording),
-                where.encode(errors="replace"),
-                line,
-                encode(entries),
-            )
+            subset, source = self._joined.add(recording), where.encode(errors="replace")
+            row = (recording.opened.id, t, span, subset, source, line, encode(entries))
             self._db.execute("INSERT INTO queue VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         return [stream_id for (stream_id,) in self._db.execute("SELECT id FROM queue")]
 
     def leave_out(self, ids: set[str]) -> None:
-        self._left_out = ids
+        self._db.executemany("DELETE FROM queue WHERE id = ?", zip(ids))
 
     async def play(self, on_end: Callable[[str, Recording, list[Event]], None]) -> None:
         """Play all streams. `on_end` gets each stream's source, its renamed recording, and its new events."""
@@ -138,11 +131,7 @@ class LivePlayer:
             self._limiter.release()
 
         async with asyncio.TaskGroup() as playing:
-            for stream_id, t, span, index, where, line, entries in self._db.execute(
-                "SELECT * FROM queue ORDER BY t"
-            ):
-                if stream_id in self._left_out:
-                    continue
+            for _, t, span, index, where, line, entries in self._db.execute("SELECT * FROM queue ORDER BY t"):
                 if previous is not None:
                     due += (min(t, busy_until + LONGEST_SILENCE_MS) - previous) * self._time_scale
                 previous, busy_until = t, max(busy_until, t + span, t)
@@ -201,9 +190,8 @@ class LivePlayer:
             for message in messages:
                 with contextlib.suppress(BadRecord, LookupError, TypeError, ValueError):
                     for stream_id, number, choice, kind, payload in decode_frame(message.value, "events"):
-                        if (received := self._received.get(stream_id)) and received.cursor.takes(
-                            number, kind, payload
-                        ):
+                        received = self._received.get(stream_id)
+                        if received and received.cursor.takes(number, kind, payload):
                             received.events.append((choice, kind, payload))
                             if received.cursor.last:
                                 received.ended.set()
