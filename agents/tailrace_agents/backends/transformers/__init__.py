@@ -4,16 +4,15 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tailrace_agents.backends.base import Backend, Refusal, Reporter, RunningChoice
+from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
 from tailrace_agents.backends.common import check, in_thread, watch_preparation
 from tailrace_agents.backends.transformers.weights import fetch_weights
 from tailrace_agents.model_files.adapters import check_shapes, find_adapters
 from tailrace_agents.model_files.versions import dtype_name
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.service.settings import EngineSettings
 from tailrace_schemas.records.heartbeats import IMAGES
 from tailrace_schemas.records.job import Job, TokenIds
-from tailrace_schemas.records.model_card import ModelCard, Pooler
+from tailrace_schemas.records.model_card import Pooler
 
 if TYPE_CHECKING:
     from tailrace_agents.backends.transformers.model_thread import ModelThread
