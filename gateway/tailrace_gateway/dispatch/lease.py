@@ -6,7 +6,6 @@ the epoch in the same transaction. A successor therefore reads everything that i
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from sqlalchemy import Connection, bindparam, delete, select
@@ -36,8 +35,8 @@ class Lease:
         self._epoch: int | None = None
         self._version = 0
         self._has_news, self.lost = asyncio.Event(), asyncio.Event()
-        self._claiming = GroupCommit[dict[str, Any], None](partial(self.write, _add_claims))
-        self._closing = GroupCommit[str, None](partial(self.write, _close_entries))
+        self._claiming = GroupCommit[dict[str, Any], None](lambda rows: self.write(_add_claims, rows))
+        self._closing = GroupCommit[str, None](lambda ids: self.write(_close_entries, ids))
         self.entries: dict[str, QueueEntry] = {}
         # By request name and stream id, the time after which the stream can never open.
         # A request's name is its entry's id, or else its source's name, a slash and its number.

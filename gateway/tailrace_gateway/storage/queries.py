@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, Table, select
+from sqlalchemy import ColumnElement, Connection, Select, Table, select
 
 from tailrace_runtime.database.statements import pages
 
 
-def all_rows(connection: Connection, query: Select[Any]) -> list[Row[Any]]:
+def all_rows(connection: Connection, query: Select[Any]) -> list[Any]:
     return list(connection.execute(query))
 
 
@@ -18,7 +18,7 @@ def all_values(connection: Connection, query: Select[Any]) -> list[Any]:
 
 def rows_among(
     connection: Connection, query: Select[Any], column: ColumnElement[str], values: Iterable[str]
-) -> list[Row[Any]]:
+) -> list[Any]:
     """Return the query's rows that have one of the values, which may be too many for one statement."""
     return [row for page in pages(values) for row in connection.execute(query.where(column.in_(page)))]
 

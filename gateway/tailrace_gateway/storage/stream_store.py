@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, delete, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, delete, exists, func, select
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
@@ -103,7 +103,8 @@ def deleted_among(connection: Connection, ids: Iterable[str]) -> set[str]:
 
 
 def owner_of_deleted(connection: Connection, stream_id: str) -> str | None:
-    return connection.scalar(select(deleted_streams.c.owner).where(deleted_streams.c.id == stream_id))
+    query: Select[str | None] = select(deleted_streams.c.owner).where(deleted_streams.c.id == stream_id)
+    return connection.scalar(query)
 
 
 def starts_of(
@@ -129,7 +130,7 @@ class _Lookups:
 class StreamStore:
     def __init__(self, database: Database, retention_ms: float) -> None:
         self.database, self._retention_ms = database, retention_ms
-        self._inserts = GroupCommit[NewStream, set[str]](partial(database.write, insert_streams))
+        self._inserts = GroupCommit[NewStream, set[str]](lambda new: database.write(insert_streams, new))
         self._lookups: WeakValueDictionary[str, _Lookups] = WeakValueDictionary()
         self._in_use: WeakValueDictionary[str, StoredStream] = WeakValueDictionary()
 
