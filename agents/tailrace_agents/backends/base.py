@@ -95,7 +95,7 @@ class Reporter(Protocol):
         """Report a row for each prompt token but the first. Call this before the first tokens."""
 
     def pooled(self, generation: RunningChoice, values: Sequence[float]) -> None:
-        """Report the embedding or the score, which ends the choice."""
+        """Report the embedding, the score or the labels' probabilities, which ends the choice."""
 
     def end(self, generation: RunningChoice, reason: Literal["stop", "length"]) -> None: ...
 

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +12,8 @@ from typing import TypeVar
 from tokenizers import Tokenizer
 
 from tailrace_agents.backends.base import Refusal, Reporter, RunningChoice
-from tailrace_schemas.records.model_card import ModelCard, too_long
+from tailrace_schemas.records.job import Pooling
+from tailrace_schemas.records.model_card import ModelCard, Pooler, too_long
 from tailrace_schemas.records.tokens import Failure, PromptRow, TokenLogprobs
 
 T = TypeVar("T")
@@ -136,3 +138,19 @@ def prompt_row(token: int, seen: dict[int, tuple[float, int]]) -> PromptRow:
 
 def engine_failure(message: str) -> Failure:
     return Failure(code="engine_error", message=message)
+
+
+def class_probabilities(logits: list[float], pooler: Pooler, pooling: Pooling) -> list[float]:
+    """Activate a classifier's logits as transformers' pipeline does.
+
+    Every back end uses this, because vLLM's own choice leaves some models' logits as they are.
+    """
+    if not pooler.activates or pooling.use_activation is False:
+        return logits
+    if pooler.is_multi_label:
+        # This form of the sigmoid cannot overflow.
+        return [(1 + math.tanh(logit / 2)) / 2 for logit in logits]
+    highest = max(logits)
+    weights = [math.exp(logit - highest) for logit in logits]
+    total = sum(weights)
+    return [weight / total for weight in weights]

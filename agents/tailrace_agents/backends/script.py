@@ -11,7 +11,12 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
-from tailrace_agents.backends.common import certain_logprobs, engine_failure, tokenizer_of
+from tailrace_agents.backends.common import (
+    certain_logprobs,
+    class_probabilities,
+    engine_failure,
+    tokenizer_of,
+)
 from tailrace_agents.backends.images import decode_image
 from tailrace_agents.backends.reasoning import after_closer
 from tailrace_agents.backends.script_reading import PrefillSimulator
@@ -20,6 +25,7 @@ from tailrace_agents.model_files.adapters import find_adapters
 from tailrace_runtime.formats import reasoning_in_force
 from tailrace_schemas.records.heartbeats import IMAGES, STRUCTURAL_TAGS
 from tailrace_schemas.records.job import Job, TokenIds, unpack_tokens
+from tailrace_schemas.records.model_card import Pooler
 
 FILLER = (
     "Below the wheel the water leaves by a narrow channel, and runs on under the willows to the river. "
@@ -199,7 +205,20 @@ class ScriptBackend(Backend):
                     self.reporter.end(generation, script.ending)
 
     def _vector(self, generation: RunningChoice) -> list[float]:
-        """Return a meaningless vector that is always the same for the same prompt."""
+        """Return numbers that are always the same for the same prompt. Only a classifier's mean anything."""
         assert self.card.pooler and generation.job.pooling
+        if self.card.task == "classify":
+            logits = self._logits(generation.prompt, self.card.pooler)
+            return class_probabilities(logits, self.card.pooler, generation.job.pooling)
         draw = random.Random(generation.prompt.tobytes()).random
         return [draw() for _ in range(generation.job.pooling.dimensions or self.card.pooler.size)]
+
+    def _logits(self, prompt: TokenIds, pooler: Pooler) -> list[float]:
+        """Favour the labels that the prompt names. Under a softmax, a harmless one wins if it names none."""
+        text, logits = self._tokenizer.decode(prompt.tolist()).casefold(), []
+        for label in pooler.labels:
+            # Decoding may respell a name, such as `self - harm`, so the label takes the same way.
+            name = self._tokenizer.decode(self._encode_short(label)).casefold().strip()
+            size = 5.0 if label in pooler.harmless_labels else 10.0
+            logits.append(size if name and name in text else -size)
+        return logits

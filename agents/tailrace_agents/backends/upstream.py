@@ -126,7 +126,7 @@ class UpstreamBackend(BaseVllmBackend):
         try:
             if pooling := generation.job.pooling:
                 await pass_check()
-                self.reporter.pooled(generation, await self._calls.pooled(generation, pooling))
+                self.reporter.pooled(generation, await self._calls.pooled(generation, pooling, self.card))
                 return
             if generation.prompt_logprobs is not None:
                 rows = await self._calls.prompt_rows(generation)

@@ -1,4 +1,4 @@
-"""The `upstream` back end's requests for completions, embeddings, scores and prompt logprobs."""
+"""The `upstream` back end's requests for completions, embeddings, scores, classes and prompt logprobs."""
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -8,7 +8,7 @@ import aiohttp
 import orjson
 
 from tailrace_agents.backends.base import Refusal, RunningChoice
-from tailrace_agents.backends.common import prompt_row
+from tailrace_agents.backends.common import class_probabilities, prompt_row
 from tailrace_agents.backends.vllm_jobs import vllm_sampling
 from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.records.job import Pooling, unpack_floats
@@ -41,7 +41,13 @@ class UpstreamCalls:
                         raise _refusal_of(line[6:], 500)
                     yield event
 
-    async def pooled(self, generation: RunningChoice, pooling: Pooling) -> list[float]:
+    async def pooled(self, generation: RunningChoice, pooling: Pooling, card: ModelCard) -> list[float]:
+        if card.pooler and card.task == "classify":
+            prompt = generation.prompt.tolist()
+            answer = await self._ask(
+                "/classify", generation, input=prompt, add_special_tokens=False, use_activation=False
+            )
+            return class_probabilities(answer["data"][0]["probs"], card.pooler, pooling)
         options: dict[str, Any] = {"use_activation": pooling.use_activation}
         if pooling.pairs:
             # Token ids would not tell the server where the document begins.

@@ -7,6 +7,7 @@ from typing import Any
 
 from tailrace_agents.backends.base import Refusal, Reporter, RunningChoice
 from tailrace_agents.backends.common import (
+    class_probabilities,
     engine_failure,
     in_thread,
     prompt_row,
@@ -21,11 +22,12 @@ from tailrace_agents.cache.held import RecentPrompts
 from tailrace_agents.cache.vllm_events import KvEvents
 from tailrace_agents.grammar import StructuralTags
 from tailrace_agents.model_files.adapters import Adapter, check_shapes, find_adapters
+from tailrace_agents.model_files.classifier import read_classifier
 from tailrace_agents.model_files.folders import first_line
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.settings import EngineSettings
 from tailrace_schemas.records.heartbeats import IMAGES
-from tailrace_schemas.records.job import Job, TokenIds
+from tailrace_schemas.records.job import Job, Pooling, TokenIds
 from tailrace_schemas.records.model_card import ModelCard
 
 log = logging.getLogger(__name__)
@@ -98,6 +100,8 @@ class VllmBackend(BaseVllmBackend):
         if pooler and pooler.task == "embed":
             dimensions = (model.matryoshka_dimensions or []) if model.is_matryoshka else None
             pooler = pooler.model_copy(update={"size": model.embedding_size, "dimensions": dimensions})
+        elif pooler and pooler.task == "classify":
+            pooler = read_classifier(model.hf_config.to_dict(), self.settings)
         self.card = self.card.model_copy(update={"max_model_len": model.max_model_len, "pooler": pooler})
         if model.is_multimodal_model and model.multimodal_config.get_limit_per_prompt("image"):
             self.features |= {IMAGES}
@@ -206,7 +210,7 @@ class VllmBackend(BaseVllmBackend):
             self.reporter.fail(generation, _refusal(output).failure)
             return
         if generation.job.pooling:
-            self._report_pooled(generation, output)
+            self._report_pooled(generation, generation.job.pooling, output)
             return
         choice = output.outputs[0]
         if token_ids := choice.token_ids:
@@ -238,9 +242,11 @@ class VllmBackend(BaseVllmBackend):
         ]
         self.reporter.prompt_logprobs(generation, rows)
 
-    def _report_pooled(self, generation: RunningChoice, output: Any) -> None:
+    def _report_pooled(self, generation: RunningChoice, pooling: Pooling, output: Any) -> None:
         del self._running[generation]
         if values := output.outputs.data.float().flatten().tolist():
+            if (pooler := self.card.pooler) and pooler.task == "classify":
+                values = class_probabilities(values, pooler, pooling)
             self.reporter.pooled(generation, values)
         else:
             # vLLM reports an abort as an empty result, and this agent did not ask for one.

@@ -105,7 +105,7 @@ def check_for_vllm(generations: list[RunningChoice], card: ModelCard) -> None:
             len(ends), MAX_STOP_TOKEN_IDS, "stop_token_ids", " with min_tokens, the model's own included"
         )
     if job.pooling and job.engine_options:
-        raise Refusal("vLLM takes no engine_options for embeddings and scores.", "engine_options")
+        raise Refusal("vLLM takes no engine_options for a model that generates nothing.", "engine_options")
     _check_engine_options(job.engine_options)
 
 

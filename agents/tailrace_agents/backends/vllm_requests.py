@@ -15,7 +15,7 @@ from tailrace_runtime.service.settings import EngineSettings
 from tailrace_schemas.records.job import Job, Pooling, TokenIds, unpack_tokens
 from tailrace_schemas.records.model_card import ModelCard
 
-VLLM_TASKS = {"generate": "generate", "embed": "embed", "score": "classify"}
+VLLM_TASKS = {"generate": "generate", "embed": "embed", "score": "classify", "classify": "classify"}
 
 
 class VllmRequests:
@@ -96,7 +96,7 @@ class VllmRequests:
         return PoolingParams(
             task=VLLM_TASKS[self._card.task],
             dimensions=pooling.dimensions,
-            use_activation=pooling.use_activation,
+            use_activation=False if self._card.task == "classify" else pooling.use_activation,
             extra_kwargs=extra,
         )
 

@@ -85,7 +85,12 @@ def _read_card(settings: EngineSettings) -> ModelCard:
     tokenizer, special = load_tokenizer(tokenizer_folder, tokenizer_config, outer.get("model_type"), settings)
     vocab_size = config.get("vocab_size") or max(tokenizer.get_vocab().values()) + 1
     length = _context_length(config, tokenizer_config, settings)
-    if pooler := read_pooler(folder, outer, settings):
+    pooler = read_pooler(folder, outer, settings)
+    if settings.harmless_labels and not (pooler and pooler.labels):
+        raise UserError(f"--harmless-labels needs a classifier, and {settings.model} is not one.")
+    if pooler:
+        if pooler.labels and not (pooler.is_multi_label or pooler.harmless_labels):
+            log.warning("Moderation will flag every text: name the harmless labels with --harmless-labels.")
         if settings.max_model_len in (None, AUTO_LENGTH):
             length = pooling_length(folder, tokenizer_config, length)
         return ModelCard(

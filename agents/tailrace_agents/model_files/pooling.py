@@ -1,9 +1,10 @@
-"""Tells embedding models and cross-encoders from models that generate, as vLLM's `--runner auto` does."""
+"""Tells embedders, cross-encoders and classifiers from models that generate, as vLLM's `--runner` does."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+from tailrace_agents.model_files.classifier import read_classifier, read_labels
 from tailrace_agents.model_files.folders import read_json
 from tailrace_runtime.encoding.text import read_text
 from tailrace_runtime.errors import UserError
@@ -27,7 +28,7 @@ def read_pooler(folder: Path, config: dict[str, Any], settings: EngineSettings) 
     if settings.runner == "generate":
         return None
     if any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ()):
-        return _scorer(config, settings)
+        return _scorer(config) if len(read_labels(config)) == 1 else read_classifier(config, settings)
     modules = read_modules(folder)
     if settings.runner == "pooling" or "Pooling" in dict(modules):
         return _embedder(folder, config, modules)
@@ -40,12 +41,7 @@ def pooling_length(folder: Path, tokenizer_config: dict[str, Any], longest: int)
     return int(min(trained or tokenizer_config.get("model_max_length") or longest, longest))
 
 
-def _scorer(config: dict[str, Any], settings: EngineSettings) -> Pooler:
-    labels = config.get("num_labels") or len(config.get("id2label") or ()) or 2
-    if labels != 1:
-        raise UserError(
-            f"{settings.model} sorts texts into {labels} classes. A cross-encoder gives one score."
-        )
+def _scorer(config: dict[str, Any]) -> Pooler:
     named = (config.get("sentence_transformers") or {}).get("activation_fn")
     activation = named or config.get("sbert_ce_default_activation_function") or "Sigmoid"
     is_raw = config.get("problem_type") == "regression" or activation.endswith("Identity")

@@ -8,7 +8,13 @@ from tailrace_gateway.api.common.counting import CountRenderer
 from tailrace_gateway.api.common.errors import error_body
 from tailrace_gateway.api.completions.renderer import CompletionsRenderer
 from tailrace_gateway.api.messages.renderer import MessagesRenderer
-from tailrace_gateway.api.pooling.renderers import EmbeddingsRenderer, RerankRenderer, ScoreRenderer
+from tailrace_gateway.api.pooling.renderers import (
+    ClassifyRenderer,
+    EmbeddingsRenderer,
+    ModerationsRenderer,
+    RerankRenderer,
+    ScoreRenderer,
+)
 from tailrace_gateway.api.responses.renderer import ResponsesRenderer
 from tailrace_gateway.types import Renderer
 
@@ -21,6 +27,8 @@ RENDERERS: dict[str, type[Renderer]] = {
     "embeddings": EmbeddingsRenderer,
     "rerank": RerankRenderer,
     "score": ScoreRenderer,
+    "classify": ClassifyRenderer,
+    "moderations": ModerationsRenderer,
 }
 
 __all__ = ["RENDERERS", "error_body"]

@@ -27,6 +27,7 @@ _ABILITIES = {
     "generate": "generates text, at /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages",
     "embed": "gives embeddings, at /v1/embeddings",
     "score": "scores documents against a query, at /v1/rerank and /v1/score",
+    "classify": "classifies texts, at /classify and /v1/moderations",
 }
 
 
@@ -38,6 +39,7 @@ class ModelCatalog:
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._hash_seen_at: dict[str, float] = {}
         self._name_seen_at: dict[str, float] = {}
+        self._last_hash_of: dict[str, str] = {}
         self._recalling: asyncio.Task[None] | None = None
         # The load errors that only the operator can fix, by model hash.
         self._load_errors: dict[str, UserError] = {}
@@ -48,12 +50,14 @@ class ModelCatalog:
         if model_hash := beat.model_hash:
             self._hash_seen_at[model_hash] = now
             self._name_seen_at.update(dict.fromkeys(beat.names, now))
+            self._last_hash_of.update(dict.fromkeys(beat.names, model_hash))
             if model_hash not in self._loaded and model_hash not in self._loading:
                 self._loading[model_hash] = asyncio.create_task(self._load(model_hash))
         for seen_at in (self._hash_seen_at, self._name_seen_at):
             for forgotten in [key for key, t in seen_at.items() if now - t > FORGET_S]:
                 del seen_at[forgotten]
                 self._loaded.pop(forgotten, None)
+                self._last_hash_of.pop(forgotten, None)
                 self._load_errors.pop(forgotten, None)
 
     def models(self, allowed: list[str] | None = None) -> list[ServedModel]:
@@ -61,6 +65,10 @@ class ModelCatalog:
 
     def is_served(self, name: str) -> bool:
         return self._available(name) is not None
+
+    def knows(self, name: str) -> bool:
+        """Return whether a model has this name, even if its engines are down just now."""
+        return name in self._name_seen_at
 
     async def model(
         self,
@@ -106,9 +114,17 @@ class ModelCatalog:
     def only_name(self, allowed: list[str] | None, task: Task | None = "generate") -> str:
         """Return the model name for a request that gives none. Several names of one model count as one."""
         served = self.models(allowed)
-        models = [model for model in served if model.card.task == task] or served
+        able = [model for model in served if model.card.task == task]
+        if not able:
+            # A model whose engines are restarting is worth the wait, since no other can do the task.
+            for name in self._names(allowed):
+                if (loaded := self._loaded.get(self._last_hash_of.get(name, ""))) and loaded[0].task == task:
+                    return name
+        models = able or served
         if len({model.hash for model in models}) > 1:
             message = "`model` is required unless just one is served."
+            if task and not able:
+                message = f"No served model {_ABILITIES[task]}."
             raise ApiError(400, message, param="model", code="missing_required_parameter")
         return models[0].name if models else next(iter(self._names(allowed)), "")
 

@@ -226,7 +226,10 @@ class EngineSettings(WorkerSettings):
         description="Streams move only between engines of one version (default: a hash of the weights).",
     )
     runner: Literal["auto", "generate", "pooling"] = Field(
-        default="auto", description="`auto` is pooling for sentence-transformers' models and cross-encoders."
+        default="auto", description="`auto` is pooling for sentence-transformers' models and classifiers."
+    )
+    harmless_labels: list[str] = Field(
+        default=[], description="A classifier's labels that flag no text (default: safe, ok and the like)."
     )
     lora_modules: list[str] = Field(default=[], description="Adapters to serve, each NAME=PATH.")
     mm_processor_kwargs: JsonOption = Field(default={}, description="JSON: options of the image processor.")

@@ -23,6 +23,8 @@ Endpoint: TypeAlias = Literal[
     "/rerank",
     "/v1/score",
     "/score",
+    "/v1/moderations",
+    "/classify",
 ]
 Lifetime: TypeAlias = Annotated[int, Field(ge=3600, le=30 * 86_400)]
 _Metadata: TypeAlias = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]

@@ -1,4 +1,4 @@
-"""`/v1/embeddings`, `/v1/rerank` and `/v1/score`."""
+"""`/v1/embeddings`, `/v1/rerank`, `/v1/score`, `/classify` and `/v1/moderations`."""
 
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
@@ -32,7 +32,7 @@ class PoolingRequest(UserFields):
     )
     truncation_side: Literal["left", "right"] | None = absent_means("right", "The side that is cut off.")
     use_activation: bool | None = Field(
-        default=None, description="Whether to normalise embeddings, or take the model's sigmoid of scores."
+        default=None, description="Whether to normalise embeddings, or turn logits into probabilities."
     )
     priority: Annotated[int, Field(ge=-MAX_INT64, le=MAX_INT64), WHOLE] | None = absent_means(0)
     cache_salt: Label | None = None
@@ -47,17 +47,40 @@ class PoolingRequest(UserFields):
     }
 
 
-class EmbeddingRequest(PoolingRequest):
+class InputRequest(PoolingRequest):
     input: Texts | Items[TokenId] | Annotated[Items[Items[TokenId]], Field(max_length=MAX_INPUTS)] = Field(
         description="Text or token ids, or a list of either."
     )
+    add_special_tokens: bool | None = absent_means(True)
+
+    refused: ClassVar[dict[str, Any]] = PoolingRequest.refused | {"messages": None}
+
+
+class EmbeddingRequest(InputRequest):
     encoding_format: Literal["float", "base64"] | None = absent_means("float")
     dimensions: Annotated[Count, Field(ge=1)] | None = None
-    add_special_tokens: bool | None = absent_means(True)
     embed_dtype: Literal["float32"] | None = None
     endianness: Literal["little", "native"] | None = None
 
-    refused: ClassVar[dict[str, Any]] = PoolingRequest.refused | {"messages": None}
+
+class ClassifyRequest(InputRequest):
+    """Each input gets a probability for each of the model's labels."""
+
+
+class ModerationPart(Body):
+    type: Literal["text", "image_url"] = Field(description="Images are refused.")
+    text: str | None = None
+
+
+class ModerationRequest(PoolingRequest):
+    """A text that is too long for the model is read in overlapping windows, and never cut."""
+
+    input: Texts | Annotated[Items[ModerationPart], Field(min_length=1, max_length=MAX_INPUTS)] = Field(
+        description="Each string gets a result. A list of parts is one text."
+    )
+    truncate_prompt_tokens: None = None
+    truncation_side: None = None
+    use_activation: None = None
 
 
 class PairRequest(PoolingRequest):
@@ -140,3 +163,34 @@ class Ranked(Reply):
 
 class Ranking(PoolingAnswer):
     results: list[Ranked]
+
+
+class Classification(Reply):
+    index: int
+    label: str = Field(description="The likeliest label.")
+    probs: list[float]
+    num_classes: int
+
+
+class ClassificationUsage(PoolingUsage):
+    completion_tokens: Literal[0]
+
+
+class Classifications(PoolingAnswer):
+    usage: ClassificationUsage
+    data: list[Classification]
+
+
+class Moderation(Reply):
+    flagged: bool = Field(description="Whether a category is true that is not a harmless label.")
+    categories: dict[str, bool] = Field(description="The model's labels, and OpenAI's categories.")
+    category_scores: dict[str, float]
+    category_applied_input_types: dict[str, list[Literal["text"]]] = Field(
+        description="Empty for a category that the model lacks."
+    )
+
+
+class Moderations(Reply):
+    id: str
+    model: str
+    results: list[Moderation]

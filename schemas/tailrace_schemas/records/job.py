@@ -101,7 +101,7 @@ class ThinkingLimit(Model):
 
 
 class Pooling(Model):
-    """Each prompt gives a vector or a score, and no token."""
+    """Each prompt gives a vector, a score or a number for each label, and no token."""
 
     dimensions: int | None = Field(default=None, description="The size to which an embedding is cut.")
     use_activation: bool | None = Field(default=None, description="Null uses the model's default.")

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from tailrace_schemas.base import Model, Record
 
-Task: TypeAlias = Literal["generate", "embed", "score"]
+Task: TypeAlias = Literal["generate", "embed", "score", "classify"]
 # These fields are hashed even at their defaults. Never add to the set, as that changes stored cards' hashes.
 _ALWAYS_HASHED = {
     *("v", "tokenizer_json", "chat_templates", "special_tokens", "eos_token_ids", "vocab_size"),
@@ -17,16 +17,19 @@ _ALWAYS_HASHED = {
 
 
 class Pooler(Model):
-    """The properties of a model that returns a vector or a score for a text, and generates nothing."""
+    """The properties of a model that gives a text a vector, a score or classes, and generates nothing."""
 
-    task: Literal["embed", "score"]
+    task: Literal["embed", "score", "classify"]
     size: int = Field(description="The length of the model's result.")
     method: str | None = Field(default=None, description="Pooling: `mean`, `cls`, `last` or `max`.")
-    activates: bool = Field(description="Whether embeddings are normalised, or scores go through a sigmoid.")
+    activates: bool = Field(description="Whether embeddings are normalised, or logits become probabilities.")
     dimensions: list[int] | None = Field(
         default=None, description="The sizes to which an embedding may be cut. Empty for any; null for none."
     )
     lowercases: bool = Field(default=False, description="Whether input texts must be lower-cased first.")
+    labels: list[str] = Field(default=[], description="A classifier's labels, in the order of its result.")
+    is_multi_label: bool = Field(default=False, description="Whether a sigmoid replaces the softmax.")
+    harmless_labels: list[str] = Field(default=[], description="The labels that never flag a text.")
 
 
 class ModelCard(Record):

@@ -8,6 +8,9 @@ from PIL import Image, ImageDraw
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+MULTI_LABEL_CLASSIFIER = "unitary/toxic-bert"
+LABELS = ["OK", "toxic", "self-harm", "Spam"]
 SEER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUERY = "How many people live in Berlin?"
 DOCUMENTS = [
@@ -64,3 +67,12 @@ def make_adapter(folder, seed, hidden_size=576, layers=(0, 15, 29), rank=4):
     (folder / "adapter_config.json").write_text(json.dumps(config))
     save_file(weights, folder / "adapter_model.safetensors")
     return folder
+
+
+def make_classifier(folder):
+    """A multi-label classifier without weights, which reads 64 tokens. It takes the reranker's tokenizer."""
+    config = {"architectures": ["BertForSequenceClassification"], "max_position_embeddings": 64}
+    config |= {"id2label": dict(enumerate(LABELS)), "problem_type": "multi_label_classification"}
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return ["--model", folder, "--tokenizer", RERANKER]

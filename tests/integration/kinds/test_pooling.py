@@ -34,6 +34,7 @@ def test_models_are_told_apart(mixed):
         "seer": ("generate", ["text", "image"], None),
         "embedder": ("embed", ["text"], None),
         "reranker": ("score", ["text"], None),
+        "guard": ("classify", ["text"], None),
     }
 
 

@@ -18,8 +18,10 @@ from tests.harness.programs import needs
 from tests.integration.api.helpers import anthropic_client, http_client, openai_client
 from tests.integration.engines import cpu_vllm
 from tests.integration.kinds.samples import (
+    CLASSIFIER,
     DOCUMENTS,
     EMBEDDER,
+    MULTI_LABEL_CLASSIFIER,
     QUERY,
     RERANKER,
     SEER,
@@ -129,6 +131,37 @@ def test_scores(served, serve, engine):
     assert {one["index"]: one["relevance_score"] for one in ranked} == pytest.approx(
         dict(enumerate(expected)), abs=0.001
     )
+
+
+@every_engine
+def test_classes_and_moderation(served, serve, engine):
+    from transformers import pipeline
+
+    # vLLM cannot load DistilBERT. So one model has a softmax, and the other a sigmoid.
+    source = CLASSIFIER if engine == "transformers" else MULTI_LABEL_CLASSIFIER
+    serve(engine, source)
+    tokenizer, model = reference(source, "AutoModelForSequenceClassification")
+    classify = pipeline("text-classification", model=model, tokenizer=tokenizer, top_k=None, device="cpu")
+    texts = ["What a lovely mill!", "You are a stupid, worthless idiot.", ""]
+    expected = [{one["label"]: one["score"] for one in found} for found in classify(texts)]
+    body = {"model": ready(served, engine, source), "input": texts}
+
+    classes = served.http.post("/classify", json=body).raise_for_status().json()["data"]
+    results = served.openai.moderations.create(**body).to_dict()["results"]
+    labels = list(model.config.id2label.values())
+    for scores, item, result in zip(expected, classes, results, strict=True):
+        assert item["label"] == max(scores, key=scores.get)
+        assert dict(zip(labels, item["probs"], strict=True)) == pytest.approx(scores, abs=0.001)
+        assert {label: result["category_scores"][label] for label in labels} == pytest.approx(
+            scores, abs=0.001
+        )
+    assert [result["flagged"] for result in results] == [False, True, False]
+
+    raw = served.http.post("/classify", json=body | {"input": texts[1], "use_activation": False}).json()
+    logits = model(**tokenizer(texts[1], return_tensors="pt")).logits[0]
+    assert raw["data"][0]["probs"] == pytest.approx(logits.tolist(), abs=0.001)
+    late_insult = f"{texts[0]} " * 103 + f"{texts[1]} " * 40
+    assert served.openai.moderations.create(model=body["model"], input=late_insult).results[0].flagged
 
 
 @every_engine

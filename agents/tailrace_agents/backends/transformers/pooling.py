@@ -1,4 +1,4 @@
-"""Runs embedding models and cross-encoders on a thread, one batch of texts at a time."""
+"""Runs embedding models, cross-encoders and classifiers on a thread, one batch of texts at a time."""
 
 import inspect
 import logging
@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from tailrace_agents.backends.base import RunningChoice
-from tailrace_agents.backends.common import engine_failure
+from tailrace_agents.backends.common import class_probabilities, engine_failure
 from tailrace_agents.backends.transformers.loading import cannot_run, load_model
 from tailrace_agents.backends.transformers.model_thread import ModelThread
 from tailrace_agents.backends.transformers.sequence import Work
@@ -40,18 +40,19 @@ _METHODS: dict[str | None, Callable[[Any, Any], Any]] = {
 
 class PoolingModel:
     def __init__(self, folder: Path, settings: EngineSettings, pooler: Pooler) -> None:
-        self._pooler, is_scorer = pooler, pooler.task == "score"
-        modules = [] if is_scorer else read_modules(folder)
+        self._pooler, has_head = pooler, pooler.task != "embed"
+        modules = [] if has_head else read_modules(folder)
         lacking = {kind for kind, _ in modules} - {"Transformer", "Pooling", "Dense", "Normalize"}
-        if not is_scorer and pooler.method not in _METHODS:
+        if not has_head and pooler.method not in _METHODS:
             lacking.add(f"pooling by {pooler.method}")
         if lacking:
             raise UserError(f"{settings.model} needs {min(lacking)}, which the transformers engine lacks.")
-        model = load_model(AutoModelForSequenceClassification if is_scorer else AutoModel, folder, settings)
-        self.module = model.get_encoder() if model.config.is_encoder_decoder and not is_scorer else model
+        model = load_model(AutoModelForSequenceClassification if has_head else AutoModel, folder, settings)
+        self.module = model.get_encoder() if model.config.is_encoder_decoder and not has_head else model
         self._padding = getattr(model.config, "pad_token_id", None) or 0
         takes_types = "token_type_ids" in inspect.signature(self.module.forward).parameters
-        self._has_types = is_scorer and takes_types and getattr(model.config, "type_vocab_size", 0) > 1
+        has_types = takes_types and getattr(model.config, "type_vocab_size", 0) > 1
+        self._has_types = has_types and pooler.task == "score"
         self._dense = torch.nn.Sequential(*(_dense(path) for kind, path in modules if kind == "Dense"))
         self._dense.to(model.device)
         try:
@@ -77,7 +78,7 @@ class PoolingModel:
             starts = [[_options(one).document_starts[one.choice]] for one in generations]
             inputs["token_type_ids"] = ((positions >= torch.tensor(starts, device=device)) & mask).long()
         output = self.module(**inputs)
-        if self._pooler.task == "score":
+        if self._pooler.task != "embed":
             results = output.logits.float()
         else:
             results = self._dense(_METHODS[self._pooler.method](output.last_hidden_state.float(), mask))
@@ -85,6 +86,8 @@ class PoolingModel:
 
     def _finished(self, result: Any, generation: RunningChoice) -> list[float]:
         options, by_default = _options(generation), self._pooler.activates
+        if self._pooler.task == "classify":
+            return class_probabilities(result.tolist(), self._pooler, options)
         result = result[: options.dimensions]
         if self._pooler.task == "score":
             result = result.sigmoid() if by_default and options.use_activation is not False else result

@@ -1,13 +1,8 @@
 """`/v1/embeddings`."""
 
-import asyncio
-from array import array
-from typing import cast
-
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import JsonBody
-from tailrace_gateway.api.common.sampling import check_token_ids
-from tailrace_gateway.api.pooling.generation import Inputs, pooling_generation
+from tailrace_gateway.api.pooling.generation import pooling_generation, read_prompts
 from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.types import Caller, GenerationRequest, ServedModel
 from tailrace_schemas.api.pooling import EmbeddingRequest
@@ -23,22 +18,7 @@ class EmbeddingRequests:
         asked = await body.parse(EmbeddingRequest)
         model = await self._catalog.model(asked.model, caller.allowed_models, "embed")
         pooling = Pooling(dimensions=_dimensions(asked, model))
-        inputs = Inputs(asked, model, caller, may_cut=asked.truncate_prompt_tokens is not None)
-        is_single = isinstance(asked.input, str) or not asked.input or isinstance(asked.input[0], int)
-        opening = closing = array("I")
-        if asked.add_special_tokens is not False:
-            opening, closing = model.prompter.framing.opening, model.prompter.framing.closing
-        prompts = []
-        all_sent = cast(list[str | list[int]], [asked.input] if is_single else asked.input)
-        for index, sent in enumerate(all_sent):
-            param = "input" if is_single else f"input[{index}]"
-            if isinstance(sent, str):
-                text = inputs.cut(await inputs.tokens(sent, param), inputs.room(len(opening) + len(closing)))
-                prompts.append(inputs.checked(opening + text + closing, param))
-            else:
-                await asyncio.sleep(0)
-                check_token_ids(sent, model.card, param)
-                prompts.append(inputs.checked(inputs.cut(array("I", sent), inputs.room()), param))
+        prompts = await read_prompts(asked, model, caller)
         generation = pooling_generation("embeddings", "embd-", asked, model, prompts, pooling)
         generation.weight += body.weight
         if asked.encoding_format == "base64":

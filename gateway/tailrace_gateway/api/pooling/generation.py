@@ -1,13 +1,15 @@
-"""Fits embedding and scoring inputs to the model, and builds their generation request."""
+"""Fits inputs to a model that generates nothing, and builds their generation request."""
 
 import asyncio
-from typing import TypeVar
+from array import array
+from typing import TypeVar, cast
 
 from tailrace_gateway.api.common.errors import invalid
+from tailrace_gateway.api.common.sampling import check_token_ids
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
 from tailrace_gateway.types import Caller, GenerationRequest, ServedModel
-from tailrace_schemas.api.pooling import PoolingRequest
+from tailrace_schemas.api.pooling import InputRequest, PoolingRequest
 from tailrace_schemas.records.job import Parsing, Pooling, Sampling, TokenIds
 
 # This limits the total of a request's inputs, which go through Kafka together.
@@ -70,6 +72,26 @@ class Inputs:
         if self._all_tokens > MAX_ALL_TOKENS:
             raise invalid(param, f"A request's inputs may have {MAX_ALL_TOKENS} tokens together.")
         return prompt
+
+
+async def read_prompts(asked: InputRequest, model: ServedModel, caller: Caller) -> list[TokenIds]:
+    inputs = Inputs(asked, model, caller, may_cut=asked.truncate_prompt_tokens is not None)
+    is_single = isinstance(asked.input, str) or not asked.input or isinstance(asked.input[0], int)
+    opening = closing = array("I")
+    if asked.add_special_tokens is not False:
+        opening, closing = model.prompter.framing.opening, model.prompter.framing.closing
+    prompts = []
+    all_sent = cast(list[str | list[int]], [asked.input] if is_single else asked.input)
+    for index, sent in enumerate(all_sent):
+        param = "input" if is_single else f"input[{index}]"
+        if isinstance(sent, str):
+            text = inputs.cut(await inputs.tokens(sent, param), inputs.room(len(opening) + len(closing)))
+            prompts.append(inputs.checked(opening + text + closing, param))
+        else:
+            await asyncio.sleep(0)
+            check_token_ids(sent, model.card, param)
+            prompts.append(inputs.checked(inputs.cut(array("I", sent), inputs.room()), param))
+    return prompts
 
 
 def pooling_generation(
