@@ -51,6 +51,7 @@ _EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
     "generate": ("/v1/chat/completions", _HELLO),
     "embed": ("/v1/embeddings", {"input": "Hello."}),
     "score": ("/v1/rerank", {"query": "What is a weir?", "documents": ["A mill.", "A low dam."]}),
+    "classify": ("/v1/moderations", {"input": "Hello."}),
 }
 # The embedded broker may have a long log to recover. If it fails, the supervisor notices.
 EMBEDDED_KAFKA_WAIT = 3600

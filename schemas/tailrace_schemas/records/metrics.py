@@ -13,8 +13,8 @@ class RequestMetrics(Record):
     request_id: str = Field(description="The id that the client got.")
     model: str
     api: str = Field(
-        description="`chat`, `completions`, `responses`, `messages`, `count_tokens`, `embeddings`, `rerank` "
-        "or `score`."
+        description="`chat`, `completions`, `responses`, `messages`, `count_tokens`, `embeddings`, `rerank`, "
+        "`score`, `classify` or `moderations`."
     )
     status: Literal["completed", "cancelled", "failed"]
     finish_reason: str | None = Field(description="The first choice's reason; null if it did not finish.")
