@@ -1,5 +1,6 @@
 """Turns bytes into text, for every file and body: as UTF-8, unless a byte order mark says otherwise."""
 
+import tomllib
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,13 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text.") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except ValueError as error:
+        raise UserError(f"{path} is not TOML: {error}.") from None
 
 
 class Utf8Transcoder:

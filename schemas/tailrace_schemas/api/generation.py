@@ -1,6 +1,6 @@
 """The options that every generating API takes, with vLLM's names and meanings."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -33,6 +33,7 @@ Penalty: TypeAlias = Annotated[float, Field(ge=-2, le=2)]
 ThinkingBudget: TypeAlias = Annotated[int, Field(ge=-1, le=MAX_INT32), WHOLE]
 GrammarText: TypeAlias = Annotated[str, Field(min_length=1, max_length=MAX_SCHEMA_BYTES)]
 Choices: TypeAlias = Annotated[Items[Label], Field(min_length=1, max_length=4096)]
+MAX_PATTERN_SIZE = 1024
 ONLY_MODEL = "May be left out while only one model is served."
 _MODEL_DEFAULT = "The model's generation config may set another default."
 
@@ -60,6 +61,51 @@ class PromptCacheOptions(Body):
     prewarm: bool | None = absent_means(False, "The engine reads the prompt, and writes nothing.")
 
 
+class RepetitionDetection(Body):
+    """Ends a choice with `length` once its last tokens are `min_count` copies of one pattern, as in vLLM."""
+
+    max_pattern_size: Annotated[int, Field(ge=0, le=MAX_PATTERN_SIZE), WHOLE] = Field(
+        default=0, description="The longest pattern, in tokens. 0 turns detection off."
+    )
+    min_pattern_size: Annotated[int, Field(ge=0, le=MAX_PATTERN_SIZE), WHOLE] = 0
+    min_count: Annotated[int, Field(ge=0, le=MAX_INT32), WHOLE] = 0
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("min_pattern_size must not exceed max_pattern_size")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("min_count must be at least 2")
+        return self
+
+
+class ModerationMode(Body):
+    mode: Literal["score", "block"]
+
+
+class ModerationPolicy(Body):
+    input: ModerationMode | None = None
+    output: ModerationMode | None = None
+
+
+class ModerationOptions(Body):
+    """Has a classifier of this server score the input and the output, and perhaps block them."""
+
+    model: Name
+    policy: ModerationPolicy | None = None
+
+    def blocks(self, side: Literal["input", "output"]) -> bool:
+        chosen = getattr(self.policy, side, None)
+        return chosen is not None and chosen.mode == "block"
+
+
+class ModerationReport(Reply):
+    """Each side is a result of `/v1/moderations`, or an error. In chat, it is a list of results."""
+
+    input: dict[str, Any]
+    output: dict[str, Any]
+
+
 class Generation(UserFields):
     model: Name | None = Field(default=None, description=ONLY_MODEL)
     stream: bool | None = absent_means(False)
@@ -70,6 +116,7 @@ class Generation(UserFields):
     presence_penalty: Penalty | None = absent_means(0)
     frequency_penalty: Penalty | None = absent_means(0)
     repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = absent_means(1, _MODEL_DEFAULT)
+    repetition_detection: RepetitionDetection | None = None
     seed: Annotated[int, Field(ge=-MAX_INT64 - 1, le=MAX_INT64), WHOLE] | None = None
     logit_bias: (
         Annotated[dict[str, float], Field(max_length=MAX_LISTED_TOKENS), at_most(MAX_LISTED_TOKENS)] | None
@@ -117,9 +164,7 @@ class Generation(UserFields):
         "prompt_logprobs": None,
         "logprob_token_ids": None,
         "prompt_embeds": None,
-        "repetition_detection": None,
         "watermarking": None,
-        "moderation": None,
         "chat_template": None,
         "lora_request": None,
         "kv_transfer_params": None,

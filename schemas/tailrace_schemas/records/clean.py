@@ -12,10 +12,13 @@
 | `logprobs`  | list of `Logprob`         | The logprobs of the choice's next event.             |
 | `tokens`    | list of `Token`           | The next event's token ids, without logprobs.        |
 | `jail`      | `Jail`                    | For debugging: the jail held or released text.       |
+| `guard`     | `GuardHit`                | A rule has matched.                                  |
+| `moderation`| object                    | The result that the request's `moderation` asks for. |
 | `finish`    | `Finish`                  | The choice is complete.                              |
 | `done`      | `Done`                    | Last: every choice is complete.                      |
 | `error`     | `Aborted`                 | Last: the stream failed or was cancelled.            |
 | `absent`    | null                      | Answers `watched`: the stream is not open.           |
+| `ask`       | `ModerationAsk`           | Asks a gateway for a `verdict`. It has no number.    |
 """
 
 from typing import Any, Literal, TypeAlias
@@ -23,6 +26,7 @@ from typing import Any, Literal, TypeAlias
 from pydantic import Field
 
 from tailrace_schemas.base import Model, Record
+from tailrace_schemas.records.guards import Action
 from tailrace_schemas.records.tokens import Cancelled, Failed, Failure
 
 # An event is a choice, a kind and a payload. Payloads are plain JSON values, which the models below describe.
@@ -30,6 +34,7 @@ Event: TypeAlias = tuple[int, str, Any]
 Part: TypeAlias = Literal["text", "reasoning", "other"]
 # Id, text, logprob and rank of a prompt token, then of its alternatives. The first token has no logprob.
 PromptToken: TypeAlias = list[tuple[int, str, float | None, int | None]]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "content_filter"]
 TERMINAL = frozenset({"done", "error"})
 UNNUMBERED = -1
 CANCELLED = "cancelled"
@@ -91,10 +96,28 @@ class Jail(Model):
     position: int = Field(description="The choice's token count so far. A finish also empties the jail.")
 
 
+class GuardHit(Model):
+    rule: str
+    action: Action
+    position: int = Field(description="The choice's token count when the match was decided.")
+
+
+class ModerationAsk(Model):
+    """Some output, for the classifier that the request has named."""
+
+    model: str
+    text: str
+    number: int
+    checksum: int
+    key_name: str | None
+    users: list[str]
+
+
 class Finish(Model):
-    reason: Literal["stop", "length", "tool_calls"]
+    reason: FinishReason
     stop: str | int | None = Field(description="The stop string or stop token id that matched.")
     tokens: int
+    is_loop: bool = Field(default=False, description="The model has repeated itself.")
 
 
 class Usage(Model):

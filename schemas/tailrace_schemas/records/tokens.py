@@ -1,10 +1,11 @@
 """The `tokens` topic: one ordered log of everything that decides a stream's fate."""
 
-from typing import Annotated, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from pydantic import Field
 
 from tailrace_schemas.base import Model, Record
+from tailrace_schemas.records.guards import Guarding
 from tailrace_schemas.records.job import Parsing
 
 # The sampled token's logprob, then [token id, logprob] of the likeliest ones.
@@ -109,6 +110,11 @@ class Opened(StreamEntry):
     parser_fingerprint: str | None = Field(
         default=None, description="A worker whose parsers have another fingerprint fails the stream."
     )
+    guarding: Guarding | None = None
+
+    @property
+    def rules_hash(self) -> str | None:
+        return self.guarding.rules_hash if self.guarding else None
 
 
 class Accepted(StreamEntry):
@@ -205,6 +211,18 @@ class Isolation(StreamEntry):
     phase: Literal["began", "began_in_group", "passed"]
 
 
+class Judged(StreamEntry):
+    """Answers a stage's question. The first entry for a question counts."""
+
+    type: Literal["verdict"] = "verdict"
+    choice: int
+    rule: str
+    number: int
+    checksum: int = Field(description="CRC-32 of the question, as JSON.")
+    answer: Any = None
+    error: str | None = Field(default=None, description="Why there is no answer.")
+
+
 class Abandoned(StreamEntry):
     """A dispatcher claimed this id and may not have started it. Unless it is open already, it never opens."""
 
@@ -237,6 +255,7 @@ AnyEntry: TypeAlias = Annotated[
     | Cancelled
     | Fenced
     | Isolation
+    | Judged
     | Delivered
     | Abandoned
     | Watched,

@@ -1,0 +1,1 @@
+"""The rules of a guards file, and the stages that apply them."""
