@@ -42,6 +42,8 @@ x-streams-environment: &streams-environment
 
 x-files: &files
   - files:/home/tailrace/files
+  # TAILRACE_GUARDS_FILE=/guards/guards.toml in .env turns the rules in this folder on.
+  - ${GUARDS_FOLDER:-./examples}:/guards:ro
 
 x-worker-health: &worker-health
   test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9400/ready', timeout=4)"]

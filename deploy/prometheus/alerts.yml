@@ -43,6 +43,12 @@ groups:
         labels: { severity: warning }
         annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot read its keys file." }
 
+      - alert: TailraceBadGuardsFile
+        expr: tailrace_bad_guards_file > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot use its guards file." }
+
       - alert: TailraceQueuePaused
         expr: tailrace_queue_paused > 0
         for: 5m

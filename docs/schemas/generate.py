@@ -10,6 +10,7 @@ from tailrace.recordings.format import PAYLOADS, Recording
 from tailrace_schemas.records.clean import CleanFrame
 from tailrace_schemas.records.cluster import OwnDatabase, Retention, TrimPoints, TrimRequest
 from tailrace_schemas.records.dead_letters import DeadLetter
+from tailrace_schemas.records.guards import GuardRules
 from tailrace_schemas.records.heartbeats import Heartbeat
 from tailrace_schemas.records.metrics import RequestMetrics
 from tailrace_schemas.records.model_card import ModelCard
@@ -26,7 +27,7 @@ MODELS: dict[str, Any] = {
     "metrics": RequestMetrics,
     "cluster": OwnDatabase | Retention | TrimPoints | TrimRequest,
     "snapshots": Snapshot,
-    "models": ModelCard,
+    "models": ModelCard | GuardRules,
     "heartbeats": Heartbeat,
     "prefixes": CacheReport,
     "dead-letters": DeadLetter,

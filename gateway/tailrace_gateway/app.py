@@ -60,7 +60,8 @@ async def serve(
 
 
 def _routes(parts: GatewayServices, settings: GatewaySettings) -> list[web.RouteDef]:
-    operations, api = parts.operations(), ApiRoutes(settings, parts.starter, parts.stored_streams)
+    operations = parts.operations()
+    api = ApiRoutes(settings, parts.input_guard, parts.starter, parts.stored_streams)
     shared_limits = parts.shared_limits if settings.shared_limits else None
     return [
         *(route for operation in operations for route in api.routes(operation)),

@@ -45,7 +45,9 @@ def _context(parts: GatewayServices, settings: DispatcherSettings) -> DispatchCo
         keyring=parts.keyring,
         names=names,
         limiter=DispatchLimiter(parts.keyring, parts.catalog, parts.roster),
-        runner=RequestRunner(launcher, stored_streams, queue, parts.operations(), settings.max_body_bytes),
+        runner=RequestRunner(
+            launcher, stored_streams, queue, parts.operations(), parts.input_guard, settings.max_body_bytes
+        ),
         response_runner=ResponseRunner(
             launcher, stored_streams, queue, parts.response_creator, parts.histories
         ),

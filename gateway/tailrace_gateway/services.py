@@ -13,9 +13,12 @@ from tailrace_gateway.api.batches.openai import BatchesApi
 from tailrace_gateway.api.chat import ChatApi
 from tailrace_gateway.api.common.operations import Operation
 from tailrace_gateway.api.completions import CompletionsApi
+from tailrace_gateway.api.guarding.classifier import ClusterClassifier
+from tailrace_gateway.api.guarding.input import InputGuard
 from tailrace_gateway.api.messages import MessagesApi
 from tailrace_gateway.api.models import ModelsApi
 from tailrace_gateway.api.pooling import PoolingApi
+from tailrace_gateway.api.pooling.classifying import ClassifierRequests
 from tailrace_gateway.api.responses import ResponsesApi
 from tailrace_gateway.api.responses.create import ResponseCreator
 from tailrace_gateway.api.responses.history import Histories
@@ -23,8 +26,9 @@ from tailrace_gateway.api.streams import StreamsApi
 from tailrace_gateway.api.tokenize import TokenizeApi
 from tailrace_gateway.errors import database_unavailable
 from tailrace_gateway.importing import StorageOpener
+from tailrace_gateway.limits.guards import Guards
 from tailrace_gateway.limits.keys import Keyring
-from tailrace_gateway.limits.reloading import KeysWatch
+from tailrace_gateway.limits.reloading import FileWatch, reload_on_sighup
 from tailrace_gateway.limits.sharing import SharedLimits
 from tailrace_gateway.limits.worker_group import ALONE, WorkerGroup
 from tailrace_gateway.routing.caches import Caches
@@ -67,11 +71,14 @@ class GatewayServices:
     ) -> None:
         self._service, self.settings = service, settings
         is_dispatcher = role == "dispatcher"
-        self._keys_watch = KeysWatch(settings.api_keys_file)
+        on_bad_keys = "Keeping only the old API keys that are still in the file"
+        self._keys_watch = FileWatch(settings.api_keys_file, instruments.BAD_KEYS_FILE, on_bad_keys)
         self.keyring = Keyring(settings, worker_group)
         self.cluster = cluster = Cluster(settings, topics_of(role))
         self.presence = presence = Presence(service, cluster, role)
         presence.group = worker_group.name
+        self._guards = Guards(settings.guards_file, service, presence)
+        reload_on_sighup(self._keys_watch, self._guards.watch)
         self.roster = roster = presence.roster
         writer, bulk_writer, loads = Writer(cluster), Writer(cluster), Loads(for_queued_work=is_dispatcher)
         self.transport = StreamTransport(settings, Inbox(writer), loads, writer, bulk_writer)
@@ -89,8 +96,14 @@ class GatewayServices:
         self._caches = Caches(cluster, roster)
         router = Router(settings.routing, loads, self._caches, presence.rank)
         self.starter = StreamStarter(
-            service, self.transport, presence, self.keyring, router, stream_store, registry
+            service, self.transport, presence, self.keyring, router, stream_store, registry, self._guards
         )
+        classifier = ClusterClassifier(
+            ClassifierRequests(self.catalog), self.starter, self.transport, service.spawn
+        )
+        self.transport.inbox.on_ask = classifier.on_ask
+        self.input_guard = InputGuard(self._guards, self.catalog, classifier)
+        service.on_exit(self.input_guard.answerer.close)
         self.stored_streams = StoredStreams(self.transport, stream_store, self.keyring, self.queue)
         self.readiness = Readiness(cluster, presence, self.catalog, self.transport, self._opener.why_opening)
         max_history_bytes = 2 * self.keyring.pools.largest_body
@@ -124,6 +137,7 @@ class GatewayServices:
         await join_cluster(service, self.cluster)
         service.spawn(transport.writer.run())
         await settle_retention(self.cluster, self.registry)
+        await self._guards.start(self.cluster, transport.writer)
         await self.database.join(service)
         clean = Follower(self.cluster, Topic.CLEAN, await self.presence.claim_lane())
         await clean.seek()
@@ -141,7 +155,7 @@ class GatewayServices:
             self._opener.run(),
             self.starter.meter(),
             keep_using_broker_time(self.cluster),
-            self._keys_watch.run(self.keyring),
+            self._keys_watch.run(self.keyring.reload),
         ):
             service.spawn(work)
         await self.presence.start(lambda: self._describe(clean) | describe_more())
@@ -158,6 +172,7 @@ class GatewayServices:
         return {
             "streams": len(self.starter.owned),
             "keys": keys,
+            "rules_hash": self._guards.rules_hash,
             "read_offset": clean.offset,
             "store_retention_ms": self._store_retention_ms,
         }

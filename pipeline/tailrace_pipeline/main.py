@@ -12,10 +12,11 @@ from tailrace_pipeline.faust.app import FaustApp
 from tailrace_pipeline.topology import add_topology
 from tailrace_pipeline.trimming.trimmer import Trimmer
 from tailrace_pipeline.worker import instruments
+from tailrace_pipeline.worker.checks import Checks
 from tailrace_pipeline.worker.lane import LaneRunner, WorkerParts
 from tailrace_pipeline.worker.outputs import Outputs
+from tailrace_pipeline.worker.published import Published
 from tailrace_pipeline.worker.results import ResultWriter
-from tailrace_pipeline.worker.vocabularies import Vocabularies
 from tailrace_pipeline.worker.watchdog import StreamWatchdog
 from tailrace_runtime.database.database import Database
 from tailrace_runtime.kafka.admin import join_cluster
@@ -31,7 +32,8 @@ from tailrace_runtime.service.lifecycle import Service
 from tailrace_runtime.service.metrics import BACKLOG, LAG
 from tailrace_runtime.service.settings import PipelineSettings
 from tailrace_runtime.service.status import serve_status
-from tailrace_schemas.records.heartbeats import Heartbeat
+from tailrace_runtime.stages.registry import installed_stages
+from tailrace_schemas.records.heartbeats import STAGES
 
 log = logging.getLogger("tailrace.pipeline")
 SUPERVISE_INTERVAL_S = 0.25
@@ -75,8 +77,12 @@ class Worker:
         self._instance_id = self._lock.inherited or f"tailrace-{secrets.token_hex(8)}"
         self._app = app = FaustApp(cluster, self._instance_id if settings.static_membership else None)
         self._outputs = Outputs(Writer(cluster, app.producer), results, retention_of(registry).backstop_ms)
-        self._shared = WorkerParts(cluster, registry, Vocabularies(cluster), self._outputs, snapshot_writer)
         self._presence = Presence(service, cluster, "pipeline")
+        checks = Checks(self._outputs.writer, self._presence.roster)
+        self._shared = WorkerParts(
+            cluster, registry, Published(cluster), self._outputs, snapshot_writer, checks
+        )
+        service.on_exit(checks.answerer.close)
         self._trimmer = Trimmer(cluster, registry, snapshot_writer, self._presence)
         self._lanes: dict[int, LaneRunner] = {}
         # Revoked lanes stay here until it is clear that a successor can find their open streams.
@@ -99,7 +105,7 @@ class Worker:
         BACKLOG.set_function(lambda: outputs.writer.backlog)
         instruments.OPEN_STREAMS.set_function(self._open_streams)
         instruments.LANES.set_function(lambda: len(self._lanes))
-        self._presence.listeners.append(self._on_heartbeat)
+        self._presence.listeners.append(self._shared.published.on_heartbeat)
         await self._presence.start(self._describe)
         service.spawn(self._trimmer.run())
         work = (outputs.writer.run(), self._app.run(self._pause, self._on_assigned), self._exit_if_cut_off())
@@ -146,14 +152,11 @@ class Worker:
         return {
             "lanes": sorted(self._lanes),
             "streams": self._open_streams(),
+            "features": [STAGES, *(f"stage:{name}" for name in installed_stages())],
             "stuck": self._why_stuck(),
             "checkpoints": [lane.last_checkpoint for lane in self._lanes.values() if lane.last_checkpoint],
             "cannot_trim": self._trimmer.refusal,
         }
-
-    def _on_heartbeat(self, beat: Heartbeat) -> None:
-        if beat.model_hash:
-            self._shared.vocabularies.prefetch(beat.model_hash)
 
     async def _on_assigned(self, numbers: set[int]) -> None:
         await self._pause()

@@ -46,8 +46,8 @@ class Stack:
     def services(self):
         return [*self.engines, *self.pipelines, *self.gateways, *self.dispatchers]
 
-    def add_gateway(self, *flags, env=None):
-        return self._add(self.gateways, "gateway", "--port", flags, env)
+    def add_gateway(self, *flags, env=None, port=None):
+        return self._add(self.gateways, "gateway", "--port", flags, env, port)
 
     def add_pipeline(self, *flags, env=None):
         return self._add(self.pipelines, "pipeline", "--status-port", flags, env)
@@ -62,8 +62,8 @@ class Stack:
         """A `script` engine that serves the folder `model` as `m`, with the hermes and qwen3 parsers."""
         return self.add_engine("--model", model, *SCRIPT_FLAGS, *PARSER_FLAGS, *flags, env=env)
 
-    def _add(self, group, kind, port_flag, flags, env):
-        port = free_port()
+    def _add(self, group, kind, port_flag, flags, env, port=None):
+        port = port or free_port()
         database = self.database_flags if kind != "engine" else []
         command = [
             *TAILRACE,

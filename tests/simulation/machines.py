@@ -20,6 +20,7 @@ from tailrace_gateway import dispatcher_app, offload
 from tailrace_gateway.prompting import tokenizer
 from tailrace_gateway.storage import objects
 from tailrace_runtime import clock
+from tailrace_runtime.guards.answering import Answerer
 from tailrace_runtime.kafka import clients as real_clients
 from tailrace_runtime.membership import locks
 from tailrace_runtime.service import settings as options
@@ -30,6 +31,7 @@ from tests.simulation.faust import MemoryFaustApp
 from tests.simulation.log import Log
 from tests.simulation.network import Network
 from tests.simulation.scheduler import Process, Scheduler
+from tests.simulation.scripts import FLAGGED, GUARDS
 
 ROLES = ("gateway", "pipeline", "engine", "dispatcher")
 REQUEST_TIMEOUT_S = 150
@@ -56,6 +58,12 @@ def simulate(seed):
     store = _ObjectStore(scheduler.rng)
     objects._open = lambda url: store
     simulate_database(network)
+
+    async def moderate(_, moderator, texts):
+        await asyncio.sleep(2 * scheduler.rng.random() ** 3)
+        return [FLAGGED in text for text in texts]
+
+    Answerer.moderate = moderate
 
     def flock(descriptor, operation):
         fcntl.flock(descriptor, operation)
@@ -170,7 +178,7 @@ class _ObjectStore:
 
 
 def start_cluster(network, folder, model):
-    """Starts two processes of each role, and a third engine in some runs."""
+    """Starts two processes of each role, and in some runs a third engine, or guards."""
     rng = network.scheduler.rng
     network.retention_s = rng.choice([0, 0, 20, 3600])
     common = {
@@ -180,6 +188,10 @@ def start_cluster(network, folder, model):
     }
     storing = common | {"database_url": f"sqlite:///{folder}/unused"}
     streams = storing | {"files_url": "s3://simulated", "request_timeout": REQUEST_TIMEOUT_S}
+    network.is_guarded = rng.random() < 0.4
+    if network.is_guarded:
+        (folder / "guards.toml").write_text(GUARDS)
+        streams["guards_file"] = folder / "guards.toml"
     engine = common | {
         **{"engine": "script", "model": str(model), "served_model_name": ["m"], "model_version": "1"},
         **{"tool_call_parser": "hermes", "reasoning_parser": "qwen3", "max_num_seqs": rng.choice([32, 256])},

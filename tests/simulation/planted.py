@@ -28,6 +28,8 @@ BUGS = {
     ),
     # A lane is trimmed up to its checkpoint, although a stream that is still open may have to move.
     "trimming": ("tailrace_pipeline.trimming.plan", "if str(lane) in one.lanes", "if False"),
+    # A snapshot leaves out the verdicts that a stream's stages have had.
+    "verdicts": ("tailrace_pipeline.core.choice", "self.verdicts.append(verdict)", "pass"),
     # A dispatcher starts a line again without collecting the stream that its predecessor had claimed.
     "dispatcher": (
         "tailrace_gateway.dispatch.runner",

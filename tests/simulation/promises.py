@@ -56,7 +56,7 @@ def _answer(call):
 
 def _is_start(text, whole, script):
     """An error lets out what the jail held, which may be half a character or the start of a marker."""
-    written = script.fields["engine_options"]["text"]
+    written = [] if script.is_guarded else script.fields["engine_options"]["text"]
     return any(one.startswith(text.rstrip("\ufffd")) for one in (whole, *written))
 
 

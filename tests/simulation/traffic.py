@@ -91,7 +91,9 @@ class Traffic:
     def __init__(self, network, gateways, tokenizer):
         self._log, self._scheduler, self._rng = network.log, network.scheduler, network.scheduler.rng
         self._gateways = gateways
-        self._scripts = [make_script(self._rng, tokenizer) for _ in range(SCRIPTS)]
+        self._scripts = [
+            make_script(self._rng, tokenizer, is_guarded=network.is_guarded) for _ in range(SCRIPTS)
+        ]
         self._plain_scripts = [make_script(self._rng, tokenizer, "text") for _ in range(SCRIPTS // 10)]
         self.calls, self._submitted, self._tasks, self._answers_read = [], {}, set(), {}
         self.has_sent_all = False

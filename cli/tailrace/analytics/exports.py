@@ -51,12 +51,16 @@ def line(row: Row, kind: str) -> bytes:
     return _csv_line(row.values()) if kind == "csv" else encode(row) + b"\n"
 
 
+def _flat(value: Any) -> Any:
+    """Return an object as JSON text, for a format that has only columns."""
+    return encode(value).decode() if isinstance(value, dict) else value
+
+
 def _csv_line(values: Iterable[Any]) -> bytes:
     """Encode a CSV row. An apostrophe keeps a spreadsheet from running a client's text as a formula."""
     text = io.StringIO()
-    csv.writer(text).writerow(
-        _FORMULA.sub(r"\1'", cell) if isinstance(cell, str) else cell for cell in values
-    )
+    cells = map(_flat, values)
+    csv.writer(text).writerow(_FORMULA.sub(r"\1'", cell) if isinstance(cell, str) else cell for cell in cells)
     return text.getvalue().encode()
 
 
@@ -67,5 +71,5 @@ def _write_parquet(rows: Iterator[Row], columns: dict[str, type], file: BinaryIO
     types = {str: pyarrow.string(), int: pyarrow.int64(), float: pyarrow.float64(), bool: pyarrow.bool_()}
     schema = pyarrow.schema([(name, types[kind]) for name, kind in columns.items()])
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
-        while group := list(islice(rows, ROW_GROUP)):
+        while group := [{name: _flat(row[name]) for name in row} for row in islice(rows, ROW_GROUP)]:
             writer.write_table(pyarrow.Table.from_pylist(group, schema))

@@ -12,7 +12,8 @@ from tailrace.analytics.output import print_stderr
 from tailrace.analytics.times import Time, show_time
 from tailrace.options.parsing import flag
 from tailrace_runtime.clock import CLOCK_SKEW_MS
-from tailrace_runtime.encoding.records import BadRecord, decode, validate
+from tailrace_runtime.encoding.json_values import loads
+from tailrace_runtime.encoding.records import BadRecord, decode, encode, validate
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.follower import Follower
@@ -24,7 +25,16 @@ from tailrace_schemas.records.metrics import RequestMetrics
 
 Row: TypeAlias = dict[str, Any]
 Outcome: TypeAlias = Literal[
-    "completed", "cancelled", "failed", "stop", "length", "tool_calls", "malformed", "migrated"
+    "completed",
+    "cancelled",
+    "failed",
+    "stop",
+    "length",
+    "tool_calls",
+    "content_filter",
+    "malformed",
+    "migrated",
+    "guarded",
 ]
 COLUMNS = list(RequestMetrics.model_fields)
 FILTERS = ("since", "until", "model", "key", "outcome", "replayed")
@@ -42,7 +52,8 @@ class SelectionSettings(KafkaSettings):
     outcome: list[Outcome] = Field(
         default=[],
         description="Only requests with one of: completed, cancelled, failed, stop, length, tool_calls, "
-        "malformed (a broken tool call), migrated (more than one attempt).",
+        "content_filter, malformed (a broken tool call), migrated (more than one attempt), "
+        "guarded (a rule matched).",
     )
     replayed: Literal["include", "exclude", "only"] | None = Field(
         default=None, description="Replayed requests (default: not in summaries and recordings)."
@@ -71,6 +82,7 @@ class SelectionSettings(KafkaSettings):
             record.finish_reason,
             "malformed" if record.malformed_tool_calls else None,
             "migrated" if record.attempts > 1 else None,
+            "guarded" if record.guard_hits else None,
         }
         return (
             (self.since is None or record.started_at_ms >= self.since)
@@ -103,7 +115,7 @@ class Selection:
     def rows(self) -> Iterator[Row]:
         for values in self._db.execute("SELECT * FROM requests ORDER BY started_at_ms, request_id"):
             row = dict(zip(COLUMNS, values, strict=True))
-            yield row | {"replayed": bool(row["replayed"])}
+            yield row | {"replayed": bool(row["replayed"]), "guard_hits": loads(row["guard_hits"])}
 
     async def follow(self, cluster: Cluster) -> AsyncGenerator[list[Row], None]:
         """Yield new rows forever, from `since` or from now. An empty first batch signals readiness."""
@@ -142,7 +154,8 @@ class Selection:
                 record = validate(RequestMetrics, decode(message.value))
                 if self._wants(record):
                     row = record.model_dump()
-                    if self._db.execute(self._insert, list(row.values())).rowcount:
+                    values = (row | {"guard_hits": encode(record.guard_hits)}).values()
+                    if self._db.execute(self._insert, list(values)).rowcount:
                         new.append(row)
             except (BadRecord, OverflowError) as error:
                 self.unreadable += 1

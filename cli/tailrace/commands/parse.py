@@ -5,15 +5,25 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
 from tailrace.analytics.output import write_stdout
+from tailrace.options.parsing import add_options, read_options
+from tailrace.recordings.verdicts import ask_now
 from tailrace_pipeline.text import parse_text
+from tailrace_pipeline.text.result import parse_guarded_text
+from tailrace_runtime.encoding.json_values import well_formed
 from tailrace_runtime.encoding.text import read_lines
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.guards.file import read_guards
+from tailrace_runtime.guards.rule_set import RuleSet
+from tailrace_runtime.service.settings import Settings
+from tailrace_runtime.stages.chain import Chain
 from tailrace_schemas.base import Model
+from tailrace_schemas.records.guards import Guarding
 from tailrace_schemas.records.job import Parsing, Tool
 
 MAX_LINE = 64 << 20
@@ -25,6 +35,7 @@ class LineRequest(Model):
     parallel_tool_calls: bool | None = None
     stop: str | list[str] | None = None
     include_stop_str_in_output: bool | None = None
+    response_format: dict[str, Any] | None = None
 
 
 class Line(Model):
@@ -51,8 +62,19 @@ class Line(Model):
             include_stop_str_in_output=bool(request.include_stop_str_in_output),
         )
 
+    def chain(self, rules: RuleSet) -> Chain:
+        shape = (self.request and self.request.response_format) or {}
+        names = [rule.name for rule in rules.for_trial().rules]
+        is_json = shape.get("type") in ("json_object", "json_schema")
+        return Chain(rules.stages(Guarding(rules=names, json_content=is_json)))
+
+
+class ParseOptions(Settings):
+    guards_file: Path | None = Field(default=None, description="Also apply this file's output rules.")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_options(parser, ParseOptions)
     parser.add_argument(
         "files",
         nargs="*",
@@ -64,10 +86,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print one result per input line. A line that cannot be parsed gets an error, and parsing goes on."""
-    any_parsed = False
+    any_parsed, guards_file = False, read_options(ParseOptions, args).guards_file
+    rules = read_guards(guards_file) if guards_file else None
     for path in args.files or ["-"]:
         for line in _lines(path):
-            result = answer(line)
+            result = answer(line, rules)
             if "error" not in result:
                 any_parsed = True
             text = json.dumps(result, ensure_ascii=False)
@@ -78,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def answer(text: str) -> dict[str, Any]:
+def answer(text: str, rules: RuleSet | None = None) -> dict[str, Any]:
     try:
         given = json.loads(text.encode())
         if not isinstance(given, dict):
@@ -87,7 +110,11 @@ def answer(text: str) -> dict[str, Any]:
         if not all(isinstance(chunk, str) for chunk in line.chunks):
             return {"error": "chunks: Input should be a list of strings."}
         finish = "stop" if line.finish is None or line.finish == "tool_calls" else line.finish
-        return parse_text(line.parsing(), line.chunks, finish)
+        if rules is None:
+            return parse_text(line.parsing(), line.chunks, finish)
+        return parse_guarded_text(
+            line.parsing(), map(well_formed, line.chunks), finish, line.chain(rules), ask_now
+        )
     except ValidationError as error:
         problem = error.errors()[0]
         return {"error": f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}."}

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
@@ -15,12 +16,13 @@ from tailrace.recordings.explain import explain
 from tailrace.recordings.files import LoadedRecording, RecordingFiles
 from tailrace.recordings.format import Recording
 from tailrace.recordings.live import LivePlayer
-from tailrace.recordings.player import Player, with_vocabularies
+from tailrace.recordings.player import Player, with_other_guards, with_vocabularies
 from tailrace.storage import open_database
 from tailrace_gateway.storage.stream_store import deleted_among
 from tailrace_runtime.encoding.records import BadRecord, encode
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.formats import reasoning_format, tool_format
+from tailrace_runtime.guards.file import read_guards
 from tailrace_runtime.kafka.topics import topics_of
 from tailrace_runtime.service.settings import DatabaseSettings, Settings
 from tailrace_schemas.records.clean import Event
@@ -30,7 +32,7 @@ class ReplayOptions(Settings):
     check: bool = Field(
         default=False, description="Show how answers differ from the recorded; exit 1 if any."
     )
-    explain: bool = Field(default=False, description="Show, token by token, what the jail held and why.")
+    explain: bool = Field(default=False, description="Show, token by token, what was held back and why.")
     as_json: bool = Field(default=False, description="Print a line of JSON per stream, as `parse` does.")
     sse: bool = Field(default=False, description="Print the SSE. With --check, compare it event by event.")
     api: Literal["chat", "completions", "responses", "messages"] | None = Field(
@@ -40,6 +42,7 @@ class ReplayOptions(Settings):
     tool_call_parser: str | None = Field(default=None, description="Try this tool format, or `none`.")
     reasoning_parser: str | None = Field(default=None, description="Try this reasoning format, or `none`.")
     stop: list[str] = Field(default=[], description="Try these stop strings instead; '' for none.")
+    guards_file: Path | None = Field(default=None, description="Try this file's output rules instead.")
     live: bool = Field(
         default=False, description="Play through a running pipeline. The flag --kafka implies it."
     )
@@ -66,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         asyncio.run(_play_live(read_options(DatabaseSettings, args), options, streams, files, printer))
     else:
         for (where, recording, _), vocabulary in with_vocabularies(streams, files):
-            printer.play(where, Player(recording, vocabulary))
+            printer.play(where, Player(recording, vocabulary, asks=bool(options.guards_file)))
     if options.check:
         print_stderr(f"Checked {count(printer.streams, 'stream')}: {printer.changed or 'none'} changed.")
     if files.problems:
@@ -164,11 +167,15 @@ def _streams(
     files: RecordingFiles, options: ReplayOptions, changes: dict[str, Any]
 ) -> Iterator[LoadedRecording]:
     wanted, missing = set(options.id), set(options.id)
+    if rules := options.guards_file and read_guards(options.guards_file):
+        print_stderr(f"Trying --guards-file {options.guards_file}.")
     for found in files:
         opened = found.recording.opened
         if not wanted or opened.id in wanted:
             missing.discard(opened.id)
             opened.parsing = opened.parsing.model_copy(update=changes)
+            if rules:
+                with_other_guards(found.recording, rules)
             yield found
     for stream_id in sorted(missing):
         files.report(stream_id, "no file has this stream")
@@ -184,7 +191,7 @@ async def _play_live(
     async with connect(kafka, topics_of("replay")) as cluster, open_database(kafka, cluster) as database:
         with scratch() as db:
             player = LivePlayer(cluster, db, options.speed, options.pipeline_wait)
-            ids = player.load(streams, files)
+            ids = player.load(streams, files, asks=bool(options.guards_file))
             # A live replay would put a deleted stream's text back into the log, under a new id.
             if deleted := await database.read(deleted_among, ids):
                 print_stderr(f"Leaving out {count(len(deleted), 'deleted stream')}.")

@@ -30,6 +30,7 @@ from tailrace_agents.model_files.pooling import POOLING_FILES, read_pooler
 from tailrace_runtime.database.connection import SQLITE
 from tailrace_runtime.database.identity import cluster_folder, database_url
 from tailrace_runtime.errors import UserError
+from tailrace_runtime.guards.file import read_guards
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.registry import Registry
 from tailrace_runtime.kafka.scanning import with_kafka_timeout
@@ -84,6 +85,8 @@ def run(args: argparse.Namespace) -> int:
     up, engine = read_options(UpSettings, args), read_options(EngineSettings, args)
     gateway, pipeline = read_options(GatewaySettings, args), read_options(PipelineSettings, args)
     dispatcher = read_options(DispatcherSettings, args)
+    if gateway.guards_file:
+        read_guards(gateway.guards_file)
     chosen_port = gateway.port
     gateway = gateway.model_copy(update={"port": chosen_port or free_port()})
     require_free(gateway.host, gateway.port)

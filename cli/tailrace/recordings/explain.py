@@ -1,10 +1,12 @@
-"""Shows, token by token, what the jail held, why, and when it was released."""
+"""Shows, token by token, what the jail and the guards held, why, and when it was released."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from tailrace.analytics.output import count
 from tailrace.recordings.answers import quote
 from tailrace.recordings.player import Player
+from tailrace_pipeline.core.choice import StagedChoice
 from tailrace_schemas.records.clean import Event
 from tailrace_schemas.records.tokens import StepRow
 
@@ -21,6 +23,8 @@ def explain(player: Player) -> Iterator[str]:
         f"reasoning parser: {parsing.reasoning_parser or 'none'}; "
         f"tools: {quote([tool.name for tool in parsing.tools])}; stop: {quote(parsing.stop)}"
     )
+    if guarding := opened.guarding:
+        yield f"guards: {quote(guarding.rules)}; hits in the input: {quote(guarding.input_hits)}"
     yield from (f"prompt: {quote(prompt)}" for prompt in (request.prompts if request else ()))
     yield f"{'ms':>9} {'choice':>6} {'id':>6} {'token':<{TOKEN_COLUMN}} effect"
     yield from filter(None, map(_describe_event, player.events))
@@ -60,10 +64,16 @@ def _explain(player: Player, entry: dict[str, Any], jailed_at: dict[int, float])
             held, why = choice.machine.held(), choice.machine.why_holding()
             cut = "…" if len(held) > SHOWN_CHARACTERS else ""
             effects.append(f"jail holds {cut}{quote(held[-SHOWN_CHARACTERS:])}: {why}")
+        if isinstance(choice, StagedChoice) and (waiting := choice.machine.chain.held) and not choice.is_over:
+            effects.append(f"guards hold {count(waiting, 'character')}")
         token = quote(player.vocabulary.token_bytes(row.tokens[0]).decode(errors="backslashreplace"))
         what = f"{choice.index:>6} {row.tokens[0]:>6} {token:<{TOKEN_COLUMN}}"
     else:
         reason = f": {entry['reason']}" if "reason" in entry else ""
+        if entry["type"] == "verdict":
+            effects.insert(
+                0, f"{quote(entry.get('rule'))} got {quote(entry.get('error') or entry.get('answer'))}"
+            )
         what = f"{entry.get('choice', '')!s:>6} {'':>6} {'(' + entry['type'] + reason + ')':<{TOKEN_COLUMN}}"
     yield f"{t - stream.opened.t:9.1f} {what} {' | '.join(effects)}".rstrip()
 
@@ -74,6 +84,8 @@ def _describe_event(event: Event) -> str | None:
         return f"{kind} {quote(payload)}"
     if kind == "call":
         return f"call {payload['name']}"
+    if kind == "guard":
+        return f"guard {quote(payload['rule'])}: {payload['action']}"
     if kind == "finish":
         return f"finish {payload['reason']}" + (
             "" if payload["stop"] is None else f" at {quote(payload['stop'])}"

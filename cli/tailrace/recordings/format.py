@@ -9,6 +9,7 @@ from pydantic import Discriminator, Field, Tag, TypeAdapter, model_validator
 from tailrace_pipeline.text.vocabulary import MAX_TOKEN_ID
 from tailrace_schemas.base import Model
 from tailrace_schemas.records import clean
+from tailrace_schemas.records.guards import GuardRules
 from tailrace_schemas.records.ids import stream_address
 from tailrace_schemas.records.job import Job, unpack_floats
 from tailrace_schemas.records.results import Head
@@ -25,10 +26,13 @@ PAYLOADS: dict[str, Any] = {
     "logprobs": list[clean.Logprob],
     "tokens": list[clean.Token],
     "jail": clean.Jail,
+    "guard": clean.GuardHit,
+    "moderation": dict[str, Any],
     "finish": clean.Finish,
     "done": clean.Done,
     "error": clean.Aborted,
     "absent": None,
+    "ask": clean.ModerationAsk,
 }
 _CHECKS = {kind: TypeAdapter(payload) for kind, payload in PAYLOADS.items() if kind != "jail"}
 
@@ -77,6 +81,7 @@ class Recording(Model):
     resumable: bool = Field(default=False, description="Whether the stream's SSE events had `id:` lines.")
     request: Request | None = Field(default=None, description="The request, if recorded with `--prompts`.")
     vocabulary: Subset
+    guards: GuardRules | None = Field(default=None, description="The rules that `opened.guarding` names.")
     entries: list[Entry] = Field(
         description="The stream's `tokens` entries after `opened`, with repeats and stale attempts. "
         "A list holds tokens: time, attempt, choice, position of the first token, token ids, logprobs."
@@ -91,6 +96,9 @@ class Recording(Model):
             raise ValueError("opened.id is not the id of a stream")
         if not 0 <= self.opened.t < 1 << 44:
             raise ValueError("opened.t is not a time")
+        recorded_rules = {rule.name for rule in self.guards.rules} if self.guards else set()
+        if self.opened.guarding and not recorded_rules.issuperset(self.opened.guarding.rules):
+            raise ValueError("guards lacks a rule that opened.guarding names")
         for index, (choice, kind, payload) in enumerate(self.events):
             try:
                 if kind in _CHECKS:

@@ -29,6 +29,7 @@ from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import BUSY_BYTES, Writer
 from tailrace_runtime.models.cards import publish_card
 from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.guards import GuardRules
 from tailrace_schemas.records.ids import StreamAddress, new_stream_id, stream_address
 from tailrace_schemas.records.model_card import ModelCard
 
@@ -57,7 +58,9 @@ def one_attempt(player: Player) -> Iterator[dict[str, Any]]:
             _, _, error = events[-1]
             yield {"type": "failed", "t": t, "id": stream.id, "error": error}
         elif kind != "fenced" and (
-            events or (kind in ("cached", "measured") and entry.get("attempt") == attempt)
+            events
+            or kind == "verdict"
+            or (kind in ("cached", "measured") and entry.get("attempt") == attempt)
         ):
             yield {**entry, "attempt": 0, "engine": None}
     if stream:
@@ -81,18 +84,22 @@ class LivePlayer:
         self._writer = Writer(cluster)
         self._clean_lane = random.randrange(cluster.lanes)
         self._joined = JoinedVocabularies()
+        self._guards: dict[str, GuardRules] = {}
         self._received: dict[str, _Received] = {}
         db.execute("CREATE TABLE queue (id, t, span, subset, source, line, entries)")
         db.execute("CREATE INDEX by_id ON queue (id)")
 
-    def load(self, streams: Iterable[LoadedRecording], files: RecordingFiles) -> list[str]:
+    def load(self, streams: Iterable[LoadedRecording], files: RecordingFiles, *, asks: bool) -> list[str]:
         """Queue the streams for `play`, and return their ids."""
         for (where, recording, _), vocabulary in with_vocabularies(streams, files):
             try:
-                entries = list(one_attempt(Player(recording, vocabulary)))
+                entries = list(one_attempt(Player(recording, vocabulary, asks=asks)))
             except BadRecord as error:
                 files.report(where, error)
                 continue
+            if recording.guards and (guarding := recording.opened.guarding):
+                guarding.rules_hash = recording.guards.content_hash()
+                self._guards[guarding.rules_hash] = recording.guards
             t = recording.opened.t
             span = max((entry["t"] - t for entry in entries), default=0)
             line = encode(recording.model_dump(exclude={"request"}) | {"entries": []})
@@ -122,6 +129,8 @@ class LivePlayer:
 
     async def _play_all(self, on_end: Callable[[str, Recording, list[Event]], None]) -> None:
         hashes = [await self._publish(subset) for subset in self._joined.subsets]
+        for rules in self._guards.values():
+            await with_kafka_timeout(self._cluster, publish_card(self._writer, rules))
         # `due` uses this machine's clock, and `previous` and `busy_until` use the recording's.
         due, previous, busy_until = now_ms(), None, 0.0
 

@@ -1,27 +1,36 @@
 """Plays a recording through the pipeline's own core."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from tailrace.recordings.files import LoadedRecording, RecordingFiles
 from tailrace.recordings.format import Recording
+from tailrace.recordings.verdicts import ask_now
 from tailrace.recordings.vocabularies import JoinedVocabularies
 from tailrace_pipeline.core.lane import LaneState
 from tailrace_pipeline.core.stream import Stream
 from tailrace_pipeline.text import Vocabulary
-from tailrace_runtime.encoding.records import BadRecord
+from tailrace_runtime.encoding.records import BadRecord, encode
+from tailrace_runtime.errors import UserError
+from tailrace_runtime.guards.rule_set import RuleSet
+from tailrace_runtime.stages import Verdict
 from tailrace_schemas.records.clean import Event
+from tailrace_schemas.records.guards import REQUESTED, Guarding, GuardRules
 
 BATCH_CHARACTERS = 2 << 20
 
 
 class Player:
-    def __init__(self, recording: Recording, vocabulary: Vocabulary) -> None:
+    def __init__(self, recording: Recording, vocabulary: Vocabulary, *, asks: bool = False) -> None:
+        """With `asks`, a stage's question that has no recorded verdict is asked now. Otherwise it fails."""
+        self._asks = asks
         self.recording, self.vocabulary = recording, vocabulary
         self.events: list[Event] = []
         # The stream was still open when its recorded tokens ended.
         self.ran_out = False
-        self._lane = LaneState(lambda _: vocabulary)
+        rules = _compiled(encode(recording.guards.model_dump())) if recording.guards else None
+        self._lane = LaneState(lambda _: vocabulary, lambda _: rules)
         self.apply(recording.opened.model_dump())
 
     @property
@@ -51,14 +60,49 @@ class Player:
                 return
             t = max(t, entry["t"])
             yield entry
+        yield from self._missing_verdicts(t)
         if stream := self.stream:
             self.ran_out = True
-            yield from closing_entries(stream, t)
+            *ends, cancel = closing_entries(stream, t)
+            yield from ends
+            yield from self._missing_verdicts(t)
+            yield cancel
+
+    def _missing_verdicts(self, t: float) -> Iterator[dict[str, Any]]:
+        while (stream := self.stream) and (questions := stream.questions(1)):
+            choice, question = questions[0]
+            if self._asks and question.rule != REQUESTED:
+                verdict = ask_now(question)
+            else:
+                verdict = Verdict(question.number, error="the recording has no verdict")
+            yield question.entry(verdict, stream.id, choice, t).model_dump()
 
     def play(self) -> list[Event]:
         for entry in self.entries():
             self.apply(entry)
         return self.events
+
+
+@lru_cache(maxsize=16)
+def _compiled(rules: bytes) -> RuleSet:
+    try:
+        return RuleSet(GuardRules.model_validate_json(rules))
+    except UserError as error:
+        raise BadRecord(str(error)) from None
+
+
+def with_other_guards(recording: Recording, rules: RuleSet) -> None:
+    """Give the stream all output rules of a guards file. Only an unchanged rule keeps its verdicts."""
+    opened, tried = recording.opened, rules.for_trial()
+    recorded = recording.guards.rules if recording.guards else []
+    same = {REQUESTED, *(rule.name for rule in tried.rules if rule in recorded)}
+    recording.entries = [
+        entry
+        for entry in recording.entries
+        if isinstance(entry, tuple) or entry.type != "verdict" or getattr(entry, "rule", None) in same
+    ]
+    changes = {"rules_hash": tried.content_hash(), "rules": [rule.name for rule in tried.rules]}
+    recording.guards, opened.guarding = tried, (opened.guarding or Guarding()).model_copy(update=changes)
 
 
 def closing_entries(stream: Stream, t: float) -> list[dict[str, Any]]:

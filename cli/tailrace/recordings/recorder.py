@@ -2,18 +2,22 @@
 
 from typing import Any
 
+from cachetools import LRUCache
+
 from tailrace.analytics.output import print_stderr
 from tailrace.recordings.format import FORMAT, VERSION, Recording
 from tailrace.recordings.gather import Gathered
 from tailrace_pipeline.text import Vocabulary
-from tailrace_pipeline.worker.vocabularies import vocabulary_of
+from tailrace_pipeline.worker.published import vocabulary_of
 from tailrace_runtime.encoding.records import BadRecord, decode, encode, validate
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.scanning import with_kafka_timeout
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.models.cards import fetch_card
+from tailrace_schemas.records.guards import GuardRules
 from tailrace_schemas.records.job import unpack_tokens
+from tailrace_schemas.records.model_card import ModelCard
 from tailrace_schemas.records.requests import Generate
 from tailrace_schemas.records.tokens import Opened, PromptLogprobs
 
@@ -44,6 +48,7 @@ class Recorder:
     def __init__(self, cluster: Cluster, *, prompts: bool, identities: bool) -> None:
         self._cluster, self._prompts, self._identities = cluster, prompts, identities
         self._vocabularies: dict[str, Vocabulary | None] = {}
+        self._rules: LRUCache[str, GuardRules | None] = LRUCache(MAX_VOCABULARIES)
 
     async def line(self, gathered: Gathered) -> bytes:
         _check_whole(gathered)
@@ -63,6 +68,8 @@ class Recorder:
             "entries": gathered.entries,
             "events": gathered.events,
         }
+        if opened.guarding and opened.rules_hash:
+            line["guards"] = await self._guards(opened.rules_hash, opened.guarding.rules)
         if not self._prompts:
             # Prompt logprobs would reveal the prompt.
             line["entries"] = [one for one in gathered.entries if not _is_prompt_logprobs(one)]
@@ -97,11 +104,23 @@ class Recorder:
         if model_hash not in self._vocabularies:
             if len(self._vocabularies) >= MAX_VOCABULARIES:
                 del self._vocabularies[next(iter(self._vocabularies))]
-            card = await with_kafka_timeout(self._cluster, fetch_card(self._cluster, model_hash))
+            card = await with_kafka_timeout(self._cluster, fetch_card(self._cluster, model_hash, ModelCard))
             self._vocabularies[model_hash] = vocabulary_of(card) if card else None
         if (vocabulary := self._vocabularies[model_hash]) is None:
             raise Unrecordable("is of a model whose tokenizer is not on the models topic")
         return vocabulary
+
+    async def _guards(self, rules_hash: str, names: list[str]) -> dict[str, Any]:
+        """Return the stream's own rules, without the teams that share them."""
+        if rules_hash not in self._rules:
+            fetching = fetch_card(self._cluster, rules_hash, GuardRules)
+            self._rules[rules_hash] = await with_kafka_timeout(self._cluster, fetching)
+        if (published := self._rules[rules_hash]) is None:
+            raise Unrecordable("has guards that are not on the models topic")
+        own = (rule for rule in published.rules if rule.name in names)
+        return {
+            "rules": [rule.model_dump(exclude={"teams", "models"}, exclude_defaults=True) for rule in own]
+        }
 
     async def _request(self, opened: Opened, vocabulary: Vocabulary) -> dict[str, Any] | None:
         message = None

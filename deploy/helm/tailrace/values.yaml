@@ -19,6 +19,7 @@ kafka:
 secrets:
   apiKey: {} # NAME=KEY, with spaces between several.
   apiKeysFile: {} # TOML. It is read again when it changes.
+  guardsFile: {} # Likewise.
   databaseUrl: {} # Required: postgresql://USER:PASSWORD@HOST/NAME
   hfToken: {}
   kafkaPassword: {}

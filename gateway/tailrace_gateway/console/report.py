@@ -40,6 +40,7 @@ _SHOWN: dict[str, Any] = {
     **dict.fromkeys(("key_name", "user", "x_request_id", "traceparent", "replayed"), True),
     "parsing": {"tool_parser", "reasoning_parser", "stop", "include_stop_str_in_output"},
     "view": {"hide_reasoning"},
+    "guarding": {"rules", "changes_text", "input_hits"},
 }
 
 
@@ -49,10 +50,11 @@ class Report:
         self._prompter, self._is_deleted, self._timeline = prompter, is_deleted, Timeline()
         self._texts: dict[int, str | None] = {}
         self._written_at = self._checked_at = 0.0
-        self._has_caught_up = False
+        self._has_caught_up = self._hides_tokens = False
 
     async def begin(self, request: web.Request, opened: Opened, address: StreamAddress, **more: Any) -> None:
         await self.response.prepare(request)
+        self._hides_tokens = opened.guarding is not None and opened.guarding.changes_text
         lanes = {"tokens_lane": address.tokens_lane, "clean_lane": address.clean_lane}
         shown = opened.model_dump(include=_SHOWN)
         has_text = self._prompter is not None
@@ -146,7 +148,7 @@ class Report:
             if tokens.caught_up:
                 timeline.entries_caught_up()
         news: dict[str, Any] = {
-            "tokens": [[*token, await self._text(token[2])] for token in timeline.tokens],
+            "tokens": [await self._describe(*token) for token in timeline.tokens],
             "marks": timeline.marks,
             "events": timeline.events,
         }
@@ -158,6 +160,9 @@ class Report:
             await self._write({"type": "news", **news, "now": now_ms() if is_live else None})
         if not behind and timeline.wants_more:
             await asyncio.sleep(POLL_S)
+
+    async def _describe(self, choice: int, t: float, token: int) -> list[Any]:
+        return [choice, t, None, None] if self._hides_tokens else [choice, t, token, await self._text(token)]
 
     async def _text(self, token: int) -> str | None:
         if self._prompter and token not in self._texts:

@@ -105,7 +105,7 @@ class Timeline:
             return
         if kind == "pooled":
             payload = {"size": len(payload.rstrip("=")) * 3 // 16, "first": payload[:32]}
-        if kind not in ("logprobs", "tokens", "prompt"):
+        if kind not in ("logprobs", "tokens", "prompt", "moderation"):
             self.events.append([choice, kind, payload])
             self._numbers.append(self._cursor.next - 1)
 

@@ -106,7 +106,7 @@ class ResponseRunner:
         caller = self._launcher.authorize(caller_of(entry))
         self._launcher.check_served(entry.model)
         with self._launcher.hold_memory(entry.key_name, stored.footprint) as memory:
-            caller = replace(caller, hold_memory=memory.grow)
+            caller = replace(caller, hold_memory=memory.grow, input_hits=start.input_hits)
             history = await self._histories.input_of(entry.id, caller)
             history.users = stored.users
             body = JsonBody(start.queued, stored.footprint)

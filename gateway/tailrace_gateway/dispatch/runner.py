@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from tailrace_gateway.api.common.errors import event_error
 from tailrace_gateway.api.common.operations import Operation
+from tailrace_gateway.api.guarding.input import InputGuard
 from tailrace_gateway.dispatch.answers import Answer, failure, success
 from tailrace_gateway.dispatch.launcher import DISPATCHER_FAILED, Launcher
 from tailrace_gateway.dispatch.lease import Lease
@@ -66,10 +67,11 @@ class RequestRunner:
         stored_streams: StoredStreams,
         queue: WorkQueue,
         operations: list[Operation],
+        input_guard: InputGuard,
         max_body_bytes: int,
     ) -> None:
         self._launcher, self._stored_streams, self._queue = launcher, stored_streams, queue
-        self._max_body_bytes = max_body_bytes
+        self._input_guard, self._max_body_bytes = input_guard, max_body_bytes
         self._routes = {path: one for one in operations if one.prepare for path in (one.path, *one.aliases)}
 
     async def answer(self, lease: Lease, request: QueuedRequest, permit: Permit) -> tuple[Label, Answer]:
@@ -153,10 +155,11 @@ class RequestRunner:
             extent = await offload(len(text), JsonSize().add, text)
             memory.grow(extent.footprint)
             line = await self._read(text, label)
-            prepare, body = line.operation(self._routes, request.endpoint).prepare, line.body(extent)
-            assert prepare is not None
+            operation, body = line.operation(self._routes, request.endpoint), line.body(extent)
+            assert operation.prepare is not None
             self._launcher.check_model(line.model, caller)
-            generation = await prepare(body, caller)
+            body, caller = await self._input_guard.check(operation, body, caller)
+            generation = await operation.prepare(body, caller)
             generation.background = False
             generation.queued = Queued(
                 request.expires_ms, batch_id=request.batch_id, custom_id=line.custom_id

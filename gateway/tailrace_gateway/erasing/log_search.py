@@ -83,6 +83,7 @@ class Mentions:
         self._ids = {stream_id[-32:].encode(): stream_id for stream_id in ids}
         created = [address.created_ms for address in map(stream_address, ids) if address]
         self._since_ms = min(created, default=now_ms()) - CLOCK_SKEW_MS
+        self._moderated_until_ms = now_ms() + CLOCK_SKEW_MS if ids else 0
         self._readers: dict[TopicLane, Reader] = {}
         self.last: dict[TopicLane, WholeRecord] = {}
         # The streams that are in the log, and those of them whose last event is there.
@@ -105,6 +106,10 @@ class Mentions:
 
     def _take(self, lane: TopicLane, record: WholeRecord) -> None:
         value = b64decode(decode(record.value)["value"]) if lane.topic is Topic.DEAD_LETTERS else record.value
+        # A guard may have sent a stream's text to this cluster's classifier, without the stream's id.
+        is_copy = lane.topic is Topic.REQUESTS and b'"api":"moderations"' in value
+        if is_copy and record.timestamp < self._moderated_until_ms:
+            self.last[lane] = record._replace(value=b"")
         if not (named := {self._ids[end] for end in self._ids.keys() & _ID_END.findall(value)}):
             return
         self.last[lane] = record._replace(value=b"")

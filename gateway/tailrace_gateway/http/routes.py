@@ -18,6 +18,7 @@ from tailrace_gateway.api.common.operations import (
     Replay,
     WholeAnswer,
 )
+from tailrace_gateway.api.guarding.input import InputGuard
 from tailrace_gateway.errors import ApiError, gateway_failed
 from tailrace_gateway.http.answers import send_download, send_json
 from tailrace_gateway.http.bodies import read_body
@@ -50,8 +51,13 @@ class _Started(NamedTuple):
 
 class ApiRoutes:
     def __init__(
-        self, settings: GatewaySettings, starter: StreamStarter, stored_streams: StoredStreams
+        self,
+        settings: GatewaySettings,
+        input_guard: InputGuard,
+        starter: StreamStarter,
+        stored_streams: StoredStreams,
     ) -> None:
+        self._input_guard = input_guard
         self._settings, self._starter, self._stored_streams = settings, starter, stored_streams
         # However many readers are behind, only one catches up in each iteration of the event loop.
         self._catching_up = asyncio.Lock()
@@ -95,6 +101,7 @@ class ApiRoutes:
         upload = RequestUpload(request) if operation.uploads else None
         if operation.bodies and not upload:
             body = await read_body(request, self._settings.max_body_bytes, caller.hold_memory)
+            body, caller = await self._input_guard.check(operation, body, caller)
         outcome = await operation.handler(
             ApiRequest(caller, body, request.match_info, request.query, request.headers, upload)
         )

@@ -15,7 +15,7 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.allowance import Allowance, KeyLimits, Pools
 from tailrace_gateway.limits.worker_group import ALONE, WorkerGroup
 from tailrace_runtime.encoding.records import encode
-from tailrace_runtime.encoding.text import decode, read_text
+from tailrace_runtime.encoding.text import decode, read_toml
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.settings import StreamSettings
 
@@ -67,6 +67,10 @@ class Keyring:
             self._accept({digest: self._last_good[digest] for digest in still_there})
             raise
         self._accept(self._last_good)
+
+    async def reload(self) -> None:
+        self.load()
+        log.info("Read %d API keys from %s", len(self.names), self._path)
 
     def _accept(self, by_digest: dict[bytes, Allowance]) -> None:
         self._by_digest = by_digest
@@ -154,11 +158,7 @@ def _possible_secrets(path: Path) -> list[str]:
 
 
 def _read_file(path: Path) -> list[tuple[str, KeyEntry]]:
-    try:
-        tables = tomllib.loads(read_text(path))
-    except ValueError as error:
-        raise UserError(f"{path} is not TOML: {error}.") from None
-    if not tables:
+    if not (tables := read_toml(path)):
         raise UserError(f"{path} holds no API key.")
     entries = []
     for name, table in tables.items():

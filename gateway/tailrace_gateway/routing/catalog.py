@@ -157,7 +157,7 @@ class ModelCatalog:
 
     async def _load(self, model_hash: str) -> None:
         try:
-            if not (card := await fetch_card(self._cluster, model_hash)):
+            if not (card := await fetch_card(self._cluster, model_hash, ModelCard)):
                 raise LookupError("It is not on the models topic.")
             trust = self._settings.trust_special_tokens
             prompter = await asyncio.to_thread(Prompter, card, trust_special_tokens=trust)

@@ -1,7 +1,7 @@
 """Reads this gateway's `clean` lane, and hands each event to its stream's feed."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tailrace_gateway.streams.feed import Feed
@@ -20,6 +20,8 @@ class Inbox:
         self.feeds: dict[str, Feed] = {}
         self._users: Counter[str] = Counter()
         self.lane = 0
+        # This gets the stream, the choice and the payload when a worker asks for a classifier's verdict.
+        self.on_ask: Callable[[str, int, Any], None] = lambda *_: None
 
     def use(self, feed: Feed) -> None:
         """Send the feed its stream's events until every `use` has been matched by a `release`."""
@@ -52,10 +54,11 @@ class Inbox:
         find, problem = self.feeds.get, None
         for row in rows:
             try:
-                if (feed := find(row[0])) is None:
-                    continue
-                if not feed.takes(row[1], row[3], row[4]):
-                    feed.on_rejected_row(row[3])
+                if (feed := find(row[0])) is None or not feed.takes(row[1], row[3], row[4]):
+                    if row[3] == "ask":
+                        self.on_ask(row[0], row[2], row[4])
+                    elif feed:
+                        feed.on_rejected_row(row[3])
                     continue
                 if not feed.arrived:
                     touched.append(feed)

@@ -4,6 +4,7 @@ import asyncio
 
 from tailrace_gateway import instruments
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.limits.guards import Guards
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.pools import Hold
 from tailrace_gateway.offload import offload
@@ -51,10 +52,11 @@ class StreamStarter:
         router: Router,
         store: StreamStore,
         registry: Registry,
+        guards: Guards,
     ) -> None:
         self._service, self._transport, self._presence, self._keyring = service, transport, presence, keyring
         self._settings, self._router = transport.settings, router
-        self._store, self._registry = store, registry
+        self._store, self._registry, self._guards = store, registry, guards
         self._receipts = Receipts(transport)
         self.owned: dict[OwnedStream, None] = {}
 
@@ -81,7 +83,9 @@ class StreamStarter:
             self._store.database.check_usable()
         allowance = self._keyring.allowance(caller.key_name)
         allowance.streams.check(1)
-        self._check_pipelines(generation)
+        guarding = self._guards.guarding(generation, caller)
+        if guarding and guarding.changes_text:
+            generation.view["guarded"] = True
         generation.required_features += self._available_preferences(generation)
         generation.cache_salt = self._keyring.cache_salt(caller.key_name, generation.cache_salt)
         demand = await offload(sum(map(len, generation.prompts)), _demand, generation)
@@ -89,6 +93,7 @@ class StreamStarter:
         allowance.check_width(generation.choices, sum(map(capacity, engines)))
         route = self._router.choose(engines, demand)
         opened = self._opened(generation, caller, route.engine)
+        opened.guarding = guarding
         # This is a little before the gateway gives up, so a last-moment acceptance still arrives in time.
         start_by = min(now_ms() + (self._transport.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
         size = generation.weight + generation.image_bytes
@@ -148,13 +153,6 @@ class StreamStarter:
         )
         self.owned[stream] = None
         return stream
-
-    def _check_pipelines(self, generation: GenerationRequest) -> None:
-        """Require the stream's features of every pipeline worker, since any of them may get its lane."""
-        for worker in self._presence.roster.alive("pipeline"):
-            if lacking := sorted(set(generation.pipeline_features) - set(worker.features)):
-                message = f"A pipeline worker lacks what the request needs: {', '.join(lacking)}."
-                raise ApiError(400, message, code="unsupported_feature")
 
     def _available_preferences(self, generation: GenerationRequest) -> list[str]:
         roster, model = self._presence.roster, generation.model

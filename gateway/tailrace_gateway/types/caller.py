@@ -1,7 +1,8 @@
 """The sender of a request, independent of the transport."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tailrace_runtime.clock import now_ms
 
@@ -18,6 +19,9 @@ class Caller:
     hold_memory: Callable[[int], None] = lambda size: None
     # None allows all models. To this caller, a model that is not listed does not exist.
     allowed_models: list[str] | None = None
+    # What the guards have found in the request: matches by rule, and the result for its `moderation` field.
+    input_hits: Mapping[str, int] = field(default_factory=dict)
+    input_moderation: dict[str, Any] | None = None
 
     def cache_owner(self, salt: str | None) -> str | None:
         """Return the tokenizer cache's namespace. A salt splits it, as in an engine, so no timing leaks."""

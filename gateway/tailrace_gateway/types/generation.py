@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tailrace_gateway.types.served_model import ServedModel
+from tailrace_schemas.records.guards import Repetition, RequestedModeration
 from tailrace_schemas.records.job import (
     Constraint,
     Image,
@@ -78,8 +79,8 @@ class GenerationRequest:
     required_features: list[str] = field(default_factory=list)
     # These features become required too, if an engine has them.
     preferred_features: list[str] = field(default_factory=list)
-    # Every pipeline worker must have these features.
-    pipeline_features: list[str] = field(default_factory=list)
+    repetition: Repetition | None = None
+    moderation: RequestedModeration | None = None
     user: str | None = None
     # Further names that the request gives its user. Only `user` goes into the metrics record.
     other_users: list[str] = field(default_factory=list)

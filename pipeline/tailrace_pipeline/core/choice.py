@@ -1,25 +1,39 @@
 """One choice of a stream: its tokens, its text machine and its timing."""
 
 from array import array
-from functools import cache
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import cache, partial
 from typing import Any
 from zlib import crc32
 
 import orjson
 
-from tailrace_pipeline.text import TokenMachine, Vocabulary
+from tailrace_pipeline.text import Piece, TokenMachine, Vocabulary
+from tailrace_pipeline.text.staged import StagedMachine
+from tailrace_runtime.guards.rule_set import RuleSet
+from tailrace_runtime.stages import Verdict
 from tailrace_schemas.records.clean import PromptToken
-from tailrace_schemas.records.job import Parsing, pack_tokens, unpack_tokens
-from tailrace_schemas.records.snapshots import ChoiceState
-from tailrace_schemas.records.tokens import PromptLogprobs, TokenLogprobs
+from tailrace_schemas.records.job import TokenIds, pack_tokens, unpack_tokens
+from tailrace_schemas.records.snapshots import ChoiceState, PastVerdict
+from tailrace_schemas.records.tokens import Judged, Opened, PromptLogprobs, TokenLogprobs
+
+
+def new_choices(
+    opened: Opened, vocabulary: Vocabulary, rules: RuleSet, on_question: Callable[[], None]
+) -> list["Choice"]:
+    seeds = enumerate(f"{opened.id}/{index}" for index in range(opened.choices))
+    if (guarding := opened.guarding) and guarding.acts_on_output:
+        machine = partial(StagedMachine, vocabulary, opened.parsing, guarding=guarding, rules=rules)
+        return [StagedChoice(index, machine(seed, on_question=on_question)) for index, seed in seeds]
+    return [Choice(index, TokenMachine(vocabulary, opened.parsing, seed)) for index, seed in seeds]
 
 
 class Choice:
     __slots__ = (*ChoiceState.model_fields, "index", "machine")
 
-    def __init__(self, stream_id: str, index: int, vocabulary: Vocabulary, parsing: Parsing) -> None:
-        self.index = index
-        self.machine = TokenMachine(vocabulary, parsing, f"{stream_id}/{index}")
+    def __init__(self, index: int, machine: TokenMachine) -> None:
+        self.index, self.machine = index, machine
         self.tokens = array("I")
         self.checksum = 0
         # The reason that was passed to `machine.finish`, or None while the choice runs.
@@ -31,7 +45,12 @@ class Choice:
         self.last_t = self.longest_gap = self.jailed_ms = 0.0
         self.held_since: float | None = None
         self.held_for: str | None = None
-        self.has_prompt_logprobs = False
+        self.has_prompt_logprobs = self.lists_tokens = False
+        self.verdicts: list[PastVerdict] = []
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.finished) and not self.machine.is_waiting
 
     def note(self, pieces: list[tuple[str, Any]]) -> None:
         for kind, payload in pieces:
@@ -45,15 +64,25 @@ class Choice:
 
     def state(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in ChoiceState.model_fields}
-        return {**state, "tokens": pack_tokens(self.tokens)}
+        verdicts = [verdict.model_dump() for verdict in self.verdicts]
+        return {**state, "tokens": pack_tokens(self.tokens), "verdicts": verdicts}
 
     def restore(self, state: ChoiceState) -> bool:
         """Replay the tokens without emitting events, and return whether they give the same output as before.
 
         After a change to a parser they may not. The counts are restored even then.
         """
-        tokens, feed = unpack_tokens(state.tokens), self.machine.feed
-        reported = len(tokens) - len(state.logprobs)
+        tokens = unpack_tokens(state.tokens)
+        self._replay(tokens, state)
+        same = self.checksum == state.checksum and (bool(state.finished) or not self.machine.done)
+        for name, value in state:
+            setattr(self, name, tokens if name == "tokens" else value)
+        if self.held_since is not None and not self.held_for:
+            self.held_for = self.machine.why_holding()
+        return same
+
+    def _replay(self, tokens: TokenIds, state: ChoiceState) -> None:
+        reported, feed = len(tokens) - len(state.logprobs), self.machine.feed
         for token in tokens[:reported]:
             if isinstance(out := feed(token), str):
                 self.checksum = crc32(out.encode(), self.checksum)
@@ -65,12 +94,50 @@ class Choice:
             self.machine.attribution.drain()
         if state.finished:
             self.note(self.machine.finish(state.finished))
-        same = self.checksum == state.checksum and (bool(state.finished) or not self.machine.done)
-        for name, value in state:
-            setattr(self, name, tokens if name == "tokens" else value)
-        if self.held_since is not None and not self.held_for:
-            self.held_for = self.machine.why_holding()
-        return same
+
+
+class StagedChoice(Choice):
+    __slots__ = ()
+    machine: StagedMachine
+
+    def judge(self, entry: Judged) -> list[Piece] | None:
+        """Return the pieces that a verdict releases, or None if it answers no open question."""
+        question = self.machine.chain.questions.get((entry.rule, entry.number))
+        if question is None or question.checksum != entry.checksum:
+            return None
+        verdict = PastVerdict(position=len(self.tokens), was_finished=bool(self.finished), **dict(entry))
+        self.verdicts.append(verdict)
+        return self._apply(verdict)
+
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"lists_tokens": self.machine.attribution is not None}
+
+    def _apply(self, verdict: PastVerdict) -> list[Piece]:
+        # A stage may change what it is given, and the snapshots still need the answer.
+        return self.machine.on_verdict(
+            verdict.rule, Verdict(verdict.number, deepcopy(verdict.answer), verdict.error)
+        )
+
+    def _replay(self, tokens: TokenIds, state: ChoiceState) -> None:
+        try:
+            for out in self._outputs(tokens, state):
+                self.note([("text", out)] if isinstance(out, str) else out)
+                if self.machine.attribution:
+                    self.machine.attribution.drain()
+        except Exception:
+            # The stages no longer behave as they did, and no checksum equals this one.
+            self.checksum = -1
+
+    def _outputs(self, tokens: TokenIds, state: ChoiceState) -> Iterator[str | list[Piece]]:
+        feed, position = self.machine.feed_attributed if state.lists_tokens else self.machine.feed, 0
+        for verdict in (one for one in state.verdicts if not one.was_finished):
+            yield from map(feed, tokens[position : verdict.position])
+            yield self._apply(verdict)
+            position = verdict.position
+        yield from map(feed, tokens[position:])
+        if state.finished:
+            yield self.machine.finish(state.finished)
+        yield from (self._apply(verdict) for verdict in state.verdicts if verdict.was_finished)
 
 
 def describe_logprobs(vocabulary: Vocabulary, token: int, logprobs: TokenLogprobs) -> dict[str, Any]:

@@ -12,7 +12,9 @@ from tailrace_runtime.encoding.records import BadRecord, validate
 from tailrace_runtime.encoding.runs import encode_runs
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.events import error_event
+from tailrace_runtime.formats import UnknownFormat
 from tailrace_runtime.formats.fingerprint import parser_fingerprint
+from tailrace_runtime.guards.rule_set import NO_RULES, RuleSet
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.records import tokens as entries
 from tailrace_schemas.records.clean import UNNUMBERED
@@ -28,9 +30,10 @@ _MODELS: dict[str, type[StreamEntry]] = {
 }
 _INTERNAL = Failure(code="pipeline_error", message="The pipeline could not process this stream.")
 _NO_MODEL = Failure(code="model_unavailable", message="The pipeline has no tokenizer for this model.")
+_NO_RULES = Failure(code="guards_unavailable", message="The pipeline does not have this stream's guards.")
 _DIVERGED = Failure(
     code="parser_changed",
-    message="The stream reached a pipeline worker whose parsers differ from those that it began with.",
+    message="The stream reached a worker whose parsers or stages differ from those that it began with.",
 )
 _FATAL = Failure(
     code="too_many_attempts", message="The request was given up, since it kills each worker that reads it."
@@ -44,8 +47,12 @@ _STALE = Failure(
 
 
 class LaneState:
-    def __init__(self, vocabulary: Callable[[str], Vocabulary | None]) -> None:
-        """Create an empty lane. `vocabulary` returns the vocabulary for a model hash."""
+    def __init__(
+        self,
+        vocabulary: Callable[[str], Vocabulary | None],
+        rules: Callable[[str], RuleSet | None] = lambda _: None,
+    ) -> None:
+        """Create an empty lane. The two functions look up what a stream names by a hash."""
         self.streams: dict[str, Stream] = {}
         self.out = LaneOutput()
         self.records = MetricsRecords(self.out)
@@ -53,7 +60,7 @@ class LaneState:
         self.fatal: set[str] = set()
         # The offset of the record whose entries are being applied.
         self.offset = 0
-        self._vocabulary = vocabulary
+        self._vocabulary, self._rules = vocabulary, rules
         self._ended = EndedStreams()
 
     def apply(self, entry: Any) -> None:
@@ -172,17 +179,20 @@ class LaneState:
     def _create(self, opened: entries.Opened, clean_lane: int) -> tuple[Stream, Failure | None]:
         failure = _FATAL if opened.id in self.fatal else opened.failure
         self.fatal.discard(opened.id)
+        rules = self._rules(opened.rules_hash) if opened.rules_hash else NO_RULES
+        failure = failure or (None if rules else _NO_RULES)
         vocabulary = None if failure else self._vocabulary(opened.model_hash)
         try:
-            stream = Stream(opened, clean_lane, vocabulary, self.out)
+            stream = Stream(opened, clean_lane, vocabulary, self.out, rules or NO_RULES)
             if vocabulary is None:
                 failure = failure or _NO_MODEL
             elif opened.parser_fingerprint not in (None, parser_fingerprint(opened.parsing)):
                 failure = _DIVERGED
         except UserError as error:
-            # For example, the format comes from a plug-in that only the engine has.
+            # For example, the format or the stage comes from a plug-in that this worker lacks.
             stream = Stream(opened, clean_lane, None, self.out)
-            failure = Failure(code="unknown_parser", message=str(error))
+            code = "unknown_parser" if isinstance(error, UnknownFormat) else _NO_RULES.code
+            failure = Failure(code=code, message=str(error))
         self.streams[opened.id] = stream
         return stream, failure
 
@@ -235,6 +245,8 @@ def _apply_to_stream(stream: Stream, entry: StreamEntry) -> None:
         case entries.Delivered():
             # Its gateway has stopped following it, and will confirm nothing more.
             stream.opened = stream.opened.model_copy(update={"confirms_delivery": False})
+        case entries.Judged():
+            stream.take_verdict(entry)
         case entries.Isolation():
             stream.take_isolation(entry)
         case entries.Watched() if stream.history is not None:

@@ -33,6 +33,8 @@ class LaneOutput:
     commands: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     # Engine id, stream id and attempt of work that an engine still runs for an ended or fenced attempt.
     strays: set[tuple[str, str, int]] = field(default_factory=set)
+    # The ids of the streams that may be waiting for a verdict.
+    asking: dict[str, None] = field(default_factory=dict)
     # Per model, a count of each gap between two steps of a choice, in milliseconds.
     gaps: defaultdict[str, dict[float, int]] = field(default_factory=lambda: defaultdict(dict))
     # True if the output holds more than the next tokens of running streams, and so must not be delayed.

@@ -5,9 +5,11 @@ The gateway's entry then comes after the stream's end. So the record of a comple
 gateway's last entry, and reports the outcome that the client received.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from tailrace_pipeline.core.choice import StagedChoice
 from tailrace_pipeline.core.output import LaneOutput, SpanInfo
 from tailrace_pipeline.core.stream import Stream
 from tailrace_schemas.base import VERSION
@@ -66,7 +68,7 @@ def _metrics_record(stream: Stream) -> dict[str, Any]:
         "model": opened.model,
         "api": opened.api,
         **_ending(stream.failure),
-        "finish_reason": choices[0].machine.finish_reason if choices and choices[0].finished else None,
+        "finish_reason": choices[0].machine.finish_reason if choices and choices[0].is_over else None,
         "started_at_ms": opened.t,
         "choices": opened.choices,
         **stream.usage(),
@@ -89,7 +91,15 @@ def _metrics_record(stream: Stream) -> dict[str, Any]:
         "batch_id": opened.batch_id,
         "custom_id": opened.custom_id,
         "model_version": stream.model_version,
+        "guard_hits": _guard_hits(stream),
     }
+
+
+def _guard_hits(stream: Stream) -> dict[str, int]:
+    if not (guarding := stream.opened.guarding):
+        return {}
+    chains = (choice.machine.chain for choice in stream.choices if isinstance(choice, StagedChoice))
+    return dict(sum((chain.hits for chain in chains), Counter(guarding.input_hits)))
 
 
 def _ending(failure: Failure | None) -> dict[str, str | None]:

@@ -1,13 +1,24 @@
 """One stream: tokens in, and numbered clean events out."""
 
+from collections.abc import Sequence
+from functools import partial
+from itertools import islice
 from typing import Any, Literal
 from zlib import crc32
 
-from tailrace_pipeline.core.choice import Choice, describe_logprobs, describe_prompt
+from tailrace_pipeline.core.choice import (
+    Choice,
+    StagedChoice,
+    describe_logprobs,
+    describe_prompt,
+    new_choices,
+)
 from tailrace_pipeline.core.history import History
 from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.text import Piece, Vocabulary
 from tailrace_runtime.encoding.runs import encode_runs
+from tailrace_runtime.guards.rule_set import NO_RULES, RuleSet
+from tailrace_runtime.stages.chain import Question
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.records.clean import UNNUMBERED, Part, cancellation
 from tailrace_schemas.records.job import pack_tokens
@@ -17,6 +28,7 @@ from tailrace_schemas.records.tokens import (
     Failure,
     Fenced,
     Isolation,
+    Judged,
     Opened,
     Pooled,
     PromptLogprobs,
@@ -31,15 +43,17 @@ class Stream:
     )
 
     def __init__(
-        self, opened: Opened, clean_lane: int, vocabulary: Vocabulary | None, out: LaneOutput
+        self,
+        opened: Opened,
+        clean_lane: int,
+        vocabulary: Vocabulary | None,
+        out: LaneOutput,
+        rules: RuleSet = NO_RULES,
     ) -> None:
         """Create a stream. Without a vocabulary, it has no choices and can only be failed."""
         self.id, self.opened = opened.id, opened
-        self.choices = (
-            [Choice(opened.id, index, vocabulary, opened.parsing) for index in range(opened.choices)]
-            if vocabulary is not None
-            else []
-        )
+        on_question = partial(out.asking.setdefault, opened.id)
+        self.choices = [] if vocabulary is None else new_choices(opened, vocabulary, rules, on_question)
         self.sequence = self.attempt = self.deaths = 0
         self.engine = opened.engine
         # The attempt has skipped tokens, and waits to be fenced.
@@ -72,6 +86,20 @@ class Stream:
     def needed_version(self) -> str | None:
         """Return the model version that the next attempt needs, or None if no engine has accepted yet."""
         return None if self.accepted_t is None else self.model_version
+
+    @property
+    def needs_engine(self) -> bool:
+        """Return False once only verdicts are missing."""
+        return not all(choice.finished for choice in self.choices)
+
+    def questions(self, most_per_choice: int | None = None) -> list[tuple[int, Question]]:
+        """Return the oldest questions that have no verdict, each with its choice."""
+        return [
+            (choice.index, question)
+            for choice in self.choices
+            if isinstance(choice, StagedChoice)
+            for question in islice(choice.machine.chain.questions.values(), most_per_choice)
+        ]
 
     def usage(self) -> dict[str, int]:
         prompt_tokens = self.measured or self.opened.prompt_tokens
@@ -157,6 +185,16 @@ class Stream:
             self._emit(choice.index, "pooled", entry.values)
             self._finish(choice, "stop", entry.t)
 
+    def take_verdict(self, entry: Judged) -> None:
+        choice = self.choices[entry.choice]
+        if isinstance(choice, StagedChoice) and (pieces := choice.judge(entry)) is not None:
+            self._emit_pieces(choice, pieces)
+            if choice.finished:
+                self._announce_finish(choice, entry.t)
+            elif choice.machine.done:
+                self._command({"type": "abort", "choice": choice.index})
+                self._finish(choice, "stop", entry.t)
+
     def end_choice(self, index: int, position: int, reason: Literal["stop", "length"], t: float) -> None:
         choice = self.choices[index]
         if choice.finished or self.broken:
@@ -173,7 +211,8 @@ class Stream:
             if not choice.finished:
                 choice.time_jail(t, None)
                 if release:
-                    self._empty_jail(choice, "abort")
+                    self._emit_pieces(choice, choice.machine.finish("abort"))
+                    self._emit_last_tokens(choice)
         self._command({"type": "abort"})
         self._emit(0, "error", {**failure.model_dump(), "usage": self.usage(), "t": t})
         self._close(failure, t)
@@ -263,25 +302,32 @@ class Stream:
                 self._emit_tokens(choice, token_parts[number])
             self._emit(choice.index, kind, payload)
 
-    def _emit_tokens(self, choice: Choice, parts: list[Part]) -> None:
-        if entries := [entry | {"part": part} for entry, part in zip(choice.logprobs, parts, strict=False)]:
-            del choice.logprobs[: len(entries)]
+    def _emit_tokens(self, choice: Choice, parts: Sequence[Part | None]) -> None:
+        entries = [
+            entry | {"part": part} for entry, part in zip(choice.logprobs, parts, strict=False) if part
+        ]
+        del choice.logprobs[: len(parts)]
+        if entries:
             self._emit(choice.index, "logprobs" if "logprob" in entries[0] else "tokens", entries)
 
-    def _empty_jail(self, choice: Choice, reason: Literal["stop", "length", "abort"]) -> None:
-        self._emit_pieces(choice, choice.machine.finish(reason))
+    def _emit_last_tokens(self, choice: Choice) -> None:
         if attribution := choice.machine.attribution:
             self._emit_tokens(choice, attribution.rest())
 
     def _finish(self, choice: Choice, reason: Literal["stop", "length"], t: float) -> None:
-        machine = choice.machine
-        self._empty_jail(choice, reason)
+        self._emit_pieces(choice, choice.machine.finish(reason))
         choice.time_jail(t, None)
         choice.finished = reason
+        self._announce_finish(choice, t)
+
+    def _announce_finish(self, choice: Choice, t: float) -> None:
+        if (machine := choice.machine).is_waiting:
+            return
+        self._emit_last_tokens(choice)
         finish = {"reason": machine.finish_reason, "stop": machine.stop_match, "tokens": len(choice.tokens)}
-        self._emit(choice.index, "finish", finish)
+        self._emit(choice.index, "finish", finish | {"is_loop": True} if machine.is_looping else finish)
         # Choices tend to finish in order, and there may be thousands, so check the last first.
-        if all(choice.finished for choice in reversed(self.choices)):
+        if all(choice.is_over for choice in reversed(self.choices)):
             self._emit(0, "done", {"usage": self.usage(), "t": t})
             self._close(None, t)
 

@@ -1,7 +1,9 @@
 """Finds what each token wrote, so that its logprobs go with the right part of the answer."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tailrace_pipeline.text.jail import Jail
 from tailrace_schemas.records.clean import Part
@@ -15,6 +17,14 @@ class _Token:
     # Where the token's text begins in the content, if any of that text is content.
     content_at: int | None = None
     is_reasoning: bool = False
+
+
+class TokenParts(Protocol):
+    """Gives each token's part in order. A token that a client must not see has None."""
+
+    def drain(self) -> Sequence[Sequence[Part | None]]: ...
+
+    def rest(self) -> Sequence[Part | None]: ...
 
 
 class Attribution:

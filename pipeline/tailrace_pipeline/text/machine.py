@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from typing import Literal
 
-from tailrace_pipeline.text.attribution import Attribution
+from tailrace_pipeline.text.attribution import Attribution, TokenParts
 from tailrace_pipeline.text.detokenizer import detokenizer
 from tailrace_pipeline.text.jail import Jail, Markers, Sink, markers
-from tailrace_pipeline.text.pieces import Piece, Pieces
+from tailrace_pipeline.text.pieces import Pieces
 from tailrace_pipeline.text.spelling import plan_for
 from tailrace_pipeline.text.stops import Stops
 from tailrace_pipeline.text.turn import TurnParser
 from tailrace_pipeline.text.vocabulary import Vocabulary
+from tailrace_runtime.stages import Piece
+from tailrace_schemas.records.clean import FinishReason
 from tailrace_schemas.records.job import Parsing
 
 Reason = Literal["stop", "length", "abort"]
@@ -21,7 +23,7 @@ class _Machine:
 
     def __init__(self, parsing: Parsing, seed: str = "") -> None:
         self.done = False
-        self.finish_reason: Literal["stop", "length", "tool_calls"] = "stop"
+        self.finish_reason: FinishReason = "stop"
         self.stop_match: str | int | None = None
         self.reasoning_tokens = 0
         self._named = parsing.tool_choice == "named"
@@ -119,6 +121,13 @@ def _never(_: str) -> bool:
 class TokenMachine(_Machine):
     """Parses one choice's token ids."""
 
+    # Only a machine with stages stops a loop, or waits for verdicts.
+    is_looping = False
+
+    @property
+    def is_waiting(self) -> bool:
+        return False
+
     def __init__(self, vocabulary: Vocabulary, parsing: Parsing, seed: str) -> None:
         super().__init__(parsing, seed)
         self._vocabulary = vocabulary
@@ -161,7 +170,7 @@ class TokenMachine(_Machine):
         return [("text", fed)] if isinstance(fed, str) else fed
 
     @property
-    def attribution(self) -> Attribution | None:
+    def attribution(self) -> TokenParts | None:
         return self._out.attribution
 
     @property

@@ -4,15 +4,15 @@ import hashlib
 import string
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any
 
 from tailrace_pipeline.text.attribution import Attribution
 from tailrace_pipeline.text.jail import Hidden
 from tailrace_pipeline.text.stops import Stops
 from tailrace_pipeline.text.values import is_json_object
 from tailrace_pipeline.text.wrappers import Unwrapper
+from tailrace_runtime.stages import Piece
 
-Piece: TypeAlias = tuple[str, Any]
 ALPHANUMERIC = string.ascii_letters + string.digits
 
 

@@ -16,11 +16,12 @@ from typing import Any
 from tailrace_pipeline.core.lane import LaneState
 from tailrace_pipeline.faust.app import FaustLane
 from tailrace_pipeline.worker.checkpoints import Commit, TakeoverNote
-from tailrace_pipeline.worker.vocabularies import Vocabularies
+from tailrace_pipeline.worker.published import Published
 from tailrace_runtime.encoding.json_values import loads
-from tailrace_runtime.encoding.records import BadRecord, decode_frame, encode
+from tailrace_runtime.encoding.records import BadRecord, decode_frame, encode, validate
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_schemas.records.snapshots import Snapshot, StreamState
+from tailrace_schemas.records.tokens import Opened
 
 log = logging.getLogger("tailrace.pipeline")
 # A worker that gets this far through a backlog has made a checkpoint, from which the next search begins.
@@ -32,7 +33,7 @@ class _History:
     """All that the lane holds of one stream from the last checkpoint on."""
 
     state: StreamState | None = None
-    model_hash: str | None = None
+    opened: Opened | None = None
     # Entries stay encoded until they are parsed, which takes far less memory.
     entries: list[bytes] = field(default_factory=list)
 
@@ -43,10 +44,8 @@ class _History:
 
 
 class FatalStreamSearch:
-    def __init__(
-        self, reader: Reader, faust: FaustLane, vocabularies: Vocabularies, lock: asyncio.Lock
-    ) -> None:
-        self._reader, self._faust, self._vocabularies, self._lock = reader, faust, vocabularies, lock
+    def __init__(self, reader: Reader, faust: FaustLane, published: Published, lock: asyncio.Lock) -> None:
+        self._reader, self._faust, self._published, self._lock = reader, faust, published, lock
         # True if the lane's commit has a note, which a checkpoint should remove.
         self.has_left_note = False
 
@@ -73,15 +72,15 @@ class FatalStreamSearch:
         # Keep every state and parse the largest stream last, so that it is blamed if memory runs out.
         states = []
         for stream_id, history in sorted(histories.items(), key=lambda item: item[1].size):
-            if history.model_hash is None or stream_id in note.fatal:
+            if history.opened is None or stream_id in note.fatal:
                 continue
-            await self._vocabularies.ensure_loaded(history.model_hash)
+            await self._published.load_for(history.opened)
             if not await self._write(commit, note.model_copy(update={"trying": stream_id})):
                 return
             states.append(self._parse(history))
 
     def _parse(self, history: _History) -> LaneState:
-        state = LaneState(self._vocabularies.get)
+        state = self._published.new_lane()
         if history.state:
             # A stream adds to the lists of its state, and recovery still needs them as they were.
             state.restore_stream(history.state.model_copy(deep=True))
@@ -95,7 +94,7 @@ class FatalStreamSearch:
     async def _histories(self, snapshot: Snapshot | None, start: int) -> dict[str, _History]:
         histories: defaultdict[str, _History] = defaultdict(_History)
         for state in snapshot.streams if snapshot else ():
-            histories[state.opened.id] = _History(state, state.opened.model_hash)
+            histories[state.opened.id] = _History(state, state.opened)
         self._reader.seek(start)
         searched = 0
         async for messages in self._reader.until():
@@ -117,7 +116,7 @@ def _sort_by_stream(frame: bytes, histories: defaultdict[str, _History]) -> None
     with contextlib.suppress(BadRecord):
         entries = decode_frame(frame, "entries")
     for entry in entries:
-        with contextlib.suppress(LookupError, TypeError):
+        with contextlib.suppress(BadRecord, LookupError, TypeError):
             if entry["type"] == "step":
                 for row in entry["rows"]:
                     histories[str(row[0])].entries.append(encode(entry | {"rows": [row]}))
@@ -125,4 +124,4 @@ def _sort_by_stream(frame: bytes, histories: defaultdict[str, _History]) -> None
             history = histories[str(entry["id"])]
             history.entries.append(encode(entry))
             if entry["type"] == "opened" and not entry.get("failure"):
-                history.model_hash = history.model_hash or str(entry["model_hash"])
+                history.opened = history.opened or validate(Opened, entry)

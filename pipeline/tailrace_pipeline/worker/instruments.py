@@ -5,7 +5,7 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
-from tailrace_runtime.service.metrics import BulkHistogram
+from tailrace_runtime.service.metrics import GUARD_HITS, BulkHistogram
 
 REQUESTS = Counter("tailrace_requests", "Requests that have ended.", ["model", "api", "status"])
 ERRORS = Counter("tailrace_request_errors", "Requests that have failed.", ["model", "code"])
@@ -41,6 +41,9 @@ def observe(record: dict[str, Any]) -> None:
         TOKENS.labels(model, kind).inc(max(record[f"{kind}_tokens"], 0))
     TOOL_CALLS.labels(model).inc(record["tool_calls"])
     MALFORMED_CALLS.labels(model).inc(record["malformed_tool_calls"])
+    # A snapshot of an earlier release holds records without this field.
+    for rule, hits in record.get("guard_hits", {}).items():
+        GUARD_HITS.labels(rule).inc(hits)
     if record["service_tier"] == "batch":
         return
     for field, histogram in _SPANS.items():

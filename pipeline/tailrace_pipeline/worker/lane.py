@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace_pipeline.core.lane import LaneState
 from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.faust.app import FaustLane
 from tailrace_pipeline.faust.seeking import Seeker
 from tailrace_pipeline.worker import instruments
 from tailrace_pipeline.worker.checkpoints import Checkpoints
+from tailrace_pipeline.worker.checks import Checks, LaneChecks
 from tailrace_pipeline.worker.cursor import Cursor
 from tailrace_pipeline.worker.fatal_streams import FatalStreamSearch
 from tailrace_pipeline.worker.outputs import Outputs
+from tailrace_pipeline.worker.published import Loading, Published
 from tailrace_pipeline.worker.recovery import Recovery
-from tailrace_pipeline.worker.vocabularies import Vocabularies
 from tailrace_pipeline.worker.watchdog import StreamWatchdog
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.encoding.records import BadRecord, decode_frame, encode
@@ -44,9 +44,10 @@ class WorkerParts:
 
     cluster: Cluster
     registry: Registry
-    vocabularies: Vocabularies
+    published: Published
     outputs: Outputs
     snapshot_writer: Writer
+    checks: Checks
     # Lanes search for fatal streams one at a time, so that a death is blamed on only one stream.
     search_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -55,14 +56,15 @@ class LaneRunner:
     def __init__(self, number: int, shared: WorkerParts, watchdog: StreamWatchdog, faust: FaustLane) -> None:
         self.number, self._shared, self._watchdog = number, shared, watchdog
         self.seeker = Seeker(self, faust, self._reader())
-        self.state, self._cursor = LaneState(shared.vocabularies.get), Cursor()
+        self.state, self._cursor = shared.published.new_lane(), Cursor()
         self.running = False
         self._checkpoints = Checkpoints(
             shared.cluster, shared.registry, number, shared.outputs, shared.snapshot_writer
         )
         self._loss_check = LossCheck(shared.cluster, Topic.TOKENS, number)
+        self._checks = LaneChecks(shared.checks, number)
         self._has_run = False
-        self._awaited_models: set[str] = set()
+        self._awaited_models: set[Loading] = set()
         self._unwritten_bytes = 0
         self._log_checked_at = 0.0
         self._waiting_since: float | None = None
@@ -90,7 +92,7 @@ class LaneRunner:
         if not self.seeker.is_next(record):
             return False
         entries = self._decode(message) if (message := cursor.take(record)) else []
-        if missing := self._shared.vocabularies.missing(entries):
+        if missing := self._shared.published.missing(entries):
             cursor.rewind()
             self._awaited_models |= missing
             self.seeker.request_seek()
@@ -130,6 +132,8 @@ class LaneRunner:
 
     def take_output(self) -> LaneOutput:
         self._unwritten_bytes, self.state.out.is_urgent = 0, False
+        if self.state.out.asking and self.running:
+            self._checks.update(self.state)
         return self.state.out
 
     def supervise(self) -> None:
@@ -174,6 +178,7 @@ class LaneRunner:
                     await self.seeker.seek()
         finally:
             self.running = False
+            self._checks.cancel_all()
 
     async def check_log(self) -> None:
         """Fail the open streams if Kafka has lost any record that they were built from."""
@@ -225,14 +230,14 @@ class LaneRunner:
 
     async def _load_awaited_models(self) -> None:
         with self._waiting():
-            for model_hash in sorted(self._awaited_models):
-                await self._shared.vocabularies.ensure_loaded(model_hash)
-                self._awaited_models.discard(model_hash)
+            if awaited := set(self._awaited_models):
+                await asyncio.wait(awaited)
+                self._awaited_models -= awaited
 
     async def _recover(self) -> None:
         shared = self._shared
-        search = FatalStreamSearch(self._reader(), self.seeker.faust, shared.vocabularies, shared.search_lock)
-        recovery = Recovery(shared.cluster, self.number, self._checkpoints, shared.vocabularies, search)
+        search = FatalStreamSearch(self._reader(), self.seeker.faust, shared.published, shared.search_lock)
+        recovery = Recovery(shared.cluster, self.number, self._checkpoints, shared.published, search)
         if not (recovered := await recovery.newer_than(self._cursor, has_run=self._has_run)):
             return
         self.state, self._cursor = recovered.state, recovered.cursor

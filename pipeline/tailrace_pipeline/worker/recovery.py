@@ -8,7 +8,7 @@ from tailrace_pipeline.core.lane import LaneState
 from tailrace_pipeline.worker.checkpoints import Checkpoints, Commit
 from tailrace_pipeline.worker.cursor import Cursor
 from tailrace_pipeline.worker.fatal_streams import FatalStreamSearch
-from tailrace_pipeline.worker.vocabularies import Vocabularies
+from tailrace_pipeline.worker.published import Published
 from tailrace_runtime.kafka.bookmarks import LossCheck
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.reader import Reader
@@ -31,10 +31,10 @@ class Recovery:
         cluster: Cluster,
         lane: int,
         checkpoints: Checkpoints,
-        vocabularies: Vocabularies,
+        published: Published,
         search: FatalStreamSearch,
     ) -> None:
-        self._lane, self._checkpoints, self._vocabularies = lane, checkpoints, vocabularies
+        self._lane, self._checkpoints, self._published = lane, checkpoints, published
         self._search = search
         self._reader = Reader(cluster, Topic.TOKENS, lane)
         self._check = LossCheck(cluster, Topic.TOKENS, lane)
@@ -70,12 +70,12 @@ class Recovery:
         return await self._check.bookmark_before(snapshot.next_offset), None if is_held else written_ms
 
     async def _restore(self, commit: Commit, snapshot: Snapshot | None, start: int) -> LaneState:
-        state = LaneState(self._vocabularies.get)
+        state = self._published.new_lane()
         state.fatal = await self._search.run(commit, snapshot, start)
         if snapshot:
             state.restore_ended(snapshot)
             for stream in snapshot.streams:
-                await self._vocabularies.ensure_loaded(stream.opened.model_hash)
+                await self._published.load_for(stream.opened)
                 state.restore_stream(stream)
                 await asyncio.sleep(0)
         return state

@@ -64,7 +64,9 @@ class StreamWatchdog:
         return [
             stream
             for stream in lane.streams.values()
-            if before.get(stream.id) == self._progress[stream.id] and not stream.broken
+            if before.get(stream.id) == self._progress[stream.id]
+            and not stream.broken
+            and stream.needs_engine
         ]
 
     def _is_dead(self, member_id: str | None) -> bool:
@@ -81,7 +83,11 @@ class StreamWatchdog:
             return _failed(stream, now, 504, "deadline_exceeded", message)
         if not opened.detached and self._is_dead(opened.gateway):
             return Cancelled(t=now, id=stream.id, reason=GATEWAY_LOST)
-        if (stream.broken or self._is_dead(stream.engine)) and self._roster.is_connected:
+        if (
+            (stream.broken or self._is_dead(stream.engine))
+            and self._roster.is_connected
+            and stream.needs_engine
+        ):
             return self._move(stream, now)
         return None
 

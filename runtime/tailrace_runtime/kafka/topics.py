@@ -80,7 +80,8 @@ READS = {
     "adopt": {Topic.CLUSTER},
 }
 _EVERY_SERVICE = {Topic.HEARTBEATS, Topic.DEAD_LETTERS}
-_GATEWAY_WRITES = {Topic.REQUESTS, Topic.TOKENS, Topic.CLUSTER, *_EVERY_SERVICE}
+# A gateway writes `models` only to publish its guards.
+_GATEWAY_WRITES = {Topic.REQUESTS, Topic.TOKENS, Topic.MODELS, Topic.CLUSTER, *_EVERY_SERVICE}
 WRITES = {
     "gateway": _GATEWAY_WRITES,
     "dispatcher": {*_GATEWAY_WRITES, Topic.ANSWERS},

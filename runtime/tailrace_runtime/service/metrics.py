@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import accumulate
 
-from prometheus_client import REGISTRY, Gauge, disable_created_metrics
+from prometheus_client import REGISTRY, Counter, Gauge, disable_created_metrics
 from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -17,6 +17,8 @@ SECONDS = (
 
 LAG = Gauge("tailrace_lag_records", "Records in a lane that its reader has not reached.", ["topic", "lane"])
 BACKLOG = Gauge("tailrace_write_backlog_bytes", "Bytes that wait to be written to Kafka.")
+# A worker counts the matches of each stream that ends, and a gateway those of the requests that it blocks.
+GUARD_HITS = Counter("tailrace_guard_hits", "Matches of a guard's rule.", ["rule"])
 
 
 class BulkHistogram(Collector):

@@ -161,6 +161,7 @@ class StreamSettings(ServiceSettings, DatabaseSettings):
 
     api_key: list[SecretStr] = Field(default=[], description="API keys, each KEY or NAME=KEY.")
     api_keys_file: Path | None = Field(default=None, description="TOML file of named keys and their limits.")
+    guards_file: Path | None = Field(default=None, description="TOML file of rules for input and output.")
     shared_limits: bool = Field(default=False, description="Count a key's limits across all gateways.")
     files_url: FilesUrl = Field(
         default=None, description="Store for files and batches: file:///FOLDER or s3://BUCKET/PREFIX."

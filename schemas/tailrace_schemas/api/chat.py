@@ -20,6 +20,8 @@ from tailrace_schemas.api.generation import (
     ChoicesGeneration,
     CompletionUsage,
     Effort,
+    ModerationOptions,
+    ModerationReport,
     PromptLogprobList,
     ThinkingBudget,
     TokenLogprob,
@@ -169,6 +171,7 @@ class ChatRequest(ChoicesGeneration, ChatPrompt):
     logprobs: bool | None = absent_means(False)
     top_logprobs: LogprobCount | None = absent_means(0)
     include_reasoning: bool | None = absent_means(True)
+    moderation: ModerationOptions | None = None
 
     refused: ClassVar[dict[str, Any]] = ChoicesGeneration.refused | {
         "audio": None,
@@ -178,7 +181,7 @@ class ChatRequest(ChoicesGeneration, ChatPrompt):
     }
 
 
-FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "function_call"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "function_call", "content_filter"]
 
 
 class AnsweredFunction(Reply):
@@ -224,3 +227,4 @@ class ChatCompletion(Reply):
     usage: CompletionUsage
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobList | None = None
+    moderation: ModerationReport | None = None

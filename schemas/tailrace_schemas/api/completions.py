@@ -30,7 +30,7 @@ class CompletionRequest(ChoicesGeneration):
     echo: bool | None = absent_means(False)
     add_special_tokens: bool | None = absent_means(True)
 
-    refused: ClassVar[dict[str, Any]] = ChoicesGeneration.refused | {"suffix": None}
+    refused: ClassVar[dict[str, Any]] = ChoicesGeneration.refused | {"suffix": None, "moderation": None}
 
 
 class CompletionLogprobs(Reply):
@@ -44,7 +44,7 @@ class CompletionChoice(Reply):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "content_filter"]
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobList | None = None

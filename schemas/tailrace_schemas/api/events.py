@@ -8,7 +8,12 @@ from tailrace_schemas.api.base import Reply
 from tailrace_schemas.api.chat import ChatLogprobs, FinishReason
 from tailrace_schemas.api.completions import CompletionLogprobs
 from tailrace_schemas.api.errors import AnthropicError, OpenAiError
-from tailrace_schemas.api.generation import CompletionUsage, TokenLogprob, UsageSoFar
+from tailrace_schemas.api.generation import (
+    CompletionUsage,
+    ModerationReport,
+    TokenLogprob,
+    UsageSoFar,
+)
 from tailrace_schemas.api.messages import (
     Message,
     MessageUsage,
@@ -64,6 +69,7 @@ class ChatChunk(Chunk):
     """The stream ends with `data: [DONE]`."""
 
     object: Literal["chat.completion.chunk"]
+    moderation: ModerationReport | None = Field(default=None, description="In a last chunk without choices.")
     choices: list[ChatChunkChoice]
     prompt_token_ids: list[int] | None = Field(default=None, description="Only in the first chunk.")
 
@@ -72,7 +78,7 @@ class CompletionChunkChoice(Reply):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "content_filter"] | None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = Field(default=None, description="Only in a choice's first chunk.")
 

@@ -119,13 +119,15 @@ class MessagesRequest(Generation, CountTokensRequest):
     )
     metadata: Metadata | None = None
 
-    refused: ClassVar[dict[str, Any]] = Generation.refused | dict.fromkeys(
-        ["mcp_servers", "container", "compaction", "thread"]
+    refused: ClassVar[dict[str, Any]] = (
+        Generation.refused
+        | {"moderation": None}
+        | dict.fromkeys(["mcp_servers", "container", "compaction", "thread"])
     )
 
 
 StopReason: TypeAlias = Literal[
-    "end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"
+    "end_turn", "max_tokens", "stop_sequence", "tool_use", "refusal", "model_context_window_exceeded"
 ]
 
 

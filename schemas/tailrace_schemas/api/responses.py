@@ -21,7 +21,15 @@ from tailrace_schemas.api.base import (
     at_most,
 )
 from tailrace_schemas.api.chat import Content
-from tailrace_schemas.api.generation import CachedTokens, Effort, Generation, ReasoningTokens, Verbosity
+from tailrace_schemas.api.generation import (
+    CachedTokens,
+    Effort,
+    Generation,
+    ModerationOptions,
+    ModerationReport,
+    ReasoningTokens,
+    Verbosity,
+)
 
 
 class Flat(Body):
@@ -249,6 +257,7 @@ class ResponseRequest(Generation):
     metadata: Annotated[dict[str, Label], Field(max_length=64), at_most(64)] | None = None
     include_reasoning: bool | None = absent_means(True)
     chat_template_kwargs: dict[str, Any] | None = None
+    moderation: ModerationOptions | None = None
 
     refused: ClassVar[dict[str, Any]] = (
         Generation.refused
@@ -307,7 +316,7 @@ class ResponseError(Reply):
 
 
 class IncompleteDetails(Reply):
-    reason: Literal["max_output_tokens"]
+    reason: Literal["max_output_tokens", "content_filter"]
 
 
 class Response(Reply):
@@ -323,6 +332,7 @@ class Response(Reply):
     usage: ResponseUsage | None
     error: ResponseError | None
     incomplete_details: IncompleteDetails | None
+    moderation: ModerationReport | None = None
 
 
 class ItemList(Reply):

@@ -12,6 +12,8 @@ IMAGES = "images"
 PROMPT_LOGPROBS = "prompt_logprobs"
 # A dispatcher lists the first feature while it takes work, and the second while it can run batches too.
 QUEUE, BATCHES = "queue", "batches"
+# A pipeline worker lists this feature, and one like `stage:NAME` for each stage that is installed.
+STAGES = "stages"
 
 
 class KeyUse(Model):
@@ -78,6 +80,7 @@ class Heartbeat(Record):
     checkpoints: list[LaneCheckpoint] = Field(default=[], description="Those of a pipeline worker's lanes.")
     cannot_trim: str | None = Field(default=None, description="Why Kafka does not let this worker trim.")
     store_retention_ms: float | None = Field(default=None, description="A gateway's option of that name.")
+    rules_hash: str | None = Field(default=None, description="The guards of a gateway or a dispatcher.")
 
     def version_of(self, name: str) -> str | None:
         """Return the version of the model or adapter that the engine serves under a name."""

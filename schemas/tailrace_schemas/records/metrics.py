@@ -48,3 +48,4 @@ class RequestMetrics(Record):
     batch_id: str | None = None
     custom_id: str | None = Field(default=None, description="A batch line's or submission's `custom_id`.")
     model_version: str | None = Field(default=None, description="The model version that ran the request.")
+    guard_hits: dict[str, int] = Field(default={}, description="Matches in the input and output, by rule.")

@@ -34,3 +34,4 @@ class Start(Record):
     queued: dict[str, Any] | None = Field(
         default=None, description="The request, without its input, of a response that awaits a dispatcher."
     )
+    input_hits: dict[str, int] = Field(default={}, description="What input rules found in that request.")

@@ -9,6 +9,15 @@ from tailrace_schemas.records.results import Run
 from tailrace_schemas.records.tokens import Opened
 
 
+class PastVerdict(Model):
+    position: int = Field(description="The choice's token count when the verdict came.")
+    was_finished: bool = Field(description="The choice's tokens had ended by then.")
+    rule: str
+    number: int
+    answer: Any
+    error: str | None
+
+
 class ChoiceState(Model):
     tokens: str = Field(description="The choice's token ids, packed as prompts are.")
     checksum: int = Field(description="CRC-32 of the text machine's output for these tokens.")
@@ -22,6 +31,8 @@ class ChoiceState(Model):
     held_since: float | None
     has_prompt_logprobs: bool = False
     held_for: str | None = Field(default=None, description="The reasons in the last `jail` event.")
+    verdicts: list[PastVerdict] = Field(default=[])
+    lists_tokens: bool = Field(default=False, description="A choice with stages has logprobs or token ids.")
 
 
 class Move(Model):

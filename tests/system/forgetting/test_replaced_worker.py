@@ -6,8 +6,8 @@ from unittest.mock import AsyncMock
 
 from tailrace_pipeline.worker.lane import LaneRunner, WorkerParts
 from tailrace_pipeline.worker.outputs import Outputs
+from tailrace_pipeline.worker.published import Published
 from tailrace_pipeline.worker.results import ResultWriter
-from tailrace_pipeline.worker.vocabularies import Vocabularies
 from tailrace_runtime.kafka.admin import open_cluster
 from tailrace_runtime.kafka.reader import Reader
 from tailrace_runtime.kafka.registry import Registry
@@ -28,7 +28,7 @@ def cut_off_lane(cluster, writer):
     """Its consumer fetches nothing and commits nothing. A real one is in that state only for moments."""
     faust = SimpleNamespace(end=0, seek=AsyncMock(), commit=AsyncMock(return_value=False))
     outputs = Outputs(writer, ResultWriter(None), HOUR_MS)
-    parts = WorkerParts(cluster, Registry(cluster, writer), Vocabularies(cluster), outputs, writer)
+    parts = WorkerParts(cluster, Registry(cluster, writer), Published(cluster), outputs, writer, None)
     return LaneRunner(0, parts, None, faust)
 
 

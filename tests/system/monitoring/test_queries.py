@@ -69,8 +69,9 @@ def watched(broker, script_model, tmp_path_factory):
     with Stack(broker, folder, "--log-format", "json") as stack:
         stack.add_script_engine(script_model)
         stack.add_pipeline()
+        (folder / "guards.toml").write_text('[greeting]\nwords = "hi"\naction = "flag"\non = "input"')
         stack.add_dispatcher()
-        stack.add_gateway("--api-keys-file", folder / "keys.toml")
+        stack.add_gateway("--api-keys-file", folder / "keys.toml", "--guards-file", folder / "guards.toml")
         yield stack
 
 

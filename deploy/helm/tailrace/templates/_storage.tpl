@@ -15,9 +15,9 @@
 {{- toJson $needed }}
 {{- end }}
 
-{{/* Changes with the secrets that a process reads only at its start. The keys file is not one of them. */}}
+{{/* Changes with the secrets that a process reads only at its start. The keys and the guards files are not among them. */}}
 {{- define "tailrace.secretsChecksum" -}}
-{{ omit (include "tailrace.secrets" . | fromJson) "apiKeysFile" | toJson | sha256sum }}
+{{ omit (include "tailrace.secrets" . | fromJson) "apiKeysFile" "guardsFile" | toJson | sha256sum }}
 {{- end }}
 
 {{/* By name: the `mountPath` and the `source` of each of the chart's volumes. */}}

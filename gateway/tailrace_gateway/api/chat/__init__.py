@@ -8,6 +8,7 @@ from tailrace_gateway.api.common.constraints import requested_output_format
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.generation import Draft, chat_generation, opening_digest
 from tailrace_gateway.api.common.images import ChatPrompts
+from tailrace_gateway.api.common.moderation import ask_for_moderation
 from tailrace_gateway.api.common.operations import JsonBody, Operation, queueable
 from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
 from tailrace_gateway.api.common.validation import parse
@@ -37,6 +38,7 @@ class ChatApi:
         generation = await chat_generation(draft, model, prompt)
         apply_choice_options(generation, asked)
         ask_for_prompt_logprobs(generation, asked)
+        ask_for_moderation(generation, asked.moderation, caller)
         if asked.include_reasoning is False or reasoning_options(asked).exclude:
             generation.view["hide_reasoning"] = True
         if asked.functions:

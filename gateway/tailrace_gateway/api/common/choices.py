@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import orjson
 
 from tailrace_gateway.api.common.errors import event_error, invalid, openai_error
+from tailrace_gateway.api.common.moderation import moderation_field
 from tailrace_gateway.api.common.wire import data_event, encode, without_line_breaks
 from tailrace_gateway.types import GenerationRequest, Renderer
 from tailrace_schemas.api.generation import ChoicesGeneration, StreamOptions
@@ -97,6 +98,7 @@ class ChoicesRenderer(Renderer):
         # These tokens, perhaps with logprobs, are sent with their choice's next chunk.
         self._held: dict[int, list[dict[str, Any]]] = {}
         self._finished: set[int] = set()
+        self._moderated: dict[int, dict[str, Any]] = {}
 
     def _prepare_chunks(self) -> None:
         """Encode the prefix that all chunks share. Subclasses also set `_before_text`."""
@@ -146,7 +148,7 @@ class ChoicesRenderer(Renderer):
             if ending:
                 usage = _usage(ending["usage"])
             yield b"," + encode(choice) if index else encode(choice)
-        yield b"],%b" % encode(self._fingerprint | {"usage": usage})[1:]
+        yield b"],%b" % encode(self._fingerprint | {"usage": usage} | self._moderation())[1:]
 
     def _whole_choice(self, index: int, events: Iterable[Event]) -> tuple[dict[str, Any], Any]:
         """Return the choice, and the payload of the stream's terminal event if it is among these events."""
@@ -173,6 +175,8 @@ class ChoicesRenderer(Renderer):
                 content.append((index, kind, payload))
             elif kind == "finish":
                 reason = self._finish_reason(payload["reason"])
+            elif kind == "moderation":
+                self._moderated[index] = payload
             elif kind in TERMINAL:
                 ending = payload
             else:
@@ -211,6 +215,10 @@ class ChoicesRenderer(Renderer):
         tokens = next((payload for _, kind, payload in events if kind == "prompt"), None)
         return {"prompt_logprobs": tokens and [None, *map(_ranked, tokens[1:])]}
 
+    def _moderation(self) -> dict[str, Any]:
+        by_choice = [result for _, result in sorted(self._moderated.items())]
+        return moderation_field(self.head.view, by_choice, as_lists=True)
+
     def _envelope(self, kind: str) -> dict[str, Any]:
         return {"id": self.head.id, "object": kind, "created": self.head.created, "model": self.head.model}
 
@@ -235,13 +243,19 @@ class ChoicesRenderer(Renderer):
             self._tokens_so_far[choice] += len(payload)
         elif kind == "start":
             self._take_start(payload)
+        elif kind == "moderation":
+            self._moderated[choice] = payload
         elif kind == "finish":
             self._finished.add(choice)
+            # Guards leave some tokens out of the lists.
+            self._tokens_so_far[choice] = payload["tokens"]
             return self._chunk(choice, self.nothing, self._finish_reason(payload["reason"]))
         elif kind == "done":
-            if not self._include_usage:
-                return _DONE
-            return b'%b],"usage":%b}\n\n%b' % (self._start, encode(_usage(payload["usage"])), _DONE)
+            usage = {"usage": _usage(payload["usage"])} if self._include_usage else {}
+            last_chunks = (fields for fields in (self._moderation(), usage) if fields)
+            return (
+                b"".join(b"%b],%b\n\n" % (self._start, encode(fields)[1:]) for fields in last_chunks) + _DONE
+            )
         elif kind == "error":
             return data_event(openai_error(event_error(payload), self.head.id)) + _DONE
         return b""

@@ -13,10 +13,10 @@ _TEXT_TYPES = frozenset({"text", "input_text", "output_text", "summary_text", "r
 _THINKING_TYPES = frozenset({"thinking", "reasoning"})
 # Only the provider that wrote them can read these.
 _SEALED_TYPES = frozenset({"redacted_thinking", "encrypted_content"})
-_IMAGE_TYPES = ("image", "image_url", "input_image")
+IMAGE_TYPES = ("image", "image_url", "input_image")
 _FILE_TYPES = ("file", "input_file")
 _MEDIA = {
-    **dict.fromkeys(_IMAGE_TYPES, "An image"),
+    **dict.fromkeys(IMAGE_TYPES, "An image"),
     **dict.fromkeys(("audio_url", "input_audio"), "A sound recording"),
     **dict.fromkeys(("video_url", "input_video", "input_video_reference"), "A video"),
     **dict.fromkeys((*_FILE_TYPES, "document"), "A file"),
@@ -116,7 +116,7 @@ def pieces_of(content: Content | None, param: str, *, is_result: bool = False) -
             pieces.append(text)
         elif part.type in _THINKING_TYPES or part.type in _SEALED_TYPES:
             continue
-        elif part.type in _IMAGE_TYPES:
+        elif part.type in IMAGE_TYPES:
             url = part.image_url.get("url") if isinstance(part.image_url, dict) else part.image_url
             pieces.append(ImageLink(url if isinstance(url, str) else "", at))
         elif part.type in _FILE_TYPES:

@@ -11,6 +11,7 @@ from tailrace_gateway.api.common.tools import ToolConfig
 from tailrace_gateway.prompting import Prompt
 from tailrace_gateway.types import GenerationRequest, ServedModel
 from tailrace_schemas.api.generation import Generation
+from tailrace_schemas.records.guards import Repetition
 from tailrace_schemas.records.heartbeats import IMAGES, PROMPT_LOGPROBS, STRUCTURAL_TAGS, THINKING_BUDGET
 from tailrace_schemas.records.job import Constraint, Parsing, ThinkingLimit, TokenIds
 from tailrace_schemas.records.model_card import ModelCard
@@ -88,6 +89,8 @@ async def text_generation(draft: Draft, model: ServedModel, prompts: list[TokenI
         request_id=options.request_id,
         conversation=draft.conversation,
     )
+    if options.repetition_detection:
+        generation.repetition = Repetition(**options.repetition_detection.model_dump())
     if draft.prewarm:
         sampling.max_tokens, sampling.min_tokens = 1, 0
         generation.stops_after = "measuring"

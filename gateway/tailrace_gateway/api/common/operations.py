@@ -100,6 +100,8 @@ class Operation:
     aliases: tuple[str, ...] = ()
     # A route that can be queued has this function, which turns a body into a generation request.
     prepare: Callable[[JsonBody, Caller], Awaitable[GenerationRequest]] | None = None
+    # The input rules apply to this route too, since an engine may do the counting.
+    counts_tokens: bool = False
 
 
 def queueable(

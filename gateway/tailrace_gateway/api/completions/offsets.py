@@ -36,7 +36,9 @@ class TextOffsets:
     space may be missing from the text, and a stop string cuts it short.
     """
 
-    def __init__(self, start: int = 0) -> None:
+    def __init__(self, start: int = 0, *, has_gaps: bool = False) -> None:
+        """With `has_gaps`, some text has no tokens, since a guard has written it."""
+        self._has_gaps = has_gaps
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # `_text` holds the text from offset `_start` on. The latest token begins at `_position` in it.
         self._text, self._start, self._position = "", start, 0
@@ -55,6 +57,8 @@ class TextOffsets:
             self._end_of(self._latest) or self._end_of(self._latest.removeprefix(" ")) or self._position
         )
         self._latest = self._decoder.decode(data)
+        if self._has_gaps:
+            self._position = max(self._text.find(self._latest, self._position), self._position)
         return self._start + self._position
 
     def _end_of(self, token: str) -> int | None:

@@ -60,7 +60,7 @@ class CompletionsRenderer(ChoicesRenderer):
 
     def _offsets_of(self, choice: int) -> TextOffsets:
         if choice not in self._offsets:
-            self._offsets[choice] = TextOffsets(len(self._echo(choice)))
+            self._offsets[choice] = TextOffsets(len(self._echo(choice)), has_gaps="guarded" in self.head.view)
         return self._offsets[choice]
 
     def _lists(self, entries: list[dict[str, Any]], offsets: TextOffsets) -> dict[str, Any]:

@@ -27,7 +27,12 @@ class MessagesApi:
         return [
             queueable("/v1/messages", self.create_message, Message, MessagesRequest, MESSAGE_EVENTS),
             Operation(
-                "POST", "/v1/messages/count_tokens", self.count_tokens, TokenCount, (CountTokensRequest,)
+                "POST",
+                "/v1/messages/count_tokens",
+                self.count_tokens,
+                TokenCount,
+                (CountTokensRequest,),
+                counts_tokens=True,
             ),
         ]
 

@@ -115,10 +115,14 @@ class MessagesRenderer(Renderer):
         matched = finish.get("stop")
         if isinstance(matched, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
-        if finish["reason"] == "length":
+        if finish["reason"] == "content_filter":
+            reason = "refusal"
+        elif finish["reason"] == "length":
             view = self.head.view
             is_full = view.get("fills_context") or finish["tokens"] < (view.get("max_tokens") or 0)
-            reason = "model_context_window_exceeded" if is_full else "max_tokens"
+            reason = (
+                "model_context_window_exceeded" if is_full and not finish.get("is_loop") else "max_tokens"
+            )
         else:
             reason = "tool_use" if called else "end_turn"
         return {"stop_reason": reason, "stop_sequence": None}

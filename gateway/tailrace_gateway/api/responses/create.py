@@ -9,6 +9,7 @@ from tailrace_gateway.api.common.errors import invalid, required
 from tailrace_gateway.api.common.generation import Draft, chat_generation, opening_digest
 from tailrace_gateway.api.common.headers import is_resumable, priority
 from tailrace_gateway.api.common.images import ChatPrompts
+from tailrace_gateway.api.common.moderation import ask_for_moderation, moderation_view
 from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Outcome, Replay, WholeAnswer
 from tailrace_gateway.api.common.sampling import fit_prompt
 from tailrace_gateway.api.responses.history import Histories, History
@@ -90,7 +91,7 @@ class ResponseCreator:
             read = await self._read(body, caller)
             weight, users = read.history.weight, read.history.users
             turn = await offload(weight, read.history.as_turn, 0, sees_images=True)
-            view, prompt_tokens = _view(read, read.asked), 0
+            view, prompt_tokens = _view(read, read.asked) | moderation_view(asked.moderation, caller), 0
         elif model and not self._catalog.is_served(model) and self._roster.is_complete:
             raise self._catalog.unknown(model, caller.allowed_models)
         else:
@@ -117,6 +118,7 @@ class ResponseCreator:
             background=True,
             has_turn=True,
             queued=body.fields | {"input": None, "model": model, "priority": asked_priority},
+            input_hits=dict(caller.input_hits),
         )
         stored = await self._queue.add_response(
             start, turn, user_digests(asked.users) | users, weight, caller
@@ -142,6 +144,7 @@ class ResponseCreator:
         model, first_kept, prompt = await self._prompt(read, caller)
         generation = await chat_generation(read.draft, model, prompt)
         generation.view = _view(read, generation.sampling)
+        ask_for_moderation(generation, read.asked.moderation, caller)
         generation.store, generation.background = read.asked.store is not False, bool(read.asked.background)
         generation.weight, generation.earlier_users = read.history.weight, read.history.users
         if history is None and (generation.store or generation.background):

@@ -7,6 +7,7 @@ import orjson
 
 from tailrace_gateway.api.common.choices import token_logprobs
 from tailrace_gateway.api.common.errors import event_error
+from tailrace_gateway.api.common.moderation import moderation_field
 from tailrace_gateway.api.common.wire import encode, named_event
 from tailrace_gateway.api.responses.custom_input import CustomInput
 from tailrace_gateway.api.responses.items import Item, item_id, output_text
@@ -38,6 +39,9 @@ _ECHO_DEFAULTS: dict[str, Any] = {
     "safety_identifier": None,
     "prompt_cache_key": None,
 }
+
+
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class _Streamed(NamedTuple):
@@ -75,7 +79,8 @@ class ResponsesRenderer(Renderer):
         self._sequence = 0
         self._status = "queued" if self._echo["background"] else "in_progress"
         self._output: list[Item] = []
-        self._is_truncated = False
+        self._why_incomplete: str | None = None
+        self._moderated: list[dict[str, Any]] = []
         self._ending: dict[str, Any] = {}
         self._held: list[dict[str, Any]] = []
         # These describe the open item: the kind of clean event that extends it, and its content so far.
@@ -110,14 +115,16 @@ class ResponsesRenderer(Renderer):
             return self._close() + self._open_call(payload)
         if kind == "logprobs":
             self._held += token_logprobs([entry for entry in payload if entry.get("part", "text") == "text"])
+        elif kind == "moderation":
+            self._moderated.append(payload)
         elif kind == "start" and self._status == "queued":
             self._status = "in_progress"
             return self._state("in_progress")
         elif kind == "finish" and not self.head.view.get("prewarm"):
-            self._is_truncated = payload["reason"] == "length"
+            self._why_incomplete = _INCOMPLETE.get(payload["reason"])
             # Agents treat an answer with no items as broken.
             empty = self._open_message() if self._kind is None else b""
-            return empty + self._close("incomplete" if self._is_truncated else "completed")
+            return empty + self._close("incomplete" if self._why_incomplete else "completed")
         elif kind in ("done", "error"):
             return self._close("incomplete") + self._end(kind, payload)
         return b""
@@ -217,12 +224,13 @@ class ResponsesRenderer(Renderer):
 
     def _end(self, kind: str, payload: dict[str, Any]) -> bytes:
         self._ending["usage"] = _usage(payload["usage"])
-        if kind == "done" and not self._is_truncated:
+        self._ending |= moderation_field(self.head.view, self._moderated, as_lists=False)
+        if kind == "done" and not self._why_incomplete:
             self._status = "completed"
             self._ending["completed_at"] = max(self.head.created, int(payload["t"] / 1000))
         elif kind == "done":
             self._status = "incomplete"
-            self._ending["incomplete_details"] = {"reason": "max_output_tokens"}
+            self._ending["incomplete_details"] = {"reason": self._why_incomplete}
         elif (error := event_error(payload)).code == CANCELLED:
             # There is no `response.cancelled` event, and clients wait for a final event that they know.
             self._status = "cancelled"

@@ -1,6 +1,7 @@
 // Draws one choice: its raw tokens, its clean events, and what the jail held.
 
 const MAX_SPANS_LISTED = 200;
+const GUARD_ACTIONS = { redact: "redacted a match", block: "ended the answer", flag: "flagged a match" };
 
 /** Escapes spaces, line breaks, controls and direction marks, which would be invisible or reorder other tokens. */
 function visible(text) {
@@ -40,16 +41,17 @@ class ChoiceView {
     this.hidesReasoning = Boolean(opened.view.hide_reasoning);
     const [rawSide, raw] = pane("Raw tokens", `tokens lane ${opened.tokens_lane}`, "raw");
     const [cleanSide, clean] = pane("Clean stream", `clean lane ${opened.clean_lane}`, "clean");
-    Object.assign(this, { raw, clean, jail: element("ol", "spans") });
+    Object.assign(this, { raw, clean, jail: element("ol", "spans"), guards: element("ol", "guards") });
+    this.guards.ariaLabel = "What the guards did";
     this.jail.ariaLabel = "Jailed spans";
     const title = opened.choices > 1 ? [element("h3", "choice", `Choice ${index}`)] : [];
-    this.node = element("div", "", ...title, element("div", "sides", rawSide, cleanSide), this.jail);
+    this.node = element("div", "", ...title, element("div", "sides", rawSide, cleanSide), this.guards, this.jail);
   }
 
   addToken(t, id, text) {
-    const node = element("span", "token", text === null ? `#${id}` : visible(text));
+    const node = element("span", "token", id === null ? "•" : text === null ? `#${id}` : visible(text));
     const gap = this.tokens.length ? `, ${duration(t - this.tokens.at(-1).t)} after the last` : "";
-    node.title = `Token ${this.tokens.length}, id ${id}, at ${duration(t - this.began)}${gap}`;
+    node.title = `Token ${this.tokens.length}, id ${id ?? "hidden"}, at ${duration(t - this.began)}${gap}`;
     this.tokens.push({ t, text, node });
     this.raw.append(node);
     if (text?.endsWith("\n")) this.raw.append(element("br"));
@@ -76,6 +78,9 @@ class ChoiceView {
       const { why, position } = payload;
       this.release(position - 1);
       if (why !== null) this.spans.push({ from: position - 1, to: Infinity, why, row: null });
+    } else if (kind === "guard") {
+      const note = `${payload.rule} ${GUARD_ACTIONS[payload.action]}, decided at token ${payload.position}`;
+      this.guards.append(element("li", "", element("b", "", "Guard"), element("span", "", note)));
     } else if (kind === "finish") {
       const match = typeof payload.stop === "string" ? payload.stop : "";
       this.finish = payload;
@@ -148,7 +153,7 @@ class ChoiceView {
   #list(span, now) {
     span.row ??= this.jail.appendChild(element("li", "", element("b"), element("code"), element("span")));
     const [time, code, reason] = span.row.children;
-    const text = span.held.slice(0, 40).map((token) => token.text ?? "?").join("");
+    const text = span.held.slice(0, 40).map((token) => token.text ?? "•").join("");
     setText(time, `Jailed ${duration(this.heldMs(span, now))}`);
     setText(code, visible(text) + (span.held.length > 40 ? "…" : ""));
     setText(reason, `${plural(span.held.length, "token")} from ${span.from}: ${span.why}`);

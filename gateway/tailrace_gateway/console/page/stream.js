@@ -25,6 +25,10 @@ class StreamView {
     else this.#mark(opened.t, `Opened by ${opened.gateway ?? "a replay"}`);
     if (opened.choices > MAX_CHOICES_SHOWN) this.#mark(opened.t, `Only ${MAX_CHOICES_SHOWN} choices are shown`);
     if (!opened.has_text && !opened.answer_only) this.#mark(opened.t, "No live engine has this tokenizer, so tokens are shown as ids");
+    if (opened.guarding?.changes_text) this.#mark(opened.t, "Guards apply, so the raw tokens are hidden");
+    for (const [rule, hits] of Object.entries(opened.guarding?.input_hits ?? {})) {
+      this.#mark(opened.t, `The guard ${rule} had ${plural(hits, "hit")} in the input`);
+    }
     this.#describe();
     this.#time();
   }
@@ -128,6 +132,7 @@ class StreamView {
       Started: new Date(opened.t).toISOString(),
       Parsers: [tool_parser, reasoning_parser].filter(Boolean).join(", "),
       Stop: stop.map((text) => JSON.stringify(text)).join(" "),
+      Guards: opened.guarding?.rules.join(", "),
       Key: opened.key_name,
       User: opened.user,
       "Request id": opened.x_request_id,
