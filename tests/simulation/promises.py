@@ -140,10 +140,10 @@ def _accounts(call, faults, records):
 
 
 def _is_forgotten(call, faults):
-    """Nothing knows of a stream once its client has left, its gateway has died and Kafka has lost it."""
-    has_died = any(fault.target == call.gateway and fault.kind.startswith("kill") for fault in faults)
+    """Nothing knows of a stream once Kafka has lost it, and its gateway has ended before it found that."""
+    has_ended = any(one.target == call.gateway and one.kind.startswith(("kill", "stop")) for one in faults)
     lane = f"tokens[{stream_address(call.id).tokens_lane}]"
-    return call.outcome == "hung up" and has_died and _has_loss(faults, lane)
+    return call.outcome in ("hung up", "shutting_down") and has_ended and _has_loss(faults, lane)
 
 
 def _may_differ(call, faults):

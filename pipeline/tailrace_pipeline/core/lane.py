@@ -218,7 +218,16 @@ def _is_gateways_last_entry(entry: StreamEntry) -> bool:
     return is_gateways_failure or isinstance(entry, entries.Delivered | entries.Cancelled)
 
 
+def _is_about_a_lost_engine(entry: StreamEntry) -> bool:
+    if isinstance(entry, entries.Failed):
+        return entry.attempt is not None and entry.error.code != "deadline_exceeded"
+    return isinstance(entry, entries.Fenced)
+
+
 def _apply_to_stream(stream: Stream, entry: StreamEntry) -> None:
+    # A stream that only waits for verdicts has all that its engine had to give.
+    if not stream.needs_engine and _is_about_a_lost_engine(entry):
+        return
     match entry:
         case entries.Accepted():
             stream.take_accepted(entry)

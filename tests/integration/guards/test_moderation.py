@@ -101,8 +101,9 @@ def test_the_moderation_field_blocks(guarded):
         assert answer.moderation.output.results[0].flagged
         with pytest.raises(openai.BadRequestError, match="input was blocked"):
             ask("toxic")
-        with pytest.raises(openai.NotFoundError, match=r"moderation\.model"):
+        with pytest.raises(openai.NotFoundError) as refusal:
             ask("Hello", "absent")
+        assert refusal.value.param == "moderation.model"
 
 
 async def test_erasing_a_stream_also_trims_what_the_clusters_classifier_was_sent(guarded):

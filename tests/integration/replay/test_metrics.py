@@ -33,6 +33,7 @@ def metrics(number, **fields):
         "attempts": 1,
         "replayed": False,
         "service_tier": "default",
+        "guard_hits": {},
     }
     record |= {"prompt_tokens": 10, "completion_tokens": number, "user": USERS[number % len(USERS)]}
     record |= {"started_at_ms": NOON_MS + number * 60_000, "duration_ms": number + 0.5, "jailed_ms": 0.0}
@@ -145,7 +146,8 @@ def test_exports_hold_the_same_records(log, cli, tmp_path):
         assert cli("metrics", "-o", tmp_path / f"usage.{suffix}", *log.kafka_flags).code == 0
     expected = [*map(metrics, range(200)), metrics(200, replayed=True)]
     assert list(map(json.loads, (tmp_path / "usage.jsonl").read_bytes().splitlines())) == expected
-    assert pyarrow.parquet.read_table(tmp_path / "usage.parquet").to_pylist() == expected
+    flat = [record | {"guard_hits": "{}"} for record in expected]
+    assert pyarrow.parquet.read_table(tmp_path / "usage.parquet").to_pylist() == flat
     table = list(csv.DictReader(io.StringIO((tmp_path / "usage.csv").read_bytes().decode(), newline="")))
     assert [int(row["completion_tokens"]) for row in table] == list(range(201))
     safe = ["'=1+1", "'+1", "'-1", "'@SUM(A1)", "' \t'=1", "a;'=1", *USERS[6:8], ""]

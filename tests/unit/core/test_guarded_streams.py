@@ -10,6 +10,7 @@ from tailrace_runtime.encoding.records import decode, encode, validate
 from tailrace_runtime.stages import Verdict
 from tailrace_schemas.records.guards import Guarding, Repetition
 from tailrace_schemas.records.snapshots import Snapshot
+from tailrace_schemas.records.tokens import RECORDS_LOST
 from tests.unit.core.histories import END_OF_SEQUENCE, START, Observer, entry, opened, step
 from tests.unit.guards.support import CARD, DETECTORS, rules_of
 
@@ -94,6 +95,25 @@ def test_a_cancel_or_an_error_drops_what_is_held(vocabulary, tokenizer, ending):
     observer = play(vocabulary, entries, random.Random(0), crashes=False)
     assert observer.said(stream) == "It is " and observer.last(stream)[0] == "error"
     assert '"token":"4"' not in encode(observer.events).decode()
+
+
+@pytest.mark.parametrize(
+    "late",
+    [
+        {"type": "failed", "error": RECORDS_LOST.model_dump()},
+        {"type": "failed", "error": {"code": "no_engine", "message": "It is lost."}},
+        {"type": "fenced", "engine": "other", "reason": "died"},
+    ],
+)
+def test_a_stream_that_only_waits_for_a_verdict_does_not_miss_its_engine(vocabulary, tokenizer, late):
+    stream, lane = guarded("m"), new_lane(vocabulary)
+    for one in entries_of(stream, tokenizer.encode("All is well.").ids):
+        lane.apply(one)
+    lane.apply({"id": stream["id"], "t": START, "attempt": 0, **late})
+    ((choice, question),) = lane.streams[stream["id"]].questions()
+    lane.apply(question.entry(Verdict(question.number, False), stream["id"], choice, START).model_dump())
+    (observer := Observer()).take(lane)
+    assert (observer.said(stream), observer.record(stream)["status"]) == ("All is well.", "completed")
 
 
 def test_a_stream_fails_on_a_worker_that_lacks_its_rules(vocabulary):

@@ -31,6 +31,7 @@ class World:
             isolations_passed=0,
             choices=[0],
             needed_version=None,
+            needs_engine=True,
         )
         self.lane = LaneState(lambda _: None)
         self.lane.streams["s"] = self.stream
