@@ -9,6 +9,7 @@ import pytest
 from tests.simulation.planted import BUGS
 
 SHORT = ("--streams", 300, "--faults", 30, "--seconds", 25)
+OUTAGES = ("--streams", 300, "--faults", 10, "--seconds", 25, "--kinds", "outage")
 # The streams of a frozen engine move only after the log has been trimmed a few times.
 SLOW_MOVES = ("--streams", 1000, "--faults", 12, "--seconds", 40, "--kinds", "freeze")
 
@@ -36,8 +37,6 @@ def test_many_faults_of_one_kind(kind):
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_breaks_a_promise(bug):
     """Any change to the product changes what a seed does, so it tries several."""
-    load = {"outbox": (*SHORT, "--kinds", "repeat"), "trimming": SLOW_MOVES}.get(
-        bug, (*SHORT, "--kinds", "kill")
-    )
+    load = {"outbox": OUTAGES, "trimming": SLOW_MOVES}.get(bug, (*SHORT, "--kinds", "kill"))
     runs = (simulate(seed, *load, "--plant", bug) for seed in range(10))
     assert any(done.returncode == 1 and " like this: promise " in done.stdout for done in runs)
