@@ -38,5 +38,7 @@ def test_many_faults_of_one_kind(kind):
 def test_a_planted_bug_breaks_a_promise(bug):
     """Any change to the product changes what a seed does, so it tries several."""
     load = {"outbox": OUTAGES, "trimming": SLOW_MOVES}.get(bug, (*SHORT, "--kinds", "kill"))
-    runs = (simulate(seed, *load, "--plant", bug) for seed in range(10))
-    assert any(done.returncode == 1 and " like this: promise " in done.stdout for done in runs)
+    runs = ((seed, simulate(seed, *load, "--plant", bug)) for seed in range(10))
+    seed = next((seed for seed, done in runs if " like this: promise " in done.stdout), None)
+    assert seed is not None
+    assert simulate(seed, *load).returncode == 0
