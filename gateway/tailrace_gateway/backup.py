@@ -13,6 +13,7 @@ from sqlalchemy import URL, Connection, Table, create_engine, delete, func, sele
 from tailrace_gateway.storage import garbage
 from tailrace_gateway.storage.file_store import FileStore, write_marker
 from tailrace_gateway.storage.objects import READ_BYTES, Objects
+from tailrace_gateway.teams.store import begin_change
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database import tables
 from tailrace_runtime.database.connection import Connections
@@ -45,6 +46,7 @@ async def write_backup(store: FileStore, output: BinaryIO) -> list[str]:
             with _scratch_file() as file:
                 with _sqlite(file) as copy:
                     migrate(copy)
+                    copy.execute(delete(tables.teams_version))
                     await store.database.read(_copy_snapshot, copy)
                     paths = _object_paths(copy)
                 # An object may be deleted after the snapshot. The next try copies only what is new.
@@ -107,6 +109,7 @@ class Backup:
             for table in _CONTENT:
                 connection.execute(delete(table))
             _copy_rows(self._database, connection, _CONTENT)
+            begin_change(connection)
             garbage.add_unused(connection, unused - self.paths)
             if objects:
                 update_installation(connection, files_url=objects.url, has_files=True)
@@ -140,8 +143,8 @@ def open_backup(path: Path) -> Iterator[Backup]:
 
 
 def holds_data(connection: Connection) -> bool:
-    main_tables = (tables.streams, tables.files, tables.batches)
-    return any(connection.scalar(select(table.c.id).limit(1)) for table in main_tables)
+    main_tables = (tables.streams, tables.files, tables.batches, tables.teams)
+    return any(connection.execute(select(*table.primary_key).limit(1)).first() for table in main_tables)
 
 
 def _forget_other_log(connection: Connection) -> None:

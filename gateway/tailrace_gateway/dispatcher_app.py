@@ -36,7 +36,9 @@ async def dispatch(service: Service, settings: DispatcherSettings) -> None:
 def _context(parts: GatewayServices, settings: DispatcherSettings) -> DispatchContext:
     stored_streams, queue, transport = parts.stored_streams, parts.queue, parts.transport
     names = ModelNames(parts.database, settings.queued_models)
-    launcher = Launcher(parts.keyring, parts.catalog, names, parts.starter, transport.start_wait_s)
+    launcher = Launcher(
+        parts.keyring, parts.directory, parts.catalog, names, parts.starter, transport.start_wait_s
+    )
     return DispatchContext(
         cluster=parts.cluster,
         transport=transport,
@@ -44,7 +46,7 @@ def _context(parts: GatewayServices, settings: DispatcherSettings) -> DispatchCo
         store=parts.file_store,
         keyring=parts.keyring,
         names=names,
-        limiter=DispatchLimiter(parts.keyring, parts.catalog, parts.roster),
+        limiter=DispatchLimiter(parts.keyring, parts.directory, parts.catalog, parts.roster),
         runner=RequestRunner(
             launcher, stored_streams, queue, parts.operations(), parts.input_guard, settings.max_body_bytes
         ),

@@ -17,4 +17,5 @@ DURATION = BulkHistogram(
     "tailrace_gateway_request_seconds", "From a request's arrival until its stream ends."
 )
 BAD_KEYS_FILE = Gauge("tailrace_bad_keys_file", "1 while the keys file is missing or has a mistake.")
+BAD_PRICES_FILE = Gauge("tailrace_bad_prices_file", "1 while the prices file is missing or has a mistake.")
 BAD_GUARDS_FILE = Gauge("tailrace_bad_guards_file", "1 while the guards file is missing or has a mistake.")

@@ -44,6 +44,7 @@ from tailrace_gateway.streams.readiness import Readiness
 from tailrace_gateway.streams.starter import StreamStarter
 from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.streams.transport import StreamTransport
+from tailrace_gateway.teams.directory import Directory
 from tailrace_runtime.database.database import Database
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import Cluster
@@ -78,12 +79,13 @@ class GatewayServices:
         self.presence = presence = Presence(service, cluster, role)
         presence.group = worker_group.name
         self._guards = Guards(settings.guards_file, service, presence)
-        reload_on_sighup(self._keys_watch, self._guards.watch)
         self.roster = roster = presence.roster
         writer, bulk_writer, loads = Writer(cluster), Writer(cluster), Loads(for_queued_work=is_dispatcher)
         self.transport = StreamTransport(settings, Inbox(writer), loads, writer, bulk_writer)
         self.registry = registry = Registry(cluster, writer)
         self.database = database = Database(settings, cluster, registry, as_error=database_unavailable)
+        self.directory = Directory(settings, self.keyring, database, registry, presence)
+        reload_on_sighup(self._keys_watch, self._guards.watch, self.directory.prices_watch)
         self._store_retention_ms = settings.store_retention_hours * HOUR_MS
         stream_store = StreamStore(database, self._store_retention_ms)
         self.file_store = FileStore(settings.files_url, database)
@@ -96,7 +98,15 @@ class GatewayServices:
         self._caches = Caches(cluster, roster)
         router = Router(settings.routing, loads, self._caches, presence.rank)
         self.starter = StreamStarter(
-            service, self.transport, presence, self.keyring, router, stream_store, registry, self._guards
+            service,
+            self.transport,
+            presence,
+            self.keyring,
+            router,
+            stream_store,
+            registry,
+            self._guards,
+            self.directory,
         )
         classifier = ClusterClassifier(
             ClassifierRequests(self.catalog), self.starter, self.transport, service.spawn
@@ -139,6 +149,7 @@ class GatewayServices:
         await settle_retention(self.cluster, self.registry)
         await self._guards.start(self.cluster, transport.writer)
         await self.database.join(service)
+        await self.directory.start(service)
         clean = Follower(self.cluster, Topic.CLEAN, await self.presence.claim_lane())
         await clean.seek()
         await self._caches.join()

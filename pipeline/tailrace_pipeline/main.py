@@ -5,12 +5,17 @@ import contextlib
 import logging
 import secrets
 import time
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from tailrace_pipeline.core.stream import Stream
 from tailrace_pipeline.faust.app import FaustApp
+from tailrace_pipeline.ledger.budgets import Budgets
+from tailrace_pipeline.ledger.open_rows import OpenRows
 from tailrace_pipeline.topology import add_topology
 from tailrace_pipeline.trimming.trimmer import Trimmer
+from tailrace_pipeline.usage import UsageAgent
 from tailrace_pipeline.worker import instruments
 from tailrace_pipeline.worker.checks import Checks
 from tailrace_pipeline.worker.lane import LaneRunner, WorkerParts
@@ -58,7 +63,7 @@ async def serve(service: Service, settings: PipelineSettings) -> None:
         service.spawn(registry.keep_refreshing())
         database = Database(settings, cluster, registry, timeout_s=RESULT_TIMEOUT_S)
         await database.join(service)
-        worker = Worker(service, settings, cluster, registry, writer, ResultWriter(database))
+        worker = Worker(service, settings, cluster, registry, writer, database)
         await worker.run()
 
 
@@ -70,18 +75,23 @@ class Worker:
         cluster: Cluster,
         registry: Registry,
         snapshot_writer: Writer,
-        results: ResultWriter,
+        database: Database,
     ) -> None:
         self._service, self._settings, self._cluster = service, settings, cluster
         self._lock = ProcessLock(settings, "pipeline")
         self._instance_id = self._lock.inherited or f"tailrace-{secrets.token_hex(8)}"
-        self._app = app = FaustApp(cluster, self._instance_id if settings.static_membership else None)
-        self._outputs = Outputs(Writer(cluster, app.producer), results, retention_of(registry).backstop_ms)
+        member_id = self._instance_id if settings.static_membership else None
+        self._app = app = FaustApp(cluster, member_id)
+        writer = Writer(cluster, app.producer)
+        self._outputs = Outputs(writer, ResultWriter(database), retention_of(registry).backstop_ms)
         self._presence = Presence(service, cluster, "pipeline")
-        checks = Checks(self._outputs.writer, self._presence.roster)
+        checks = Checks(writer, self._presence.roster)
+        budgets = Budgets(database, writer, self._streams, lambda: len(self._lanes) / cluster.lanes)
+        open_rows = OpenRows(database, self._streams)
         self._shared = WorkerParts(
-            cluster, registry, Published(cluster), self._outputs, snapshot_writer, checks
+            cluster, registry, Published(cluster), self._outputs, snapshot_writer, checks, budgets, open_rows
         )
+        self._usage = UsageAgent(cluster, database, member_id, lambda: self._open_streams() > 0)
         service.on_exit(checks.answerer.close)
         self._trimmer = Trimmer(cluster, registry, snapshot_writer, self._presence)
         self._lanes: dict[int, LaneRunner] = {}
@@ -107,16 +117,23 @@ class Worker:
         instruments.LANES.set_function(lambda: len(self._lanes))
         self._presence.listeners.append(self._shared.published.on_heartbeat)
         await self._presence.start(self._describe)
-        service.spawn(self._trimmer.run())
+        for job in (self._trimmer.run(), self._shared.budgets.run(), self._shared.open_rows.run()):
+            service.spawn(job)
         work = (outputs.writer.run(), self._app.run(self._pause, self._on_assigned), self._exit_if_cut_off())
-        need_faust = [service.spawn(job) for job in work]
+        need_faust = [service.spawn(job) for job in (*work, self._count_usage())]
         await service.until_stopped()
         await self._pause()
         await self._presence.leave()
         for task in need_faust:
             task.cancel()
         self._lock.release()
-        await self._app.stop()
+        await asyncio.gather(self._app.stop(), self._usage.stop())
+
+    async def _count_usage(self) -> None:
+        """Start once the lanes of `tokens` have been taken, since streams wait for those."""
+        while not self._joined:
+            await asyncio.sleep(SUPERVISE_INTERVAL_S)
+        await self._usage.run()
 
     def _why_stuck(self) -> str | None:
         return self._cluster.problem(Topic.TOKENS) or self._outputs.why_stuck() or self._why_not_fetching()
@@ -144,6 +161,10 @@ class Worker:
             is_kafka_failing = self._presence.heartbeat_problem() or self._outputs.why_stuck()
             seconds = seconds + 1 if stuck and not is_kafka_failing else 0
         raise RuntimeError(f"Faust has fetched nothing for {CUT_OFF_S} s, although Kafka answers.")
+
+    def _streams(self) -> Iterator[Stream]:
+        for lane in self._lanes.values():
+            yield from lane.state.streams.values()
 
     def _open_streams(self) -> int:
         return sum(len(lane.state.streams) for lane in self._lanes.values())

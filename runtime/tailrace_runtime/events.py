@@ -1,9 +1,19 @@
-"""Selects the rows of the `clean` topic that a stream's reader accepts, and drops repeated rows."""
+"""A stream's errors, and the rows of the `clean` topic that its reader accepts."""
 
+import re
 from typing import Any, NamedTuple
 
 from tailrace_schemas.records.clean import TERMINAL, UNNUMBERED, Event, Usage
 from tailrace_schemas.records.tokens import Failure
+
+MAX_KEPT_MESSAGE = 300
+# A quotation may be cut off before its end. An apostrophe inside a word neither begins nor ends one.
+_QUOTATION = re.compile(r"""(?<!\w)(['"]).*?(?:(?<!\\)\1(?!\w)|$)""", re.DOTALL)
+
+
+def without_quotations(message: str) -> str:
+    """Return an error's message for a record that must hold nothing of a prompt, which an error may quote."""
+    return _QUOTATION.sub("'…'", message[:MAX_KEPT_MESSAGE])
 
 
 def error_event(failure: Failure, t: float) -> Event:

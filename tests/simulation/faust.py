@@ -21,9 +21,9 @@ LONG_POLL_MS = 1000
 
 
 class MemoryFaustApp:
-    def __init__(self, cluster, instance_id):
+    def __init__(self, cluster, instance_id, topic=Topic.TOKENS):
         self.producer = KafkaProducer(cluster.clients)
-        self._topic, self._group_id = cluster.names[Topic.TOKENS], group_id(cluster.settings)
+        self._topic, self._group_id = cluster.names[topic], group_id(cluster.settings, topic)
         self.group = GroupClient(
             Consumer.network, self._group_id, self._topic, SESSION_TIMEOUT_S, instance_id
         )

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import obstore.store
 
 import tailrace_pipeline.main
+import tailrace_pipeline.usage
 from tailrace_agents import main as engine_main
 from tailrace_agents.backends import common as backend_common
 from tailrace_agents.transport import crashes
@@ -51,7 +52,7 @@ def simulate(seed):
     secrets.token_bytes = lambda size=None: scheduler.rng.randbytes(size or 32)
     real_clients.AIOKafkaAdminClient = clients.Admin
     real_clients.AIOKafkaProducer, real_clients.AIOKafkaConsumer = clients.Producer, clients.Consumer
-    tailrace_pipeline.main.FaustApp = MemoryFaustApp
+    tailrace_pipeline.main.FaustApp = tailrace_pipeline.usage.FaustApp = MemoryFaustApp
     backend_common.threading = SimpleNamespace(Thread=lambda target, **_: SimpleNamespace(start=target))
     # Loading the second tokenizer library would take a tenth of a run.
     tokenizer.load_fast_tokenizer = lambda *_: None

@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
     require_free(gateway.host, gateway.port)
     backend, _ = choose_backend(engine)
     cluster = _check_kafka(up, gateway)
-    if os.environ.get("VLLM_API_KEY") and not (gateway.api_key or gateway.api_keys_file):
+    if os.environ.get("VLLM_API_KEY") and not gateway.asks_for_keys:
         say("VLLM_API_KEY is not read, so no key is asked for. Set TAILRACE_API_KEY.")
 
     with ExitStack() as at_exit:
@@ -228,7 +228,7 @@ def _welcome(engine: EngineSettings, gateway: GatewaySettings, kafka: str, where
     path, fields = _EXAMPLES[_task(engine)]
     body = {"model": (engine.served_model_name or [engine.model])[0], **fields}
     endpoint = shlex.quote(url + path)
-    key = ' -H "Authorization: Bearer $API_KEY"' if gateway.api_key or gateway.api_keys_file else ""
+    key = ' -H "Authorization: Bearer $API_KEY"' if gateway.asks_for_keys else ""
     curl = f"curl -N {endpoint}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
     ready = f"Tailrace is ready at {url}, with Kafka at {kafka}."
     return f"\n{ready} Try:\n\n  {curl}\n\n{where}\nCtrl-C stops it."

@@ -1,6 +1,7 @@
 """`/console/cluster`: the processes whose heartbeats this gateway receives, and how old those are."""
 
 import time
+from collections.abc import Container
 from typing import Any
 
 from cachetools import LRUCache
@@ -33,6 +34,7 @@ class ClusterView:
         models = self._catalog.models(caller.allowed_models)
         return {
             "key_name": caller.key_name,
+            "is_operator": caller.is_operator,
             "hearing": roster.is_connected,
             "age_s": self._heartbeat_age(self._presence.id),
             "problem": self._readiness.why_not_ready(),
@@ -48,7 +50,7 @@ class ClusterView:
     def _heartbeat_age(self, member_id: str) -> float:
         return round(time.monotonic() - self._heartbeat_at.get(member_id, self._created_at), 1)
 
-    def _shown(self, beat: Heartbeat, allowed_models: list[str] | None) -> dict[str, Any]:
+    def _shown(self, beat: Heartbeat, allowed_models: Container[str] | None) -> dict[str, Any]:
         names = [name for name in beat.names if allowed_models is None or name in allowed_models]
         age = self._heartbeat_age(beat.id)
         is_late = age > self._presence.timeout_s / 2

@@ -15,8 +15,10 @@ from tailrace_gateway.http.answers import uncached_json
 from tailrace_gateway.http.middleware import CALLER
 from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.storage.stored_stream import StoredStream
-from tailrace_gateway.streams.stored_streams import StoredStreams
+from tailrace_gateway.streams.stored_streams import BY_CLIENT, BY_OPERATOR, StoredStreams
+from tailrace_gateway.teams.audit import log_action
 from tailrace_gateway.types import Caller
+from tailrace_runtime.database.database import Database
 from tailrace_runtime.encoding.records import BadRecord, validate
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.topics import Topic
@@ -31,10 +33,15 @@ FIND_TIMEOUT_S = 30
 
 class Inspector:
     def __init__(
-        self, cluster: Cluster, presence: Presence, catalog: ModelCatalog, stored_streams: StoredStreams
+        self,
+        cluster: Cluster,
+        presence: Presence,
+        catalog: ModelCatalog,
+        stored_streams: StoredStreams,
+        database: Database,
     ) -> None:
         self._cluster, self._presence, self._catalog = cluster, presence, catalog
-        self._stored_streams = stored_streams
+        self._stored_streams, self._database = stored_streams, database
         self._running: Counter[str | None] = Counter()
 
     async def inspect(self, request: web.Request) -> web.StreamResponse:
@@ -62,7 +69,9 @@ class Inspector:
         with self._inspection_slot(caller.key_name):
             async with self._search_timeout():
                 await self._find(caller, tokens)
-        self._stored_streams.cancel_by_id(stream_id)
+        if caller.is_operator:
+            await self._database.write(log_action, f"POST {request.path}", {})
+        self._stored_streams.cancel_by_id(stream_id, BY_OPERATOR if caller.is_operator else BY_CLIENT)
         return web.Response(status=202)
 
     async def was_deleted(self, request: web.Request) -> web.Response:
@@ -70,7 +79,7 @@ class Inspector:
         stream_id, caller = request.match_info["id"], request[CALLER]
         if not await self._stored_streams.is_deleted(stream_id):
             return uncached_json({"deleted": False})
-        if await self._stored_streams.was_deleted_for(stream_id, caller):
+        if caller.is_operator or await self._stored_streams.was_deleted_for(stream_id, caller):
             return uncached_json({"deleted": True})
         tokens = self._scan(Topic.TOKENS, stream_id)
         with self._inspection_slot(caller.key_name):
@@ -84,7 +93,12 @@ class Inspector:
             raise _not_found()
         if opened and not opened.keep:
             return opened, None
-        stored = await self._stored_streams.find(tokens.stream_id, caller)
+        find = (
+            self._stored_streams.find_any
+            if caller.is_operator
+            else partial(self._stored_streams.find, caller=caller)
+        )
+        stored = await find(tokens.stream_id)
         if stored and (opened or stored.last):
             return opened, stored
         if stored and stored.is_waiting:
@@ -133,7 +147,7 @@ async def _own_opened(caller: Caller, tokens: Scan) -> Opened | None:
         opened = validate(Opened, entry)
     except BadRecord:
         return None
-    return opened if opened.key_name == caller.key_name else None
+    return opened if caller.is_operator or opened.key_name == caller.key_name else None
 
 
 def _not_found() -> ApiError:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tailrace_gateway.limits.allowance import KeyLimits
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.sharing import SharedLimits, use_of
 from tailrace_gateway.streams.queue import WorkQueue
 from tailrace_runtime.membership.roster import Roster
+from tailrace_schemas.api.teams import TeamSettings
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class UsageView:
         own = use_of(allowance)
         uses = [own, *(self.shared_limits.elsewhere(key_name) if self.shared_limits else ())]
         return {
-            "limits": allowance.limits.model_dump(include=set(KeyLimits.model_fields)),
+            "limits": allowance.limits.model_dump(include=set(TeamSettings.model_fields)),
             "is_shared": self.shared_limits is not None,
             **{name: sum(getattr(use, name) for use in uses) for name in ("running", "requests", "tokens")},
             "requests_left": max(int(own.requests_left), 0),

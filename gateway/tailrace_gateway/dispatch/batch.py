@@ -19,9 +19,9 @@ from tailrace_gateway.dispatch.runner import Label, QueuedRequest, answer_of
 from tailrace_gateway.offload import offload, set_current_key
 from tailrace_gateway.storage import garbage
 from tailrace_gateway.storage.batches import BatchRow, read_batch, update_batch
-from tailrace_gateway.storage.digests import users_in
 from tailrace_gateway.storage.files import Files
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.database.digests import users_in
 from tailrace_runtime.encoding.text import as_utf8
 from tailrace_schemas.api.batches import MAX_LINES, MAX_MESSAGE_REQUESTS
 from tailrace_schemas.records.queue import QueueEntry

@@ -68,7 +68,7 @@ class DispatchContext:
         """Count by key and model. Paused work counts under no model, so that it wakes no engine."""
         counts: Counter[tuple[str | None, str]] = Counter()
         for backlog in self._backlogs:
-            is_paused = self.keyring.lacks_key(backlog.key_name)
+            is_paused = self.limiter.is_paused(backlog.key_name)
             for model, count in backlog.unfinished.items():
                 counts[backlog.key_name, NO_MODEL if is_paused else model] += count
         return +counts

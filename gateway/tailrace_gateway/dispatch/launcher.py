@@ -14,10 +14,11 @@ from tailrace_gateway.offload import LARGE_BYTES
 from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.streams.owned import OwnedStream
 from tailrace_gateway.streams.starter import StreamStarter
+from tailrace_gateway.teams.directory import Directory
 from tailrace_gateway.types import Caller, GenerationRequest
 from tailrace_runtime.clock import now_ms
 from tailrace_schemas.records.queue import QueueEntry
-from tailrace_schemas.records.tokens import Failure
+from tailrace_schemas.records.tokens import BUDGET_SPENT, Failure
 
 # Each key may have this many bodies in memory. A body is dropped once its stream has started.
 SMALL_BODIES, LARGE_BODIES = 64, 1
@@ -28,12 +29,13 @@ class Launcher:
     def __init__(
         self,
         keyring: Keyring,
+        directory: Directory,
         catalog: ModelCatalog,
         names: ModelNames,
         starter: StreamStarter,
         start_wait_s: float,
     ) -> None:
-        self._keyring, self._catalog, self._names = keyring, catalog, names
+        self._keyring, self._directory, self._catalog, self._names = keyring, directory, catalog, names
         self._starter, self._start_wait_s = starter, start_wait_s
         self._small, self._large = per_key(SMALL_BODIES), per_key(LARGE_BODIES)
 
@@ -47,15 +49,16 @@ class Launcher:
     def authorize(self, caller: Caller) -> Caller:
         """Return the caller with only the models that its team may still use.
 
-        A request that holds a permit when its team loses its key gets a 503, and so tries again later.
+        A request that holds a permit when its team loses its key or spends its budget tries again later.
         """
         if self._keyring.lacks_key(caller.key_name):
             raise ApiError(503, "The team has no API key on this dispatcher.", code="unavailable")
-        models = self._keyring.allowance(caller.key_name).limits.models
-        if models is None:
-            return caller
-        earlier = models if caller.allowed_models is None else caller.allowed_models
-        return replace(caller, allowed_models=[model for model in earlier if model in models])
+        if self._directory.is_spent(caller.key_name):
+            raise ApiError.from_failure(BUDGET_SPENT)
+        models, earlier = self._keyring.allowance(caller.key_name).allowed_models, caller.allowed_models
+        if isinstance(earlier, list):
+            models = [model for model in earlier if models is None or model in models]
+        return replace(caller, allowed_models=models)
 
     def check_model(self, model: str | None, caller: Caller) -> None:
         """Check the known names first, since the catalog forgets a model whose engines are long gone."""
@@ -90,6 +93,8 @@ class Launcher:
 def caller_of(entry: QueueEntry) -> Caller:
     return Caller(
         key_name=entry.key_name,
+        key_id=entry.key_id,
+        user=entry.user,
         request_id=entry.x_request_id,
         traceparent=entry.traceparent,
         allowed_models=entry.allowed_models,

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.routing.loads import slots
+from tailrace_gateway.teams.directory import Directory
 from tailrace_runtime.membership.roster import Roster
 
 # Some spare requests wait in each engine beside the running ones, so that a free slot never waits for Kafka.
@@ -25,10 +26,13 @@ def per_key(count: int) -> defaultdict[str | None, asyncio.Semaphore]:
 class DispatchLimiter:
     """Each key has its own permits, so that the engines' schedulers can choose among the keys."""
 
-    def __init__(self, keyring: Keyring, catalog: ModelCatalog, roster: Roster) -> None:
-        self._keyring, self._catalog, self._roster = keyring, catalog, roster
+    def __init__(self, keyring: Keyring, directory: Directory, catalog: ModelCatalog, roster: Roster) -> None:
+        self._keyring, self._directory, self._catalog, self._roster = keyring, directory, catalog, roster
         self._taken: Counter[_Account] = Counter()
         self._waiting: dict[_Account, deque[Permit]] = {}
+
+    def is_paused(self, key_name: str | None) -> bool:
+        return self._keyring.lacks_key(key_name) or self._directory.is_spent(key_name)
 
     def admit_all(self) -> None:
         """Grant any permits that have become available. Call this when engines, limits or balances change."""
@@ -55,7 +59,7 @@ class DispatchLimiter:
             self._waiting.pop(account, None)
 
     def _permits(self, key_name: str | None, model: str) -> int:
-        if self._keyring.lacks_key(key_name):
+        if self.is_paused(key_name):
             return 0
         if model == NO_MODEL:
             return NO_MODEL_PERMITS

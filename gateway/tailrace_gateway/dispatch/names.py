@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from sqlalchemy import Connection, select
 
@@ -23,7 +23,7 @@ class ModelNames:
         self.known = set(named_by_flag)
         self.is_loaded = False
 
-    def knows(self, model: str | None, allowed: list[str] | None) -> bool:
+    def knows(self, model: str | None, allowed: Container[str] | None) -> bool:
         return model in self.known and (allowed is None or model in allowed)
 
     def on_heartbeat(self, beat: Heartbeat) -> None:

@@ -20,13 +20,13 @@ from tailrace_gateway.dispatch.lines import Line, read_line
 from tailrace_gateway.dispatch.retries import is_retryable, pause_after, retry_forever
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload, set_current_key
-from tailrace_gateway.storage.digests import users_in
 from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.streams.owned import OwnedStream
 from tailrace_gateway.streams.queue import WorkQueue
 from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.types import Caller, Queued
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.database.digests import users_in
 from tailrace_runtime.encoding.event_log import EventLog
 from tailrace_runtime.encoding.json_size import JsonSize
 from tailrace_schemas.records.tokens import ABANDONED, RECORDS_LOST

@@ -128,8 +128,8 @@ class Submissions:
 
     @property
     def _caller(self) -> Caller:
-        limits = self._context.keyring.allowance(self.key_name).limits
-        return Caller(key_name=self.key_name, allowed_models=limits.models)
+        allowance = self._context.keyring.allowance(self.key_name)
+        return Caller(key_name=self.key_name, allowed_models=allowance.allowed_models)
 
     def _name(self, record: RawRecord) -> str:
         """Return a request's name. An offset alone would match another record in a recreated topic."""

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, Row, Select, Table, func, select, true
+from sqlalchemy import ColumnElement, Connection, Row, Select, Table, func, select, true
 
 from tailrace_gateway.erasing.lines import LineEraser
 from tailrace_gateway.erasing.log_search import Mentions, find_streams
@@ -20,9 +20,11 @@ from tailrace_gateway.storage.queries import ids_among, rows_among
 from tailrace_gateway.storage.stream_store import delete_streams, deleted_among, starts_of
 from tailrace_gateway.storage.work import cancel_response
 from tailrace_gateway.streams.queue import never_run_entry
+from tailrace_gateway.teams.requests import forget_users, teams_among
+from tailrace_gateway.teams.totals import END_OF_TIME_MS
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database.statements import pages
-from tailrace_runtime.database.tables import batches, deleted_streams, files, streams
+from tailrace_runtime.database.tables import batches, deleted_streams, files, streams, usage
 from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.scanning import with_kafka_timeout
@@ -87,6 +89,7 @@ class Eraser:
         if not self._is_dry:
             running = (mentions.seen | unfinished.keys() | self._claimed) - mentions.ended
             await self._stop(running, mentions.seen, unfinished)
+            await self._forget_users(ids)
             await self._remove_traces()
         return mentions
 
@@ -154,6 +157,20 @@ class Eraser:
                 frame = encode([one.model_dump() for one in entries])
                 self._writer.add_to_frame(Topic.TOKENS, address.tokens_lane, frame)
         await with_kafka_timeout(self._cluster, self._writer.flush())
+
+    async def _forget_users(self, ids: set[str]) -> None:
+        targets = self._targets
+        selections: list[ColumnElement[bool]] = [usage.c.id.in_(page) for page in pages(ids)]
+        if targets.is_by_owner:
+            owned = usage.c.started_ms <= int(min(targets.before_ms, END_OF_TIME_MS))
+            if targets.users:
+                owned &= usage.c.user_digest.in_(targets.users)
+            if targets.owners:
+                owned &= usage.c.team.in_(await self._database.read(teams_among, targets.owners))
+            selections.append(owned)
+        for which in selections:
+            while await self._database.write(forget_users, which):
+                pass
 
     async def _remove_traces(self) -> None:
         if self._store.is_set_up:

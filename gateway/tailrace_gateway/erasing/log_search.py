@@ -8,8 +8,8 @@ from typing import Any
 from pybase64 import b64decode
 
 from tailrace_gateway.erasing.targets import Targets
-from tailrace_gateway.storage.digests import user_digests
 from tailrace_runtime.clock import CLOCK_SKEW_MS, now_ms
+from tailrace_runtime.database.digests import user_digests
 from tailrace_runtime.encoding.records import BadRecord, decode, decode_frame, validate
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, Table, false, or_, true
 
 from tailrace_gateway.storage.batches import PREFIXES
-from tailrace_gateway.storage.digests import owner_digest, user_digests
 from tailrace_gateway.storage.files import FILE_PREFIX
 from tailrace_gateway.storage.ids import id_time_ms, is_id
+from tailrace_runtime.database.digests import owner_digest, user_digests
 from tailrace_runtime.errors import UserError
 from tailrace_schemas.records.ids import stream_address
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from dataclasses import replace
 from urllib.parse import quote
 
 from aiohttp import web
@@ -11,6 +12,7 @@ from aiohttp.typedefs import Handler
 from tailrace_gateway import instruments
 from tailrace_gateway.api import error_body
 from tailrace_gateway.errors import ApiError, gateway_failed
+from tailrace_gateway.http.access import Access
 from tailrace_gateway.http.answers import json_response
 from tailrace_gateway.http.callers import client_request_id, traceparent
 from tailrace_gateway.limits.allowance import Allowance
@@ -18,12 +20,16 @@ from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.pools import Hold
 from tailrace_gateway.offload import set_current_key
 from tailrace_gateway.streams.readiness import Readiness
+from tailrace_gateway.teams.audit import ReadLog
+from tailrace_gateway.teams.refusals import Refusals
 from tailrace_gateway.types import Caller
 
 log = logging.getLogger("tailrace.gateway")
 CALLER = web.RequestKey("caller", Caller)
 MEMORY = web.RequestKey("memory", Hold)
 STREAM_ID = web.RequestKey("stream_id", str)
+# The model and the user that a request's body names.
+LABELS = web.RequestKey("labels", tuple[str | None, str | None])
 MODEL_VERSION = web.RequestKey("model_version", str)
 _BEGUN = web.RequestKey("begun", bool)
 _PAGES = ("/", "/docs", "/docs/{file}", "/openapi.json")
@@ -31,15 +37,24 @@ _STATUS = ("/health", "/ready", "/available", "/metrics", "/ping", "/version", "
 # These routes expose no user data, and need no key.
 PUBLIC = frozenset(_PAGES + _STATUS)
 CLIENT_CLOSED = 499
-# Both SDKs retry a 5xx. Requests with these errors have used much engine time, and would fail again.
-_NOT_WORTH_REPEATING = ("too_many_attempts", "deadline_exceeded")
+# Both SDKs retry a 429 and a 5xx. Requests with these errors would fail again, some after much engine time.
+_NOT_WORTH_REPEATING = ("too_many_attempts", "deadline_exceeded", "insufficient_quota")
 # Errors with these statuses name a limit. Others may quote a user's text, which must stay out of the log.
 _OVER_A_LIMIT = (413, 429, 503)
 
 
 class RequestMiddleware:
-    def __init__(self, keyring: Keyring, readiness: Readiness, allowed_origins: list[str]) -> None:
-        self._keyring, self._readiness, self._allowed_origins = keyring, readiness, set(allowed_origins)
+    def __init__(
+        self,
+        keyring: Keyring,
+        access: Access,
+        readiness: Readiness,
+        refusals: Refusals,
+        read_log: ReadLog,
+        allowed_origins: list[str],
+    ) -> None:
+        self._keyring, self._access, self._readiness = keyring, access, readiness
+        self._refusals, self._read_log, self._allowed_origins = refusals, read_log, set(allowed_origins)
         self.open_requests = 0
         self.closing = False
 
@@ -52,10 +67,10 @@ class RequestMiddleware:
                 return await handler(request)
             return await self._admit(request, handler)
         except ApiError as error:
-            return _refuse(request, error)
+            return self._refuse(request, error)
         except web.HTTPError as error:
             message = f"{error.reason}: {request.method} {request.raw_path[:200]!a}."
-            response = _refuse(request, ApiError(error.status, message))
+            response = self._refuse(request, ApiError(error.status, message))
             if "Allow" in error.headers:
                 response.headers["Allow"] = error.headers["Allow"]
             return response
@@ -65,7 +80,7 @@ class RequestMiddleware:
             if request.get(_BEGUN):
                 raise
             log.exception("Could not answer", extra={"fields": {"path": request.path}})
-            return _refuse(request, gateway_failed())
+            return self._refuse(request, gateway_failed())
         finally:
             self.open_requests -= 1
 
@@ -88,23 +103,37 @@ class RequestMiddleware:
 
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Admit before reading the body, so that refusals are cheap and uploads count from their start."""
-        allowance = self._keyring.identify(request.headers)
-        if self._keyring.open_to_all and request.method == "POST":
-            self._check_origin(request)
+        caller = await self._access.identify(request.headers)
+        allowance = self._keyring.allowance(caller.key_name)
         request[MEMORY] = memory = Hold(allowance.memory)
-        request[CALLER] = Caller(
-            key_name=allowance.name,
+        request[CALLER] = replace(
+            caller,
             request_id=client_request_id(request),
             traceparent=traceparent(request),
             hold_memory=memory.grow,
-            allowed_models=allowance.limits.models,
+            allowed_models=allowance.allowed_models,
         )
+        self._access.check_route(
+            caller, _route(request) if request.match_info.route.resource else request.path
+        )
+        if self._keyring.open_to_all and request.method == "POST":
+            self._check_origin(request)
         if reason := self._readiness.why_no_requests():
             raise ApiError(503, f"The gateway is not ready: {reason}.", code="unavailable")
+        # The view of the cluster has nothing of a team's, and is needed most when the database is down.
+        if caller.is_operator and request.method in ("GET", "HEAD") and request.path != "/console/cluster":
+            await self._read_log.note(request.path, request.query)
         set_current_key(allowance.name)
         cancels = request.method == "DELETE" or _route(request).endswith("/cancel")
         with Hold(allowance.cancellations if cancels else allowance.connections, 1), memory:
             return await handler(request)
+
+    def _refuse(self, request: web.Request, error: ApiError) -> web.Response:
+        response = _error_response(request, error)
+        caller = request.get(CALLER) or Caller(request_id=client_request_id(request))
+        if request.method == "POST" and not caller.is_operator:
+            self._refusals.add(error, caller, _route(request), *request.get(LABELS, (None, None)))
+        return response
 
     def _check_origin(self, request: web.Request) -> None:
         """Reject foreign origins. Without a key, any page can POST text or a form with no preflight."""
@@ -119,7 +148,7 @@ def _route(request: web.Request) -> str:
     return resource.canonical if resource else "unknown"
 
 
-def _refuse(request: web.Request, error: ApiError) -> web.Response:
+def _error_response(request: web.Request, error: ApiError) -> web.Response:
     if error.stream_id:
         request[STREAM_ID] = error.stream_id
     error.stream_id = request.get(STREAM_ID)

@@ -23,7 +23,7 @@ from tailrace_gateway.errors import ApiError, gateway_failed
 from tailrace_gateway.http.answers import send_download, send_json
 from tailrace_gateway.http.bodies import read_body
 from tailrace_gateway.http.callers import read_timeout
-from tailrace_gateway.http.middleware import CALLER, MEMORY, MODEL_VERSION, STREAM_ID
+from tailrace_gateway.http.middleware import CALLER, LABELS, MEMORY, MODEL_VERSION, STREAM_ID
 from tailrace_gateway.http.sse import SSE_HEADERS, EventStream
 from tailrace_gateway.http.uploads import RequestUpload
 from tailrace_gateway.streams.feed import DEADLINE, DISCONNECTED, Subscription
@@ -32,6 +32,7 @@ from tailrace_gateway.streams.starter import StreamStarter
 from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.types import GenerationRequest
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.database.digests import users_named
 from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.service.settings import GatewaySettings
 from tailrace_schemas.records.results import Head
@@ -101,9 +102,15 @@ class ApiRoutes:
         upload = RequestUpload(request) if operation.uploads else None
         if operation.bodies and not upload:
             body = await read_body(request, self._settings.max_body_bytes, caller.hold_memory)
+            model = body.fields.get("model")
+            request[LABELS] = (
+                model if isinstance(model, str) else None,
+                next(iter(users_named(body.fields)), None),
+            )
             body, caller = await self._input_guard.check(operation, body, caller)
+        action = f"{request.method} {request.path}"
         outcome = await operation.handler(
-            ApiRequest(caller, body, request.match_info, request.query, request.headers, upload)
+            ApiRequest(caller, body, request.match_info, request.query, request.headers, upload, action)
         )
         if not isinstance(outcome, GenerationRequest):
             return outcome

@@ -23,13 +23,18 @@ log = logging.getLogger("tailrace.gateway")
 
 class WebServer:
     def __init__(
-        self, settings: GatewaySettings, keyring: Keyring, readiness: Readiness, routes: list[web.RouteDef]
+        self,
+        settings: GatewaySettings,
+        keyring: Keyring,
+        readiness: Readiness,
+        middleware: RequestMiddleware,
+        routes: list[web.RouteDef],
     ) -> None:
         """Serve the given routes, plus those for status and metrics."""
         self._settings, self._keyring, self._readiness = settings, keyring, readiness
         folder = keyring.pools.worker_group.folder
         self.joint_metrics = JointMetrics(folder) if folder else None
-        self._middleware = RequestMiddleware(keyring, readiness, settings.allowed_origins)
+        self._middleware = middleware
         self._runner = web.AppRunner(
             self._app(routes), access_log=None, handler_cancellation=True, shutdown_timeout=0.5
         )

@@ -4,10 +4,10 @@ from sqlalchemy import Connection, select, tuple_, update
 
 from tailrace_gateway.api.responses.history import join_turns, output_items
 from tailrace_gateway.api.responses.items import is_lasting
-from tailrace_gateway.storage.digests import as_column
 from tailrace_gateway.storage.stored_stream import decode_stream
 from tailrace_gateway.storage.stream_store import CONTENT
 from tailrace_gateway.storage.turns import continue_turn, read_chain, read_items
+from tailrace_runtime.database.digests import as_column
 from tailrace_runtime.database.tables import streams, turns
 from tailrace_runtime.encoding.json_values import dumps, loads
 

@@ -19,13 +19,13 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.importing.records import OldBatchStreams, OldCancellation, OldProgress
 from tailrace_gateway.storage import garbage
 from tailrace_gateway.storage.batches import BatchRow, insert_batch
-from tailrace_gateway.storage.digests import digest
 from tailrace_gateway.storage.file_store import FileStore, write_marker
 from tailrace_gateway.storage.files import FileRow, insert_file
 from tailrace_gateway.storage.ids import is_id
 from tailrace_gateway.storage.work import BATCH_LANES
 from tailrace_runtime.clock import now_s
 from tailrace_runtime.database.connection import Work
+from tailrace_runtime.database.digests import digest
 from tailrace_runtime.database.identity import update_installation
 from tailrace_runtime.database.statements import insert_new, pages
 from tailrace_runtime.database.tables import batch_lines, batches, installation, progress, streams, work

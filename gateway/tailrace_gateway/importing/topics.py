@@ -15,11 +15,11 @@ from tailrace_gateway.dispatch.names import add_served_models
 from tailrace_gateway.dispatch.submissions import save_progress
 from tailrace_gateway.importing.chains import link_turns
 from tailrace_gateway.importing.records import OldClaim, OldEntry, OldProgress, OldResult, OldStart
-from tailrace_gateway.storage.digests import users_in
 from tailrace_gateway.storage.stream_store import NewStream, delete_streams, insert_streams, stream_row
 from tailrace_gateway.storage.work import add_work, lane_of, submissions_lane
 from tailrace_gateway.types import NewTurn
 from tailrace_runtime.database.connection import Connections
+from tailrace_runtime.database.digests import users_in
 from tailrace_runtime.database.identity import update_installation
 from tailrace_runtime.database.statements import insert_new, pages
 from tailrace_runtime.database.tables import claims, installation, streams

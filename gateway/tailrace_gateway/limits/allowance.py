@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter
-
-from pydantic import BaseModel, ConfigDict, Field
+from collections.abc import Container
+from dataclasses import dataclass
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.buckets import Bucket
 from tailrace_gateway.limits.pools import Pool, Share, is_fair
 from tailrace_gateway.limits.worker_group import ALONE, WorkerGroup
 from tailrace_runtime.service.settings import StreamSettings
+from tailrace_schemas.api.teams import TeamSettings
 
 USUAL_MAX_BODY_BYTES = 32 << 20
 BODIES_IN_MEMORY = 32
@@ -23,15 +24,14 @@ RECORD_BYTES_PER_TOKEN = 64
 IMAGE_DISCOUNT = 64
 
 
-class KeyLimits(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+@dataclass(frozen=True)
+class AllBut:
+    """Contains every name but these."""
 
-    max_concurrent_requests: int | None = Field(default=None, ge=1)
-    max_concurrent_choices: int | None = Field(default=None, ge=1)
-    tokens_per_minute: int | None = Field(default=None, ge=1)
-    requests_per_minute: int | None = Field(default=None, ge=1)
-    weight: float = Field(default=1, ge=0.001, le=1_000_000)
-    models: list[str] | None = None
+    names: list[str]
+
+    def __contains__(self, name: object) -> bool:
+        return name not in self.names
 
 
 class Pools:
@@ -55,7 +55,7 @@ class Pools:
 
 
 class Allowance:
-    def __init__(self, name: str | None, limits: KeyLimits, pools: Pools) -> None:
+    def __init__(self, name: str | None, limits: TeamSettings, pools: Pools) -> None:
         self.name, self._pools = name, pools
         owner = f"key {name!r}"
         counters = pools.worker_group.live_counters(owner, 5)
@@ -76,7 +76,15 @@ class Allowance:
     def has_several_keys(self) -> bool:
         return self._pools.streams.has_several_keys
 
-    def set_limits(self, limits: KeyLimits) -> None:
+    @property
+    def allowed_models(self) -> Container[str] | None:
+        """Return None if all are."""
+        models, denied = self.limits.models, self.limits.denied_models
+        if models is None:
+            return AllBut(denied) if denied else None
+        return [model for model in models if model not in denied]
+
+    def set_limits(self, limits: TeamSettings) -> None:
         """Change the limits, and keep the counts of what the key holds and has used."""
         self.limits, running = limits, limits.max_concurrent_requests
         self.streams.limit = running

@@ -1,106 +1,110 @@
-"""API keys. Only a key's name ever leaves this module."""
+"""The teams and their API keys, from the keys file and the database. No secret leaves this module."""
 
-import contextlib
 import hashlib
+import hmac
 import logging
-import re
-import tomllib
+import math
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated
+from typing import NamedTuple
 
-from pydantic import Field, SecretStr, ValidationError
-
-from tailrace_gateway.errors import ApiError
-from tailrace_gateway.limits.allowance import Allowance, KeyLimits, Pools
+from tailrace_gateway.limits.allowance import Allowance, Pools
+from tailrace_gateway.limits.keys_file import KeyEntry, from_flag, key_hash, possible_secrets, read_keys_file
 from tailrace_gateway.limits.worker_group import ALONE, WorkerGroup
+from tailrace_runtime.clock import now_ms
 from tailrace_runtime.encoding.records import encode
-from tailrace_runtime.encoding.text import decode, read_toml
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.settings import StreamSettings
+from tailrace_schemas.api.teams import TeamSettings
 
 log = logging.getLogger("tailrace.gateway")
-# A base64 key may end in `=`, which must not be mistaken for the form NAME=KEY.
-_NAMED = re.compile(r"([\w.@-]{1,64})=([^=].*)")
-_NEXT_IN_A_LIST = re.compile(r",\s*([\w.@-]{1,64}=[^=]|$)")
-
-# This splits a keys file into comments, strings and words, even if the file is not valid TOML.
-_COMMENT_STRING_OR_WORD = re.compile(
-    r"""(?:#|^[ \t]*(?:;|//)).*|("(?:\\.|[^"\\\n])*"|'[^'\n]*')|([\w.~+/-]+=*)""", re.MULTILINE
-)
 
 
-class KeyEntry(KeyLimits):
-    # A team has several keys while it rotates them.
-    key: SecretStr | Annotated[list[SecretStr], Field(min_length=1)]
-    cache_group: str | None = Field(default=None, min_length=1)
+class Key(NamedTuple):
+    team: str
+    # Only a key in the database has an id.
+    id: str | None = None
+    expires_at: float = math.inf
 
     @property
-    def secrets(self) -> list[str]:
-        keys = self.key if isinstance(self.key, list) else [self.key]
-        return [key.get_secret_value().strip() for key in keys]
+    def has_expired(self) -> bool:
+        return now_ms() >= self.expires_at * 1000
 
 
 class Keyring:
+    """Keys are looked up by their hashes, so that the time of a lookup reveals nothing about a key."""
+
     def __init__(self, settings: StreamSettings, worker_group: WorkerGroup = ALONE) -> None:
-        self._path = settings.api_keys_file
-        self._from_flags = [_from_flag(key.get_secret_value()) for key in settings.api_key]
-        self.open_to_all = not (self._path or self._from_flags)
+        self._settings, self._path = settings, settings.api_keys_file
+        self._from_flags = [from_flag(key.get_secret_value()) for key in settings.api_key]
+        self._admin_hash = settings.admin_key and key_hash(settings.admin_key.get_secret_value().strip())
+        if self._admin_hash == key_hash(""):
+            raise UserError("--admin-key is empty.")
         self.pools = Pools(settings, worker_group)
-        # This includes removed keys, whose streams may still be running.
+        # This includes removed teams, whose streams may still be running.
         self.allowances: dict[str | None, Allowance] = {}
-        # Keys are looked up by digest, so that the time of a lookup reveals nothing about a key.
-        self._by_digest: dict[bytes, Allowance] = {}
-        self._last_good: dict[bytes, Allowance] = {}
-        self._cache_groups: dict[str | None, str | None] = {}
+        # The teams and the keys of the file and the flags, as in force and as last read without an error.
+        self.file_teams: dict[str, KeyEntry] = {}
+        self._file_keys: dict[bytes, Key] = {}
+        self._last_good = self.file_teams, self._file_keys
+        # The database's teams, with None for an archived one, and their keys.
+        self._stored_teams: Mapping[str, TeamSettings | None] = {}
+        self._stored_keys: Mapping[bytes, Key] = {}
+        self.has_stored_teams = False
+        self.has_issuer = settings.oidc_issuer is not None
+        # The teams that exist, and those of them that have a way to log in.
+        self.teams: set[str] = set()
         self.names: set[str] = set()
         self.load()
 
+    @property
+    def open_to_all(self) -> bool:
+        return not (self._settings.asks_for_keys or self.has_stored_teams)
+
     def load(self) -> None:
-        """Load the keys. For a bad file, keep only the old keys that it still has, and raise `UserError`."""
+        """Load the file. If it is bad, keep only the old keys that it still has, and raise `UserError`."""
         try:
             self._last_good = self._read()
         except UserError:
-            secrets = _possible_secrets(self._path) if self._path else []
-            secrets += [key for _, entry in self._from_flags for key in entry.secrets]
-            still_there = self._last_good.keys() & map(_digest, secrets)
-            self._accept({digest: self._last_good[digest] for digest in still_there})
+            self._keep_only(possible_secrets(self._path) if self._path else [])
             raise
-        self._accept(self._last_good)
+        else:
+            self.file_teams, self._file_keys = self._last_good
+        finally:
+            self._apply()
 
     async def reload(self) -> None:
         self.load()
-        log.info("Read %d API keys from %s", len(self.names), self._path)
+        log.info("Read %d API keys from %s", len(self.file_teams), self._path)
 
-    def _accept(self, by_digest: dict[bytes, Allowance]) -> None:
-        self._by_digest = by_digest
-        self.names = {allowance.name for allowance in by_digest.values() if allowance.name is not None}
+    def accept_stored(self, teams: Mapping[str, TeamSettings | None], keys: Mapping[bytes, Key]) -> None:
+        self._stored_teams, self._stored_keys, self.has_stored_teams = teams, keys, bool(teams)
+        self._apply()
+
+    def note_expiries(self) -> None:
+        """Find the teams that can still log in. Call this regularly."""
+        keys = (*self._file_keys.values(), *self._stored_keys.values())
+        with_key = {key.team for key in keys if not key.has_expired}
+        self.names = self.teams if self.has_issuer else with_key & self.teams
         self.pools.set_has_several_keys(len(self.names) > 1)
 
-    def _read(self) -> dict[bytes, Allowance]:
-        """Set every team's limits and cache group, and return the keys. An error changes nothing."""
-        entries = [*(_read_file(self._path) if self._path else []), *self._from_flags]
-        names: dict[bytes, str] = {}
-        limits: dict[str, KeyEntry] = {}
-        for name, entry in entries:
-            limits.setdefault(name, entry)
-            for key in entry.secrets:
-                if not key or _digest(key) in names:
-                    raise UserError(f"The API key {name!r} is empty, or the same as another.")
-                names[_digest(key)] = name
-        for name, own in limits.items():
-            self.allowance(name).set_limits(own)
-            self._cache_groups[name] = own.cache_group
-        return {digest: self.allowance(name) for digest, name in names.items()}
+    def find(self, secret: str) -> Key | None:
+        """Return the key, even if it has expired."""
+        if key := self._stored_keys.get(found := key_hash(secret)):
+            return key if key.team in self.teams else None
+        key = self._file_keys.get(found)
+        return key if key and key.team not in self._stored_teams else None
+
+    def is_admin_key(self, secret: str) -> bool:
+        return bool(self._admin_hash and hmac.compare_digest(self._admin_hash, key_hash(secret)))
 
     def allowance(self, key_name: str | None) -> Allowance:
         """Return a key's allowance. An unknown name has no limits, so check `lacks_key` before its work."""
         if key_name not in self.allowances:
-            self.allowances[key_name] = Allowance(key_name, KeyLimits(), self.pools)
+            self.allowances[key_name] = Allowance(key_name, TeamSettings(), self.pools)
         return self.allowances[key_name]
 
     def lacks_key(self, key_name: str | None) -> bool:
-        """Return whether a team has no key here. Work that belongs to no team needs none."""
+        """Return whether a team has no way to log in here. Work that belongs to no team needs none."""
         return key_name is not None and key_name not in self.names
 
     def cache_salt(self, key_name: str | None, client_salt: str | None) -> str | None:
@@ -111,62 +115,36 @@ class Keyring:
         if key_name is None and not client_salt:
             return None
         # A group is written differently from a team, so it shares nothing with a team of the same name.
-        owner = {"group": group} if (group := self._cache_groups.get(key_name)) else key_name
+        owner = {"group": group} if (group := self.allowance(key_name).limits.cache_group) else key_name
         return hashlib.sha256(encode([owner, client_salt or None])).hexdigest()
 
-    def identify(self, headers: Mapping[str, str]) -> Allowance:
-        if self.open_to_all:
-            return self.allowance(None)
-        scheme, _, token = headers.get("Authorization", "").partition(" ")
-        offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-        for key in offered:
-            if allowance := self._by_digest.get(_digest(key)):
-                return allowance
-        problem = "The API key is not valid." if any(offered) else "An API key is needed."
-        message = f"{problem} Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-        raise ApiError(401, message, code="invalid_api_key")
+    def _read(self) -> tuple[dict[str, KeyEntry], dict[bytes, Key]]:
+        """Return the teams and the keys. The first entry for a team has its settings."""
+        from_file = read_keys_file(self._path, has_issuer=self.has_issuer) if self._path else []
+        teams: dict[str, KeyEntry] = {}
+        keys: dict[bytes, Key] = {}
+        for name, entry in (*from_file, *self._from_flags):
+            teams.setdefault(name, entry)
+            for secret in entry.secrets:
+                if not secret or key_hash(secret) in keys or self.is_admin_key(secret):
+                    raise UserError(f"The API key {name!r} is empty, or the same as another.")
+                keys[key_hash(secret)] = Key(name, expires_at=entry.expires_at)
+        return teams, keys
 
+    def _keep_only(self, words: list[str]) -> None:
+        """Keep the old keys that are among a bad file's words, and the teams without keys that it names."""
+        teams, keys = self._last_good
+        kept = set(map(key_hash, [*words, *(key for _, entry in self._from_flags for key in entry.secrets)]))
+        self._file_keys = {found: keys[found] for found in keys.keys() & kept}
+        names = {key.team for key in self._file_keys.values()}
+        names |= {name for name, entry in teams.items() if entry.key is None and name in words}
+        self.file_teams = {name: teams[name] for name in names}
 
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
-
-
-def _from_flag(text: str) -> tuple[str, KeyEntry]:
-    advice = "Separate keys with spaces, as in TAILRACE_API_KEY='a=KEY b=KEY'."
-    if _NAMED.fullmatch(text) and _NEXT_IN_A_LIST.search(text):
-        raise UserError(f"--api-key (TAILRACE_API_KEY) has keys with commas between them. {advice}")
-    if "," in text:
-        log.warning("An API key has a comma in it, and counts as one key. %s", advice)
-    if named := _NAMED.fullmatch(text):
-        return named[1], KeyEntry(key=SecretStr(named[2]))
-    # The name is the same on every gateway, and too slow to compute for brute-forcing a weak key from it.
-    name = hashlib.pbkdf2_hmac("sha256", _digest(text), b"tailrace key name", 100_000).hex()[:12]
-    return f"key-{name}", KeyEntry(key=SecretStr(text))
-
-
-def _possible_secrets(path: Path) -> list[str]:
-    """Return the strings and words of a bad keys file. A key that was commented out is not among them."""
-    try:
-        text = decode(path.read_bytes(), "replace")
-    except OSError:
-        return []
-    found = []
-    for string, word in _COMMENT_STRING_OR_WORD.findall(text):
-        with contextlib.suppress(tomllib.TOMLDecodeError):
-            found.append(tomllib.loads(f"key = {string}")["key"].strip() if string else word)
-    return found
-
-
-def _read_file(path: Path) -> list[tuple[str, KeyEntry]]:
-    if not (tables := read_toml(path)):
-        raise UserError(f"{path} holds no API key.")
-    entries = []
-    for name, table in tables.items():
-        fields = {"key": table} if isinstance(table, str | list) else table
-        try:
-            entries.append((name, KeyEntry.model_validate(fields)))
-        except ValidationError as error:
-            problem = error.errors()[0]
-            place = ".".join(map(str, (name, *problem["loc"][:1])))
-            raise UserError(f"{path}: {place}: {problem['msg']}.") from None
-    return entries
+    def _apply(self) -> None:
+        for name in self.file_teams.keys() & self._stored_teams.keys():
+            log.error("The API key %r is ignored, since the database has a team of that name", name)
+        settings = {name: one for name, one in {**self.file_teams, **self._stored_teams}.items() if one}
+        for name, own in settings.items():
+            self.allowance(name).set_limits(own)
+        self.teams = set(settings)
+        self.note_expiries()

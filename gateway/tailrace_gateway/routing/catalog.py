@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Container
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.prompting import Prompter
@@ -60,7 +60,7 @@ class ModelCatalog:
                 self._last_hash_of.pop(forgotten, None)
                 self._load_errors.pop(forgotten, None)
 
-    def models(self, allowed: list[str] | None = None) -> list[ServedModel]:
+    def models(self, allowed: Container[str] | None = None) -> list[ServedModel]:
         return [model for name in self._names(allowed) if (model := self._available(name))]
 
     def is_served(self, name: str) -> bool:
@@ -73,7 +73,7 @@ class ModelCatalog:
     async def model(
         self,
         name: str | None,
-        allowed: list[str] | None,
+        allowed: Container[str] | None,
         task: Task | None = "generate",
         conversation: str | None = None,
     ) -> ServedModel:
@@ -106,12 +106,12 @@ class ModelCatalog:
         errors = (self._load_errors.get(engine.model_hash or "") for engine in engines)
         return next((str(error) for error in errors if error), None)
 
-    def unknown(self, name: str, allowed: list[str] | None) -> ApiError:
+    def unknown(self, name: str, allowed: Container[str] | None) -> ApiError:
         served = ", ".join(repr(model.name) for model in self.models(allowed)) or "none just now"
         message = f"The model {name[:200]!r} does not exist. Served models: {served}."
         return ApiError(404, message, param="model", code="model_not_found")
 
-    def only_name(self, allowed: list[str] | None, task: Task | None = "generate") -> str:
+    def only_name(self, allowed: Container[str] | None, task: Task | None = "generate") -> str:
         """Return the model name for a request that gives none. Several names of one model count as one."""
         served = self.models(allowed)
         able = [model for model in served if model.card.task == task]
@@ -128,7 +128,7 @@ class ModelCatalog:
             raise ApiError(400, message, param="model", code="missing_required_parameter")
         return models[0].name if models else next(iter(self._names(allowed)), "")
 
-    def _is_unknown(self, name: str, allowed: list[str] | None) -> bool:
+    def _is_unknown(self, name: str, allowed: Container[str] | None) -> bool:
         """Return whether a 404 is certain. Clients do not retry it, and a new gateway may lack heartbeats."""
         if allowed is not None and name not in allowed:
             return True
@@ -140,7 +140,7 @@ class ModelCatalog:
         for name, t in (await past_names(self._cluster)).items():
             self._name_seen_at.setdefault(name, time.monotonic() - max(now_ms() - t, 0) / 1000)
 
-    def _names(self, allowed: list[str] | None) -> Collection[str]:
+    def _names(self, allowed: Container[str] | None) -> Collection[str]:
         if allowed is None:
             return self._name_seen_at
         return [name for name in self._name_seen_at if name in allowed]

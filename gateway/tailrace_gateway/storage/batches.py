@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from sqlalchemy import Connection, Select, delete, select, update
 
 from tailrace_gateway.storage import garbage
-from tailrace_gateway.storage.digests import owner_digest
 from tailrace_gateway.storage.file_store import FileStore, folder_of
 from tailrace_gateway.storage.files import delete_files
 from tailrace_gateway.storage.ids import as_cursor, is_id
@@ -14,6 +13,7 @@ from tailrace_gateway.storage.stream_store import delete_streams
 from tailrace_gateway.storage.work import add_work, batch_lane, cancel_work, end_lease
 from tailrace_runtime.clock import now_s
 from tailrace_runtime.database.database import Database
+from tailrace_runtime.database.digests import owner_digest
 from tailrace_runtime.database.statements import PAGE_ROWS, insert_new
 from tailrace_runtime.database.tables import batch_lines, batches, claims, files, streams, work
 from tailrace_runtime.encoding.records import decode, encode, validate
@@ -62,6 +62,17 @@ def read_batch(connection: Connection, batch_id: str) -> BatchRow | None:
 
 def update_batch(connection: Connection, batch_id: str, **values: Any) -> None:
     connection.execute(update(batches).where(batches.c.id == batch_id).values(**values))
+
+
+def cancel_batch(connection: Connection, row: BatchRow) -> BatchRow:
+    """Cancel a batch, unless it has ended, is finalizing or is already cancelled."""
+    batch_id = row.batch.id
+    cancel_work(connection, batch_lane(batch_id), batch_id)
+    latest = read_batch(connection, batch_id) or row
+    if latest.has_ended or latest.cancelled_at or "finalizing" in latest.state.times:
+        return latest
+    update_batch(connection, batch_id, cancelled_at=(at := now_s()))
+    return latest._replace(cancelled_at=at)
 
 
 async def delete_batch(database: Database, batch_id: str, *, with_output: bool = True) -> list[str]:
@@ -147,18 +158,7 @@ class Batches:
         return await self._database.read(read_batches, query.order_by(batches.c.id).limit(limit))
 
     async def cancel(self, row: BatchRow) -> BatchRow:
-        """Cancel a batch, unless it has ended, is finalizing or is already cancelled."""
-        batch_id = row.batch.id
-
-        def cancel(connection: Connection) -> BatchRow:
-            cancel_work(connection, batch_lane(batch_id), batch_id)
-            latest = read_batch(connection, batch_id) or row
-            if latest.has_ended or latest.cancelled_at or "finalizing" in latest.state.times:
-                return latest
-            update_batch(connection, batch_id, cancelled_at=(at := now_s()))
-            return latest._replace(cancelled_at=at)
-
-        return await self._database.write(cancel)
+        return await self._database.write(cancel_batch, row)
 
     async def delete(self, batch_id: str) -> None:
         await delete_batch(self._database, batch_id)

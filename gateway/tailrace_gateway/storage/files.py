@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Select, delete, select
 
 from tailrace_gateway.storage import garbage
-from tailrace_gateway.storage.digests import owner_digest
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.ids import as_cursor, is_id
 from tailrace_runtime.clock import now_s
+from tailrace_runtime.database.digests import owner_digest
 from tailrace_runtime.database.statements import insert_new
 from tailrace_runtime.database.tables import files
 from tailrace_runtime.encoding.records import decode, encode, validate

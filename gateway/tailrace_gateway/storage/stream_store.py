@@ -11,7 +11,6 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, delete
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
-from tailrace_gateway.storage.digests import as_column, owner_digest
 from tailrace_gateway.storage.queries import ids_among, rows_among
 from tailrace_gateway.storage.stored_stream import INFLATION, StoredStream, decode_stream
 from tailrace_gateway.storage.turns import continue_turn, empty_turns, insert_turns, prune_turns
@@ -19,8 +18,10 @@ from tailrace_gateway.storage.work import add_work
 from tailrace_gateway.types import NewTurn
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database.database import Database
+from tailrace_runtime.database.digests import as_column, owner_digest
 from tailrace_runtime.database.statements import GroupCommit, insert_new, pages
 from tailrace_runtime.database.tables import deleted_streams, streams
+from tailrace_runtime.database.usage_rows import EXPIRY_MARGIN_MS, UsageRow, usage_row, write_rows
 from tailrace_runtime.encoding.records import decode, validate
 from tailrace_schemas.records.ids import stream_address
 from tailrace_schemas.records.queue import QueueEntry
@@ -74,7 +75,21 @@ def insert_streams(connection: Connection, new: list[NewStream]) -> set[str]:
     insert_new(connection, streams, [row for row, _, _ in new])
     insert_turns(connection, {row["id"]: turn for row, turn, _ in new if turn})
     add_work(connection, [entry for _, _, entry in new if entry])
+    write_rows(connection, [_waiting_row(row, entry) for row, _, entry in new if entry])
     return orphans
+
+
+def _waiting_row(row: dict[str, Any], entry: QueueEntry) -> UsageRow:
+    """Return the row under which an operator finds a queued response before it has a stream."""
+    return usage_row(
+        **entry.model_dump(include={"id", "model", "key_id", "user", "x_request_id"}),
+        team=entry.key_name,
+        status="waiting",
+        api="responses",
+        is_batch=True,
+        started_ms=row["created_ms"],
+        expires_ms=int(entry.expires + EXPIRY_MARGIN_MS),
+    )
 
 
 def delete_streams(connection: Connection, ids: Collection[str]) -> None:

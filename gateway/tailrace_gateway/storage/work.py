@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from zlib import crc32
 
-from sqlalchemy import Connection, update
+from sqlalchemy import Connection, select, update
 
 from tailrace_runtime.database.statements import insert_new
 from tailrace_runtime.database.tables import leases, work
-from tailrace_runtime.encoding.records import encode
+from tailrace_runtime.encoding.records import decode, encode, validate
 from tailrace_schemas.records.queue import QueueEntry
 from tailrace_schemas.records.results import Start
 
@@ -71,3 +71,8 @@ def _new_versions(connection: Connection, lane: int, count: int) -> range:
     statement = update(leases).where(leases.c.lane == lane).values(version=leases.c.version + count)
     last = connection.execute(statement.returning(leases.c.version)).scalar_one()
     return range(last - count + 1, last + 1)
+
+
+def team_of_work(connection: Connection, work_id: str) -> str | None:
+    entry = connection.scalar(select(work.c.entry).where(work.c.id == work_id))
+    return validate(QueueEntry, decode(entry)).key_name if entry else None

@@ -12,6 +12,7 @@ from tailrace_gateway.storage.work import cancel_response
 from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_gateway.types import Caller, NewTurn
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.database.digests import user_digests
 from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.topics import HOUR_MS, Topic
 from tailrace_runtime.membership.roster import Roster
@@ -69,7 +70,7 @@ class WorkQueue:
         self._store.database.check_usable()
         encoded = await offload(weight, encode, start)
         is_temporary = request.get("store") is False and not start.resumable
-        row = stream_row(start, encoded, users, is_temporary=is_temporary)
+        row = stream_row(start, encoded, users | user_digests([caller.user]), is_temporary=is_temporary)
         new = NewStream(row, turn, queue_entry("response", head.id, caller, head.model))
         allowance = self._keyring.allowance(caller.key_name)
         allowance.pay_for_request(head.prompt_tokens, new.size, turn.image_bytes)
@@ -123,7 +124,10 @@ def queue_entry(
         kind=kind,
         id=work_id,
         key_name=caller.key_name,
-        allowed_models=caller.allowed_models,
+        key_id=caller.key_id,
+        user=caller.user,
+        # A list of denied models is applied when the work starts.
+        allowed_models=caller.allowed_models if isinstance(caller.allowed_models, list) else None,
         model=model,
         expires=caller.arrived_ms + LONGEST_WAIT_MS,
         x_request_id=caller.request_id,

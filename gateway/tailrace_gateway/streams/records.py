@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from tailrace_gateway.storage.digests import user_digests
 from tailrace_gateway.storage.stream_store import NewStream, stream_row
 from tailrace_gateway.types import GenerationRequest
+from tailrace_runtime.database.digests import user_digests
 from tailrace_runtime.encoding.records import encode
 from tailrace_schemas.records.requests import Generate
 from tailrace_schemas.records.results import Head, Start

@@ -17,6 +17,7 @@ from tailrace_gateway.streams.owned import Claim, OwnedStream
 from tailrace_gateway.streams.receipts import Receipts
 from tailrace_gateway.streams.records import OpeningRecords, opening_records
 from tailrace_gateway.streams.transport import StreamTransport
+from tailrace_gateway.teams.directory import Directory
 from tailrace_gateway.types import Caller, GenerationRequest, Queued
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.formats.fingerprint import parser_fingerprint
@@ -53,10 +54,11 @@ class StreamStarter:
         store: StreamStore,
         registry: Registry,
         guards: Guards,
+        directory: Directory,
     ) -> None:
         self._service, self._transport, self._presence, self._keyring = service, transport, presence, keyring
         self._settings, self._router = transport.settings, router
-        self._store, self._registry, self._guards = store, registry, guards
+        self._store, self._registry, self._guards, self._directory = store, registry, guards, directory
         self._receipts = Receipts(transport)
         self.owned: dict[OwnedStream, None] = {}
 
@@ -79,6 +81,9 @@ class StreamStarter:
         """
         spans.describe_generation(generation)
         _limit_stored_size(generation)
+        if caller.user and caller.user != generation.user:
+            generation.other_users = [*filter(None, [generation.user]), *generation.other_users]
+            generation.user = caller.user
         if generation.is_stored:
             self._store.database.check_usable()
         allowance = self._keyring.allowance(caller.key_name)
@@ -94,6 +99,7 @@ class StreamStarter:
         route = self._router.choose(engines, demand)
         opened = self._opened(generation, caller, route.engine)
         opened.guarding = guarding
+        self._directory.price_and_check(opened)
         # This is a little before the gateway gives up, so a last-moment acceptance still arrives in time.
         start_by = min(now_ms() + (self._transport.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
         size = generation.weight + generation.image_bytes
@@ -195,6 +201,7 @@ class StreamStarter:
             lists_tokens=generation.lists_tokens,
             view={name: True for name, value in generation.view.items() if value is True},
             key_name=caller.key_name,
+            key_id=caller.key_id,
             user=generation.user,
             other_users=generation.other_users,
             earlier_users=sorted(generation.earlier_users),

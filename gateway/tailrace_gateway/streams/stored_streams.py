@@ -7,14 +7,20 @@ from collections.abc import AsyncIterator, Iterator
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.pools import Hold
-from tailrace_gateway.storage.digests import owner_digest
 from tailrace_gateway.storage.stored_stream import StoredStream
-from tailrace_gateway.storage.stream_store import StreamStore, delete_streams, deleted_among, owner_of_deleted
+from tailrace_gateway.storage.stream_store import (
+    StreamStore,
+    delete_streams,
+    deleted_among,
+    owner_of_deleted,
+    starts_of,
+)
 from tailrace_gateway.streams.feed import Feed, FeedState, Subscription
 from tailrace_gateway.streams.queue import WorkQueue
 from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_gateway.types import Caller
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.database.digests import owner_digest
 from tailrace_schemas.records.clean import cancellation
 from tailrace_schemas.records.ids import stream_address
 from tailrace_schemas.records.tokens import RECORDS_LOST, Cancelled
@@ -25,6 +31,7 @@ LOOKUP_TIMEOUT_S = 30
 LINGER_S = 10
 ASK_AGAIN_S = 1
 POLL_INTERVAL_S = 0.25
+BY_CLIENT, BY_OPERATOR = "client_cancelled", "operator_cancelled"
 
 
 class StoredStreams:
@@ -99,10 +106,22 @@ class StoredStreams:
                 late_absences += 1
             await asyncio.sleep(ASK_AGAIN_S)
 
-    def cancel_by_id(self, stream_id: str) -> None:
+    async def find_any(self, stream_id: str) -> StoredStream | None:
+        """Return a stored stream of any team, for an operator."""
+        start = (await self._database.read(starts_of, [stream_id])).get(stream_id)
+        return await self.find(stream_id, Caller(start.key_name)) if start else None
+
+    async def cancel_any(self, stream_id: str, reason: str) -> None:
+        """Cancel a stream of any team, whether it is stored or not."""
+        if stored := await self.find_any(stream_id):
+            await self._request_cancellation(stored, reason)
+        else:
+            self.cancel_by_id(stream_id, reason)
+
+    def cancel_by_id(self, stream_id: str, reason: str = BY_CLIENT) -> None:
         """Cancel the stream if it is open."""
         if address := stream_address(stream_id):
-            cancelled = Cancelled(t=now_ms(), id=stream_id, reason="client_cancelled")
+            cancelled = Cancelled(t=now_ms(), id=stream_id, reason=reason)
             self._transport.append(address.tokens_lane, cancelled)
 
     async def _wait_while_open(self, stored: StoredStream) -> bool:
@@ -131,7 +150,7 @@ class StoredStreams:
             except ApiError:
                 continue
             if latest is None:
-                feed.fail(cancellation("client_cancelled"))
+                feed.fail(cancellation(BY_CLIENT))
             elif latest.events:
                 feed.take_all(latest.events)
             elif latest.has_begun and not feed.next:
@@ -185,11 +204,11 @@ class StoredStreams:
     def _memory(self, key_name: str | None) -> Hold:
         return Hold(self._keyring.allowance(key_name).memory)
 
-    async def _request_cancellation(self, stored: StoredStream) -> None:
+    async def _request_cancellation(self, stored: StoredStream, reason: str = BY_CLIENT) -> None:
         if stored.is_waiting:
-            self._queue.cancel_unopened(stored.start, cancellation("client_cancelled"))
+            self._queue.cancel_unopened(stored.start, cancellation(reason))
         if not stored.last:
-            self.cancel_by_id(stored.start.head.id)
+            self.cancel_by_id(stored.start.head.id, reason)
         if stored.is_waiting:
             async with _lookup():
                 await self._queue.flush()

@@ -1,6 +1,6 @@
 """The sender of a request, independent of the transport."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,11 @@ class Caller:
     # This counts bytes against the key until the request ends, and raises `ApiError` over the limit.
     hold_memory: Callable[[int], None] = lambda size: None
     # None allows all models. To this caller, a model that is not listed does not exist.
-    allowed_models: list[str] | None = None
+    allowed_models: Container[str] | None = None
+    # A key from the database has an id, and a token from an issuer names its user.
+    key_id: str | None = None
+    user: str | None = None
+    is_operator: bool = False
     # What the guards have found in the request: matches by rule, and the result for its `moderation` field.
     input_hits: Mapping[str, int] = field(default_factory=dict)
     input_moderation: dict[str, Any] | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, get_args
 
+from tailrace_pipeline.core.budgeted import BudgetedStream
 from tailrace_pipeline.core.ended import EndedStreams
 from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.core.records import MetricsRecords
@@ -28,6 +29,8 @@ _MODELS: dict[str, type[StreamEntry]] = {
     for model in get_args(get_args(entries.AnyEntry)[0])
     if model is not entries.Step
 }
+# These entries, and the steps, are what a budget must pay for.
+_OUTPUT = (entries.Accepted, entries.PromptLogprobs, entries.Pooled, entries.Ended)
 _INTERNAL = Failure(code="pipeline_error", message="The pipeline could not process this stream.")
 _NO_MODEL = Failure(code="model_unavailable", message="The pipeline has no tokenizer for this model.")
 _NO_RULES = Failure(code="guards_unavailable", message="The pipeline does not have this stream's guards.")
@@ -140,6 +143,10 @@ class LaneState:
         elif stream is None or getattr(entry, "attempt", None) not in (None, stream.attempt):
             if isinstance(entry, entries.Accepted):
                 self._note_stray(entry.engine, entry.id, entry.attempt)
+        elif isinstance(stream, BudgetedStream) and isinstance(entry, _OUTPUT) and stream.must_park:
+            stream.park(entry.model_dump())
+        elif isinstance(stream, BudgetedStream) and isinstance(entry, entries.Granted):
+            self._grant(stream, entry)
         else:
             try:
                 _apply_to_stream(stream, entry)
@@ -148,6 +155,16 @@ class LaneState:
                 stream.fail(_INTERNAL, entry.t, release=False)
             if stream.over:
                 self._retire(stream, entry.t)
+
+    def _grant(self, stream: BudgetedStream, grant: entries.Granted) -> None:
+        if grant.tokens < stream.granted:
+            return
+        for entry in stream.take_grant(grant):
+            self.apply(entry)
+        if grant.is_last and stream.parked and not stream.over:
+            stream.run_out(grant)
+            if stream.over:
+                self._retire(stream, grant.t)
 
     def _begin(self, entry: entries.Opened | entries.Abandoned) -> None:
         if not (address := stream_address(entry.id)):
@@ -183,7 +200,8 @@ class LaneState:
         failure = failure or (None if rules else _NO_RULES)
         vocabulary = None if failure else self._vocabulary(opened.model_hash)
         try:
-            stream = Stream(opened, clean_lane, vocabulary, self.out, rules or NO_RULES)
+            kind = BudgetedStream if opened.budgeted else Stream
+            stream = kind(opened, clean_lane, vocabulary, self.out, rules or NO_RULES)
             if vocabulary is None:
                 failure = failure or _NO_MODEL
             elif opened.parser_fingerprint not in (None, parser_fingerprint(opened.parsing)):
@@ -242,7 +260,9 @@ def _apply_to_stream(stream: Stream, entry: StreamEntry) -> None:
         case entries.Pooled():
             stream.take_pooled(entry)
         case entries.Failed() if entry.attempt is not None and entry.error == entries.RECORDS_LOST:
-            stream.force_fail(entry.error, entry.t)
+            # This answers a probe. The end that the engine has sent may be among the parked entries.
+            if not stream.parked:
+                stream.force_fail(entry.error, entry.t)
         case entries.Failed():
             stream.fail(entry.error, entry.t)
         case entries.Cancelled():

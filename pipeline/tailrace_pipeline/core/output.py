@@ -35,6 +35,10 @@ class LaneOutput:
     strays: set[tuple[str, str, int]] = field(default_factory=set)
     # The ids of the streams that may be waiting for a verdict.
     asking: dict[str, None] = field(default_factory=dict)
+    # The ids of the streams that may need a grant of their team's budget.
+    wanting: dict[str, None] = field(default_factory=dict)
+    # The ids of the streams that have ended without a metrics record.
+    unrecorded: list[str] = field(default_factory=list)
     # Per model, a count of each gap between two steps of a choice, in milliseconds.
     gaps: defaultdict[str, dict[float, int]] = field(default_factory=lambda: defaultdict(dict))
     # True if the output holds more than the next tokens of running streams, and so must not be delayed.

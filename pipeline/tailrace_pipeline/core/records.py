@@ -12,10 +12,11 @@ from typing import Any
 from tailrace_pipeline.core.choice import StagedChoice
 from tailrace_pipeline.core.output import LaneOutput, SpanInfo
 from tailrace_pipeline.core.stream import Stream
+from tailrace_runtime.events import without_quotations
 from tailrace_schemas.base import VERSION
 from tailrace_schemas.records.clean import CANCELLED
 from tailrace_schemas.records.snapshots import Undelivered
-from tailrace_schemas.records.tokens import ABANDONED, Failure
+from tailrace_schemas.records.tokens import ABANDONED, BUDGET_REFUSALS, Failure
 
 
 class MetricsRecords:
@@ -25,8 +26,10 @@ class MetricsRecords:
 
     def add(self, stream: Stream) -> None:
         opened = stream.opened
+        is_refused = stream.accepted_t is None and stream.failure and stream.failure.code in BUDGET_REFUSALS
         # Stored lanes may mark an abandoned stream with an `opened` entry that carries this failure.
-        if stream.failure == ABANDONED:
+        if stream.failure == ABANDONED or is_refused:
+            self._out.unrecorded.append(stream.id)
             return
         record = _metrics_record(stream)
         if stream.cancel_reason:
@@ -58,7 +61,7 @@ class MetricsRecords:
 
 
 def _metrics_record(stream: Stream) -> dict[str, Any]:
-    opened, choices = stream.opened, stream.choices
+    opened, choices, usage = stream.opened, stream.choices, stream.usage()
     starts = {choice: choice.first_t for choice in choices if choice.first_t is not None}
     later_tokens = sum(max(len(choice.tokens) - choice.first_step, 0) for choice in starts)
     later_ms = sum(choice.last_t - first_t for choice, first_t in starts.items())
@@ -71,7 +74,7 @@ def _metrics_record(stream: Stream) -> dict[str, Any]:
         "finish_reason": choices[0].machine.finish_reason if choices and choices[0].is_over else None,
         "started_at_ms": opened.t,
         "choices": opened.choices,
-        **stream.usage(),
+        **usage,
         "tool_calls": sum(choice.machine.tool_calls for choice in choices),
         "malformed_tool_calls": sum(choice.machine.malformed_calls for choice in choices),
         "queue_ms": None if stream.accepted_t is None else _ms(stream.accepted_t - opened.t),
@@ -92,6 +95,9 @@ def _metrics_record(stream: Stream) -> dict[str, Any]:
         "custom_id": opened.custom_id,
         "model_version": stream.model_version,
         "guard_hits": _guard_hits(stream),
+        "key_id": opened.key_id,
+        # A prompt that no engine has accepted costs nothing.
+        "cost": opened.price and opened.price.cost({} if stream.accepted_t is None else usage),
     }
 
 
@@ -105,8 +111,13 @@ def _guard_hits(stream: Stream) -> dict[str, int]:
 def _ending(failure: Failure | None) -> dict[str, str | None]:
     """Return the fields of a metrics record that say how its stream ended."""
     if failure is None:
-        return {"status": "completed", "error_code": None}
-    return {"status": "cancelled" if failure.code == CANCELLED else "failed", "error_code": failure.code}
+        return {"status": "completed", "error_code": None, "error_message": None}
+    status = "cancelled" if failure.code == CANCELLED else "failed"
+    return {
+        "status": status,
+        "error_code": failure.code,
+        "error_message": without_quotations(failure.message),
+    }
 
 
 def _ms(span: float) -> float:

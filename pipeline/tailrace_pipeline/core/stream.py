@@ -24,6 +24,7 @@ from tailrace_schemas.records.clean import UNNUMBERED, Part, cancellation
 from tailrace_schemas.records.job import pack_tokens
 from tailrace_schemas.records.snapshots import Move, StreamState
 from tailrace_schemas.records.tokens import (
+    NOTHING_GRANTED,
     Accepted,
     Failure,
     Fenced,
@@ -73,6 +74,9 @@ class Stream:
         self.moves: list[Move] = []
         self.history = History(self.choices, vocabulary.texts if vocabulary else {}) if opened.keep else None
         self.first_offset = 0
+        # Only a `BudgetedStream` changes these two.
+        self.granted = NOTHING_GRANTED
+        self.parked: list[dict[str, Any]] = []
         self.lanes = [clean_lane]
         self._own_sink = out.events[clean_lane]
         self._sinks = [self._own_sink]
@@ -91,6 +95,11 @@ class Stream:
     def needs_engine(self) -> bool:
         """Return False once only verdicts are missing."""
         return not all(choice.finished for choice in self.choices)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Return True until an engine has produced something."""
+        return all(choice.first_t is None and not choice.finished for choice in self.choices)
 
     def questions(self, most_per_choice: int | None = None) -> list[tuple[int, Question]]:
         """Return the oldest questions that have no verdict, each with its choice."""

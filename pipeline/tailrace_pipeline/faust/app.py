@@ -79,11 +79,11 @@ class _Consumer(driver.Consumer):  # type: ignore[misc]
         """Skip Faust's check, which only logs slow lanes and crashes while a lane's offset is reset."""
 
 
-def _create_app(cluster: Cluster, instance_id: str | None = None) -> Any:
+def _create_app(cluster: Cluster, instance_id: str | None = None, topic: Topic = Topic.TOKENS) -> Any:
     """Create the app. A member that reuses an `instance_id` gets that id's lanes with no rebalance."""
     login = cluster.clients.login
     app = _App(
-        group_id(cluster.settings),
+        group_id(cluster.settings, topic),
         loop=asyncio.get_running_loop(),
         broker=[f"kafka://{address}" for address in login["bootstrap_servers"]],
         broker_client_id=login["client_id"],
@@ -142,10 +142,10 @@ def as_record(message: Any) -> RawRecord:
 
 
 class FaustApp:
-    """The worker's only interface to Faust."""
+    """The worker's only interface to Faust. An app reads one topic."""
 
-    def __init__(self, cluster: Cluster, instance_id: str | None) -> None:
-        self._cluster, self._app = cluster, _create_app(cluster, instance_id)
+    def __init__(self, cluster: Cluster, instance_id: str | None, topic: Topic = Topic.TOKENS) -> None:
+        self._cluster, self._topic, self._app = cluster, topic, _create_app(cluster, instance_id, topic)
         self.producer: Producer = FaustProducer(self._app)
         # The topology declares its topics and agents with these two.
         self.topic, self.agent = self._app.topic, self._app.agent
@@ -155,7 +155,7 @@ class FaustApp:
         return bool(self._app.rebalancing)
 
     def lane(self, number: int) -> "FaustLane":
-        return FaustLane(self._app, self._cluster, number)
+        return FaustLane(self._app, self._cluster.names[self._topic], number)
 
     async def run(
         self, on_revoked: Callable[[], Awaitable[None]], on_assigned: Callable[[set[int]], Awaitable[None]]
@@ -167,7 +167,8 @@ class FaustApp:
 
         async def revoked(*_: Any, **__: Any) -> None:
             # This callback also runs before the first assignment, and so before the first fetch.
-            internals.shorten_long_poll(self._app)
+            if self._topic is Topic.TOKENS:
+                internals.shorten_long_poll(self._app)
             await on_revoked()
 
         async def assigned(_: Any, partitions: Any, **__: Any) -> None:
@@ -218,10 +219,10 @@ class FaustProducer(Producer):
 
 
 class FaustLane:
-    """One partition of `tokens` in Faust's consumer. A rebalance may revoke it at any moment."""
+    """One partition in Faust's consumer. A rebalance may revoke it at any moment."""
 
-    def __init__(self, app: Any, cluster: Cluster, lane: int) -> None:
-        self._app, self._partition = app, TP(cluster.names[Topic.TOKENS], lane)
+    def __init__(self, app: Any, topic_name: str, lane: int) -> None:
+        self._app, self._partition = app, TP(topic_name, lane)
         self._assigned_at = time.time()
 
     @property

@@ -11,6 +11,8 @@ from typing import Any
 from tailrace_pipeline.core.output import LaneOutput
 from tailrace_pipeline.faust.app import FaustLane
 from tailrace_pipeline.faust.seeking import Seeker
+from tailrace_pipeline.ledger.budgets import Budgets
+from tailrace_pipeline.ledger.open_rows import OpenRows
 from tailrace_pipeline.worker import instruments
 from tailrace_pipeline.worker.checkpoints import Checkpoints
 from tailrace_pipeline.worker.checks import Checks, LaneChecks
@@ -48,6 +50,8 @@ class WorkerParts:
     outputs: Outputs
     snapshot_writer: Writer
     checks: Checks
+    budgets: Budgets
+    open_rows: OpenRows
     # Lanes search for fatal streams one at a time, so that a death is blamed on only one stream.
     search_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -131,10 +135,15 @@ class LaneRunner:
         return self._unwritten_bytes < CATCH_UP_BYTES and self.lag > 0
 
     def take_output(self) -> LaneOutput:
-        self._unwritten_bytes, self.state.out.is_urgent = 0, False
-        if self.state.out.asking and self.running:
+        out = self.state.out
+        self._unwritten_bytes, out.is_urgent = 0, False
+        if out.asking and self.running:
             self._checks.update(self.state)
-        return self.state.out
+        if out.wanting and self.running:
+            self._shared.budgets.update(self.number, self.state)
+        while out.unrecorded:
+            self._shared.open_rows.unrecorded.append(out.unrecorded.pop())
+        return out
 
     def supervise(self) -> None:
         outputs = self._shared.outputs

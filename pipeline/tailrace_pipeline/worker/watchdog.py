@@ -65,7 +65,7 @@ class StreamWatchdog:
             stream
             for stream in lane.streams.values()
             if before.get(stream.id) == self._progress[stream.id]
-            and not stream.broken
+            and not (stream.broken or stream.parked)
             and stream.needs_engine
         ]
 

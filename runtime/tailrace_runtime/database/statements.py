@@ -5,7 +5,7 @@ from functools import cache
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
-from sqlalchemy import Connection, Insert, Table
+from sqlalchemy import ColumnElement, Connection, Insert, Table
 from sqlalchemy.dialects import postgresql, sqlite
 
 from tailrace_runtime.concurrency import SharedCall
@@ -24,8 +24,29 @@ def insert_new(connection: Connection, table: Table, rows: Sequence[Mapping[str,
 
 @cache
 def _insert_new(dialect: str, table: Table) -> Insert:
-    statement = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
-    return statement.on_conflict_do_nothing()
+    return _insert(dialect, table).on_conflict_do_nothing()
+
+
+def upsert(
+    connection: Connection,
+    table: Table,
+    columns: Iterable[str],
+    *,
+    adds: bool = False,
+    where: ColumnElement[bool] | None = None,
+) -> Insert:
+    """Return an insert that replaces these columns of a row that exists, or adds to them.
+
+    Sort the rows by their keys, or two writers could deadlock on PostgreSQL.
+    """
+    statement = _insert(connection.dialect.name, table)
+    new = statement.excluded
+    changes = {name: table.c[name] + new[name] if adds else new[name] for name in columns}
+    return statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes, where=where)
+
+
+def _insert(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
+    return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
 
 
 def pages(items: Iterable[T]) -> Iterator[list[T]]:

@@ -1,7 +1,7 @@
 """The tables. A change here needs a migration in `migrations/versions`.
 
-A `LargeBinary` column holds JSON. Users' text goes only into such columns, since PostgreSQL's text cannot
-hold every character. Times are seconds since 1970 if their names end in `_at`.
+A `LargeBinary` column holds JSON. Prompts and answers go only into such columns, since PostgreSQL's text
+cannot hold every character. Times are seconds since 1970 if their names end in `_at`.
 """
 
 from sqlalchemy import (
@@ -173,7 +173,7 @@ claims = Table(
     Column("opens_by_ms", Double, nullable=False),
 )
 
-# A `Progress` for each partition of submissions.
+# A `Progress` for each partition of submissions, and of `metrics`.
 progress = Table(
     "progress",
     metadata,
@@ -182,3 +182,122 @@ progress = Table(
 )
 
 served_models = Table("served_models", metadata, Column("name", Text, primary_key=True))
+
+# Archived teams stay, so that their names are never used again.
+teams = Table(
+    "teams",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("created_at", BigInteger, nullable=False),
+    Column("archived_at", BigInteger),
+    # A `TeamSettings`.
+    Column("settings", LargeBinary, nullable=False),
+)
+
+service_accounts = Table(
+    "service_accounts",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("team", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+)
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("team", Text, nullable=False),
+    Column("account_id", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    # The secret's SHA-256, and its last characters.
+    Column("hash", Text, nullable=False),
+    Column("ending", Text, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("expires_at", BigInteger),
+)
+
+# The prices that a gateway has read from its file. Each is a `PriceEntry`.
+prices = Table(
+    "prices", metadata, Column("model", Text, primary_key=True), Column("price", LargeBinary, nullable=False)
+)
+
+# Its one row gets a new random `token` with each change to the four tables above.
+teams_version = Table(
+    "teams_version",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("token", Text, nullable=False),
+)
+
+# The monthly limits of any team, also one from a keys file.
+budgets = Table(
+    "budgets",
+    metadata,
+    Column("team", Text, primary_key=True),
+    Column("tokens", BigInteger),
+    Column("cost", Double),
+)
+
+# What the streams that ended in a month have spent. A month is written like 2027-01, in UTC.
+spending = Table(
+    "spending",
+    metadata,
+    Column("team", Text, primary_key=True),
+    Column("month", Text, primary_key=True),
+    Column("tokens", BigInteger, nullable=False),
+    Column("cost", Double, nullable=False),
+)
+
+# One row for each request. Here and below, the team is empty for a caller who had no key.
+usage = Table(
+    "usage",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("team", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("started_ms", BigInteger, nullable=False),
+    # The row comes from a metrics record, and has been added to `usage_hours` and `spending`.
+    Column("is_counted", Boolean, nullable=False),
+    Column("is_batch", Boolean, nullable=False),
+    # A row may stand for a flood of like refusals.
+    Column("requests", Integer, nullable=False),
+    *(Column(name, Text, nullable=False) for name in ("model", "api", "key_id")),
+    *(Column(name, Text) for name in ("user_digest", "batch_id", "x_request_id", "code", "message")),
+    *(Column(f"{kind}_tokens", BigInteger, nullable=False) for kind in ("prompt", "cached", "completion")),
+    *(Column(name, Double) for name in ("cost", "ttft_ms", "duration_ms")),
+    # An open stream has this much of its team's budget. If it is still open at its expiry, it has been lost.
+    Column("held_tokens", BigInteger, nullable=False),
+    Column("held_cost", Double, nullable=False),
+    Column("expires_ms", BigInteger),
+    Index("ix_usage_started", "started_ms"),
+    Index("ix_usage_team", "team", "started_ms"),
+    Index("ix_usage_status", "status", "started_ms"),
+    Index("ix_usage_user", "user_digest", "started_ms"),
+)
+
+# The sums of the counted rows of `usage`, by the hour of their start. They outlive those rows.
+usage_hours = Table(
+    "usage_hours",
+    metadata,
+    Column("started_ms", BigInteger, primary_key=True, autoincrement=False),
+    *(Column(name, Text, primary_key=True) for name in ("team", "model", "api", "key_id")),
+    Column("is_batch", Boolean, primary_key=True),
+    *(Column(name, BigInteger, nullable=False) for name in ("requests", "failed", "unpriced")),
+    *(Column(f"{kind}_tokens", BigInteger, nullable=False) for kind in ("prompt", "cached", "completion")),
+    Column("cost", Double, nullable=False),
+)
+
+# Names are kept apart from `usage`, so that they can be erased.
+user_names = Table(
+    "user_names", metadata, Column("digest", Text, primary_key=True), Column("name", Text, nullable=False)
+)
+
+# What operators have changed, cancelled and read.
+audit = Table(
+    "audit",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("action", Text, nullable=False),
+    Column("details", LargeBinary, nullable=False),
+)

@@ -49,6 +49,7 @@ AnyTopic: TypeAlias = Topic | KeyTopic | RetiredTopic
 LANED = (Topic.REQUESTS, Topic.TOKENS, Topic.CLEAN, Topic.SNAPSHOTS)
 # These hold the text of streams.
 TRIMMED = (*LANED, Topic.DEAD_LETTERS)
+_GROUPS = {Topic.TOKENS: "pipeline", Topic.METRICS: "usage"}
 _COMPACTED = (Topic.MODELS, Topic.CLUSTER)
 _PARTITIONED = (*LANED, Topic.METRICS, Topic.SUBMISSIONS, Topic.ANSWERS)
 # This is Kafka's default.
@@ -69,7 +70,7 @@ _GATEWAY_READS = {Topic.CLEAN, Topic.MODELS, Topic.HEARTBEATS, Topic.TOKENS, Top
 READS = {
     "gateway": _GATEWAY_READS,
     "dispatcher": {*_GATEWAY_READS, Topic.SUBMISSIONS},
-    "pipeline": {*TRIMMED, Topic.MODELS, Topic.HEARTBEATS, Topic.CLUSTER},
+    "pipeline": {*TRIMMED, Topic.METRICS, Topic.MODELS, Topic.HEARTBEATS, Topic.CLUSTER},
     "engine": {Topic.REQUESTS, Topic.HEARTBEATS},
     "record": {Topic.TOKENS, Topic.CLEAN, Topic.METRICS, Topic.MODELS, Topic.REQUESTS, Topic.CLUSTER},
     "replay": {Topic.CLEAN, Topic.CLUSTER},
@@ -109,8 +110,9 @@ def topic_name(settings: KafkaSettings, topic: AnyTopic) -> str:
     return f"{settings.prefix}.{topic}"
 
 
-def group_id(settings: KafkaSettings) -> str:
-    return f"{settings.prefix}.pipeline"
+def group_id(settings: KafkaSettings, topic: Topic = Topic.TOKENS) -> str:
+    """Return the consumer group in which pipeline workers share a topic."""
+    return f"{settings.prefix}.{_GROUPS[topic]}"
 
 
 def topics_of(role: str) -> list[Topic]:
@@ -183,6 +185,6 @@ def acls(settings: KafkaSettings, role: str, retired: Collection[RetiredTopic] =
         }
         for topic in topics
     ]
-    if role == "pipeline":
-        rules.append({"resource_type": "group", "name": group_id(settings), "operations": ["Read"]})
+    for topic in _GROUPS if role == "pipeline" else ():
+        rules.append({"resource_type": "group", "name": group_id(settings, topic), "operations": ["Read"]})
     return rules

@@ -161,6 +161,13 @@ class StreamSettings(ServiceSettings, DatabaseSettings):
 
     api_key: list[SecretStr] = Field(default=[], description="API keys, each KEY or NAME=KEY.")
     api_keys_file: Path | None = Field(default=None, description="TOML file of named keys and their limits.")
+    admin_key: SecretStr | None = Field(default=None, description="The operator's secret.")
+    prices_file: Path | None = Field(default=None, description="TOML file of prices by model.")
+    oidc_issuer: str | None = Field(
+        default=None, pattern=r"^https?://[^/@\s]+(/\S*)?$", description="Accept this issuer's JWTs as keys."
+    )
+    oidc_audience: str | None = Field(default=None, description="The `aud` that those tokens must have.")
+    oidc_team_claim: str = Field(default="team", description="Their claim that names the team.")
     guards_file: Path | None = Field(default=None, description="TOML file of rules for input and output.")
     shared_limits: bool = Field(default=False, description="Count a key's limits across all gateways.")
     files_url: FilesUrl = Field(
@@ -196,6 +203,16 @@ class StreamSettings(ServiceSettings, DatabaseSettings):
                 "or streams could not recover; raise --retention-hours"
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_issuer(self) -> Self:
+        if bool(self.oidc_issuer) != bool(self.oidc_audience):
+            raise ValueError("--oidc-issuer and --oidc-audience need each other")
+        return self
+
+    @property
+    def asks_for_keys(self) -> bool:
+        return bool(self.api_key or self.api_keys_file or self.admin_key or self.oidc_issuer)
 
 
 class GatewaySettings(StreamSettings):

@@ -6,6 +6,8 @@ from tailrace_schemas.base import Model, Record
 
 DATABASE_KEY, RETENTION_KEY, TRIM_POINTS_KEY = "database", "retention", "trim-points"
 TRIM_REQUEST_PREFIX = "trim/"
+# These keys tell a process that cannot reach the database that it has teams, and which have had a budget.
+TEAMS_KEY, BUDGET_PREFIX = "teams", "budget/"
 
 
 class ClusterRecord(Record):

@@ -14,6 +14,8 @@ PROMPT_LOGPROBS = "prompt_logprobs"
 QUEUE, BATCHES = "queue", "batches"
 # A pipeline worker lists this feature, and one like `stage:NAME` for each stage that is installed.
 STAGES = "stages"
+# A gateway lists this feature if it accepts an issuer's tokens.
+OIDC = "oidc"
 
 
 class KeyUse(Model):

@@ -49,3 +49,6 @@ class RequestMetrics(Record):
     custom_id: str | None = Field(default=None, description="A batch line's or submission's `custom_id`.")
     model_version: str | None = Field(default=None, description="The model version that ran the request.")
     guard_hits: dict[str, int] = Field(default={}, description="Matches in the input and output, by rule.")
+    key_id: str | None = Field(default=None, description="The id of its API key, if that is in the database.")
+    cost: float | None = Field(default=None, description="At the price when it began; null without a price.")
+    error_message: str | None = Field(default=None, description="The error's message, with nothing quoted.")

@@ -18,6 +18,8 @@ class QueueEntry(Record):
     model: str = Field(default="", description="A background response's model.")
     expires: float = Field(description="The time after which no request of this entry starts.")
     cancelled: bool = False
+    key_id: str | None = None
+    user: str | None = Field(default=None, description="The subject of the token that queued the work.")
     x_request_id: str | None = None
     traceparent: str | None = None
 

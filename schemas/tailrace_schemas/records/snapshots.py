@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tailrace_schemas.base import Model, Record
 from tailrace_schemas.records.results import Run
-from tailrace_schemas.records.tokens import Opened
+from tailrace_schemas.records.tokens import NOTHING_GRANTED, Opened
 
 
 class PastVerdict(Model):
@@ -62,6 +62,8 @@ class StreamState(Model):
     lanes: list[int]
     history: list[Run] | None = Field(description="A stored stream's events so far.")
     first_offset: int = Field(default=0, description="The offset of its `opened` entry.")
+    granted: int = Field(default=NOTHING_GRANTED, description="The `tokens` of its highest grant.")
+    parked: list[dict[str, Any]] = Field(default=[], description="Its engine's entries that await a grant.")
 
 
 class Undelivered(Model):

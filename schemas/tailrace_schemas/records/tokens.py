@@ -7,6 +7,7 @@ from pydantic import Field
 from tailrace_schemas.base import Model, Record
 from tailrace_schemas.records.guards import Guarding
 from tailrace_schemas.records.job import Parsing
+from tailrace_schemas.records.prices import Price
 
 # The sampled token's logprob, then [token id, logprob] of the likeliest ones.
 TokenLogprobs: TypeAlias = tuple[float, list[tuple[int, float]]]
@@ -59,6 +60,21 @@ GATEWAY_LOST = "gateway_lost"
 RECORDS_LOST = Failure(code="events_lost", message="Kafka has lost part of this stream.")
 # An `abandoned` entry ends its stream with this error, and with no metrics record.
 ABANDONED = Failure(code="abandoned", message="The stream was given up before it was opened.", status=503)
+# A stream that gets one of these errors before it has begun was refused, and has no metrics record.
+BUDGET_SPENT = Failure(
+    code="insufficient_quota", message="This team has spent its budget for the month.", status=429
+)
+PROMPT_OVER_BUDGET = BUDGET_SPENT.model_copy(
+    update={"message": "What is left of this team's budget for the month does not cover the prompt."}
+)
+BUDGET_UNAVAILABLE = Failure(
+    code="budget_unavailable",
+    message="The team's budget cannot be checked while the database is unavailable; try again.",
+    status=503,
+)
+BUDGET_REFUSALS = (BUDGET_SPENT.code, BUDGET_UNAVAILABLE.code)
+# The `tokens` of a `granted` entry that does not even pay for the prompt.
+NOTHING_GRANTED = -1
 
 
 class Opened(StreamEntry):
@@ -111,6 +127,9 @@ class Opened(StreamEntry):
         default=None, description="A worker whose parsers have another fingerprint fails the stream."
     )
     guarding: Guarding | None = None
+    key_id: str | None = Field(default=None, description="The id of its API key, if that is in the database.")
+    price: Price | None = None
+    budgeted: bool = Field(default=False, description="Its engine's output counts only once it is granted.")
 
     @property
     def rules_hash(self) -> str | None:
@@ -223,6 +242,15 @@ class Judged(StreamEntry):
     error: str | None = Field(default=None, description="Why there is no answer.")
 
 
+class Granted(StreamEntry):
+    """The team's budget pays for the prompt and for `tokens` of output in all. A lower grant is ignored."""
+
+    type: Literal["granted"] = "granted"
+    tokens: int
+    is_last: bool = Field(default=False, description="If more output waits, the stream ends with `length`.")
+    error: Failure | None = Field(default=None, description="It then ends with this error instead.")
+
+
 class Abandoned(StreamEntry):
     """A dispatcher claimed this id and may not have started it. Unless it is open already, it never opens."""
 
@@ -256,6 +284,7 @@ AnyEntry: TypeAlias = Annotated[
     | Fenced
     | Isolation
     | Judged
+    | Granted
     | Delivered
     | Abandoned
     | Watched,

@@ -1,12 +1,10 @@
 """API keys, their limits, and overload."""
 
 import asyncio
-import contextlib
 import json
 
 import pytest
 
-from tailrace_gateway.errors import ApiError
 from tailrace_gateway.http.middleware import PUBLIC
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_runtime.errors import UserError
@@ -214,11 +212,7 @@ def test_a_bad_keys_file_names_the_cause_and_no_key(tmp_path, text, complaint):
 
 
 def accepted(keyring, *keys):
-    def is_accepted(key):
-        with contextlib.suppress(ApiError):
-            return keyring.identify({"x-api-key": key})
-
-    return list(filter(is_accepted, keys))
+    return list(filter(keyring.find, keys))
 
 
 @pytest.mark.parametrize(
@@ -281,5 +275,5 @@ def test_named_keys_with_commas_between_them_are_a_mistake():
 
 def test_a_key_may_have_a_comma_but_is_warned_of(caplog):
     keyring = Keyring(GatewaySettings(api_key=["a=sk-1,sk-2"]))
-    assert keyring.identify({"x-api-key": "sk-1,sk-2"}) is keyring.allowance("a")
+    assert keyring.find("sk-1,sk-2").team == "a"
     assert "counts as one key" in caplog.text and "sk-1" not in caplog.text

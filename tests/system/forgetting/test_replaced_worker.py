@@ -28,7 +28,7 @@ def cut_off_lane(cluster, writer):
     """Its consumer fetches nothing and commits nothing. A real one is in that state only for moments."""
     faust = SimpleNamespace(end=0, seek=AsyncMock(), commit=AsyncMock(return_value=False))
     outputs = Outputs(writer, ResultWriter(None), HOUR_MS)
-    parts = WorkerParts(cluster, Registry(cluster, writer), Published(cluster), outputs, writer, None)
+    parts = WorkerParts(cluster, Registry(cluster, writer), Published(cluster), outputs, writer, *[None] * 3)
     return LaneRunner(0, parts, None, faust)
 
 

@@ -32,6 +32,7 @@ class World:
             choices=[0],
             needed_version=None,
             needs_engine=True,
+            parked=[],
         )
         self.lane = LaneState(lambda _: None)
         self.lane.streams["s"] = self.stream

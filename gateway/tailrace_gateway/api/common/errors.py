@@ -42,6 +42,8 @@ def event_error(payload: dict[str, Any]) -> ApiError:
 
 def openai_error(error: ApiError, stream_id: str | None = None) -> dict[str, Any]:
     kind = _SHARED_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+    # OpenAI gives this one code as the type too.
+    kind = error.code if error.code == "insufficient_quota" else kind
     detail = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
     return {"error": detail | _stream_id_field(stream_id)}
 

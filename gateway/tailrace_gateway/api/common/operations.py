@@ -50,6 +50,8 @@ class ApiRequest:
     headers: Mapping[str, str]
     # This is set only for an operation that reads its own body.
     upload: Upload | None = None
+    # The method and the path, for the log of what operators do.
+    action: str = ""
 
 
 class Replay(NamedTuple):

@@ -19,9 +19,9 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
 from tailrace_gateway.prompting import Conversation, Prompt
 from tailrace_gateway.routing.catalog import ModelCatalog
-from tailrace_gateway.storage.digests import user_digests
 from tailrace_gateway.streams.queue import LONGEST_WAIT_MS, WorkQueue
 from tailrace_gateway.types import Caller, GenerationRequest, ServedModel
+from tailrace_runtime.database.digests import user_digests
 from tailrace_runtime.membership.roster import Roster
 from tailrace_runtime.service.settings import StreamSettings
 from tailrace_schemas.api.responses import (

@@ -20,12 +20,16 @@ def user_digests(names: Iterable[str | None]) -> set[str]:
     return {digest(name[:MAX_LABEL_LENGTH]) for name in names if name}
 
 
-def users_in(body: Any) -> set[str]:
-    """Return the digests of the names that a request's body gives its user. The body may be invalid."""
+def users_named(body: Any) -> list[str]:
+    """Return the names that a request's body gives its user. The body may be invalid."""
     fields = body if isinstance(body, dict) else {}
     metadata = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
     named = (fields.get("user"), fields.get("safety_identifier"), metadata.get("user_id"))
-    return user_digests(str(user) for user in named if isinstance(user, str | int))
+    return [str(user)[:MAX_LABEL_LENGTH] for user in named if isinstance(user, str | int)]
+
+
+def users_in(body: Any) -> set[str]:
+    return user_digests(users_named(body))
 
 
 def as_column(digests: Iterable[str]) -> str:

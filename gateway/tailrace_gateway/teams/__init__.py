@@ -1,0 +1,1 @@
+"""Teams in the database, their budgets and prices, and what they have used."""
