@@ -103,10 +103,28 @@ def run_chaos(brokers, postgres, model, folder, *, seed, streams, kills, concurr
             "repeated_records": len(stack.records("metrics")) - len(records),
             **mix.counts,
             "problems": [
-                *(*crashes, *_crashed(stack), *differing, *mix.problems),
+                *(*crashes, *_crashed(stack), *differing, *mix.problems, *_miscounted(stack)),
                 *problems(calls, records, may_be_cut=True),
             ],
         }
+
+
+def _miscounted(stack):
+    """Compares usage with the metrics topic, to the token."""
+    names = ("prompt_tokens", "cached_tokens", "completion_tokens")
+    sums, found = ", ".join(f"sum({name})" for name in ("requests", *names)), {}
+
+    def agree():
+        records = {record["request_id"]: record for record in stack.values("metrics")}.values()
+        found["metrics"] = (len(records), *(sum(record[name] for record in records) for name in names))
+        for table in ("usage WHERE is_counted", "usage_hours"):
+            found[table] = tuple(int(value or 0) for value in stack.sql(f"SELECT {sums} FROM {table}")[0])
+        return len(set(found.values())) == 1
+
+    with contextlib.suppress(TimeoutError):
+        wait_for(agree, timeout=60, interval=1)
+    print(f"Requests, and prompt, cached and output tokens: {found}")
+    return [] if len(set(found.values())) == 1 else [f"usage differs from metrics: {found}"]
 
 
 def _kill_broker(stack, broker, *, alone):

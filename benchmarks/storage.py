@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from benchmarks.queue import Figure
@@ -29,7 +29,7 @@ from tailrace_runtime.encoding.records import encode
 from tailrace_schemas.records.ids import StreamAddress, new_stream_id
 from tailrace_schemas.records.job import Parsing, Tool
 from tailrace_schemas.records.tokens import Opened
-from tests.harness import Broker, Stack, get, wait_for
+from tests.harness import Broker, Postgres, Stack, get, wait_for
 from tests.harness.calls import call, session
 from tests.harness.models import make_script_model
 from tests.integration.api.helpers import http_client
@@ -203,22 +203,26 @@ def _copy_rows(file, original, ids):
 PARTS = {"chain": chain, "burst": burst, "first-token": first_token, "memory": memory, "rows": rows}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=list(PARTS))
-    parts, misses = parser.parse_args().parts, 0
-    if unknown := set(parts) - set(PARTS):
+def main(all_parts, description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(all_parts))
+    parser.add_argument("--postgres", action="store_true", help="use PostgreSQL in place of SQLite")
+    args, misses = parser.parse_args(), 0
+    if unknown := set(args.parts) - set(all_parts):
         parser.error(f"no such part: {', '.join(unknown)}")
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
-    with tempfile.TemporaryDirectory() as folder, Broker(folder) as broker:
+    with tempfile.TemporaryDirectory() as folder, Broker(folder) as broker, ExitStack() as running:
         model = make_script_model(Path(folder, "model"))
-        for part in parts:
-            with Stack(broker.wait_ready(), folder) as stack:
-                for figure in PARTS[part](stack, model):
+        postgres = running.enter_context(Postgres(folder)).wait_ready() if args.postgres else None
+        for part in args.parts:
+            with Stack(
+                broker.wait_ready(), folder, database_url=postgres and postgres.new_database()
+            ) as stack:
+                for figure in all_parts[part](stack, model):
                     print(f"{figure.name}: {figure.value}{'' if figure.is_met else '  MISSED'}", flush=True)
                     misses += not figure.is_met
     return bool(misses)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(PARTS, __doc__))

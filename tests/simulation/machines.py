@@ -33,6 +33,7 @@ from tests.simulation.log import Log
 from tests.simulation.network import Network
 from tests.simulation.scheduler import Process, Scheduler
 from tests.simulation.scripts import FLAGGED, GUARDS
+from tests.simulation.sockets import KEY
 
 ROLES = ("gateway", "pipeline", "engine", "dispatcher")
 REQUEST_TIMEOUT_S = 150
@@ -179,7 +180,7 @@ class _ObjectStore:
 
 
 def start_cluster(network, folder, model):
-    """Starts two processes of each role, and in some runs a third engine, or guards."""
+    """Starts two processes of each role, and in some runs a third engine, guards or a budget."""
     rng = network.scheduler.rng
     network.retention_s = rng.choice([0, 0, 20, 3600])
     common = {
@@ -193,6 +194,10 @@ def start_cluster(network, folder, model):
     if network.is_guarded:
         (folder / "guards.toml").write_text(GUARDS)
         streams["guards_file"] = folder / "guards.toml"
+    if rng.random() < 0.4:
+        # The budget is never spent, but an outage of the database outlasts a worker's slice of it.
+        (folder / "keys.toml").write_text(f'[team]\nkey = "{KEY}"\ntokens_per_month = 1_000_000')
+        streams["api_keys_file"] = folder / "keys.toml"
     engine = common | {
         **{"engine": "script", "model": str(model), "served_model_name": ["m"], "model_version": "1"},
         **{"tool_call_parser": "hermes", "reasoning_parser": "qwen3", "max_num_seqs": rng.choice([32, 256])},

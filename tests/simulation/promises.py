@@ -96,6 +96,9 @@ def _is_explained(call, faults):
             # Only a request that stores something needs the database.
             reaches = any(fault.target in ("database", call.gateway) for fault in faults)
             return reaches and call.kind in ("resumable", "background")
+        case "budget_unavailable":
+            targets = ("database", "pipeline", call.gateway)
+            return call.kind not in QUEUED and any(fault.target.startswith(targets) for fault in faults)
         case "no_engine":
             # The gateway refused it at once, and the client's SDK would try again.
             # These clients also call a gateway that has just restarted, before its `/ready` passes.
@@ -114,7 +117,7 @@ def _accounts(call, faults, records):
     if (
         not own
         and call.id
-        and call.outcome not in ("broken", "unavailable")
+        and call.outcome not in ("broken", "unavailable", "budget_unavailable")
         and not _is_forgotten(call, faults)
     ):
         yield 3, f"it ended with {call.outcome}, and has no metrics record"
@@ -140,10 +143,32 @@ def _accounts(call, faults, records):
 
 
 def _is_forgotten(call, faults):
-    """Nothing knows of a stream once Kafka has lost it, and its gateway has ended before it found that."""
-    has_ended = any(one.target == call.gateway and one.kind.startswith(("kill", "stop")) for one in faults)
-    lane = f"tokens[{stream_address(call.id).tokens_lane}]"
-    return call.outcome in ("hung up", "shutting_down") and has_ended and _has_loss(faults, lane)
+    """Nothing knows of a stream once Kafka has lost it, and the one process that knew of it has ended."""
+    ended = {fault.target for fault in faults if fault.kind.startswith(("kill", "stop"))}
+    knew = {"hung up": call.gateway, "shutting_down": call.gateway, "completed": "pipeline"}.get(call.outcome)
+    has_ended = knew is not None and any(target.startswith(knew) for target in ended)
+    return has_ended and _has_loss(faults, f"tokens[{stream_address(call.id).tokens_lane}]")
+
+
+def miscounted(faults, log, database):
+    """Promise 3: the database counts each metrics record once. Returns what differs."""
+    tokens = {}
+    for record in map(orjson.loads, (one.value for one in log.records("tailrace.metrics"))):
+        tokens.setdefault(record["request_id"], record["prompt_tokens"] + record["completion_tokens"])
+    total = "coalesce(sum(prompt_tokens + completion_tokens), 0)"
+    with database.connect() as connection:
+        rows, hours, still_open = (
+            tuple(connection.exec_driver_sql(query).one())
+            for query in (
+                f"SELECT count(*), {total} FROM usage WHERE is_counted",
+                f"SELECT coalesce(sum(requests), 0), {total} FROM usage_hours",
+                "SELECT count(*), min(id) FROM usage WHERE status IN ('waiting', 'running')",
+            )
+        )
+    if not (len(tokens), sum(tokens.values())) == rows == hours:
+        return f"metrics has {len(tokens), sum(tokens.values())}, the rows {rows} and the hours {hours}"
+    # The row of a stream that Kafka has lost stays open until its deadline.
+    return f"{still_open} are open" if still_open[0] and not _has_loss(faults, "tokens") else None
 
 
 def _may_differ(call, faults):

@@ -9,6 +9,7 @@ import traceback
 import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from tailrace_agents.transport.reporter import LaneReporter
@@ -21,7 +22,7 @@ from tests.simulation import sockets
 from tests.simulation.faults import Faults
 from tests.simulation.machines import REQUEST_TIMEOUT_S, simulate, start_cluster
 from tests.simulation.pool import Plan
-from tests.simulation.promises import broken_promises
+from tests.simulation.promises import broken_promises, miscounted
 from tests.simulation.scheduler import Process
 from tests.simulation.traffic import Traffic
 
@@ -89,6 +90,8 @@ class _Run:
             )
             self._run_until_none(self._unready, SETTLE_S, "the cluster did not recover")
             self._run_until_none(self._still_held, SETTLE_S, "promise 6: the streams have ended, but")
+            wrong_usage = partial(miscounted, self._faults.history, log, self._network.database)
+            self._run_until_none(wrong_usage, TRIM_S, "promise 3: usage is wrong")
             if self._network.retention_s < plan.seconds:
                 self._run_until_none(self._untrimmed, TRIM_S, "promise 6: the log has not forgotten")
             found = broken_promises(self._traffic.calls, self._faults.history, log)
@@ -167,6 +170,7 @@ def _holdings(part):
             "streams": sum(len(state.streams) + len(state.records.undelivered) for state in states),
             "unread records": sum(lane.lag for lane in part._lanes.values()),
             "unsent bytes": part._outputs.writer.backlog,
+            "grants": len(part._shared.budgets._grantees) + len(part._shared.budgets._unwritten),
             "unstored results": part._outputs.results.backlog,
         }
     return {"choices": len(part.running)}

@@ -4,6 +4,8 @@ import asyncio
 import json
 from typing import NamedTuple
 
+# In runs without a keys file, gateways ignore this.
+KEY = "simulated"
 LATENCY_S = 0.001
 
 
@@ -73,7 +75,7 @@ async def request(server, method, path, body=b"", headers=None, *, hang_up_after
         return Response(0, {}, b"", False)
     client = asyncio.get_running_loop()
     body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    fields = {"Host": "gateway", "Content-Length": len(body)} | (headers or {})
+    fields = {"Host": "gateway", "Content-Length": len(body), "x-api-key": KEY} | (headers or {})
     head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
     ended = client.create_future()
     socket = _Socket(server, client, ended, client.time() + slow_for_s)

@@ -36,7 +36,7 @@ class ProjectUpdate(Body):
 
 
 class ProjectRequest(ProjectUpdate):
-    name: Name = Field(max_length=64, description="The team's name, which is also the project's id.")
+    name: str = Field(min_length=1, max_length=64, description="The team's name, and the project's id.")
 
 
 class ListQuery(BaseModel):

@@ -6,7 +6,6 @@ import httpx
 import openai
 
 from tests.harness.waiting import wait_for
-from tests.integration.api.helpers import openai_client
 
 ADMIN_KEY = "-".join(["sk", "operator", "secret"])
 # A token of `m` costs a tenth of a cent as input, and a cent as output.
@@ -45,7 +44,7 @@ class Team:
         self.name = projects.create(name=f"team-{uuid.uuid4().hex[:8]}", extra_body={"settings": settings}).id
         self.account = projects.service_accounts.create(self.name, name="app")
         self.key = self.account.api_key.value
-        self.sdk = openai_client(site.url, self.key)
+        self.sdk = openai.OpenAI(base_url=f"{site.url}/v1", api_key=self.key, max_retries=0)
         if cents is not None:
             self.set_budget(cents)
 

@@ -12,6 +12,8 @@ from tests.integration.api.helpers import openai_client
 from tests.integration.storage.support import respond, rows_with
 from tests.integration.teams.support import ADMIN_KEY, Team, completion, get, post, start_batch
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 def statuses(site, key):
     return [get(gateway.url, "/v1/models", key).status_code for gateway in site.gateways]
@@ -67,7 +69,7 @@ def test_a_name_may_be_any_printable_text(site):
     ("path", "body", "status", "cause"),
     [
         ("", {"name": "a/b"}, 400, "slash"),
-        ("", {"name": "a\0"}, 400, "`name`"),
+        ("", {"name": "a\0"}, 400, "printable"),
         ("", {"name": "x" * 65}, 400, "64"),
         ("", {"name": "x", "settings": {"wieght": 1}}, 400, "settings.wieght"),
         ("/TEAM", {"name": "other"}, 400, "renamed"),
@@ -148,7 +150,7 @@ def test_what_an_operator_does_is_logged(site):
 
 def test_no_route_lets_a_caller_reach_what_is_not_theirs(site):
     """Each route of the document is called with the ids of one team's things."""
-    owner, other = Team(site), Team(site)
+    owner, other, bystander = Team(site), Team(site), Team(site)
     batch = owner.sdk.batches.retrieve(start_batch(owner.sdk, 1))
     line = {
         "custom_id": "a",
@@ -186,7 +188,9 @@ def test_no_route_lets_a_caller_reach_what_is_not_theirs(site):
         elif "{" in path and not path.startswith("/v1/models"):
             assert stranger.status_code == 404, path
         else:
-            assert not [one for one in theirs if one in stranger.text + nobody.text], path
+            # The other team's own list has the ids that it has guessed.
+            seen = call(method, path, bystander.key).text + nobody.text
+            assert not [one for one in theirs if one in seen], path
         if security != [] and not is_operators and not path.startswith("/console/"):
             assert call(method, path, ADMIN_KEY).status_code == 403, path
     assert get(site.url, "/team/requests", other.key, team=owner.name).status_code == 403

@@ -9,6 +9,8 @@ from tests.harness.waiting import wait_for
 from tests.integration.api.helpers import openai_client
 from tests.integration.teams.support import Team, completion, get, post, start_batch, tokens_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 def spend_all(site, key, clients=24, **fields):
     """Calls both gateways until each client is refused. Returns the answers."""

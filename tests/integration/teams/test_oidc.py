@@ -19,6 +19,8 @@ from tests.integration.api.helpers import openai_client
 from tests.integration.teams.issuer import Issuer
 from tests.integration.teams.support import completion, get, start_batch, start_site
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 @pytest.fixture(scope="module")
 def issuer():

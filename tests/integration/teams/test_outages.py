@@ -11,6 +11,8 @@ from tests.harness.waiting import wait_for
 from tests.integration.api.helpers import openai_client
 from tests.integration.teams.support import Team, completion, get, start_site, tokens_of
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 
 def counted(site, team):
     return tokens_of(get(site.url, "/admin/usage", team=team.name).json().get("data", []))

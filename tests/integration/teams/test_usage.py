@@ -12,6 +12,8 @@ from tests.integration.replay.test_metrics import metrics, produce
 from tests.integration.storage.support import rows_with
 from tests.integration.teams.support import Team, completion, get, post, start_batch
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 MARCH_S = 1_772_323_200
 
 
@@ -60,7 +62,7 @@ def test_each_record_counts_once_in_its_own_bucket(site):
     odd = [
         metrics(1, key_name=name, replayed=True),
         metrics(2, key_name=name, prompt_tokens=1 << 63),
-        "rubbish",
+        {"key_name": 1},
     ]
     for lane, some in enumerate(([*odd, *records[:3], records[150]], records[:3])):
         for record in some:
