@@ -49,6 +49,7 @@ class Keyring:
         # The database's teams, with None for an archived one, and their keys.
         self._stored_teams: Mapping[str, TeamSettings | None] = {}
         self._stored_keys: Mapping[bytes, Key] = {}
+        # This stays True, so that an emptied database does not open the cluster to all.
         self.has_stored_teams = False
         self.has_issuer = settings.oidc_issuer is not None
         # The teams that exist, and those of them that have a way to log in.
@@ -77,7 +78,8 @@ class Keyring:
         log.info("Read %d API keys from %s", len(self.file_teams), self._path)
 
     def accept_stored(self, teams: Mapping[str, TeamSettings | None], keys: Mapping[bytes, Key]) -> None:
-        self._stored_teams, self._stored_keys, self.has_stored_teams = teams, keys, bool(teams)
+        self._stored_teams, self._stored_keys = teams, keys
+        self.has_stored_teams |= bool(teams)
         self._apply()
 
     def note_expiries(self) -> None:

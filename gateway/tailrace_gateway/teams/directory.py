@@ -119,8 +119,7 @@ class Directory:
 
     async def _poll(self) -> None:
         keyring, presence = self._keyring, self._presence
-        if not self.is_loaded:
-            keyring.has_stored_teams = self._registry.get(TEAMS_KEY, ClusterRecord) is not None
+        keyring.has_stored_teams |= self._registry.get(TEAMS_KEY, ClusterRecord) is not None
         if presence.role == "dispatcher" and not self._settings.oidc_issuer:
             keyring.has_issuer = any(OIDC in beat.features for beat in presence.roster.alive("gateway"))
         keyring.note_expiries()
