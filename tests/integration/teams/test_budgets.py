@@ -34,7 +34,9 @@ def spend_all(site, key, clients=24, **fields):
 
 @pytest.mark.parametrize("fields", [{"tokens": 40}, {"tokens": 900, "n": 2}])
 def test_a_budget_in_tokens_holds_across_gateways(site, fields):
-    team = Team(site, tokens_per_month=5000)
+    team = Team(site)
+    assert get(site.gateways[1].url, "/team", team.key).json()["team"]["budget"]["tokens"] is None
+    site.admin.projects.update(team.name, extra_body={"settings": {"tokens_per_month": 5000}})
     answers = spend_all(site, team.key, **fields)
     told = sum(answer.usage.total_tokens for answer in answers)
     assert 5000 <= told <= 5250

@@ -1,5 +1,6 @@
 """`/v1/organization/projects`: teams, and their limits, models and budgets."""
 
+import asyncio
 from typing import Any
 
 from sqlalchemy import Connection, Row, select, update
@@ -9,7 +10,7 @@ from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcome
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.teams import store
-from tailrace_gateway.teams.directory import budget_key
+from tailrace_gateway.teams.directory import POLL_INTERVAL_S, budget_key
 from tailrace_runtime.clock import now_ms, now_s
 from tailrace_runtime.database.budgets import month_of
 from tailrace_runtime.database.tables import budgets, spending, teams
@@ -163,6 +164,8 @@ class ProjectsApi:
             store.save_team(connection, name, settings.model_copy(update=changes))
 
         await self._teams.change(request, save, asked)
+        if changes.get("tokens_per_month"):
+            await _until_gateways_know()
         return await self.describe(name)
 
     async def _set_cost(self, request: ApiRequest, asked: Body | None, cost: float | None) -> None:
@@ -175,6 +178,8 @@ class ProjectsApi:
         if cost is not None and name in self._teams.keyring.file_teams:
             await self._teams.directory.mark(budget_key(name))
         await self._teams.change(request, save, asked)
+        if cost is not None:
+            await _until_gateways_know()
 
     def _read(self, connection: Connection) -> list[dict[str, Any]]:
         keyring = self._teams.keyring
@@ -210,6 +215,11 @@ class ProjectsApi:
             }
             found.append(project)
         return found
+
+
+async def _until_gateways_know() -> None:
+    """Nothing would stop a stream that began at a gateway which had yet to read the new budget."""
+    await asyncio.sleep(2 * POLL_INTERVAL_S)
 
 
 def _rate_limit(project: dict[str, Any]) -> dict[str, Any]:
