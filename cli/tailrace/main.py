@@ -18,6 +18,8 @@ COMMANDS = {
     "engine": "Run one engine agent.",
     "dispatcher": "Run one dispatcher of queued work.",
     "batch": "Run a file of requests as a batch, and save the results.",
+    "requests": "List a gateway's requests, or cancel one.",
+    "teams": "List and manage teams, their keys and budgets, and print a bill.",
     "topics": "Print the topics and ACLs, or create the topics.",
     "parse": "Parse model text from JSON Lines, with no broker.",
     "record": "Save streams from the log to a file.",

@@ -1,6 +1,6 @@
 """Formats rows for a terminal."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -32,13 +32,27 @@ def summary_table(rows: Iterable[Row], groups: list[str]) -> Iterator[str]:
         for row in rows
     )
     while page := list(islice(lines, ROWS_PER_PAGE)):
-        page.insert(0, [*groups, *_SUMMARY])
-        widths = [max(map(len, column)) for column in zip(*page, strict=True)]
-        for cells in page:
-            yield "  ".join(
-                cell.ljust(width) if index < len(groups) else cell.rjust(width)
-                for index, (cell, width) in enumerate(zip(cells, widths, strict=True))
-            )
+        yield from _aligned([[*groups, *_SUMMARY], *page], range(len(groups)))
+
+
+def plain_table(rows: list[Row], columns: list[str]) -> Iterator[str]:
+    """Yield a heading and the rows, with text to the left and numbers to the right."""
+    texts = [index for index, name in enumerate(columns) if any(isinstance(row[name], str) for row in rows)]
+    return _aligned([columns, *([_named_cell(name, row[name]) for name in columns] for row in rows)], texts)
+
+
+def dollars(amount: float) -> str:
+    """Show cents, or as much of a smaller amount as tells it from nothing."""
+    return f"{amount:,.6f}" if 0 < amount < 0.01 else f"{amount:,.2f}"
+
+
+def _aligned(lines: list[list[str]], left_columns: Container[int]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for cells in lines:
+        yield "  ".join(
+            cell.ljust(width) if index in left_columns else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(cells, widths, strict=True))
+        ).rstrip()
 
 
 def request_line(row: Row) -> str:
@@ -48,6 +62,13 @@ def request_line(row: Row) -> str:
     words.append(f"tokens={row['prompt_tokens']}+{row['completion_tokens']}")
     words += [f"{name}={_cell(row[name])}" for name in ("ttft_ms", "duration_ms", "key_name") if row[name]]
     return " ".join(words + ["replayed"] * row["replayed"])
+
+
+def _named_cell(name: str, value: Any) -> str:
+    if value is not None and name in ("cost", "budget"):
+        return dollars(value)
+    # An id is of use only whole.
+    return printable(value) if name == "id" else _cell(value)
 
 
 def _cell(value: Any) -> str:

@@ -13,13 +13,20 @@ _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SPAN = re.compile(r"(\d{1,9}(?:\.\d+)?) *([smhdw]) *")
 
 
+def parse_duration(text: str) -> float | None:
+    """Return the seconds in a text such as 1h30m, or None if it is no duration."""
+    if not text or _SPAN.sub("", text):
+        return None
+    return sum(float(count) * _UNIT_S[unit] for count, unit in _SPAN.findall(text))
+
+
 def parse_time(text: Any) -> Any:
     """Return milliseconds since 1970. A duration counts back from now; a time with no zone is local."""
     if not isinstance(text, str):
         return text
     text = text.strip()
-    if text == "now" or (text and not _SPAN.sub("", text)):
-        return now_ms() - 1000 * sum(float(count) * _UNIT_S[unit] for count, unit in _SPAN.findall(text))
+    if (seconds := 0 if text == "now" else parse_duration(text)) is not None:
+        return now_ms() - 1000 * seconds
     try:
         return datetime.fromisoformat(text.upper()).timestamp() * 1000
     except (ValueError, OverflowError):

@@ -9,15 +9,14 @@ import sys
 from pathlib import Path
 from typing import Any, get_args
 
-import aiohttp
-from pydantic import Field, SecretStr
+from pydantic import Field
 from tqdm import tqdm
 
 from tailrace.batch_client import BatchClient
+from tailrace.gateway_client import ClientSettings, connect
 from tailrace.options.parsing import add_options, read_options
 from tailrace_runtime.encoding.text import read_lines
 from tailrace_runtime.errors import UserError
-from tailrace_runtime.service.settings import Settings
 from tailrace_schemas.api.batches import MAX_FILE_BYTES, Endpoint
 
 POLL_S = 0.5
@@ -27,9 +26,7 @@ _ENDED = ("completed", "failed", "expired", "cancelled")
 _DEFAULT_ENDPOINT = "/v1/chat/completions"
 
 
-class BatchSettings(Settings):
-    url: str = Field(default="http://127.0.0.1:8000", pattern=r"^https?://.", description="Gateway URL.")
-    api_key: SecretStr | None = Field(default=None, description="An API key (default: OPENAI_API_KEY).")
+class BatchSettings(ClientSettings):
     endpoint: str | None = Field(
         default=None, description="The requests' route (default: the first `url` in the file)."
     )
@@ -61,10 +58,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _run(settings: BatchSettings, file: Path, output: Path) -> int:
-    key = settings.api_key.get_secret_value() if settings.api_key else os.environ.get("OPENAI_API_KEY")
-    timeout = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=120)
-    async with aiohttp.ClientSession(timeout=timeout) as session:
-        client = BatchClient(session, settings.url, key)
+    async with connect(settings) as gateway:
+        client = BatchClient(gateway)
         batch = await _follow(client, await _join_or_create(client, settings, file))
         if batch["status"] == "failed":
             problems = [

@@ -44,7 +44,7 @@ def add_options(parser: argparse.ArgumentParser, *models: type[Settings], skip: 
             kind.update(nargs="+", action="extend")
         elif get_origin(field.annotation) is Literal:
             kind = {"metavar": "|".join(get_args(field.annotation))}
-        parser.add_argument(flag(name), default=None, help=text, **kind)
+        parser.add_argument(flag(name), help=text, **kind)
 
 
 def read_options(model: type[S], args: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> S:
