@@ -49,6 +49,12 @@ groups:
         labels: { severity: warning }
         annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot use its guards file." }
 
+      - alert: TailraceBadPricesFile
+        expr: tailrace_bad_prices_file > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot read its prices file." }
+
       - alert: TailraceQueuePaused
         expr: tailrace_queue_paused > 0
         for: 5m
@@ -99,10 +105,17 @@ groups:
   - name: tailrace-kafka
     rules:
       - alert: TailraceLaneLagging
-        expr: max by (topic, lane) (tailrace_lag_records) > 1000
+        expr: max by (topic, lane) (tailrace_lag_records{topic!="metrics"}) > 1000
         for: 2m
         labels: { severity: warning }
         annotations: { summary: "The reader of {{ $labels.topic }} lane {{ $labels.lane }} is behind." }
+
+      # Counting gives way to streams, and no client waits for it, so it may be behind for longer.
+      - alert: TailraceUsageLagging
+        expr: max by (lane) (tailrace_lag_records{topic="metrics"}) > 1000
+        for: 15m
+        labels: { severity: warning }
+        annotations: { summary: "The usage in metrics lane {{ $labels.lane }} is not counted yet." }
 
       - alert: TailraceWritesWaiting
         expr: tailrace_write_backlog_bytes > 262144

@@ -139,8 +139,15 @@ tests:
 
   - interval: 1m
     input_series:
-      - { series: 'tailrace_lag_records{topic="tokens", lane="3"}', values: 0 5000 20x7 5000x10 }
+      - { series: 'tailrace_lag_records{topic="tokens", lane="3"}', values: 0 5000 20x7 5000x20 }
+      - { series: 'tailrace_lag_records{topic="metrics", lane="1"}', values: 0 5000 20x7 5000x20 }
     alert_rule_test:
+      - { alertname: TailraceUsageLagging, eval_time: 24m }
+      - alertname: TailraceUsageLagging
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: { severity: warning, lane: "1" }
+            exp_annotations: { summary: "The usage in metrics lane 1 is not counted yet." }
       - { alertname: TailraceLaneLagging, eval_time: 11m }
       - alertname: TailraceLaneLagging
         eval_time: 13m
@@ -192,6 +199,17 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, job: gateway, instance: g }
             exp_annotations: { summary: "The gateway at g cannot use its guards file." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'tailrace_bad_prices_file{job="gateway", instance="g"}', values: 0 1 0x7 1x10 }
+    alert_rule_test:
+      - { alertname: TailraceBadPricesFile, eval_time: 11m }
+      - alertname: TailraceBadPricesFile
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: gateway, instance: g }
+            exp_annotations: { summary: "The gateway at g cannot read its prices file." }
 
   - interval: 1m
     input_series:
