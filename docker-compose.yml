@@ -21,6 +21,12 @@ x-worker-environment: &worker-environment
   TAILRACE_KAFKA: kafka:9092
   TAILRACE_STATUS_HOST: 0.0.0.0
   TAILRACE_STATUS_PORT: "9400"
+  # These are for gateways alone, also when .env has them. An empty variable counts as unset.
+  TAILRACE_ADMIN_KEY: ""
+  TAILRACE_PRICES_FILE: ""
+  TAILRACE_OIDC_ISSUER: ""
+  TAILRACE_OIDC_AUDIENCE: ""
+  TAILRACE_OIDC_TEAM_CLAIM: ""
 
 # For gateways, pipelines and dispatchers. Engines have no way to the database.
 x-storing: &storing
@@ -40,10 +46,9 @@ x-streams-environment: &streams-environment
   TAILRACE_FILES_URL: ${TAILRACE_FILES_URL:-file:///home/tailrace/files}
   TAILRACE_SHARED_LIMITS: ${TAILRACE_SHARED_LIMITS:-true}
 
-x-files: &files
-  - files:/home/tailrace/files
-  # TAILRACE_GUARDS_FILE=/guards/guards.toml in .env turns the rules in this folder on.
-  - ${GUARDS_FOLDER:-./examples}:/guards:ro
+x-files: &files files:/home/tailrace/files
+# TAILRACE_GUARDS_FILE=/guards/guards.toml in .env turns the rules in this folder on.
+x-guards: &guards ${GUARDS_FOLDER:-./examples}:/guards:ro
 
 x-worker-health: &worker-health
   test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9400/ready', timeout=4)"]
@@ -114,8 +119,13 @@ services:
       TAILRACE_KAFKA: kafka:9092
       TAILRACE_HOST: 0.0.0.0
       TAILRACE_PORT: "8000"
+      TAILRACE_ADMIN_KEY: ${TAILRACE_ADMIN_KEY:-}
       <<: *streams-environment
-    volumes: *files
+    volumes:
+      - *files
+      - *guards
+      # TAILRACE_PRICES_FILE=/prices/prices.toml in .env turns the prices in this folder on.
+      - ${PRICES_FOLDER:-./examples}:/prices:ro
     ports:
       - ${TAILRACE_HOST:-127.0.0.1}:${TAILRACE_PORT:-8000}:8000
     healthcheck:
@@ -136,7 +146,7 @@ services:
     command: [dispatcher]
     environment:
       <<: [*worker-environment, *streams-environment]
-    volumes: *files
+    volumes: [*files, *guards]
     healthcheck:
       <<: *worker-health
       start_period: 2m

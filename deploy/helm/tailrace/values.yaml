@@ -20,6 +20,8 @@ secrets:
   apiKey: {} # NAME=KEY, with spaces between several.
   apiKeysFile: {} # TOML. It is read again when it changes.
   guardsFile: {} # Likewise.
+  pricesFile: {} # Likewise.
+  adminKey: {} # The operator's secret.
   databaseUrl: {} # Required: postgresql://USER:PASSWORD@HOST/NAME
   hfToken: {}
   kafkaPassword: {}
@@ -83,7 +85,7 @@ gateway:
   drainSeconds: 30
   # A pod that is to stop serves this much longer, until load balancers have dropped it.
   preStopSeconds: 10
-  options: {}
+  options: {} # Such as oidc-issuer, oidc-audience and oidc-team-claim.
   pod:
     resources:
       requests: { cpu: "1", memory: 2Gi }

@@ -106,6 +106,26 @@ def test_a_secret_reaches_and_restarts_only_those_that_need_it(helm, fleet):
 
     assert restarted_by("hfToken") == {"engine"}
     assert restarted_by("apiKey") == {"gateway", "dispatcher"}
+    assert restarted_by("adminKey") == restarted_by("pricesFile") == {"gateway"}
+
+
+def test_a_gateway_gets_the_options_for_teams_and_new_prices_need_no_restart(helm, settings):
+    values = {
+        "secrets": {"adminKey": {"value": AWKWARD}, "pricesFile": {"value": "m.input = 1"}},
+        "gateway": {
+            "options": {"oidc-issuer": "https://127.0.0.1", "oidc-audience": "a", "oidc-team-claim": "c"}
+        },
+    }
+    objects = helm.render(FLEET, values)
+    gateway = settings(objects, "tailrace-gateway")
+    assert (gateway.admin_key.get_secret_value(), gateway.prices_file.read_text()) == (AWKWARD, "m.input = 1")
+    assert (gateway.oidc_issuer, gateway.oidc_audience, gateway.oidc_team_claim) == (
+        "https://127.0.0.1",
+        "a",
+        "c",
+    )
+    repriced = helm.render(FLEET, values, {"secrets": {"pricesFile": {"value": "m.input = 2"}}})
+    assert repriced["Deployment"] == objects["Deployment"]
 
 
 def test_text_stays_text_and_numbers_keep_their_digits(helm, settings):
@@ -184,6 +204,7 @@ def pool(name="a", **values):
         ({"gateway": {"replica": 3}}, "gateway.*replica"),
         ({"gateway": {"replicas": None}}, "gateway.*replicas"),
         ({"gateway": {"options": {"api_key": "k"}}}, "api-key of gateway is set by secrets.apiKey"),
+        ({"gateway": {"options": {"admin-key": "k"}}}, "admin-key of gateway is set by secrets.adminKey"),
         ({"options": {"drain-timeout": 600}}, "drain-timeout of .* is set by drainSeconds"),
         ({"monitoring": {"alerts": True, "disabledAlerts": ["Nope"]}}, "there is no alert Nope"),
         (pool(model=""), "pools.a.model is required"),

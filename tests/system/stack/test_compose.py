@@ -20,6 +20,9 @@ from tests.system.stack.support import ROOT, SETTINGS, client
 
 GPU = "deploy/compose.gpu.yml"
 DOCKERFILES = sorted(ROOT.glob("deploy/Dockerfile*"))
+FOR_GATEWAYS = set(
+    map(variable, ["admin_key", "prices_file", "oidc_issuer", "oidc_audience", "oidc_team_claim"])
+)
 
 
 @pytest.fixture
@@ -70,7 +73,7 @@ def test_services_are_checked_private_and_scalable(config, variations):
     assert not services["postgres"]["networks"].keys() & services["engine"]["networks"].keys()
     for name, settings in SETTINGS.items():
         given = {key for key in services[name]["environment"] if key.startswith("TAILRACE_")}
-        assert given <= set(map(variable, settings.model_fields))
+        assert given - FOR_GATEWAYS <= set(map(variable, settings.model_fields))
         build = services[name]["build"]
         stages = re.findall(r"^FROM \S+ AS (\S+)", (ROOT / build["dockerfile"]).read_text(), re.MULTILINE)
         assert build.get("target") in (stages or [None])
@@ -99,6 +102,17 @@ def test_a_dot_env_file_sets_options_without_moving_the_containers_ports(config,
         "8000",
         "3",
     )
+
+
+def test_the_options_for_teams_reach_only_the_gateway(config, tmp_path):
+    given = dict.fromkeys(FOR_GATEWAYS, "given")
+    (tmp_path / ".env").write_text("".join(f"{name}={value}\n" for name, value in given.items()))
+    services = config(GPU, COMPOSE_PROFILES="rag", PRICES_FOLDER=tmp_path)
+    gateway = services.pop("gateway")
+    assert given.items() <= gateway["environment"].items()
+    assert {one["target"]: one["source"] for one in gateway["volumes"]}["/prices"] == str(tmp_path)
+    assert not any(one.get("environment", {}).get(name) for one in services.values() for name in given)
+    assert config(TAILRACE_ADMIN_KEY="shell")["gateway"]["environment"]["TAILRACE_ADMIN_KEY"] == "shell"
 
 
 def kafka_properties(service):

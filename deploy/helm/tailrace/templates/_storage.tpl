@@ -6,6 +6,7 @@
 {{- range $name, $given := .root.Values.secrets }}
   {{- $isNeeded := or (hasPrefix "kafka" $name) (eq $name "hfToken" | ternary (eq $.own.role "engine") $.own.startsStreams) }}
   {{- if eq $name "databaseUrl" }}{{ $isNeeded = ne $.own.role "engine" }}{{ end }}
+  {{- if has $name (list "adminKey" "pricesFile") }}{{ $isNeeded = eq $.own.role "gateway" }}{{ end }}
   {{- if and $given $isNeeded }}
     {{- $ref := dict "name" ($given.secret | default (include "tailrace.name" $.root)) "key" ($given.key | default $name) }}
     {{- $variable := print (eq $name "hfToken" | ternary "" "TAILRACE_") (snakecase $name | upper) }}
@@ -15,9 +16,9 @@
 {{- toJson $needed }}
 {{- end }}
 
-{{/* Changes with the secrets that a process reads only at its start. The keys and the guards files are not among them. */}}
+{{/* Changes with the secrets that a process reads only at its start. The keys, guards and prices files are not among them. */}}
 {{- define "tailrace.secretsChecksum" -}}
-{{ omit (include "tailrace.secrets" . | fromJson) "apiKeysFile" "guardsFile" | toJson | sha256sum }}
+{{ omit (include "tailrace.secrets" . | fromJson) "apiKeysFile" "guardsFile" "pricesFile" | toJson | sha256sum }}
 {{- end }}
 
 {{/* By name: the `mountPath` and the `source` of each of the chart's volumes. */}}
