@@ -19,7 +19,7 @@ ANSWER_WAIT_S = 2
 _NOT_SUMMED: dict[str, Callable[[float, float], float]] = {
     "tailrace_gateway_ready": min,
     "tailrace_live_members": max,
-    "tailrace_bad_keys_file": max,
+    **{f"tailrace_bad_{name}_file": max for name in ("keys", "guards", "prices")},
     "process_start_time_seconds": min,
     "python_info": max,
 }

@@ -61,7 +61,7 @@ def test_a_name_is_never_used_again(site):
 
 
 def test_a_name_may_be_any_printable_text(site):
-    name = "<b>Søk '%?#"
+    name = "<b>Søk '%?#{}"
     assert site.admin.projects.retrieve(site.admin.projects.create(name=name).id).name == name
 
 

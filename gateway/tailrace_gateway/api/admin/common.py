@@ -21,7 +21,8 @@ from tailrace_runtime.database.database import Database
 from tailrace_schemas.api.teams import ListQuery
 
 T = TypeVar("T")
-PROJECT = "/v1/organization/projects/{project_id}"
+# By default, a part of a path could have no braces.
+PROJECT = "/v1/organization/projects/{project_id:[^/]+}"
 
 
 def parse_query(model: type[M], query: Mapping[str, str]) -> M:
