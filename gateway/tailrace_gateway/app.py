@@ -99,7 +99,7 @@ def _routes(parts: GatewayServices, settings: GatewaySettings) -> list[web.Route
     shared_limits = parts.shared_limits if settings.shared_limits else None
     return [
         *(route for operation in operations for route in api.routes(operation)),
-        *reference_routes(operations, needs_key=not parts.keyring.open_to_all),
+        *reference_routes(operations, needs_key=lambda: not parts.keyring.open_to_all),
         *console_routes(
             ClusterView(parts.cluster, parts.presence, parts.catalog, parts.readiness),
             UsageView(parts.keyring, shared_limits, parts.queue, parts.roster, parts.file_store.is_set_up),

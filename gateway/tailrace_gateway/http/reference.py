@@ -1,7 +1,7 @@
 """Serves `/openapi.json`, and Swagger UI at `/docs`. The page loads nothing from other hosts."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib.resources import files
 
 from aiohttp import web
@@ -33,14 +33,17 @@ _POLICY = (
 _VIEWER_FILES = ("swagger-ui.css", "swagger-ui-bundle.js")
 
 
-def reference_routes(operations: Sequence[Operation], *, needs_key: bool) -> list[web.RouteDef]:
+def reference_routes(operations: Sequence[Operation], *, needs_key: Callable[[], bool]) -> list[web.RouteDef]:
+    """`needs_key` is asked for each request, since a cluster begins to need keys with its first team."""
+
     @cache
-    def document() -> bytes:
-        return encode(openapi_document(operations, needs_key=needs_key))
+    def document(with_keys: bool) -> bytes:
+        return encode(openapi_document(operations, needs_key=with_keys))
 
     async def openapi(request: web.Request) -> web.Response:
         # Building the document takes too long for the event loop.
-        return web.Response(body=await in_thread(document), content_type="application/json")
+        body = await in_thread(partial(document, needs_key()))
+        return web.Response(body=body, content_type="application/json")
 
     async def page(request: web.Request) -> web.Response:
         return web.Response(

@@ -32,9 +32,13 @@ _Metadata: TypeAlias = dict[Annotated[str, Field(max_length=64)], Annotated[str,
 
 class FileForm(BaseModel):
     file: str = Field(description="JSON Lines.", json_schema_extra={"format": "binary"})
-    purpose: Literal["batch"]
-    anchor: Literal["created_at"] = Field(default="created_at", alias="expires_after[anchor]")
-    seconds: Lifetime = Field(default=30 * 86_400, alias="expires_after[seconds]")
+    purpose: Literal["batch"] = Field(description="Files are taken only for batches.")
+    anchor: Literal["created_at"] = Field(
+        default="created_at", alias="expires_after[anchor]", description="When the file's lifetime begins."
+    )
+    seconds: Lifetime = Field(
+        default=30 * 86_400, alias="expires_after[seconds]", description="How long the file is kept."
+    )
 
 
 class FileObject(Reply):
@@ -78,11 +82,15 @@ class ExpiresAfter(Body):
 
 
 class BatchRequest(Body):
-    input_file_id: str = Field(max_length=256)
-    endpoint: Endpoint
-    completion_window: Literal["24h"] = "24h"
-    metadata: Annotated[_Metadata, at_most(16)] | None = None
-    output_expires_after: ExpiresAfter | None = None
+    input_file_id: str = Field(max_length=256, description="The `id` that `POST /v1/files` gave.")
+    endpoint: Endpoint = Field(description="The route of every request in the file.")
+    completion_window: Literal["24h"] = Field(default="24h", description="The batch expires after this time.")
+    metadata: Annotated[_Metadata, at_most(16)] | None = Field(
+        default=None, description="Up to 16 labels, which the batch repeats."
+    )
+    output_expires_after: ExpiresAfter | None = Field(
+        default=None, description="How long the files of results and errors are kept."
+    )
 
 
 class RequestCounts(Reply):
@@ -138,7 +146,9 @@ class BatchedMessage(Body):
 
 
 class MessageBatchRequest(Body):
-    requests: Annotated[Items[BatchedMessage], Field(min_length=1, max_length=MAX_MESSAGE_REQUESTS)]
+    requests: Annotated[Items[BatchedMessage], Field(min_length=1, max_length=MAX_MESSAGE_REQUESTS)] = Field(
+        description="The requests, each with a `custom_id` that its result repeats."
+    )
 
 
 class MessageCounts(Reply):

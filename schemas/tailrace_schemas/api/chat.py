@@ -154,7 +154,9 @@ class ChatPrompt(Body):
         default=None, description="Older form of `tool_choice`."
     )
     reasoning_effort: Effort | None = None
-    reasoning: bool | ChatReasoning | None = None
+    reasoning: bool | ChatReasoning | None = Field(
+        default=None, description="Turns reasoning on or off, or sets it as OpenRouter does."
+    )
     enable_thinking: bool | None = None
     thinking: bool | Thinking | None = None
     verbosity: Verbosity | None = None
@@ -162,13 +164,15 @@ class ChatPrompt(Body):
     add_generation_prompt: bool | None = absent_means(True)
     continue_final_message: bool | None = absent_means(False)
     add_special_tokens: bool | None = absent_means(False)
-    documents: Items[dict[str, Any]] | None = None
+    documents: Items[dict[str, Any]] | None = Field(
+        default=None, description="Documents for a chat template that takes them."
+    )
 
 
 class ChatRequest(ChoicesGeneration, ChatPrompt):
     max_completion_tokens: TokenLimit | None = None
-    max_tokens: TokenLimit | None = None
-    logprobs: bool | None = absent_means(False)
+    max_tokens: TokenLimit | None = Field(default=None, description="Older name of `max_completion_tokens`.")
+    logprobs: bool | None = absent_means(False, "Adds the logprob of each token of the answer.")
     top_logprobs: LogprobCount | None = absent_means(0)
     include_reasoning: bool | None = absent_means(True)
     moderation: ModerationOptions | None = None

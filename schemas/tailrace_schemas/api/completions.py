@@ -26,7 +26,9 @@ class CompletionRequest(ChoicesGeneration):
     max_tokens: TokenLimitOrZero | None = Field(
         default=None, description="The token limit. 0 is for use with `echo` or `prompt_logprobs`."
     )
-    logprobs: LogprobCount | None = None
+    logprobs: LogprobCount | None = Field(
+        default=None, description="Adds each token's logprob, with this many alternatives."
+    )
     echo: bool | None = absent_means(False)
     add_special_tokens: bool | None = absent_means(True)
 

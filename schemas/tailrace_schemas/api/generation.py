@@ -34,8 +34,6 @@ ThinkingBudget: TypeAlias = Annotated[int, Field(ge=-1, le=MAX_INT32), WHOLE]
 GrammarText: TypeAlias = Annotated[str, Field(min_length=1, max_length=MAX_SCHEMA_BYTES)]
 Choices: TypeAlias = Annotated[Items[Label], Field(min_length=1, max_length=4096)]
 MAX_PATTERN_SIZE = 1024
-ONLY_MODEL = "May be left out while only one model is served."
-_MODEL_DEFAULT = "The model's generation config may set another default."
 
 
 class StructuredOutputs(Body):
@@ -107,20 +105,20 @@ class ModerationReport(Reply):
 
 
 class Generation(UserFields):
-    model: Name | None = Field(default=None, description=ONLY_MODEL)
+    model: Name | None = None
     stream: bool | None = absent_means(False)
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = absent_means(1, _MODEL_DEFAULT)
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = absent_means(1, _MODEL_DEFAULT)
-    top_k: Annotated[int, Field(ge=-1, le=MAX_INT32), WHOLE] | None = absent_means(0, _MODEL_DEFAULT)
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = absent_means(0, _MODEL_DEFAULT)
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = absent_means(1)
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = absent_means(1)
+    top_k: Annotated[int, Field(ge=-1, le=MAX_INT32), WHOLE] | None = absent_means(0)
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = absent_means(0)
     presence_penalty: Penalty | None = absent_means(0)
     frequency_penalty: Penalty | None = absent_means(0)
-    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = absent_means(1, _MODEL_DEFAULT)
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = absent_means(1)
     repetition_detection: RepetitionDetection | None = None
     seed: Annotated[int, Field(ge=-MAX_INT64 - 1, le=MAX_INT64), WHOLE] | None = None
     logit_bias: (
         Annotated[dict[str, float], Field(max_length=MAX_LISTED_TOKENS), at_most(MAX_LISTED_TOKENS)] | None
-    ) = Field(default=None, description="Biases are clamped to the range from -100 to 100.")
+    ) = None
     allowed_token_ids: Annotated[Items[TokenId], Field(min_length=1, max_length=1 << 20)] | None = None
     bad_words: Annotated[Items[Name], Field(max_length=MAX_LISTED_TOKENS)] | None = None
     min_tokens: Annotated[int, Field(ge=0, le=MAX_INT32), WHOLE] | None = absent_means(0)

@@ -18,7 +18,7 @@ from tailrace_schemas.api.base import (
     absent_means,
 )
 from tailrace_schemas.api.chat import Thinking
-from tailrace_schemas.api.generation import ONLY_MODEL, Effort, Generation
+from tailrace_schemas.api.generation import Effort, Generation
 
 
 class MessagesTool(Body):
@@ -99,7 +99,7 @@ class Metadata(Body):
 
 
 class CountTokensRequest(Body):
-    model: Name | None = Field(default=None, description=ONLY_MODEL)
+    model: Name | None = None
     messages: Annotated[Items[Turn], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: str | Items[Block] | None = None
     tools: Annotated[Items[MessagesTool], Field(max_length=MAX_TOOLS)] | None = None
@@ -111,13 +111,13 @@ class CountTokensRequest(Body):
 
 class MessagesRequest(Generation, CountTokensRequest):
     max_tokens: TokenLimitOrZero | None = Field(
-        default=None, description="With 0, the engine only reads the prompt."
+        default=None, description="The most tokens to write. With 0, the engine only reads the prompt."
     )
     stop_sequences: Stop | None = None
     output_format: OutputFormat | None = Field(
         default=None, description="Older name of `output_config.format`."
     )
-    metadata: Metadata | None = None
+    metadata: Metadata | None = Field(default=None, description="`user_id` is another name for `user`.")
 
     refused: ClassVar[dict[str, Any]] = (
         Generation.refused

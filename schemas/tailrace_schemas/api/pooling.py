@@ -26,7 +26,9 @@ Texts: TypeAlias = str | Annotated[Items[str], Field(min_length=1, max_length=MA
 
 
 class PoolingRequest(UserFields):
-    model: Name | None = Field(default=None, description="Optional if only one served model has this task.")
+    model: Name | None = Field(
+        default=None, description="It may be left out if only one model has this task."
+    )
     truncate_prompt_tokens: Annotated[int, Field(ge=-1, le=MAX_INT64), WHOLE] | None = Field(
         default=None, description="Keep this many tokens of each input; -1 for as many as fit."
     )
@@ -57,10 +59,18 @@ class InputRequest(PoolingRequest):
 
 
 class EmbeddingRequest(InputRequest):
-    encoding_format: Literal["float", "base64"] | None = absent_means("float")
-    dimensions: Annotated[Count, Field(ge=1)] | None = None
-    embed_dtype: Literal["float32"] | None = None
-    endianness: Literal["little", "native"] | None = None
+    encoding_format: Literal["float", "base64"] | None = absent_means(
+        "float", "Gives each vector as a list of numbers, or as its bytes in base 64."
+    )
+    dimensions: Annotated[Count, Field(ge=1)] | None = Field(
+        default=None, description="Shortens each vector to this size. Only a Matryoshka model allows it."
+    )
+    embed_dtype: Literal["float32"] | None = Field(
+        default=None, description="The type of the numbers in base 64."
+    )
+    endianness: Literal["little", "native"] | None = Field(
+        default=None, description="The order of the bytes in base 64."
+    )
 
 
 class ClassifyRequest(InputRequest):
@@ -95,10 +105,12 @@ class Document(Body):
 
 
 class RerankRequest(PairRequest):
-    query: str
-    documents: str | Annotated[Items[str | Document], Field(min_length=1, max_length=MAX_INPUTS)]
+    query: str = Field(description="The text that the documents are ranked against.")
+    documents: str | Annotated[Items[str | Document], Field(min_length=1, max_length=MAX_INPUTS)] = Field(
+        description="The documents to rank, as strings or as objects with `text`."
+    )
     top_n: Count | None = absent_means(0, "How many of the best to return; 0 for all.")
-    return_documents: bool | None = absent_means(True)
+    return_documents: bool | None = absent_means(True, "Each result repeats its document.")
 
     refused: ClassVar[dict[str, Any]] = PairRequest.refused | {
         "rank_fields": ["text"],
@@ -110,11 +122,12 @@ class ScoreRequest(PairRequest):
     """A request with one query for all documents, or one query for each document."""
 
     queries: Texts = Field(
-        validation_alias=AliasChoices("queries", "text_1", "data_1"), description="Or `text_1`, or `data_1`."
+        validation_alias=AliasChoices("queries", "text_1", "data_1"),
+        description="One query for all documents, or one for each. Also named `text_1` or `data_1`.",
     )
     documents: Texts = Field(
         validation_alias=AliasChoices("documents", "text_2", "data_2", "items"),
-        description="Or `text_2`, `data_2` or `items`.",
+        description="The texts to score. Also named `text_2`, `data_2` or `items`.",
     )
 
 

@@ -236,7 +236,9 @@ InputItem: TypeAlias = Annotated[
 
 
 class ResponseRequest(Generation):
-    input: str | Annotated[Items[InputItem], Field(max_length=MAX_MESSAGES)] | None = None
+    input: str | Annotated[Items[InputItem], Field(max_length=MAX_MESSAGES)] | None = Field(
+        default=None, description="A user's message, or a list of items such as messages, calls and outputs."
+    )
     instructions: str | None = None
     previous_response_id: Label | None = None
     tools: Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)] | None = None
@@ -247,14 +249,18 @@ class ResponseRequest(Generation):
     )
     max_output_tokens: TokenLimit | None = None
     text: TextOptions | None = None
-    reasoning: ReasoningOptions | None = None
+    reasoning: ReasoningOptions | None = Field(
+        default=None, description="`effort` says how much the model should reason."
+    )
     include: Items[str] | None = None
     top_logprobs: LogprobCount | None = absent_means(0)
     truncation: Literal["auto", "disabled"] | None = absent_means("disabled")
     store: bool | None = absent_means(True)
     background: bool | None = absent_means(False)
     generate: bool | None = absent_means(True, "False is the same as `prompt_cache_options.prewarm`.")
-    metadata: Annotated[dict[str, Label], Field(max_length=64), at_most(64)] | None = None
+    metadata: Annotated[dict[str, Label], Field(max_length=64), at_most(64)] | None = Field(
+        default=None, description="Labels that the response repeats. `user_id` is another name for `user`."
+    )
     include_reasoning: bool | None = absent_means(True)
     chat_template_kwargs: dict[str, Any] | None = None
     moderation: ModerationOptions | None = None
@@ -282,7 +288,9 @@ class Query(Body):
 
 class RetrieveQuery(Query):
     stream: bool = False
-    starting_after: int = Field(default=-1, ge=-1, le=MAX_INT32, description="A `sequence_number`.")
+    starting_after: int = Field(
+        default=-1, ge=-1, le=MAX_INT32, description="Skips events up to this `sequence_number`."
+    )
 
 
 class InputItemsQuery(Query):

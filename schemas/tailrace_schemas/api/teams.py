@@ -80,20 +80,22 @@ class Project(Reply):
 
 
 class KeyRequest(Body):
-    name: Name | None = None
-    expires_in_seconds: Lifetime | None = None
+    name: Name | None = Field(default=None, description="A label for the key.")
+    expires_in_seconds: Lifetime | None = Field(
+        default=None, description="Counted from now. Without it, a new key never expires."
+    )
     scopes: None = None
     spend_limit: None = None
 
 
 class ServiceAccountRequest(KeyRequest):
-    name: Name
-    create_service_account_only: bool | None = None
+    name: Name = Field(description="A label for the account and for its first key.")
+    create_service_account_only: bool | None = Field(default=None, description="With true, no key is made.")
 
 
 class ServiceAccountUpdate(Body):
-    name: Name | None = None
-    role: Literal["member"] | None = None
+    name: Name | None = Field(default=None, description="The account's new label.")
+    role: Literal["member"] | None = Field(default=None, description="There is only one role.")
 
 
 class NewKey(Reply):
@@ -149,8 +151,10 @@ class RateLimit(Reply):
 
 
 class ModelPermissionsUpdate(Body):
-    mode: Literal["allow_list", "deny_list"]
-    model_ids: list[Name] = Field(max_length=1000)
+    mode: Literal["allow_list", "deny_list"] = Field(
+        description="Whether the team sees only these, or all others."
+    )
+    model_ids: list[Name] = Field(max_length=1000, description="The names of the models.")
 
 
 class ModelPermissions(Reply):
@@ -161,8 +165,8 @@ class ModelPermissions(Reply):
 
 class SpendLimitUpdate(Body):
     threshold_amount: int = Field(ge=0, le=1 << 53, description="The monthly budget, in cents.")
-    currency: Literal["USD"] = "USD"
-    interval: Literal["month"] = "month"
+    currency: Literal["USD"] = Field(default="USD", description="There is only one currency.")
+    interval: Literal["month"] = Field(default="month", description="A calendar month, in UTC.")
     notification_channel: None = None
 
 

@@ -6,15 +6,16 @@ from pydantic import ConfigDict, Field
 
 from tailrace_schemas.api.base import Body, Items, Name, Reply, TokenId, absent_means
 from tailrace_schemas.api.chat import ChatPrompt
-from tailrace_schemas.api.generation import ONLY_MODEL
+from tailrace_schemas.api.descriptions import BODY_FIELDS
 
 
 class TokenizerRequest(Body):
-    model: Name | None = Field(default=None, description=ONLY_MODEL)
+    # This is also the query of `/tokenizer_info`, where `model` is not a filter.
+    model: Name | None = Field(default=None, description=BODY_FIELDS["model"])
 
 
 class TokenizeText(TokenizerRequest):
-    prompt: str
+    prompt: str = Field(description="The text to turn into token ids.")
     add_special_tokens: bool | None = absent_means(True)
     return_token_strs: bool | None = absent_means(False)
 
@@ -33,7 +34,7 @@ class Tokenized(Reply):
 
 
 class DetokenizeRequest(TokenizerRequest):
-    tokens: Items[TokenId]
+    tokens: Items[TokenId] = Field(description="The token ids to turn into text.")
 
 
 class Detokenized(Reply):

@@ -1,5 +1,6 @@
 """The OpenAPI document describes what the gateway does, and no request made from it causes a 5xx."""
 
+import json
 import re
 import subprocess
 import sys
@@ -7,8 +8,11 @@ import sys
 import pytest
 from jsonschema import Draft202012Validator
 
+from tailrace_gateway.http.middleware import PUBLIC
+from tailrace_schemas.api.descriptions import BODY_FIELDS, QUERY_FIELDS
 from tests.harness import wait_for
 from tests.integration.api.helpers import APIS, CHAT_TIDE, CLAUDE_TIDE, THINK_SAY_CALL, body_for, sent, sse
+from tests.integration.api.reference import examples, operations
 from tests.integration.api.test_requests import CASES
 
 # Left to chance, hardly a request would name the model, and each that did would fill the context.
@@ -41,6 +45,60 @@ def test_good_requests_fit_the_document(document):
             check(document, case["body"], document["paths"][case["path"]]["post"]["requestBody"])
 
 
+def test_the_examples_work_as_offered(document, http):
+    """The operator's are tried in `teams`, and those that need another kind of model in `kinds`."""
+    bodies = examples(document, lambda group: not group.startswith(("Operator", "Embeddings")))
+    line = {"custom_id": "a", "url": "/v1/chat/completions", "body": bodies["/v1/chat/completions"]}
+    file = http.post("/v1/files", data={"purpose": "batch"}, files={"file": json.dumps(line).encode()})
+    bodies["/v1/batches"] = bodies["/v1/batches"] | {"input_file_id": file.json()["id"]}
+    assert set(APIS) < set(bodies)
+    for path, body in bodies.items():
+        check(document, body, document["paths"][path]["post"]["requestBody"])
+        answer = http.post(path, json=body)
+        assert answer.status_code == 200, (path, answer.text)
+
+
+def test_every_field_of_a_request_is_described(document):
+    schemas, fields = document["components"]["schemas"], {}
+    for one in operations(document).values():
+        for content in one.get("requestBody", {}).get("content", {}).values():
+            for reference in content["schema"].get("anyOf", [content["schema"]]):
+                model = reference["$ref"].rpartition("/")[2]
+                fields |= {(model, name): field for name, field in schemas[model]["properties"].items()}
+    assert [name for name, field in fields.items() if not field.get("description")] == []
+    assert set(BODY_FIELDS.values()) <= {field["description"] for field in fields.values()}
+    assert fields["ModerationRequest", "truncation_side"]["description"] == "Not supported."
+
+
+def test_query_parameters_are_plain_and_described(document):
+    found = [
+        (path, parameter)
+        for (_, path), one in operations(document).items()
+        for parameter in one.get("parameters", ())
+        if parameter["in"] == "query"
+    ]
+    for path, parameter in found:
+        schema = parameter["schema"]
+        Draft202012Validator.check_schema(schema)
+        assert parameter["description"] and "type" in schema and "$ref" not in str(schema), (path, parameter)
+        assert "default" not in schema or Draft202012Validator(schema).is_valid(schema["default"])
+    assert {parameter["name"] for _, parameter in found if parameter["required"]} == {"start_time"}
+    assert set(QUERY_FIELDS.values()) <= {parameter["description"] for _, parameter in found}
+
+
+def test_each_route_has_a_group_real_statuses_and_its_kind_of_key(document):
+    routes = operations(document)
+    assert {tag for one in routes.values() for tag in one["tags"]} == {
+        tag["name"] for tag in document["tags"]
+    }
+    assert routes["post", "/v1/messages/batches"]["tags"] == ["Batches"]
+    for (_, path), one in routes.items():
+        assert all(status.isdigit() for status in one["responses"]), path
+        is_operators = path.startswith(("/admin/", "/v1/organization/"))
+        assert one["tags"][0].startswith("Operator") == is_operators, path
+        assert one.get("security") == ([{"admin": []}] if is_operators else [] if path in PUBLIC else None)
+
+
 @pytest.mark.parametrize("path", APIS)
 def test_answers_and_errors_fit_the_document(document, http, path):
     answers = document["paths"][path]["post"]["responses"]
@@ -48,7 +106,10 @@ def test_answers_and_errors_fit_the_document(document, http, path):
     logprobs = {"logprobs": 1} if path == "/v1/completions" else {"logprobs": True, "top_logprobs": 1}
     body = body_for(path, 99, tools=tools, engine_options={"text": THINK_SAY_CALL}, **logprobs)
     check(document, http.post(path, json=body).json(), answers["200"])
-    check(document, http.post(path, json={}).json(), answers["4XX"])
+    for status, bad in ((400, {}), (404, body | {"model": "unknown"})):
+        refusal, name = http.post(path, json=bad), answers[str(status)]["$ref"].rpartition("/")[2]
+        assert refusal.status_code == status
+        check(document, refusal.json(), document["components"]["responses"][name])
 
 
 @pytest.mark.parametrize("path", APIS)
@@ -88,6 +149,10 @@ def test_the_viewer_shows_every_route_and_loads_only_from_the_gateway(document, 
     routes[0].click()
     wait_for(lambda: "messages" in browser.find_element("css selector", ".opblock.is-open").text)
     assert browser.find_elements("css selector", "button.authorize")
+    wait_for(lambda: browser.find_elements("css selector", ".try-out__btn"))[0].click()
+    wait_for(lambda: browser.find_elements("css selector", ".execute"))[0].click()
+    status = ".live-responses-table tbody .response-col_status"
+    assert wait_for(lambda: browser.find_elements("css selector", status))[0].text == "200"
     loaded = browser.execute_script("return performance.getEntriesByType('resource').map(one => one.name)")
     assert loaded and all(address.startswith(f"{stack.url}/") for address in loaded)
     assert [line for line in browser.get_log("browser") if line["level"] == "SEVERE"] == []

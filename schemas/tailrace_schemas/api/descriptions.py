@@ -1,0 +1,102 @@
+"""What the fields of requests mean, by name, so that the APIs share one wording.
+
+The API reference shows these for the top-level fields that have no description of their own.
+"""
+
+_MODEL_DEFAULT = "The model's generation config may set another default."
+_TOKEN_LIMIT = "The most tokens to write, reasoning included. It is lowered to fit the context."
+
+BODY_FIELDS = {
+    # The prompt.
+    "model": "A name from `/v1/models`. It may be left out while only one model is served.",
+    "messages": "The conversation so far, the oldest message first.",
+    "system": "The system prompt, as a string or as text blocks.",
+    "instructions": "The system prompt. Later turns do not inherit it.",
+    "previous_response_id": "A stored response, whose conversation this one continues.",
+    "chat_template_kwargs": "More variables for the model's chat template.",
+    "add_generation_prompt": "Ends the prompt with the opening of an assistant's turn.",
+    "continue_final_message": "The model continues the last message, and does not begin a new one.",
+    "add_special_tokens": "The tokenizer adds its own special tokens, such as one that begins a text.",
+    "truncation": "With `auto`, the oldest turns are dropped until there is room for the answer.",
+    "truncation_side": "The side that `truncate_prompt_tokens` cuts off.",
+    # Tools and reasoning.
+    "tools": "The tools that the model may call. The client runs them.",
+    "tool_choice": "Whether the model may, must or must not call a tool, or which one it must call.",
+    "parallel_tool_calls": "With false, the turn ends after the first call.",
+    "reasoning_effort": "How much the model should reason. It is only a hint if the template has no switch.",
+    "enable_thinking": "Turns reasoning on or off, if the model's template has a switch.",
+    "thinking": "Turns reasoning on or off, if the template has a switch. `budget_tokens` limits it.",
+    "verbosity": "How long the answer should be. It is only a hint if the template has no switch.",
+    "include_reasoning": "With false, reasoning is left out of the answer.",
+    # Sampling.
+    "temperature": f"Higher is more random, and 0 picks the likeliest token. {_MODEL_DEFAULT}",
+    "top_p": f"Samples from the likeliest tokens whose probabilities add up to this. {_MODEL_DEFAULT}",
+    "top_k": f"Samples from this many of the likeliest tokens; 0 or -1 for all. {_MODEL_DEFAULT}",
+    "min_p": f"Drops tokens below this share of the likeliest one's probability. {_MODEL_DEFAULT}",
+    "presence_penalty": "It is subtracted from the logit of each token that the answer already has.",
+    "frequency_penalty": "It is subtracted from a token's logit for each time that the answer has the token.",
+    "repetition_penalty": f"Above 1, tokens of the prompt and the answer get less likely. {_MODEL_DEFAULT}",
+    "seed": "Seeds the sampling, so that it can be repeated.",
+    "logit_bias": "Maps token ids to what is added to their logits. A bias beyond ±100 counts as that.",
+    "allowed_token_ids": "The model may write only these tokens.",
+    "bad_words": "The model may not write these words.",
+    "n": "How many choices to write for each prompt.",
+    # The end of an answer.
+    "max_completion_tokens": _TOKEN_LIMIT,
+    "max_output_tokens": _TOKEN_LIMIT,
+    "min_tokens": "The answer does not stop before it has this many tokens.",
+    "stop": "A string, or several, that ends the answer. It matches content, and not reasoning or calls.",
+    "stop_sequences": "Strings that end the answer. They match text, and not thinking or calls.",
+    "stop_token_ids": "Tokens that end the answer.",
+    "include_stop_str_in_output": "Keeps the stop string that matched at the end of the answer.",
+    "ignore_eos": "The model writes on past its end-of-sequence token.",
+    "repetition_detection": "Ends an answer that keeps repeating one pattern of tokens.",
+    # The form of an answer.
+    "response_format": "Makes the answer JSON, or fit a schema or a structural tag. A grammar enforces it.",
+    "text": "`format` makes the answer JSON, which a grammar enforces. `verbosity` hints at its length.",
+    "output_config": "`format` is a JSON Schema, which a grammar enforces. `effort` is that of reasoning.",
+    "structured_outputs": "One constraint on the answer, which a grammar enforces.",
+    "guided_json": "Older name of `structured_outputs.json`.",
+    "guided_regex": "Older name of `structured_outputs.regex`.",
+    "guided_choice": "Older name of `structured_outputs.choice`.",
+    "guided_grammar": "Older name of `structured_outputs.grammar`.",
+    "skip_special_tokens": "Leaves special tokens out of the answer's text.",
+    "top_logprobs": "How many of the likeliest tokens to list at each position. Chat also needs `logprobs`.",
+    "include": "`message.output_text.logprobs` adds logprobs. Other values are ignored.",
+    "echo": "Puts the prompt before the answer, and with `logprobs` its logprobs too.",
+    "moderation": "Has a classifier of this server score the input and the answer, and perhaps block them.",
+    # How a request is served.
+    "stream": "Sends the answer as server-sent events, while it is written.",
+    "stream_options": "With `include_usage`, a stream's last chunk has the token counts.",
+    "store": "Keeps the response, so that it can be retrieved and continued.",
+    "background": "Answers at once with the status `queued`. Poll the response, or stream its events.",
+    "priority": "Orders the requests of one team, the lowest first.",
+    "cache_salt": "Only requests with the same salt share entries in the prefix cache.",
+    "prompt_cache_options": "With `prewarm`, the engine reads the prompt into its cache, and writes nothing.",
+    "user": "Names the end user, for usage records and for `tailrace erase --user`.",
+    "return_token_strs": "Adds the name of each token, as `token_strs`.",
+}
+
+QUERY_FIELDS = {
+    "limit": "The most items on a page.",
+    "order": "With `asc`, the oldest come first.",
+    "after": "The `last_id` of the page before.",
+    "after_id": "The `last_id` of the page before.",
+    "before_id": "The `first_id` of the page after.",
+    "stream": "Sends the response's events, live or finished.",
+    "purpose": "Only files with this purpose.",
+    "include_archived": "Lists archived teams too.",
+    "team": "Only this team's requests.",
+    "user": "Only this end user's requests.",
+    "model": "Only requests for this model.",
+    "status": "Only requests with one of these statuses.",
+    "group_by": "Adds up separately for each value of these fields.",
+    "start_time": "When the first bucket begins, in seconds since 1970.",
+    "end_time": "Only requests that began before this time, in seconds since 1970.",
+    "bucket_width": "A minute, an hour or a day.",
+    "project_ids": "Only these teams' requests.",
+    "api_key_ids": "Only these keys' requests.",
+    "user_ids": "Only these end users' requests.",
+    "models": "Only requests for these models.",
+    "batch": "With true, only batch work. With false, only the rest.",
+}
