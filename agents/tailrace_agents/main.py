@@ -128,6 +128,7 @@ class Engine:
         def load() -> dict[str, object]:
             return {
                 "streams": len(reporter.running),
+                "waiting": agent.scheduler.waiting,
                 "queued": agent.scheduler.queued,
                 "stuck": self._why_stuck(),
                 "read_offset": request_reader.reported_offset,

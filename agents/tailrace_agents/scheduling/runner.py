@@ -39,6 +39,8 @@ class ChoiceRunner:
         self.in_backend: set[RunningChoice] = set()
         # While this is above zero, no waiting choice starts.
         self.holds = 0
+        # The streams that were accepted without a slot, and have had none since.
+        self._slotless: set[str] = set()
         self._is_due = False
         self._tick: asyncio.TimerHandle | None = None
         reporter.on_forget = self._on_forget
@@ -82,9 +84,12 @@ class ChoiceRunner:
             await self._add(own)
         elif unfinished:
             self._backend.check(unfinished)
-        # A client learns at once that its request will run. Queued work has no client, and stays `queued`.
-        if own or not (unfinished and first.scheduling_class.is_queued):
+        if own or not unfinished:
             self._accept(first, lane)
+        elif not first.scheduling_class.is_queued:
+            # A client learns at once that its request will run. Queued work has none, and stays `queued`.
+            self._slotless.add(first.stream_id)
+            self._accept(first, lane, waits=True)
 
     async def begin_at_once(self, generations: list[RunningChoice], lane: int) -> None:
         """Like `begin`, but bypass the scheduler's queue. The choices can be paused afterwards."""
@@ -130,6 +135,8 @@ class ChoiceRunner:
     def _on_forget(self, generation: RunningChoice) -> None:
         self.scheduler.remove(generation)
         self.in_backend.discard(generation)
+        if generation.stream_id not in self._reporter.by_stream:
+            self._slotless.discard(generation.stream_id)
         # Defer the decision, because the back end may be in the middle of a report.
         if self.scheduler.waiting and not self._is_due:
             self._is_due = True
@@ -166,9 +173,13 @@ class ChoiceRunner:
         async def start(generations: list[RunningChoice], lane: int) -> None:
             # Some choices may have been paused or aborted since the decision.
             if wanted := [generation for generation in generations if generation in self._reporter.running]:
+                first = wanted[0]
+                if first.stream_id in self._slotless:
+                    self._slotless.remove(first.stream_id)
+                    self._accept(first, lane)
                 await self._add(wanted)
-                if wanted[0].scheduling_class.is_queued:
-                    self._accept(wanted[0], lane)
+                if first.scheduling_class.is_queued:
+                    self._accept(first, lane)
 
         for stream_id, generations in starts.items():
             lane = self._reporter.running[generations[0]]
@@ -195,6 +206,6 @@ class ChoiceRunner:
             if generation not in self._reporter.running:
                 self._backend.abort(generation)
 
-    def _accept(self, generation: RunningChoice, lane: int) -> None:
+    def _accept(self, generation: RunningChoice, lane: int, **fields: Any) -> None:
         by = {"engine": self._id, "model_version": self._backend.version_of(generation.adapter)}
-        self._reporter.frames.draft(lane).before.append(entry_of(generation, "accepted", **by))
+        self._reporter.frames.draft(lane).before.append(entry_of(generation, "accepted", **by, **fields))

@@ -60,7 +60,7 @@ def one_attempt(player: Player) -> Iterator[dict[str, Any]]:
         elif kind != "fenced" and (
             events
             or kind == "verdict"
-            or (kind in ("cached", "measured") and entry.get("attempt") == attempt)
+            or (kind in ("accepted", "cached", "measured") and entry.get("attempt") == attempt)
         ):
             yield {**entry, "attempt": 0, "engine": None}
     if stream:

@@ -15,7 +15,9 @@ from tailrace_schemas.records.heartbeats import Heartbeat
 
 MAX_MEMBERS = 16_384
 _ROLES = ("engine", "pipeline", "gateway", "dispatcher")
-_SHOWN = {"id", "role", "state", "lanes", "streams", "names", "backend", "capacity", "stuck", "model_version"}
+_SHOWN = {"id", "role", "state", "lanes", "waiting", "backend", "capacity"}
+# A reason is another process's free text, and may be about any model.
+_WITHHELD_REASON = "only a key for all models is told why"
 
 
 class ClusterView:
@@ -31,18 +33,26 @@ class ClusterView:
     def describe(self, caller: Caller) -> dict[str, Any]:
         roster = self._presence.roster
         beats = [beat for role in _ROLES for beat in sorted(roster.alive(role), key=lambda beat: beat.id)]
-        models = self._catalog.models(caller.allowed_models)
+        allowed = caller.allowed_models
+        models = self._catalog.models(allowed)
+        members = (self._shown(beat, allowed) for beat in beats)
         return {
             "key_name": caller.key_name,
             "is_operator": caller.is_operator,
             "hearing": roster.is_connected,
             "age_s": self._heartbeat_age(self._presence.id),
-            "problem": self._readiness.why_not_ready(),
+            "problem": self._problem(allowed),
             "lanes": self._cluster.lanes,
             "models": sorted(model.name for model in models),
             "chat_models": {model.name: model.sees_images for model in models if not model.card.pooler},
-            "members": [self._shown(beat, caller.allowed_models) for beat in beats],
+            "members": [one for one in members if allowed is None or one["role"] != "engine" or one["names"]],
         }
+
+    def _problem(self, allowed_models: Container[str] | None) -> str | None:
+        problem = self._readiness.why_not_ready()
+        if problem is None or allowed_models is None:
+            return problem
+        return self._readiness.why_unavailable() or f"not ready: {_WITHHELD_REASON}"
 
     def _on_heartbeat(self, beat: Heartbeat) -> None:
         self._heartbeat_at[beat.id] = time.monotonic()
@@ -54,4 +64,10 @@ class ClusterView:
         names = [name for name in beat.names if allowed_models is None or name in allowed_models]
         age = self._heartbeat_age(beat.id)
         is_late = age > self._presence.timeout_s / 2
-        return beat.model_dump(include=_SHOWN) | {"names": names, "silent_s": age if is_late else None}
+        return beat.model_dump(include=_SHOWN) | {
+            "names": names,
+            "model_version": beat.version_of(names[0]) if names else beat.model_version,
+            "streams": beat.streams - beat.waiting,
+            "stuck": _WITHHELD_REASON if beat.stuck and allowed_models is not None else beat.stuck,
+            "silent_s": age if is_late else None,
+        }

@@ -51,13 +51,13 @@ class Inspector:
             async with self._search_timeout():
                 opened, stored = await self._find(caller, tokens)
                 has_events = opened and await clean.rewind(lambda event: event[1] == 0)
-            is_deleted = partial(self._stored_streams.is_deleted, stream_id)
+            roster, is_deleted = self._presence.roster, partial(self._stored_streams.is_deleted, stream_id)
             if stored and stored.last and not has_events:
                 caller.hold_memory(stored.footprint)
-                return await Report(None, is_deleted).send_answer(request, stored, tokens.address)
+                return await Report(None, roster, is_deleted).send_answer(request, stored, tokens.address)
             assert opened is not None
             models = [model for model in self._catalog.models() if model.hash == opened.model_hash]
-            report = Report(models[0].prompter if models else None, is_deleted)
+            report = Report(models[0].prompter if models else None, roster, is_deleted)
             await report.begin(request, opened, tokens.address)
             await report.follow(tokens, clean)
             return report.response

@@ -17,6 +17,7 @@ from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database.statements import pages
 from tailrace_runtime.encoding.records import encode
+from tailrace_runtime.membership.roster import Roster
 from tailrace_schemas.records.ids import StreamAddress
 from tailrace_schemas.records.tokens import Opened
 
@@ -37,7 +38,7 @@ _HEADERS = {
 }
 _SHOWN: dict[str, Any] = {
     **dict.fromkeys(("id", "t", "api", "model", "choices", "prompt_tokens", "engine", "gateway"), True),
-    **dict.fromkeys(("key_name", "user", "x_request_id", "traceparent", "replayed"), True),
+    **dict.fromkeys(("key_name", "user", "x_request_id", "traceparent", "replayed", "detached"), True),
     "parsing": {"tool_parser", "reasoning_parser", "stop", "include_stop_str_in_output"},
     "view": {"hide_reasoning"},
     "guarding": {"rules", "changes_text", "input_hits"},
@@ -45,15 +46,22 @@ _SHOWN: dict[str, Any] = {
 
 
 class Report:
-    def __init__(self, prompter: Prompter | None, is_deleted: Callable[[], Awaitable[bool]]) -> None:
+    # `begin` sets this.
+    _timeline: Timeline
+
+    def __init__(
+        self, prompter: Prompter | None, roster: Roster, is_deleted: Callable[[], Awaitable[bool]]
+    ) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
-        self._prompter, self._is_deleted, self._timeline = prompter, is_deleted, Timeline()
+        self._prompter, self._roster, self._is_deleted = prompter, roster, is_deleted
+        self._lost_engine: str | None = None
         self._texts: dict[int, str | None] = {}
         self._written_at = self._checked_at = 0.0
         self._has_caught_up = self._hides_tokens = False
 
     async def begin(self, request: web.Request, opened: Opened, address: StreamAddress, **more: Any) -> None:
         await self.response.prepare(request)
+        self._timeline = Timeline(opened)
         self._hides_tokens = opened.guarding is not None and opened.guarding.changes_text
         lanes = {"tokens_lane": address.tokens_lane, "clean_lane": address.clean_lane}
         shown = opened.model_dump(include=_SHOWN)
@@ -64,7 +72,7 @@ class Report:
         self, request: web.Request, stored: StoredStream, address: StreamAddress
     ) -> web.StreamResponse:
         """Report a stored stream that the log no longer has. The database has its events, but no tokens."""
-        start, head, timeline = stored.start, stored.start.head, self._timeline
+        start, head = stored.start, stored.start.head
         described = head.model_dump(include={"id", "api", "model", "choices", "prompt_tokens"})
         view = {name: True for name, value in head.view.items() if value is True}
         opened = Opened(
@@ -76,6 +84,7 @@ class Report:
             view=view,
         )
         await self.begin(request, opened, address, answer_only=True)
+        timeline = self._timeline
         for events in pages(enumerate(islice(stored.events or (), MAX_EVENTS + 1))):
             for number, event in events:
                 timeline.add_event([head.id, number, *event])
@@ -108,8 +117,8 @@ class Report:
         end: dict[str, Any] = {"type": "end", "limit": "length" if timeline.cut else limit}
         if await self._was_deleted():
             end["limit"] = "deleted"
-        elif client_error := timeline.told():
-            end["told"] = client_error
+        else:
+            end |= timeline.delivery()
         # A stalled reader must not keep its inspection slot.
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(KEEP_ALIVE_S):
@@ -131,8 +140,11 @@ class Report:
             for entry in await tokens.more():
                 self._timeline.note_verdict(entry)
             is_far = tokens.scanned_bytes > enough_bytes and tokens.reached_ms > ended_ms + AFTER_END_MS
-            if tokens.caught_up or is_far:
+            may_yet_come = self._timeline.lacks_receipt and now_ms() < ended_ms + AFTER_END_MS
+            if is_far or (tokens.caught_up and not may_yet_come):
                 return
+            if tokens.caught_up:
+                await asyncio.sleep(POLL_S)
 
     async def _advance(self, tokens: Scan, clean: Scan) -> None:
         timeline, behind = self._timeline, False
@@ -156,8 +168,11 @@ class Report:
         is_live = not behind and timeline.wants_events
         is_due = (is_live and not self._has_caught_up) or time.monotonic() - self._written_at > KEEP_ALIVE_S
         self._has_caught_up = self._has_caught_up or is_live
-        if is_due or any(news.values()):
-            await self._write({"type": "news", **news, "now": now_ms() if is_live else None})
+        engine = timeline.awaited_engine if is_live else None
+        lost_engine = engine if engine and self._roster.is_dead(engine) else None
+        if is_due or any(news.values()) or (is_live and lost_engine != self._lost_engine):
+            self._lost_engine, now = lost_engine, now_ms() if is_live else None
+            await self._write({"type": "news", **news, "now": now, "lost_engine": lost_engine})
         if not behind and timeline.wants_more:
             await asyncio.sleep(POLL_S)
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from typing import Any
 
-from tailrace_gateway.console.verdict import Verdict, gateway_verdict, pipeline_verdict
+from tailrace_gateway.console.verdict import Verdict, gateway_verdict, is_receipt, pipeline_verdict
 from tailrace_runtime.encoding.records import BadRecord, validate
 from tailrace_runtime.events import EventCursor
 from tailrace_schemas.records import tokens as entries
@@ -17,7 +17,8 @@ MAX_EVENTS = 40_000
 class Timeline:
     """Consumes entries and events in lane order, and appends new items to `tokens`, `marks` and `events`."""
 
-    def __init__(self) -> None:
+    def __init__(self, opened: entries.Opened) -> None:
+        self._opened, self._engine = opened, opened.engine
         # Each token is a tuple of choice, time and token id.
         self.tokens: list[tuple[int, float, int]] = []
         # Marks are the entries other than steps, plus a `dropped` mark for tokens that were discarded.
@@ -29,7 +30,7 @@ class Timeline:
         self._numbers: list[int] = []
         self._cursor = EventCursor()
         self._attempt = self._seen = 0
-        self._broken = self._over = False
+        self._broken = self._over = self._is_accepted = self._has_receipt = False
         self._positions: Counter[int] = Counter()
         self._ended: set[int] = set()
         # An engine generates a few tokens past a stop string, so only the pipeline knows a choice's length.
@@ -61,20 +62,38 @@ class Timeline:
     def has_ended(self) -> bool:
         return self._cursor.last is not None
 
-    def told(self) -> dict[str, Any] | None:
-        """Return the error that the client received, and how many listed events can have preceded it."""
-        if not (verdict := self.verdict or pipeline_verdict(self._cursor.last)):
-            return None
+    @property
+    def awaited_engine(self) -> str | None:
+        """Return the engine of the current attempt, unless the stream needs no more of it."""
+        is_done = len(self._ended.union(self._lengths)) >= self._opened.choices
+        return None if is_done or self._over or self.has_ended else self._engine
+
+    @property
+    def lacks_receipt(self) -> bool:
+        """Return whether the stream has ended, and its gateway has not said what the client got."""
+        if self.verdict or self._has_receipt or not self.has_ended:
+            return False
+        verdict = pipeline_verdict(self._cursor.last)
+        return self._opened.confirms_delivery or bool(verdict and verdict.error.code == entries.GATEWAY_LOST)
+
+    def delivery(self) -> dict[str, Any]:
+        """Return the fields of a report's last line that say what is known of the client's answer."""
+        verdict = self.verdict or pipeline_verdict(self._cursor.last)
+        error = verdict.error.model_dump(include={"status", "code", "message"}) if verdict else {}
+        if self.lacks_receipt:
+            return {"unconfirmed": {"error": error or None}}
+        if not verdict:
+            return {}
         sent = self._cursor.next if verdict.events_sent is None else verdict.events_sent
-        error = verdict.error.model_dump(include={"status", "code", "message"})
-        return {**error, "t": verdict.t, "events": bisect_left(self._numbers, sent)}
+        return {"told": {**error, "t": verdict.t, "events": bisect_left(self._numbers, sent)}}
 
     def entries_caught_up(self) -> None:
         """Stop reading entries if the last event has arrived, since no later token can count."""
         self._over = self._over or self._total is not None
 
     def note_verdict(self, raw: Any) -> None:
-        """Record the gateway's verdict, which is the only entry that matters after the stream's end."""
+        """Record the gateway's verdict or receipt. No other entry matters after the stream's end."""
+        self._has_receipt = self._has_receipt or is_receipt(raw)
         self.verdict = self.verdict or gateway_verdict(raw)
 
     def add_entry(self, raw: Any) -> None:
@@ -134,10 +153,13 @@ class Timeline:
                 return
             case entries.Fenced():
                 self._attempt, self._broken = self._attempt + 1, False
+                self._engine, self._is_accepted = entry.engine, False
             case entries.Failed() | entries.Cancelled():
                 self._over = True
             case entries.Accepted():
-                pass
+                if entry.waits and self._is_accepted:
+                    return
+                self._is_accepted = True
             case _:
                 return
         self.marks.append({**entry.model_dump(exclude={"id"}), "positions": dict(self._positions)})

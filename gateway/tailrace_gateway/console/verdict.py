@@ -2,7 +2,8 @@
 
 Usually that is the stream's last event. But a gateway may end an answer itself, as when no pipeline reads the
 lane in time, while the engine finishes normally. The gateway's entry then comes after the stream's end in the
-lane, and produces no event.
+lane, and produces no event. A gateway that dies tells its client nothing, so the last event counts only with
+the gateway's receipt.
 """
 
 from typing import Any, NamedTuple
@@ -33,6 +34,11 @@ def gateway_verdict(entry: dict[str, Any]) -> Verdict | None:
     except BadRecord:
         pass
     return None
+
+
+def is_receipt(entry: dict[str, Any]) -> bool:
+    """Return whether a gateway confirms by this entry that it passed the stream's own end on."""
+    return entry.get("type") == "delivered" and not entry.get("is_presumed")
 
 
 def pipeline_verdict(last: LastEvent | None) -> Verdict | None:

@@ -77,7 +77,7 @@ def _metrics_record(stream: Stream) -> dict[str, Any]:
         **usage,
         "tool_calls": sum(choice.machine.tool_calls for choice in choices),
         "malformed_tool_calls": sum(choice.machine.malformed_calls for choice in choices),
-        "queue_ms": None if stream.accepted_t is None else _ms(stream.accepted_t - opened.t),
+        "queue_ms": _queue_ms(stream),
         "ttft_ms": _ms(min(starts.values()) - opened.t) if starts else None,
         "duration_ms": _ms(stream.ended_t - opened.t),
         "itl_mean_ms": _ms(later_ms / later_tokens) if later_tokens else None,
@@ -99,6 +99,13 @@ def _metrics_record(stream: Stream) -> dict[str, Any]:
         # A prompt that no engine has accepted costs nothing.
         "cost": opened.price and opened.price.cost({} if stream.accepted_t is None else usage),
     }
+
+
+def _queue_ms(stream: Stream) -> float | None:
+    if stream.accepted_t is None:
+        return None
+    until = stream.ended_t if stream.waits_for_slot else stream.slot_t or stream.accepted_t
+    return _ms(until - stream.opened.t)
 
 
 def _guard_hits(stream: Stream) -> dict[str, int]:

@@ -68,6 +68,8 @@ class Stream:
         self.failure: Failure | None = None
         self.cancel_reason: str | None = None
         self.accepted_t: float | None = None
+        self.waits_for_slot = False
+        self.slot_t: float | None = None
         self.cached: dict[int, int] = {}
         self.measured: int | None = None
         self.model_version = opened.model_version
@@ -123,11 +125,13 @@ class Stream:
         self.model_version = entry.model_version
         if self.moves and self.moves[-1].ended is None:
             self.moves[-1].ended = entry.t
-        self.accept(entry.t)
+        self.accept(entry.t, waits=entry.waits)
 
-    def accept(self, t: float) -> None:
+    def accept(self, t: float, *, waits: bool = False) -> None:
+        if self.waits_for_slot and not waits:
+            self.waits_for_slot, self.slot_t = False, t
         if self.accepted_t is None:
-            self.accepted_t = t
+            self.accepted_t, self.waits_for_slot = t, waits
             facts = {"prompt_tokens": self.measured, "model_version": self.model_version}
             self._emit(0, "start", {name: value for name, value in facts.items() if value} or None)
             if self.opened.renewed:

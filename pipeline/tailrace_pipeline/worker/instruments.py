@@ -21,7 +21,7 @@ OPEN_STREAMS = Gauge("tailrace_pipeline_streams", "Open streams in this worker's
 LANES = Gauge("tailrace_pipeline_lanes", "Lanes that this worker has.")
 INTER_TOKEN = BulkHistogram("tailrace_inter_token_seconds", "Time between two steps of a choice.")
 _SPANS = {
-    "queue_ms": BulkHistogram("tailrace_queue_seconds", "Time until an engine accepts a request."),
+    "queue_ms": BulkHistogram("tailrace_queue_seconds", "Time until a request has an engine's slot."),
     "ttft_ms": BulkHistogram("tailrace_first_token_seconds", "Time until the engine's first token."),
     "duration_ms": BulkHistogram("tailrace_request_seconds", "Time until a request ends."),
     "jailed_ms": BulkHistogram("tailrace_jail_seconds", "Time per request in which the jail held text."),

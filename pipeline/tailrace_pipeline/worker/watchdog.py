@@ -49,7 +49,7 @@ class StreamWatchdog:
             is_overdue = self._is_dead(waiting.gateway) or now > waiting.deadline + DELIVERY_TIMEOUT_MS
             if is_overdue and (stream_id, -1) not in self._decided_at:
                 self._decided_at[stream_id, -1] = now
-                decisions.append(Delivered(t=now, id=stream_id))
+                decisions.append(Delivered(t=now, id=stream_id, is_presumed=True))
         return decisions
 
     def quiet_streams(self, lane: LaneState, now: float) -> list[Stream]:

@@ -59,7 +59,8 @@ class Heartbeat(Record):
         description="`waiting` (for the clock check), `starting`, `up`, `draining`, `gone` or `crashed`.",
     )
     lanes: list[int] = Field(default=[], description="The lanes that the process reads.")
-    streams: int = Field(default=0, description="Open streams; for an engine, running choices.")
+    streams: int = Field(default=0, description="Open streams; for an engine, choices that run or wait.")
+    waiting: int = Field(default=0, description="An engine's choices that wait for a slot.")
     names: list[str] = Field(
         default=[], description="An engine's model names, or those that a dispatcher takes work for."
     )

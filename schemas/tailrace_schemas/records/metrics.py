@@ -29,7 +29,10 @@ class RequestMetrics(Record):
     malformed_tool_calls: int = Field(
         description="Calls that were broken, cut off, or parsed despite a misspelling."
     )
-    queue_ms: float | None = Field(description="Time from the start until an engine accepted the request.")
+    queue_ms: float | None = Field(
+        description="Time from the start until the request had an engine's slot, or ended without one. "
+        "Null if no engine accepted it."
+    )
     ttft_ms: float | None = Field(description="Time from the start until the engine's first token.")
     duration_ms: float
     itl_mean_ms: float | None = Field(description="Mean time per token after a choice's first step.")

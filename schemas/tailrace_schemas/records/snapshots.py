@@ -53,6 +53,8 @@ class StreamState(Model):
     deaths: int
     broken: bool
     accepted_t: float | None
+    waits_for_slot: bool = Field(default=False, description="It was accepted, and has never had a slot.")
+    slot_t: float | None = Field(default=None, description="When it got its first slot, if it had to wait.")
     cached: dict[int, int]
     measured: int | None = None
     model_version: str | None = None

@@ -137,12 +137,13 @@ class Opened(StreamEntry):
 
 
 class Accepted(StreamEntry):
-    """The attempt's engine has checked the job and begun."""
+    """The attempt's engine has checked the job, and has begun unless the attempt `waits`."""
 
     type: Literal["accepted"] = "accepted"
     attempt: int
     engine: str | None = None
     model_version: str | None = Field(default=None, description="The stream stays on this version.")
+    waits: bool = Field(default=False, description="It has no slot yet. Another entry says when it gets one.")
 
 
 class Cached(StreamEntry):
@@ -261,6 +262,7 @@ class Delivered(StreamEntry):
     """The gateway has sent its client no error other than the stream's own, and will send none."""
 
     type: Literal["delivered"] = "delivered"
+    is_presumed: bool = Field(default=False, description="A worker wrote this, as the gateway never did.")
 
 
 class Watched(StreamEntry):

@@ -93,11 +93,51 @@ def test_an_error_is_shown_although_the_engine_finished(page, keyed):
             assert "has not ended the stream" in page.texts("#told")[0]
     assert keyed.metrics_record(stream_id)["error_code"] == "shutting_down"
     page.inspect(stream_id)
-    page.wait("#told", "count it as completed")
+    page.wait("#told", "The engine finished anyway.")
     assert page.texts("#state") == ["failed"]
     assert "The gateway is shutting down. (shutting_down, 503)" in page.texts("#told")[0]
     assert page.texts(".unsent") == ["All well", "finish: stop"]
     page.picture("told")
+
+
+def test_a_killed_gateway_told_its_clients_nothing(page, keyed):
+    bodies = {
+        "gateway_lost": chat_body(None, 100, max_tokens=10_000),
+        "engine_error": chat_body(None) | {"engine_options": FAILING},
+        None: chat_body("All well"),
+    }
+    ids = {code: unique() for code in bodies}
+
+    def opened():
+        entries = [entry for frame in keyed.values("tokens") for entry in frame["entries"]]
+        found = {entry.get("x_request_id"): entry.get("id") for entry in entries}
+        return found.keys() >= set(ids.values()) and {code: found[ids[code]] for code in ids}
+
+    with (
+        keyed.add_gateway() as gateway,
+        client(gateway.wait_ready().url) as http,
+        frozen(keyed.pipelines[0]),
+        ThreadPoolExecutor() as pool,
+    ):
+        asked = [
+            pool.submit(http.post, CHAT, json=body, headers={"X-Request-Id": ids[code]})
+            for code, body in bodies.items()
+        ]
+        streams = wait_for(opened, "the streams to open")
+        wait_for_engine_to_end(keyed, ids[None])
+        gateway.kill()
+        assert all(isinstance(one.exception(), httpx.TransportError) for one in asked)
+    page.open(keyed.gateways[1].url)
+    for code, stream_id in streams.items():
+        assert keyed.metrics_record(stream_id)["error_code"] == code
+        with client(keyed.gateways[1].url) as http:
+            end = Inspection(http, stream_id).end
+        assert "told" not in end and (end["unconfirmed"]["error"] or {}).get("code") == code
+        page.inspect(stream_id)
+        page.wait("#told", code or "The engine finished.")
+        assert page.texts("#state") == ["failed" if code else "unconfirmed"]
+        assert "has not confirmed what the client got" in page.texts("#told")[0]
+        assert "client was told" not in page.texts("#view")[0]
 
 
 def test_a_client_that_left_before_the_answer_came(keyed, ann):

@@ -44,6 +44,22 @@ def test_the_metrics_record_times_the_stream_and_its_jail(tokenizer, vocabulary)
     assert (record["cached_tokens"], record["user"], record["key_name"]) == (3, "ada", "team")
 
 
+@pytest.mark.parametrize("budgeted", [False, True])
+@pytest.mark.parametrize(
+    ("waits", "queue_ms"),
+    [((), None), ((True,), 90), ((True, False), 20), ((True, True, False, True, False), 30)],
+)
+def test_the_time_in_the_queue_lasts_until_the_first_slot(vocabulary, budgeted, waits, queue_ms):
+    stream, lane = opened(budgeted=budgeted), new_lane(vocabulary)
+    lane.apply(stream)
+    for at, flag in enumerate(waits, 1):
+        lane.apply(entry("accepted", stream, START + 10 * at, attempt=0, waits=flag))
+        lane = restored(vocabulary, encode(lane.snapshot(0)))
+    lane.apply(entry("granted", stream, START + 80, tokens=5))
+    lane.apply(entry("cancelled", stream, START + 90, reason="client_cancelled"))
+    assert [record["queue_ms"] for record in lane.out.metrics] == [queue_ms]
+
+
 def test_a_stop_string_counts_up_to_its_token_and_aborts_the_engine(tokenizer, vocabulary):
     stream = opened()
     tokens = tokenizer.encode("So THE END and more").ids

@@ -64,7 +64,7 @@ async function inspect(id, refusal = "") {
       else if (line.type === "news") own.view.add(line);
       $("view").hidden = false;
       // A stream is known to be running only once it is read up to the present. A verdict may follow its end.
-      if (own.view.ending || line.now || line.type === "opened") showState(line.now ? "running" : "reading");
+      if (own.view.ending || line.now || line.type === "opened") showState(line.now ? own.view.activity : "reading");
     }
     throw new Error("The connection broke.");
   } catch (error) {
@@ -78,9 +78,9 @@ async function inspect(id, refusal = "") {
   }
 }
 
-function endInspection({ limit, told }) {
+function endInspection({ limit, told, unconfirmed }) {
   if (limit === "deleted") return hideDeleted();
-  shown.view.close(told);
+  shown.view.close(told, unconfirmed);
   if (told?.message === $("problem").textContent) setText($("problem"), "");
   showState(shown.view.state);
   if (limit) setText($("problem"), `${LIMITS[limit]} \`tailrace record\` saves all of it.`);

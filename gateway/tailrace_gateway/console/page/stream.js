@@ -11,7 +11,14 @@ class StreamView {
   #events = 0;
   // While the stream is followed live, this is the gateway's clock minus the page's.
   #clockLead = null;
-  #acceptedAt = NaN;
+  // This is set if no gateway has said what the client got.
+  #unconfirmed = null;
+  #isAccepted = false;
+  // The current attempt has no slot yet. `#slotAt` is when any attempt first had one.
+  #isWaiting = true;
+  #slotAt = Infinity;
+  // This is the timeline's note of a dead engine, until the stream moves or the engine is back.
+  #lostNote = null;
   #dropped = new Map();
 
   constructor(opened) {
@@ -33,7 +40,7 @@ class StreamView {
     this.#time();
   }
 
-  add({ tokens, marks, events, now }) {
+  add({ tokens, marks, events, now, lost_engine }) {
     if (now) this.#clockLead = now - performance.now();
     const panes = this.#choices.flatMap((choice) => [choice.raw, choice.clean]);
     const atEnd = panes.filter((pane) => pane.scrollHeight - pane.scrollTop - pane.clientHeight < 40);
@@ -42,6 +49,7 @@ class StreamView {
       this.now = Math.max(this.now, t);
     }
     for (const mark of marks) this.#addMark(mark);
+    if (now) this.#noteLostEngine(lost_engine, now);
     for (const [choice, kind, payload] of events) {
       if (kind === "done" || kind === "error") this.#end(payload);
       else this.#choices[choice]?.addEvent(kind, payload, this.#events);
@@ -59,17 +67,25 @@ class StreamView {
   }
 
   /** Stops following the stream, and shows the error that the client received, if any. */
-  close(told = null) {
+  close(told = null, unconfirmed = null) {
     this.#clockLead = null;
     this.told = told;
+    this.#unconfirmed = unconfirmed;
     if (told) this.#showTold(told);
+    if (unconfirmed) this.#showUnconfirmed(unconfirmed);
     this.tick();
+  }
+
+  /** Returns the state of a stream that has not ended. */
+  get activity() {
+    return this.#lostNote ? "stalled" : this.#isWaiting ? "waiting" : "running";
   }
 
   /** Returns the stream's state as the client saw it. */
   get state() {
-    const last = this.told ?? this.ending;
+    const last = this.told ?? this.#unconfirmed?.error ?? this.ending;
     if (!last) return "partial";
+    if (!last.code && this.#unconfirmed && !this.opened.detached) return "unconfirmed";
     return !last.code ? "completed" : last.code === "cancelled" ? "cancelled" : "failed";
   }
 
@@ -92,16 +108,39 @@ class StreamView {
     if (this.ending?.code !== code) {
       this.#mark(t, code === "cancelled" ? "The client left" : `The client was told ${code}`);
       if (!this.ending) sentences.push("The pipeline has not ended the stream yet.");
-      else if (!this.ending.code) sentences.push("The engine finished anyway, so the metrics count it as completed.");
+      else if (!this.ending.code) sentences.push("The engine finished anyway.");
     }
     $("told").replaceChildren(...sentences.map((sentence) => element("p", "", sentence)));
   }
 
+  #showUnconfirmed({ error }) {
+    const sentences = [
+      error ? `The stream ended with an error: ${error.message} (${error.code})` : "The engine finished.",
+      "Its gateway has not confirmed what the client got. That may be only a part of what is shown, without the end.",
+    ];
+    if (this.opened.detached) sentences.push("The answer is stored, so a client can still fetch it.");
+    $("told").replaceChildren(...sentences.map((sentence) => element("p", "", sentence)));
+  }
+
+  #noteLostEngine(engine, now) {
+    if (engine) this.#lostNote ??= this.#mark(now, `${engine} is not heard from; the stream waits for another engine`);
+    else this.#forgetLostEngine();
+  }
+
+  #forgetLostEngine() {
+    this.#lostNote?.parentNode.remove();
+    this.#lostNote = null;
+  }
+
   #addMark(mark) {
     if (mark.type === "accepted") {
-      if (Number.isNaN(this.#acceptedAt)) this.#acceptedAt = mark.t;
-      this.#mark(mark.t, `Accepted by ${mark.engine ?? "a replay"}`);
+      this.#mark(mark.t, `${mark.waits ? "Waiting for a slot of" : "Started by"} ${mark.engine ?? "a replay"}`);
+      this.#isAccepted = true;
+      this.#isWaiting = mark.waits;
+      if (!mark.waits) this.#slotAt = Math.min(this.#slotAt, mark.t);
     } else if (mark.type === "fenced") {
+      this.#isWaiting = true;
+      this.#forgetLostEngine();
       this.#mark(mark.t, `${FENCES[mark.reason]}; attempt ${mark.attempt + 1} goes to ${mark.engine}`);
       this.#choices.forEach((choice, index) => {
         if (choice.finish && choice.finish.tokens <= mark.positions[index]) return;
@@ -148,7 +187,7 @@ class StreamView {
     const later = sum(runs, (tokens) => tokens.filter((token) => token.t > tokens[0].t).length);
     const output = this.ending?.usage.completion_tokens ?? sum(runs, (tokens) => tokens.length);
     fill($("timings"), {
-      Queued: duration(this.#acceptedAt - t),
+      Queued: duration(this.#isAccepted || this.#clockLead !== null ? Math.min(this.#slotAt, now) - t : NaN),
       "First token": duration(Math.min(...runs.map((tokens) => tokens[0].t)) - t),
       "Per token": duration(sum(runs, (tokens) => tokens.at(-1).t - tokens[0].t) / later),
       Jailed: duration(sum(this.#choices, (choice) => sum(choice.spans, (span) => choice.heldMs(span, now)))),
