@@ -102,7 +102,14 @@ def _routes(parts: GatewayServices, settings: GatewaySettings) -> list[web.Route
         *reference_routes(operations, needs_key=not parts.keyring.open_to_all),
         *console_routes(
             ClusterView(parts.cluster, parts.presence, parts.catalog, parts.readiness),
-            UsageView(parts.keyring, shared_limits, parts.queue, parts.roster, parts.file_store.is_set_up),
+            UsageView(
+                parts.keyring,
+                shared_limits,
+                parts.queue,
+                parts.roster,
+                parts.file_store.is_set_up,
+                parts.database,
+            ),
             Inspector(parts.cluster, parts.presence, parts.catalog, parts.stored_streams, parts.database),
         ),
     ]

@@ -17,10 +17,16 @@ def console_routes(cluster: ClusterView, usage: UsageView, inspector: Inspector)
     async def describe_usage(request: web.Request) -> web.Response:
         return uncached_json(usage.describe(request[CALLER].key_name))
 
+    async def count_batch_lines(request: web.Request) -> web.Response:
+        return uncached_json(
+            await usage.count_lines(request[CALLER].key_name, request.query.getall("id", []))
+        )
+
     return [
         web.get("/", serve_page),
         web.get("/console/cluster", describe_cluster),
         web.get("/console/usage", describe_usage),
+        web.get("/console/batches", count_batch_lines),
         web.get("/console/streams/{id}", inspector.inspect, allow_head=False),
         web.get("/console/streams/{id}/deleted", inspector.was_deleted),
         web.post("/console/streams/{id}/cancel", inspector.cancel),

@@ -9,7 +9,8 @@ from aiohttp import web
 
 _SCRIPTS = (
     *("common.js", "choice.js", "stream.js", "inspection.js"),
-    *("form.js", "sending.js", "cluster.js", "queue.js", "main.js"),
+    *("form.js", "sending.js", "cluster.js", "pages.js", "batches.js", "allowance.js"),
+    *("chart.js", "usage.js", "waiting.js", "requests.js", "teams.js", "main.js"),
 )
 
 
@@ -26,9 +27,10 @@ async def serve_page(_: web.Request) -> web.Response:
 
 @cache
 def _document() -> tuple[str, str]:
-    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+    style, script = _read("style.css") + _read("pages.css"), "\n".join(map(_read, _SCRIPTS))
     page = (
         _read("index.html")
+        .replace("<!-- pages.html -->", _read("pages.html"))
         .replace("<style></style>", f"<style>{style}</style>")
         .replace("<script></script>", f'<script type="module">{script}</script>')
     )

@@ -150,7 +150,7 @@ def test_keyboard_and_a_narrow_dark_window(page, keyed):
     page.emulate(360, 1700, "dark")
     assert background() != light
     page.fill(script="a" * 300, step="0")
-    for _ in range(5):
+    for _ in range(10):
         page.browser.switch_to.active_element.send_keys(Keys.TAB)
     assert page.browser.switch_to.active_element == page.find("#prompt")
     page.browser.switch_to.active_element.send_keys("Hi", Keys.CONTROL, Keys.ENTER)

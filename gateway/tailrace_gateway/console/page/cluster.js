@@ -7,16 +7,18 @@ let lanesShown = "";
 
 async function refreshCluster() {
   const ask = ++clusterAsks;
-  let cluster = null, problem = "";
+  let cluster = null, problem = "", isBadKey = false;
   try {
     cluster = await readJson("console/cluster");
   } catch (error) {
-    problem = error.message;
+    ({ message: problem, isBadKey } = error);
   }
   // Drop a stale reply, since a later request may have used another key.
   if (ask !== clusterAsks) return;
   problem ||= clusterProblem(cluster);
-  setText($("health"), problem || (cluster.key_name === null ? "Ready" : `Ready, as ${cluster.key_name}`));
+  if (cluster || isBadKey) setCaller(cluster);
+  const name = cluster?.is_operator ? "the operator" : cluster?.key_name;
+  setText($("health"), problem || (name ? `Ready, as ${name}` : "Ready"));
   $("health").className = problem ? "bad" : "good";
   setText($("cluster-note"), cluster ? staleNote(cluster) : problem);
   document.body.classList.toggle("deaf", cluster?.hearing === false);

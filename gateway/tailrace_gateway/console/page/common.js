@@ -1,6 +1,7 @@
 // The scripts in this folder are joined into one module, this one first.
 
 const READ_TIMEOUT_MS = 10_000;
+const STREAM_ID = /\b[a-z]{1,16}[-_][a-z2-7]{32}\b/;
 const $ = (id) => document.getElementById(id);
 
 /** Strings among the children become text nodes, so no text is ever read as markup. */
@@ -41,6 +42,13 @@ function button(name, action) {
   return node;
 }
 
+function onSubmit(id, action) {
+  $(id).addEventListener("submit", (event) => {
+    event.preventDefault();
+    action();
+  });
+}
+
 function duration(ms) {
   if (!Number.isFinite(ms)) return "–";
   if (ms >= 1000) return `${(ms / 1000).toFixed(2)} s`;
@@ -54,19 +62,22 @@ async function call(path, { body, signal, method = body ? "POST" : "GET" } = {})
   const key = $("key").value.trim();
   if (/[^ -~]/.test(key)) throw new Error("The API key has a character that cannot be sent in a header.");
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  if (body) headers["Content-Type"] = "application/json";
+  if (typeof body === "string") headers["Content-Type"] = "application/json";
   const response = await fetch(path, { method, headers, body, signal }).catch((error) => {
     if (error.name === "TimeoutError") throw new Error("The gateway is not answering.");
     throw signal?.aborted ? error : new Error("The gateway cannot be reached.");
   });
   if (response.ok) return response;
-  if (response.status === 401) throw new Error(key ? "The API key is not valid." : "An API key is needed.");
+  if (response.status === 401) {
+    throw Object.assign(new Error(key ? "The API key is not valid." : "An API key is needed."), { isBadKey: true });
+  }
   const answer = await response.json().catch(() => null);
   const error = new Error(answer?.error?.message ?? `The gateway answered ${response.status}.`);
   throw Object.assign(error, { streamId: answer?.error?.stream_id });
 }
 
 const readJson = async (path) => (await call(path, { signal: AbortSignal.timeout(READ_TIMEOUT_MS) })).json();
+const postJson = async (path, body) => (await call(path, { body: JSON.stringify(body) })).json();
 
 async function* lines(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();

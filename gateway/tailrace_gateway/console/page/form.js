@@ -49,6 +49,9 @@ function imagePart(file) {
 }
 
 async function chatRequest() {
+  // Straight after a key is typed, its models are not known yet.
+  if (!$("model").value) offerModels(await readJson("console/cluster"));
+  if (!$("model").value) throw new Error("No model is served now.");
   const text = $("prompt").value, files = $("images-field").hidden ? [] : [...$("images").files];
   const content = files.length ? [...(await Promise.all(files.map(imagePart))), { type: "text", text }] : text;
   const body = { model: $("model").value, messages: [{ role: "user", content }], stream: true };
