@@ -35,8 +35,17 @@ def marked(site):
     post(url, "/v1/completions", key, model="m", prompt="Hi", engine_options={"fail_after": 3})
     post(url, "/v1/completions", key, model="absent", prompt="Hi")
     post(url, "/v1/completions", key, model="m", prompt="Hi", max_tokens=-1)
-    post(url, "/v1/completions", "sk-filed", model="free", prompt="Hi", max_tokens=40)
-    wait_for(lambda: sum(one["requests"] for one in get(url, "/admin/usage").json()["data"]) >= 24)
+    for size in range(1, 9):
+        post(
+            url,
+            "/v1/completions",
+            "sk-filed",
+            model="free",
+            prompt="Hi",
+            max_tokens=size,
+            user="u" * 30 * size,
+        )
+    wait_for(lambda: sum(one["requests"] for one in get(url, "/admin/usage").json()["data"]) >= 31)
     wait_for(lambda: len(get(url, "/team/requests", key).json()["data"]) == 25)
     return key
 
@@ -90,6 +99,11 @@ def test_usage_is_charted_for_all_teams_or_for_one(page, site, marked):
     choose(page, "#usage-measure", "Cost")
     page.wait("#chart title", "$")
     check_looks(page, "operator-cost")
+    choose(page, "#usage-measure", "Tokens")
+    choose(page, "#usage-group", "User")
+    page.wait("#chart title", "3 others")
+    check_looks(page, "operator-users")
+    choose(page, "#usage-group", "Team")
     page.use_key(marked)
     wait_for(lambda: [row[0] for row in rows(page, "usage-rows")] == [MARKUP])
     check_looks(page, "team-usage")
@@ -110,7 +124,7 @@ def test_a_failed_request_is_found_without_its_id(page, site, marked, role):
     visit(page, site, ADMIN_KEY if role == "operator" else marked, "requests")
     if role == "operator":
         page.find("[name=team]").send_keys(MARKUP, Keys.ENTER)
-    wait_for_rows(20)
+    wait_for(page.find("#older").is_enabled, "the first page")
     check_looks(page, f"{role}-requests")
     page.find("#older").click()
     wait_for_rows(5)
