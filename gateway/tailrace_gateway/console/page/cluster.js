@@ -56,13 +56,13 @@ function newMemberRow({ id, role }) {
 }
 
 function fillMemberRow(row, member, hearing) {
-  const { names, backend, model_version, lanes, streams, capacity } = member;
+  const { names, backend, model_version, lanes, streams, waiting, capacity } = member;
   const texts = [
     hearing ? memberState(member) : "unknown",
     backend ? `${names.join(", ")} (${backend})` : "",
     model_version ?? "",
     ranges(lanes),
-    capacity ? `${streams} of ${capacity}` : String(streams),
+    `${streams}${capacity ? ` of ${capacity}` : ""}${waiting ? `, ${waiting} waiting` : ""}`,
   ];
   texts.forEach((text, place) => setText(row.children[place + 1], text));
 }
