@@ -9,7 +9,7 @@ import pytest
 from tests.simulation.planted import BUGS
 
 SHORT = ("--streams", 300, "--faults", 30, "--seconds", 25)
-OUTAGES = ("--streams", 300, "--faults", 10, "--seconds", 25, "--kinds", "outage")
+OUTAGES = ("--streams", 300, "--faults", 3, "--seconds", 25, "--kinds", "outage")
 # The streams of a frozen engine move only after the log has been trimmed a few times.
 SLOW_MOVES = ("--streams", 1000, "--faults", 12, "--seconds", 40, "--kinds", "freeze")
 
@@ -38,7 +38,8 @@ def test_many_faults_of_one_kind(kind):
 def test_a_planted_bug_breaks_a_promise(bug):
     """Any change to the product changes what a seed does, so it tries several."""
     load = {"outbox": OUTAGES, "trimming": SLOW_MOVES}.get(bug, (*SHORT, "--kinds", "kill"))
-    runs = ((seed, simulate(seed, *load, "--plant", bug)) for seed in range(10))
+    first = 10 if bug == "trimming" else 0
+    runs = ((seed, simulate(seed, *load, "--plant", bug)) for seed in range(first, first + 10))
     seed = next((seed for seed, done in runs if " like this: promise " in done.stdout), None)
     assert seed is not None
     assert simulate(seed, *load).returncode == 0

@@ -225,7 +225,8 @@ def _statuses(operation: Operation) -> list[int]:
 
 def _parameters(operation: Operation) -> list[dict[str, Any]]:
     parameters: list[dict[str, Any]] = []
-    for name in _PATH_PARAMETER.findall(operation.path):
+    path = _PATH_PARAMETER.sub(r"{\1}", operation.path)
+    for name in _PATH_PARAMETER.findall(path):
         parameter = {
             "name": name,
             "in": "path",
@@ -233,7 +234,7 @@ def _parameters(operation: Operation) -> list[dict[str, Any]]:
             "schema": {"type": "string", "minLength": 1},
         }
         for part, example in _PATH_EXAMPLES.items():
-            if part in operation.path and part.endswith(f"{{{name}}}"):
+            if part in path and part.endswith(f"{{{name}}}"):
                 parameter["example"] = example
         parameters.append(parameter)
     if operation.query:

@@ -30,11 +30,16 @@ def store_of(site):
 
 
 def rows_with(site, *texts):
-    """The tables that have one of the texts in some row."""
+    """The tables that have one of the texts in some row. `usage` keeps every request's id, for the bill."""
+    columns = {"usage": "message, model, x_request_id"}
     return [
         table
         for table in metadata.tables
-        if any(text in str(row) for row in site.sql(f"SELECT * FROM {table}") for text in texts)
+        if any(
+            text in str(row)
+            for row in site.sql(f"SELECT {columns.get(table, '*')} FROM {table}")
+            for text in texts
+        )
     ]
 
 

@@ -196,7 +196,7 @@ def test_no_route_lets_a_caller_reach_what_is_not_theirs(site):
     assert get(site.url, "/team/requests", other.key, team=owner.name).status_code == 403
     assert get(site.url, "/team/requests", other.key, after=ids[""]).status_code == 400
     assert owner.sdk.responses.retrieve(ids[""]).output_text == "A private matter"
-    assert "private matter" in get(site.url, f"/console/streams/{ids['']}").text
+    assert '"type":"news"' in get(site.url, f"/console/streams/{ids['']}").text
     assert f"GET /console/streams/{ids['']}" in get(site.url, "/admin/audit").text
 
 

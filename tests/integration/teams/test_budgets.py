@@ -75,14 +75,16 @@ def test_a_budget_in_the_keys_file_holds(site):
 
 def test_queued_work_waits_for_its_budget_and_then_finishes(site):
     team = Team(site, cents=50)
+    spend_all(site, team.key, clients=1, tokens=900)
     batch_id = start_batch(team.sdk, 60, max_tokens=5)
-
-    def why():
-        return {row["why"] for row in get(site.url, "/team/queue", team.key).json()["data"]}
-
-    wait_for(lambda: why() == {"budget_spent"})
     response = team.sdk.responses.create(model="m", input="Hi", background=True, max_output_tokens=16)
-    assert 0.5 <= sum(record["cost"] for record in team.records()) <= 0.525
+
+    def waiting():
+        rows = get(site.url, "/team/queue", team.key).json()["data"]
+        return sum(row["queued"] for row in rows if row["why"] == "budget_spent")
+
+    wait_for(lambda: waiting() == 61)
+    assert len(team.records()) == 1
     team.set_budget(10_000)
     wait_for(lambda: team.sdk.batches.retrieve(batch_id).status == "completed")
     assert team.sdk.batches.retrieve(batch_id).request_counts.completed == 60

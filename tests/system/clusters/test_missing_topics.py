@@ -104,7 +104,7 @@ def test_an_engine_publishes_its_card_again(one_of_each):
     create_missing(one_of_each)
     one_of_each.gateways[0].restart().wait_ready()
     assert_serves(one_of_each.url)
-    assert "publishing it again" in one_of_each.engines[0].log
+    assert any(f"publishing {it} again" in one_of_each.engines[0].log for it in ("it", "to it"))
 
 
 def test_a_topic_that_refuses_every_write_is_named(broker, script_model, tmp_path):

@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import re
 import signal
 import threading
+from pathlib import Path
 
 import psutil
 from aiokafka import AIOKafkaConsumer, TopicPartition
@@ -48,10 +50,19 @@ def busiest(stack, role):
 
 @contextlib.contextmanager
 def frozen(service):
-    service.signal(signal.SIGSTOP)
-    # Its threads may go on for a moment.
+    """It is never frozen inside a write to SQLite, which would hold up every other writer."""
     threads = psutil.Process(service.pid).threads
-    wait_for(lambda: {psutil.Process(one.id).status() for one in threads()} == {"stopped"}, "it to stop")
+
+    def stop_outside_a_write():
+        service.signal(signal.SIGSTOP)
+        # Its threads may go on for a moment.
+        wait_for(lambda: {psutil.Process(one.id).status() for one in threads()} == {"stopped"}, "it to stop")
+        is_writing = re.search(rf"POSIX +ADVISORY +WRITE +{service.pid} ", Path("/proc/locks").read_text())
+        if is_writing:
+            service.signal(signal.SIGCONT)
+        return not is_writing
+
+    wait_for(stop_outside_a_write, "it to leave its transaction")
     try:
         yield
     finally:

@@ -3,9 +3,10 @@
 import pytest
 
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.limits.allowance import Allowance, KeyLimits, Pools
+from tailrace_gateway.limits.allowance import Allowance, Pools
 from tailrace_gateway.limits.pools import Hold, Pool, Share
 from tailrace_runtime.service.settings import GatewaySettings
+from tailrace_schemas.api.teams import TeamSettings
 
 
 def take_all(*shares):
@@ -32,7 +33,7 @@ def test_greedy_keys_leave_room_only_where_there_are_others(several, keys, each)
 
 
 def test_a_keys_choices_can_be_limited():
-    allowance = Allowance("a", KeyLimits(max_concurrent_choices=8), Pools(GatewaySettings()))
+    allowance = Allowance("a", TeamSettings(max_concurrent_choices=8), Pools(GatewaySettings()))
     allowance.count_choices("other model", 5)
     allowance.check_width(8, 4096)
     allowance.check_choices("m", 3, 4096)
@@ -44,6 +45,6 @@ def test_a_keys_choices_can_be_limited():
 
 
 def test_an_ordinary_request_costs_its_prompt_alone():
-    allowance = Allowance("a", KeyLimits(tokens_per_minute=6000), Pools(GatewaySettings()))
+    allowance = Allowance("a", TeamSettings(tokens_per_minute=6000), Pools(GatewaySettings()))
     allowance.pay_for_request(prompt_tokens=5000, record_bytes=100_000)
     assert allowance.tokens.balance == pytest.approx(1000, abs=100)
