@@ -40,4 +40,7 @@ def read_prices(path: Path) -> dict[str, PriceEntry]:
             raise UserError(
                 f"{path}: {'.'.join(map(str, (model, *problem['loc'])))}: {problem['msg']}."
             ) from None
+    # Otherwise a file that was cut short would make every request free.
+    if not prices:
+        raise UserError(f"{path} holds no price.")
     return prices
