@@ -178,6 +178,7 @@ def test_a_team_is_made_limited_given_a_key_and_archived(page, site, marked):
     page.wait("#key-rows", "app")
     page.find("#save-team button").click()
     page.wait("#team-rows", "$0.00 of $19.99")
+    wait_for(lambda: not page.texts("[aria-busy]"), "the form to be saved")
     check_looks(page, "operator-teams")
     (secret,) = page.texts("#secret-value")
     settings = get(site.url, "/team", secret).json()["team"]["settings"]

@@ -101,7 +101,7 @@ def test_sighup_makes_every_worker_read_the_keys_again(crewed):
     gateway = crewed.gateways[0]
     gateway.signal(signal.SIGHUP)
     gateway.wait_until(lambda: gateway.log.count("Read 3 API keys") == WORKERS, "the keys to be read")
-    assert gateway.is_ready()
+    assert gateway.wait_ready().returncode is None
 
 
 async def test_a_signal_drains_them_all(crewed):

@@ -57,7 +57,8 @@ def frozen(service):
         service.signal(signal.SIGSTOP)
         # Its threads may go on for a moment.
         wait_for(lambda: {psutil.Process(one.id).status() for one in threads()} == {"stopped"}, "it to stop")
-        is_writing = re.search(rf"POSIX +ADVISORY +WRITE +{service.pid} ", Path("/proc/locks").read_text())
+        # SQLite's writer locks byte 120 of its shared memory file.
+        is_writing = re.search(rf"WRITE +{service.pid} \S+ 120 ", Path("/proc/locks").read_text())
         if is_writing:
             service.signal(signal.SIGCONT)
         return not is_writing
