@@ -18,7 +18,6 @@ from tailrace_runtime.membership.roster import Roster
 from tailrace_schemas.api.teams import TeamSettings
 
 MAX_BATCHES = 100
-_OUTCOMES = ("succeeded", "errored", "canceled", "expired")
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,4 @@ class UsageView:
         query = select(batches).where(
             batches.c.owner == owner_digest(key_name), batches.c.id.in_([*map(as_cursor, batch_ids)])
         )
-        return {
-            row.batch.id: {outcome: row.state.counts.get(outcome, 0) for outcome in _OUTCOMES}
-            for row in await self.database.read(read_batches, query)
-        }
+        return {row.batch.id: row.outcomes for row in await self.database.read(read_batches, query)}

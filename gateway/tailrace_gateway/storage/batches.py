@@ -34,6 +34,12 @@ class BatchRow(NamedTuple):
     results_path: str | None = None
 
     @property
+    def outcomes(self) -> dict[str, int]:
+        """Count the lines that have ended, by how they ended."""
+        kinds = ("succeeded", "errored", "canceled", "expired")
+        return {kind: self.state.counts.get(kind, 0) for kind in kinds}
+
+    @property
     def result_file_ids(self) -> list[str]:
         return list(filter(None, (self.state.output_file_id, self.state.error_file_id)))
 

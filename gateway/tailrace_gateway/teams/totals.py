@@ -9,18 +9,17 @@ from sqlalchemy import ColumnElement, Connection, Table, case, func, literal_col
 from tailrace_gateway.errors import ApiError
 from tailrace_runtime.database.digests import user_digests
 from tailrace_runtime.database.tables import usage, usage_hours, user_names
-from tailrace_runtime.database.usage_rows import as_text
+from tailrace_runtime.database.usage_rows import TOKEN_COLUMNS, as_text
 from tailrace_runtime.kafka.topics import HOUR_MS
 
 BUCKET_MS = {"1m": 60_000, "1h": HOUR_MS, "1d": 24 * HOUR_MS}
 END_OF_TIME_MS = (1 << 44) // HOUR_MS * HOUR_MS
 MAX_GROUPS = 100_000
-_TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _ROW_SUMS: dict[str, ColumnElement[Any]] = {
     "requests": usage.c.requests,
     "failed": case((usage.c.status == "failed", 1), else_=0),
     "unpriced": case((usage.c.cost.is_(None), 1), else_=0),
-    **{name: usage.c[name] for name in (*_TOKENS, "cost")},
+    **{name: usage.c[name] for name in (*TOKEN_COLUMNS, "cost")},
 }
 
 

@@ -9,13 +9,12 @@ from sqlalchemy import Connection, Table
 from tailrace_runtime.database.budgets import month_of
 from tailrace_runtime.database.statements import upsert
 from tailrace_runtime.database.tables import spending, usage, usage_hours
-from tailrace_runtime.database.usage_rows import UsageRow, usage_row, with_names_stored
+from tailrace_runtime.database.usage_rows import TOKEN_COLUMNS, UsageRow, usage_row, with_names_stored
 from tailrace_runtime.encoding.records import BadRecord, decode, validate
 from tailrace_runtime.kafka.chunks import RawRecord
 from tailrace_runtime.kafka.topics import HOUR_MS
 from tailrace_schemas.records.metrics import RequestMetrics
 
-_TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _COPIED = (
     "status",
     "model",
@@ -42,7 +41,7 @@ class Ended(NamedTuple):
 def read_record(record: RawRecord) -> Ended | None:
     """Return None for a replayed stream, which nobody pays for. Raise `BadRecord` for what is no record."""
     metrics = validate(RequestMetrics, decode(record.value))
-    counts = {name: getattr(metrics, name) for name in _TOKENS}
+    counts = {name: getattr(metrics, name) for name in TOKEN_COLUMNS}
     if not all(0 <= number < _LARGEST_NUMBER for number in (metrics.started_at_ms, *counts.values())):
         raise BadRecord("a number is out of range")
     if metrics.replayed:
@@ -75,7 +74,7 @@ def count(connection: Connection, ended: Iterable[Ended]) -> None:
         hour = row["started_ms"] // HOUR_MS * HOUR_MS
         sums = hours[hour, row["team"], row["model"], row["api"], row["key_id"], row["is_batch"]]
         sums.update(requests=1, failed=int(row["status"] == "failed"), unpriced=int(row["cost"] is None))
-        sums.update({name: row[name] for name in _TOKENS}, cost=row["cost"] or 0)
+        sums.update({name: row[name] for name in TOKEN_COLUMNS}, cost=row["cost"] or 0)
         if month:
             tokens = row["prompt_tokens"] + row["completion_tokens"]
             months[row["team"], month].update(tokens=tokens, cost=row["cost"] or 0)

@@ -12,12 +12,19 @@ from tailrace_runtime.database.connection import DatabaseFailed
 from tailrace_runtime.database.database import Database
 from tailrace_runtime.database.statements import pages
 from tailrace_runtime.database.tables import usage
-from tailrace_runtime.database.usage_rows import EXPIRY_MARGIN_MS, IS_OPEN, UsageRow, usage_row, write_rows
+from tailrace_runtime.database.usage_rows import (
+    EXPIRY_MARGIN_MS,
+    IS_OPEN,
+    TOKEN_COLUMNS,
+    UsageRow,
+    usage_row,
+    write_rows,
+)
 
 INTERVAL_S = 0.5
 # A running stream's counts are written in every tenth round.
 ROUNDS_PER_COUNT = 10
-_CHANGING = ("status", "prompt_tokens", "cached_tokens", "completion_tokens", "expires_ms")
+_CHANGING = ("status", *TOKEN_COLUMNS, "expires_ms")
 
 
 def open_row(stream: Stream) -> UsageRow:
@@ -33,7 +40,7 @@ def open_row(stream: Stream) -> UsageRow:
             name: getattr(opened, name)
             for name in ("model", "api", "key_id", "user", "batch_id", "x_request_id")
         },
-        **{name: counts[name] for name in ("prompt_tokens", "cached_tokens", "completion_tokens")},
+        **{name: counts[name] for name in TOKEN_COLUMNS},
     )
 
 

@@ -10,6 +10,7 @@ from tailrace_runtime.database.statements import insert_new, pages, upsert
 from tailrace_runtime.database.tables import deleted_streams, usage, user_names
 
 UsageRow: TypeAlias = dict[str, Any]
+TOKEN_COLUMNS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 OPEN_STATUSES = ("waiting", "running")
 # Bound parameters in an IN list cannot be used for many rows at once.
 IS_OPEN = (usage.c.status == "waiting") | (usage.c.status == "running")

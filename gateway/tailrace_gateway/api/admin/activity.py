@@ -26,7 +26,6 @@ from tailrace_schemas.api import usage as api
 from tailrace_schemas.api.teams import ListQuery, OwnTeam
 
 MAX_LISTED_BATCHES = 200
-_OUTCOMES = ("succeeded", "errored", "canceled", "expired")
 
 
 @dataclass(frozen=True)
@@ -143,7 +142,7 @@ class ActivityApi:
                 "team": team_of_work(connection, row.batch.id),
                 "created_at": row.batch.created_at,
                 "requests": row.state.counts.get("total", row.batch.requests),
-                "done": sum(row.state.counts.get(outcome, 0) for outcome in _OUTCOMES),
+                "done": sum(row.outcomes.values()),
                 "is_cancelling": row.cancelled_at is not None,
             }
             for row in read_batches(connection, query)
