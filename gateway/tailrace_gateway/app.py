@@ -12,6 +12,7 @@ from tailrace_gateway.api.admin.common import Teams
 from tailrace_gateway.api.admin.keys import KeysApi
 from tailrace_gateway.api.admin.projects import ProjectsApi
 from tailrace_gateway.api.admin.usage import UsageApi
+from tailrace_gateway.api.idempotency import Idempotency
 from tailrace_gateway.console import console_routes
 from tailrace_gateway.console.cluster import ClusterView
 from tailrace_gateway.console.inspector import Inspector
@@ -21,6 +22,7 @@ from tailrace_gateway.http.middleware import RequestMiddleware
 from tailrace_gateway.http.reference import reference_routes
 from tailrace_gateway.http.routes import ApiRoutes
 from tailrace_gateway.http.server import WebServer, open_port
+from tailrace_gateway.http.websocket import ResponseSockets
 from tailrace_gateway.limits.worker_group import ALONE, WorkerGroup
 from tailrace_gateway.offload import shorten_gil_switch_interval
 from tailrace_gateway.services import GatewayServices
@@ -51,7 +53,9 @@ async def serve(
     middleware = RequestMiddleware(
         keyring, access, parts.readiness, refusals, ReadLog(database), settings.allowed_origins
     )
-    server = WebServer(settings, keyring, parts.readiness, middleware, _routes(parts, settings))
+    server = WebServer(
+        settings, keyring, parts.readiness, middleware, _routes(service, parts, settings, middleware)
+    )
     service.spawn(refusals.run())
     if access.issuer:
         parts.presence.features = lambda: [OIDC]
@@ -78,6 +82,7 @@ async def serve(
         await server.stop_listening()
         await service.drain(lambda: server.is_busy)
         parts.starter.abandon_all()
+        await parts.runs.stop()
     finally:
         await server.close()
     with contextlib.suppress(TimeoutError):
@@ -85,7 +90,9 @@ async def serve(
     await parts.leave()
 
 
-def _routes(parts: GatewayServices, settings: GatewaySettings) -> list[web.RouteDef]:
+def _routes(
+    service: Service, parts: GatewayServices, settings: GatewaySettings, middleware: RequestMiddleware
+) -> list[web.RouteDef]:
     teams = Teams(parts.database, parts.keyring, parts.directory)
     admin_apis = (
         ProjectsApi(teams),
@@ -95,10 +102,22 @@ def _routes(parts: GatewayServices, settings: GatewaySettings) -> list[web.Route
         CancellingApi(parts.cluster, parts.database, parts.stored_streams),
     )
     operations = [*parts.operations(), *(operation for one in admin_apis for operation in one.operations())]
-    api = ApiRoutes(settings, parts.input_guard, parts.starter, parts.stored_streams)
+    api = ApiRoutes(
+        settings,
+        parts.input_guard,
+        parts.starter,
+        parts.stored_streams,
+        Idempotency(parts.database, parts.stored_streams),
+    )
+    creator = parts.response_creator
+    create = next(one for one in operations if one.handler == creator.create_response)
+    sockets = ResponseSockets(
+        settings, middleware, parts.input_guard, creator, parts.starter, create, service.stopping
+    )
     shared_limits = parts.shared_limits if settings.shared_limits else None
     return [
         *(route for operation in operations for route in api.routes(operation)),
+        sockets.route(),
         *reference_routes(operations, needs_key=lambda: not parts.keyring.open_to_all),
         *console_routes(
             ClusterView(parts.cluster, parts.presence, parts.catalog, parts.readiness),

@@ -13,6 +13,7 @@ from sqlalchemy import URL, Connection, Table, create_engine, delete, func, sele
 from tailrace_gateway.storage import garbage
 from tailrace_gateway.storage.file_store import FileStore, write_marker
 from tailrace_gateway.storage.objects import READ_BYTES, Objects
+from tailrace_gateway.storage.runs import NOBODY
 from tailrace_gateway.teams.store import begin_change
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database import tables
@@ -20,15 +21,19 @@ from tailrace_runtime.database.connection import Connections
 from tailrace_runtime.database.identity import Installation, read_installation, update_installation
 from tailrace_runtime.database.migrations import migrate
 from tailrace_runtime.database.statements import pages
+from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.encoding.runs import encode_runs
 from tailrace_runtime.errors import UserError
 from tailrace_runtime.events import error_event
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_schemas.records.tokens import RECORDS_LOST
+from tailrace_schemas.records.tokens import RECORDS_LOST, Failure
 
 DATABASE, OBJECTS = "database.sqlite", "objects/"
 ROWS_AT_ONCE = 50
 MAX_TRIES = 5
+_RESTORED = Failure(
+    code="restored", message="The database was restored from a backup while this response ran."
+)
 # The other tables belong to the database itself, and a restore keeps them.
 _CONTENT = [
     table for table in tables.metadata.sorted_tables if table not in (tables.installation, tables.leases)
@@ -109,6 +114,9 @@ class Backup:
             for table in _CONTENT:
                 connection.execute(delete(table))
             _copy_rows(self._database, connection, _CONTENT)
+            # The calls that runs made after the backup are not in it, and would be made again.
+            ended = {"failure": encode(_RESTORED), "holder": NOBODY, "epoch": tables.runs.c.epoch + (1 << 32)}
+            connection.execute(update(tables.runs).values(ended))
             begin_change(connection)
             garbage.add_unused(connection, unused - self.paths)
             if objects:
@@ -143,7 +151,7 @@ def open_backup(path: Path) -> Iterator[Backup]:
 
 
 def holds_data(connection: Connection) -> bool:
-    main_tables = (tables.streams, tables.files, tables.batches, tables.teams)
+    main_tables = (tables.streams, tables.files, tables.batches, tables.teams, tables.conversations)
     return any(connection.execute(select(*table.primary_key).limit(1)).first() for table in main_tables)
 
 
@@ -152,7 +160,8 @@ def _forget_other_log(connection: Connection) -> None:
     streams, t = tables.streams, now_ms()
     work = tables.work.c
     waiting = set(connection.scalars(select(work.id).where(work.id.not_in(select(tables.claims.c.request)))))
-    unfinished = connection.scalars(select(streams.c.id).where(streams.c.ended_ms.is_(None)))
+    is_stream = streams.c.id.not_in(select(tables.runs.c.id))
+    unfinished = connection.scalars(select(streams.c.id).where(streams.c.ended_ms.is_(None), is_stream))
     for page in pages([one for one in unfinished if one not in waiting]):
         ending = {"result": encode_runs([error_event(RECORDS_LOST, t)]), "ended_ms": int(t)}
         connection.execute(update(streams).where(streams.c.id.in_(page)).values(ending))
@@ -161,7 +170,9 @@ def _forget_other_log(connection: Connection) -> None:
 
 def _copy_rows(source: Connection, target: Connection, wanted: list[Table]) -> None:
     for table in wanted:
-        rows = source.execute(select(table).execution_options(yield_per=ROWS_AT_ONCE))
+        # A run's request may have its caller's credentials, and a restored run does not go on anyway.
+        columns = [column for column in table.columns if column is not tables.runs.c.request]
+        rows = source.execute(select(*columns).execution_options(yield_per=ROWS_AT_ONCE))
         for some in rows.mappings().partitions():
             target.execute(table.insert(), [dict(row) for row in some])
 

@@ -16,7 +16,7 @@ from tailrace_runtime.service.status import serve_status
 
 
 async def dispatch(service: Service, settings: DispatcherSettings) -> None:
-    """Run a dispatcher. It stops without draining: its streams go on, and its successor collects them."""
+    """Run a dispatcher. When it stops, its streams go on, and its successor collects them."""
     shorten_gil_switch_interval()
     parts = GatewayServices(service, settings, "dispatcher")
     dispatcher = Dispatcher(service, parts.presence, _context(parts, settings))
@@ -30,6 +30,7 @@ async def dispatch(service: Service, settings: DispatcherSettings) -> None:
         dispatcher.start()
         await service.until_stopped()
         await dispatcher.stop()
+        await parts.runs.stop()
     await parts.leave()
 
 
@@ -44,11 +45,12 @@ def _context(parts: GatewayServices, settings: DispatcherSettings) -> DispatchCo
         transport=transport,
         database=parts.database,
         store=parts.file_store,
+        stored_streams=stored_streams,
         keyring=parts.keyring,
         names=names,
         limiter=DispatchLimiter(parts.keyring, parts.directory, parts.catalog, parts.roster),
         runner=RequestRunner(
-            launcher, stored_streams, queue, parts.operations(), parts.input_guard, settings.max_body_bytes
+            launcher, stored_streams, parts.operations(), parts.input_guard, settings.max_body_bytes
         ),
         response_runner=ResponseRunner(
             launcher, stored_streams, queue, parts.response_creator, parts.histories

@@ -18,4 +18,8 @@ DURATION = BulkHistogram(
 )
 BAD_KEYS_FILE = Gauge("tailrace_bad_keys_file", "1 while the keys file is missing or has a mistake.")
 BAD_PRICES_FILE = Gauge("tailrace_bad_prices_file", "1 while the prices file is missing or has a mistake.")
+BAD_MCP_SERVERS_FILE = Gauge(
+    "tailrace_bad_mcp_servers_file", "1 while the file of MCP servers is missing or has a mistake."
+)
+MCP_CALLS = Counter("tailrace_mcp_calls", "Calls of MCP tools, by how they ended.", ["server", "outcome"])
 BAD_GUARDS_FILE = Gauge("tailrace_bad_guards_file", "1 while the guards file is missing or has a mistake.")

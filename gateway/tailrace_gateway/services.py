@@ -13,15 +13,23 @@ from tailrace_gateway.api.batches.openai import BatchesApi
 from tailrace_gateway.api.chat import ChatApi
 from tailrace_gateway.api.common.operations import Operation
 from tailrace_gateway.api.completions import CompletionsApi
+from tailrace_gateway.api.conversations import ConversationsApi
 from tailrace_gateway.api.guarding.classifier import ClusterClassifier
 from tailrace_gateway.api.guarding.input import InputGuard
+from tailrace_gateway.api.mcp.servers import McpServers
 from tailrace_gateway.api.messages import MessagesApi
 from tailrace_gateway.api.models import ModelsApi
 from tailrace_gateway.api.pooling import PoolingApi
 from tailrace_gateway.api.pooling.classifying import ClassifierRequests
-from tailrace_gateway.api.responses import ResponsesApi
+from tailrace_gateway.api.responses.builder import ResponseBuilder
 from tailrace_gateway.api.responses.create import ResponseCreator
 from tailrace_gateway.api.responses.history import Histories
+from tailrace_gateway.api.responses.routes import ResponsesApi
+from tailrace_gateway.api.responses.summaries import Summaries
+from tailrace_gateway.api.runs.holder import RunHolder
+from tailrace_gateway.api.runs.loop import RunServices
+from tailrace_gateway.api.runs.shutdown import Shutdown
+from tailrace_gateway.api.runs.turns import Turns
 from tailrace_gateway.api.streams import StreamsApi
 from tailrace_gateway.api.tokenize import TokenizeApi
 from tailrace_gateway.errors import database_unavailable
@@ -78,14 +86,17 @@ class GatewayServices:
         self.cluster = cluster = Cluster(settings, topics_of(role))
         self.presence = presence = Presence(service, cluster, role)
         presence.group = worker_group.name
-        self._guards = Guards(settings.guards_file, service, presence)
+        self._guards = Guards(settings.guards_file, service, presence, bool(settings.mcp_servers_file))
+        self._mcp_servers = McpServers(settings.mcp_servers_file)
         self.roster = roster = presence.roster
         writer, bulk_writer, loads = Writer(cluster), Writer(cluster), Loads(for_queued_work=is_dispatcher)
         self.transport = StreamTransport(settings, Inbox(writer), loads, writer, bulk_writer)
         self.registry = registry = Registry(cluster, writer)
         self.database = database = Database(settings, cluster, registry, as_error=database_unavailable)
         self.directory = Directory(settings, self.keyring, database, registry, presence)
-        reload_on_sighup(self._keys_watch, self._guards.watch, self.directory.prices_watch)
+        reload_on_sighup(
+            self._keys_watch, self._guards.watch, self.directory.prices_watch, self._mcp_servers.watch
+        )
         self._store_retention_ms = settings.store_retention_hours * HOUR_MS
         stream_store = StreamStore(database, self._store_retention_ms)
         self.file_store = FileStore(settings.files_url, database)
@@ -93,7 +104,7 @@ class GatewayServices:
         # A dispatcher does not wait for engines here, since its work waits in the queue.
         engine_wait_s = 0 if is_dispatcher else settings.engine_wait
         self.catalog = ModelCatalog(settings, cluster, roster, engine_wait_s)
-        self.queue = WorkQueue(stream_store, self.transport, roster, self.keyring)
+        self.queue = WorkQueue(stream_store, self.transport, roster)
         self.shared_limits = SharedLimits(self.keyring, presence)
         self._caches = Caches(cluster, roster)
         router = Router(settings.routing, loads, self._caches, presence.rank)
@@ -116,12 +127,35 @@ class GatewayServices:
         service.on_exit(self.input_guard.answerer.close)
         self.stored_streams = StoredStreams(self.transport, stream_store, self.keyring, self.queue)
         self.readiness = Readiness(cluster, presence, self.catalog, self.transport, self._opener.why_opening)
-        max_history_bytes = 2 * self.keyring.pools.largest_body
-        self.histories = Histories(self.stored_streams, database, max_history_bytes)
-        self.response_creator = ResponseCreator(settings, self.catalog, roster, self.histories, self.queue)
+        self._build_responses(stream_store)
         presence.listeners += [loads.on_heartbeat, self.catalog.on_heartbeat]
         if settings.shared_limits:
             presence.listeners.append(self.shared_limits.on_heartbeat)
+
+    def _build_responses(self, store: StreamStore) -> None:
+        keyring, directory, stored_streams = self.keyring, self.directory, self.stored_streams
+        self.histories = histories = Histories(stored_streams, self.database, 2 * keyring.pools.largest_body)
+        self._conversations = ConversationsApi(store, stored_streams, histories, keyring)
+        self._summaries = summaries = Summaries(self.database)
+        builder = ResponseBuilder(self.settings, self.catalog, summaries)
+        turns = Turns(self.starter, stored_streams, Shutdown())
+        for_runs = RunServices(
+            builder, summaries, self._mcp_servers, self.input_guard, keyring, turns, directory
+        )
+        self.runs = RunHolder(self._service, self.presence, store, histories, for_runs)
+        self.response_creator = ResponseCreator(
+            self.settings,
+            self.catalog,
+            self.roster,
+            keyring,
+            directory,
+            store,
+            self.queue,
+            histories,
+            self._conversations,
+            builder,
+            self.runs,
+        )
 
     def operations(self) -> list[Operation]:
         """Return the routes of every API."""
@@ -130,6 +164,7 @@ class GatewayServices:
             ChatApi(settings, catalog),
             CompletionsApi(catalog),
             ResponsesApi(self.response_creator, self.histories, stored_streams),
+            self._conversations,
             MessagesApi(settings, catalog),
             PoolingApi(settings, catalog),
             StreamsApi(stored_streams),
@@ -167,9 +202,12 @@ class GatewayServices:
             self.starter.meter(),
             keep_using_broker_time(self.cluster),
             self._keys_watch.run(self.keyring.reload),
+            self._mcp_servers.watch.run(self._mcp_servers.reload),
+            self._summaries.preload_key(),
         ):
             service.spawn(work)
         await self.presence.start(lambda: self._describe(clean) | describe_more())
+        service.spawn(self.runs.watch())
         self.readiness.clean = clean
         self._measure(clean)
 

@@ -41,6 +41,9 @@ class ScriptOptions(BaseModel):
 
     # A list gives each choice its own text.
     text: str | Annotated[list[str], Field(min_length=1)] | None = None
+    # These are the texts of a tool loop's turns. The gateway adds the number of this turn.
+    turns: Annotated[list[str], Field(min_length=1)] | None = None
+    turn: int = Field(default=0, ge=0)
     token_ids: list[Annotated[int, Field(ge=0, lt=1 << 32)]] | None = None
     step_ms: float = Field(default=0, ge=0, le=30_000)
     tokens_per_step: int = Field(default=1, ge=1, le=4096)
@@ -89,6 +92,10 @@ class ScriptBackend(Backend):
             raise Refusal(f"{param}: {problem['msg']}", param) from None
         if max(options.token_ids or [0]) >= self.card.vocab_size:
             raise Refusal("A token id is outside the vocabulary.", "engine_options.token_ids")
+        if options.turns:
+            options.text = options.turns[min(options.turn, len(options.turns) - 1)]
+        elif options.text is None and options.token_ids is None:
+            options.text = self.settings.script_text
         return options
 
     async def add(self, generations: list[RunningChoice]) -> None:

@@ -22,7 +22,7 @@ from tailrace_schemas.records.receipts import Receipt
 
 # A variable that was set for another command must not choose what is erased, so these are flags alone.
 _CHOICES = {
-    "--id": ("ID", "The ids of answers, files and batches."),
+    "--id": ("ID", "The ids of answers, conversations, files and batches."),
     "--user": ("USER", "Erase all data of these users. With --key, only their data under those keys."),
     "--key": ("NAME", "Erase all data of the API keys with these names."),
 }
@@ -132,10 +132,13 @@ def _explain(targets: Targets, erased: Erased) -> None:
 
 def _report(erased: Erased, is_dry: bool) -> None:
     new = sorted(erased.streams.keys() - erased.earlier)
-    for item_id in (*new, *sorted(erased.files), *sorted(erased.batches), *sorted(erased.changed)):
-        say(item_id)
+    for ids in (new, erased.conversations, erased.files, erased.batches, erased.changed):
+        for item_id in sorted(ids):
+            say(item_id)
     batches = "1 batch" if len(erased.batches) == 1 else f"{len(erased.batches):,} batches"
     summary = f"{count(len(new), 'stream')}, {count(len(erased.files), 'file')} and {batches}"
+    if erased.conversations:
+        summary = f"{count(len(erased.conversations), 'conversation')}, {summary}"
     if erased.changed:
         summary += f", and lines of {len(erased.changed):,} shared files and batches"
     before = f"; {count(len(erased.earlier), 'stream')} had been deleted before" if erased.earlier else ""

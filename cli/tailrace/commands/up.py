@@ -27,6 +27,7 @@ from tailrace.options.vllm_flags import translate
 from tailrace_agents.backends import choose_backend
 from tailrace_agents.model_files.folders import ModelSource, read_json
 from tailrace_agents.model_files.pooling import POOLING_FILES, read_pooler
+from tailrace_gateway.api.mcp.servers import read_servers
 from tailrace_gateway.teams.prices import read_prices
 from tailrace_runtime.database.connection import SQLITE
 from tailrace_runtime.database.identity import cluster_folder, database_url
@@ -90,6 +91,8 @@ def run(args: argparse.Namespace) -> int:
         read_guards(gateway.guards_file)
     if gateway.prices_file:
         read_prices(gateway.prices_file)
+    if gateway.mcp_servers_file:
+        read_servers(gateway.mcp_servers_file)
     chosen_port = gateway.port
     gateway = gateway.model_copy(update={"port": chosen_port or free_port()})
     require_free(gateway.host, gateway.port)

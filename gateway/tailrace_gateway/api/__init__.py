@@ -15,13 +15,14 @@ from tailrace_gateway.api.pooling.renderers import (
     RerankRenderer,
     ScoreRenderer,
 )
-from tailrace_gateway.api.responses.renderer import ResponsesRenderer
+from tailrace_gateway.api.responses.renderer import CompactionRenderer, ResponsesRenderer
 from tailrace_gateway.types import Renderer
 
 RENDERERS: dict[str, type[Renderer]] = {
     "chat": ChatRenderer,
     "completions": CompletionsRenderer,
     "responses": ResponsesRenderer,
+    "compaction": CompactionRenderer,
     "messages": MessagesRenderer,
     "count_tokens": CountRenderer,
     "embeddings": EmbeddingsRenderer,

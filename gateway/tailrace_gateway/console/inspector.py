@@ -15,7 +15,7 @@ from tailrace_gateway.http.answers import uncached_json
 from tailrace_gateway.http.middleware import CALLER
 from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.storage.stored_stream import StoredStream
-from tailrace_gateway.streams.stored_streams import BY_CLIENT, BY_OPERATOR, StoredStreams
+from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.teams.audit import log_action
 from tailrace_gateway.types import Caller
 from tailrace_runtime.database.database import Database
@@ -23,6 +23,7 @@ from tailrace_runtime.encoding.records import BadRecord, validate
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.membership.heartbeats import Presence
+from tailrace_schemas.records.clean import BY_CLIENT, BY_OPERATOR
 from tailrace_schemas.records.ids import stream_address
 from tailrace_schemas.records.tokens import Opened
 
@@ -51,7 +52,7 @@ class Inspector:
             async with self._search_timeout():
                 opened, stored = await self._find(caller, tokens)
                 has_events = opened and await clean.rewind(lambda event: event[1] == 0)
-            roster, is_deleted = self._presence.roster, partial(self._stored_streams.is_deleted, stream_id)
+            roster, is_deleted = self._presence.roster, partial(self._is_deleted, stream_id, opened)
             if stored and stored.last and not has_events:
                 caller.hold_memory(stored.footprint)
                 return await Report(None, roster, is_deleted).send_answer(request, stored, tokens.address)
@@ -89,9 +90,9 @@ class Inspector:
     async def _find(self, caller: Caller, tokens: Scan) -> tuple[Opened | None, StoredStream | None]:
         """Return what the log and the database have of the stream. If the log lacks it, it has ended."""
         opened = await _own_opened(caller, tokens)
-        if await self._stored_streams.is_deleted(tokens.stream_id):
+        if await self._is_deleted(tokens.stream_id, opened):
             raise _not_found()
-        if opened and not opened.keep:
+        if opened and (opened.response_id or not opened.keep):
             return opened, None
         find = (
             self._stored_streams.find_any
@@ -105,6 +106,11 @@ class Inspector:
             message = "This response is waiting in the queue. Inspect it again when it has begun."
             raise ApiError(409, message, code="stream_queued")
         raise _not_found()
+
+    async def _is_deleted(self, stream_id: str, opened: Opened | None) -> bool:
+        """A turn of a tool loop is deleted with its response."""
+        ids = filter(None, (stream_id, opened.response_id if opened else None))
+        return any([await self._stored_streams.is_deleted(one) for one in ids])
 
     def _scan(self, topic: Topic, stream_id: str) -> Scan:
         address = stream_address(stream_id)

@@ -14,9 +14,9 @@ from tailrace_gateway.dispatch.launcher import caller_of
 from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.lines import read_line
-from tailrace_gateway.dispatch.retries import first_of, retry_forever
 from tailrace_gateway.dispatch.runner import Label, QueuedRequest, answer_of
 from tailrace_gateway.offload import offload, set_current_key
+from tailrace_gateway.retries import first_of, retry_forever
 from tailrace_gateway.storage import garbage
 from tailrace_gateway.storage.batches import BatchRow, read_batch, update_batch
 from tailrace_gateway.storage.files import Files
@@ -165,8 +165,8 @@ class _Batch:
         finished = {}
 
         async def cancel(number: int, stream_id: str) -> None:
-            await self._context.runner.cancel(stream_id)
-            stored = await self._context.runner.collect(stream_id, self._caller)
+            await self._context.stored_streams.cancel_claimed(stream_id)
+            stored = await self._context.stored_streams.collect(stream_id, self._caller)
             if stored and stored.last and not stored.last.is_error:
                 finished[number] = stream_id
 
@@ -191,5 +191,5 @@ class _Batch:
                     number += 1
 
     async def _stored_answer(self, stream_id: str) -> Answer | None:
-        stored = await self._context.runner.collect(stream_id, self._caller)
+        stored = await self._context.stored_streams.collect(stream_id, self._caller)
         return await offload(stored.size, answer_of, stored) if stored else None

@@ -10,8 +10,8 @@ from sqlalchemy import Connection, delete, func, select, update
 
 from tailrace_gateway.dispatch.answers import Answer, anthropic_line, openai_line
 from tailrace_gateway.dispatch.lease import Lease
-from tailrace_gateway.dispatch.retries import retry_forever
 from tailrace_gateway.dispatch.runner import Label
+from tailrace_gateway.retries import retry_forever
 from tailrace_gateway.storage import garbage
 from tailrace_gateway.storage.batches import BatchRow, read_batch, update_batch
 from tailrace_gateway.storage.file_store import FileStore

@@ -14,6 +14,7 @@ from tailrace_gateway.dispatch.response_runner import ResponseRunner
 from tailrace_gateway.dispatch.runner import RequestRunner
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.storage.file_store import FileStore
+from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_gateway.types import Caller
 from tailrace_runtime.database.database import Database
@@ -31,6 +32,7 @@ class DispatchContext:
     transport: StreamTransport
     database: Database
     store: FileStore
+    stored_streams: StoredStreams
     keyring: Keyring
     names: ModelNames
     limiter: DispatchLimiter

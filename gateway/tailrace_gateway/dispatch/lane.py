@@ -7,8 +7,8 @@ from tailrace_gateway.dispatch.batch import run_batch
 from tailrace_gateway.dispatch.context import DispatchContext
 from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.responses import BackgroundResponses
-from tailrace_gateway.dispatch.retries import first_of
 from tailrace_gateway.dispatch.submissions import Submissions, topics_for
+from tailrace_gateway.retries import first_of
 from tailrace_gateway.storage.work import GENERAL_LANES, submissions_lane
 
 POLL_INTERVAL_S = 0.5

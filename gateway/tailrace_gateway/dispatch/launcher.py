@@ -1,7 +1,6 @@
 """Starts the streams of queued requests, each under a claim in the database."""
 
 import asyncio
-from dataclasses import replace
 
 from tailrace_gateway.api.common.errors import quoted
 from tailrace_gateway.dispatch.lease import Lease
@@ -18,7 +17,7 @@ from tailrace_gateway.teams.directory import Directory
 from tailrace_gateway.types import Caller, GenerationRequest
 from tailrace_runtime.clock import now_ms
 from tailrace_schemas.records.queue import QueueEntry
-from tailrace_schemas.records.tokens import BUDGET_SPENT, Failure
+from tailrace_schemas.records.tokens import Failure
 
 # Each key may have this many bodies in memory. A body is dropped once its stream has started.
 SMALL_BODIES, LARGE_BODIES = 64, 1
@@ -47,18 +46,7 @@ class Launcher:
         return Hold(self._keyring.allowance(key_name).memory, size)
 
     def authorize(self, caller: Caller) -> Caller:
-        """Return the caller with only the models that its team may still use.
-
-        A request that holds a permit when its team loses its key or spends its budget tries again later.
-        """
-        if self._keyring.lacks_key(caller.key_name):
-            raise ApiError(503, "The team has no API key on this dispatcher.", code="unavailable")
-        if self._directory.is_spent(caller.key_name):
-            raise ApiError.from_failure(BUDGET_SPENT)
-        models, earlier = self._keyring.allowance(caller.key_name).allowed_models, caller.allowed_models
-        if isinstance(earlier, list):
-            models = [model for model in earlier if models is None or model in models]
-        return replace(caller, allowed_models=models)
+        return self._directory.authorize(caller)
 
     def check_model(self, model: str | None, caller: Caller) -> None:
         """Check the known names first, since the catalog forgets a model whose engines are long gone."""

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from sqlalchemy import Connection, bindparam, delete, select
 
-from tailrace_gateway.dispatch.retries import retry_forever
+from tailrace_gateway.retries import retry_forever
 from tailrace_gateway.storage.work import end_lease
 from tailrace_runtime.database.connection import Work
 from tailrace_runtime.database.database import Database

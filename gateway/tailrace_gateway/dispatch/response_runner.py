@@ -1,4 +1,4 @@
-"""Runs one background response. It has its id already, and so gets only one stream."""
+"""Runs one background response. It has its id already, and so gets only one stream, or one run."""
 
 import asyncio
 import logging
@@ -10,8 +10,8 @@ from tailrace_gateway.api.responses.history import Histories
 from tailrace_gateway.dispatch.launcher import DISPATCHER_FAILED, Launcher, caller_of
 from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.limiter import Permit
-from tailrace_gateway.dispatch.retries import first_of, is_retryable, pause_after, retry_forever
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.retries import first_of, is_retryable, pause_after, retry_forever
 from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.streams.owned import OwnedStream
 from tailrace_gateway.streams.queue import WorkQueue
@@ -82,6 +82,9 @@ class ResponseRunner:
     async def _start_or_end(self, lease: Lease, entry: QueueEntry) -> OwnedStream | None:
         stored = await self._stored_streams.find(entry.id, caller_of(entry))
         if not stored or stored.last:
+            return None
+        if stored.start.is_run:
+            await self._creator.runs.run_queued(entry.id, _EXPIRED if now_ms() >= entry.expires else None)
             return None
         failure = _EXPIRED
         try:

@@ -5,8 +5,8 @@ import asyncio
 from tailrace_gateway.dispatch.context import DispatchContext
 from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.limiter import Permit
-from tailrace_gateway.dispatch.retries import first_of
 from tailrace_gateway.offload import set_current_key
+from tailrace_gateway.retries import first_of
 from tailrace_runtime.clock import now_ms
 from tailrace_schemas.records.queue import QueueEntry
 

@@ -17,19 +17,18 @@ from tailrace_gateway.dispatch.launcher import DISPATCHER_FAILED, Launcher
 from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.lines import Line, read_line
-from tailrace_gateway.dispatch.retries import is_retryable, pause_after, retry_forever
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload, set_current_key
+from tailrace_gateway.retries import is_retryable, pause_after, retry_forever
 from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.streams.owned import OwnedStream
-from tailrace_gateway.streams.queue import WorkQueue
 from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.types import Caller, Queued
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database.digests import users_in
 from tailrace_runtime.encoding.event_log import EventLog
 from tailrace_runtime.encoding.json_size import JsonSize
-from tailrace_schemas.records.tokens import ABANDONED, RECORDS_LOST
+from tailrace_schemas.records.tokens import RECORDS_LOST
 
 log = logging.getLogger("tailrace.dispatcher")
 # A line gets at most this many streams if they keep failing through no fault of its own.
@@ -65,12 +64,11 @@ class RequestRunner:
         self,
         launcher: Launcher,
         stored_streams: StoredStreams,
-        queue: WorkQueue,
         operations: list[Operation],
         input_guard: InputGuard,
         max_body_bytes: int,
     ) -> None:
-        self._launcher, self._stored_streams, self._queue = launcher, stored_streams, queue
+        self._launcher, self._stored_streams = launcher, stored_streams
         self._input_guard, self._max_body_bytes = input_guard, max_body_bytes
         self._routes = {path: one for one in operations if one.prepare for path in (one.path, *one.aliases)}
 
@@ -90,7 +88,7 @@ class RequestRunner:
         while True:
             for stream_id in [one for one in lease.claims.get(request.name, ()) if one not in settled]:
                 settled.add(stream_id)
-                stored = await self.collect(stream_id, request.caller)
+                stored = await self._stored_streams.collect(stream_id, request.caller)
                 if not stored and await retry_forever(self._stored_streams.is_deleted, stream_id):
                     return failure(ApiError(410, "The request has been erased.", code="erased"), stream_id)
                 if not stored or _has_waited_too_long(stored):
@@ -113,21 +111,6 @@ class RequestRunner:
             except Exception:
                 log.exception("Could not answer", extra={"fields": {"request": request.name}})
                 return failure(ApiError.from_failure(DISPATCHER_FAILED))
-
-    async def collect(self, stream_id: str, caller: Caller) -> StoredStream | None:
-        """Wait for a claimed stream's result. Return None if it has not run; it then never will."""
-        stored = await retry_forever(self._stored_streams.find, stream_id, caller)
-        if not (stored and stored.last):
-            await self._queue.abandon(stream_id)
-            stored = await retry_forever(self._stored_streams.outcome, stream_id, caller, opens_by_ms=0)
-        if stored and stored.last and stored.last.payload.get("code") != ABANDONED.code:
-            return stored
-        return None
-
-    async def cancel(self, stream_id: str) -> None:
-        """Stop a claimed stream. Abandon it first, or it could open after the cancellation and run on."""
-        await self._queue.abandon(stream_id)
-        self._stored_streams.cancel_by_id(stream_id)
 
     async def _try(self, lease: Lease, request: QueuedRequest, label: Label) -> Answer:
         """Run one stream. After the claim an error proves nothing: only the result shows how it ended."""

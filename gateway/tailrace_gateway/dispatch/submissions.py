@@ -17,10 +17,10 @@ from tailrace_gateway.dispatch.context import DispatchContext
 from tailrace_gateway.dispatch.lease import Lease
 from tailrace_gateway.dispatch.limiter import Permit
 from tailrace_gateway.dispatch.lines import read_line
-from tailrace_gateway.dispatch.retries import first_of, retry_forever
 from tailrace_gateway.dispatch.runner import Label, QueuedRequest
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
+from tailrace_gateway.retries import first_of, retry_forever
 from tailrace_gateway.types import Caller
 from tailrace_runtime.database.tables import progress
 from tailrace_runtime.encoding.records import decode, encode, validate

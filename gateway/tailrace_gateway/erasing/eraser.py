@@ -14,6 +14,7 @@ from tailrace_gateway.erasing.lines import LineEraser
 from tailrace_gateway.erasing.log_search import Mentions, find_streams
 from tailrace_gateway.erasing.targets import Targets
 from tailrace_gateway.storage.batches import delete_batch, read_batch
+from tailrace_gateway.storage.conversations import delete_conversations
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import FILE_PREFIX, delete_files
 from tailrace_gateway.storage.queries import ids_among, rows_among
@@ -24,7 +25,7 @@ from tailrace_gateway.teams.requests import forget_users, teams_among
 from tailrace_gateway.teams.totals import END_OF_TIME_MS
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database.statements import pages
-from tailrace_runtime.database.tables import batches, deleted_streams, files, streams, usage
+from tailrace_runtime.database.tables import batches, conversations, deleted_streams, files, streams, usage
 from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.scanning import with_kafka_timeout
@@ -48,6 +49,7 @@ class Erased:
     files: set[str] = field(default_factory=set)
     batches: set[str] = field(default_factory=set)
     changed: set[str] = field(default_factory=set)
+    conversations: set[str] = field(default_factory=set)
     # These input files of deleted batches stay, and these named ids were found nowhere.
     inputs_left: set[str] = field(default_factory=set)
     unknown: set[str] = field(default_factory=set)
@@ -60,14 +62,19 @@ class Eraser:
         self._cluster, self._writer, self._store, self._database = cluster, writer, store, store.database
         self._targets, self._is_dry = targets, is_dry
         self.erased = Erased()
-        # A dispatcher had claimed these streams, and may not have started them yet.
+        # A dispatcher or a run had claimed these streams, and may not have started them yet.
         self._claimed: set[str] = set()
 
     async def run(self) -> Mentions:
         """Erase, and return where the log has the erased streams."""
         database, targets, erased = self._database, self._targets, self.erased
-        if targets.is_by_owner or targets.batches:
-            since_ms = await database.read(_oldest_without_users)
+        # A response may have turns, which are streams of their own.
+        if targets.is_by_owner or targets.batches or any(one.startswith("resp_") for one in targets.streams):
+            since_ms = (
+                await database.read(_oldest_without_users)
+                if targets.is_by_owner or targets.batches
+                else math.inf
+            )
             erased.streams |= await find_streams(self._cluster, targets, since_ms)
         await database.read(self._find_rows)
         if self._store.is_set_up and (targets.users or any(erased.streams.values())):
@@ -106,6 +113,9 @@ class Eraser:
             erased.streams |= {row.id: row.batch_id for row in rows_among(connection, stored, column, wanted)}
         if not targets.is_by_owner:
             return
+        erased.conversations.update(
+            row.id for row in self._owned(connection, conversations, select(conversations.c.id))
+        )
         for deleted in self._owned(connection, deleted_streams, select(deleted_streams.c.id)):
             erased.streams.setdefault(deleted.id, None)
         erased.streams.update((row.id, row.batch_id) for row in self._owned(connection, streams, stored))
@@ -135,8 +145,10 @@ class Eraser:
     async def _delete(self, ids: set[str], unfinished: dict[str, Start]) -> None:
         """Delete before cancelling, or a dispatcher would start a cancelled line again."""
         database = self._database
+        for page in pages(self.erased.conversations):
+            await database.write(delete_conversations, page)
         for page in pages(ids):
-            await database.write(delete_streams, page)
+            self._claimed.update(await database.write(delete_streams, page))
         for start in unfinished.values():
             if start.queued is not None:
                 await database.write(cancel_response, start)

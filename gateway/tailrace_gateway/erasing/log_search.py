@@ -31,7 +31,7 @@ def _lanes(cluster: Cluster, *topics: Topic) -> Iterator[TopicLane]:
 
 
 async def find_streams(cluster: Cluster, targets: Targets, since_ms: float) -> dict[str, str | None]:
-    """Return the batch, if any, of each stream that the targets' owners or batches have in the log.
+    """Return the batch, if any, of each stream in the log that belongs to the targets.
 
     Only `metrics` names the user of a stream whose start has been trimmed. It is read from `since_ms` on, or
     from the log's oldest record.
@@ -40,7 +40,8 @@ async def find_streams(cluster: Cluster, targets: Targets, since_ms: float) -> d
 
     def take(stream_id: str, about: Opened | RequestMetrics, users: set[str]) -> None:
         is_owned = targets.owns(about.key_name, users) and targets.is_old_enough(stream_id)
-        if stream_address(stream_id) and (is_owned or about.batch_id in targets.batches):
+        is_part = about.batch_id in targets.batches or about.response_id in targets.streams
+        if stream_address(stream_id) and (is_owned or is_part):
             found[stream_id] = about.batch_id
 
     for lane in _lanes(cluster, Topic.TOKENS, Topic.REQUESTS, Topic.CLEAN):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, Table, false, or_, true
 
 from tailrace_gateway.storage.batches import PREFIXES
+from tailrace_gateway.storage.conversations import CONVERSATION_PREFIX
 from tailrace_gateway.storage.files import FILE_PREFIX
 from tailrace_gateway.storage.ids import id_time_ms, is_id
 from tailrace_runtime.database.digests import owner_digest, user_digests
@@ -38,7 +39,10 @@ class Targets:
         for flag, names in (("--user", users), ("--key", keys)):
             if not all(map(str.strip, names)):
                 raise UserError(f"{flag} is empty.")
-        return cls.of(map(str.strip, ids), user_digests(users), map(owner_digest, keys))
+        # A conversation's id counts as a user of itself, and of every response that has read it.
+        conversations = {one for one in map(str.strip, ids) if is_id(one, CONVERSATION_PREFIX)}
+        others = set(map(str.strip, ids)) - conversations
+        return cls.of(others, user_digests([*users, *conversations]), map(owner_digest, keys))
 
     @classmethod
     def of(
@@ -51,7 +55,9 @@ class Targets:
         files = frozenset(one for one in named if is_id(one, FILE_PREFIX))
         batches = frozenset(one for one in named for prefix in PREFIXES.values() if is_id(one, prefix))
         if unknown := named - streams - files - batches:
-            raise UserError(f"{min(unknown)!r:.80} is not the id of an answer, a file or a batch.")
+            raise UserError(
+                f"{min(unknown)!r:.80} is not the id of an answer, a conversation, a file or a batch."
+            )
         return cls(streams, files, batches, users, frozenset(owners), before_ms)
 
     @property

@@ -1,7 +1,7 @@
 """Reads request bodies within limits on size, values, depth and time, and charges their memory to the key."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from aiohttp import web
@@ -22,8 +22,15 @@ MOST_BYTES_AT_ONCE = 8 << 20
 
 
 async def read_body(request: web.Request, max_bytes: int, hold_memory: Callable[[int], None]) -> JsonBody:
+    check_size(request.content_length or 0, max_bytes)
+    return await read_json(request.content.iter_chunked(CHUNK_BYTES), max_bytes, hold_memory)
+
+
+async def read_json(
+    chunks: AsyncIterator[bytes], max_bytes: int, hold_memory: Callable[[int], None]
+) -> JsonBody:
     extent = JsonSize()
-    text = await _receive(request, max_bytes, extent, hold_memory)
+    text = await _receive(chunks, max_bytes, extent, hold_memory)
     weight = extent.footprint - extent.size + extent.size // TEXT_SPEEDUP
     is_huge = (
         extent.heavy_values > MOST_HEAVY_VALUES_AT_ONCE
@@ -48,14 +55,13 @@ def parse_body(text: bytes, parse: Callable[[bytes], Any] = loads) -> dict[str, 
 
 
 async def _receive(
-    request: web.Request, max_bytes: int, extent: JsonSize, hold_memory: Callable[[int], None]
+    arriving: AsyncIterator[bytes], max_bytes: int, extent: JsonSize, hold_memory: Callable[[int], None]
 ) -> bytes:
     """Read the body and measure it as it arrives, so that an oversized one is rejected before parsing."""
-    check_size(request.content_length or 0, max_bytes)
     chunks = []
     try:
         async with asyncio.timeout(READ_TIMEOUT_S):
-            async for chunk in as_utf8(request.content.iter_chunked(CHUNK_BYTES)):
+            async for chunk in as_utf8(arriving):
                 held = extent.footprint
                 check_size(extent.add(chunk).size, max_bytes)
                 if extent.excess:

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from dataclasses import replace
+from typing import Any
 from urllib.parse import quote
 
 from aiohttp import web
@@ -23,14 +24,16 @@ from tailrace_gateway.streams.readiness import Readiness
 from tailrace_gateway.teams.audit import ReadLog
 from tailrace_gateway.teams.refusals import Refusals
 from tailrace_gateway.types import Caller
+from tailrace_runtime.database.digests import users_named
 
 log = logging.getLogger("tailrace.gateway")
 CALLER = web.RequestKey("caller", Caller)
 MEMORY = web.RequestKey("memory", Hold)
 STREAM_ID = web.RequestKey("stream_id", str)
 # The model and the user that a request's body names.
-LABELS = web.RequestKey("labels", tuple[str | None, str | None])
+_LABELS = web.RequestKey("labels", tuple[str | None, str | None])
 MODEL_VERSION = web.RequestKey("model_version", str)
+IS_REPEAT = web.RequestKey("is_repeat", bool)
 _BEGUN = web.RequestKey("begun", bool)
 _PAGES = ("/", "/docs", "/docs/{file}", "/openapi.json")
 _STATUS = ("/health", "/ready", "/available", "/metrics", "/ping", "/version", "/load")
@@ -38,7 +41,12 @@ _STATUS = ("/health", "/ready", "/available", "/metrics", "/ping", "/version", "
 PUBLIC = frozenset(_PAGES + _STATUS)
 CLIENT_CLOSED = 499
 # Both SDKs retry a 429 and a 5xx. Requests with these errors would fail again, some after much engine time.
-_NOT_WORTH_REPEATING = ("too_many_attempts", "deadline_exceeded", "insufficient_quota")
+_NOT_WORTH_REPEATING = (
+    "too_many_attempts",
+    "deadline_exceeded",
+    "insufficient_quota",
+    "idempotency_key_reused",
+)
 # Errors with these statuses name a limit. Others may quote a user's text, which must stay out of the log.
 _OVER_A_LIMIT = (413, 429, 503)
 
@@ -92,6 +100,8 @@ class RequestMiddleware:
             response.headers["Tailrace-Stream-Id"] = request[STREAM_ID]
         if MODEL_VERSION in request:
             response.headers["Tailrace-Model-Version"] = quote(request[MODEL_VERSION], safe="/@+:=,")
+        if IS_REPEAT in request:
+            response.headers["Idempotent-Replayed"] = "true"
         if CALLER in request:
             response.headers.update(_rate_limit_headers(self._keyring.allowance(request[CALLER].key_name)))
         if self.closing:
@@ -101,12 +111,12 @@ class RequestMiddleware:
             request[_BEGUN] = True
             instruments.RESPONSES.labels(_route(request), response.status).inc()
 
-    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Admit before reading the body, so that refusals are cheap and uploads count from their start."""
+    async def check_caller(self, request: web.Request) -> Caller:
+        """Check the key and the origin of a request, or of a WebSocket's next message."""
         caller = await self._access.identify(request.headers)
         allowance = self._keyring.allowance(caller.key_name)
         request[MEMORY] = memory = Hold(allowance.memory)
-        request[CALLER] = replace(
+        request[CALLER] = caller = replace(
             caller,
             request_id=client_request_id(request),
             traceparent=traceparent(request),
@@ -116,10 +126,23 @@ class RequestMiddleware:
         self._access.check_route(
             caller, _route(request) if request.match_info.route.resource else request.path
         )
-        if self._keyring.open_to_all and request.method == "POST":
+        if self._keyring.open_to_all and (request.method == "POST" or "Upgrade" in request.headers):
             self._check_origin(request)
         if reason := self._readiness.why_no_requests():
             raise ApiError(503, f"The gateway is not ready: {reason}.", code="unavailable")
+        return caller
+
+    def note_refusal(self, request: web.Request, error: ApiError) -> None:
+        """Log and count a refusal. One of a request for work is stored too."""
+        _log_refusal(request, error)
+        caller = request.get(CALLER) or Caller(request_id=client_request_id(request))
+        if (request.method == "POST" or "Upgrade" in request.headers) and not caller.is_operator:
+            self._refusals.add(error, caller, _route(request), *request.get(_LABELS, (None, None)))
+
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Admit before reading the body, so that refusals are cheap and uploads count from their start."""
+        caller = await self.check_caller(request)
+        allowance, memory = self._keyring.allowance(caller.key_name), request[MEMORY]
         # The view of the cluster has nothing of a team's, and is needed most when the database is down.
         if caller.is_operator and request.method in ("GET", "HEAD") and request.path != "/console/cluster":
             await self._read_log.note(request.path, request.query)
@@ -130,17 +153,23 @@ class RequestMiddleware:
 
     def _refuse(self, request: web.Request, error: ApiError) -> web.Response:
         response = _error_response(request, error)
-        caller = request.get(CALLER) or Caller(request_id=client_request_id(request))
-        if request.method == "POST" and not caller.is_operator:
-            self._refusals.add(error, caller, _route(request), *request.get(LABELS, (None, None)))
+        self.note_refusal(request, error)
         return response
 
     def _check_origin(self, request: web.Request) -> None:
         """Reject foreign origins. Without a key, any page can POST text or a form with no preflight."""
         is_foreign = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
+        if "Upgrade" in request.headers and (origin := request.headers.get("Origin")):
+            # A browser opens a WebSocket to any site, and may not say how that relates to the page.
+            is_foreign |= origin.partition("://")[2].lower() != request.host.lower()
         if is_foreign and not self._allowed_origins & {"*", request.headers.get("Origin")}:
             message = "This page's origin is not among the gateway's --allowed-origins."
             raise ApiError(403, message, code="origin_not_allowed")
+
+
+def note_labels(request: web.Request, fields: dict[str, Any]) -> None:
+    model = fields.get("model")
+    request[_LABELS] = model if isinstance(model, str) else None, next(iter(users_named(fields)), None)
 
 
 def _route(request: web.Request) -> str:
@@ -152,7 +181,6 @@ def _error_response(request: web.Request, error: ApiError) -> web.Response:
     if error.stream_id:
         request[STREAM_ID] = error.stream_id
     error.stream_id = request.get(STREAM_ID)
-    _note_refusal(request, error)
     if request.get(_BEGUN) and request.transport:
         # The headers are already sent, so only an aborted connection shows that the answer is incomplete.
         request.transport.abort()
@@ -166,7 +194,7 @@ def _error_response(request: web.Request, error: ApiError) -> web.Response:
     return response
 
 
-def _note_refusal(request: web.Request, error: ApiError) -> None:
+def _log_refusal(request: web.Request, error: ApiError) -> None:
     """Log and count a refused request, so that an operator sees who is refused, and why."""
     instruments.REFUSALS.labels(error.status, error.code or "").inc()
     fields = {

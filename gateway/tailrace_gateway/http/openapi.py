@@ -21,6 +21,10 @@ _HEADERS: dict[str, tuple[dict[str, Any], str]] = {
         {"type": "string", "enum": ["true", "false"]},
         "With `true`, every event has an `id:` line, and generation goes on when the client goes away.",
     ),
+    "Idempotency-Key": (
+        {"type": "string", "pattern": "^[!-~]{1,255}$"},
+        "For 24 hours, a repeat of the request with this key gets the first one's answer, and is not billed.",
+    ),
     "Last-Event-ID": (
         {"type": "string", "pattern": "^[0-9]{1,18}$"},
         "The last `id:` that the client has seen.",
@@ -33,7 +37,8 @@ _ERRORS = {
     403: "This key, or this page's origin, may not do this.",
     404: "There is no such model or object, or it is another team's.",
     408: "The body did not arrive in time.",
-    409: "The team's name is taken, or the team is archived or comes from the keys file.",
+    409: "The conversation is busy, the idempotency key has another body, or the team cannot be changed so.",
+    410: "The answer for this idempotency key has been deleted.",
     413: "The request is too large.",
     429: "A limit is reached, so wait for `Retry-After`. With `insufficient_quota`, the budget is spent.",
     499: "The request was cancelled.",
@@ -72,7 +77,7 @@ class _Group(NamedTuple):
 
 _GROUPS = (
     _Group("Chat and completions", "OpenAI's APIs for text.", "/v1/(chat/)?completions"),
-    _Group("Responses", "OpenAI's API for stored conversations.", "/v1/responses"),
+    _Group("Responses", "OpenAI's API for stored conversations.", "/v1/(responses|conversations)"),
     _Group("Messages", "Anthropic's API.", "/v1/messages"),
     _Group("Streams", "Resume or cancel a resumable stream, on any gateway.", "/v1/streams"),
     _Group(
@@ -216,7 +221,9 @@ def _statuses(operation: Operation) -> list[int]:
         statuses |= {408, 413}
     if any("model" in body.model_fields for body in operation.bodies):
         statuses |= {499, 502, 504}
-    if path.startswith("/v1/organization/projects") and operation.method != "GET":
+    if operation.starts_work:
+        statuses |= {409, 410}
+    if path.startswith(("/v1/organization/projects", "/v1/conversations")) and operation.method != "GET":
         statuses.add(409)
     if path.startswith("/v1/files") or "/batches" in path:
         statuses.add(501)
@@ -241,7 +248,7 @@ def _parameters(operation: Operation) -> list[dict[str, Any]]:
         query = operation.query.model_json_schema(schema_generator=_Generator)
         for name, field in query["properties"].items():
             parameters.append(_query_parameter(name, field, name in query.get("required", ())))
-    for name in operation.headers:
+    for name in (*operation.headers, *(["Idempotency-Key"] if operation.starts_work else [])):
         schema, description = _HEADERS[name]
         parameters.append({"name": name, "in": "header", "description": description, "schema": schema})
     return parameters

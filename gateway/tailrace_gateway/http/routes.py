@@ -3,51 +3,44 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
 
 from aiohttp import web
 
 from tailrace_gateway.api import RENDERERS
-from tailrace_gateway.api.common.headers import is_resumable, priority
 from tailrace_gateway.api.common.operations import (
     ApiRequest,
     Download,
     JsonBody,
     Operation,
     Replay,
+    Running,
+    Sendable,
+    Started,
     WholeAnswer,
 )
 from tailrace_gateway.api.guarding.input import InputGuard
-from tailrace_gateway.errors import ApiError, gateway_failed
+from tailrace_gateway.api.idempotency import IDEMPOTENCY_KEY, Idempotency
+from tailrace_gateway.errors import ApiError
 from tailrace_gateway.http.answers import send_download, send_json
 from tailrace_gateway.http.bodies import read_body
 from tailrace_gateway.http.callers import read_timeout
-from tailrace_gateway.http.middleware import CALLER, LABELS, MEMORY, MODEL_VERSION, STREAM_ID
+from tailrace_gateway.http.middleware import CALLER, IS_REPEAT, MEMORY, MODEL_VERSION, STREAM_ID, note_labels
 from tailrace_gateway.http.sse import SSE_HEADERS, EventStream
+from tailrace_gateway.http.starting import answering, start_stream
 from tailrace_gateway.http.uploads import RequestUpload
-from tailrace_gateway.streams.feed import DEADLINE, DISCONNECTED, Subscription
-from tailrace_gateway.streams.owned import OwnedStream
+from tailrace_gateway.streams.feed import DEADLINE, Subscription
 from tailrace_gateway.streams.starter import StreamStarter
 from tailrace_gateway.streams.stored_streams import StoredStreams
-from tailrace_gateway.types import GenerationRequest
+from tailrace_gateway.types import GenerationRequest, IdempotencyKey
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.database.digests import users_named
 from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.service.settings import GatewaySettings
 from tailrace_schemas.records.results import Head
 
 # A stream fails this long before its client's timeout, or a tenth of that timeout if that is less.
 MAX_TIMEOUT_MARGIN_S = 5
-
-
-class _Started(NamedTuple):
-    """The parts of a generation request that are still needed once its stream has started."""
-
-    stream: OwnedStream
-    is_streamed: bool
-    background: bool
-    resumable: bool
 
 
 class ApiRoutes:
@@ -57,8 +50,9 @@ class ApiRoutes:
         input_guard: InputGuard,
         starter: StreamStarter,
         stored_streams: StoredStreams,
+        idempotency: Idempotency,
     ) -> None:
-        self._input_guard = input_guard
+        self._input_guard, self._idempotency = input_guard, idempotency
         self._settings, self._starter, self._stored_streams = settings, starter, stored_streams
         # However many readers are behind, only one catches up in each iteration of the event loop.
         self._catching_up = asyncio.Lock()
@@ -69,22 +63,11 @@ class ApiRoutes:
 
     async def _handle(self, operation: Operation, request: web.Request) -> web.StreamResponse:
         outcome = await self._perform(operation, request)
-        if isinstance(outcome, _Started):
+        if isinstance(outcome, Started):
             # The body and the generation request are freed. The stream accounts for the parts it keeps.
             request[MEMORY].release()
-            try:
+            with answering(outcome):
                 return await self._answer(request, outcome)
-            except (ConnectionError, asyncio.CancelledError):
-                # A streaming client may normally disconnect as soon as it has the last event.
-                if not outcome.is_streamed:
-                    outcome.stream.subscription.cut_short = DISCONNECTED
-                raise
-            except Exception as error:
-                reported = error if isinstance(error, ApiError) else gateway_failed()
-                outcome.stream.subscription.cut_short = reported.as_failure()
-                raise
-            finally:
-                self._starter.leave(outcome.stream)
         if isinstance(outcome, Replay):
             return await self._replay(request, outcome)
         if isinstance(outcome, WholeAnswer):
@@ -95,31 +78,40 @@ class ApiRoutes:
         text = encode(outcome)
         return await send_json(request, iter([text]), len(text), request[CALLER], stall_timeout)
 
-    async def _perform(
-        self, operation: Operation, request: web.Request
-    ) -> dict[str, Any] | Replay | WholeAnswer | Download | _Started:
+    async def _perform(self, operation: Operation, request: web.Request) -> Sendable:
         caller, body = request[CALLER], JsonBody({})
         upload = RequestUpload(request) if operation.uploads else None
         if operation.bodies and not upload:
             body = await read_body(request, self._settings.max_body_bytes, caller.hold_memory)
-            model = body.fields.get("model")
-            request[LABELS] = (
-                model if isinstance(model, str) else None,
-                next(iter(users_named(body.fields)), None),
-            )
-            body, caller = await self._input_guard.check(operation, body, caller)
+            note_labels(request, body.fields)
         action = f"{request.method} {request.path}"
-        outcome = await operation.handler(
-            ApiRequest(caller, body, request.match_info, request.query, request.headers, upload, action)
-        )
-        if not isinstance(outcome, GenerationRequest):
-            return outcome
-        outcome.resumable = is_resumable(request.headers)
-        outcome.priority = priority(request.headers, outcome.priority)
-        stream = await self._starter.start(outcome, caller)
-        return _Started(stream, outcome.stream, outcome.background, outcome.resumable)
+        asked = ApiRequest(caller, body, request.match_info, request.query, request.headers, upload, action)
+        if not (IDEMPOTENCY_KEY in request.headers and operation.starts_work):
+            return await self._call(operation, asked)
+        while True:
+            found = await self._idempotency.look_up(operation, asked)
+            if not isinstance(found, IdempotencyKey):
+                request[IS_REPEAT] = True
+                return found
+            try:
+                return await self._call(
+                    operation, replace(asked, caller=replace(caller, idempotency_key=found))
+                )
+            except ApiError as error:
+                # A copy that was faster may have taken the key, the conversation or the team's last slot.
+                if error.stream_id or not await self._idempotency.is_taken(found):
+                    raise
 
-    async def _answer(self, request: web.Request, started: _Started) -> web.StreamResponse:
+    async def _call(self, operation: Operation, request: ApiRequest) -> Sendable:
+        if operation.bodies and not request.upload:
+            body, caller = await self._input_guard.check(operation, request.body, request.caller)
+            request = replace(request, body=body, caller=caller)
+        outcome = await operation.handler(request)
+        if isinstance(outcome, GenerationRequest):
+            return await start_stream(self._starter, outcome, request.caller, request.headers)
+        return outcome
+
+    async def _answer(self, request: web.Request, started: Started) -> web.StreamResponse:
         stream = started.stream
         request[STREAM_ID] = stream.head.id
         if version := stream.model_version():
@@ -128,8 +120,11 @@ class ApiRoutes:
             return await self._stream(request, stream.head, stream.subscription, numbered=started.resumable)
         if started.background:
             return await self._send_whole(request, WholeAnswer(stream.head, [[]], stream.head_bytes))
-        with _failing_before_client_timeout(request, stream):
-            choices = await stream.gather()
+        # With an idempotency key, the SDK's retries join this stream.
+        with _failing_after(
+            None if IDEMPOTENCY_KEY in request.headers else read_timeout(request), request, stream
+        ):
+            choices = await stream.subscription.gather(stream.head.choices)
         # Each choice may echo its prompt.
         size = sum(stream.head_bytes + events.json_bytes for events in choices)
         return await self._send_whole(request, WholeAnswer(stream.head, choices, size))
@@ -160,9 +155,9 @@ class ApiRoutes:
 
 
 @contextlib.contextmanager
-def _failing_before_client_timeout(request: web.Request, stream: OwnedStream) -> Iterator[None]:
+def _failing_after(timeout: float | None, request: web.Request, stream: Running) -> Iterator[None]:
     """Fail the stream just before the client's SDK times out, since the SDK would then retry it twice."""
-    if (timeout := read_timeout(request)) is None:
+    if timeout is None:
         yield
         return
     message = (
@@ -170,7 +165,7 @@ def _failing_before_client_timeout(request: web.Request, stream: OwnedStream) ->
         "Stream it, or raise the timeout."
     )
     margin = min(timeout / 10, MAX_TIMEOUT_MARGIN_S)
-    seconds_left = timeout - margin - (now_ms() - stream.opened.t) / 1000
+    seconds_left = timeout - margin - (now_ms() - request[CALLER].arrived_ms) / 1000
     failure = DEADLINE.model_copy(update={"message": message})
     timer = asyncio.get_running_loop().call_later(seconds_left, stream.give_up, failure)
     try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import BodyPartReader, web
@@ -17,7 +18,7 @@ LONGEST_UPLOAD_S = 3600
 
 class RequestUpload:
     def __init__(self, request: web.Request) -> None:
-        self._request, self._size = request, 0
+        self._request, self._size, self.hash = request, 0, hashlib.sha256()
         self._give_up_at = asyncio.get_running_loop().time() + LONGEST_UPLOAD_S
 
     def chunks(self, max_bytes: int) -> AsyncIterator[bytes]:
@@ -47,6 +48,7 @@ class RequestUpload:
                 return
             self._size += len(chunk)
             check_size(self._size, max_bytes)
+            self.hash.update(chunk)
             yield chunk
 
     @contextlib.asynccontextmanager

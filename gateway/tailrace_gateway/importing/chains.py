@@ -6,7 +6,7 @@ from tailrace_gateway.api.responses.history import join_turns, output_items
 from tailrace_gateway.api.responses.items import is_lasting
 from tailrace_gateway.storage.stored_stream import decode_stream
 from tailrace_gateway.storage.stream_store import CONTENT
-from tailrace_gateway.storage.turns import continue_turn, read_chain, read_items
+from tailrace_gateway.storage.turns import TurnItems, continue_turn, read_chain, read_items
 from tailrace_runtime.database.digests import as_column
 from tailrace_runtime.database.tables import streams, turns
 from tailrace_runtime.encoding.json_values import dumps, loads
@@ -34,7 +34,10 @@ def _link(connection: Connection, turn_id: str, users: set[str], previous_id: st
     connection.execute(update(streams).where(streams.c.id == turn_id).values(users=all_users))
     chain = read_chain(connection, previous_id)
     output = output_items(previous.start.head, previous.events or ())
-    earlier = join_turns(chain, read_items(connection, [link.id for link in chain])).items + output
+    *older, latest = read_items(connection, [link.id for link in chain]) or [
+        TurnItems(previous_id, None, None)
+    ]
+    earlier = join_turns(chain, [*older, latest._replace(output=None)]).items + output
     (turn,) = read_items(connection, [turn_id])
     items = loads(turn.input or b"[]")
     # A turn that was truncated keeps its own copy.

@@ -28,8 +28,9 @@ RETRY_S = 30
 
 
 class Guards:
-    def __init__(self, path: Path | None, service: Service, presence: Presence) -> None:
-        """Raise `UserError` for a bad file."""
+    def __init__(self, path: Path | None, service: Service, presence: Presence, checks_tools: bool) -> None:
+        """Raise `UserError` for a bad file. With `checks_tools`, this process also applies output rules."""
+        self._checks_tools = checks_tools
         self._path, self._service, self._presence = path, service, presence
         self.watch = FileWatch(path, instruments.BAD_GUARDS_FILE, "Keeping the old guards", RETRY_S)
         self._rules = self._read()
@@ -105,7 +106,7 @@ class Guards:
             self.watch.paths = paths
         for rule in rules.rules.values():
             try:
-                if rule.moderator and "input" in rule.on:
+                if rule.moderator and ("input" in rule.on or self._checks_tools):
                     api_key(rule.moderator)
             except UserError as error:
                 raise UserError(f"{self._path}: The rule {rule.name!r}: {error}.") from None

@@ -7,10 +7,12 @@ from sqlalchemy import Connection, Select, delete, select, update
 from tailrace_gateway.storage import garbage
 from tailrace_gateway.storage.file_store import FileStore, folder_of
 from tailrace_gateway.storage.files import delete_files
+from tailrace_gateway.storage.idempotency import claim_key, forget_requests
 from tailrace_gateway.storage.ids import as_cursor, is_id
 from tailrace_gateway.storage.queries import all_values
 from tailrace_gateway.storage.stream_store import delete_streams
 from tailrace_gateway.storage.work import add_work, batch_lane, cancel_work, end_lease
+from tailrace_gateway.types import IdempotencyKey
 from tailrace_runtime.clock import now_s
 from tailrace_runtime.database.database import Database
 from tailrace_runtime.database.digests import owner_digest
@@ -124,6 +126,7 @@ def _delete_row(connection: Connection, batch_id: str, with_output: bool) -> Non
         garbage.add_unused(connection, [row.input_path, row.results_path])
         delete_files(connection, files.c.id.in_(row.result_file_ids if with_output else []))
         connection.execute(delete(batches).where(batches.c.id == batch_id))
+        forget_requests(connection, [batch_id])
 
 
 class Batches:
@@ -134,11 +137,15 @@ class Batches:
         self._store, self._database, self._owner = store, store.database, owner_digest(key_name)
         self._api, self.prefix = api, PREFIXES[api]
 
-    async def add(self, batch: StoredBatch, entry: QueueEntry, input_path: str | None = None) -> BatchRow:
+    async def add(
+        self, batch: StoredBatch, entry: QueueEntry, input_path: str | None, key: IdempotencyKey | None
+    ) -> BatchRow:
         """Store a batch, and queue it."""
         row = BatchRow(batch, BatchState(), self._owner, input_path=input_path)
 
         def add(connection: Connection) -> None:
+            if key:
+                claim_key(connection, key, batch.id, owns_answer=False)
             add_work(connection, [entry])
             if input_path:
                 garbage.publish(connection, input_path)

@@ -1,4 +1,4 @@
-"""The ids of files and batches. They sort by time."""
+"""The ids of files, batches and conversations. They sort by time."""
 
 import re
 import secrets

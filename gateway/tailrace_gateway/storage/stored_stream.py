@@ -24,7 +24,7 @@ class StoredStream:
     # Both are None while the stream runs.
     events: EventLog | None = None
     last: LastEvent | None = None
-    # This is known only for a response that was queued.
+    # This is known only for a response that was queued, and for a turn of a run.
     has_begun: bool = False
 
     @property

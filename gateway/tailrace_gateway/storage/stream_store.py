@@ -11,11 +11,14 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, bindparam, delete
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
+from tailrace_gateway.storage.conversations import link_turn
+from tailrace_gateway.storage.idempotency import claim_key, forget_requests
 from tailrace_gateway.storage.queries import ids_among, rows_among
+from tailrace_gateway.storage.runs import NewRun, insert_runs, remove_runs
 from tailrace_gateway.storage.stored_stream import INFLATION, StoredStream, decode_stream
-from tailrace_gateway.storage.turns import continue_turn, empty_turns, insert_turns, prune_turns
+from tailrace_gateway.storage.turns import empty_turns, insert_turns, prune_turns
 from tailrace_gateway.storage.work import add_work
-from tailrace_gateway.types import NewTurn
+from tailrace_gateway.types import IdempotencyKey, NewTurn
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database.database import Database
 from tailrace_runtime.database.digests import as_column, owner_digest
@@ -45,10 +48,13 @@ class NewStream(NamedTuple):
     turn: NewTurn | None = None
     # A background response joins the queue in the same transaction.
     entry: QueueEntry | None = None
+    run: NewRun | None = None
+    key: IdempotencyKey | None = None
 
     @property
     def size(self) -> int:
-        return len(self.row["start"]) + (len(self.turn.input) if self.turn else 0)
+        request = self.run.request if self.run else None
+        return len(self.row["start"]) + len(self.turn.input if self.turn else b"") + len(request or b"")
 
 
 def stream_row(start: Start, encoded: bytes, users: Collection[str] | None, **columns: Any) -> dict[str, Any]:
@@ -64,19 +70,41 @@ def stream_row(start: Start, encoded: bytes, users: Collection[str] | None, **co
     }
 
 
-def insert_streams(connection: Connection, new: list[NewStream]) -> set[str]:
-    """Insert streams. Return the ids of those that were left out, since their previous turn has gone."""
-    orphans = {
-        row["id"]
-        for row, turn, _ in new
-        if turn and turn.previous_id and not continue_turn(connection, turn.previous_id, turn.previous_output)
-    }
-    new = [one for one in new if one.row["id"] not in orphans]
-    insert_new(connection, streams, [row for row, _, _ in new])
-    insert_turns(connection, {row["id"]: turn for row, turn, _ in new if turn})
-    add_work(connection, [entry for _, _, entry in new if entry])
-    write_rows(connection, [_waiting_row(row, entry) for row, _, entry in new if entry])
-    return orphans
+def insert_streams(connection: Connection, new: list[NewStream]) -> dict[str, ApiError]:
+    """Insert streams. Return the errors of those that were left out, by id."""
+    errors = {}
+    # Writers that lock rows in the same order cannot deadlock.
+    for one in sorted(filter(_shared_rows, new), key=_shared_rows):
+        try:
+            with connection.begin_nested():
+                _attach(connection, one)
+        except ApiError as error:
+            errors[one.row["id"]] = error
+    new = [one for one in new if one.row["id"] not in errors]
+    insert_new(connection, streams, [one.row for one in new])
+    insert_turns(connection, {one.row["id"]: one.turn for one in new if one.turn})
+    insert_runs(connection, {one.row["id"]: one.run for one in new if one.run})
+    add_work(connection, [one.entry for one in new if one.entry])
+    write_rows(connection, [_waiting_row(one.row, one.entry) for one in new if one.entry])
+    return errors
+
+
+def _shared_rows(new: NewStream) -> list[str]:
+    """Return the ids of the rows that other requests may want too."""
+    ids = [new.key.id] if new.key else []
+    if turn := new.turn:
+        ids += filter(None, [turn.conversation.id if turn.conversation else None, turn.previous_id])
+    return ids
+
+
+def _attach(connection: Connection, new: NewStream) -> None:
+    row = new.row
+    if new.key:
+        # The key decides when a temporary stream goes.
+        claim_key(connection, new.key, row["id"], owns_answer=row["is_temporary"])
+        row["is_temporary"] = False
+    if new.turn:
+        link_turn(connection, new.turn, row["id"], row["users"].split())
 
 
 def _waiting_row(row: dict[str, Any], entry: QueueEntry) -> UsageRow:
@@ -92,9 +120,13 @@ def _waiting_row(row: dict[str, Any], entry: QueueEntry) -> UsageRow:
     )
 
 
-def delete_streams(connection: Connection, ids: Collection[str]) -> None:
-    """Delete streams, and note that even for those that are not stored, since the log may have their text."""
-    for page in pages(ids):
+def delete_streams(connection: Connection, ids: Collection[str]) -> list[str]:
+    """Delete streams, and note that even for those that are not stored, since the log may have their text.
+
+    Return the ids of the runs' turns that were deleted with them, and may still be running.
+    """
+    turn_ids = [turn_id for page in pages(ids) for turn_id in remove_runs(connection, page)]
+    for page in pages({*ids, *turn_ids}):
         removal = delete(streams).where(streams.c.id.in_(page))
         removed = connection.execute(removal.returning(streams.c.id, streams.c.owner, streams.c.users))
         owners = {row.id: row._asdict() for row in removed}
@@ -103,6 +135,8 @@ def delete_streams(connection: Connection, ids: Collection[str]) -> None:
         insert_new(connection, deleted_streams, rows)
         empty_turns(connection, page)
         prune_turns(connection, page)
+        forget_requests(connection, page)
+    return turn_ids
 
 
 def expire_streams(connection: Connection, which: ColumnElement[bool], most: int) -> int:
@@ -144,15 +178,16 @@ class _Lookups:
 
 class StreamStore:
     def __init__(self, database: Database, retention_ms: float) -> None:
-        self.database, self._retention_ms = database, retention_ms
-        self._inserts = GroupCommit[NewStream, set[str]](lambda new: database.write(insert_streams, new))
+        self.database, self.retention_ms = database, retention_ms
+        self._inserts = GroupCommit[NewStream, dict[str, ApiError]](
+            lambda new: database.write(insert_streams, new)
+        )
         self._lookups: WeakValueDictionary[str, _Lookups] = WeakValueDictionary()
         self._in_use: WeakValueDictionary[str, StoredStream] = WeakValueDictionary()
 
     async def add(self, new: NewStream) -> None:
-        if new.row["id"] in await self._inserts.add(new):
-            message = "The previous response has just been deleted."
-            raise ApiError(404, message, param="previous_response_id", code="previous_response_not_found")
+        if error := (await self._inserts.add(new)).get(new.row["id"]):
+            raise error
 
     async def get(
         self, stream_id: str, key_name: str | None, hold_memory: Callable[[int], None]
@@ -181,4 +216,4 @@ class StreamStore:
         if state.ended_ms is None:
             return False
         is_over = state.is_temporary and now_ms() > state.ended_ms + TEMPORARY_MS
-        return bool(is_over or now_ms() > state.created_ms + self._retention_ms)
+        return bool(is_over or now_ms() > state.created_ms + self.retention_ms)

@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+from functools import partial
 
 from sqlalchemy import Connection, delete, select
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.storage.batches import delete_batch
+from tailrace_gateway.storage.conversations import expire_conversations
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import LONGEST_LIFE_S, delete_files
+from tailrace_gateway.storage.idempotency import expire_keys
 from tailrace_gateway.storage.queries import all_values
 from tailrace_gateway.storage.stream_store import TEMPORARY_MS, delete_streams, expire_streams
 from tailrace_runtime.clock import now_ms, now_s
@@ -49,8 +52,14 @@ class Sweeper:
         created, ended = streams.c.created_ms, streams.c.ended_ms
         may_run = ended.is_(None) & (created > int(now - max(LONGEST_STREAM_MS, self._backstop_ms)))
         is_old = (created < int(now - retention_ms)) & ~may_run
-        for which in (is_old, streams.c.is_temporary & (ended < int(now - TEMPORARY_MS))):
-            while await database.write(expire_streams, which, PAGE_ROWS) == PAGE_ROWS:
+        is_over = streams.c.is_temporary & (ended < int(now - TEMPORARY_MS))
+        for expire_some in (
+            expire_keys,
+            partial(expire_conversations, changed_before_ms=int(now - retention_ms)),
+            partial(expire_streams, which=is_old, most=PAGE_ROWS),
+            partial(expire_streams, which=is_over, most=PAGE_ROWS),
+        ):
+            while await database.write(expire_some) == PAGE_ROWS:
                 pass
         remembered_ms = max(retention_ms, self._backstop_ms, LONGEST_LIFE_S * 1000)
         for batch_id in await database.write(_expire_others, int(now - remembered_ms)):

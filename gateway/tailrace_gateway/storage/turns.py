@@ -3,12 +3,13 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, exists, func, literal, select, update
+from sqlalchemy import Connection, LargeBinary, bindparam, delete, exists, func, literal, select, update
 
 from tailrace_gateway.storage.queries import rows_among
-from tailrace_gateway.types import NewTurn
+from tailrace_gateway.types import ItemPlace, NewTurn
 from tailrace_runtime.database.statements import insert_new
-from tailrace_runtime.database.tables import streams, turns
+from tailrace_runtime.database.tables import conversations, streams, turns
+from tailrace_runtime.encoding.json_values import dumps, loads
 
 
 class TurnLink(NamedTuple):
@@ -39,7 +40,7 @@ _READ_CHAIN = select(*(_chain.c[name] for name in TurnLink._fields)).order_by(_c
 _SET_OUTPUT = (
     update(turns)
     .where(turns.c.id == bindparam("turn_id"), turns.c.input.is_not(None))
-    .values(output=bindparam("items"))
+    .values(output=func.coalesce(turns.c.output, bindparam("items", type_=LargeBinary)))
 )
 
 
@@ -80,11 +81,24 @@ def empty_turns(connection: Connection, ids: Collection[str]) -> None:
     connection.execute(update(turns).where(turns.c.id.in_(ids)).values(input=None, output=None))
 
 
+def remove_item(connection: Connection, place: ItemPlace) -> None:
+    """Put null in an item's place, since the ids of the others depend on their positions."""
+    is_its, number = turns.c.id == place.turn_id, place.number
+    row = connection.execute(select(turns.c.input, turns.c.output).where(is_its).with_for_update()).one()
+    for column, encoded in row._asdict().items():
+        items = loads(encoded or b"[]")
+        if 0 <= number < len(items):
+            items[number] = None
+            connection.execute(update(turns).where(is_its).values({column: dumps(items)}))
+        number -= len(items)
+
+
 def prune_turns(connection: Connection, ids: Collection[str]) -> None:
-    """Delete those of these turns that have no stream and that none continues, and so on up their chains."""
+    """Delete those turns that no stream, later turn or conversation needs, and so on up their chains."""
     later = turns.alias()
     is_continued = exists().where(later.c.previous_id == turns.c.id)
-    is_unused = ~exists().where(streams.c.id == turns.c.id) & ~is_continued
+    is_last = exists().where(conversations.c.last_turn == turns.c.id)
+    is_unused = ~exists().where(streams.c.id == turns.c.id) & ~is_continued & ~is_last
     # The lock waits for any turn that is being added to one of them, so that the next statement sees it.
     while ids := list(connection.scalars(select(turns.c.id).where(turns.c.id.in_(ids)).with_for_update())):
         unused = delete(turns).where(turns.c.id.in_(ids), is_unused).returning(turns.c.previous_id)

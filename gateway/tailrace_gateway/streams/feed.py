@@ -1,6 +1,7 @@
 """One stream's events at this gateway, and its readers."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import Protocol
@@ -106,12 +107,18 @@ class Feed(EventCursor):
             self.arrived.append((choice, kind, payload))
             self.deliver()
 
-    def take_all(self, events: Iterable[Event]) -> None:
-        """Deliver the events of the stream's stored result, skipping any that the feed already has."""
-        for number, (choice, kind, payload) in enumerate(events):
-            if self.takes(number, kind, payload):
+    def take_all(self, events: Iterable[Event], first_number: int = 0) -> None:
+        """Deliver events from the database, skipping any that the feed already has."""
+        for number, (choice, kind, payload) in enumerate(events, first_number):
+            # After a loss, the feed may have had more events than are left. It must still get the error.
+            if self.takes(UNNUMBERED if kind == "error" else number, kind, payload):
                 self.arrived.append((choice, kind, payload))
-        self.deliver()
+        if self.arrived:
+            self.deliver()
+
+    def raise_if_failed(self) -> None:
+        if self.last and self.last.is_error:
+            raise ApiError.from_failure(Failure.model_validate(self.last.payload))
 
     def enforce_deadline(self) -> float:
         """End the stream if the pipeline has not ended it by its deadline. Return the seconds left."""
@@ -179,6 +186,39 @@ class Subscription:
         if not feed.keeps_all:
             feed.memory.shrink(feed.log.forget(position))
         return events
+
+    async def read_all(self, take: Callable[[list[Event]], object]) -> None:
+        """Pass all events to `take` as they come, until the stream ends."""
+
+        def sink(events: list[Event]) -> bool:
+            take(events)
+            return True
+
+        self.sink = sink
+        try:
+            while not self.is_over:
+                if self.is_behind:
+                    take(self.catch_up())
+                else:
+                    await self.wait(self.feed.enforce_deadline())
+        finally:
+            self.skip_all()
+
+    async def gather(self, choices: int) -> list[EventLog]:
+        """Wait for the end, and return each choice's events. Raise `ApiError` if the stream fails."""
+        logs = [EventLog() for _ in range(choices)]
+
+        def add_by_choice(events: list[Event]) -> None:
+            by_choice: defaultdict[int, list[Event]] = defaultdict(list)
+            for event in events:
+                choice, _, _ = event
+                if choice in range(choices):
+                    by_choice[choice].append(event)
+            self.feed.hold(sum(logs[choice].add(own) for choice, own in by_choice.items()))
+
+        await self.read_all(add_by_choice)
+        self.feed.raise_if_failed()
+        return logs
 
     def skip_all(self) -> None:
         """Discard all events, for a reader that only waits for the end."""

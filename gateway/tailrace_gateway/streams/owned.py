@@ -3,13 +3,11 @@
 import asyncio
 import contextlib
 import logging
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from enum import IntEnum, auto
 from typing import TypeAlias
 
 from tailrace_gateway import instruments
-from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.allowance import Allowance
 from tailrace_gateway.limits.pools import Hold
 from tailrace_gateway.storage.stream_store import StreamStore
@@ -20,7 +18,7 @@ from tailrace_runtime.clock import now_ms
 from tailrace_runtime.encoding.event_log import START, EventLog
 from tailrace_runtime.kafka.outbox import PendingWrite, Refused
 from tailrace_runtime.kafka.topics import Topic
-from tailrace_schemas.records.clean import ClientLeft, Event, GaveUp
+from tailrace_schemas.records.clean import ClientLeft, GaveUp
 from tailrace_schemas.records.ids import member_lane
 from tailrace_schemas.records.results import Head
 from tailrace_schemas.records.tokens import (
@@ -141,33 +139,11 @@ class OwnedStream:
         except _BacklogFull:
             self._drop(_BACKLOG_FULL)
         if feed.next == 1:
-            self._raise_if_failed()
+            feed.raise_if_failed()
         instruments.START.observe(self.opened.model, (now_ms() - self.opened.t) / 1000)
 
     async def gather(self) -> list[EventLog]:
-        """Wait for the end, and return each choice's events. Raise `ApiError` if the stream fails."""
-        subscription, logs = self.subscription, [EventLog() for _ in range(self.opened.choices)]
-
-        def add_by_choice(events: list[Event]) -> bool:
-            by_choice: defaultdict[int, list[Event]] = defaultdict(list)
-            for event in events:
-                choice, _, _ = event
-                if choice in range(len(logs)):
-                    by_choice[choice].append(event)
-            self.feed.hold(sum(logs[choice].add(own) for choice, own in by_choice.items()))
-            return True
-
-        subscription.sink = add_by_choice
-        try:
-            while not subscription.is_over:
-                if subscription.is_behind:
-                    add_by_choice(subscription.catch_up())
-                else:
-                    await subscription.wait(self.feed.enforce_deadline())
-        finally:
-            subscription.skip_all()
-        self._raise_if_failed()
-        return logs
+        return await self.subscription.gather(self.opened.choices)
 
     def give_up(self, failure: Failure) -> None:
         if not self.feed.last:
@@ -245,10 +221,6 @@ class OwnedStream:
         self._allowance.streams.change(streams)
         self._allowance.count_choices(self.opened.model_hash, choices)
         self._transport.loads.count(self._engine, choices)
-
-    def _raise_if_failed(self) -> None:
-        if (last := self.feed.last) and last.is_error:
-            raise ApiError.from_failure(Failure.model_validate(last.payload))
 
     async def _write_request(self, value: bytes) -> Pointer:
         """Cancelling the task withdraws the record if it is unsent."""

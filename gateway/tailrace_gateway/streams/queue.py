@@ -4,16 +4,11 @@ from collections import Counter
 from typing import Literal
 
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.limits.keys import Keyring
-from tailrace_gateway.offload import offload
-from tailrace_gateway.storage.stored_stream import StoredStream
-from tailrace_gateway.storage.stream_store import NewStream, StreamStore, stream_row
+from tailrace_gateway.storage.stream_store import StreamStore
 from tailrace_gateway.storage.work import cancel_response
 from tailrace_gateway.streams.transport import StreamTransport
-from tailrace_gateway.types import Caller, NewTurn
+from tailrace_gateway.types import Caller
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.database.digests import user_digests
-from tailrace_runtime.encoding.records import encode
 from tailrace_runtime.kafka.topics import HOUR_MS, Topic
 from tailrace_runtime.membership.roster import Roster
 from tailrace_schemas.records.heartbeats import QUEUE, Heartbeat
@@ -28,10 +23,8 @@ MAX_WAITING_PER_KEY = 1_000_000
 
 
 class WorkQueue:
-    def __init__(
-        self, store: StreamStore, transport: StreamTransport, roster: Roster, keyring: Keyring
-    ) -> None:
-        self._store, self._transport, self._roster, self._keyring = store, transport, roster, keyring
+    def __init__(self, store: StreamStore, transport: StreamTransport, roster: Roster) -> None:
+        self._store, self._transport, self._roster = store, transport, roster
 
     @property
     def dispatchers(self) -> list[Heartbeat]:
@@ -59,23 +52,10 @@ class WorkQueue:
         lane = member_lane(min(engines, key=self._transport.loads.of).id) if engines else 0
         return new_stream_id("resp_", StreamAddress(int(now_ms()), lane, self._transport.inbox.lane))
 
-    async def add_response(
-        self, start: Start, turn: NewTurn, users: set[str], weight: int, caller: Caller
-    ) -> StoredStream:
-        """Queue a background response. Afterwards it can be looked up, and runs even if processes die."""
-        head, request = start.head, start.queued or {}
-        if self.waiting(caller.key_name).total() >= MAX_WAITING_PER_KEY:
+    def check_room(self, key_name: str | None) -> None:
+        if self.waiting(key_name).total() >= MAX_WAITING_PER_KEY:
             message = f"This API key has {MAX_WAITING_PER_KEY} requests waiting."
             raise ApiError(429, message, code="rate_limit_exceeded", retry_after=60)
-        self._store.database.check_usable()
-        encoded = await offload(weight, encode, start)
-        is_temporary = request.get("store") is False and not start.resumable
-        row = stream_row(start, encoded, users | user_digests([caller.user]), is_temporary=is_temporary)
-        new = NewStream(row, turn, queue_entry("response", head.id, caller, head.model))
-        allowance = self._keyring.allowance(caller.key_name)
-        allowance.pay_for_request(head.prompt_tokens, new.size, turn.image_bytes)
-        await self._store.add(new)
-        return StoredStream(start, len(encoded))
 
     def cancel_unopened(self, start: Start, failure: Failure) -> None:
         """End a queued response, unless its stream has been opened."""

@@ -53,7 +53,8 @@ def _new_stream(generation: GenerationRequest, opened: Opened, head: Head) -> Ne
         background=generation.background,
         has_turn=generation.turn is not None,
     )
+    key = generation.idempotency_key
     users = user_digests([generation.user, *generation.other_users]) | generation.earlier_users
-    is_temporary = generation.background and not (generation.store or generation.resumable)
+    is_temporary = not (generation.store or generation.resumable) and bool(generation.background or key)
     row = stream_row(start, encode(start), users, is_temporary=is_temporary, batch_id=opened.batch_id)
-    return NewStream(row, generation.turn)
+    return NewStream(row, generation.turn, key=key)

@@ -40,7 +40,7 @@ SAFE_RETENTION = 0.9
 # A pipeline worker has all of a stored stream's events in memory, and in each of its snapshots.
 MAX_STORED_TOKENS = 1 << 20
 MAX_STORED_LOGPROBS = 1 << 22
-_SHUTTING_DOWN = Failure(code="shutting_down", message="The gateway is shutting down.", status=503)
+SHUTTING_DOWN = Failure(code="shutting_down", message="The gateway is shutting down.", status=503)
 
 
 class StreamStarter:
@@ -117,7 +117,9 @@ class StreamStarter:
                 error.stream_id = opened.id
             self.leave(stream)
             raise
-        stream.client_knows_id = generation.stream or generation.background
+        stream.client_knows_id = bool(
+            generation.stream or generation.background or generation.idempotency_key
+        )
         return stream
 
     def leave(self, stream: OwnedStream) -> None:
@@ -144,7 +146,7 @@ class StreamStarter:
         """Fail the streams that need this gateway, after a drain. Detached streams only lose a reader."""
         for stream in self.owned:
             if not stream.opened.detached:
-                stream.give_up(_SHUTTING_DOWN)
+                stream.give_up(SHUTTING_DOWN)
 
     def _admit(self, opened: Opened, records: OpeningRecords, engines: list[Heartbeat]) -> OwnedStream:
         """Check the limits and count the stream. There is no `await`, so no request can get in between."""
@@ -207,6 +209,7 @@ class StreamStarter:
             earlier_users=sorted(generation.earlier_users),
             x_request_id=caller.request_id or generation.request_id,
             traceparent=caller.traceparent,
+            response_id=generation.response_id,
             confirms_delivery=generation.queued is None,
             parser_fingerprint=parser_fingerprint(generation.parsing),
             span=tracing.present_traceparent(),
@@ -267,7 +270,7 @@ def _limit_stored_size(generation: GenerationRequest) -> None:
         return
     if generation.has_max_tokens or sampling.min_tokens > limit:
         message = (
-            f"A resumable or queued request of several choices may have {MAX_STORED_TOKENS} tokens and "
+            f"A stored request of several choices may have {MAX_STORED_TOKENS} tokens and "
             f"{MAX_STORED_LOGPROBS} logprobs. Lower `max_tokens` to {limit}, or ask for fewer choices."
         )
         raise ApiError(400, message, param="max_tokens", code="invalid_value")

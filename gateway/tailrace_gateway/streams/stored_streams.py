@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from typing import Any
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.pools import Hold
+from tailrace_gateway.retries import retry_forever
+from tailrace_gateway.storage.runs import ask_to_end
 from tailrace_gateway.storage.stored_stream import StoredStream
 from tailrace_gateway.storage.stream_store import (
     StreamStore,
@@ -15,23 +18,22 @@ from tailrace_gateway.storage.stream_store import (
     owner_of_deleted,
     starts_of,
 )
-from tailrace_gateway.streams.feed import Feed, FeedState, Subscription
+from tailrace_gateway.streams.feed import Feed, Subscription
+from tailrace_gateway.streams.joining import ASK_AGAIN_S, LINGER_S, POLL_INTERVAL_S, Joiner
 from tailrace_gateway.streams.queue import WorkQueue
+from tailrace_gateway.streams.run_reader import RunReader
 from tailrace_gateway.streams.transport import StreamTransport
 from tailrace_gateway.types import Caller
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database.digests import owner_digest
-from tailrace_schemas.records.clean import cancellation
+from tailrace_schemas.records.clean import BY_CLIENT, cancellation
 from tailrace_schemas.records.ids import stream_address
-from tailrace_schemas.records.tokens import RECORDS_LOST, Cancelled
+from tailrace_schemas.records.results import Start
+from tailrace_schemas.records.tokens import ABANDONED, RECORDS_LOST, Cancelled
 
 LOOKUP_TIMEOUT_S = 30
-# Each join makes the pipeline resend the whole stream. So a feed lingers for a reader who reconnects, and
-# readers who join together share one request.
-LINGER_S = 10
-ASK_AGAIN_S = 1
-POLL_INTERVAL_S = 0.25
-BY_CLIENT, BY_OPERATOR = "client_cancelled", "operator_cancelled"
+# A stream whose row has just been inserted gets this many polls to be opened.
+OPENING_POLLS = 12
 
 
 class StoredStreams:
@@ -39,36 +41,49 @@ class StoredStreams:
         self, transport: StreamTransport, store: StreamStore, keyring: Keyring, queue: WorkQueue
     ) -> None:
         self._transport, self._store, self._keyring, self._queue = transport, store, keyring, queue
-        self._database = store.database
+        self._database, self._joiner = store.database, Joiner(transport, keyring)
+        self.run_reader = RunReader(store, self._joiner)
 
     async def find(self, stream_id: str, caller: Caller) -> StoredStream | None:
         """Return a stored stream, or None if it is unknown, expired, deleted or another key's."""
-        stored = await self._get(stream_id, caller.key_name)
-        if stored and not (stored.last or stored.is_waiting) and now_ms() > stored.start.deadline:
-            return await self._result(stored)
-        return stored
+        return await self._settled(await self._get(stream_id, caller.key_name))
 
     @contextlib.asynccontextmanager
     async def follow(self, stored: StoredStream) -> AsyncIterator[Subscription]:
         """Subscribe to a stream's events from the first, whether it is running or finished."""
+        if stored.start.is_run and not stored.last:
+            feed = self.new_feed(stored.start)
+            filling = _in_background(self.run_reader.fill(feed, stored.start))
+            with feed.memory, contextlib.closing(Subscription(feed)) as subscription, filling:
+                yield subscription
+            return
         if not stored.last:
-            with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
-                async with _lookup():
-                    while not (stored.is_waiting or feed.next or feed.is_absent):
-                        await subscription.wait(LOOKUP_TIMEOUT_S)
-                if stored.is_waiting or feed.next:
-                    polling = asyncio.create_task(self._poll_while_not_open(stored, feed))
-                    try:
+            with self._joiner.join(stored.start) as subscription:
+                if stored.is_waiting or await _has_events(subscription):
+                    with _in_background(self._poll_while_not_open(stored, subscription.feed)):
                         yield subscription
-                    finally:
-                        polling.cancel()
                     return
             stored = await self._result(stored)
         assert stored.events is not None
-        finished = self._new_feed(stored)
+        finished = self.new_feed(stored.start)
         finished.log, finished.last = stored.events, stored.last
-        with contextlib.closing(Subscription(finished)) as subscription:
+        with finished.memory, contextlib.closing(Subscription(finished)) as subscription:
             yield subscription
+
+    def new_feed(self, start: Start) -> Feed:
+        return self._joiner.new_feed(start)
+
+    async def confirm(self, stored: StoredStream) -> StoredStream:
+        """Return a stream once it is known to run, wait or have ended. End one that never reached Kafka."""
+        for _ in range(OPENING_POLLS):
+            if stored.last or stored.is_waiting or stored.start.is_run:
+                return stored
+            with self._joiner.join(stored.start) as subscription:
+                if await _has_events(subscription):
+                    return stored
+            await asyncio.sleep(POLL_INTERVAL_S)
+            stored = await self._latest(stored)
+        return await self._result(stored)
 
     async def cancel(self, stored: StoredStream) -> StoredStream:
         """Cancel the stream if it still runs, and return it with its result."""
@@ -78,7 +93,8 @@ class StoredStreams:
     async def delete(self, stored: StoredStream) -> None:
         """Delete the stream, and cancel it if it still runs."""
         await self._request_cancellation(stored)
-        await self._database.write(delete_streams, [stored.start.head.id])
+        for turn_id in await self._database.write(delete_streams, [stored.start.head.id]):
+            await self.cancel_claimed(turn_id)
 
     async def is_deleted(self, stream_id: str) -> bool:
         """Return whether a stream was deleted. It need not be a stored stream."""
@@ -106,10 +122,29 @@ class StoredStreams:
                 late_absences += 1
             await asyncio.sleep(ASK_AGAIN_S)
 
+    async def collect(self, stream_id: str, caller: Caller) -> StoredStream | None:
+        """Wait for a claimed stream's result. Return None if it has not run; it then never will."""
+        stored = await retry_forever(self.find, stream_id, caller)
+        if not (stored and stored.last):
+            await self._queue.abandon(stream_id)
+            stored = await retry_forever(self.outcome, stream_id, caller, opens_by_ms=0)
+        if stored and stored.last and stored.last.payload.get("code") != ABANDONED.code:
+            return stored
+        return None
+
+    async def cancel_claimed(self, stream_id: str) -> None:
+        """Stop a claimed stream. Abandon it first, or it could open after the cancellation and run on."""
+        await self._queue.abandon(stream_id)
+        self.cancel_by_id(stream_id)
+
     async def find_any(self, stream_id: str) -> StoredStream | None:
         """Return a stored stream of any team, for an operator."""
+        return await self._settled(await self.get_any(stream_id))
+
+    async def get_any(self, stream_id: str) -> StoredStream | None:
+        """Like `find_any`, but do not wait for the end of a stream that is past its deadline."""
         start = (await self._database.read(starts_of, [stream_id])).get(stream_id)
-        return await self.find(stream_id, Caller(start.key_name)) if start else None
+        return await self._get(stream_id, start.key_name) if start else None
 
     async def cancel_any(self, stream_id: str, reason: str) -> None:
         """Cancel a stream of any team, whether it is stored or not."""
@@ -126,7 +161,8 @@ class StoredStreams:
 
     async def _wait_while_open(self, stored: StoredStream) -> bool:
         """Wait while the stream is open. Return False if the pipeline reports that it is not open."""
-        with self._live_feed(stored) as feed, contextlib.closing(Subscription(feed)) as subscription:
+        with self._joiner.join(stored.start) as subscription:
+            feed = subscription.feed
             subscription.skip_all()
             # A stream that waits in an engine has no events yet, so silence proves nothing.
             while not (feed.last or feed.is_absent):
@@ -157,7 +193,7 @@ class StoredStreams:
                 self._transport.request_events(feed)
 
     async def _get(self, stream_id: str, key_name: str | None) -> StoredStream | None:
-        with self._memory(key_name) as reading:
+        with Hold(self._keyring.allowance(key_name).memory) as reading:
             return await self._store.get(stream_id, key_name, reading.grow)
 
     async def _result(self, stored: StoredStream) -> StoredStream:
@@ -165,54 +201,59 @@ class StoredStreams:
         absences, asked_ms = 0, now_ms()
         async with _lookup():
             while not stored.last:
-                if not (latest := await self._get(stored.start.head.id, stored.start.key_name)):
-                    raise ApiError(404, "The stream has been deleted.", code="stream_not_found")
-                if (stored := latest).last:
+                if (stored := await self._latest(stored)).last:
                     break
                 if absences == 2:
                     # The pipeline does not know the stream, so Kafka has lost its `opened` entry.
                     self._queue.cancel_unopened(stored.start, RECORDS_LOST)
                     absences += 1
-                elif now_ms() - asked_ms > 2 * ASK_AGAIN_S * 1000:
+                elif not stored.start.is_run and now_ms() - asked_ms > 2 * ASK_AGAIN_S * 1000:
                     absences += not await self._wait_while_open(stored)
                     asked_ms = now_ms()
                 await asyncio.sleep(0.02)
         return stored
 
-    @contextlib.contextmanager
-    def _live_feed(self, stored: StoredStream) -> Iterator[Feed]:
-        inbox, stream_id = self._transport.inbox, stored.start.head.id
-        if (feed := inbox.feeds.get(stream_id)) is None:
-            feed = self._new_feed(stored)
-            feed.state = FeedState.JOINED
-        inbox.use(feed)
-        is_joined = feed.state is not FeedState.FOLLOWING
-        if is_joined and not feed.next and now_ms() - feed.asked_ms > ASK_AGAIN_S * 1000:
-            self._transport.request_events(feed)
-        try:
-            yield feed
-        finally:
-            if is_joined and feed.next and not feed.last:
-                asyncio.get_running_loop().call_later(LINGER_S, inbox.release, feed)
-            else:
-                inbox.release(feed)
+    async def _settled(self, stored: StoredStream | None) -> StoredStream | None:
+        if stored and not (stored.last or stored.is_waiting) and now_ms() > stored.start.deadline:
+            return await self._result(stored)
+        return stored
 
-    def _new_feed(self, stored: StoredStream) -> Feed:
-        start = stored.start
-        return Feed(start.head.id, start.deadline, self._memory(start.key_name), keeps_all=True)
-
-    def _memory(self, key_name: str | None) -> Hold:
-        return Hold(self._keyring.allowance(key_name).memory)
+    async def _latest(self, stored: StoredStream) -> StoredStream:
+        if latest := await self._get(stored.start.head.id, stored.start.key_name):
+            return latest
+        raise ApiError(404, "The stream has been deleted.", code="stream_not_found")
 
     async def _request_cancellation(self, stored: StoredStream, reason: str = BY_CLIENT) -> None:
-        if stored.is_waiting:
-            self._queue.cancel_unopened(stored.start, cancellation(reason))
-        if not stored.last:
+        if stored.last:
+            return
+        if stored.start.is_run:
+            await self._database.write(ask_to_end, stored.start.head.id, cancellation(reason))
+        else:
+            if stored.is_waiting:
+                self._queue.cancel_unopened(stored.start, cancellation(reason))
             self.cancel_by_id(stored.start.head.id, reason)
         if stored.is_waiting:
             async with _lookup():
                 await self._queue.flush()
             await self._queue.withdraw(stored.start)
+
+
+async def _has_events(subscription: Subscription) -> bool:
+    """Wait for a joined stream's first event. Return False if the pipeline reports that it is not open."""
+    feed = subscription.feed
+    async with _lookup():
+        while not (feed.next or feed.is_absent):
+            await subscription.wait(LOOKUP_TIMEOUT_S)
+    return feed.next > 0
+
+
+@contextlib.contextmanager
+def _in_background(work: Coroutine[Any, Any, None]) -> Iterator[None]:
+    task = asyncio.create_task(work)
+    try:
+        yield
+    finally:
+        task.cancel()
 
 
 @contextlib.asynccontextmanager

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import Connection
@@ -14,6 +15,7 @@ from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.reloading import FileWatch
 from tailrace_gateway.teams import store
 from tailrace_gateway.teams.prices import PriceEntry, read_prices
+from tailrace_gateway.types import Caller
 from tailrace_runtime.concurrency import SharedCall
 from tailrace_runtime.database.budgets import Amount, Budget, read_budgets
 from tailrace_runtime.database.database import Database
@@ -71,6 +73,20 @@ class Directory:
     def is_spent(self, team: str | None) -> bool:
         budget = self._budgets.get(as_text(team or ""))
         return budget is not None and budget.is_spent
+
+    def authorize(self, caller: Caller) -> Caller:
+        """Return the caller with only the models that its team may still use.
+
+        Raise `ApiError` for work whose team has lost its keys or spent its budget since it was accepted.
+        """
+        if self._keyring.lacks_key(caller.key_name):
+            raise ApiError(503, "The team has no API key any more.", code="unavailable")
+        if self.is_spent(caller.key_name):
+            raise ApiError.from_failure(BUDGET_SPENT)
+        models, earlier = self._keyring.allowance(caller.key_name).allowed_models, caller.allowed_models
+        if isinstance(earlier, list):
+            models = [model for model in earlier if models is None or model in models]
+        return replace(caller, allowed_models=models)
 
     def price_and_check(self, opened: Opened) -> None:
         """Set a new stream's price, and refuse it if its team cannot pay. A worker has the last word."""

@@ -1,13 +1,21 @@
 """The types that the APIs, the streams and the transports share."""
 
-from tailrace_gateway.types.caller import Caller
-from tailrace_gateway.types.generation import GenerationRequest, ItemPlace, NewTurn, Queued
+from tailrace_gateway.types.caller import Caller, IdempotencyKey
+from tailrace_gateway.types.generation import (
+    ConversationVersion,
+    GenerationRequest,
+    ItemPlace,
+    NewTurn,
+    Queued,
+)
 from tailrace_gateway.types.renderer import Renderer, WholeRenderer
 from tailrace_gateway.types.served_model import ServedModel
 
 __all__ = [
     "Caller",
+    "ConversationVersion",
     "GenerationRequest",
+    "IdempotencyKey",
     "ItemPlace",
     "NewTurn",
     "Queued",

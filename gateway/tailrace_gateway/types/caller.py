@@ -2,9 +2,19 @@
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tailrace_runtime.clock import now_ms
+
+
+class IdempotencyKey(NamedTuple):
+    """An `Idempotency-Key` that no earlier request holds."""
+
+    id: str
+    # This returns the request's digest, once its whole body has been read.
+    request: Callable[[], str]
+    # The key is taken from this answer, which has expired, or has failed before it began.
+    replaces: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +36,7 @@ class Caller:
     # What the guards have found in the request: matches by rule, and the result for its `moderation` field.
     input_hits: Mapping[str, int] = field(default_factory=dict)
     input_moderation: dict[str, Any] | None = None
+    idempotency_key: IdempotencyKey | None = None
 
     def cache_owner(self, salt: str | None) -> str | None:
         """Return the tokenizer cache's namespace. A salt splits it, as in an engine, so no timing leaks."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from tailrace_gateway.types.caller import IdempotencyKey
 from tailrace_gateway.types.served_model import ServedModel
 from tailrace_schemas.records.guards import Repetition, RequestedModeration
 from tailrace_schemas.records.job import (
@@ -37,6 +38,11 @@ class ItemPlace(NamedTuple):
     number: int
 
 
+class ConversationVersion(NamedTuple):
+    id: str
+    version: int
+
+
 @dataclass(frozen=True, slots=True)
 class NewTurn:
     """What a stored response adds to its conversation. Items are encoded as JSON."""
@@ -44,10 +50,13 @@ class NewTurn:
     input: bytes
     has_lasting_items: bool
     previous_id: str | None = None
-    previous_output: bytes = b""
+    # This is None if the previous turn has its output already.
+    previous_output: bytes | None = None
     # The first item that truncation has kept, if it has dropped any.
     first: ItemPlace | None = None
     image_bytes: int = 0
+    # The turn joins this conversation, unless that has changed since it was read.
+    conversation: ConversationVersion | None = None
 
 
 @dataclass(slots=True)
@@ -102,6 +111,10 @@ class GenerationRequest:
     resumable: bool = False
     # Store the stream, continue without the dispatcher, and yield to interactive work.
     queued: Queued | None = None
+    # Store the stream under this key, and continue without the client.
+    idempotency_key: IdempotencyKey | None = None
+    # The response of which this is one turn.
+    response_id: str | None = None
     # The size for `offload`: that of the body and the history from which this request was made.
     weight: int = 0
 
@@ -116,7 +129,7 @@ class GenerationRequest:
 
     @property
     def is_detached(self) -> bool:
-        return self.resumable or self.background or self.queued is not None
+        return bool(self.resumable or self.background or self.queued or self.idempotency_key)
 
     @property
     def is_stored(self) -> bool:

@@ -24,7 +24,7 @@ class LaneOutput:
     events: defaultdict[int, list[CleanRow]] = field(default_factory=lambda: defaultdict(list))
     # The id and the encoded runs of each stored stream that has ended.
     results: list[tuple[str, bytes]] = field(default_factory=list)
-    # The ids of the queued responses that an engine has begun.
+    # The ids of the queued responses, and of the stored turns of runs, that an engine has begun.
     begun: list[str] = field(default_factory=list)
     metrics: list[dict[str, Any]] = field(default_factory=list)
     # Span data by stream id, for the records in `metrics` that have any.

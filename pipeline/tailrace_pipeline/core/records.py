@@ -93,6 +93,7 @@ def _metrics_record(stream: Stream) -> dict[str, Any]:
         "service_tier": "batch" if opened.queued else "default",
         "batch_id": opened.batch_id,
         "custom_id": opened.custom_id,
+        "response_id": opened.response_id,
         "model_version": stream.model_version,
         "guard_hits": _guard_hits(stream),
         "key_id": opened.key_id,

@@ -134,7 +134,7 @@ class Stream:
             self.accepted_t, self.waits_for_slot = t, waits
             facts = {"prompt_tokens": self.measured, "model_version": self.model_version}
             self._emit(0, "start", {name: value for name, value in facts.items() if value} or None)
-            if self.opened.renewed:
+            if self.opened.renewed or (self.opened.response_id and self.opened.keep):
                 self._out.begun.append(self.id)
 
     def take(self, row: list[Any], t: float) -> None:

@@ -75,6 +75,71 @@ turns = Table(
     Column("output", LargeBinary),
 )
 
+# A conversation is a chain of turns. Those that were added as plain items have no stream.
+conversations = Table(
+    "conversations",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("users", Text, nullable=False),
+    # Each change raises the version, and is refused if another has come first.
+    Column("version", BigInteger, nullable=False),
+    Column("changed_ms", BigInteger, nullable=False, index=True),
+    Column("last_turn", Text, index=True),
+    # This response follows `last_turn`. It counts only once it has ended without an error.
+    Column("response_id", Text),
+    Column("metadata", LargeBinary, nullable=False),
+)
+
+# The stored responses of several steps that have not ended.
+runs = Table(
+    "runs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    # The process that runs it raised the epoch when it took it, and each of its writes checks that.
+    Column("holder", Text, index=True),
+    Column("epoch", BigInteger, nullable=False),
+    Column("is_queued", Boolean, nullable=False),
+    Column("deadline_ms", BigInteger, nullable=False),
+    # A `Failure` with which it is to end, as after a cancellation.
+    Column("failure", LargeBinary),
+    # A `RunRequest`, if the run is to outlive its process.
+    Column("request", LargeBinary),
+)
+
+# The steps of those runs. A turn of the model has its stream's id from the start, and its events at its end.
+steps = Table(
+    "steps",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("stream_id", Text),
+    # Readers get the stream's text as it is written, unless it is a summary.
+    Column("is_shown", Boolean, nullable=False),
+    Column("events", LargeBinary),
+)
+
+idempotency_keys = Table(
+    "idempotency_keys",
+    metadata,
+    # These two are digests: of the team and the header, and of the request. A deleted answer has no request.
+    Column("id", Text, primary_key=True),
+    Column("request", Text),
+    Column("created_ms", BigInteger, nullable=False, index=True),
+    # The id of the stream or the batch.
+    Column("answer_id", Text, nullable=False, index=True),
+    # The stream is stored for this key alone, and goes with it.
+    Column("owns_answer", Boolean, nullable=False),
+)
+
+# Its one row has the secret with which `compaction` items are encrypted.
+compaction_key = Table(
+    "compaction_key",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("secret", Text, nullable=False),
+)
+
 deleted_streams = Table(
     "deleted_streams",
     metadata,

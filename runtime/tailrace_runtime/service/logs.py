@@ -36,5 +36,8 @@ def configure_logs(role: str, settings: ServiceSettings) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     for name in ("tailrace", "tailrace_agents", "tailrace_gateway", "tailrace_pipeline", "tailrace_runtime"):
         logging.getLogger(name).setLevel(settings.log_level.upper())
+    # Their lines may quote a tool's result or a credential. A call that fails says why in its own item.
+    for name in ("mcp", "client", "httpx2"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     for name in _CHATTY:
         logging.getLogger(name).setLevel(logging.INFO if settings.log_level == "debug" else logging.CRITICAL)

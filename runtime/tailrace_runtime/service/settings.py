@@ -169,6 +169,7 @@ class StreamSettings(ServiceSettings, DatabaseSettings):
     oidc_audience: str | None = Field(default=None, description="The `aud` that those tokens must have.")
     oidc_team_claim: str = Field(default="team", description="Their claim that names the team.")
     guards_file: Path | None = Field(default=None, description="TOML file of rules for input and output.")
+    mcp_servers_file: Path | None = Field(default=None, description="TOML file of the MCP servers to allow.")
     shared_limits: bool = Field(default=False, description="Count a key's limits across all gateways.")
     files_url: FilesUrl = Field(
         default=None, description="Store for files and batches: file:///FOLDER or s3://BUCKET/PREFIX."
@@ -304,6 +305,7 @@ class EngineSettings(WorkerSettings):
     trust_remote_code: bool = Field(default=False, description="Run code that comes with the model.")
     upstream_url: str | None = Field(default=None, description="The `vllm serve` that `upstream` uses.")
     upstream_api_key: SecretStr | None = Field(default=None, description="The upstream server's API key.")
+    script_text: str | None = Field(default=None, description="What the script engine says by default.")
     script_cache_tokens: int = Field(default=0, ge=0, description="Size of the script engine's prefix cache.")
     script_prefill_rate: float | None = Field(
         default=None, gt=0, description="Prompt tokens that the script engine reads in a second."

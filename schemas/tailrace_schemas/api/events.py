@@ -121,6 +121,17 @@ class WithinItem(NumberedEvent):
     summary_index: int | None = Field(default=None, description="Set for a reasoning item.")
 
 
+class ResponseMcpEvent(WithinItem):
+    type: Literal[
+        "response.mcp_list_tools.in_progress",
+        "response.mcp_list_tools.completed",
+        "response.mcp_list_tools.failed",
+        "response.mcp_call.in_progress",
+        "response.mcp_call.completed",
+        "response.mcp_call.failed",
+    ]
+
+
 class ResponsePartEvent(WithinItem):
     type: Literal[
         "response.content_part.added",
@@ -137,6 +148,7 @@ class ResponseDeltaEvent(WithinItem):
         "response.reasoning_summary_text.delta",
         "response.function_call_arguments.delta",
         "response.custom_tool_call_input.delta",
+        "response.mcp_call_arguments.delta",
     ]
     delta: str
     logprobs: list[TokenLogprob] | None = None
@@ -150,6 +162,7 @@ class ResponseDoneEvent(WithinItem):
         "response.reasoning_summary_text.done",
         "response.function_call_arguments.done",
         "response.custom_tool_call_input.done",
+        "response.mcp_call_arguments.done",
     ]
     text: str | None = None
     arguments: str | None = None
@@ -214,6 +227,7 @@ COMPLETION_EVENTS = (CompletionChunk, OpenAiError)
 RESPONSE_EVENTS = (
     ResponseStateEvent,
     ResponseItemEvent,
+    ResponseMcpEvent,
     ResponsePartEvent,
     ResponseDeltaEvent,
     ResponseDoneEvent,

@@ -5,7 +5,17 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tailrace_schemas.api import batches, chat, completions, messages, pooling, responses, teams, tokenize
+from tailrace_schemas.api import (
+    batches,
+    chat,
+    completions,
+    conversations,
+    messages,
+    pooling,
+    responses,
+    teams,
+    tokenize,
+)
 
 EXAMPLE_TEAM = "example-team"
 _QUESTION = "What is a tailrace?"
@@ -17,6 +27,11 @@ EXAMPLES: dict[type[BaseModel], dict[str, Any]] = {
     chat.ChatRequest: {**_CONVERSATION, "max_completion_tokens": 200, "stream": False},
     completions.CompletionRequest: {"prompt": "A tailrace is", "max_tokens": 50},
     responses.ResponseRequest: {"input": _QUESTION, "max_output_tokens": 200},
+    # The specification demands a model here, so a reader must fill it in.
+    responses.CompactRequest: {"model": "a name from GET /v1/models", "input": _QUESTION},
+    conversations.ConversationRequest: {"items": _CONVERSATION["messages"]},
+    conversations.ConversationUpdate: {"metadata": {"topic": "mills"}},
+    conversations.NewItems: {"items": _CONVERSATION["messages"]},
     messages.MessagesRequest: _MESSAGE,
     messages.CountTokensRequest: _CONVERSATION,
     pooling.EmbeddingRequest: {"input": _TEXTS},
@@ -26,7 +41,7 @@ EXAMPLES: dict[type[BaseModel], dict[str, Any]] = {
     pooling.ModerationRequest: {"input": _QUESTION},
     tokenize.TokenizeText: {"prompt": _QUESTION, "return_token_strs": True},
     tokenize.DetokenizeRequest: {"tokens": [40, 41, 42]},
-    # No id can be known in advance, so this is the one value that a reader must replace.
+    # No id can be known in advance, so a reader must fill it in.
     batches.BatchRequest: {"input_file_id": "the id from POST /v1/files", "endpoint": "/v1/chat/completions"},
     batches.MessageBatchRequest: {"requests": [{"custom_id": "first", "params": _MESSAGE}]},
     teams.ProjectRequest: {"name": EXAMPLE_TEAM, "settings": {"requests_per_minute": 600}},

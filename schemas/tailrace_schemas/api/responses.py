@@ -51,7 +51,7 @@ class CustomToolFormat(Flat):
 
 
 class ResponseTool(Flat):
-    """A `function`, a `custom` tool or a `namespace` of those. Most other types are refused."""
+    """A `function`, a `custom` tool or a `namespace` of those. `McpTool` has the fields of the type `mcp`."""
 
     type: str = Field(examples=["function"])
     name: Name | None = None
@@ -62,14 +62,46 @@ class ResponseTool(Flat):
     tools: "Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)] | None" = None
 
 
+class McpToolFilter(Body):
+    """Matches the tools for which all of its fields hold."""
+
+    tool_names: Annotated[Items[Name], Field(max_length=MAX_TOOLS)] | None = None
+    read_only: bool | None = None
+
+
+class McpApprovalFilters(Body):
+    always: McpToolFilter | None = None
+    never: McpToolFilter | None = None
+
+
+class McpTool(Body):
+    """The tools of an MCP server that the operator has listed, by its label or its exact URL."""
+
+    type: Literal["mcp"]
+    server_label: Name
+    server_url: Label | None = None
+    server_description: str | None = None
+    allowed_tools: Annotated[Items[Name], Field(max_length=MAX_TOOLS)] | McpToolFilter | None = None
+    require_approval: Literal["always", "never"] | McpApprovalFilters | None = absent_means("always")
+    authorization: Annotated[str, Field(pattern=r"^[ -~]{0,16384}$")] | None = Field(
+        default=None, description="A bearer token for the server."
+    )
+    headers: Annotated[dict[str, Annotated[str, Field(pattern=r"^[ -~]{0,16384}$")]], at_most(1)] | None = (
+        Field(default=None, description="It may have only `Authorization`.")
+    )
+
+    refused: ClassVar[dict[str, Any]] = dict.fromkeys(["connector_id", "tunnel_id"])
+
+
 class ToolName(Flat):
     type: str = Field(examples=["function"])
     name: Name | None = None
     namespace: Name | None = None
+    server_label: Name | None = None
 
 
 class ToolChoice(ToolName):
-    """One tool by name, or `allowed_tools` with `mode` and `tools`."""
+    """One tool by name, the tools of an MCP server, or `allowed_tools` with `mode` and `tools`."""
 
     mode: Literal["none", "auto", "required"] | None = None
     tools: Annotated[Items[ToolName], Field(max_length=MAX_TOOLS)] | None = None
@@ -171,9 +203,49 @@ class TimeReminder(Item):
 
 
 class CompactionItem(Item):
-    """Earlier turns that only the provider who encrypted them can read. A note takes their place."""
+    """An encrypted summary of earlier turns. One from another provider becomes a note."""
 
     type: Literal["compaction"]
+    encrypted_content: str | None = None
+
+
+class CompactionTrigger(Item):
+    """Asks for one `compaction` item in place of an answer."""
+
+    type: Literal["compaction_trigger"]
+
+
+class McpListedTool(Body):
+    name: str
+    description: str | None = None
+    input_schema: Any = None
+    annotations: Any = None
+
+
+class McpListItem(Item):
+    type: Literal["mcp_list_tools"]
+    server_label: str = ""
+    tools: Items[McpListedTool] = Field(default=[])
+    error: str | None = None
+
+
+class McpCallItem(Item):
+    """A call of an MCP tool with its result, or a call that waits for approval."""
+
+    type: Literal["mcp_call", "mcp_approval_request"]
+    server_label: str = ""
+    name: str = ""
+    arguments: str = ""
+    approval_request_id: Label | None = None
+    output: str | None = None
+    error: str | dict[str, Any] | None = None
+
+
+class McpApprovalItem(Item):
+    type: Literal["mcp_approval_response"]
+    approval_request_id: Label = ""
+    approve: bool = False
+    reason: str | None = None
 
 
 class HostedItem(Item):
@@ -185,10 +257,6 @@ class HostedItem(Item):
         "code_interpreter_call",
         "image_generation_call",
         "tool_search_call",
-        "mcp_list_tools",
-        "mcp_call",
-        "mcp_approval_request",
-        "mcp_approval_response",
         "computer_call",
         "computer_call_output",
         "local_shell_call",
@@ -229,10 +297,26 @@ InputItem: TypeAlias = Annotated[
     | AgentMessage
     | TimeReminder
     | CompactionItem
+    | CompactionTrigger
+    | McpListItem
+    | McpCallItem
+    | McpApprovalItem
     | HostedItem,
     Field(discriminator="type"),
     BeforeValidator(_typed),
 ]
+
+
+class ConversationReference(Body):
+    id: Label
+
+
+class ContextManagement(Body):
+    type: Literal["compaction"]
+    compact_threshold: TokenLimit | None = Field(
+        default=None,
+        description="A prompt of more tokens is compacted. At most, and by default, 3/4 of the context.",
+    )
 
 
 class ResponseRequest(Generation):
@@ -241,11 +325,17 @@ class ResponseRequest(Generation):
     )
     instructions: str | None = None
     previous_response_id: Label | None = None
+    conversation: Label | ConversationReference | None = Field(
+        default=None, description="Its items come before `input`, and it gains this response's."
+    )
+    context_management: Annotated[Items[ContextManagement], Field(max_length=1)] | None = Field(
+        default=None, description="Has the model summarize a history that has grown too long."
+    )
     tools: Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = absent_means("auto")
     parallel_tool_calls: bool | None = absent_means(True)
     max_tool_calls: Annotated[int, Field(ge=1, le=MAX_INT32), WHOLE] | None = Field(
-        default=None, description="Limits hosted tools, of which there are none."
+        default=None, description="The most calls of MCP tools in this response."
     )
     max_output_tokens: TokenLimit | None = None
     text: TextOptions | None = None
@@ -268,16 +358,24 @@ class ResponseRequest(Generation):
     refused: ClassVar[dict[str, Any]] = (
         Generation.refused
         | {"multi_agent": {"enabled": False}}
-        | dict.fromkeys(
-            [
-                "conversation",
-                "prompt",
-                "context_management",
-                "previous_input_messages",
-                "enable_response_messages",
-            ]
-        )
+        | dict.fromkeys(["prompt", "previous_input_messages", "enable_response_messages"])
     )
+
+    @property
+    def conversation_id(self) -> str | None:
+        return self.conversation.id if isinstance(self.conversation, Body) else self.conversation or None
+
+
+class SocketMessage(Body):
+    """The fields that a WebSocket's message has beside those of a response's body."""
+
+    type: Literal["response.create"] = "response.create"
+    stream_id: Name | None = None
+    previous_response_id: Label | None = None
+
+
+class CompactRequest(ResponseRequest):
+    """The body of a response. It must name its `model`."""
 
 
 class Query(Body):
@@ -341,6 +439,14 @@ class Response(Reply):
     error: ResponseError | None
     incomplete_details: IncompleteDetails | None
     moderation: ModerationReport | None = None
+
+
+class CompactedResponse(Reply):
+    id: str
+    object: Literal["response.compaction"]
+    created_at: int
+    output: list[ListedItem] = Field(description="The whole `input` for the next turn to add to.")
+    usage: ResponseUsage
 
 
 class ItemList(Reply):

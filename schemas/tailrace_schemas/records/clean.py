@@ -39,6 +39,7 @@ TERMINAL = frozenset({"done", "error"})
 UNNUMBERED = -1
 CANCELLED = "cancelled"
 CLIENT_DISCONNECTED = "client_disconnected"
+BY_CLIENT, BY_OPERATOR = "client_cancelled", "operator_cancelled"
 
 
 def cancellation(reason: str) -> Failure:

@@ -50,6 +50,7 @@ class RequestMetrics(Record):
     )
     batch_id: str | None = None
     custom_id: str | None = Field(default=None, description="A batch line's or submission's `custom_id`.")
+    response_id: str | None = Field(default=None, description="The response of which this is one turn.")
     model_version: str | None = Field(default=None, description="The model version that ran the request.")
     guard_hits: dict[str, int] = Field(default={}, description="Matches in the input and output, by rule.")
     key_id: str | None = Field(default=None, description="The id of its API key, if that is in the database.")

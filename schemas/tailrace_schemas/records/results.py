@@ -34,4 +34,7 @@ class Start(Record):
     queued: dict[str, Any] | None = Field(
         default=None, description="The request, without its input, of a response that awaits a dispatcher."
     )
+    is_run: bool = Field(
+        default=False, description="It is a response of several steps, and no stream itself."
+    )
     input_hits: dict[str, int] = Field(default={}, description="What input rules found in that request.")

@@ -118,6 +118,7 @@ class Opened(StreamEntry):
     failure: Failure | None = Field(default=None, description="The error of a stream that never ran.")
     batch_id: str | None = None
     custom_id: str | None = None
+    response_id: str | None = Field(default=None, description="The response of which this is one turn.")
     model_version: str | None = Field(default=None, description="The model version of `engine`.")
     span: str | None = Field(default=None, description="The gateway's span, as a `traceparent`.")
     confirms_delivery: bool = Field(

@@ -12,13 +12,14 @@ from tailrace_gateway.api.common.operations import ApiRequest, Operation, Outcom
 from tailrace_gateway.storage.batches import PREFIXES, cancel_batch, read_batch
 from tailrace_gateway.storage.ids import is_id
 from tailrace_gateway.storage.work import team_of_work
-from tailrace_gateway.streams.stored_streams import BY_OPERATOR, StoredStreams
+from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.teams.audit import log_action
 from tailrace_gateway.teams.requests import find_request
 from tailrace_runtime.database.database import Database
 from tailrace_runtime.database.usage_rows import OPEN_STATUSES
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_schemas.api.usage import Cancellation
+from tailrace_schemas.records.clean import BY_OPERATOR
 from tailrace_schemas.records.ids import stream_address
 
 # A stream's row comes within about a second of its start, and changes as soon after its end.

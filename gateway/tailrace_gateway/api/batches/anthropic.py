@@ -49,6 +49,7 @@ class MessageBatchesApi:
                 MessageBatch,
                 (MessageBatchRequest,),
                 uploads="application/json",
+                retrieve=self.retrieve_message_batch,
             ),
             Operation("GET", _PATH, self.list_message_batches, MessageBatchList, query=MessageBatchesQuery),
             Operation("GET", f"{_PATH}/{{id}}", self.retrieve_message_batch, MessageBatch),
@@ -89,7 +90,7 @@ class MessageBatchesApi:
         rows = sorted(found[: query.limit], key=lambda row: row.batch.id, reverse=True)
         return page([_shown(row, request) for row in rows], len(found) > query.limit)
 
-    async def retrieve_message_batch(self, request: ApiRequest) -> Outcome:
+    async def retrieve_message_batch(self, request: ApiRequest) -> dict[str, Any]:
         """Get the status of a message batch."""
         return _shown(await find_batch(request, self._batches(request)), request)
 

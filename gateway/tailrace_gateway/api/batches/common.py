@@ -40,7 +40,7 @@ async def submit(
 ) -> BatchRow:
     entry = queue_entry("batch", batch.id, caller)
     entry.expires = batch.expires_at * 1000
-    row = await batches.add(batch, entry, input_path)
+    row = await batches.add(batch, entry, input_path, caller.idempotency_key)
     if not any(BATCHES in beat.features for beat in queue.dispatchers):
         log.warning("The batch %s waits, because no `tailrace dispatcher` has the file store", batch.id)
     return row

@@ -29,7 +29,9 @@ class BatchesApi:
 
     def operations(self) -> list[Operation]:
         return [
-            Operation("POST", "/v1/batches", self.create_batch, Batch, (BatchRequest,)),
+            Operation(
+                "POST", "/v1/batches", self.create_batch, Batch, (BatchRequest,), retrieve=self.retrieve_batch
+            ),
             Operation("GET", "/v1/batches", self.list_batches, BatchList, query=BatchesQuery),
             Operation("GET", "/v1/batches/{id}", self.retrieve_batch, Batch),
             Operation("POST", "/v1/batches/{id}/cancel", self.cancel_batch, Batch),
@@ -67,7 +69,7 @@ class BatchesApi:
         data = [_shown(row) for row in found[: query.limit]]
         return {"object": "list", **page(data, len(found) > query.limit)}
 
-    async def retrieve_batch(self, request: ApiRequest) -> Outcome:
+    async def retrieve_batch(self, request: ApiRequest) -> dict[str, Any]:
         """Get the status and progress of a batch."""
         return _shown(await find_batch(request, self._batches(request)))
 

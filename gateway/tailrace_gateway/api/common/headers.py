@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from tailrace_gateway.errors import ApiError
 
+PRIORITY = "X-Vllm-Priority"
 _PRIORITY = re.compile(r"[-+]?[0-9]{1,18}")
 
 
@@ -17,5 +18,5 @@ def is_resumable(headers: Mapping[str, str]) -> bool:
 
 def priority(headers: Mapping[str, str], body_priority: int) -> int:
     """Return the priority. As in vLLM, the header overrides the body, but only if it is an integer."""
-    sent = headers.get("X-Vllm-Priority", "")
+    sent = headers.get(PRIORITY, "")
     return int(sent) if _PRIORITY.fullmatch(sent) else body_priority

@@ -1,5 +1,6 @@
 """Route descriptions, which both the HTTP router and the OpenAPI document are built from."""
 
+import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import wraps
@@ -10,9 +11,11 @@ from pydantic import BaseModel
 from tailrace_gateway.api.common.validation import M, parse
 from tailrace_gateway.offload import offload
 from tailrace_gateway.storage.stored_stream import StoredStream
+from tailrace_gateway.streams.feed import Subscription
 from tailrace_gateway.types import Caller, GenerationRequest
 from tailrace_schemas.records.clean import Event
 from tailrace_schemas.records.results import Head
+from tailrace_schemas.records.tokens import Failure
 
 
 class JsonBody(NamedTuple):
@@ -32,6 +35,9 @@ class FormField(NamedTuple):
 
 class Upload(Protocol):
     """A request body too large for memory. Both methods raise `ApiError` beyond `max_bytes`."""
+
+    # This is the hash of the bytes that have been read so far.
+    hash: "hashlib._Hash"
 
     def chunks(self, max_bytes: int) -> AsyncIterator[bytes]: ...
 
@@ -70,6 +76,34 @@ class WholeAnswer(NamedTuple):
     size: int = 0
 
 
+def answer_so_far(stored: StoredStream) -> WholeAnswer:
+    """Return a stored response with its status. It has its output once it has ended."""
+    so_far: list[Event] = [] if stored.is_waiting else [(0, "start", None)]
+    return WholeAnswer(stored.start.head, [stored.events or so_far], stored.size)
+
+
+class Running(Protocol):
+    """A stream or a run, at the gateway that has started it."""
+
+    head: Head
+    head_bytes: int
+    subscription: Subscription
+
+    def model_version(self) -> str | None: ...
+
+    def give_up(self, failure: Failure) -> None: ...
+
+
+class Started(NamedTuple):
+    """An answer that is being written. Call `leave` once the client has it, or has gone."""
+
+    stream: Running
+    leave: Callable[[], None]
+    is_streamed: bool
+    background: bool
+    resumable: bool
+
+
 class Download(NamedTuple):
     """JSON Lines from the file store."""
 
@@ -77,8 +111,9 @@ class Download(NamedTuple):
     chunks: AsyncIterator[bytes]
 
 
-# A handler returns a JSON answer, a generation request to start, or a stream or file to send.
-Outcome: TypeAlias = dict[str, Any] | GenerationRequest | Replay | WholeAnswer | Download
+# A handler returns something to send, or a generation request to start first.
+Sendable: TypeAlias = dict[str, Any] | Started | Replay | WholeAnswer | Download
+Outcome: TypeAlias = Sendable | GenerationRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +139,16 @@ class Operation:
     prepare: Callable[[JsonBody, Caller], Awaitable[GenerationRequest]] | None = None
     # The input rules apply to this route too, since an engine may do the counting.
     counts_tokens: bool = False
+    # The route cannot be queued, but a model reads its body, now or later.
+    has_input: bool = False
+    # A route that creates a batch has the handler that retrieves it, for a repeated `Idempotency-Key`.
+    retrieve: Callable[[ApiRequest], Awaitable[Sendable]] | None = None
+
+    @property
+    def starts_work(self) -> bool:
+        return bool(
+            self.prepare or self.retrieve or (self.has_input and "model" in self.bodies[0].model_fields)
+        )
 
 
 def queueable(

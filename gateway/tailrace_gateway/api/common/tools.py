@@ -11,7 +11,7 @@ from tailrace_schemas.api.base import MAX_ALL_SCHEMAS_BYTES, MAX_SCHEMA_BYTES, M
 from tailrace_schemas.records.job import Tool
 
 # Codex and Claude Code add these hosted tools to their functions by default, and work without them.
-_DISPENSABLE = ("web_search", "tool_search", "advisor")
+DISPENSABLE = ("web_search", "tool_search", "advisor")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,12 +77,12 @@ class ToolConfig:
         Ignoring such a tool would pass off the model's own words as the result of a search or a program.
         """
         for param, kind in hosted.items():
-            if not kind.startswith(_DISPENSABLE):
+            if not kind.startswith(DISPENSABLE):
                 message = f"`{param}` has the type {quoted(kind)}, which is not supported."
                 raise unsupported(param, message)
             if not self.offers:
                 message = f"`{param}` has the type {quoted(kind)} and no function beside it."
-                raise unsupported(param, f"{message} This server runs no tools, and cannot search the web.")
+                raise unsupported(param, f"{message} This server cannot search the web.")
 
     def check_sizes(self) -> None:
         """Limit the schemas' size, since they go to the stream's pipeline workers and into each snapshot."""

@@ -20,15 +20,17 @@ from tailrace_gateway.types import Caller
 from tailrace_runtime.guards.answering import Answerer, attempt
 from tailrace_runtime.guards.json_redactor import JsonRedactor, decoded
 from tailrace_runtime.guards.moderation import MAX_PASSAGE
-from tailrace_runtime.guards.redactor import PatternRules, Redactor, joined
+from tailrace_runtime.guards.redactor import Redactor, joined
+from tailrace_runtime.guards.rule_set import RuleSet
 from tailrace_runtime.service.metrics import GUARD_HITS
 from tailrace_schemas.api.base import UserFields
 from tailrace_schemas.api.generation import ModerationOptions
-from tailrace_schemas.records.guards import Rule
+from tailrace_schemas.records.guards import Rule, Side
 
 # Searching a byte can take this many times as long as other work on it.
 SEARCH_WEIGHT = 32
 TEXTS_PER_CALL = 32
+SIDES: tuple[Side, ...] = ("input", "output")
 
 
 class InputGuard:
@@ -38,7 +40,8 @@ class InputGuard:
 
     async def check(self, operation: Operation, body: JsonBody, caller: Caller) -> tuple[JsonBody, Caller]:
         """Return the redacted body, and the caller with what was found. Raise `ApiError` for a block."""
-        if not (operation.prepare or operation.counts_tokens):
+        is_read = bool(operation.prepare or operation.has_input)
+        if not (is_read or operation.counts_tokens):
             return body, caller
         rule_set, model = self._guards.rules, body.fields.get("model")
         rules = rule_set.applying(
@@ -49,22 +52,30 @@ class InputGuard:
         )
         if not (rules or is_requested):
             return body, caller
-        patterns = [rule_set.patterns_of(rules, flags=flags) for flags in (True, False)]
-        check = _Check(list(filter(None, patterns)))
-        fields = await self._with_checked_tokens(operation, body, caller, check)
-        fields = await offload(body.weight * SEARCH_WEIGHT, with_changed_texts, fields, check.redact)
+        check = _Check(rule_set, rules)
+        body = body._replace(fields=await self._with_checked_tokens(operation, body, caller, check))
         # A classifier of this cluster may be the moderator, and must not wait for itself.
-        for rule in (
-            rules if operation.prepare and operation.path not in ("/v1/moderations", "/classify") else ()
-        ):
-            if rule.moderator and (flagged := await self._flagged(rule, check.texts)):
-                fields = await offload(body.weight, check.act_on_flagged, rule, flagged, fields)
-        moderation = (
-            await self._judge(fields, check.texts, caller) if is_requested and operation.prepare else None
-        )
+        moderates = is_read and operation.path not in ("/v1/moderations", "/classify")
+        fields = await self._apply(check, body, rules if moderates else [])
+        moderation = await self._judge(fields, check.texts, caller) if is_requested and is_read else None
         return body._replace(fields=fields), replace(
             caller, input_hits=check.hits, input_moderation=moderation
         )
+
+    async def check_tool_data(self, body: JsonBody, team: str | None, model: str) -> tuple[Any, Counter[str]]:
+        """Return the redacted fields, and the matches. The model and the client both get what a tool says."""
+        rule_set = self._guards.rules
+        applying = {rule.name for side in SIDES for rule in rule_set.applying(side, team, model)}
+        rules = [rule for name, rule in rule_set.rules.items() if name in applying]
+        check = _Check(rule_set, rules)
+        return await self._apply(check, body, rules) if rules else body.fields, check.hits
+
+    async def _apply(self, check: "_Check", body: JsonBody, moderating: list[Rule]) -> dict[str, Any]:
+        fields = await offload(body.weight * SEARCH_WEIGHT, with_changed_texts, body.fields, check.redact)
+        for rule in moderating:
+            if rule.moderator and (flagged := await self._flagged(rule, check.texts)):
+                fields = await offload(body.weight, check.act_on_flagged, rule, flagged, fields)
+        return fields
 
     async def _with_checked_tokens(
         self, operation: Operation, body: JsonBody, caller: Caller, check: "_Check"
@@ -134,8 +145,8 @@ class InputGuard:
 class _Check:
     """One request's pass through the rules."""
 
-    def __init__(self, patterns: list[PatternRules]) -> None:
-        self._patterns = patterns
+    def __init__(self, rule_set: RuleSet, rules: list[Rule]) -> None:
+        self._patterns = [*filter(None, (rule_set.patterns_of(rules, flags=one) for one in (True, False)))]
         self.hits: Counter[str] = Counter()
         # These are the conversation's texts as they are now, for the classifiers.
         self.texts: dict[Text, None] = {}

@@ -30,6 +30,7 @@ _PROTOCOL_KEYS = frozenset(
         "mode",
     }
     | {"tool_choice", "function_call", "clear_at", "$ref", "$id", "$schema"}
+    | {"approval_request_id"}
 )
 
 
@@ -65,6 +66,9 @@ class _Walk(NamedTuple):
             return self._data(value)
         if value.get("type") in IMAGE_TYPES:
             return value
+        if key == "tools" and value.get("type") == "mcp":
+            # The model sees only this. The other fields choose a server, and may be its credentials.
+            return value | {"server_description": self.member("", value.get("server_description"), {})}
         return {name: self.member(name, item, value) for name, item in value.items()}
 
     def _string(self, key: str, value: str, holder: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Converts Responses items to their stored and listed form, and to chat messages."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tailrace_gateway.api.chat.conversation import assistant_message, tool_call
@@ -24,6 +24,9 @@ from tailrace_schemas.api.responses import (
     CustomCallItem,
     FunctionCallItem,
     InputItem,
+    McpApprovalItem,
+    McpCallItem,
+    McpListItem,
     MessageItem,
     ReasoningItem,
     TimeReminder,
@@ -41,10 +44,20 @@ _PREFIXES = {
     "additional_tools": "at",
     "tool_search_output": "tso",
     "configuration_update": "cfg",
+    "compaction": "cmp",
+    "mcp_list_tools": "mcpl",
+    "mcp_call": "mcp",
+    "mcp_approval_request": "mcpr",
+    "mcp_approval_response": "mcpa",
 }
 TOOL_ITEMS = ("additional_tools", "tool_search_output")
 # These items add no message, but apply to every later turn.
 SETTING_ITEMS = (*TOOL_ITEMS, "configuration_update")
+# This takes the place of an item that was deleted or summarized, so that the others keep their positions.
+ABSENT: Item = {"type": "absent"}
+_UNSEEN_ITEMS = (*SETTING_ITEMS, ABSENT["type"], "compaction", "mcp_list_tools", "mcp_approval_request")
+# The `encrypted_content` of Tailrace's own `compaction` items begins with this.
+OWN_COMPACTION = "tailrace1."
 _COMPACTED = "[Earlier turns were left out, because only the provider that compacted them can read them.]"
 _ITEM_ID = re.compile(r"[a-z]+_([a-z2-7]{32})[io]\d+")
 
@@ -58,14 +71,15 @@ def response_of(item: str) -> str | None:
     return f"resp_{match[1]}" if (match := _ITEM_ID.fullmatch(item)) else None
 
 
-def with_ids(items: list[Item], response_id: str, taken: set[str]) -> list[Item]:
+def with_ids(items: list[Item | None], response_id: str, taken: set[str]) -> list[Item]:
     """Give each item whose id is missing or `taken` a new one, based on its position. Add all to `taken`."""
     named = []
     for index, item in enumerate(items):
-        if not item.get("id") or item["id"] in taken:
+        if item and (not item.get("id") or item["id"] in taken):
             item = item | {"id": item_id(item["type"], response_id, f"i{index}")}
-        taken.add(item["id"])
-        named.append(item)
+        if item:
+            taken.add(item["id"])
+        named.append(item or ABSENT)
     return named
 
 
@@ -119,7 +133,10 @@ def stored_item(item: InputItem, param: str) -> Item | None:
     elif isinstance(item, TimeReminder):
         stored = message_item("system", [f"The time is now {item.current_time}."])
     elif isinstance(item, CompactionItem):
-        stored = message_item("user", [_COMPACTED])
+        is_own = (item.encrypted_content or "").startswith(OWN_COMPACTION)
+        stored = item.model_dump(exclude_none=True) if is_own else message_item("user", [_COMPACTED])
+    elif isinstance(item, McpListItem | McpCallItem | McpApprovalItem):
+        stored = item.model_dump(exclude_none=True)
     else:
         return None
     if item.id:
@@ -158,9 +175,8 @@ def chat_messages(items: list[Item], shown_name: Callable[[str, str | None], str
     """Convert items to chat messages, merging each turn's reasoning, text and calls into one message."""
     messages: list[dict[str, Any]] = []
     turn: list[Item] = []
-    for item in items:
-        if (kind := item["type"]) in SETTING_ITEMS:
-            continue
+    for item in _seen_by_model(items):
+        kind = item["type"]
         is_output = kind.endswith("_output")
         by_model = not is_output and item.get("role", "assistant") == "assistant"
         if turn and (not by_model or (turn[-1]["type"] == kind == "message")):
@@ -173,8 +189,36 @@ def chat_messages(items: list[Item], shown_name: Callable[[str, str | None], str
             result = {"tool_call_id": item.get("call_id"), "name": name, "content": _content(item["output"])}
             messages.append({"role": "tool", **result})
         else:
+            # A summary carries the system's messages that it has replaced.
+            messages += [{"role": "system", "content": rule} for rule in item.get("rules", ())]
             messages.append({"role": item["role"], "content": _content(item["content"])})
     return messages + _assistant(turn, shown_name)
+
+
+def _seen_by_model(items: list[Item]) -> Iterator[Item]:
+    """Leave out what adds no message. An MCP call, or its refusal, becomes a function's call and output."""
+    requests = {item.get("id"): item for item in items if item["type"] == "mcp_approval_request"}
+    for number, item in enumerate(items):
+        if item["type"] == "mcp_call":
+            call, result = item, _mcp_result(item)
+        elif item["type"] == "mcp_approval_response":
+            call = {} if item["approve"] else requests.get(item["approval_request_id"], {})
+            result = f"The user did not approve this call. {item.get('reason', '')}".strip()
+        else:
+            if item["type"] not in _UNSEEN_ITEMS:
+                yield item
+            continue
+        if call.get("name"):
+            named = {"call_id": f"mcp_{number}", "name": call["name"], "namespace": call["server_label"]}
+            yield {"type": "function_call", "arguments": call["arguments"], **named}
+            yield {"type": "function_call_output", "output": result, **named}
+
+
+def _mcp_result(call: Item) -> str:
+    if error := call.get("error"):
+        reason = error if isinstance(error, str) else error.get("message") or error.get("content")
+        return f"The call failed: {reason}"
+    return "The call did not finish." if call.get("output") is None else str(call["output"])
 
 
 def _assistant(turn: list[Item], shown_name: Callable[[str, str | None], str]) -> list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from tailrace_gateway.api.common.moderation import moderation_field
 from tailrace_gateway.api.common.wire import encode, named_event
 from tailrace_gateway.api.responses.custom_input import CustomInput
 from tailrace_gateway.api.responses.items import Item, item_id, output_text
-from tailrace_gateway.types import Renderer
+from tailrace_gateway.types import Renderer, WholeRenderer
 from tailrace_schemas.records.clean import CANCELLED, Event
 from tailrace_schemas.records.results import Head
 
@@ -92,6 +92,11 @@ class ResponsesRenderer(Renderer):
         self._logprobs: list[orjson.Fragment] = []
         self._custom: CustomInput | None = None
         self._template = b""
+        self._mcp_call: Item | None = None
+
+    @property
+    def output(self) -> list[Item]:
+        return self._output
 
     def opening(self) -> bytes:
         return self._state("created") + self._state(self._status)
@@ -113,6 +118,13 @@ class ResponsesRenderer(Renderer):
         if kind == "call":
             self._held = []
             return self._close() + self._open_call(payload)
+        if kind in ("item", "mcp_call"):
+            return self._close() + self._add_step(kind, payload)
+        if kind == "mcp_result":
+            return self._close_mcp_call("failed" if "error" in payload else "completed", payload)
+        if kind == "turn":
+            is_cut = payload.get("error") or payload.get("finish") in _INCOMPLETE
+            return self._close("incomplete" if is_cut else "completed")
         if kind == "logprobs":
             self._held += token_logprobs([entry for entry in payload if entry.get("part", "text") == "text"])
         elif kind == "moderation":
@@ -123,10 +135,12 @@ class ResponsesRenderer(Renderer):
         elif kind == "finish" and not self.head.view.get("prewarm"):
             self._why_incomplete = _INCOMPLETE.get(payload["reason"])
             # Agents treat an answer with no items as broken.
-            empty = self._open_message() if self._kind is None else b""
+            empty = b"" if self._kind or self._output else self._open_message()
             return empty + self._close("incomplete" if self._why_incomplete else "completed")
         elif kind in ("done", "error"):
-            return self._close("incomplete") + self._end(kind, payload)
+            return (
+                self._close("incomplete") + self._close_mcp_call("incomplete", {}) + self._end(kind, payload)
+            )
         return b""
 
     def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
@@ -218,9 +232,38 @@ class ResponsesRenderer(Renderer):
             events += self._event(f"{layout.stem}.done", **self._where, part=part)
         else:
             item[field] = text
-        self._output.append(item)
         self._kind, self._custom, self._held = None, None, held
-        return events + self._event("output_item.done", output_index=len(self._output) - 1, item=item)
+        return events + self._add_done(item)
+
+    def _add_step(self, kind: str, payload: Item) -> bytes:
+        """Add a run's item that the model has not streamed. Only an MCP call stays open, for its result."""
+        index, shape = len(self._output), payload.get("type", kind)
+        item = {"id": item_id(shape, self.head.id, f"o{index}"), "type": shape, **payload}
+        where = self._where = {"item_id": item["id"], "output_index": index}
+        if shape == "mcp_call":
+            self._mcp_call = item | {"status": "in_progress", "output": None, "error": None}
+            return (
+                self._event("output_item.added", output_index=index, item=self._mcp_call | {"arguments": ""})
+                + self._event("mcp_call.in_progress", **where)
+                + self._event("mcp_call_arguments.delta", **where, delta=item["arguments"])
+                + self._event("mcp_call_arguments.done", **where, arguments=item["arguments"])
+            )
+        events = self._event("output_item.added", output_index=index, item=item)
+        if shape == "mcp_list_tools":
+            events += self._event("mcp_list_tools.in_progress", **where)
+            events += self._event(f"mcp_list_tools.{'failed' if item.get('error') else 'completed'}", **where)
+        return events + self._add_done(item)
+
+    def _close_mcp_call(self, status: str, result: dict[str, Any]) -> bytes:
+        call, self._mcp_call = self._mcp_call, None
+        if call is None:
+            return b""
+        ended = self._event(f"mcp_call.{'completed' if status == 'completed' else 'failed'}", **self._where)
+        return ended + self._add_done(call | result | {"status": status})
+
+    def _add_done(self, item: Item) -> bytes:
+        self._output.append(item)
+        return self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _end(self, kind: str, payload: dict[str, Any]) -> bytes:
         self._ending["usage"] = _usage(payload["usage"])
@@ -240,6 +283,13 @@ class ResponsesRenderer(Renderer):
             code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status)
             self._ending["error"] = {"code": code or "server_error", "message": error.message}
         return self._state(self._status)
+
+
+class CompactionRenderer(WholeRenderer):
+    def whole(self, choices: Sequence[Iterable[Event]]) -> Iterator[bytes]:
+        response = ResponsesRenderer(self.head).response_after(*choices)
+        fields = {name: response[name] for name in ("id", "created_at", "output", "usage")}
+        yield encode(fields | {"object": "response.compaction"})
 
 
 def _usage(usage: dict[str, int]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from tailrace_runtime.errors import UserError
 
 VERSION_TABLE = "tailrace_version"
 # This is the last file in `versions`. Knowing it saves importing Alembic at every start.
-LATEST = "0002"
+LATEST = "0003"
 _LOCK_NUMBER = 0x7461696C
 
 

@@ -1,4 +1,4 @@
-"""Helpers for retrying and waiting. Queued work has no client to retry it, so the dispatcher does."""
+"""Helpers for retrying and waiting. Queued work and runs have no client to retry their steps."""
 
 import asyncio
 import random
