@@ -18,7 +18,7 @@ from tests.harness.waiting import wait_for
 READ_ONLY = ToolAnnotations(read_only_hint=True)
 
 
-def tool_call(name, **arguments):
+def tool_call(name, /, **arguments):
     """What a model writes to call a tool, in the hermes format."""
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 

@@ -30,7 +30,8 @@ teams = ["guarded"]
 def start_site(stack, model, mcp, *flags):
     """Starts two gateways and one of each other service. Each team's key is its name."""
     servers = f'[mill]\nurl = "{mcp.url}"\nheaders = {{ X-Operator = "{OPERATOR_HEADER}" }}\n'
-    servers += f'[hasty]\nurl = "{mcp.url}?hasty"\ntimeout = 3\n[private]\nurl = "{mcp.url}?private"\nteams = ["other"]\n'
+    servers += f'[hasty]\nurl = "{mcp.url}?hasty"\ntimeout = 3\n'
+    servers += f'[private]\nurl = "{mcp.url}?private"\nteams = ["other"]\n'
     for name in MISBEHAVING:
         servers += f'[{name}]\nurl = "{mcp.base}/{name}"\ntimeout = {1 if name == "silent" else 60}\n'
     stack.servers_file = stack.folder / "servers.toml"

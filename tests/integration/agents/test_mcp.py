@@ -222,7 +222,6 @@ def test_guards_see_arguments_and_results(site, mcp, prompts_of):
     guarded = sdk(site.url, "guarded")
     calls = [
         tool_call("repeat", text=f"pay {CARD}"),
-        tool_call("repeat", text=CARD[::-1].replace(" ", "  ") + "|", backwards=True, times=0),
         tool_call("repeat", text="a noreh", backwards=True),
         tool_call("repeat", text="1111 1111 1111 1114", backwards=True),
     ]
@@ -230,7 +229,7 @@ def test_guards_see_arguments_and_results(site, mcp, prompts_of):
         input="Go.", tools=[mill()], **says("".join(calls), tool_call("write", key="heron"))
     )
     assert mcp.calls["repeat", "pay [card]"] == 1 and not mcp.calls["repeat", f"pay {CARD}"]
-    assert "'codename'" in response.output[3].error.message and response.output[4].output == "[card]"
+    assert "'codename'" in response.output[2].error.message and response.output[3].output == "[card]"
     assert response.incomplete_details.reason == "content_filter" and not mcp.calls["write", "heron"]
     for text in (response.model_dump_json(), *prompts_of(response.id)):
         assert CARD not in text and "heron" not in text

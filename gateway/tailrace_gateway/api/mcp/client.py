@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import httpx2
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
-from mcp_types import INVALID_PARAMS, CallToolResult
+from mcp_types import INVALID_PARAMS, CallToolResult, Tool
 
 from tailrace_gateway.api.mcp.failures import McpFailure
 from tailrace_gateway.api.mcp.servers import McpServer
@@ -26,15 +26,7 @@ async def list_tools(server: McpServer, authorization: str | None) -> list[dict[
         pages = [await client.list_tools()]
         while cursor := pages[-1].next_cursor:
             pages.append(await client.list_tools(cursor=cursor))
-        return [
-            tool.model_dump(include={"name", "description", "input_schema"}, exclude_none=True)
-            | {
-                "annotations": tool.annotations
-                and tool.annotations.model_dump(by_alias=True, exclude_none=True)
-            }
-            for page in pages
-            for tool in page.tools
-        ]
+        return [_as_listed(tool) for page in pages for tool in page.tools]
 
     return await _Session(server, authorization).run(list_all)
 
@@ -47,6 +39,13 @@ async def call_tool(
     if result.is_error:
         raise McpFailure(_as_text(result), "mcp_tool_execution_error")
     return _as_text(result)
+
+
+def _as_listed(tool: Tool) -> dict[str, Any]:
+    listed = tool.model_dump(include={"name", "description", "input_schema"}, exclude_none=True)
+    if tool.annotations:
+        listed["annotations"] = tool.annotations.model_dump(by_alias=True, exclude_none=True)
+    return listed
 
 
 def _as_text(result: CallToolResult) -> str:
