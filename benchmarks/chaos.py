@@ -70,7 +70,7 @@ def run_chaos(brokers, postgres, model, folder, *, seed, streams, kills, concurr
         crashes, outages = [], []
         for mark, role in plan:
             wait_for(lambda mark=mark: len(clients.calls) > mark, "streams to go on", 300)
-            crashes += _crashed(stack)
+            crashes += crashed_services(stack)
             victim = rng.choice({"broker": brokers, "postgres": [postgres]}.get(role) or getattr(stack, role))
             print(f"{time.monotonic() - began_at:4.0f} s, stream {mark}: {victim.log_file.stem}", flush=True)
             if role == "broker":
@@ -103,13 +103,13 @@ def run_chaos(brokers, postgres, model, folder, *, seed, streams, kills, concurr
             "repeated_records": len(stack.records("metrics")) - len(records),
             **mix.counts,
             "problems": [
-                *(*crashes, *_crashed(stack), *differing, *mix.problems, *_miscounted(stack)),
+                *(*crashes, *crashed_services(stack), *differing, *mix.problems, *miscounted(stack)),
                 *problems(calls, records, may_be_cut=True),
             ],
         }
 
 
-def _miscounted(stack):
+def miscounted(stack):
     """Compares usage with the metrics topic, to the token."""
     names = ("prompt_tokens", "cached_tokens", "completion_tokens")
     sums, found = ", ".join(f"sum({name})" for name in ("requests", *names)), {}
@@ -151,7 +151,7 @@ def _partitions(stack):
     return [one for topic in topics for one in sorted(topic["partitions"], key=itemgetter("partition"))]
 
 
-def _crashed(stack):
+def crashed_services(stack):
     """Services that exited by themselves. They are started again, so that the run can go on."""
     crashed = [service for service in stack.services if service.returncode is not None]
     return [f"{service.restart().log_file.stem} exited: {service.log[-2000:]}" for service in crashed]

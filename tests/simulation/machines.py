@@ -34,6 +34,7 @@ from tests.simulation.network import Network
 from tests.simulation.scheduler import Process, Scheduler
 from tests.simulation.scripts import FLAGGED, GUARDS
 from tests.simulation.sockets import KEY
+from tests.simulation.tool_loops import SERVERS, simulate_mcp
 
 ROLES = ("gateway", "pipeline", "engine", "dispatcher")
 REQUEST_TIMEOUT_S = 150
@@ -60,6 +61,7 @@ def simulate(seed):
     store = _ObjectStore(scheduler.rng)
     objects._open = lambda url: store
     simulate_database(network)
+    simulate_mcp(network)
 
     async def moderate(_, moderator, texts):
         await asyncio.sleep(2 * scheduler.rng.random() ** 3)
@@ -190,6 +192,8 @@ def start_cluster(network, folder, model):
     }
     storing = common | {"database_url": f"sqlite:///{folder}/unused"}
     streams = storing | {"files_url": "s3://simulated", "request_timeout": REQUEST_TIMEOUT_S}
+    streams["mcp_servers_file"] = folder / "servers.toml"
+    streams["mcp_servers_file"].write_text(SERVERS)
     network.is_guarded = rng.random() < 0.4
     if network.is_guarded:
         (folder / "guards.toml").write_text(GUARDS)

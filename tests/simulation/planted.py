@@ -30,10 +30,12 @@ BUGS = {
     "trimming": ("tailrace_pipeline.trimming.plan", "if str(lane) in one.lanes", "if False"),
     # A snapshot leaves out the verdicts that a stream's stages have had.
     "verdicts": ("tailrace_pipeline.core.choice", "self.verdicts.append(verdict)", "pass"),
+    # A process that takes over a tool loop repeats a call whose outcome is unknown, whatever the tool does.
+    "tool loop": ("tailrace_gateway.api.runs.loop", "and may_repeat(tool)", ""),
     # A dispatcher starts a line again without collecting the stream that its predecessor had claimed.
     "dispatcher": (
         "tailrace_gateway.dispatch.runner",
-        "stored = await self.collect(stream_id, request.caller)",
+        "stored = await self._stored_streams.collect(stream_id, request.caller)",
         "stored = None",
     ),
 }

@@ -6,8 +6,9 @@ import orjson
 
 from tailrace_schemas.records.ids import stream_address
 from tests.simulation.machines import REQUEST_TIMEOUT_S
+from tests.simulation.tool_loops import loop_problems
 
-QUEUED = ("background", "submission", "batch line")
+QUEUED = ("background", "submission", "batch line", "queued loop")
 # What a fault sets off, such as a timeout, may follow this much later.
 AFTERMATH_S = 25
 MAX_ATTEMPTS = 3
@@ -15,7 +16,7 @@ MAX_ATTEMPTS = 3
 BYTES_PER_STREAM, BYTES_PER_TOKEN = 10_000, 400
 
 
-def broken_promises(calls, faults, log):
+def broken_promises(calls, faults, log, tool_calls):
     """Yields the number of a promise, and how it was broken."""
     records = defaultdict(list)
     for value in sorted({record.value for record in log.records("tailrace.metrics")}):
@@ -25,11 +26,11 @@ def broken_promises(calls, faults, log):
     for call in calls:
         since = [fault for fault in faults if call.began <= fault.ended + AFTERMATH_S]
         during = [fault for fault in since if fault.began <= (call.ended or float("inf"))]
-        for promise, problem in (
-            *_answer(call),
-            *_ending(call, during),
-            *_accounts(call, since, records[call.name] + records[call.id]),
-        ):
+        if call.kind.endswith("loop"):
+            accounts = loop_problems(call, records[call.name], tool_calls, _has_loss(since, "tokens"))
+        else:
+            accounts = _accounts(call, since, records[call.name] + records[call.id])
+        for promise, problem in (*_answer(call), *_ending(call, during), *accounts):
             times = f"{call.began:.2f} to {call.ended or 0:.2f}"
             yield promise, f"{call.kind} {call.name} ({call.id}, at {call.gateway}, {times}): {problem}"
     topics = ("tailrace.tokens", "tailrace.clean", "tailrace.requests")

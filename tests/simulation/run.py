@@ -94,7 +94,7 @@ class _Run:
             self._run_until_none(wrong_usage, TRIM_S, "promise 3: usage is wrong")
             if self._network.retention_s < plan.seconds:
                 self._run_until_none(self._untrimmed, TRIM_S, "promise 6: the log has not forgotten")
-            found = broken_promises(self._traffic.calls, self._faults.history, log)
+            found = broken_promises(self._traffic.calls, self._faults.history, log, self._network.tool_calls)
             report.problems += [f"promise {number}: {problem}" for number, problem in found]
         errors = [
             (one.name, "exited", error) for one in self._machines for error in one.crashes
@@ -163,6 +163,7 @@ def _holdings(part):
     if isinstance(part, GatewayServices):
         pools = part.keyring.pools
         counts = {"feeds": len(part.transport.inbox.feeds), "unsent bytes": part.transport.backlog}
+        counts["runs"] = len(part.runs._running)
         return counts | {pool.unit: pool.held for pool in (pools.streams, pools.memory, pools.connections)}
     if isinstance(part, Worker):
         states = [lane.state for lane in part._lanes.values()]

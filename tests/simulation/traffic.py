@@ -8,6 +8,7 @@ import orjson
 
 from tests.simulation.scripts import Script, make_script
 from tests.simulation.sockets import request
+from tests.simulation.tool_loops import follow_loop, loop_script
 
 CHAT = "/v1/chat/completions"
 SCRIPTS = 300
@@ -35,6 +36,8 @@ class Call:
     # What the client itself found wrong, such as an event that came twice.
     complaints: list = field(default_factory=list)
     events: int = 0
+    # These are a tool loop's items.
+    output: list = field(default_factory=list)
 
     def take_events(self, body):
         for event in body.split(b"\n\n")[:-1]:
@@ -84,13 +87,14 @@ class Call:
 def _code_of(error):
     """The Responses API has one code for all errors of the server, so only the message tells them apart."""
     known = {"Kafka has lost": "events_lost", "was given up": "too_many_attempts"}
+    known |= {"budget cannot be checked": "budget_unavailable", "did not start in time": "not_started"}
     return next((code for words, code in known.items() if words in error["message"]), error["message"])
 
 
 class Traffic:
     def __init__(self, network, gateways, tokenizer):
         self._log, self._scheduler, self._rng = network.log, network.scheduler, network.scheduler.rng
-        self._gateways = gateways
+        self._gateways, self._tokenizer = gateways, tokenizer
         self._scripts = [
             make_script(self._rng, tokenizer, is_guarded=network.is_guarded) for _ in range(SCRIPTS)
         ]
@@ -109,6 +113,7 @@ class Traffic:
             self._resumable: 12,
             self._hanging_up: 4,
             self._background: 3,
+            self._tool_loop: 2,
             self._submission: 6,
             self._batch: 0.25,
         }
@@ -150,7 +155,8 @@ class Traffic:
             await asyncio.sleep(0.5)
 
     def _end(self, call, response, otherwise="broken"):
-        if response.status not in (0, 200) and response.is_whole:
+        # A client that hangs up may have had all of an error already.
+        if response.status not in (0, 200) and response.body.endswith(b"}"):
             call.take_whole(response.json())
         call.outcome, call.ended = call.outcome or otherwise, self._scheduler.now
         if call.outcome == "broken" and response.is_whole:
@@ -218,6 +224,17 @@ class Traffic:
             await asyncio.sleep(min(self._scheduler.now - call.began + 1, 8))
             response = await self._until_answered("GET", f"/v1/responses/{call.id}")
         self._end(call, response)
+
+    async def _tool_loop(self):
+        script = loop_script(self._rng, self._tokenizer, f"call-{len(self.calls)}")
+        call = self._new_call(self._rng.choice(["loop", "queued loop"]), [script])
+        answer = await follow_loop(call, self._gateways, self._rng)
+        call.outcome, call.ended = (
+            _code_of(answer["error"]) if answer["error"] else answer["status"],
+            self._scheduler.now,
+        )
+        call.output, call.finishes = answer.get("output", []), ["stop"]
+        call.usage = {"completion_tokens": (answer.get("usage") or {}).get("output_tokens")}
 
     def _line(self, call):
         return json.dumps({"custom_id": call.name, "url": CHAT, "body": call.script.chat()}).encode()

@@ -41,7 +41,7 @@ from tailrace_schemas.api.responses import ResponseRequest, SocketMessage
 
 log = logging.getLogger("tailrace.gateway")
 MAX_WAITING_MESSAGES = 64
-IDLE_TIMEOUT_S = 3600
+IDLE_TIMEOUT_S, CLOSE_TIMEOUT_S = 3600, 1
 # This covers the headers of a message's frames, and the pings before it.
 FRAMING_BYTES = 4096
 
@@ -63,7 +63,10 @@ class ResponseSockets:
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         # Compressed messages could unpack to far more than their key may hold.
         socket = web.WebSocketResponse(
-            max_msg_size=self.settings.max_body_bytes + 1, compress=False, decode_text=False
+            timeout=CLOSE_TIMEOUT_S,
+            max_msg_size=self.settings.max_body_bytes + 1,
+            compress=False,
+            decode_text=False,
         )
         if not socket.can_prepare(request):
             raise web.HTTPMethodNotAllowed(request.method, ["POST"])

@@ -37,8 +37,8 @@ class McpServers:
         self.watch = FileWatch(path, instruments.BAD_MCP_SERVERS_FILE, "Keeping the old MCP servers")
         self._servers = read_servers(path) if path else {}
         if path:
-            # This takes a second, which no stream should have to wait for.
-            importlib.import_module("mcp")
+            # The MCP library takes a second to import, which neither a stream nor most processes should pay.
+            importlib.import_module("tailrace_gateway.api.mcp.client")
 
     async def reload(self) -> None:
         assert self._path is not None

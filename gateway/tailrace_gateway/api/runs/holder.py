@@ -134,6 +134,7 @@ class RunHolder:
             if not run.is_detached:
                 run.give_up(SHUTTING_DOWN)
         if shutdown.steps_under_way:
+            log.info("Waiting for calls of tools to end")
             await self._service.drain(lambda: shutdown.steps_under_way > 0)
 
     async def _poll(self) -> None:

@@ -41,6 +41,9 @@ _UNKNOWN_OUTCOME = McpFailure(
     "The server that made this call stopped before the result came. The tool may or may not have run."
 )
 _NO_SUMMARY = Failure(code="compaction_failed", message="The model wrote no summary.")
+_BLOCKED_SUMMARY = Failure(
+    code="content_filter", message="A guard has blocked the model's summary.", status=400
+)
 
 
 @dataclass(frozen=True)
@@ -215,11 +218,8 @@ class ToolLoop:
 
     async def _summary(self, ended: EndedTurn, end: TurnEnd, reason: str) -> list[Event]:
         view, summary = self._head.view, "".join(ended.payloads("text")).strip()
-        if reason == "content_filter":
-            end.finish = "content_filter"
-            return []
-        if not summary:
-            end.error = _NO_SUMMARY
+        if reason == "content_filter" or not summary:
+            end.error = _BLOCKED_SUMMARY if reason == "content_filter" else _NO_SUMMARY
             return []
         end.finish = "stop" if view.get("compacts") else None
         keeps_users = bool(view.get("compacts")) and self._head.api == "responses"
