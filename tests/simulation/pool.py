@@ -19,6 +19,8 @@ class Plan:
     log: bool = False
     # The run prints what the topics hold about this stream.
     trace: str | None = None
+    # All clients run tool loops.
+    only_loops: bool = False
 
 
 def with_fixed_hashes():

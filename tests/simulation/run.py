@@ -83,7 +83,7 @@ class _Run:
         plan, report, scheduler, log = self._plan, self._report, self._scheduler, self._network.log
         began = scheduler.now
         if self._run_until_none(self._unready, START_S, "the cluster did not start"):
-            self._clients.start(self._traffic.run(plan.streams, plan.seconds))
+            self._clients.start(self._traffic.run(plan.streams, plan.seconds, plan.only_loops))
             self._faults.schedule(plan.faults, plan.seconds)
             self._run_until_none(
                 self._unfinished, plan.seconds + SETTLE_S, "promise 5: the traffic did not end"

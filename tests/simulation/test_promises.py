@@ -12,6 +12,7 @@ SHORT = ("--streams", 300, "--faults", 30, "--seconds", 25)
 OUTAGES = ("--streams", 300, "--faults", 3, "--seconds", 25, "--kinds", "outage")
 # The streams of a frozen engine move only after the log has been trimmed a few times.
 SLOW_MOVES = ("--streams", 1000, "--faults", 12, "--seconds", 40, "--kinds", "freeze")
+LOOPS = ("--streams", 60, "--faults", 16, "--seconds", 10, "--kinds", "kill", "--only-loops")
 
 
 def simulate(*arguments):
@@ -37,7 +38,9 @@ def test_many_faults_of_one_kind(kind):
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_breaks_a_promise(bug):
     """Any change to the product changes what a seed does, so it tries several."""
-    load = {"outbox": OUTAGES, "trimming": SLOW_MOVES}.get(bug, (*SHORT, "--kinds", "kill"))
+    load = {"outbox": OUTAGES, "trimming": SLOW_MOVES, "tool loop": LOOPS}.get(
+        bug, (*SHORT, "--kinds", "kill")
+    )
     first = 10 if bug == "trimming" else 0
     runs = ((seed, simulate(seed, *load, "--plant", bug)) for seed in range(first, first + 10))
     seed = next((seed for seed, done in runs if " like this: promise " in done.stdout), None)

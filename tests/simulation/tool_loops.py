@@ -102,6 +102,9 @@ def loop_problems(call, records, tool_calls, has_loss):
     if call.outcome == "completed" and len(made) != len(turns) - 1:
         yield 4, f"it has made {len(made)} calls"
     billed = [one for one in records if one["completion_tokens"]]
-    if call.outcome == "completed" and not has_loss:
-        if (len(billed), sum(one["completion_tokens"] for one in billed)) != (len(turns), call.script.tokens):
-            yield 3, f"its {len(turns)} turns were billed as {[one['completion_tokens'] for one in billed]}"
+    counts, is_certain = (
+        [one["completion_tokens"] for one in billed],
+        call.outcome == "completed" and not has_loss,
+    )
+    if is_certain and (len(counts), sum(counts)) != (len(turns), call.script.tokens):
+        yield 3, f"its {len(turns)} turns were billed as {counts}"

@@ -106,7 +106,7 @@ class Traffic:
     def is_idle(self):
         return not (self._tasks or any(call.outcome is None for call in self._submitted.values()))
 
-    async def run(self, streams, seconds):
+    async def run(self, streams, seconds, only_loops):
         kinds = {
             self._streamed: 56,
             self._unstreamed: 18,
@@ -117,6 +117,7 @@ class Traffic:
             self._submission: 6,
             self._batch: 0.25,
         }
+        kinds = {self._tool_loop: 1} if only_loops else kinds
         self._reading = asyncio.create_task(self._read_answers())
         # Requests come in small bursts, which the engines' steps then share.
         bursts = int(seconds * 5)

@@ -68,14 +68,12 @@ class Eraser:
     async def run(self) -> Mentions:
         """Erase, and return where the log has the erased streams."""
         database, targets, erased = self._database, self._targets, self.erased
-        # A response may have turns, which are streams of their own.
-        if targets.is_by_owner or targets.batches or any(one.startswith("resp_") for one in targets.streams):
-            since_ms = (
-                await database.read(_oldest_without_users)
-                if targets.is_by_owner or targets.batches
-                else math.inf
-            )
+        if targets.is_by_owner or targets.batches:
+            since_ms = await database.read(_oldest_without_users)
             erased.streams |= await find_streams(self._cluster, targets, since_ms)
+        elif targets.responses_since_ms < math.inf:
+            # A response may have turns, which are streams of their own.
+            erased.streams |= await find_streams(self._cluster, targets, math.inf, targets.responses_since_ms)
         await database.read(self._find_rows)
         if self._store.is_set_up and (targets.users or any(erased.streams.values())):
             await self._erase_lines()

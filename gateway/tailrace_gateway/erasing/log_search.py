@@ -30,11 +30,13 @@ def _lanes(cluster: Cluster, *topics: Topic) -> Iterator[TopicLane]:
     return (TopicLane(topic, lane) for topic in topics for lane in range(cluster.partitions(topic)))
 
 
-async def find_streams(cluster: Cluster, targets: Targets, since_ms: float) -> dict[str, str | None]:
+async def find_streams(
+    cluster: Cluster, targets: Targets, since_ms: float, floor_ms: float = 0
+) -> dict[str, str | None]:
     """Return the batch, if any, of each stream in the log that belongs to the targets.
 
     Only `metrics` names the user of a stream whose start has been trimmed. It is read from `since_ms` on, or
-    from the log's oldest record.
+    from the log's oldest record. Nothing before `floor_ms` is read.
     """
     found: dict[str, str | None] = {}
 
@@ -48,13 +50,13 @@ async def find_streams(cluster: Cluster, targets: Targets, since_ms: float) -> d
         if first := await with_kafka_timeout(cluster, Reader(cluster, *lane).first_since(0)):
             since_ms = min(since_ms, first.timestamp)
     for lane in _lanes(cluster, Topic.TOKENS, Topic.REQUESTS):
-        async for record in _read(cluster, lane, 0):
+        async for record in _read(cluster, lane, floor_ms):
             with contextlib.suppress(*_UNREADABLE):
                 for opened in _opened_in(record, lane.topic):
                     users = user_digests([opened.user, *opened.other_users]) | {*opened.earlier_users}
                     take(opened.id, opened, users)
     for lane in _lanes(cluster, Topic.METRICS):
-        async for record in _read(cluster, lane, min(since_ms, now_ms())):
+        async for record in _read(cluster, lane, min(max(since_ms, floor_ms), now_ms())):
             with contextlib.suppress(*_UNREADABLE):
                 metrics = validate(RequestMetrics, decode(record.value))
                 take(metrics.request_id, metrics, user_digests([metrics.user]))

@@ -10,6 +10,7 @@ from tailrace_gateway.storage.batches import PREFIXES
 from tailrace_gateway.storage.conversations import CONVERSATION_PREFIX
 from tailrace_gateway.storage.files import FILE_PREFIX
 from tailrace_gateway.storage.ids import id_time_ms, is_id
+from tailrace_runtime.clock import CLOCK_SKEW_MS
 from tailrace_runtime.database.digests import owner_digest, user_digests
 from tailrace_runtime.errors import UserError
 from tailrace_schemas.records.ids import stream_address
@@ -63,6 +64,12 @@ class Targets:
     @property
     def is_by_owner(self) -> bool:
         return bool(self.users or self.owners)
+
+    @property
+    def responses_since_ms(self) -> float:
+        """Return a time before the oldest response that is named by its id."""
+        addresses = (stream_address(one) for one in self.streams if one.startswith("resp_"))
+        return min((address.created_ms for address in addresses if address), default=math.inf) - CLOCK_SKEW_MS
 
     def is_old_enough(self, item_id: str) -> bool:
         address = stream_address(item_id)

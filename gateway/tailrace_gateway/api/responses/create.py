@@ -2,46 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from tailrace_gateway.api.common.errors import invalid, required, unsupported
 from tailrace_gateway.api.common.headers import is_resumable, priority
 from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Outcome, Replay, Started, WholeAnswer
 from tailrace_gateway.api.conversations import ConversationsApi
-from tailrace_gateway.api.mcp.request import McpRequest, without_credentials
+from tailrace_gateway.api.mcp.request import McpRequest
 from tailrace_gateway.api.responses.builder import ResponseBuilder
 from tailrace_gateway.api.responses.compaction import has_trigger, is_too_long
 from tailrace_gateway.api.responses.history import Histories, History
+from tailrace_gateway.api.responses.new_response import Checked, NewResponse
 from tailrace_gateway.api.runs.holder import RunHolder
 from tailrace_gateway.api.runs.loop import RunInput
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.offload import offload
 from tailrace_gateway.routing.catalog import ModelCatalog
-from tailrace_gateway.storage.runs import NewRun
 from tailrace_gateway.storage.stored_stream import StoredStream
-from tailrace_gateway.storage.stream_store import NewStream, StreamStore, stream_row
-from tailrace_gateway.streams.queue import LONGEST_WAIT_MS, WorkQueue, queue_entry
+from tailrace_gateway.storage.stream_store import NewStream, StreamStore
+from tailrace_gateway.streams.queue import WorkQueue
 from tailrace_gateway.teams.directory import Directory
-from tailrace_gateway.types import Caller, GenerationRequest, NewTurn
-from tailrace_runtime.database.digests import user_digests
-from tailrace_runtime.encoding.records import encode
+from tailrace_gateway.types import Caller, GenerationRequest
 from tailrace_runtime.membership.roster import Roster
 from tailrace_runtime.service.settings import StreamSettings
 from tailrace_schemas.api.responses import CompactRequest, ResponseRequest
-from tailrace_schemas.records.results import Head, Start
-from tailrace_schemas.records.runs import RunRequest
+from tailrace_schemas.records.results import Start
 from tailrace_schemas.records.tokens import BUDGET_SPENT
-
-
-@dataclass(frozen=True)
-class _Checked:
-    """What is known of a valid request before any stream has been started for it."""
-
-    model: str
-    view: dict[str, Any]
-    turn: NewTurn | None
-    prompt_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -125,91 +111,51 @@ class ResponseCreator:
         caller: Caller,
         headers: Mapping[str, str],
     ) -> GenerationRequest | Started | Replay | WholeAnswer:
+        """Return the one stream that answers the request, or else start or queue the response."""
         mcp = McpRequest(body.fields, asked, history.items)
         for label in mcp.tools:
             mcp.server(label, self.runs.services.servers, caller.key_name)
-        compacts = isinstance(asked, CompactRequest) or has_trigger(asked)
-        is_run = compacts or bool(mcp.tools)
-        is_queued, resumable = bool(asked.background) and self.queue.is_served, is_resumable(headers)
-        is_detached = bool(asked.background or resumable or caller.idempotency_key)
+        asked.priority = priority(headers, asked.priority or 0)
+        is_queued = bool(asked.background) and self.queue.is_served
+        new = NewResponse(body, asked, history, mcp, caller, is_queued, is_resumable(headers))
         # The tools of MCP servers are not known yet, so the request is checked without them.
         first = mcp.for_turn({}, has_called=True)
         if is_queued:
-            checked = await self._check_queued(first, history, caller)
-            is_run |= bool(asked.context_management)
-        else:
-            with_turn = asked.store is not False or bool(
-                asked.background or (is_detached and (is_run or asked.context_management))
-            )
-            generation = await self.builder.generation(first, history, caller, with_turn=with_turn)
-            if not (is_run := is_run or is_too_long(asked, generation)):
-                generation.turn = generation.turn if generation.store or generation.background else None
-                return generation
-            checked = _Checked(generation.model.name, generation.view, generation.turn)
-        view = (
-            checked.view | {"echo": mcp.echo(checked.view["echo"])} | ({"compacts": True} if compacts else {})
-        )
-        head = Head(
-            id=self.queue.new_response_id(checked.model),
-            api="compaction" if isinstance(asked, CompactRequest) else "responses",
-            model=checked.model,
-            created=int(caller.arrived_ms / 1000),
-            prompt_tokens=checked.prompt_tokens,
-            view=view,
-        )
-        asked.model, asked.priority = checked.model, priority(headers, asked.priority or 0)
-        fields = body.fields | {"input": None, "model": asked.model, "priority": asked.priority}
-        start = Start(
-            head=head,
-            deadline=caller.arrived_ms + is_queued * LONGEST_WAIT_MS + self.settings.request_timeout * 1000,
-            key_name=caller.key_name,
-            resumable=resumable,
-            background=bool(asked.background),
-            has_turn=bool(asked.store is not False or asked.background),
-            queued=({} if is_run else without_credentials(fields)) if is_queued else None,
-            is_run=is_run,
-            input_hits=dict(caller.input_hits),
-        )
-        new = None
-        if checked.turn:
-            users = user_digests([*asked.users, caller.user]) | history.users
-            kept_fields = fields if is_run and is_detached else None
-            new = await offload(history.weight, self._rows, start, checked.turn, users, kept_fields, caller)
-            new.row["is_temporary"] = asked.store is False and not resumable
-        self._admit(start, new, caller)
-        if new and is_queued:
-            await self.store.add(new)
-            stored = StoredStream(start, len(new.row["start"]))
-            return Replay(stored, 0) if asked.stream else WholeAnswer(head, [[]], stored.footprint)
-        given = RunInput(start, asked, mcp, history, replace(caller, idempotency_key=None))
-        own = await self.runs.start(given, new)
-        return Started(own, own.leave, bool(asked.stream), start.background, resumable)
+            return await self._open(new, await self._check_queued(first, history, caller))
+        with_turn = new.can_be_retrieved or (new.is_detached and new.may_be_run)
+        generation = await self.builder.generation(first, history, caller, with_turn=with_turn)
+        if new.only_compacts or mcp.tools or is_too_long(asked, generation):
+            return await self._open(new, Checked(generation.model.name, generation.view, generation.turn))
+        generation.turn = generation.turn if new.can_be_retrieved else None
+        return generation
 
-    async def _check_queued(self, asked: ResponseRequest, history: History, caller: Caller) -> _Checked:
+    async def _open(self, new: NewResponse, checked: Checked) -> Started | Replay | WholeAnswer:
+        """Put the response into the queue, or start its run."""
+        asked, caller, rows = new.asked, new.caller, None
+        asked.model = checked.model
+        start = new.start(self.queue.new_response_id(checked.model), checked, self.settings.request_timeout)
+        if checked.turn:
+            rows = await offload(new.history.weight, new.rows, start, checked.turn, self.runs.id)
+        self._admit(start, rows, caller)
+        if rows and new.is_queued:
+            await self.store.add(rows)
+            stored = StoredStream(start, len(rows.row["start"]))
+            return Replay(stored, 0) if asked.stream else WholeAnswer(start.head, [[]], stored.footprint)
+        given = RunInput(start, asked, new.mcp, new.history, replace(caller, idempotency_key=None))
+        own = await self.runs.start(given, rows)
+        return Started(own, own.leave, bool(asked.stream), start.background, start.resumable)
+
+    async def _check_queued(self, asked: ResponseRequest, history: History, caller: Caller) -> Checked:
         """Validate the request as far as possible. The dispatcher prepares it again later."""
         catalog, allowed = self.catalog, caller.allowed_models
         model = asked.model or catalog.only_name(allowed)
         if (allowed is None or model in allowed) and self.queue.takes(model) and not catalog.is_served(model):
             view = await self.builder.view_without_model(asked, history, caller)
-            return _Checked(model, view, await offload(history.weight, history.as_turn, 0, sees_images=True))
+            return Checked(model, view, await offload(history.weight, history.as_turn, 0, sees_images=True))
         if model and not catalog.is_served(model) and self.roster.is_complete:
             raise catalog.unknown(model, allowed)
         generation = await self.builder.generation(asked, history, caller, with_turn=True)
-        return _Checked(model, generation.view, generation.turn, len(generation.prompts[0]))
-
-    def _rows(
-        self, start: Start, turn: NewTurn, users: set[str], fields: dict[str, Any] | None, caller: Caller
-    ) -> NewStream:
-        """`fields` is the request of a run that is to outlive this process."""
-        head, is_queued, run = start.head, start.queued is not None, None
-        if start.is_run:
-            origin = {"x_request_id": caller.request_id, "traceparent": caller.traceparent}
-            request = fields and encode(
-                RunRequest(body=fields, key_id=caller.key_id, user=caller.user, **origin)
-            )
-            run = NewRun(None if is_queued else self.runs.id, start.deadline, request or None)
-        entry = queue_entry("response", head.id, caller, head.model) if is_queued else None
-        return NewStream(stream_row(start, encode(start), users), turn, entry, run, caller.idempotency_key)
+        return Checked(model, generation.view, generation.turn, len(generation.prompts[0]))
 
     def _admit(self, start: Start, new: NewStream | None, caller: Caller) -> None:
         if start.queued is not None:
