@@ -26,10 +26,9 @@ from tailrace_gateway.http.websocket import ResponseSockets
 from tailrace_gateway.limits.worker_group import ALONE, WorkerGroup
 from tailrace_gateway.offload import shorten_gil_switch_interval
 from tailrace_gateway.services import GatewayServices
-from tailrace_gateway.storage.sweeper import Sweeper
+from tailrace_gateway.sweeper import Sweeper
 from tailrace_gateway.teams.audit import ReadLog
 from tailrace_gateway.teams.refusals import Refusals
-from tailrace_gateway.teams.requests import expire_usage
 from tailrace_runtime.kafka.retention import retention_of
 from tailrace_runtime.kafka.topics import HOUR_MS
 from tailrace_runtime.service import tracing
@@ -76,8 +75,8 @@ async def serve(
         if server.joint_metrics:
             await server.joint_metrics.start()
         backstop_ms = retention_of(parts.registry).backstop_ms
-        service.spawn(Sweeper(parts.file_store, parts.presence, backstop_ms).run())
-        service.spawn(expire_usage(database, parts.presence, settings.metrics_retention_hours * HOUR_MS))
+        usage_retention_ms = settings.metrics_retention_hours * HOUR_MS
+        service.spawn(Sweeper(parts.file_store, parts.presence, backstop_ms, usage_retention_ms).run())
         await service.until_stopped()
         await server.stop_listening()
         await service.drain(lambda: server.is_busy)

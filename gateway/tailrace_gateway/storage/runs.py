@@ -120,6 +120,8 @@ def remove_runs(connection: Connection, ids: Collection[str]) -> list[str]:
     """Remove runs with their requests and steps. Return the ids of their turns that may still be running."""
     if not connection.execute(delete(runs).where(runs.c.id.in_(ids))).rowcount:
         return []
+    # Only a run that has never begun has a row of its own there.
+    connection.execute(update(usage).where(usage.c.id.in_(ids)).values(status="cancelled", code=CANCELLED))
     removal = delete(steps).where(steps.c.run_id.in_(ids))
     removed = connection.execute(removal.returning(steps.c.stream_id, steps.c.events.is_(None)))
     return [stream_id for stream_id, is_open in removed if is_open]
@@ -144,6 +146,7 @@ def _end(connection: Connection, ending: Ending) -> None:
     connection.execute(delete(streams).where(streams.c.id.in_(remove_runs(connection, [run_id]))))
     is_unfinished = (streams.c.id == run_id) & streams.c.ended_ms.is_(None)
     connection.execute(update(streams).where(is_unfinished).values(result=result, ended_ms=int(now_ms())))
-    if failure:
-        status = "cancelled" if failure.code == CANCELLED else "failed"
-        connection.execute(update(usage).where(usage.c.id == run_id).values(status=status, code=failure.code))
+    if failure and failure.code != CANCELLED:
+        connection.execute(
+            update(usage).where(usage.c.id == run_id).values(status="failed", code=failure.code)
+        )

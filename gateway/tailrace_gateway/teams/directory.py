@@ -65,7 +65,7 @@ class Directory:
     async def start(self, service: Service) -> None:
         with contextlib.suppress(ApiError):
             await self.refresh()
-        await self._poll()
+        self._read_cluster()
         service.spawn(self._keep_polling())
         service.spawn(self._keep_marking())
         service.spawn(self.prices_watch.run(self._reload_prices))
@@ -131,17 +131,17 @@ class Directory:
     async def _keep_polling(self) -> None:
         while True:
             await asyncio.sleep(POLL_INTERVAL_S)
-            await self._poll()
+            self._read_cluster()
+            # A database that does not answer must not hold up the line above.
+            with contextlib.suppress(ApiError, TimeoutError):
+                await asyncio.wait_for(self.refresh(), POLL_INTERVAL_S)
 
-    async def _poll(self) -> None:
+    def _read_cluster(self) -> None:
         keyring, presence = self._keyring, self._presence
         keyring.has_stored_teams |= self._registry.get(TEAMS_KEY, ClusterRecord) is not None
         if presence.role == "dispatcher" and not self._settings.oidc_issuer:
             keyring.has_issuer = any(OIDC in beat.features for beat in presence.roster.alive("gateway"))
         keyring.note_expiries()
-        # A database that does not answer must not hold up the lines above.
-        with contextlib.suppress(ApiError, TimeoutError):
-            await asyncio.wait_for(self.refresh(), POLL_INTERVAL_S)
 
     async def _refresh(self) -> None:
         own = (

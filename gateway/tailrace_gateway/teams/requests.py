@@ -1,7 +1,5 @@
 """Finds, erases and expires the rows of `usage`."""
 
-import asyncio
-import contextlib
 from collections.abc import Collection
 from typing import Any
 
@@ -10,17 +8,14 @@ from sqlalchemy import ColumnElement, Connection, delete, exists, func, select, 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.teams.totals import Range
 from tailrace_runtime.clock import now_ms
-from tailrace_runtime.database.database import Database
 from tailrace_runtime.database.digests import owner_digest
 from tailrace_runtime.database.statements import PAGE_ROWS
 from tailrace_runtime.database.tables import usage, user_names
 from tailrace_runtime.database.usage_rows import IS_OPEN, as_text
 from tailrace_runtime.kafka.topics import HOUR_MS
-from tailrace_runtime.membership.heartbeats import Presence
 from tailrace_schemas.api.usage import RequestRow
 from tailrace_schemas.records.tokens import RECORDS_LOST
 
-SWEEP_INTERVAL_S = 60
 SHORTEST_RETENTION_MS = 72 * HOUR_MS
 _SHOWN = select(
     *(column for column in usage.columns if column.name in RequestRow.model_fields),
@@ -77,18 +72,9 @@ def teams_among(connection: Connection, owners: Collection[str]) -> list[str]:
     ]
 
 
-async def expire_usage(database: Database, presence: Presence, retention_ms: float) -> None:
-    """Remove old rows. A row must outlive any repeat of its metrics record, which would count again."""
-    while True:
-        await asyncio.sleep(SWEEP_INTERVAL_S)
-        if presence.is_leader and not presence.heartbeat_problem():
-            before_ms = int(now_ms() - max(retention_ms, SHORTEST_RETENTION_MS))
-            with contextlib.suppress(ApiError):
-                while await database.write(_expire, before_ms) == PAGE_ROWS:
-                    pass
-
-
-def _expire(connection: Connection, before_ms: int) -> int:
+def expire_usage(connection: Connection, retention_ms: float) -> int:
+    """Remove some old rows. A row must outlive any repeat of its metrics record, which would count again."""
+    before_ms = int(now_ms() - max(retention_ms, SHORTEST_RETENTION_MS))
     # Kafka has lost these streams' metrics records, and their rows would hold budget for ever.
     lost = {"status": "failed", "code": RECORDS_LOST.code, "message": RECORDS_LOST.message}
     connection.execute(update(usage).where(IS_OPEN, usage.c.expires_ms < int(now_ms())).values(lost))

@@ -37,8 +37,9 @@ def start_site(stack, model, mcp, *flags):
     stack.servers_file = stack.folder / "servers.toml"
     stack.servers_file.write_text(servers)
     (stack.folder / "guards.toml").write_text(RULES)
+    (stack.folder / "keys.toml").write_text('[thrifty]\nkey = "thrifty"\ntokens_per_month = 5000')
     stack.site_flags = [
-        *stack.files_flags,
+        *(*stack.files_flags, "--api-keys-file", stack.folder / "keys.toml"),
         *(part for team in TEAMS for part in ("--api-key", f"{team}={team}")),
         *("--mcp-servers-file", stack.servers_file, "--guards-file", stack.folder / "guards.toml", *flags),
     ]

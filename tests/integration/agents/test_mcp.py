@@ -282,3 +282,50 @@ def test_a_background_run_is_read_live_and_stopped_from_any_gateway(
         ]
     assert not site.sql("SELECT id FROM runs WHERE id = :id", id=started.id)
     assert (key in database_text(site)) == (end == "cancel")
+
+
+def test_a_loop_stops_when_its_teams_budget_is_spent(site, mcp):
+    key, thrifty = unique(), sdk(site.url, "thrifty")
+    events = thrifty.responses.create(
+        input="Go.", tools=[mill()], stream=True, **says(tool_call("read", key=key))
+    )
+    response = list(events)[-1].response
+    assert response.status == "incomplete" or "budget" in response.error.message
+    assert 2500 < response.usage.total_tokens <= 5250 and mcp.calls["read", key] > 1
+
+
+def test_an_approval_needs_its_request_and_its_server(site, client):
+    asking = client.responses.create(
+        input="Go.", tools=[mill(require_approval="always")], **says(tool_call("fail"))
+    )
+    for request_id, tools, param in ((asking.output[1].id, [], "tools"), ("mcpr_other", [mill()], "input")):
+        answer = {"type": "mcp_approval_response", "approval_request_id": request_id, "approve": True}
+        refusal = send(site.url, "/v1/responses", previous_response_id=asking.id, input=[answer], tools=tools)
+        assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, param)
+
+
+def test_the_console_shows_a_response_and_its_turns_until_it_is_deleted(site, client):
+    response = client.responses.create(input="Go.", tools=[mill()], **says(tool_call("fail"), "Seen here."))
+    last_turn = max(turn_records(site, response.id, 2), key=lambda record: record["prompt_tokens"])
+    paths = [f"/console/streams/{one}" for one in (response.id, last_turn["request_id"])]
+    assert all("Seen" in send(site.url, path, method="GET").text for path in paths)
+    client.responses.delete(response.id)
+    assert [send(site.url, path, method="GET").status_code for path in paths] == [404, 404]
+
+
+def test_a_batch_line_cannot_be_a_loop_or_join_a_conversation(client):
+    bodies = [
+        {"tools": [mill()]},
+        {"conversation": "conv_1"},
+        {"context_management": [{"type": "compaction"}]},
+    ]
+    lines = [
+        json.dumps(
+            {"custom_id": str(n), "url": "/v1/responses", "body": {"model": "m", "input": "Go.", **body}}
+        )
+        for n, body in enumerate(bodies)
+    ]
+    file = client.files.create(file=("lines.jsonl", "\n".join(lines).encode()), purpose="batch")
+    batch = client.batches.create(input_file_id=file.id, endpoint="/v1/responses", completion_window="24h")
+    errors = client.files.content(wait_for(lambda: client.batches.retrieve(batch.id).error_file_id)).text
+    assert errors.count("unsupported_parameter") == 3

@@ -34,7 +34,7 @@ class McpRequest:
         self._params: dict[str, str] = {}
         others = asked.tools or []
         positions = [index for index, tool in enumerate(others) if tool.type == "mcp"]
-        self.approved = _approved_calls(items) if positions else []
+        self.approved = _approved_calls(items)
         if len(positions) > MAX_SERVERS:
             raise invalid("tools", f"A request may name {MAX_SERVERS} MCP servers.")
         namespaces = {tool.name for tool in others if tool.type == "namespace"}
@@ -154,13 +154,15 @@ def _matches(wanted: McpToolFilter, tool: dict[str, Any]) -> bool:
 
 def _approved_calls(items: list[Item]) -> list[McpCall]:
     """Return the calls that have been approved since the model last spoke, and have not been made."""
+    latest = takewhile(
+        lambda item: item.get("role") != "assistant" and item["type"] != "mcp_call", reversed(items)
+    )
+    if not (newest_first := [item for item in latest if item["type"] == "mcp_approval_response"]):
+        return []
     requests = {item.get("id"): item for item in items if item["type"] == "mcp_approval_request"}
     made = {item.get("approval_request_id") for item in items if item["type"] == "mcp_call"}
-    latest = takewhile(
-        lambda item: item.get("role") != "assistant" and item["type"] != "mcp_call", items[::-1]
-    )
     answers: dict[str, bool] = {}
-    for answer in reversed([item for item in latest if item["type"] == "mcp_approval_response"]):
+    for answer in reversed(newest_first):
         if (request_id := answer["approval_request_id"]) not in requests:
             raise invalid("input", f"No `mcp_approval_request` in the input has the id {quoted(request_id)}.")
         answers[request_id] = answer["approve"]

@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, HttpUrl, ValidationError, field_validator
 
 from tailrace_gateway import instruments
 from tailrace_gateway.api.common.errors import invalid, quoted
@@ -18,6 +18,10 @@ from tailrace_schemas.api.responses import McpTool
 log = logging.getLogger("tailrace.gateway")
 _HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 _HeaderValue = Annotated[str, Field(pattern=r"^[!-~]([ -~]*[!-~])?$")]
+_PATTERNS_IN_WORDS = {
+    "url": "It must begin with http:// or https://, and have no spaces",
+    "headers": "A name must be letters, digits, - and _, and a value printable ASCII with no space at its ends",
+}
 
 
 class McpServer(BaseModel):
@@ -28,6 +32,12 @@ class McpServer(BaseModel):
     headers: dict[_HeaderName, _HeaderValue] = {}
     teams: list[str] | None = None
     timeout: float = Field(default=60, gt=0, le=3600)
+
+    @field_validator("url")
+    @classmethod
+    def _has_host_and_port(cls, url: str) -> str:
+        HttpUrl(url)
+        return url
 
 
 class McpServers:
@@ -72,5 +82,7 @@ def read_servers(path: Path) -> dict[str, McpServer]:
             servers[label] = McpServer.model_validate(table | {"label": label})
         except ValidationError as error:
             problem = error.errors()[0]
-            raise UserError(f"{path}: {label}.{problem['loc'][0]}: {problem['msg']}.") from None
+            field, is_pattern = str(problem["loc"][0]), problem["type"] == "string_pattern_mismatch"
+            reason = _PATTERNS_IN_WORDS[field] if is_pattern else problem["msg"]
+            raise UserError(f"{path}: {label}.{field}: {reason}.") from None
     return servers

@@ -73,6 +73,7 @@ class Journal:
         # This turn has been claimed, and its step has no events yet.
         self.open_turn: Step | None = None
         self._saved: list[bytes] = []
+        self._unsent: list[Event] = []
 
     @property
     def is_stored(self) -> bool:
@@ -84,6 +85,7 @@ class Journal:
                 self.open_turn = step
             else:
                 self._add(saved_events(step.events))
+                self._send()
 
     async def claim(self, stream_id: str, *, is_shown: bool) -> None:
         """Note a turn's stream before Kafka hears of it, so that a successor collects it."""
@@ -93,9 +95,8 @@ class Journal:
     async def save(self, *events: Event) -> None:
         """Save a step. Raise `RunFailed` if the run has been asked to end."""
         step = self.open_turn or Step(self.feed.id, len(self._saved), None, False, None)
-        first_number = self.event_count
         await self._commit(step._replace(events=self._add(list(events))))
-        self.feed.take_all(events, first_number)
+        self._send()
 
     async def end(self, failure: Failure | None, *events: Event) -> None:
         """Add the last events, and store the whole response."""
@@ -114,13 +115,17 @@ class Journal:
             )
         result = b"\n".join(filter(None, self._saved))
         await self._commit(Ending(self.feed.id, result, failure))
-        if self.feed.subscriptions:
-            self.feed.take_all(saved_events(result))
+        self._send()
+
+    def _send(self) -> None:
+        events, self._unsent = self._unsent, []
+        self.feed.take_all(events, self.event_count - len(events))
 
     def _add(self, events: list[Event]) -> bytes:
         for event in events:
             self.progress.take(*event)
         self._saved.append(encoded := encode_runs(runs_of(events)))
+        self._unsent += events
         self.event_count += len(events)
         self.open_turn = None
         self.feed.hold(len(encoded) * INFLATION)

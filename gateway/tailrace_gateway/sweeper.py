@@ -14,6 +14,7 @@ from tailrace_gateway.storage.files import LONGEST_LIFE_S, delete_files
 from tailrace_gateway.storage.idempotency import expire_keys
 from tailrace_gateway.storage.queries import all_values
 from tailrace_gateway.storage.stream_store import TEMPORARY_MS, delete_streams, expire_streams
+from tailrace_gateway.teams.requests import expire_usage
 from tailrace_runtime.clock import now_ms, now_s
 from tailrace_runtime.database.connection import DatabaseFailed
 from tailrace_runtime.database.statements import PAGE_ROWS
@@ -27,9 +28,11 @@ LONGEST_STREAM_MS = 168 * HOUR_MS
 
 
 class Sweeper:
-    def __init__(self, store: FileStore, presence: Presence, backstop_ms: float) -> None:
+    def __init__(
+        self, store: FileStore, presence: Presence, backstop_ms: float, usage_retention_ms: float
+    ) -> None:
         self._store, self._database, self._presence = store, store.database, presence
-        self._backstop_ms = backstop_ms
+        self._backstop_ms, self._usage_retention_ms = backstop_ms, usage_retention_ms
 
     async def run(self) -> None:
         presence = self._presence
@@ -55,6 +58,7 @@ class Sweeper:
         is_over = streams.c.is_temporary & (ended < int(now - TEMPORARY_MS))
         for expire_some in (
             expire_keys,
+            partial(expire_usage, retention_ms=self._usage_retention_ms),
             partial(expire_conversations, changed_before_ms=int(now - retention_ms)),
             partial(expire_streams, which=is_old, most=PAGE_ROWS),
             partial(expire_streams, which=is_over, most=PAGE_ROWS),
