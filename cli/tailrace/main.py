@@ -25,6 +25,7 @@ COMMANDS = {
     "record": "Save streams from the log to a file.",
     "replay": "Run a recording through today's parsers.",
     "metrics": "Follow, summarise or export the metrics topic.",
+    "compare": "Compare two models on the requests that were mirrored from one to the other.",
     "erase": "Delete responses, files and batches by id, user or key.",
     "backup": "Save the database and the files to a file.",
     "restore": "Fill a database and a file store from a backup.",

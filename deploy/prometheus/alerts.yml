@@ -55,6 +55,12 @@ groups:
         labels: { severity: warning }
         annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot read its prices file." }
 
+      - alert: TailraceBadRoutesFile
+        expr: tailrace_bad_routes_file > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot read its routes file." }
+
       - alert: TailraceQueuePaused
         expr: tailrace_queue_paused > 0
         for: 5m

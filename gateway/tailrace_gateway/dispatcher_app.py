@@ -35,7 +35,7 @@ async def dispatch(service: Service, settings: DispatcherSettings) -> None:
 
 def _context(parts: GatewayServices, settings: DispatcherSettings) -> DispatchContext:
     stored_streams, queue, transport = parts.stored_streams, parts.queue, parts.transport
-    names = ModelNames(parts.database, settings.queued_models)
+    names = ModelNames(parts.database, settings.queued_models, parts.catalog.routes)
     launcher = Launcher(
         parts.keyring, parts.directory, parts.catalog, names, parts.starter, transport.start_wait_s
     )

@@ -16,6 +16,12 @@ START = BulkHistogram("tailrace_gateway_start_seconds", "From a request's arriva
 DURATION = BulkHistogram(
     "tailrace_gateway_request_seconds", "From a request's arrival until its stream ends."
 )
+MIRRORS = Counter(
+    "tailrace_mirrors",
+    "Requests that were drawn for mirroring, by what became of them.",
+    ["route", "outcome"],
+)
+BAD_ROUTES_FILE = Gauge("tailrace_bad_routes_file", "1 while the routes file is missing or has a mistake.")
 BAD_KEYS_FILE = Gauge("tailrace_bad_keys_file", "1 while the keys file is missing or has a mistake.")
 BAD_PRICES_FILE = Gauge("tailrace_bad_prices_file", "1 while the prices file is missing or has a mistake.")
 BAD_GUARDS_FILE = Gauge("tailrace_bad_guards_file", "1 while the guards file is missing or has a mistake.")

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from tailrace_gateway import instruments
 from tailrace_gateway.api.batches.anthropic import MessageBatchesApi
@@ -39,6 +40,7 @@ from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.stream_store import StreamStore
 from tailrace_gateway.streams.inbox import Inbox
 from tailrace_gateway.streams.log_loss import LogLossMonitor
+from tailrace_gateway.streams.mirrors import Mirrors, MirrorStarter
 from tailrace_gateway.streams.queue import WorkQueue
 from tailrace_gateway.streams.readiness import Readiness
 from tailrace_gateway.streams.starter import StreamStarter
@@ -59,6 +61,7 @@ from tailrace_runtime.service.lifecycle import Service
 from tailrace_runtime.service.metrics import BACKLOG, LAG
 from tailrace_runtime.service.settings import StreamSettings
 
+S = TypeVar("S", bound=StreamStarter)
 LAST_WRITES_S = 2
 
 
@@ -85,7 +88,12 @@ class GatewayServices:
         self.registry = registry = Registry(cluster, writer)
         self.database = database = Database(settings, cluster, registry, as_error=database_unavailable)
         self.directory = Directory(settings, self.keyring, database, registry, presence)
-        reload_on_sighup(self._keys_watch, self._guards.watch, self.directory.prices_watch)
+        self._routes_watch = FileWatch(
+            settings.routes_file, instruments.BAD_ROUTES_FILE, "Keeping the old routes"
+        )
+        reload_on_sighup(
+            self._keys_watch, self._guards.watch, self.directory.prices_watch, self._routes_watch
+        )
         self._store_retention_ms = settings.store_retention_hours * HOUR_MS
         stream_store = StreamStore(database, self._store_retention_ms)
         self.file_store = FileStore(settings.files_url, database)
@@ -96,18 +104,13 @@ class GatewayServices:
         self.queue = WorkQueue(stream_store, self.transport, roster, self.keyring)
         self.shared_limits = SharedLimits(self.keyring, presence)
         self._caches = Caches(cluster, roster)
-        router = Router(settings.routing, loads, self._caches, presence.rank)
-        self.starter = StreamStarter(
-            service,
-            self.transport,
-            presence,
-            self.keyring,
-            router,
-            stream_store,
-            registry,
-            self._guards,
-            self.directory,
+        self.starter = self._new_starter(StreamStarter, self.transport, stream_store)
+        # Mirrors count as load only for each other.
+        mirror_loads = Loads(for_queued_work=True)
+        mirror_starter = self._new_starter(
+            MirrorStarter, replace(self.transport, loads=mirror_loads), stream_store
         )
+        self.starter.on_start = Mirrors(service, self.catalog, self._guards, mirror_starter).on_start
         classifier = ClusterClassifier(
             ClassifierRequests(self.catalog), self.starter, self.transport, service.spawn
         )
@@ -119,7 +122,7 @@ class GatewayServices:
         max_history_bytes = 2 * self.keyring.pools.largest_body
         self.histories = Histories(self.stored_streams, database, max_history_bytes)
         self.response_creator = ResponseCreator(settings, self.catalog, roster, self.histories, self.queue)
-        presence.listeners += [loads.on_heartbeat, self.catalog.on_heartbeat]
+        presence.listeners += [loads.on_heartbeat, mirror_loads.on_heartbeat, self.catalog.on_heartbeat]
         if settings.shared_limits:
             presence.listeners.append(self.shared_limits.on_heartbeat)
 
@@ -167,6 +170,7 @@ class GatewayServices:
             self.starter.meter(),
             keep_using_broker_time(self.cluster),
             self._keys_watch.run(self.keyring.reload),
+            self._routes_watch.run(self.catalog.routes.reload),
         ):
             service.spawn(work)
         await self.presence.start(lambda: self._describe(clean) | describe_more())
@@ -177,6 +181,21 @@ class GatewayServices:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.transport.writer.flush(), LAST_WRITES_S)
         await self.presence.leave()
+
+    def _new_starter(self, kind: type[S], transport: StreamTransport, store: StreamStore) -> S:
+        presence, keyring = self.presence, self.keyring
+        router = Router(self.settings.routing, transport.loads, self._caches, presence.rank)
+        return kind(
+            self._service,
+            transport,
+            presence,
+            keyring,
+            router,
+            store,
+            self.registry,
+            self._guards,
+            self.directory,
+        )
 
     def _describe(self, clean: Follower) -> dict[str, Any]:
         keys = self.shared_limits.report() if self.settings.shared_limits else {}

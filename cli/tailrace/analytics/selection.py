@@ -43,10 +43,19 @@ REMEMBERED_WHILE_FOLLOWING = 1_000_000
 MAX_WARNINGS = 10
 
 
-class SelectionSettings(KafkaSettings):
+class RangeSettings(KafkaSettings):
     kafka_wait: float = Field(default=15, gt=0, description="Seconds to wait for an answer from Kafka.")
     since: Time = Field(default=None, description="Earliest request start: ISO 8601, or an age like 15m.")
     until: Time = Field(default=None, description="Only requests that began before this time.")
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.since is not None and self.until is not None and self.since >= self.until:
+            raise PydanticCustomError("range", "--since must be earlier than --until")
+        return self
+
+
+class SelectionSettings(RangeSettings):
     model: list[str] = Field(default=[], description="Only these served model names.")
     key: list[str] = Field(default=[], description="Only these names of API keys.")
     outcome: list[Outcome] = Field(
@@ -58,12 +67,6 @@ class SelectionSettings(KafkaSettings):
     replayed: Literal["include", "exclude", "only"] | None = Field(
         default=None, description="Replayed requests (default: not in summaries and recordings)."
     )
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.since is not None and self.until is not None and self.since >= self.until:
-            raise PydanticCustomError("range", "--since must be earlier than --until")
-        return self
 
     def filters(self) -> str:
         """Return the filters as flags, since one may come from a variable that was meant for an engine."""

@@ -10,6 +10,7 @@ Grouping: TypeAlias = Literal[
     "model",
     "version",
     "model_version",
+    "route",
     "key",
     "user",
     "api",

@@ -27,18 +27,18 @@ _SUMMARY = {
 
 def summary_table(rows: Iterable[Row], groups: list[str]) -> Iterator[str]:
     lines = (
-        [_cell(row[name]) for name in groups]
-        + ["/".join(_cell(row[name]) for name in names) for names in _SUMMARY.values()]
+        [cell(row[name]) for name in groups]
+        + ["/".join(cell(row[name]) for name in names) for names in _SUMMARY.values()]
         for row in rows
     )
     while page := list(islice(lines, ROWS_PER_PAGE)):
-        yield from _aligned([[*groups, *_SUMMARY], *page], range(len(groups)))
+        yield from aligned([[*groups, *_SUMMARY], *page], range(len(groups)))
 
 
 def plain_table(rows: list[Row], columns: list[str]) -> Iterator[str]:
     """Yield a heading and the rows, with text to the left and numbers to the right."""
     texts = [index for index, name in enumerate(columns) if any(isinstance(row[name], str) for row in rows)]
-    return _aligned([columns, *([_named_cell(name, row[name]) for name in columns] for row in rows)], texts)
+    return aligned([columns, *([_named_cell(name, row[name]) for name in columns] for row in rows)], texts)
 
 
 def dollars(amount: float) -> str:
@@ -46,32 +46,32 @@ def dollars(amount: float) -> str:
     return f"{amount:,.6f}" if 0 < amount < 0.01 else f"{amount:,.2f}"
 
 
-def _aligned(lines: list[list[str]], left_columns: Container[int]) -> Iterator[str]:
+def aligned(lines: list[list[str]], left_columns: Container[int]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for cells in lines:
         yield "  ".join(
-            cell.ljust(width) if index in left_columns else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(cells, widths, strict=True))
+            text.ljust(width) if index in left_columns else text.rjust(width)
+            for index, (text, width) in enumerate(zip(cells, widths, strict=True))
         ).rstrip()
 
 
 def request_line(row: Row) -> str:
     words = [show_time(row["started_at_ms"])]
-    words += [_cell(row[name]) for name in ("request_id", "model", "status")]
-    words.append(_cell(row["error_code"] or row["finish_reason"]))
+    words += [cell(row[name]) for name in ("request_id", "model", "status")]
+    words.append(cell(row["error_code"] or row["finish_reason"]))
     words.append(f"tokens={row['prompt_tokens']}+{row['completion_tokens']}")
-    words += [f"{name}={_cell(row[name])}" for name in ("ttft_ms", "duration_ms", "key_name") if row[name]]
-    return " ".join(words + ["replayed"] * row["replayed"])
+    words += [f"{name}={cell(row[name])}" for name in ("ttft_ms", "duration_ms", "key_name") if row[name]]
+    return " ".join(words + ["replayed"] * row["replayed"] + ["mirror"] * bool(row["mirror_of"]))
 
 
 def _named_cell(name: str, value: Any) -> str:
     if value is not None and name in ("cost", "budget"):
         return dollars(value)
     # An id is of use only whole.
-    return printable(value) if name == "id" else _cell(value)
+    return printable(value) if name == "id" else cell(value)
 
 
-def _cell(value: Any) -> str:
+def cell(value: Any) -> str:
     if isinstance(value, str):
         text = printable(" ".join(value.split()))
         return text if len(text) <= LONGEST_NAME else text[: LONGEST_NAME - 1] + "…"

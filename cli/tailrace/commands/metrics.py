@@ -26,8 +26,9 @@ class MetricsSettings(SelectionSettings):
     follow: bool = Field(default=False, description="Print each request as it ends, until interrupted.")
     by: list[Grouping] = Field(
         default=[],
-        description="Summarise by some of: model, version, key, user, api, status, error, engine, tier, "
-        "batch, day, hour; total. By default a table is by model, and other formats have a row per request.",
+        description="Summarise by some of: model, version, route, key, user, api, status, error, engine, "
+        "tier, batch, day, hour; total. By default a table is by model, and other formats have a row per "
+        "request.",
     )
     format: Literal["table", "jsonl", "csv", "parquet"] | None = Field(
         default=None, description="The output format (default: from the suffix of --output, or a table)."

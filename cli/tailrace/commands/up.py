@@ -27,6 +27,7 @@ from tailrace.options.vllm_flags import translate
 from tailrace_agents.backends import choose_backend
 from tailrace_agents.model_files.folders import ModelSource, read_json
 from tailrace_agents.model_files.pooling import POOLING_FILES, read_pooler
+from tailrace_gateway.routing.routes import read_routes
 from tailrace_gateway.teams.prices import read_prices
 from tailrace_runtime.database.connection import SQLITE
 from tailrace_runtime.database.identity import cluster_folder, database_url
@@ -88,6 +89,8 @@ def run(args: argparse.Namespace) -> int:
     dispatcher = read_options(DispatcherSettings, args)
     if gateway.guards_file:
         read_guards(gateway.guards_file)
+    if gateway.routes_file:
+        read_routes(gateway.routes_file)
     if gateway.prices_file:
         read_prices(gateway.prices_file)
     chosen_port = gateway.port

@@ -35,7 +35,7 @@ _IDENTITIES = (
 # A replay waits in no queue.
 _QUEUE_FIELDS = ("queued", "timeout_s", "renewed", "weight")
 # A replay has no gateway, and is meant to run through other parsers too.
-_LIVE_STREAM_FIELDS = ("confirms_delivery", "parser_fingerprint")
+_LIVE_STREAM_FIELDS = ("confirms_delivery", "parser_fingerprint", "keeps_version", "mirror_of", "calls_salt")
 # Among the text fields that Responses echoes, these hold the API's keywords and no client text.
 _HARMLESS_ECHOES = ("truncation", "service_tier", "reasoning", "tool_choice")
 

@@ -26,7 +26,9 @@ class ModelsApi:
 
     async def list_models(self, request: ApiRequest) -> Outcome:
         """List the models that are served."""
-        models = sorted(self._catalog.models(request.caller.allowed_models), key=lambda model: model.name)
+        models = sorted(
+            self._catalog.models(request.caller.allowed_models), key=lambda model: model.asked_name
+        )
         data = [_info(request, model) for model in models]
         return {"object": "list", **(page(data, False) if _from_anthropic(request) else {"data": data})}
 
@@ -42,7 +44,7 @@ def _from_anthropic(request: ApiRequest) -> bool:
 
 def _info(request: ApiRequest, model: ServedModel) -> dict[str, Any]:
     info = {
-        "id": model.name,
+        "id": model.asked_name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "tailrace",
@@ -54,7 +56,7 @@ def _info(request: ApiRequest, model: ServedModel) -> dict[str, Any]:
     if _from_anthropic(request):
         info |= {
             "type": "model",
-            "display_name": model.name,
+            "display_name": model.asked_name,
             "created_at": rfc_3339(_STARTED),
             "lifecycle": "active",
             "max_input_tokens": model.card.max_model_len - 1,

@@ -43,8 +43,8 @@ class ClusterView:
             "age_s": self._heartbeat_age(self._presence.id),
             "problem": self._problem(allowed),
             "lanes": self._cluster.lanes,
-            "models": sorted(model.name for model in models),
-            "chat_models": {model.name: model.sees_images for model in models if not model.card.pooler},
+            "models": sorted(model.asked_name for model in models),
+            "chat_models": {model.asked_name: model.sees_images for model in models if not model.card.pooler},
             "members": [one for one in members if allowed is None or one["role"] != "engine" or one["names"]],
         }
 

@@ -118,7 +118,8 @@ class Dispatcher:
                 counts[source.key_name, NO_MODEL] += source.unread
         by_model: Counter[str] = Counter()
         for (_, model), requests in counts.items():
-            by_model[model] += requests
+            # Autoscalers watch served names, so a route's work counts under each of its targets.
+            by_model.update(dict.fromkeys(self._names.routes.served_names(model), requests))
         for model in (NO_MODEL, *self._names.known):
             BACKLOG.labels(model).set(by_model[model])
         sizes = [BacklogSize(key_name=key, model=model, requests=n) for (key, model), n in (+counts).items()]

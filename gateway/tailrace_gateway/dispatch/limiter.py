@@ -68,7 +68,7 @@ class DispatchLimiter:
             return 0
         if not (self._catalog.is_served(model) and self._roster.alive("pipeline")):
             return 0
-        engines = [slots(engine) for engine in self._roster.engines(model)]
+        engines = [slots(engine) for engine in self._catalog.engines(model)]
         permits = sum(count + max(count // SLOTS_PER_SPARE, MIN_SPARE) for count in engines)
         return min(permits, allowance.limits.max_concurrent_requests or permits)
 

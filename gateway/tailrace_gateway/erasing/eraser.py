@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Row, Select, Table, func, select, true
 
 from tailrace_gateway.erasing.lines import LineEraser
-from tailrace_gateway.erasing.log_search import Mentions, find_streams
+from tailrace_gateway.erasing.log_search import Mentions, find_mirrors, find_streams
 from tailrace_gateway.erasing.targets import Targets
 from tailrace_gateway.storage.batches import delete_batch, read_batch
 from tailrace_gateway.storage.file_store import FileStore
@@ -75,6 +75,8 @@ class Eraser:
         # A dispatcher may have started more streams meanwhile.
         await database.read(self._find_rows)
         erased.streams |= dict.fromkeys(self._claimed - erased.streams.keys())
+        mirrors = await find_mirrors(self._cluster, targets, erased.streams.keys() | targets.streams)
+        erased.streams |= dict.fromkeys(mirrors)
         ids = erased.streams.keys() | targets.streams
         erased.earlier = await database.read(deleted_among, ids)
         unfinished = await database.read(starts_of, ids, streams.c.ended_ms.is_(None))

@@ -1,9 +1,10 @@
 """Finds streams in the log: whose they are, and where their records lie."""
 
 import contextlib
+import math
 import re
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pybase64 import b64decode
 
@@ -23,7 +24,15 @@ from tailrace_schemas.records.metrics import RequestMetrics
 from tailrace_schemas.records.tokens import Opened
 
 _ID_END = re.compile(rb"[-_]([a-z2-7]{32})(?![a-z2-7])")
+_IS_MIRROR = b'"mirror_of":"'
 _UNREADABLE = (BadRecord, LookupError, TypeError, ValueError, AttributeError)
+
+
+class _Described(NamedTuple):
+    id: str
+    about: Opened | RequestMetrics
+    # These are digests.
+    users: set[str]
 
 
 def _lanes(cluster: Cluster, *topics: Topic) -> Iterator[TopicLane]:
@@ -37,27 +46,48 @@ async def find_streams(cluster: Cluster, targets: Targets, since_ms: float) -> d
     from the log's oldest record.
     """
     found: dict[str, str | None] = {}
-
-    def take(stream_id: str, about: Opened | RequestMetrics, users: set[str]) -> None:
+    async for stream_id, about, users in _described(cluster, since_ms):
         is_owned = targets.owns(about.key_name, users) and targets.is_old_enough(stream_id)
-        if stream_address(stream_id) and (is_owned or about.batch_id in targets.batches):
+        if is_owned or about.batch_id in targets.batches:
             found[stream_id] = about.batch_id
+    return found
 
+
+async def find_mirrors(cluster: Cluster, targets: Targets, ids: set[str]) -> set[str]:
+    """Return the log's mirrors of these streams, and of any others that the targets' owners have."""
+    described = _described(cluster, math.inf, _IS_MIRROR)
+    originals = {stream_id: about.mirror_of async for stream_id, about, _ in described if about.mirror_of}
+    # A mirror has no API key, and can be in the log for longer than its original.
+    others = [address.created_ms for one in {*originals.values()} - ids if (address := stream_address(one))]
+    if others and targets.is_by_owner:
+        ids = ids | (await find_streams(cluster, targets, min(others))).keys()
+    return {mirror for mirror, original in originals.items() if original in ids}
+
+
+async def _described(cluster: Cluster, since_ms: float, containing: bytes = b"") -> AsyncIterator[_Described]:
+    """Yield the starts in the log, and the metrics records from `since_ms` or the log's oldest record on."""
     for lane in _lanes(cluster, Topic.TOKENS, Topic.REQUESTS, Topic.CLEAN):
         if first := await with_kafka_timeout(cluster, Reader(cluster, *lane).first_since(0)):
             since_ms = min(since_ms, first.timestamp)
-    for lane in _lanes(cluster, Topic.TOKENS, Topic.REQUESTS):
-        async for record in _read(cluster, lane, 0):
-            with contextlib.suppress(*_UNREADABLE):
-                for opened in _opened_in(record, lane.topic):
-                    users = user_digests([opened.user, *opened.other_users]) | {*opened.earlier_users}
-                    take(opened.id, opened, users)
-    for lane in _lanes(cluster, Topic.METRICS):
-        async for record in _read(cluster, lane, min(since_ms, now_ms())):
-            with contextlib.suppress(*_UNREADABLE):
-                metrics = validate(RequestMetrics, decode(record.value))
-                take(metrics.request_id, metrics, user_digests([metrics.user]))
-    return found
+    for lane in _lanes(cluster, Topic.TOKENS, Topic.REQUESTS, Topic.METRICS):
+        async for record in _read(
+            cluster, lane, min(since_ms, now_ms()) if lane.topic is Topic.METRICS else 0
+        ):
+            for found in _describe(record, lane.topic) if containing in record.value else ():
+                if stream_address(found.id):
+                    yield found
+
+
+def _describe(record: WholeRecord, topic: Topic) -> list[_Described]:
+    with contextlib.suppress(*_UNREADABLE):
+        if topic is Topic.METRICS:
+            metrics = validate(RequestMetrics, decode(record.value))
+            return [_Described(metrics.request_id, metrics, user_digests([metrics.user]))]
+        return [
+            _Described(one.id, one, user_digests([one.user, *one.other_users]) | {*one.earlier_users})
+            for one in _opened_in(record, topic)
+        ]
+    return []
 
 
 async def _read(cluster: Cluster, lane: TopicLane, since_ms: float) -> AsyncIterator[WholeRecord]:
@@ -114,5 +144,12 @@ class Mentions:
             return
         self.last[lane] = record._replace(value=b"")
         self.seen |= named
+        # A mirror may have begun after the search for mirrors.
+        for opened in (
+            _opened_in(record, lane.topic) if lane.topic is Topic.REQUESTS and _IS_MIRROR in value else ()
+        ):
+            if opened.mirror_of in named:
+                self._ids[opened.id[-32:].encode()] = opened.id
+                self.seen.add(opened.id)
         rows: list[Any] = decode_frame(value, "events") if lane.topic is Topic.CLEAN else []
         self.ended.update(row[0] for row in rows if row[3] in TERMINAL and row[0] in named)

@@ -75,7 +75,8 @@ class Guards:
     def guarding(self, generation: GenerationRequest, caller: Caller) -> Guarding | None:
         """Return what a new stream is to run. Any worker may get its lane, so all must be able to."""
         rule_set, writes = self.rules, not (generation.pooling or generation.stops_after)
-        rules = rule_set.applying("output", caller.key_name, generation.model.name) if writes else []
+        names = generation.model.name, generation.model.asked_name
+        rules = rule_set.applying("output", caller.key_name, *names) if writes else []
         moderation = generation.moderation if writes else None
         if not (rules or moderation or generation.repetition or caller.input_hits):
             return None

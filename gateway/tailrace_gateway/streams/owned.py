@@ -142,7 +142,8 @@ class OwnedStream:
             self._drop(_BACKLOG_FULL)
         if feed.next == 1:
             self._raise_if_failed()
-        instruments.START.observe(self.opened.model, (now_ms() - self.opened.t) / 1000)
+        if not self.opened.mirror_of:
+            instruments.START.observe(self.opened.model, (now_ms() - self.opened.t) / 1000)
 
     async def gather(self) -> list[EventLog]:
         """Wait for the end, and return each choice's events. Raise `ApiError` if the stream fails."""
@@ -221,7 +222,8 @@ class OwnedStream:
         if last and not self.feed.failed_here:
             self._allowance.tokens.spend(tokens - self._tokens_charged + prompt_tokens - opened.prompt_tokens)
         duration_ms = now_ms() - opened.t
-        instruments.DURATION.observe(opened.model, duration_ms / 1000)
+        if not opened.mirror_of:
+            instruments.DURATION.observe(opened.model, duration_ms / 1000)
         fields = {
             "request_id": opened.id,
             "model": opened.model,

@@ -31,7 +31,7 @@ def opening_records(generation: GenerationRequest, opened: Opened, start_by: flo
     head = Head(
         id=opened.id,
         api=generation.api,
-        model=opened.model,
+        model=generation.model.asked_name,
         created=int(opened.t / 1000),
         prompt_tokens=opened.prompt_tokens,
         choices=opened.choices,

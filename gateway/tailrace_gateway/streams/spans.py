@@ -10,7 +10,7 @@ from tailrace_runtime.service import tracing
 def describe_generation(generation: GenerationRequest) -> None:
     if not (span := trace.get_current_span()).is_recording():
         return
-    tracing.name_request(span, generation.api, generation.model.name)
+    tracing.name_request(span, generation.api, generation.model.asked_name)
     if not generation.pooling:
         span.set_attributes(
             {

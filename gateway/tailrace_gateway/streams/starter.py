@@ -1,9 +1,11 @@
 """Starts streams: picks an engine for a generation request, admits it, and writes it to Kafka."""
 
 import asyncio
+from collections.abc import Callable
 
 from tailrace_gateway import instruments
 from tailrace_gateway.errors import ApiError
+from tailrace_gateway.limits.allowance import Allowance
 from tailrace_gateway.limits.guards import Guards
 from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.pools import Hold
@@ -61,6 +63,7 @@ class StreamStarter:
         self._store, self._registry, self._guards, self._directory = store, registry, guards, directory
         self._receipts = Receipts(transport)
         self.owned: dict[OwnedStream, None] = {}
+        self.on_start: Callable[[GenerationRequest, Caller, OwnedStream], None] = lambda *_: None
 
     @property
     def _backstop_s(self) -> float:
@@ -86,7 +89,7 @@ class StreamStarter:
             generation.user = caller.user
         if generation.is_stored:
             self._store.database.check_usable()
-        allowance = self._keyring.allowance(caller.key_name)
+        allowance = self._allowance(caller.key_name)
         allowance.streams.check(1)
         guarding = self._guards.guarding(generation, caller)
         if guarding and guarding.changes_text:
@@ -118,6 +121,7 @@ class StreamStarter:
             self.leave(stream)
             raise
         stream.client_knows_id = generation.stream or generation.background
+        self.on_start(generation, caller, stream)
         return stream
 
     def leave(self, stream: OwnedStream) -> None:
@@ -146,9 +150,12 @@ class StreamStarter:
             if not stream.opened.detached:
                 stream.give_up(_SHUTTING_DOWN)
 
+    def _allowance(self, key_name: str | None) -> Allowance:
+        return self._keyring.allowance(key_name)
+
     def _admit(self, opened: Opened, records: OpeningRecords, engines: list[Heartbeat]) -> OwnedStream:
         """Check the limits and count the stream. There is no `await`, so no request can get in between."""
-        allowance = self._keyring.allowance(opened.key_name)
+        allowance = self._allowance(opened.key_name)
         allowance.streams.check(1)
         held_bytes = records.head_bytes + records.schema_bytes
         allowance.memory.check(held_bytes)
@@ -165,16 +172,18 @@ class StreamStarter:
         return [
             feature
             for feature in generation.preferred_features
-            if roster.engines(model.name, model.hash, [*generation.required_features, feature])
+            if roster.engines(
+                model.name, model.hash, [*generation.required_features, feature], model.pinned_version
+            )
         ]
 
     def _engines(self, generation: GenerationRequest) -> list[Heartbeat]:
         roster, model = self._presence.roster, generation.model
         # Another version is used only if the chosen version has just left, or lacks a feature.
-        for version in (model.version, None):
+        for version in (model.version, model.pinned_version):
             if engines := roster.engines(model.name, model.hash, generation.required_features, version):
                 return engines
-        if roster.engines(model.name, model.hash):
+        if roster.engines(model.name, model.hash, version=model.pinned_version):
             features = ", ".join(generation.required_features)
             message = f"No engine for this model has all that the request needs: {features}."
             raise ApiError(400, message, code="unsupported_feature")
@@ -210,7 +219,10 @@ class StreamStarter:
             confirms_delivery=generation.queued is None,
             parser_fingerprint=parser_fingerprint(generation.parsing),
             span=tracing.present_traceparent(),
-            weight=self._keyring.allowance(caller.key_name).limits.weight,
+            weight=self._allowance(caller.key_name).limits.weight,
+            route=generation.model.route,
+            keeps_version=generation.model.pinned_version is not None,
+            calls_salt=generation.calls_salt,
         )
         if generation.queued:
             self._mark_queued(opened, generation.queued)

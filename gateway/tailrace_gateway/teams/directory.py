@@ -74,12 +74,12 @@ class Directory:
 
     def price_and_check(self, opened: Opened) -> None:
         """Set a new stream's price, and refuse it if its team cannot pay. A worker has the last word."""
-        if opened.api == "count_tokens":
+        if opened.api == "count_tokens" or opened.mirror_of:
             return
         if opened.queued and not self.is_loaded:
             raise database_unavailable("The prices have not been read yet.")
         prices = self._stored_prices if self._own_prices is None else self._own_prices
-        if entry := prices.get(opened.model):
+        if entry := prices.get(opened.model) or prices.get(opened.route or opened.model):
             opened.price = entry.price(is_queued=opened.queued)
         if (budget := self._budget_of(opened.key_name)) is None:
             return

@@ -1,8 +1,10 @@
 """The generation request, into which every API converts its own requests."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from tailrace_gateway.types.caller import Caller
 from tailrace_gateway.types.served_model import ServedModel
 from tailrace_schemas.records.guards import Repetition, RequestedModeration
 from tailrace_schemas.records.job import (
@@ -48,6 +50,14 @@ class NewTurn:
     # The first item that truncation has kept, if it has dropped any.
     first: ItemPlace | None = None
     image_bytes: int = 0
+
+
+class Origin(NamedTuple):
+    """What it takes to make a generation request again, with another model's template and tokenizer."""
+
+    prepare: Callable[[Caller], Awaitable["GenerationRequest"]]
+    # Token ids mean something else to another tokenizer.
+    has_token_ids: bool
 
 
 @dataclass(slots=True)
@@ -104,6 +114,10 @@ class GenerationRequest:
     queued: Queued | None = None
     # The size for `offload`: that of the body and the history from which this request was made.
     weight: int = 0
+    # A request that is to be mirrored has an origin, and its mirror has its id. Both have the salt.
+    origin: Origin | None = None
+    mirror_of: str | None = None
+    calls_salt: str | None = None
 
     @property
     def choices(self) -> int:

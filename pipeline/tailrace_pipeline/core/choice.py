@@ -9,6 +9,7 @@ from zlib import crc32
 
 import orjson
 
+from tailrace_pipeline.core.calls import Calls
 from tailrace_pipeline.text import Piece, TokenMachine, Vocabulary
 from tailrace_pipeline.text.staged import StagedMachine
 from tailrace_runtime.guards.rule_set import RuleSet
@@ -25,12 +26,18 @@ def new_choices(
     seeds = enumerate(f"{opened.id}/{index}" for index in range(opened.choices))
     if (guarding := opened.guarding) and guarding.acts_on_output:
         machine = partial(StagedMachine, vocabulary, opened.parsing, guarding=guarding, rules=rules)
-        return [StagedChoice(index, machine(seed, on_question=on_question)) for index, seed in seeds]
-    return [Choice(index, TokenMachine(vocabulary, opened.parsing, seed)) for index, seed in seeds]
+        choices: list[Choice] = [
+            StagedChoice(index, machine(seed, on_question=on_question)) for index, seed in seeds
+        ]
+    else:
+        choices = [Choice(index, TokenMachine(vocabulary, opened.parsing, seed)) for index, seed in seeds]
+    for choice in choices if opened.calls_salt else ():
+        choice.calls = Calls()
+    return choices
 
 
 class Choice:
-    __slots__ = (*ChoiceState.model_fields, "index", "machine")
+    __slots__ = (*ChoiceState.model_fields, "calls", "index", "machine")
 
     def __init__(self, index: int, machine: TokenMachine) -> None:
         self.index, self.machine = index, machine
@@ -47,6 +54,8 @@ class Choice:
         self.held_for: str | None = None
         self.has_prompt_logprobs = self.lists_tokens = False
         self.verdicts: list[PastVerdict] = []
+        # Snapshots leave these out, since restoring notes every piece again.
+        self.calls: Calls | None = None
 
     @property
     def is_over(self) -> bool:
@@ -56,6 +65,8 @@ class Choice:
         for kind, payload in pieces:
             data = payload.encode() if kind == "text" else orjson.dumps((kind, payload))
             self.checksum = crc32(data, self.checksum)
+            if self.calls:
+                self.calls.note(kind, payload)
 
     def time_jail(self, t: float, why: str | None) -> None:
         if self.held_since is not None:

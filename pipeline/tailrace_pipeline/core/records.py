@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from tailrace_pipeline.core.calls import calls_digest
 from tailrace_pipeline.core.choice import StagedChoice
 from tailrace_pipeline.core.output import LaneOutput, SpanInfo
 from tailrace_pipeline.core.stream import Stream
@@ -98,6 +99,10 @@ def _metrics_record(stream: Stream) -> dict[str, Any]:
         "key_id": opened.key_id,
         # A prompt that no engine has accepted costs nothing.
         "cost": opened.price and opened.price.cost({} if stream.accepted_t is None else usage),
+        "route": opened.route,
+        "mirror_of": opened.mirror_of,
+        "calls_digest": opened.calls_salt
+        and calls_digest(opened.calls_salt, (one.calls for one in choices if one.calls)),
     }
 
 

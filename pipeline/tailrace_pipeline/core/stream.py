@@ -90,8 +90,8 @@ class Stream:
 
     @property
     def needed_version(self) -> str | None:
-        """Return the model version that the next attempt needs, or None if no engine has accepted yet."""
-        return None if self.accepted_t is None else self.model_version
+        """Return the model version that the next attempt needs, or None if it may begin on any."""
+        return None if self.accepted_t is None and not self.opened.keeps_version else self.model_version
 
     @property
     def needs_engine(self) -> bool:

@@ -39,12 +39,12 @@ class Ended(NamedTuple):
 
 
 def read_record(record: RawRecord) -> Ended | None:
-    """Return None for a replayed stream, which nobody pays for. Raise `BadRecord` for what is no record."""
+    """Return None for a replay or a mirror, as nobody pays. Raise `BadRecord` for what is no record."""
     metrics = validate(RequestMetrics, decode(record.value))
     counts = {name: getattr(metrics, name) for name in TOKEN_COLUMNS}
     if not all(0 <= number < _LARGEST_NUMBER for number in (metrics.started_at_ms, *counts.values())):
         raise BadRecord("a number is out of range")
-    if metrics.replayed:
+    if metrics.replayed or metrics.mirror_of:
         return None
     row = usage_row(
         id=metrics.request_id,

@@ -60,7 +60,7 @@ class OpenRows:
                     await self._write(with_counts=number % ROUNDS_PER_COUNT == 0)
 
     async def _write(self, *, with_counts: bool) -> None:
-        streams = [stream for stream in self._open_streams() if not stream.opened.replayed]
+        streams = [one for one in self._open_streams() if not (one.opened.replayed or one.opened.mirror_of)]
         now = {stream.id: stream.is_waiting for stream in streams}
         due = (
             one

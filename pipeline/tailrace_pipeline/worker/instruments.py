@@ -1,4 +1,4 @@
-"""The pipeline's Prometheus metrics. They omit replayed streams, and the latencies omit queued streams."""
+"""The pipeline's Prometheus metrics. They omit replays and mirrors, and the latencies omit queued streams."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +31,7 @@ for _reason in ("died", "left", "gap"):
 
 
 def observe(record: dict[str, Any]) -> None:
-    if record["replayed"]:
+    if record["replayed"] or record.get("mirror_of"):
         return
     model = record["model"]
     REQUESTS.labels(model, record["api"], record["status"]).inc()

@@ -40,14 +40,14 @@ class RuleSet:
         except ValueError as error:
             raise UserError(f"The rules cannot be used: {error}.") from None
 
-    def applying(self, side: Side, team: str | None, model: str | None) -> list[Rule]:
+    def applying(self, side: Side, team: str | None, model: str | None, *other_names: str) -> list[Rule]:
         """Return the rules for a request. If its model is not known, those of all models apply."""
         return [
             rule
             for rule in self.rules.values()
             if side in rule.on
             and (rule.teams is None or team in rule.teams)
-            and (rule.models is None or model is None or model in rule.models)
+            and (rule.models is None or model is None or {model, *other_names}.intersection(rule.models))
         ]
 
     def for_trial(self) -> GuardRules:

@@ -169,6 +169,7 @@ class StreamSettings(ServiceSettings, DatabaseSettings):
     oidc_audience: str | None = Field(default=None, description="The `aud` that those tokens must have.")
     oidc_team_claim: str = Field(default="team", description="Their claim that names the team.")
     guards_file: Path | None = Field(default=None, description="TOML file of rules for input and output.")
+    routes_file: Path | None = Field(default=None, description="TOML file of aliases, weights and mirrors.")
     shared_limits: bool = Field(default=False, description="Count a key's limits across all gateways.")
     files_url: FilesUrl = Field(
         default=None, description="Store for files and batches: file:///FOLDER or s3://BUCKET/PREFIX."

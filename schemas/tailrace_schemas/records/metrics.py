@@ -55,3 +55,9 @@ class RequestMetrics(Record):
     key_id: str | None = Field(default=None, description="The id of its API key, if that is in the database.")
     cost: float | None = Field(default=None, description="At the price when it began; null without a price.")
     error_message: str | None = Field(default=None, description="The error's message, with nothing quoted.")
+    route: str | None = Field(default=None, description="The route that chose `model`.")
+    mirror_of: str | None = Field(default=None, description="The request that it mirrors. Do not bill it.")
+    calls_digest: str | None = Field(
+        default=None,
+        description="A request and its mirror have the same digest if they made equal tool calls.",
+    )

@@ -130,6 +130,12 @@ class Opened(StreamEntry):
     key_id: str | None = Field(default=None, description="The id of its API key, if that is in the database.")
     price: Price | None = None
     budgeted: bool = Field(default=False, description="Its engine's output counts only once it is granted.")
+    route: str | None = Field(default=None, description="The route that chose `model`.")
+    keeps_version: bool = Field(default=False, description="It may not even begin on another version.")
+    mirror_of: str | None = Field(default=None, description="The stream of which this one is a copy.")
+    calls_salt: str | None = Field(
+        default=None, description="The key of the metrics record's `calls_digest`."
+    )
 
     @property
     def rules_hash(self) -> str | None:

@@ -105,7 +105,7 @@ def test_a_secret_reaches_and_restarts_only_those_that_need_it(helm, fleet):
         }
 
     assert restarted_by("hfToken") == {"engine"}
-    assert restarted_by("apiKey") == {"gateway", "dispatcher"}
+    assert restarted_by("apiKey") == restarted_by("routesFile") == {"gateway", "dispatcher"}
     assert restarted_by("adminKey") == restarted_by("pricesFile") == {"gateway"}
 
 

@@ -213,6 +213,17 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'tailrace_bad_routes_file{job="gateway", instance="g"}', values: 0 1 0x7 1x10 }
+    alert_rule_test:
+      - { alertname: TailraceBadRoutesFile, eval_time: 11m }
+      - alertname: TailraceBadRoutesFile
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: gateway, instance: g }
+            exp_annotations: { summary: "The gateway at g cannot read its routes file." }
+
+  - interval: 1m
+    input_series:
       - { series: 'tailrace_queue_paused{job="dispatcher", instance="d"}', values: 0 40 0x7 40x10 }
     alert_rule_test:
       - { alertname: TailraceQueuePaused, eval_time: 13m }

@@ -44,6 +44,30 @@ def test_the_metrics_record_times_the_stream_and_its_jail(tokenizer, vocabulary)
     assert (record["cached_tokens"], record["user"], record["key_name"]) == (3, "ada", "team")
 
 
+def test_equal_calls_have_equal_digests_also_across_a_snapshot(tokenizer, vocabulary):
+    def digest(arguments, salt="salt"):
+        stream = opened(calls_salt=salt)
+        said = steps(
+            tokenizer, stream, f'<tool_call>\n{{"name": "tide", "arguments": {arguments}}}\n</tool_call>'
+        )
+        lane, _ = run(vocabulary, stream, *said[:-6])
+        lane = restored(vocabulary, encode(lane.snapshot(0)))
+        for one in (*said[-6:], ended(stream, len(said), reason="stop")):
+            lane.apply(one)
+        return lane.out.metrics[0]["calls_digest"]
+
+    first = '{"port": "Cork", "day": 1}'
+    assert digest(first) == digest('{"day":1,"port":"\\u0043ork"}')
+    assert len({digest(first), digest(first.replace("Cork", "Cobh")), digest(first, "other"), None}) == 4
+    assert digest(first, None) is None
+
+
+@pytest.mark.parametrize(("keeps_version", "needed"), [(False, None), (True, "v1")])
+def test_a_version_that_a_route_names_is_needed_from_the_start(vocabulary, keeps_version, needed):
+    lane, _ = run(vocabulary, stream := opened(model_version="v1", keeps_version=keeps_version))
+    assert lane.streams[stream["id"]].needed_version == needed
+
+
 @pytest.mark.parametrize("budgeted", [False, True])
 @pytest.mark.parametrize(
     ("waits", "queue_ms"),

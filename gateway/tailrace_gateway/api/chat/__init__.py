@@ -33,7 +33,9 @@ class ChatApi:
     async def create_chat_completion(self, body: JsonBody, caller: Caller) -> GenerationRequest:
         """Answer a conversation."""
         asked, conversation, draft = await offload(body.weight, _read, body.fields)
-        model = await self._catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
+        model = await self._catalog.model(
+            asked.model, caller.allowed_models, conversation=draft.conversation, opening=draft.opening
+        )
         prompt = await ChatPrompts(model, self._settings, caller, asked.cache_salt).render(conversation)
         generation = await chat_generation(draft, model, prompt)
         apply_choice_options(generation, asked)

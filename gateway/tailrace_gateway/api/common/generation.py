@@ -39,10 +39,14 @@ class Draft:
     conversation: str | None = None
     # If true, the engine only prefills the prompt and generates nothing.
     prewarm: bool = False
+    # Conversations with one system prompt often share a `prompt_cache_key`. The API's key tells them apart.
+    opening: str | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         if self.options.prompt_cache_options and self.options.prompt_cache_options.prewarm:
             self.prewarm = True
+        if self.options.prompt_cache_key and not self.options.session_id:
+            self.opening = self.conversation
         self.conversation = self.options.prompt_cache_key or self.options.session_id or self.conversation
         self.shape = single_output_format(self.options, self.shape)
         self.tool_config.check_sizes()

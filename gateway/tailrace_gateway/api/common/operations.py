@@ -2,11 +2,12 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from pydantic import BaseModel
 
+from tailrace_gateway.api.common.mirroring import allow_mirror
 from tailrace_gateway.api.common.validation import M, parse
 from tailrace_gateway.offload import offload
 from tailrace_gateway.storage.stored_stream import StoredStream
@@ -116,9 +117,12 @@ def queueable(
 ) -> Operation:
     """Describe a route that only starts what `prepare` returns. Its name and docstring are the handler's."""
 
+    async def prepare_with_mirror(body: JsonBody, caller: Caller) -> GenerationRequest:
+        return allow_mirror(await prepare(body, caller), body.fields, partial(prepare, body))
+
     @wraps(prepare)
     async def handler(request: ApiRequest) -> Outcome:
-        return await prepare(request.body, request.caller)
+        return await prepare_with_mirror(request.body, request.caller)
 
     headers = ("Tailrace-Resumable",) if events else ()
     return Operation(
@@ -130,5 +134,5 @@ def queueable(
         events=events,
         headers=headers,
         aliases=aliases,
-        prepare=prepare,
+        prepare=prepare_with_mirror,
     )

@@ -25,6 +25,11 @@ _COPIED = (
 )
 
 
+def is_token_ids(sent: object) -> bool:
+    """Return whether a `prompt` or an `input` is token ids, or lists of them. It need not be valid."""
+    return isinstance(sent, list) and bool(sent) and not isinstance(sent[0], str | dict)
+
+
 def check_token_ids(ids: Collection[int], card: ModelCard, param: str) -> None:
     if ids and (largest := max(ids)) >= card.vocab_size:
         raise invalid(

@@ -10,7 +10,7 @@ from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.generation import Draft, limit_thinking, text_generation
 from tailrace_gateway.api.common.operations import JsonBody, Operation, queueable
 from tailrace_gateway.api.common.prompt_logprobs import ask_for_prompt_logprobs
-from tailrace_gateway.api.common.sampling import check_token_ids
+from tailrace_gateway.api.common.sampling import check_token_ids, is_token_ids
 from tailrace_gateway.api.common.validation import parse
 from tailrace_gateway.api.completions.offsets import partial_tokens
 from tailrace_gateway.offload import offload
@@ -38,7 +38,12 @@ class CompletionsApi:
     async def create_completion(self, body: JsonBody, caller: Caller) -> GenerationRequest:
         """Continue one prompt, or each of several."""
         asked, draft = await offload(body.weight, _read, body.fields)
-        model = await self._catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
+        model = await self._catalog.model(
+            asked.model,
+            caller.allowed_models,
+            conversation=draft.conversation,
+            has_token_ids=is_token_ids(asked.prompt),
+        )
         sent = _prompts(asked)
         prompts = [await _tokens(prompt, asked, model, caller) for prompt in sent]
         generation = await text_generation(draft, model, prompts)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import JsonBody, Operation
-from tailrace_gateway.api.common.sampling import check_token_ids
+from tailrace_gateway.api.common.sampling import check_token_ids, is_token_ids
 from tailrace_gateway.api.common.validation import parse, parse_part
 from tailrace_gateway.api.guarding.classifier import ClusterClassifier
 from tailrace_gateway.api.guarding.texts import CONVERSATION_FIELDS, Text, with_changed_texts
@@ -41,9 +41,10 @@ class InputGuard:
         if not (operation.prepare or operation.counts_tokens):
             return body, caller
         rule_set, model = self._guards.rules, body.fields.get("model")
-        rules = rule_set.applying(
-            "input", caller.key_name, model if model and isinstance(model, str) else None
-        )
+        name = model if model and isinstance(model, str) else None
+        # A route's target is chosen later, so the rules of all its targets apply.
+        targets = self._catalog.routes.served_names(name) if name else ()
+        rules = rule_set.applying("input", caller.key_name, name, *targets)
         is_requested = (
             bool(body.fields.get("moderation")) and "moderation" in operation.bodies[0].model_fields
         )
@@ -72,8 +73,7 @@ class InputGuard:
         """Check prompts that were sent as token ids. One that is redacted is tokenized again."""
         (request_type,) = operation.bodies
         field = "prompt" if "prompt" in request_type.model_fields else "input"
-        sent = body.fields.get(field)
-        if not (isinstance(sent, list) and sent and not isinstance(sent[0], str | dict)):
+        if not is_token_ids(body.fields.get(field)):
             return body.fields
         asked: Any = await body.parse(request_type)
         if not (sent := getattr(asked, field, None)):

@@ -39,7 +39,9 @@ class MessagesApi:
     async def create_message(self, body: JsonBody, caller: Caller) -> GenerationRequest:
         """Answer a conversation, in Anthropic's format."""
         asked, conversation, draft = await offload(body.weight, _read, body.fields)
-        model = await self._catalog.model(asked.model, caller.allowed_models, conversation=draft.conversation)
+        model = await self._catalog.model(
+            asked.model, caller.allowed_models, conversation=draft.conversation, opening=draft.opening
+        )
         prompt = await ChatPrompts(model, self._settings, caller, asked.cache_salt).render(conversation)
         generation = await chat_generation(draft, model, prompt)
         limit = None if draft.prewarm else asked.max_tokens

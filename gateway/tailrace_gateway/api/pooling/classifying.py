@@ -2,6 +2,7 @@
 
 from tailrace_gateway.api.common.errors import invalid, required, unsupported
 from tailrace_gateway.api.common.operations import JsonBody
+from tailrace_gateway.api.common.sampling import is_token_ids
 from tailrace_gateway.api.pooling.generation import Inputs, pooling_generation, read_prompts
 from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.types import Caller, GenerationRequest
@@ -18,7 +19,12 @@ class ClassifierRequests:
     async def classify(self, body: JsonBody, caller: Caller) -> GenerationRequest:
         """Sort texts into a model's classes."""
         asked = await body.parse(ClassifyRequest)
-        model = await self._catalog.model(asked.model, caller.allowed_models, "classify")
+        model = await self._catalog.model(
+            asked.model,
+            caller.allowed_models,
+            "classify",
+            has_token_ids=is_token_ids(body.fields.get("input")),
+        )
         assert model.card.pooler
         prompts = await read_prompts(asked, model, caller)
         generation = pooling_generation("classify", "classify-", asked, model, prompts, Pooling())

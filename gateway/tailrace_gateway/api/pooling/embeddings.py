@@ -2,6 +2,7 @@
 
 from tailrace_gateway.api.common.errors import invalid
 from tailrace_gateway.api.common.operations import JsonBody
+from tailrace_gateway.api.common.sampling import is_token_ids
 from tailrace_gateway.api.pooling.generation import pooling_generation, read_prompts
 from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.types import Caller, GenerationRequest, ServedModel
@@ -16,7 +17,9 @@ class EmbeddingRequests:
     async def create_embeddings(self, body: JsonBody, caller: Caller) -> GenerationRequest:
         """Turn texts into vectors."""
         asked = await body.parse(EmbeddingRequest)
-        model = await self._catalog.model(asked.model, caller.allowed_models, "embed")
+        model = await self._catalog.model(
+            asked.model, caller.allowed_models, "embed", has_token_ids=is_token_ids(body.fields.get("input"))
+        )
         pooling = Pooling(dimensions=_dimensions(asked, model))
         prompts = await read_prompts(asked, model, caller)
         generation = pooling_generation("embeddings", "embd-", asked, model, prompts, pooling)

@@ -1,6 +1,7 @@
 """Turns a Responses API request into a generation request."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from tailrace_gateway.api.common.constraints import ANY_OBJECT, OutputFormat
@@ -9,6 +10,7 @@ from tailrace_gateway.api.common.errors import invalid, required
 from tailrace_gateway.api.common.generation import Draft, chat_generation, opening_digest
 from tailrace_gateway.api.common.headers import is_resumable, priority
 from tailrace_gateway.api.common.images import ChatPrompts
+from tailrace_gateway.api.common.mirroring import allow_mirror
 from tailrace_gateway.api.common.moderation import ask_for_moderation, moderation_view
 from tailrace_gateway.api.common.operations import ApiRequest, JsonBody, Outcome, Replay, WholeAnswer
 from tailrace_gateway.api.common.sampling import fit_prompt
@@ -151,7 +153,7 @@ class ResponseCreator:
             generation.turn = await offload(
                 generation.weight, read.history.as_turn, first_kept, model.sees_images
             )
-        return generation
+        return allow_mirror(generation, body.fields, partial(self.prepare, body, history=read.history))
 
     async def _read(self, body: JsonBody, caller: Caller, history: History | None = None) -> _Request:
         asked = await body.parse(ResponseRequest)
@@ -163,7 +165,9 @@ class ResponseCreator:
     async def _prompt(self, read: _Request, caller: Caller) -> tuple[ServedModel, int, Prompt]:
         """Return the model, the index of the first item that truncation keeps, and the prompt."""
         asked, conversation = read.asked, read.draft.conversation
-        model = await self._catalog.model(asked.model, caller.allowed_models, conversation=conversation)
+        model = await self._catalog.model(
+            asked.model, caller.allowed_models, conversation=conversation, opening=read.draft.opening
+        )
         prompts = ChatPrompts(model, self._settings, caller, asked.cache_salt)
         first_kept = 0
         if asked.truncation == "auto":
