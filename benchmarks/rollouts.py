@@ -3,7 +3,7 @@
     python -m benchmarks.rollouts [delay] [compare]
 
 `delay` times first tokens on a `script` engine of 16 slots and 20 ms steps, before and while mirrors fill
-that same engine. It exits with 1 if they make the median later by more than a step.
+that same engine. It exits with 1 if they make the median or the p99 later by more than a step.
 `compare` mirrors questions from SmolLM2-135M to 360M, on `transformers` engines, and runs `tailrace compare`.
 """
 
@@ -24,7 +24,7 @@ from tests.integration.api.helpers import CHAT_TIDE, http_client
 from tests.integration.rollouts.support import drawn
 
 SLOTS, STEP_MS = 16, 20
-CLIENTS, CHATS = 4, 100
+CLIENTS, CHATS, WARM_UP_CHATS = 4, 100, 10
 ROUTES = """
 plain.targets = { small = 1 }
 mirrored = { targets = { small = 1 }, mirror = { target = "large" } }
@@ -53,7 +53,10 @@ def delay(stack):
     flags = ["--served-model-name", "small", "large", "--max-num-seqs", SLOTS]
     stack.add_engine("--engine", "script", "--model", model, *flags)
     start(stack)
-    plain, mirrored = (asyncio.run(first_tokens_ms(stack.url, route)) for route in ("plain", "mirrored"))
+    asyncio.run(first_tokens_ms(stack.url, "plain", WARM_UP_CHATS))
+    plain, mirrored = (
+        asyncio.run(first_tokens_ms(stack.url, route, CHATS)) for route in ("plain", "mirrored")
+    )
     late = {}
     for name, cut in (("median", 49), ("p99", 98)):
         alone, beside = (statistics.quantiles(times, n=100)[cut] for times in (plain, mirrored))
@@ -61,10 +64,10 @@ def delay(stack):
         print(f"A chat's first token, {name}: {alone:.0f} ms without mirrors, {beside:.0f} ms with them")
     ended, dropped = (drawn(stack, "mirrored", outcome) for outcome in ("mirrored", "busy"))
     print(f"Of {len(mirrored)} mirrors, {ended:.0f} have ended and {dropped:.0f} met a full engine")
-    return late["median"] <= STEP_MS and ended > 0 and dropped > 0
+    return max(late.values()) <= STEP_MS and ended > 0 and dropped > 0
 
 
-async def first_tokens_ms(url, route):
+async def first_tokens_ms(url, route, chats):
     """Each client leaves after five tokens, and its mirror goes on for a hundred."""
     body, times = chat(model=route, text=None, step_ms=STEP_MS, max_tokens=100, stream=True), []
 
@@ -73,12 +76,14 @@ async def first_tokens_ms(url, route):
         began, tokens = time.monotonic(), 0
         async with client.post(CHAT, json=body, raise_for_status=True) as response:
             while tokens < 5:
-                if content(await response.content.readline()) and (tokens := tokens + 1) == 1:
+                line = await response.content.readline()
+                assert line, "The stream ended"
+                if content(line) and (tokens := tokens + 1) == 1:
                     times.append((time.monotonic() - began) * 1000)
 
     async def keep_asking():
         async with session(url) as client:
-            for _ in range(CHATS):
+            for _ in range(chats):
                 await ask(client)
 
     await asyncio.gather(*(keep_asking() for _ in range(CLIENTS)))
@@ -98,7 +103,7 @@ def compare(stack):
             body = chat(
                 question, model="mirrored", tools=tools, max_tokens=40, temperature=0, engine_options=None
             )
-            # One request at a time, so that the two models do not compete for the CPU for long.
+            # One request at a time keeps the models from competing for the CPU.
             stack.metrics_record(mirror_of=http.post(CHAT, json=body).raise_for_status().json()["id"])
     result = run("compare", "small", "large", *stack.kafka_flags)
     print(result.stdout + result.stderr, end="")

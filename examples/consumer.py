@@ -26,7 +26,7 @@ def store(db: sqlite3.Connection, value: bytes) -> None:
     record = json.loads(value)
     if record["v"] != 1:
         raise ValueError(f"version {record['v']}")
-    if not record["replayed"]:
+    if not (record["replayed"] or record.get("mirror_of")):
         db.execute(INSERT, record)
 
 

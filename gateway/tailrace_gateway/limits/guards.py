@@ -77,6 +77,9 @@ class Guards:
         rule_set, writes = self.rules, not (generation.pooling or generation.stops_after)
         names = generation.model.name, generation.model.asked_name
         rules = rule_set.applying("output", caller.key_name, *names) if writes else []
+        if generation.mirror_of:
+            # A mirror reaches no client, and must not use up a classifier that clients' requests wait for.
+            rules = [rule for rule in rules if not (rule.moderator or rule.stage)]
         moderation = generation.moderation if writes else None
         if not (rules or moderation or generation.repetition or caller.input_hits):
             return None

@@ -63,6 +63,9 @@ def read_routes(path: Path) -> dict[str, ModelRoute]:
             routes[name] = _route(name, table)
         except ValueError as error:
             raise UserError(f"{path}: The route {name!r}: {error}.") from None
+    # Otherwise a file that was cut short would take every alias away.
+    if not routes:
+        raise UserError(f"{path} holds no route.")
     return routes
 
 

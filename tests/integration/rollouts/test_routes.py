@@ -1,6 +1,7 @@
 """Aliases and weights."""
 
 import asyncio
+import os
 from collections import Counter
 
 import pytest
@@ -14,7 +15,7 @@ from tests.integration.rollouts.support import ROUTES, ask, change_routes
 SYSTEM = {"role": "system", "content": "You answer questions about tides, and nothing else. " * 8}
 
 
-async def versions(site, conversations, turn, model="m"):
+async def versions(site, conversations, turn):
     """The version that answers a turn of each conversation. Half of them share a `prompt_cache_key`."""
     limit = asyncio.Semaphore(100)
 
@@ -24,14 +25,14 @@ async def versions(site, conversations, turn, model="m"):
             {"role": "assistant", "content": "At six."},
             {"role": "user", "content": "And then?"},
         ] * turn
-        body = chat(messages, model=model, text="At", prompt_cache_key="tides" if number % 2 else None)
+        body = chat(messages, text="At", prompt_cache_key="tides" if number % 2 else None)
         async with limit:
             status, answer = await call(client, "POST", CHAT, body)
-        assert (status, answer.get("model")) == (200, model), answer
+        assert (status, answer.get("model")) == (200, "m"), answer
         return answer["system_fingerprint"]
 
     async with session(site.url, "ann") as client:
-        return await asyncio.gather(*map(one, range(conversations)))
+        return await asyncio.gather(*map(one, conversations))
 
 
 def records(site, answers):
@@ -105,17 +106,18 @@ def test_queued_work_follows_routes(site, http):
 
 
 async def test_weights_hold_and_a_change_moves_only_what_it_must_and_fails_nothing(site, http):
-    first = await versions(site, 2000, turn=0)
+    first = await versions(site, range(2000), turn=0)
     # These bounds are three standard deviations.
     assert 71 <= first.count("v2") <= 129 and 30 <= first[1::2].count("v2") <= 70
-    assert await versions(site, 2000, turn=1) == first
+    going_on = [n for n in range(2000) if n < 300 or first[n] == "v2" or os.environ.get("SLOW_TESTS")]
+    assert await versions(site, going_on, turn=1) == [first[n] for n in going_on]
 
     change = asyncio.create_task(asyncio.to_thread(change_routes, site, ROUTES.replace("= 5 }", "= 95 }")))
     try:
         while not change.done():
-            await versions(site, 10, turn=2)
+            await versions(site, range(10), turn=2)
         await change
-        moves = Counter(zip(first, await versions(site, 200, turn=3), strict=False))
+        moves = Counter(zip(first, await versions(site, range(200), turn=3), strict=False))
     finally:
         change_routes(site, ROUTES)
     assert not moves["v2", "v1"] and 79 <= moves["v1", "v1"] <= 121

@@ -39,6 +39,11 @@ def test_a_mistake_is_named(tmp_path, text, message):
         read(tmp_path, text)
 
 
+def test_an_empty_file_is_refused(tmp_path):
+    with pytest.raises(UserError, match="holds no route"):
+        read(tmp_path, "# Routes\n")
+
+
 def test_the_example_leads_to_the_default_model():
     assert list(read_routes(ROOT / "examples/routes.toml")["default"].weights) == [
         (EngineSettings().model, None)
