@@ -102,8 +102,9 @@ class ConversationsApi:
 
     async def add_items(self, request: ApiRequest) -> Outcome:
         """Add items to the end of a conversation."""
-        asked, caller, turn_id = await request.body.parse(NewItems), request.caller, new_id(ITEMS_PREFIX)
+        caller, turn_id = request.caller, new_id(ITEMS_PREFIX)
         history = await self.history(request.path["id"], caller, changes=True, truncates=False)
+        asked = await request.body.parse(NewItems)
         taken = {item["id"] for item in history.items}
         turn = await self._new_turn(request, history, asked.items)
 

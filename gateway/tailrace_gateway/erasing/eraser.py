@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Row, Select, Table, func, select, true
 
 from tailrace_gateway.erasing.lines import LineEraser
-from tailrace_gateway.erasing.log_search import Mentions, find_streams
+from tailrace_gateway.erasing.log_search import Mentions, find_mirrors, find_streams
 from tailrace_gateway.erasing.targets import Targets
 from tailrace_gateway.storage.batches import delete_batch, read_batch
 from tailrace_gateway.storage.conversations import delete_conversations
@@ -71,15 +71,17 @@ class Eraser:
         if targets.is_by_owner or targets.batches:
             since_ms = await database.read(_oldest_without_users)
             erased.streams |= await find_streams(self._cluster, targets, since_ms)
-        elif targets.responses_since_ms < math.inf:
+        elif any(stream_id.startswith("resp_") for stream_id in targets.streams):
             # A response may have turns, which are streams of their own.
-            erased.streams |= await find_streams(self._cluster, targets, math.inf, targets.responses_since_ms)
+            erased.streams |= await find_streams(self._cluster, targets, math.inf)
         await database.read(self._find_rows)
         if self._store.is_set_up and (targets.users or any(erased.streams.values())):
             await self._erase_lines()
         # A dispatcher may have started more streams meanwhile.
         await database.read(self._find_rows)
         erased.streams |= dict.fromkeys(self._claimed - erased.streams.keys())
+        mirrors = await find_mirrors(self._cluster, targets, erased.streams.keys() | targets.streams)
+        erased.streams |= dict.fromkeys(mirrors)
         ids = erased.streams.keys() | targets.streams
         erased.earlier = await database.read(deleted_among, ids)
         unfinished = await database.read(starts_of, ids, streams.c.ended_ms.is_(None))

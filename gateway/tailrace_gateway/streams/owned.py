@@ -140,7 +140,8 @@ class OwnedStream:
             self._drop(_BACKLOG_FULL)
         if feed.next == 1:
             feed.raise_if_failed()
-        instruments.START.observe(self.opened.model, (now_ms() - self.opened.t) / 1000)
+        if not self.opened.mirror_of:
+            instruments.START.observe(self.opened.model, (now_ms() - self.opened.t) / 1000)
 
     async def gather(self) -> list[EventLog]:
         return await self.subscription.gather(self.opened.choices)
@@ -197,7 +198,8 @@ class OwnedStream:
         if last and not self.feed.failed_here:
             self._allowance.tokens.spend(tokens - self._tokens_charged + prompt_tokens - opened.prompt_tokens)
         duration_ms = now_ms() - opened.t
-        instruments.DURATION.observe(opened.model, duration_ms / 1000)
+        if not opened.mirror_of:
+            instruments.DURATION.observe(opened.model, duration_ms / 1000)
         fields = {
             "request_id": opened.id,
             "model": opened.model,

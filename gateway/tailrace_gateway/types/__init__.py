@@ -6,10 +6,11 @@ from tailrace_gateway.types.generation import (
     GenerationRequest,
     ItemPlace,
     NewTurn,
+    Origin,
     Queued,
 )
 from tailrace_gateway.types.renderer import Renderer, WholeRenderer
-from tailrace_gateway.types.served_model import ServedModel
+from tailrace_gateway.types.served_model import ServedModel, Target
 
 __all__ = [
     "Caller",
@@ -18,8 +19,10 @@ __all__ = [
     "IdempotencyKey",
     "ItemPlace",
     "NewTurn",
+    "Origin",
     "Queued",
     "Renderer",
     "ServedModel",
+    "Target",
     "WholeRenderer",
 ]

@@ -308,7 +308,7 @@ def test_the_console_shows_a_response_and_its_turns_until_it_is_deleted(site, cl
     response = client.responses.create(input="Go.", tools=[mill()], **says(tool_call("fail"), "Seen here."))
     last_turn = max(turn_records(site, response.id, 2), key=lambda record: record["prompt_tokens"])
     paths = [f"/console/streams/{one}" for one in (response.id, last_turn["request_id"])]
-    assert all("Seen" in send(site.url, path, method="GET").text for path in paths)
+    assert all('" here"' in send(site.url, path, method="GET").text for path in paths)
     client.responses.delete(response.id)
     assert [send(site.url, path, method="GET").status_code for path in paths] == [404, 404]
 
@@ -328,4 +328,6 @@ def test_a_batch_line_cannot_be_a_loop_or_join_a_conversation(client):
     file = client.files.create(file=("lines.jsonl", "\n".join(lines).encode()), purpose="batch")
     batch = client.batches.create(input_file_id=file.id, endpoint="/v1/responses", completion_window="24h")
     errors = client.files.content(wait_for(lambda: client.batches.retrieve(batch.id).error_file_id)).text
-    assert errors.count("unsupported_parameter") == 3
+    assert [json.loads(line)["error"]["code"] for line in errors.splitlines()] == [
+        "unsupported_parameter"
+    ] * 3

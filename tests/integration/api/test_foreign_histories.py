@@ -49,9 +49,7 @@ def test_every_item_of_openais_sdk_is_known():
             if isinstance(name, str)
         }
 
-    # This one asks the server to do something.
-    unknown = types(ResponseInputItemParam) - types(typing.get_args(InputItem)[0])
-    assert unknown == {"compaction_trigger"}
+    assert types(ResponseInputItemParam) <= types(typing.get_args(InputItem)[0])
 
 
 def test_items_of_other_agents_and_servers(prompt):
@@ -59,7 +57,7 @@ def test_items_of_other_agents_and_servers(prompt):
         RESPONSES,
         input=[
             {"type": "compaction", "encrypted_content": "sealed"},
-            {"type": "mcp_call", "name": "timetable", "arguments": "{}", "output": "hosted"},
+            {"type": "mcp_call", "name": "timetable", "arguments": "{}", "output": "At six."},
             {"type": "local_shell_call", "call_id": "c", "action": {"command": ["hosted"]}},
             {"type": "current_time_reminder", "current_time": "noon"},
             {
@@ -73,7 +71,7 @@ def test_items_of_other_agents_and_servers(prompt):
         ],
     )
     assert "user\nMessage from the agent lead:\nCount the ferries." in text
-    assert "Earlier turns were left out" in text and "now noon" in text
+    assert "Earlier turns were left out" in text and "now noon" in text and "At six." in text
     assert "sealed" not in text and "hosted" not in text
 
 

@@ -196,8 +196,8 @@ REFUSED = [
     (RESPONSES, {"tools": [FLAT_TIDE], "tool_choice": MOON}, "tool_choice"),
     (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
     (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
-    (RESPONSES, {"tools": [{"type": "mcp", "server_label": "harbour"}]}, "tools[0]"),
-    (RESPONSES, {"tools": [FLAT_TIDE, {"type": "mcp", "server_label": "harbour"}]}, "tools[1]"),
+    (RESPONSES, {"tools": [{"type": "mcp", "server_label": "harbour"}]}, "tools[0].server_label"),
+    (RESPONSES, {"tools": [FLAT_TIDE, {"type": "mcp", "server_label": "harbour"}]}, "tools[1].server_label"),
     (RESPONSES, {"tools": [FLAT_TIDE, {"type": "file_search", "vector_store_ids": ["v"]}]}, "tools[1]"),
     (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0]"),
     (
@@ -213,7 +213,7 @@ REFUSED = [
     (RESPONSES, {"multi_agent": {"enabled": True}}, "multi_agent"),
     (CHAT, {"seed": 1.5}, "seed"),
     (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"name": "a", **PORT}}}, SCHEMA),
-    (RESPONSES, {"conversation": "conv_1"}, "conversation"),
+    (RESPONSES, {"prompt": {"id": "pmpt_1"}}, "prompt"),
     (RESPONSES, {"n": 2}, "n"),
 ]
 

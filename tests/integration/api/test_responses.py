@@ -293,11 +293,6 @@ def test_only_background_responses_can_be_cancelled(client):
         client.responses.cancel(client.responses.create(model="m", input="a", **says("b")).id)
 
 
-def test_compaction_is_refused_by_name(client):
-    with pytest.raises(openai.BadRequestError, match="Compaction is not supported"):
-        client.responses.compact(model="m", input="a")
-
-
 @pytest.mark.parametrize("kind", ["additional_tools", "tool_search_output"])
 @pytest.mark.parametrize("how", ["previous_response_id", "item_reference", "background", "truncation"])
 def test_tools_that_an_item_added_stay_in_the_conversation(client, kind, how):

@@ -51,10 +51,12 @@ def test_the_examples_work_as_offered(document, http):
     line = {"custom_id": "a", "url": "/v1/chat/completions", "body": bodies["/v1/chat/completions"]}
     file = http.post("/v1/files", data={"purpose": "batch"}, files={"file": json.dumps(line).encode()})
     bodies["/v1/batches"] = bodies["/v1/batches"] | {"input_file_id": file.json()["id"]}
+    bodies["/v1/responses/compact"] = bodies["/v1/responses/compact"] | {"model": "m"}
+    conversation_id = http.post("/v1/conversations", json={}).json()["id"]
     assert set(APIS) < set(bodies)
     for path, body in bodies.items():
         check(document, body, document["paths"][path]["post"]["requestBody"])
-        answer = http.post(path, json=body)
+        answer = http.post(path.replace("{id}", conversation_id), json=body)
         assert answer.status_code == 200, (path, answer.text)
 
 

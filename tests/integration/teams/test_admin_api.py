@@ -162,6 +162,7 @@ def test_no_route_lets_a_caller_reach_what_is_not_theirs(site):
         "/v1/messages/batches": post(site.url, "/v1/messages/batches", owner.key, requests=[line]).json()[
             "id"
         ],
+        "/v1/conversations": owner.sdk.conversations.create(metadata={"about": "private matter"}).id,
         "/v1/models": "m",
         "": respond(owner.sdk, "A private matter", extra_headers={"Tailrace-Resumable": "true"}),
     }

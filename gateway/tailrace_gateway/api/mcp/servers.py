@@ -16,12 +16,12 @@ from tailrace_runtime.errors import UserError
 from tailrace_schemas.api.responses import McpTool
 
 log = logging.getLogger("tailrace.gateway")
-_HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
-_HeaderValue = Annotated[str, Field(pattern=r"^[!-~]([ -~]*[!-~])?$")]
 _PATTERNS_IN_WORDS = {
     "url": "It must begin with http:// or https://, and have no spaces",
-    "headers": "A name must be letters, digits, - and _, and a value printable ASCII with no space at its ends",
+    "headers": "A name must be letters, digits, - and _, and a value plain ASCII with no space at its ends",
 }
+_HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
+_HeaderValue = Annotated[str, Field(pattern=r"^[!-~]([ -~]*[!-~])?$")]
 
 
 class McpServer(BaseModel):

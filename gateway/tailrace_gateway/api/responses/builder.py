@@ -1,6 +1,7 @@
 """Turns a Responses API request and its history into a generation request."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from tailrace_gateway.api.common.constraints import ANY_OBJECT, OutputFormat
@@ -8,6 +9,7 @@ from tailrace_gateway.api.common.counting import token_count
 from tailrace_gateway.api.common.errors import invalid, required
 from tailrace_gateway.api.common.generation import Draft, chat_generation, opening_digest
 from tailrace_gateway.api.common.images import ChatPrompts
+from tailrace_gateway.api.common.mirroring import allow_mirror
 from tailrace_gateway.api.common.moderation import ask_for_moderation, moderation_view
 from tailrace_gateway.api.common.operations import Outcome
 from tailrace_gateway.api.common.sampling import fit_prompt
@@ -75,7 +77,8 @@ class ResponseBuilder:
         generation.weight, generation.earlier_users = history.weight, history.users
         if with_turn:
             generation.turn = await offload(history.weight, history.as_turn, first_kept, model.sees_images)
-        return generation
+        fields = dict(asked) | {"input": None}
+        return allow_mirror(generation, fields, partial(self.generation, asked, history))
 
     async def view_without_model(
         self, asked: ResponseRequest, history: History, caller: Caller
@@ -102,7 +105,9 @@ class ResponseBuilder:
     async def _prompt(self, read: _Request, caller: Caller) -> tuple[ServedModel, int, Prompt]:
         """Return the model, the index of the first item that truncation keeps, and the prompt."""
         asked, conversation = read.asked, read.draft.conversation
-        model = await self._catalog.model(asked.model, caller.allowed_models, conversation=conversation)
+        model = await self._catalog.model(
+            asked.model, caller.allowed_models, conversation=conversation, opening=read.draft.opening
+        )
         prompts = ChatPrompts(model, self._settings, caller, asked.cache_salt)
         first_kept = 0
         if asked.truncation == "auto":
@@ -143,7 +148,7 @@ def _request(asked: ResponseRequest, history: History, items: list[Item]) -> _Re
         logprobs=(asked.top_logprobs or 0) if wants_logprobs else None,
         shape=_shape(asked.text.format if asked.text else None),
         tool_config=tool_index.tool_config,
-        conversation=_opening_digest(history.items, tool_index),
+        conversation=asked.conversation_id or _opening_digest(history.items, tool_index),
         prewarm=asked.generate is False,
     )
     return _Request(asked, items, history.weight, tool_index, draft)

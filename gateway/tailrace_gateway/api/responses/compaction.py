@@ -14,27 +14,11 @@ _INSTRUCTION = (
     "matter, with exact names and numbers, and what is left to do. Write only the summary."
 )
 # The summary's request has only these fields of the caller's. The others would shape it like an answer.
-_KEPT_FIELDS = {
-    *(
-        "model",
-        "instructions",
-        "reasoning",
-        "chat_template_kwargs",
-        "temperature",
-        "top_p",
-        "seed",
-        "priority",
-    ),
-    *(
-        "user",
-        "safety_identifier",
-        "metadata",
-        "cache_salt",
-        "prompt_cache_key",
-        "engine_options",
-        "truncation",
-    ),
-}
+_KEPT_FIELDS = (
+    *("model", "instructions", "reasoning", "chat_template_kwargs", "temperature", "top_p", "seed"),
+    *("user", "safety_identifier", "metadata", "cache_salt", "prompt_cache_key", "session_id"),
+    *("conversation", "store", "priority", "engine_options", "truncation"),
+)
 
 
 def has_trigger(asked: ResponseRequest) -> bool:

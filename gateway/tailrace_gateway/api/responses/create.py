@@ -125,7 +125,9 @@ class ResponseCreator:
         with_turn = new.can_be_retrieved or (new.is_detached and new.may_be_run)
         generation = await self.builder.generation(first, history, caller, with_turn=with_turn)
         if new.only_compacts or mcp.tools or is_too_long(asked, generation):
-            return await self._open(new, Checked(generation.model.name, generation.view, generation.turn))
+            return await self._open(
+                new, Checked(generation.model.asked_name, generation.view, generation.turn)
+            )
         generation.turn = generation.turn if new.can_be_retrieved else None
         return generation
 
