@@ -4,7 +4,7 @@ import uuid
 import httpx
 import openai
 
-from tests.harness.waiting import wait_for
+from tests.harness.waiting import get, wait_for
 
 TEAMS = ("mill", "other", "guarded")
 OPERATOR_HEADER = "-".join(["of", "the", "operator"])
@@ -87,6 +87,14 @@ def ended(client, response_id):
         return None if response.status in ("queued", "in_progress") else response
 
     return wait_for(latest, "the response to end", interval=0.1)
+
+
+def answers_begun(stack):
+    """How many WebSockets the first gateway has had, and how many HTTP requests that create a response."""
+    lines = get(f"{stack.url}/metrics")[1].splitlines()
+    series = dict(line.rsplit(" ", 1) for line in lines if line.startswith("tailrace_http_responses_total"))
+    name = 'tailrace_http_responses_total{{route="/v1/responses",status="{}"}}'
+    return [float(series.get(name.format(status), 0)) for status in (101, 200)]
 
 
 def turn_records(stack, response_id, count):
