@@ -8,10 +8,12 @@ import jsonschema
 import openai
 import psutil
 import pytest
+from mcp.server.mcpserver import MCPServer
 
 from tailrace_agents.model_files.versions import model_version
 from tailrace_runtime.service.settings import EngineSettings
 from tests.harness import Stack, get, wait_for
+from tests.harness.mcp_server import McpServer
 from tests.harness.models import SMALL_MODEL
 from tests.harness.programs import needs
 from tests.integration.engines import cpu_vllm
@@ -42,11 +44,30 @@ def user(text):
     return [{"role": "user", "content": text}]
 
 
+class WeatherServer(McpServer):
+    def _tools(self):
+        server = MCPServer("weather", log_level="CRITICAL")
+
+        @server.tool(description=TOOL["description"], structured_output=False)
+        def get_weather(city: str) -> str:
+            self.calls[city] += 1
+            return "Sunny, 23 degrees."
+
+        return server
+
+
 @pytest.fixture(scope="module")
-def served(broker, tmp_path_factory):
+def mcp():
+    with WeatherServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def served(broker, mcp, tmp_path_factory):
     with Stack(broker, tmp_path_factory.mktemp("real-model")) as stack:
+        (stack.folder / "servers.toml").write_text(f'[weather]\nurl = "{mcp.url}"')
         stack.add_pipeline()
-        stack.add_gateway()
+        stack.add_gateway("--mcp-servers-file", stack.folder / "servers.toml")
         stack.add_dispatcher()
         stack.by_name = {}
         stack.client = openai.OpenAI(
@@ -148,6 +169,20 @@ def test_a_tool_round_trip(served, model):
     ]
     second = served.client.chat.completions.create(**request, messages=messages, max_tokens=30)
     assert "sunny" in second.choices[0].message.content.lower()
+
+
+def test_the_model_calls_an_mcp_tool_and_reads_its_result(served, mcp):
+    response = served.client.responses.create(
+        model=start(served, "transformers"),
+        input="What is the weather in Paris?",
+        tools=[{"type": "mcp", "server_label": "weather", "require_approval": "never"}],
+        tool_choice="required",
+        temperature=0,
+        max_output_tokens=80,
+    )
+    assert [item.type for item in response.output] == ["mcp_list_tools", "mcp_call", "message"]
+    assert mcp.calls == {"Paris": 1}
+    assert "23 degrees" in response.output_text
 
 
 def test_a_json_schema_answer_validates_and_a_bad_schema_is_a_400(served, model):
