@@ -49,6 +49,8 @@ x-streams-environment: &streams-environment
 x-files: &files files:/home/tailrace/files
 # TAILRACE_GUARDS_FILE=/guards/guards.toml in .env turns the rules in this folder on.
 x-guards: &guards ${GUARDS_FOLDER:-./examples}:/guards:ro
+# TAILRACE_MCP_SERVERS_FILE=/mcp/servers.toml in .env allows the MCP servers that this folder's file lists.
+x-mcp: &mcp ${MCP_FOLDER:-./examples/agent}:/mcp:ro
 
 x-worker-health: &worker-health
   test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9400/ready', timeout=4)"]
@@ -124,6 +126,7 @@ services:
     volumes:
       - *files
       - *guards
+      - *mcp
       # TAILRACE_PRICES_FILE=/prices/prices.toml in .env turns the prices in this folder on.
       - ${PRICES_FOLDER:-./examples}:/prices:ro
     ports:
@@ -146,7 +149,7 @@ services:
     command: [dispatcher]
     environment:
       <<: [*worker-environment, *streams-environment]
-    volumes: [*files, *guards]
+    volumes: [*files, *guards, *mcp]
     healthcheck:
       <<: *worker-health
       start_period: 2m

@@ -37,6 +37,12 @@ groups:
         labels: { severity: warning }
         annotations: { summary: "Streams had to move to another engine ({{ $labels.reason }})." }
 
+      - alert: TailraceBadMcpServersFile
+        expr: tailrace_bad_mcp_servers_file > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations: { summary: "The {{ $labels.job }} at {{ $labels.instance }} cannot read its file of MCP servers." }
+
       - alert: TailraceBadKeysFile
         expr: tailrace_bad_keys_file > 0
         for: 2m

@@ -21,6 +21,7 @@ secrets:
   apiKeysFile: {} # TOML. It is read again when it changes.
   guardsFile: {} # Likewise.
   pricesFile: {} # Likewise.
+  mcpServersFile: {} # Likewise.
   adminKey: {} # The operator's secret.
   databaseUrl: {} # Required: postgresql://USER:PASSWORD@HOST/NAME
   hfToken: {}

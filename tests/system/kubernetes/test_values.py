@@ -109,6 +109,16 @@ def test_a_secret_reaches_and_restarts_only_those_that_need_it(helm, fleet):
     assert restarted_by("adminKey") == restarted_by("pricesFile") == {"gateway"}
 
 
+def test_gateways_and_dispatchers_get_the_mcp_servers_and_new_ones_need_no_restart(helm, settings, fleet):
+    def with_servers(text):
+        return helm.render(FLEET, {"secrets": {"mcpServersFile": {"value": text}}})
+
+    objects, names = with_servers("[wiki]"), {"tailrace-gateway", "tailrace-dispatcher"}
+    assert {name for name, one in objects["Deployment"].items() if one != fleet["Deployment"][name]} == names
+    assert {settings(objects, name).mcp_servers_file.read_text() for name in names} == {"[wiki]"}
+    assert with_servers("[mail]")["Deployment"] == objects["Deployment"]
+
+
 def test_a_gateway_gets_the_options_for_teams_and_new_prices_need_no_restart(helm, settings):
     values = {
         "secrets": {"adminKey": {"value": AWKWARD}, "pricesFile": {"value": "m.input = 1"}},

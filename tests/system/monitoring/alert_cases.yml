@@ -191,6 +191,17 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'tailrace_bad_mcp_servers_file{job="dispatcher", instance="d"}', values: 0 1 0x7 1x10 }
+    alert_rule_test:
+      - { alertname: TailraceBadMcpServersFile, eval_time: 11m }
+      - alertname: TailraceBadMcpServersFile
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dispatcher, instance: d }
+            exp_annotations: { summary: "The dispatcher at d cannot read its file of MCP servers." }
+
+  - interval: 1m
+    input_series:
       - { series: 'tailrace_bad_guards_file{job="gateway", instance="g"}', values: 0 1 0x7 1x10 }
     alert_rule_test:
       - { alertname: TailraceBadGuardsFile, eval_time: 11m }

@@ -115,6 +115,16 @@ def test_the_options_for_teams_reach_only_the_gateway(config, tmp_path):
     assert config(TAILRACE_ADMIN_KEY="shell")["gateway"]["environment"]["TAILRACE_ADMIN_KEY"] == "shell"
 
 
+def test_only_the_gateway_and_the_dispatcher_mount_the_mcp_servers(config, tmp_path):
+    mounts = {
+        name: volume["target"]
+        for name, service in config(MCP_FOLDER=tmp_path).items()
+        for volume in service.get("volumes", ())
+        if volume["source"] == str(tmp_path)
+    }
+    assert mounts == {"gateway": "/mcp", "dispatcher": "/mcp"}
+
+
 def kafka_properties(service):
     """The image turns KAFKA_NODE_ID into node.id."""
     return {key[6:].lower().replace("_", "."): value for key, value in service["environment"].items()}

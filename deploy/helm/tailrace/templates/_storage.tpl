@@ -16,9 +16,9 @@
 {{- toJson $needed }}
 {{- end }}
 
-{{/* Changes with the secrets that a process reads only at its start. The keys, guards and prices files are not among them. */}}
+{{/* Changes with the secrets that a process reads only at its start. The TOML files are not among them. */}}
 {{- define "tailrace.secretsChecksum" -}}
-{{ omit (include "tailrace.secrets" . | fromJson) "apiKeysFile" "guardsFile" "pricesFile" | toJson | sha256sum }}
+{{ omit (include "tailrace.secrets" . | fromJson) "apiKeysFile" "guardsFile" "mcpServersFile" "pricesFile" | toJson | sha256sum }}
 {{- end }}
 
 {{/* By name: the `mountPath` and the `source` of each of the chart's volumes. */}}
