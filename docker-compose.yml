@@ -51,6 +51,8 @@ x-files: &files files:/home/tailrace/files
 x-guards: &guards ${GUARDS_FOLDER:-./examples}:/guards:ro
 # Likewise TAILRACE_ROUTES_FILE=/routes/routes.toml.
 x-routes: &routes ${ROUTES_FOLDER:-./examples}:/routes:ro
+# TAILRACE_MCP_SERVERS_FILE=/mcp/servers.toml in .env allows the MCP servers that this folder's file lists.
+x-mcp: &mcp ${MCP_FOLDER:-./examples/agent}:/mcp:ro
 
 x-worker-health: &worker-health
   test: [CMD, python3, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9400/ready', timeout=4)"]
@@ -127,6 +129,7 @@ services:
       - *files
       - *guards
       - *routes
+      - *mcp
       # TAILRACE_PRICES_FILE=/prices/prices.toml in .env turns the prices in this folder on.
       - ${PRICES_FOLDER:-./examples}:/prices:ro
     ports:
@@ -149,7 +152,7 @@ services:
     command: [dispatcher]
     environment:
       <<: [*worker-environment, *streams-environment]
-    volumes: [*files, *guards, *routes]
+    volumes: [*files, *guards, *routes, *mcp]
     healthcheck:
       <<: *worker-health
       start_period: 2m

@@ -22,6 +22,7 @@ secrets:
   guardsFile: {} # Likewise.
   pricesFile: {} # Likewise.
   routesFile: {} # Likewise.
+  mcpServersFile: {} # Likewise.
   adminKey: {} # The operator's secret.
   databaseUrl: {} # Required: postgresql://USER:PASSWORD@HOST/NAME
   hfToken: {}
