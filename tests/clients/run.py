@@ -24,7 +24,7 @@ from typing import NamedTuple
 from tests.clients.prompter import SUMMARY, Prompter
 from tests.harness import Broker, Stack
 from tests.harness.models import make_script_model
-from tests.integration.agents.support import answers_begun, prompts
+from tests.integration.agent_apis.support import answers_begun, prompts
 
 HERE = Path(__file__).parent
 MODULES = HERE / "node_modules"

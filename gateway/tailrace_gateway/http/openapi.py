@@ -44,7 +44,7 @@ _ERRORS = {
     499: "The request was cancelled.",
     500: "The gateway or the engine failed.",
     501: "The gateway has no file store.",
-    502: "The engine's upstream server failed.",
+    502: "The engine's upstream server failed, or an MCP server whose tool was demanded.",
     503: "Something that the request needs, such as an engine, Kafka or the database, is unavailable.",
     504: "The answer did not finish in time.",
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile
 from typing import Any
 
+from tailrace_gateway.api.common.errors import quoted
 from tailrace_gateway.api.guarding.input import InputGuard
 from tailrace_gateway.api.mcp.failures import McpFailure
 from tailrace_gateway.api.mcp.request import Listings, McpRequest, may_repeat
@@ -197,10 +198,21 @@ class ToolLoop:
             asked = self._mcp.for_turn(listings, has_called=progress.calls_made > 0)
             if asked.max_output_tokens:
                 asked = asked.model_copy(update={"max_output_tokens": max(self._tokens_left(), 1)})
-            generation = await builder.generation(asked, history, caller)
+            try:
+                generation = await builder.generation(asked, history, caller)
+            except ApiError as error:
+                raise (self._failed_listing() if error.param == "tool_choice" else None) or error from None
             if not is_too_long(asked, generation) or (progress.last_turn and progress.last_turn.is_summary):
                 return generation, False
         return await summary_generation(builder, self._given.asked, history, caller), True
+
+    def _failed_listing(self) -> ApiError | None:
+        """Return why the tool that the request demands may be missing."""
+        for label, item in self._latest_lists().items():
+            if label in self._mcp.tools and item.get("error"):
+                message = f"The MCP server {quoted(label)} did not list its tools. {item['error']}"
+                return ApiError(502, message, code="mcp_server_failed")
+        return None
 
     def _tokens_left(self) -> int:
         return (self._given.asked.max_output_tokens or 1 << 62) - self._progress.answer_tokens

@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import wait_for
 from tests.harness.mcp_server import tool_call
-from tests.integration.agents.support import database_text, mill, send, unique
+from tests.integration.agent_apis.support import database_text, mill, send, unique
 
 SCRIPT = {"model": "m", "engine_options": {"text": "One two three four.", "step_ms": 30}}
 CHAT = {"messages": [{"role": "user", "content": "Go."}], "max_tokens": 50, **SCRIPT}

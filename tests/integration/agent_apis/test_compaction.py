@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.harness.mcp_server import tool_call
-from tests.integration.agents.support import database_text, kinds, mill, says, sdk, turn_records, unique
+from tests.integration.agent_apis.support import database_text, kinds, mill, says, sdk, turn_records, unique
 
 HISTORY = [
     {"role": "developer", "content": "Speak plainly."},

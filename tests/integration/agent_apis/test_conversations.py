@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import wait_for
 from tests.harness.mcp_server import tool_call
-from tests.integration.agents.support import database_text, ended, mill, says, sdk, send, unique
+from tests.integration.agent_apis.support import database_text, ended, mill, says, sdk, send, unique
 
 
 def user(text):

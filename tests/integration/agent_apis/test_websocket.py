@@ -8,7 +8,7 @@ from websockets.sync.client import connect
 
 from tests.harness import wait_for
 from tests.harness.mcp_server import tool_call
-from tests.integration.agents.support import database_text, mill, unique
+from tests.integration.agent_apis.support import database_text, mill, unique
 
 LAST = ("response.completed", "response.incomplete", "response.failed", "error")
 

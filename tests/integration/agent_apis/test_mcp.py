@@ -5,9 +5,12 @@ import json
 import openai
 import pytest
 
+from tailrace_gateway.api.mcp.servers import read_servers
+from tailrace_runtime.errors import UserError
+from tailrace_schemas.records.job import unpack_tokens
 from tests.harness import wait_for
 from tests.harness.mcp_server import tool_call
-from tests.integration.agents.support import (
+from tests.integration.agent_apis.support import (
     OPERATOR_HEADER,
     database_text,
     ended,
@@ -207,8 +210,6 @@ def test_a_result_cannot_open_a_turn_of_the_prompt(site, client):
     assert attack.output[1].output == backwards[::-1]
 
     def turn_starts(response):
-        from tailrace_schemas.records.job import unpack_tokens
-
         jobs = [
             one for one in site.values("requests") if one.get("opened", {}).get("response_id") == response.id
         ]
@@ -331,3 +332,26 @@ def test_a_batch_line_cannot_be_a_loop_or_join_a_conversation(client):
     assert [json.loads(line)["error"]["code"] for line in errors.splitlines()] == [
         "unsupported_parameter"
     ] * 3
+
+
+def test_a_demand_for_a_call_fails_with_the_reason_why_its_server_listed_nothing(client):
+    with pytest.raises(openai.InternalServerError, match="status 500"):
+        client.responses.create(
+            model="m", input="Go.", tools=[mill(server_label="error")], tool_choice="required"
+        )
+
+
+@pytest.mark.parametrize(
+    ("table", "problem"),
+    [
+        ('url = "http://mill:port/mcp"', "mill.url: .*port"),
+        ('url = "mill/mcp"', "mill.url: It must begin with http"),
+        ('url = "http://mill"\nheaders = { "A B" = "hidden" }', "mill.headers: A name must be"),
+        ('url = "http://mill"\nteam = ["a"]', "mill.team: Extra"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(tmp_path, table, problem):
+    (file := tmp_path / "servers.toml").write_text(f"[mill]\n{table}")
+    with pytest.raises(UserError, match=problem) as refusal:
+        read_servers(file)
+    assert "hidden" not in str(refusal.value)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.harness import wait_for
 from tests.harness.mcp_server import tool_call
-from tests.integration.agents.support import answers_begun, mill, unique
+from tests.integration.agent_apis.support import answers_begun, mill, unique
 
 SUMMARY = "They spoke of tides."
 

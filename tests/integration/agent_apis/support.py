@@ -3,7 +3,9 @@ import uuid
 
 import httpx
 import openai
+from tokenizers import Tokenizer
 
+from tailrace_schemas.records.job import unpack_tokens
 from tests.harness.waiting import get, wait_for
 
 TEAMS = ("mill", "other", "guarded")
@@ -110,10 +112,6 @@ def turn_records(stack, response_id, count):
 
 def prompts(stack, model, stream_or_response_id):
     """The text of each prompt that engines got for a stream, or for the turns of a response."""
-    from tokenizers import Tokenizer
-
-    from tailrace_schemas.records.job import unpack_tokens
-
     tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
     jobs = [one for one in stack.values("requests") if "job" in one]
     mine = [

@@ -11,7 +11,7 @@ import pytest
 from tailrace.local.children import TAILRACE
 from tests.harness import Process, Stack, run, wait_for
 from tests.harness.mcp_server import tool_call
-from tests.integration.agents.support import (
+from tests.integration.agent_apis.support import (
     database_text,
     ended,
     events_of,

@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import Stack
 from tests.harness.mcp_server import McpServer
-from tests.integration.agents.support import prompts, sdk, start_site
+from tests.integration.agent_apis.support import prompts, sdk, start_site
 
 
 @pytest.fixture(scope="package")
