@@ -33,7 +33,8 @@ from tailrace_schemas.api.conversations import (
     DeletedConversation,
     NewItems,
 )
-from tailrace_schemas.api.responses import InputItem, InputItemsQuery, ItemList, ListedItem
+from tailrace_schemas.api.response_items import InputItem
+from tailrace_schemas.api.responses import InputItemsQuery, ItemList, ListedItem
 
 # A change waits for a running response for this many polls, since that may just have been cancelled.
 LOCK_POLLS, POLL_INTERVAL_S = 20, 0.1

@@ -29,9 +29,9 @@ from tailrace_runtime.kafka.producer import Producer
 from tailrace_runtime.kafka.reader import FETCH_BYTES, UNREADABLE
 from tailrace_runtime.kafka.topics import Topic, group_id
 
-# The shortest session that brokers allow by default.
 # Each empty poll costs the worker and the broker CPU, and no client waits for usage to be counted.
 LONG_POLL_MS = {Topic.TOKENS: 100, Topic.METRICS: 500}
+# The shortest session that brokers allow by default.
 SESSION_TIMEOUT_S = 6
 # A request to join waits for the slowest member, so it needs longer than a rebalance may take.
 REBALANCE_TIMEOUT_S = 10

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import Field
 
 from tailrace_schemas.api.base import MAX_MESSAGES, Body, Items, Label, Reply, UserFields, at_most
-from tailrace_schemas.api.responses import InputItem
+from tailrace_schemas.api.response_items import InputItem
 
 _Items: TypeAlias = Annotated[Items[InputItem], Field(max_length=MAX_MESSAGES)]
 _Metadata: TypeAlias = Annotated[dict[str, Label], Field(max_length=64), at_most(64)]

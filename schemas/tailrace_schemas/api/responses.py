@@ -1,8 +1,8 @@
 """`/v1/responses`."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field
 
 from tailrace_schemas.api.base import (
     MAX_INT32,
@@ -11,7 +11,6 @@ from tailrace_schemas.api.base import (
     WHOLE,
     Body,
     Items,
-    JsonSchema,
     Label,
     LogprobCount,
     Name,
@@ -20,291 +19,15 @@ from tailrace_schemas.api.base import (
     absent_means,
     at_most,
 )
-from tailrace_schemas.api.chat import Content
 from tailrace_schemas.api.generation import (
     CachedTokens,
-    Effort,
     Generation,
     ModerationOptions,
     ModerationReport,
     ReasoningTokens,
-    Verbosity,
 )
-
-
-class Flat(Body):
-    """A body that may also come in Chat's shape, with its fields nested under a key named after the type."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _flatten(cls, value: Any) -> Any:
-        if isinstance(value, dict) and isinstance(kind := value.get("type"), str):
-            nested = value.get(kind)
-            return value | nested | {"type": kind} if isinstance(nested, dict) else value
-        return value
-
-
-class CustomToolFormat(Flat):
-    type: Literal["text", "grammar"]
-    syntax: Literal["lark", "regex"] | None = None
-    definition: str | None = None
-
-
-class ResponseTool(Flat):
-    """A `function`, a `custom` tool or a `namespace` of those. `McpTool` has the fields of the type `mcp`."""
-
-    type: str = Field(examples=["function"])
-    name: Name | None = None
-    description: str | None = None
-    parameters: JsonSchema | None = None
-    strict: bool | None = absent_means(False)
-    format: CustomToolFormat | None = None
-    tools: "Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)] | None" = None
-
-
-class McpToolFilter(Body):
-    """Matches the tools for which all of its fields hold."""
-
-    tool_names: Annotated[Items[Name], Field(max_length=MAX_TOOLS)] | None = None
-    read_only: bool | None = None
-
-
-class McpApprovalFilters(Body):
-    always: McpToolFilter | None = None
-    never: McpToolFilter | None = None
-
-
-class McpTool(Body):
-    """The tools of an MCP server that the operator has listed, by its label or its exact URL."""
-
-    type: Literal["mcp"]
-    server_label: Name
-    server_url: Label | None = None
-    server_description: str | None = None
-    allowed_tools: Annotated[Items[Name], Field(max_length=MAX_TOOLS)] | McpToolFilter | None = None
-    require_approval: Literal["always", "never"] | McpApprovalFilters | None = absent_means("always")
-    authorization: Annotated[str, Field(pattern=r"^[ -~]{0,16384}$")] | None = Field(
-        default=None, description="A bearer token for the server."
-    )
-    headers: Annotated[dict[str, Annotated[str, Field(pattern=r"^[ -~]{0,16384}$")]], at_most(1)] | None = (
-        Field(default=None, description="It may have only `Authorization`.")
-    )
-
-    refused: ClassVar[dict[str, Any]] = dict.fromkeys(["connector_id", "tunnel_id"])
-
-
-class ToolName(Flat):
-    type: str = Field(examples=["function"])
-    name: Name | None = None
-    namespace: Name | None = None
-    server_label: Name | None = None
-
-
-class ToolChoice(ToolName):
-    """One tool by name, the tools of an MCP server, or `allowed_tools` with `mode` and `tools`."""
-
-    mode: Literal["none", "auto", "required"] | None = None
-    tools: Annotated[Items[ToolName], Field(max_length=MAX_TOOLS)] | None = None
-
-
-class TextFormat(Flat):
-    type: Literal["text", "json_object", "json_schema"]
-    name: Label | None = None
-    description: str | None = None
-    schema_: JsonSchema | None = Field(default=None, alias="schema")
-    strict: bool | None = None
-
-
-class TextOptions(Body):
-    format: TextFormat | None = None
-    verbosity: Verbosity | None = None
-
-
-class ReasoningOptions(Body):
-    effort: Effort | None = None
-    summary: Literal["auto", "concise", "detailed", "none"] | None = None
-
-
-class Item(Body):
-    id: Label | None = None
-
-
-class MessageItem(Item):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-    phase: Literal["commentary", "final_answer"] | None = None
-
-
-class ReasoningItem(Item):
-    type: Literal["reasoning"]
-    summary: Content | None = None
-    content: Content | None = None
-
-
-class CallItem(Item):
-    call_id: str
-    name: str
-    namespace: str | None = None
-
-
-class FunctionCallItem(CallItem):
-    type: Literal["function_call"]
-    arguments: str | None = None
-
-
-class CustomCallItem(CallItem):
-    type: Literal["custom_tool_call"]
-    input: str
-
-
-class CallOutputItem(Item):
-    type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str | None = None
-    name: str | None = None
-    namespace: str | None = None
-    output: Content
-
-
-class ItemReference(Body):
-    """An item of a stored response."""
-
-    type: Literal["item_reference"] = "item_reference"
-    id: Label
-
-
-class AdditionalTools(Item):
-    type: Literal["additional_tools", "tool_search_output"]
-    tools: Annotated[Items[ResponseTool], Field(max_length=MAX_TOOLS)]
-    call_id: str | None = None
-    execution: Literal["server", "client"] | None = None
-
-
-class ConfigurationUpdate(Item):
-    """Sets `reasoning.effort` or `text.format` for the rest of the conversation."""
-
-    type: Literal["configuration_update"]
-    reasoning: ReasoningOptions | None = None
-    text: TextOptions | None = None
-    tools: None = Field(default=None, description="Not supported.")
-
-
-class AgentMessage(Item):
-    """A message from another agent. The model reads it as a user's message."""
-
-    type: Literal["agent_message"]
-    author: Label | None = None
-    content: Content
-
-
-class TimeReminder(Item):
-    type: Literal["current_time_reminder"]
-    current_time: Label
-
-
-class CompactionItem(Item):
-    """An encrypted summary of earlier turns. One from another provider becomes a note."""
-
-    type: Literal["compaction"]
-    encrypted_content: str | None = None
-
-
-class CompactionTrigger(Item):
-    """Asks for one `compaction` item in place of an answer."""
-
-    type: Literal["compaction_trigger"]
-
-
-class McpListedTool(Body):
-    name: str
-    description: str | None = None
-    input_schema: Any = None
-    annotations: Any = None
-
-
-class McpListItem(Item):
-    type: Literal["mcp_list_tools"]
-    server_label: str = ""
-    tools: Items[McpListedTool] = Field(default=[])
-    error: str | None = None
-
-
-class McpCallItem(Item):
-    """A call of an MCP tool with its result, or a call that waits for approval."""
-
-    type: Literal["mcp_call", "mcp_approval_request"]
-    server_label: str = ""
-    name: str = ""
-    arguments: str = ""
-    approval_request_id: Label | None = None
-    output: str | None = None
-    error: str | dict[str, Any] | None = None
-
-
-class McpApprovalItem(Item):
-    type: Literal["mcp_approval_response"]
-    approval_request_id: Label = ""
-    approve: bool = False
-    reason: str | None = None
-
-
-class HostedItem(Item):
-    """A call or result of one of OpenAI's hosted tools. It is left out of the prompt."""
-
-    type: Literal[
-        "web_search_call",
-        "file_search_call",
-        "code_interpreter_call",
-        "image_generation_call",
-        "tool_search_call",
-        "computer_call",
-        "computer_call_output",
-        "local_shell_call",
-        "local_shell_call_output",
-        "shell_call",
-        "shell_call_output",
-        "apply_patch_call",
-        "apply_patch_call_output",
-        "clock_call",
-        "clock_call_output",
-        "video_metadata_call",
-        "video_metadata_call_output",
-        "video_read_call",
-        "video_read_call_output",
-        "multi_agent_call",
-        "multi_agent_call_output",
-        "program",
-        "program_output",
-        "reasoning_deadline",
-    ]
-
-
-def _typed(item: Any) -> Any:
-    if not isinstance(item, dict) or item.get("type") is not None:
-        return item
-    return item | {"type": "item_reference" if item.keys() <= {"id", "type"} else "message"}
-
-
-InputItem: TypeAlias = Annotated[
-    MessageItem
-    | ReasoningItem
-    | FunctionCallItem
-    | CustomCallItem
-    | CallOutputItem
-    | ItemReference
-    | AdditionalTools
-    | ConfigurationUpdate
-    | AgentMessage
-    | TimeReminder
-    | CompactionItem
-    | CompactionTrigger
-    | McpListItem
-    | McpCallItem
-    | McpApprovalItem
-    | HostedItem,
-    Field(discriminator="type"),
-    BeforeValidator(_typed),
-]
+from tailrace_schemas.api.response_items import InputItem
+from tailrace_schemas.api.response_options import ReasoningOptions, ResponseTool, TextOptions, ToolChoice
 
 
 class ConversationReference(Body):

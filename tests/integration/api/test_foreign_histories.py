@@ -7,7 +7,7 @@ import typing
 import pytest
 from openai.types.responses.response_input_item_param import ResponseInputItemParam
 
-from tailrace_schemas.api.responses import InputItem
+from tailrace_schemas.api.response_items import InputItem
 from tests.integration.api.helpers import APIS, ASK, CHAT_TIDE, CLAUDE_TIDE, FLAT_TIDE, body_for, chat_prompt
 
 CHAT, _, RESPONSES, MESSAGES = APIS

@@ -57,7 +57,7 @@ async def test_fetches_are_seen_and_ask_for_the_short_wait(app, lane, caplog):
     with caplog.at_level("DEBUG", "aiokafka.conn"):
         for _ in range(2):
             await next_fetch(app, lane)
-    assert f"max_wait_time={faust_internals.LONG_POLL_MS}," in caplog.text
+    assert "max_wait_time=100," in caplog.text
 
 
 async def test_faust_survives_its_check_of_a_lane_without_an_offset(app, lane):

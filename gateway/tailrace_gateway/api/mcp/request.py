@@ -9,15 +9,15 @@ from tailrace_gateway.api.common.tools import DISPENSABLE
 from tailrace_gateway.api.common.validation import parse_part
 from tailrace_gateway.api.mcp.servers import McpServer, McpServers
 from tailrace_gateway.api.responses.items import Item
-from tailrace_schemas.api.responses import (
+from tailrace_schemas.api.response_options import (
     McpApprovalFilters,
     McpTool,
     McpToolFilter,
-    ResponseRequest,
     ResponseTool,
     ToolChoice,
     ToolName,
 )
+from tailrace_schemas.api.responses import ResponseRequest
 from tailrace_schemas.records.runs import McpCall
 
 MAX_SERVERS = 16

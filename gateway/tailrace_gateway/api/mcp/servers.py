@@ -13,7 +13,7 @@ from tailrace_gateway.api.common.errors import invalid, quoted
 from tailrace_gateway.limits.reloading import FileWatch
 from tailrace_runtime.encoding.text import read_toml
 from tailrace_runtime.errors import UserError
-from tailrace_schemas.api.responses import McpTool
+from tailrace_schemas.api.response_options import McpTool
 
 log = logging.getLogger("tailrace.gateway")
 _PATTERNS_IN_WORDS = {

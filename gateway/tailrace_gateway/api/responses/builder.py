@@ -23,13 +23,9 @@ from tailrace_gateway.prompting import Conversation, Prompt
 from tailrace_gateway.routing.catalog import ModelCatalog
 from tailrace_gateway.types import Caller, GenerationRequest, ServedModel
 from tailrace_runtime.service.settings import StreamSettings
-from tailrace_schemas.api.responses import (
-    ConfigurationUpdate,
-    ReasoningOptions,
-    ResponseRequest,
-    TextFormat,
-    TextOptions,
-)
+from tailrace_schemas.api.response_items import ConfigurationUpdate
+from tailrace_schemas.api.response_options import ReasoningOptions, TextFormat, TextOptions
+from tailrace_schemas.api.responses import ResponseRequest
 from tailrace_schemas.records.job import Sampling
 
 _ECHOED = {

@@ -4,7 +4,8 @@ from tailrace_gateway.api.responses.builder import ResponseBuilder
 from tailrace_gateway.api.responses.history import History
 from tailrace_gateway.api.responses.items import SETTING_ITEMS, message_item
 from tailrace_gateway.types import Caller, GenerationRequest
-from tailrace_schemas.api.responses import CompactionTrigger, ResponseRequest
+from tailrace_schemas.api.response_items import CompactionTrigger
+from tailrace_schemas.api.responses import ResponseRequest
 
 # A summary may take this share of the context, so a history is compacted while that much is still free.
 SUMMARY_SHARE = 1 / 4

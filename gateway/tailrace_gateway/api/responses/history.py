@@ -24,7 +24,7 @@ from tailrace_gateway.streams.stored_streams import StoredStreams
 from tailrace_gateway.types import Caller, ConversationVersion, ItemPlace, NewTurn
 from tailrace_runtime.database.database import Database
 from tailrace_runtime.encoding.json_values import dumps, loads
-from tailrace_schemas.api.responses import InputItem, ItemReference
+from tailrace_schemas.api.response_items import InputItem, ItemReference
 from tailrace_schemas.records.results import Head
 
 MAX_REFERENCED_RESPONSES = 1024

@@ -15,7 +15,7 @@ from tailrace_gateway.api.common.content import (
 )
 from tailrace_gateway.prompting.turns import text_of
 from tailrace_runtime.encoding.json_values import dumps
-from tailrace_schemas.api.responses import (
+from tailrace_schemas.api.response_items import (
     AdditionalTools,
     AgentMessage,
     CallOutputItem,

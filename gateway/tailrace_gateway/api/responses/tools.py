@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 from tailrace_gateway.api.common.errors import invalid, quoted, required, unsupported
 from tailrace_gateway.api.common.tools import ToolConfig, ToolDefinition
 from tailrace_gateway.api.responses.items import TOOL_ITEMS, Item
-from tailrace_schemas.api.responses import ResponseRequest, ResponseTool, ToolChoice, ToolName
+from tailrace_schemas.api.response_options import ResponseTool, ToolChoice, ToolName
+from tailrace_schemas.api.responses import ResponseRequest
 
 _CALLABLE = ("function", "custom")
 

@@ -8,7 +8,8 @@ from tailrace_gateway.api.responses.history import History
 from tailrace_gateway.api.responses.items import Item
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.pools import Hold, Share
-from tailrace_schemas.api.responses import CallOutputItem, ResponseRequest
+from tailrace_schemas.api.response_items import CallOutputItem
+from tailrace_schemas.api.responses import ResponseRequest
 
 # A socket keeps the latest response of each `stream_id`, for this many of those.
 MAX_LANES = 32
