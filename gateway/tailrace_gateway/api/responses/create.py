@@ -143,7 +143,9 @@ class ResponseCreator:
             await self.store.add(rows)
             stored = StoredStream(start, len(rows.row["start"]))
             return Replay(stored, 0) if asked.stream else WholeAnswer(start.head, [[]], stored.footprint)
-        given = RunInput(start, asked, new.mcp, new.history, replace(caller, idempotency_key=None))
+        given = RunInput(
+            start, asked, new.mcp, new.history, replace(caller, idempotency_key=None), new.is_detached
+        )
         own = await self.runs.start(given, rows)
         return Started(own, own.leave, bool(asked.stream), start.background, start.resumable)
 

@@ -88,12 +88,11 @@ class RunHolder:
     async def start(self, given: RunInput, new: NewStream | None) -> OwnRun:
         """Start a run here. Without rows to insert, it lives only in memory."""
         start, feed = given.start, self._stored_streams.new_feed(given.start)
-        is_detached = bool(new and new.run and new.run.request)
         allowance = self.services.keyring.allowance(start.key_name)
         allowance.streams.check(1)
         with contextlib.ExitStack() as held:
             # Between its turns, a run without a client would otherwise count against no limit.
-            held.enter_context(Hold(allowance.connections, int(is_detached)))
+            held.enter_context(Hold(allowance.connections, int(given.is_detached)))
             held.enter_context(feed.memory).grow(given.history.weight)
             if new:
                 self._starting.add(feed.id)
@@ -102,7 +101,7 @@ class RunHolder:
                 finally:
                     self._starting.discard(feed.id)
             journal = Journal(feed, Progress(start.head, given.mcp.approved), self._write if new else None)
-            run = Run(self.services, start, journal, is_detached=is_detached)
+            run = Run(self.services, start, journal, is_detached=given.is_detached)
             own = OwnRun(start.head, given.history.weight, Subscription(feed), run)
             self._launch(run, given, held.pop_all())
         return own
@@ -210,7 +209,7 @@ class RunHolder:
         history = await self._histories.input_of(start.head.id, replace(caller, hold_memory=feed.memory.grow))
         history.users = stored.users
         asked = await JsonBody(request.body, weight).parse(ResponseRequest)
-        return RunInput(start, asked, McpRequest(request.body, asked, history.items), history, caller)
+        return RunInput(start, asked, McpRequest(request.body, asked, history.items), history, caller, True)
 
     def _launch(self, run: Run, given: RunInput | None, held: contextlib.ExitStack) -> None:
         run_id = run.journal.feed.id

@@ -65,6 +65,8 @@ class RunInput:
     mcp: McpRequest
     history: History
     caller: Caller
+    # It outlives its client and this process.
+    is_detached: bool
 
 
 class ToolLoop:
@@ -159,7 +161,7 @@ class ToolLoop:
     async def _turn(self) -> EndedTurn:
         start, since_ms = self._given.start, now_ms()
         # A client that is still there can retry by itself, unless that would repeat a call.
-        is_patient = self._progress.calls_made or start.background or start.resumable
+        is_patient = self._progress.calls_made or self._given.is_detached
         while True:
             try:
                 return await self._try_turn()
@@ -180,7 +182,7 @@ class ToolLoop:
             caller = replace(caller, arrived_ms=now_ms(), hold_memory=memory.grow, input_hits=hits)
             generation, is_summary = await self._generation(caller)
             generation.response_id, generation.background = self._head.id, False
-            generation.store = generation.resumable = self._journal.is_stored
+            generation.store, generation.resumable = self._journal.is_stored, given.is_detached
             if given.start.queued is not None:
                 generation.queued = Queued(given.start.deadline)
             if "turns" in generation.engine_options:
