@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import re
 from typing import Any
 
@@ -13,6 +14,7 @@ from tailrace_agents.backends.common import in_thread, token_logprobs
 from tailrace_agents.backends.upstream_calls import UpstreamCalls
 from tailrace_agents.backends.vllm_config import cache_dtypes
 from tailrace_agents.backends.vllm_jobs import BaseVllmBackend
+from tailrace_agents.backends.vllm_scheduler import GENERATED_KEY, SCHEDULER
 from tailrace_agents.cache.held import RecentPrompts
 from tailrace_agents.grammar import StructuralTags
 from tailrace_agents.model_files.folders import first_line
@@ -22,6 +24,8 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.settings import EngineSettings
 from tailrace_schemas.records.model_card import ModelCard
 from tailrace_schemas.records.tokens import TokenLogprobs
+
+log = logging.getLogger(__name__)
 
 # vLLM answers 200 before it checks a request, so a refusal arrives as the first event. A refusal comes at
 # once, while a first token may wait in a queue for a long time.
@@ -90,9 +94,9 @@ class UpstreamBackend(BaseVllmBackend):
         verdicts: list[asyncio.Future[Refusal | None]] = []
         begun = asyncio.Event()
         try:
-            grammars = await self._grammars(generations)
-            if any(grammars.values()):
+            if generations[0].job.constraint:
                 await self._check_grammars()
+            grammars = await self._grammars(generations)
             for generation in generations:
                 if generation in self._streams:
                     verdicts.append(loop.create_future())
@@ -202,20 +206,36 @@ class UpstreamBackend(BaseVllmBackend):
                 return
             prompt, grammar, expected = await asyncio.to_thread(self._tags.probe)
             body = {"prompt": prompt, "max_tokens": len(expected), "structured_outputs": grammar}
-            try:
-                events = self._calls.events(body)
-                text = "".join([each["text"] async for event in events for each in event["choices"]])
-            except (Refusal, *_BROKEN) as error:
-                if not isinstance(error, Refusal) or error.failure.status != 400:
-                    refusal = await self._explain(error) or Refusal("The upstream is gone.", status=503)
-                    raise refusal from error
-                text = ""
-            self._obeys_grammars = text.strip() == expected
+            text, token_ids = await self._probe(body)
+            if text.strip() == expected:
+                # Tailrace's scheduler goes on from these tokens. vLLM's own says the whole text again.
+                said = token_ids[:-1]
+                moved = {"prompt": prompt + said, "vllm_xargs": {GENERATED_KEY: len(said)}}
+                text, token_ids = await self._probe(body | moved)
+                self._resumes_grammars = bool(token_ids) and expected not in text
+                self._obeys_grammars = True
+                if not self._resumes_grammars:
+                    log.warning(
+                        "A stream that moves here inside a tool call or a constrained answer will fail: "
+                        f"start the upstream with --scheduler-cls {SCHEDULER}."
+                    )
         if not self._obeys_grammars:
             raise Refusal(
                 "The upstream does not enforce grammars: start it without --reasoning-parser, "
                 "and with xgrammar or auto as its structured outputs backend."
             )
+
+    async def _probe(self, body: dict[str, Any]) -> tuple[str, list[int]]:
+        """Return a completion's text and tokens, which are empty if the server refuses it."""
+        try:
+            choices = [choice async for event in self._calls.events(body) for choice in event["choices"]]
+        except (Refusal, *_BROKEN) as error:
+            if not isinstance(error, Refusal) or error.failure.status != 400:
+                refusal = await self._explain(error) or Refusal("The upstream is gone.", status=503)
+                raise refusal from error
+            choices = []
+        token_ids = [token for choice in choices for token in choice.get("token_ids") or ()]
+        return "".join(choice["text"] for choice in choices), token_ids
 
     async def _watch(self) -> None:
         """While our streams are silent, use the server's metrics to tell a queue or a prefill from a hang."""

@@ -9,7 +9,7 @@ import orjson
 
 from tailrace_agents.backends.base import Refusal, RunningChoice
 from tailrace_agents.backends.common import class_probabilities, prompt_row
-from tailrace_agents.backends.vllm_jobs import vllm_sampling
+from tailrace_agents.backends.vllm_jobs import extra_args, vllm_sampling
 from tailrace_runtime.encoding.json_values import dumps
 from tailrace_schemas.records.job import Pooling, unpack_floats
 from tailrace_schemas.records.model_card import ModelCard
@@ -27,7 +27,7 @@ class UpstreamCalls:
             "model": generation.adapter or self._model,
             "prompt": [*generation.prompt, *generation.generated],
             "structured_outputs": grammar,
-            "vllm_xargs": generation.job.engine_options or None,
+            "vllm_xargs": extra_args(generation),
             "cache_salt": generation.job.cache_salt,
         }
 

@@ -18,6 +18,7 @@ from tailrace_agents.backends.orphans import Reaper
 from tailrace_agents.backends.vllm_config import engine_config, load_options
 from tailrace_agents.backends.vllm_jobs import BaseVllmBackend
 from tailrace_agents.backends.vllm_requests import VLLM_TASKS, VllmRequests
+from tailrace_agents.backends.vllm_scheduler import SCHEDULER
 from tailrace_agents.cache.held import RecentPrompts
 from tailrace_agents.cache.vllm_events import KvEvents
 from tailrace_agents.grammar import StructuralTags
@@ -75,6 +76,8 @@ class VllmBackend(BaseVllmBackend):
         config = self._engine.vllm_config
         self.slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         self.adapter_slots = config.lora_config.max_loras if config.lora_config else None
+        self._resumes_grammars = config.scheduler_config.scheduler_cls == SCHEDULER
+        self._resumes_sampling = self._resumes_grammars and config.use_v2_model_runner
         watchers = (self._watch(), self._watch_grammars(), watch_preparation(self._running, self.reporter))
         self._watchers = [asyncio.create_task(watcher) for watcher in watchers]
         if config.cache_config.enable_prefix_caching:

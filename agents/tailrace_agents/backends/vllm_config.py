@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from tailrace_agents.backends.vllm_scheduler import SCHEDULER
 from tailrace_agents.model_files.adapters import Adapter
 from tailrace_agents.model_files.versions import dtype_name
 from tailrace_runtime.errors import UserError
@@ -66,7 +67,10 @@ def engine_config(
         # With room for all adapters, vLLM never reloads one from a folder that may be gone by then.
         arguments.max_cpu_loras = max(arguments.max_cpu_loras or 0, arguments.max_loras, len(adapters))
     # vLLM picks the batch sizes that suit the GPU only in a server's usage context.
-    return arguments, arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    # A user's own scheduler stays, and so does the one that vLLM picks for a diffusion model.
+    config.scheduler_config.scheduler_cls = config.scheduler_config.scheduler_cls or SCHEDULER
+    return arguments, config
 
 
 def load_options(arguments: Any, config: Any) -> dict[str, object]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tailrace_agents.backends.base import Backend, Refusal, Reporter, RunningChoice
 from tailrace_agents.backends.common import bad_word_spellings, check, stop_ids, tokens_left
+from tailrace_agents.backends.vllm_scheduler import GENERATED_KEY
 from tailrace_agents.grammar import StructuralTags
 from tailrace_runtime.service.settings import EngineSettings
 from tailrace_schemas.records.heartbeats import STRUCTURAL_TAGS
@@ -20,6 +21,8 @@ MAX_STOP_TOKEN_IDS = 128
 MAX_BAD_WORD_TOKENS = 1024
 # With these keys of vLLM's `extra_args`, one client could harm the others.
 REFUSED_ENGINE_OPTIONS = (
+    # This is the agent's own word to its scheduler.
+    GENERATED_KEY,
     # These point the engine's connectors at other hosts.
     "kv_transfer_params",
     "ec_transfer_params",
@@ -36,6 +39,8 @@ class BaseVllmBackend(Backend):
     features = Backend.features | {STRUCTURAL_TAGS}
     # `start` sets this for a model that generates.
     _tags: StructuralTags
+    # Whether vLLM is known to run `vllm_scheduler`, and whether it also runs Model Runner V2.
+    _resumes_grammars = _resumes_sampling = False
 
     def __init__(self, settings: EngineSettings, card: ModelCard, reporter: Reporter) -> None:
         super().__init__(settings, card, reporter)
@@ -45,18 +50,24 @@ class BaseVllmBackend(Backend):
         check_for_vllm(generations, self.card)
 
     def can_pause(self, generation: RunningChoice) -> bool:
-        """vLLM restarts a grammar and a seed, and applies these other options to new tokens only."""
         job, sampling = generation.job, generation.job.sampling
+        if job.constraint and not self._resumes_grammars:
+            return False
+        # Earlier tokens that stay in the prompt count for none of these options.
         has_penalty = sampling.presence_penalty or sampling.frequency_penalty
-        return not (job.constraint or sampling.seed is not None or has_penalty or sampling.bad_words)
+        return self._resumes_sampling or not (sampling.seed is not None or has_penalty or sampling.bad_words)
 
-    async def _grammars(self, generations: list[RunningChoice]) -> dict[RunningChoice, dict[str, str] | None]:
+    async def _grammars(self, generations: list[RunningChoice]) -> dict[RunningChoice, dict[str, str]]:
         """Run the checks that block, and return each choice's grammar. Most jobs need no thread."""
         job = generations[0].job
 
-        def prepare() -> dict[RunningChoice, dict[str, str] | None]:
+        def prepare() -> dict[RunningChoice, dict[str, str]]:
             _check_bad_words(job.sampling, self.card)
-            return {generation: self._tags.build_for(generation) for generation in generations}
+            if not job.constraint:
+                return {}
+            if self._resumes_grammars:
+                return dict.fromkeys(generations, self._tags.build(job.constraint))
+            return {one: self._tags.build_rest(job.constraint, one.generated) for one in generations}
 
         return await asyncio.to_thread(prepare) if job.constraint or job.sampling.bad_words else {}
 
@@ -91,6 +102,11 @@ def vllm_sampling(generation: RunningChoice, card: ModelCard) -> dict[str, Any]:
         "stop_token_ids": stop_ids(generation, card),
         "logit_bias": sampling.logit_bias or None,
     }
+
+
+def extra_args(generation: RunningChoice) -> dict[str, Any] | None:
+    own = {GENERATED_KEY: len(generation.generated)} if generation.generated else {}
+    return generation.job.engine_options | own or None
 
 
 def check_for_vllm(generations: list[RunningChoice], card: ModelCard) -> None:

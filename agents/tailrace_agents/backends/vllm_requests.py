@@ -8,7 +8,7 @@ from typing import Any
 
 from tailrace_agents.backends.base import RunningChoice
 from tailrace_agents.backends.images import decode_image
-from tailrace_agents.backends.vllm_jobs import vllm_sampling
+from tailrace_agents.backends.vllm_jobs import extra_args, vllm_sampling
 from tailrace_agents.model_files.adapters import Adapter, adapter_mismatch_error
 from tailrace_agents.model_files.folders import first_line
 from tailrace_runtime.service.settings import EngineSettings
@@ -79,7 +79,7 @@ class VllmRequests:
             **vllm_sampling(generation, self._card),
             prompt_logprobs=generation.prompt_logprobs,
             structured_outputs=StructuredOutputsParams(**grammar) if grammar else None,
-            extra_args=dict(generation.job.engine_options) or None,
+            extra_args=extra_args(generation),
             output_kind=RequestOutputKind.DELTA,
             detokenize=False,
             skip_clone=True,

@@ -1,4 +1,4 @@
-"""Derives what is left of a constraint after some output, since vLLM starts each grammar from the top."""
+"""Derives what is left of a constraint after some output, for a vLLM that lacks Tailrace's scheduler."""
 
 from tailrace_agents.backends.reasoning import after_closer, after_opener, closers, partial_marker_length
 from tailrace_agents.grammar.calls import call_openers

@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, assert_never
 
-from tailrace_agents.backends.base import Refusal, RunningChoice
+from tailrace_agents.backends.base import Refusal
 from tailrace_agents.backends.common import tokenizer_of
 from tailrace_agents.grammar import matchers
 from tailrace_agents.grammar.json_strings import check_dialect, with_valid_strings
@@ -45,17 +46,16 @@ class StructuralTags:
         """Return the value for vLLM's `structured_outputs`."""
         return self._cached(constraint.model_dump_json())
 
-    def build_for(self, generation: RunningChoice) -> dict[str, str] | None:
-        """Return the grammar for what the choice has yet to write."""
-        constraint = generation.job.constraint
-        if constraint and generation.generated:
-            output = tokenizer_of(self._card).decode(list(generation.generated), skip_special_tokens=False)
-            if not (constraint := remainder(constraint, self._card, output)):
-                message = (
-                    "The engine was lost, and vLLM cannot take up a grammar midway. Send the request again."
-                )
-                raise Refusal(message, status=503, code="engine_lost")
-        return self.build(constraint) if constraint else None
+    def build_rest(self, constraint: Constraint, generated: Sequence[int]) -> dict[str, str]:
+        """Return the grammar for what is yet to be written, for a vLLM that lacks Tailrace's scheduler."""
+        output = tokenizer_of(self._card).decode(list(generated), skip_special_tokens=False)
+        if rest := remainder(constraint, self._card, output) if generated else constraint:
+            return self.build(rest)
+        message = (
+            "The engine was lost, and a vLLM without Tailrace's scheduler cannot take up a grammar midway. "
+            "Send the request again."
+        )
+        raise Refusal(message, status=503, code="engine_lost")
 
     def probe(self) -> tuple[list[int], dict[str, str], str]:
         """Return a prompt that opens reasoning, a grammar, and the only text that matches the grammar."""

@@ -13,6 +13,7 @@ import pytest
 from tailrace.local.ports import free_port
 from tailrace_agents.backends import upstream
 from tailrace_agents.backends.base import Refusal
+from tailrace_agents.backends.vllm_scheduler import GENERATED_KEY, SCHEDULER
 from tailrace_schemas.records.job import Constraint, Tool
 from tests.harness import Process, get, wait_for
 from tests.harness.models import SMALL_MODEL
@@ -39,6 +40,7 @@ def vllm_serve(folder):
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", SMALL_MODEL, *cpu_vllm.FLAGS]
     command += ["--host", "127.0.0.1", "--port", port, "--api-key", "secret", "--served-model-name", "theirs"]
     command += ["--max-model-len", cpu_vllm.CONTEXT, "--max-num-seqs", 8, "--dtype", cpu_vllm.DTYPE]
+    command += ["--scheduler-cls", SCHEDULER]
     with Process(command, folder / "vllm-serve.log", cpu_vllm.ENVIRONMENT) as server:
         server.url = f"http://127.0.0.1:{port}"
         server.wait_until(lambda: get(f"{server.url}/health")[0] == 200, "vLLM", cpu_vllm.START_SECONDS, 0.5)
@@ -226,17 +228,34 @@ def test_text_obeys_its_constraint(model, constraint, pattern):
     assert (heard.reason, heard.tokens[-1]) == ("stop", EOS)
 
 
-def test_json_and_a_required_call(model):
-    prompt = model.ask(CAPITAL)
-    answer = model.run(prompt, constraint=Constraint(json_schema=CITY), max_tokens=60)
-    jsonschema.validate(json.loads(model.text(answer)), CITY)
+def moved_at(model, places, prompt, **job):
+    """Return the undisturbed text, once choices that moved at so many places have ended the same way."""
+    whole = model.run(prompt, **job)
+    cuts = {1 + (len(whole.tokens) - 2) * place // (places - 1) for place in range(places)}
+    assert len(cuts) == places
+    moved = [model.add(model.make(prompt, whole.tokens[:cut], **job))[0] for cut in cuts]
+    for choice in moved:
+        rest = model.finish(choice)
+        assert ([*choice.generated, *rest.tokens], rest.reason) == (whole.tokens, whole.reason)
+    return model.text(whole)
+
+
+def test_json_and_a_required_call_obey_their_schema_wherever_they_move(model):
+    prompt, places = model.encode("The capital of France:"), 10 if model.name == "vllm" else 3
+    schema = CITY | {
+        "properties": {"city": {"enum": ["Paris, France", "Oslo, Norway"]}, "size": {"enum": [1, 2]}}
+    }
+    schema["required"] = ["city", "size"]
+    answer = moved_at(model, places, prompt, constraint=Constraint(json_schema=schema), max_tokens=60)
+    jsonschema.validate(json.loads(answer), schema)
 
     tools = [Tool(name="look_up", parameters=CITY, strict=True)]
     required = Constraint(tools=tools, require_call=True, parallel_calls=False)
-    text = model.text(model.run(prompt, constraint=required, max_tokens=80))
+    text = moved_at(model, places, prompt, constraint=required, max_tokens=80)
     call = json.loads(re.fullmatch(r"\s*<tool_call>(.*)</tool_call>", text, re.DOTALL)[1])
     assert call["name"] == "look_up"
     jsonschema.validate(call["arguments"], CITY)
+    assert model.backend.can_pause(*model.make(prompt, constraint=required))
 
 
 def test_a_special_token_cannot_pass_for_text(on_vllm):
@@ -279,7 +298,7 @@ def test_a_slow_grammar_fails_alone_and_is_no_hang(on_vllm, monkeypatch):
     monkeypatch.setattr(on_vllm.backend, "settings", impatient)
     monkeypatch.setattr(upstream, "_WATCH_SECONDS", 0.2)
     monkeypatch.setattr(upstream, "_VERDICT_SECONDS", 0.2)
-    strings = {f"s{length}": {"type": "string", "maxLength": length} for length in range(60, 100)}
+    strings = {f"s{length}": {"type": "string", "maxLength": length} for length in range(88, 100)}
     schema = {"type": "object", "properties": strings, "required": list(strings)}
     before = on_vllm.signs_of_life
     (slow,) = on_vllm.add(on_vllm.make([1, 5], constraint=Constraint(json_schema=schema)))
@@ -289,13 +308,12 @@ def test_a_slow_grammar_fails_alone_and_is_no_hang(on_vllm, monkeypatch):
     assert on_vllm.text(on_vllm.run(on_vllm.ask(CAPITAL))) == ANSWER
 
 
-def test_a_grammar_is_taken_up_midway_or_refused(model):
-    job = {"constraint": Constraint(choice=["one two three", "zero"]), "generated": model.encode("one")}
-    if model.name == "transformers":
-        assert model.text(model.run(model.ask(CAPITAL), **job)) == " two three"
-    else:
-        with pytest.raises(Refusal, match="midway"):
-            model.run(model.ask(CAPITAL), **job)
+def test_earlier_tokens_that_do_not_fit_the_grammar_fail_their_stream(model):
+    job = {"constraint": Constraint(choice=["one two three", "zero"]), "generated": model.encode("two")}
+    with contextlib.suppress(Refusal):
+        heard = model.finish(*model.add(model.make([1, 5], **job)))
+        assert heard.failure and not heard.tokens
+    assert model.text(model.run([1, 5], **job | {"generated": model.encode("one")})) == " two three"
 
 
 @pytest.mark.parametrize(
@@ -309,6 +327,7 @@ def test_a_grammar_is_taken_up_midway_or_refused(model):
         ({"logprobs": 500}, "logprobs"),
         ({"top_p": 2, "temperature": 1}, "top_p"),
         ({"engine_options": {"kv_transfer_params": "x"}}, "engine_options"),
+        ({"engine_options": {GENERATED_KEY: 1}}, "engine_options"),
         ({"constraint": Constraint(json_schema={"type": "nope"})}, "response_format"),
         ({"constraint": Constraint(json_schema={"type": "string", "pattern": "("})}, "response_format"),
         ({"constraint": Constraint(regex="[a")}, "structured_outputs"),

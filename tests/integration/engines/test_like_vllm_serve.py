@@ -16,6 +16,7 @@ from tailrace.options.parsing import add_options, read_options
 from tailrace.options.vllm_flags import translate
 from tailrace.options.vllm_server_options import HARMLESS, why_refused
 from tailrace_agents.backends import vllm_jobs
+from tailrace_agents.backends.vllm_scheduler import GENERATED_KEY
 from tailrace_agents.model_files import load_card
 from tailrace_agents.model_files.adapters import Adapter
 from tailrace_runtime.service.settings import EngineSettings, GatewaySettings
@@ -131,6 +132,9 @@ def look_at_vllm(config_file):
         "ours": flat(engine_config(settings_from(words))[1]),
         "load_options": [[options_with(flags) for flags in group] for group in SAME_VERSION],
         "max_loras": [max_loras(1), max_loras(3), max_loras(20), max_loras(3, "--max_loras", "1")],
+        "own_scheduler": engine_config(settings_from([*words, "--scheduler-cls", "my.Own"]))[
+            1
+        ].scheduler_config.scheduler_cls,
         "defaults": theirs.model_config.get_diff_sampling_param(),
         "server_flags": sorted({action.dest for action in serve._actions} - engine_flags),
         "limits": [
@@ -179,12 +183,16 @@ def vllm(tmp_path_factory, pytestconfig):
 def test_the_same_flags_give_the_same_engine(vllm):
     ours, theirs = vllm["ours"], vllm["theirs"]
     differing = {key for key in theirs if ours[key] != theirs[key]}
-    # The first is made anew for each engine, and the second is Tailrace's choice.
-    expected = {".instance_id", ".structured_outputs_config.backend"}
+    # The first is made anew for each engine, and the others are Tailrace's choices.
+    expected = {".instance_id", ".structured_outputs_config.backend", ".scheduler_config.scheduler_cls"}
     # `vllm serve` overlooks the file's `false`.
     assert ours[".cache_config.enable_prefix_caching"] == "False"
     assert differing - {".cache_config.enable_prefix_caching"} == expected
     assert len(theirs) > 300 and theirs[".model_config.model"] == repr(SMALL_MODEL)
+
+
+def test_a_users_own_scheduler_stays(vllm):
+    assert vllm["own_scheduler"] == "my.Own"
 
 
 def test_the_card_has_vllms_defaults(vllm):
@@ -228,7 +236,7 @@ def test_every_engine_option_that_vllm_reads_is_refused_or_harmless():
         file.read_text() for file in Path(importlib.util.find_spec("vllm").origin).parent.rglob("*.py")
     )
     keys = {key for text in sources if re.search("extra_args|vllm_xargs", text) for key in read.findall(text)}
-    assert keys == {*vllm_jobs.REFUSED_ENGINE_OPTIONS, *HARMLESS_ENGINE_OPTIONS}
+    assert keys | {GENERATED_KEY} == {*vllm_jobs.REFUSED_ENGINE_OPTIONS, *HARMLESS_ENGINE_OPTIONS}
 
 
 def test_the_limits_of_the_gpu_sampler(vllm):

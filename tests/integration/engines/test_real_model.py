@@ -170,6 +170,9 @@ def test_a_json_schema_answer_validates_and_a_bad_schema_is_a_400(served, model)
 
 def test_a_paused_stream_says_what_an_undisturbed_one_does(served, model):
     request = {"model": model, "input": "Describe a mill.", "temperature": 0, "max_output_tokens": 24}
+    # It is paused inside a constrained answer, which is too long to end before the limit.
+    schema = {"type": "array", "items": PERSON, "minItems": 5}
+    request["text"] = {"format": {"type": "json_schema", "name": "millers", "schema": schema}}
     undisturbed = served.client.responses.create(**request).output_text
     metrics = f"{served.by_name[model].url}/metrics"
     with served.client.responses.create(**request, background=True, stream=True) as events:

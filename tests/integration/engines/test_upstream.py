@@ -147,6 +147,22 @@ def test_a_server_that_ignores_grammars_is_found_out(server, engine):
         engine.run([5], constraint=Constraint(choice=["yes"]))
 
 
+def test_a_server_without_our_scheduler_is_found_out_and_gets_only_grammars_that_can_restart(
+    server, engine, caplog
+):
+    # It answers both probes with the whole text.
+    server.events = [
+        {"choices": [{"text": "tailrace 7 obeys", "token_ids": [9, 2], "finish_reason": "stop"}]}
+    ]
+    constraint = Constraint(choice=["yes sir"])
+    assert engine.run([5], constraint=constraint).reason == "stop"
+    assert "--scheduler-cls tailrace_agents.backends.vllm_scheduler.create" in caplog.text
+    assert not engine.backend.can_pause(*engine.make([5], constraint=constraint))
+    with pytest.raises(Refusal, match="midway") as refused:
+        engine.run([5], constraint=constraint, generated=engine.encode("yes"))
+    assert refused.value.failure.code == "engine_lost"
+
+
 def test_silence_is_progress_only_while_the_metrics_move(server, engine, monkeypatch):
     monkeypatch.setattr(upstream, "_VERDICT_SECONDS", 0.01)
     server.events = None

@@ -1,4 +1,4 @@
-"""Thinking budgets, and what is left of a grammar after them, in every reasoning format."""
+"""Thinking budgets, and how a grammar goes on after them, in every reasoning format."""
 
 import pytest
 from tokenizers import Tokenizer
@@ -9,6 +9,8 @@ from tailrace_pipeline.text import TokenMachine, Vocabulary
 from tailrace_runtime.formats import reasoning_formats
 from tailrace_schemas.records.job import Constraint, Parsing, ThinkingLimit, Tool
 from tailrace_schemas.records.model_card import ModelCard
+from tests.harness.programs import needs
+from tests.unit.engines.grammars import Family
 
 ROWS = [row for row in reasoning_formats() if row.splits]
 THOUGHT = "one two three four five six"
@@ -58,6 +60,19 @@ def test_wherever_the_budget_ends_the_parser_reads_an_answer_next(row, starts_in
         constraint = Constraint(regex="Dawn", starts_in_reasoning=starts_inside)
         left = remainder(constraint, card(row.name), tokenizer.decode(tokens, skip_special_tokens=False))
         assert (left.starts_in_reasoning, left.may_reason) == (False, False)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+def test_wherever_the_budget_ends_xgrammar_takes_the_closer_and_then_only_the_answer(row):
+    needs("xgrammar")
+    # Every byte is a token here, so some budgets end inside a character, and some inside the closer.
+    family = Family("xgrammar", "hermes", row.name, special=False)
+    grammar, text = family.grammar(Constraint(regex="Dawn")), f"{row.open}So ☃{row.close}"
+    cuts = [cut_at(budget, row, family.tokenizer, text) for budget in range(len(text))]
+    assert cuts[4]
+    for tokens in filter(None, cuts):
+        said = family.tokenizer.decode(tokens)
+        assert grammar.accepts(f"{said}Dawn") and not grammar.accepts(f"{said}Dusk"), said
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ def check(options):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
+        ("tailrace_generated_tokens", 1),
         ("kv_cache_report_mode", "full"),
         ("kv_transfer_params", {"do_remote_decode": True}),
         ("ec_transfer_params", {}),
