@@ -23,7 +23,7 @@ from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.records.ids import member_lane, stream_address
 from tailrace_schemas.records.job import TokenIds, unpack_tokens
 from tailrace_schemas.records.requests import Abort, Generate, Probe, Retry
-from tailrace_schemas.records.tokens import NOT_STARTED, RECORDS_LOST
+from tailrace_schemas.records.tokens import NOT_STARTED, RECORDS_LOST, HandOver
 
 log = logging.getLogger("tailrace.engine")
 REMEMBERED_STREAMS = 20_000
@@ -140,14 +140,19 @@ class Agent:
         if original is None or original.opened.id != retry.id:
             raise Refusal(RECORDS_LOST.message, status=RECORDS_LOST.status, code=RECORDS_LOST.code)
         generated = {choice: unpack_tokens(tokens).tolist() for choice, tokens in retry.generated.items()}
-        prepare = partial(self._prepare, original, retry.attempt, lane, generated)
+        prepare = partial(self._prepare, original, retry.attempt, lane, generated, retry.hand_over)
         if retry.isolated_tokens:
             await self._isolation.run(retry, lane, prepare)
         elif generations := await prepare():
             await self._runner.begin(generations, lane)
 
     async def _prepare(
-        self, request: Generate, attempt: int, lane: int, generated: Mapping[int, Sequence[int]]
+        self,
+        request: Generate,
+        attempt: int,
+        lane: int,
+        generated: Mapping[int, Sequence[int]],
+        hand_over: HandOver | None = None,
     ) -> list[RunningChoice]:
         """Return the attempt's choices, or an empty list if the attempt was cancelled."""
         opened, job, card = request.opened, request.job, self._backend.card
@@ -155,6 +160,9 @@ class Agent:
         if lacking := sorted(set(opened.needs) - self._backend.features):
             message = f"The stream reached an engine that lacks what it needs: {', '.join(lacking)}."
             raise Refusal(message, status=503, code="no_engine")
+        decode_engine = None if attempt else opened.decode_engine
+        if self._backend.settings.role == "prefill" and not decode_engine:
+            raise Refusal("A whole stream reached a prefill engine.", status=503, code="no_engine")
         prompts = [unpack_tokens(prompt) for prompt in job.prompts]
         if job.images:
             prompts = [await self._measure(request, attempt, lane)]
@@ -170,6 +178,8 @@ class Agent:
                 RunningChoice(opened.id, attempt, choice, job, prompt, tokens, watch, scheduling, adapter)
             )
         if generations:
+            # Only a stream of one choice is ever split.
+            generations[0].decode_engine, generations[0].hand_over = decode_engine, hand_over
             self._reporter.unread.add(generations)
         return generations
 

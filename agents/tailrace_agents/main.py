@@ -17,6 +17,7 @@ from tailrace_agents.transport.crashes import CrashReporter
 from tailrace_agents.transport.frames import FrameSender
 from tailrace_agents.transport.reporter import LaneReporter
 from tailrace_agents.transport.requests import RequestReader
+from tailrace_runtime.errors import UserError
 from tailrace_runtime.kafka.admin import join_cluster
 from tailrace_runtime.kafka.cluster import Cluster
 from tailrace_runtime.kafka.topics import Topic, topics_of
@@ -51,6 +52,8 @@ class Engine:
         service, settings = self._service, self._settings
         async with serve_status(settings, self._why_not_ready):
             card = await asyncio.to_thread(load_card, settings)
+            if card.pooler and settings.role != "both":
+                raise UserError(f"--role needs a model that generates, and {settings.model} does not.")
             names = await asyncio.to_thread(served_names, settings)
             self._phase = "waiting for Kafka"
             cluster = Cluster(settings, topics_of("engine"))
@@ -121,6 +124,7 @@ class Engine:
             "model_version": backend.version_of(None),
             "adapter_versions": {name: backend.version_of(name) for name in backend.adapters},
             "backend": settings.engine,
+            "engine_role": None if settings.role == "both" else settings.role,
             "capacity": settings.max_queue,
             "slots": backend.slots,
         }

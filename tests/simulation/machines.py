@@ -37,6 +37,8 @@ from tests.simulation.sockets import KEY
 
 ROLES = ("gateway", "pipeline", "engine", "dispatcher")
 REQUEST_TIMEOUT_S = 150
+# One seed in this many has prefill engines.
+SPLIT_EVERY = 3
 
 
 def simulate(seed):
@@ -79,7 +81,7 @@ def simulate(seed):
 class Machine:
     """A place where one process of a role runs. Its temporary folder and its clock outlive the process."""
 
-    def __init__(self, network, role, number, folder, **settings):
+    def __init__(self, network, role, number, folder, /, **settings):
         self._network, self._scheduler = network, network.scheduler
         self.role, self.name = role, f"{role}-{number}"
         self._folder = folder / self.name
@@ -179,8 +181,8 @@ class _ObjectStore:
         return getattr(self._store, method)(*args, **options)
 
 
-def start_cluster(network, folder, model):
-    """Starts two processes of each role, and in some runs a third engine, guards or a budget."""
+def start_cluster(network, folder, model, seed):
+    """Starts two processes of each role. Some runs add a third engine, guards, a budget or split prefill."""
     rng = network.scheduler.rng
     network.retention_s = rng.choice([0, 0, 20, 3600])
     common = {
@@ -204,8 +206,11 @@ def start_cluster(network, folder, model):
     }
     settings = {"gateway": streams, "dispatcher": streams, "pipeline": storing, "engine": engine}
     counts = dict.fromkeys(ROLES, 2) | {"engine": rng.choice([2, 3])}
-    return [
-        Machine(network, role, number, folder, **settings[role])
-        for role in ROLES
-        for number in range(counts[role])
-    ]
+    # The seed itself decides this, since a draw would shift all later ones in the other runs.
+    if is_split := seed % SPLIT_EVERY == SPLIT_EVERY - 1:
+        streams["split_prefill_tokens"], engine["role"] = 1, "decode"
+    places = [(role, number, settings[role]) for role in ROLES for number in range(counts[role])]
+    # Reading takes a while, so that faults strike before, during and after a hand-over.
+    prefill = engine | {"role": "prefill", "script_prefill_rate": 1000}
+    places += [("engine", counts["engine"] + number, prefill) for number in range(2 * is_split)]
+    return [Machine(network, role, number, folder, **own) for role, number, own in places]

@@ -73,7 +73,7 @@ class _Run:
         _configure_logs(self._scheduler, plan.log)
         for kind in (GatewayServices, Worker, LaneReporter):
             _note_instances(kind)
-        self._machines = start_cluster(network, folder, write_model(folder / "model", tokenizer))
+        self._machines = start_cluster(network, folder, write_model(folder / "model", tokenizer), plan.seed)
         self._clients = Process(self._scheduler, "clients")
         gateways = [machine for machine in self._machines if machine.role == "gateway"]
         self._traffic = Traffic(network, gateways, tokenizer)

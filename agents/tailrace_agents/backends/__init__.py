@@ -35,6 +35,10 @@ def choose_backend(settings: EngineSettings) -> tuple[str, type[Backend]]:
         raise UserError(
             f"--script-cache-tokens and --script-prefill-rate need --engine script, and this is {name}."
         )
+    if settings.script_prefill_chunk and not settings.script_prefill_rate:
+        raise UserError("--script-prefill-chunk needs --script-prefill-rate.")
+    if settings.role != "both" and name not in ("vllm", "script"):
+        raise UserError(f"--role {settings.role} needs --engine vllm or script, and this is {name}.")
     if settings.lora_modules and name == "upstream":
         raise UserError(
             "Give --lora-modules to `vllm serve` itself: the upstream engine serves its adapters."

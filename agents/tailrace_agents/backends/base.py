@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from tailrace_agents.backends.thinking import ThinkingWatch
 from tailrace_agents.cache.held import HeldPrefixes
@@ -12,7 +12,7 @@ from tailrace_runtime.service.settings import EngineSettings
 from tailrace_schemas.records.heartbeats import PROMPT_LOGPROBS, THINKING_BUDGET
 from tailrace_schemas.records.job import Job, TokenIds
 from tailrace_schemas.records.model_card import ModelCard
-from tailrace_schemas.records.tokens import Failure, PromptRow, TokenLogprobs
+from tailrace_schemas.records.tokens import Failure, HandOver, PromptRow, TokenLogprobs
 
 
 class Refusal(Exception):
@@ -51,6 +51,10 @@ class RunningChoice:
     watch: ThinkingWatch | None = None
     scheduling_class: SchedulingClass = field(default_factory=SchedulingClass)
     adapter: str | None = None
+    # On a prefill engine, the back end only reads the prompt, and the stream then goes to this engine.
+    decode_engine: str | None = None
+    # On a decode engine, the back end fetches the prompt's cache with this, or else reads the prompt.
+    hand_over: HandOver | None = None
     # All tokens so far, kept only if the choice may be paused. The reporter appends to them.
     all_tokens: list[int] | None = field(init=False)
 
@@ -60,7 +64,7 @@ class RunningChoice:
 
     def resumed_from(self, tokens: Sequence[int]) -> "RunningChoice":
         """Return a successor that continues from `tokens` in the same attempt."""
-        return replace(self, generated=tokens)
+        return replace(self, generated=tokens, hand_over=None)
 
     @property
     def prompt_logprobs(self) -> int | None:
@@ -96,6 +100,9 @@ class Reporter(Protocol):
 
     def pooled(self, generation: RunningChoice, values: Sequence[float]) -> None:
         """Report the embedding, the score or the labels' probabilities, which ends the choice."""
+
+    def prefilled(self, generation: RunningChoice, params: dict[str, Any], lease_s: float) -> None:
+        """End a prefill engine's choice. For `lease_s`, a decode engine can fetch its cache with `params`."""
 
     def end(self, generation: RunningChoice, reason: Literal["stop", "length"]) -> None: ...
 

@@ -33,6 +33,8 @@ FILLER = (
 )
 LONG_TEXT = 20_000
 PIXELS_PER_TOKEN = 32 * 32
+# A hand-over's lease is as long as vLLM's default.
+LEASE_S = 30
 _FAILURE = engine_failure("The script engine failed, as it was told.")
 
 
@@ -93,6 +95,9 @@ class ScriptBackend(Backend):
 
     async def add(self, generations: list[RunningChoice]) -> None:
         options = self._options(generations[0])
+        if (first := generations[0]).decode_engine:
+            self._reader.enqueue(first, functools.partial(self.reporter.prefilled, first, {}, LEASE_S))
+            return
         scripts = {generation: await self._write(generation, options) for generation in generations}
         for generation in generations:
             if generation.prompt_logprobs is not None:
@@ -185,7 +190,8 @@ class ScriptBackend(Backend):
             due = max(due + step_ms / 1000, loop.time())
             await asyncio.sleep(due - loop.time())
             await self.reporter.wait_for_capacity()
-            self._step(scripts)
+            async with self._reader.model_lock:
+                self._step(scripts)
         del self._batches[step_ms]
 
     def _step(self, scripts: dict[RunningChoice, _Script]) -> None:

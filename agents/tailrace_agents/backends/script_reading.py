@@ -1,6 +1,7 @@
 """Simulates prefill for the script engine: one prompt at a time, at a set rate, with a prefix cache."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from tailrace_agents.backends.base import Reporter, RunningChoice
@@ -15,6 +16,9 @@ class PrefillSimulator:
     def __init__(self, settings: EngineSettings, reporter: Reporter) -> None:
         self.cache = RecentPrompts(settings.script_cache_tokens) if settings.script_cache_tokens else None
         self._rate, self._reporter = settings.script_prefill_rate, reporter
+        self._chunk = settings.script_prefill_chunk
+        # With chunks, reading and stepping take turns at this lock, as they do on a GPU.
+        self.model_lock = asyncio.Lock()
         # The waiting choices in arrival order, each with the callback for the end of its prefill.
         self._waiting: dict[RunningChoice, Callable[[], None]] = {}
         self._task: asyncio.Task[None] | None = None
@@ -36,6 +40,10 @@ class PrefillSimulator:
         return len(generation.prompt) + len(generation.generated) - cached
 
     def enqueue(self, generation: RunningChoice, when_read: Callable[[], None]) -> None:
+        if generation.hand_over or not self.takes_time:
+            self.look_up(generation)
+            when_read()
+            return
         self._waiting[generation] = when_read
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._read_all())
@@ -52,10 +60,14 @@ class PrefillSimulator:
         due = loop.time()
         while self._waiting:
             generation = next(iter(self._waiting))
-            due += self.look_up(generation) / self._rate
-            while generation in self._waiting and (left := due - loop.time()) > 0:
-                await asyncio.sleep(min(left, LONGEST_SLEEP_S))
-                self._reporter.progress()
+            left = self.look_up(generation)
+            while left and generation in self._waiting:
+                tokens = min(left, self._chunk or left)
+                left, due = left - tokens, due + tokens / self._rate
+                async with self.model_lock if self._chunk else contextlib.nullcontext():
+                    while generation in self._waiting and (seconds := due - loop.time()) > 0:
+                        await asyncio.sleep(min(seconds, LONGEST_SLEEP_S))
+                        self._reporter.progress()
             if when_read := self._waiting.pop(generation, None):
                 when_read()
             else:

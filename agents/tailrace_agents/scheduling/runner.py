@@ -7,14 +7,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, Literal
 
+import prometheus_client
+
 from tailrace_agents.backends.base import Backend, Refusal, RunningChoice
 from tailrace_agents.backends.common import engine_failure, stop_ids
 from tailrace_agents.scheduling.fair import FairScheduler
 from tailrace_agents.transport.reporter import LaneReporter, entry_of
+from tailrace_runtime.clock import now_ms
 from tailrace_schemas.records.tokens import Failure
 
 log = logging.getLogger("tailrace.engine")
 TICK_S = 0.01
+HAND_OVERS = prometheus_client.Counter(
+    "tailrace_engine_hand_overs", "Streams that came from a prefill engine.", ["outcome"]
+)
 
 
 class ChoiceRunner:
@@ -200,6 +206,7 @@ class ChoiceRunner:
 
     async def _add(self, generations: list[RunningChoice]) -> None:
         self.in_backend.update(one for one in generations if one in self._reporter.running)
+        _drop_expired_hand_over(generations[0])
         await self._backend.add(generations)
         for generation in generations:
             # An abort or a pause may have come while the back end was adding it.
@@ -209,3 +216,11 @@ class ChoiceRunner:
     def _accept(self, generation: RunningChoice, lane: int, **fields: Any) -> None:
         by = {"engine": self._id, "model_version": self._backend.version_of(generation.adapter)}
         self._reporter.frames.draft(lane).before.append(entry_of(generation, "accepted", **by, **fields))
+
+
+def _drop_expired_hand_over(generation: RunningChoice) -> None:
+    """A stream may have waited for a slot or for a worker, and vLLM would fetch another prompt's cache."""
+    if generation.hand_over:
+        if now_ms() > generation.hand_over.expires:
+            generation.hand_over = None
+        HAND_OVERS.labels("taken" if generation.hand_over else "expired").inc()

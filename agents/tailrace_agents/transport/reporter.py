@@ -18,6 +18,8 @@ from tailrace_schemas.records.job import pack_floats
 from tailrace_schemas.records.tokens import Failure, PromptRow, TokenLogprobs
 
 FAILURES = Counter("tailrace_engine_failures", "Attempts that this engine refused or failed.", ["code"])
+# A hand-over expires after this share of its lease. The rest covers the clocks' error, and the fetch.
+SAFE_LEASE = 0.5
 
 
 class LaneReporter:
@@ -107,7 +109,8 @@ class LaneReporter:
     def cached(self, generation: RunningChoice, count: int) -> None:
         # Only a prompt's first choice reports its cache hit, and only before the choice has any token.
         prompt, sibling = divmod(generation.choice, generation.job.n)
-        is_first = sibling == 0 and generation.position == 0
+        # What a prefill engine has just read is no cache hit, and that engine has reported its own.
+        is_first = sibling == 0 and generation.position == 0 and generation.hand_over is None
         if (lane := self.running.get(generation)) is not None and count and is_first:
             self.frames.draft(lane).before.append(entry_of(generation, "cached", prompt=prompt, tokens=count))
 
@@ -132,6 +135,13 @@ class LaneReporter:
         elif (lane := self.forget(generation)) is not None:
             fields = {"choice": generation.choice, "values": pack_floats(values)}
             self.frames.draft(lane).after.append(entry_of(generation, "pooled", **fields))
+
+    def prefilled(self, generation: RunningChoice, params: dict[str, Any], lease_s: float) -> None:
+        self.progress()
+        if (lane := self.forget(generation)) is not None:
+            hand_over = {"kv_transfer_params": params, "expires": now_ms() + SAFE_LEASE * lease_s * 1000}
+            fields = {"engine": generation.decode_engine, "reason": "prefilled", "hand_over": hand_over}
+            self.frames.draft(lane).after.append(entry_of(generation, "fenced", **fields))
 
     def end(self, generation: RunningChoice, reason: Literal["stop", "length"]) -> None:
         if (lane := self.forget(generation)) is not None:

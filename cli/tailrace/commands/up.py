@@ -86,6 +86,8 @@ def run(args: argparse.Namespace) -> int:
     up, engine = read_options(UpSettings, args), read_options(EngineSettings, args)
     gateway, pipeline = read_options(GatewaySettings, args), read_options(PipelineSettings, args)
     dispatcher = read_options(DispatcherSettings, args)
+    if engine.role == "prefill":
+        raise UserError("`up` runs one engine, and a prefill engine answers nothing. Use `tailrace engine`.")
     if gateway.guards_file:
         read_guards(gateway.guards_file)
     if gateway.prices_file:

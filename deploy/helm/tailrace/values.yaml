@@ -127,6 +127,7 @@ pools: {}
 poolDefaults:
   image: "" # deploy/Dockerfile.vllm, or the target `engine-cpu` of deploy/Dockerfile.
   engine: vllm
+  role: both # Or prefill and decode, in two pools of one model.
   model: ""
   servedNames: [] # By default, the model's own.
   modelVersion: ""

@@ -15,7 +15,7 @@ from tailrace_schemas.records.heartbeats import Heartbeat
 
 MAX_MEMBERS = 16_384
 _ROLES = ("engine", "pipeline", "gateway", "dispatcher")
-_SHOWN = {"id", "role", "state", "lanes", "waiting", "backend", "capacity"}
+_SHOWN = {"id", "role", "state", "lanes", "waiting", "backend", "engine_role", "capacity"}
 # A reason is another process's free text, and may be about any model.
 _WITHHELD_REASON = "only a key for all models is told why"
 

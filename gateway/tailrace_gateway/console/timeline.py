@@ -162,4 +162,6 @@ class Timeline:
                 self._is_accepted = True
             case _:
                 return
-        self.marks.append({**entry.model_dump(exclude={"id"}), "positions": dict(self._positions)})
+        # A hand-over holds an engine's address, which is not for a team to see.
+        mark = entry.model_dump(exclude={"id", "hand_over"})
+        self.marks.append({**mark, "positions": dict(self._positions)})

@@ -1,8 +1,8 @@
 """Picks the engine that would give a stream its first token soonest. Costs are in prompt tokens."""
 
 import itertools
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from hashlib import blake2b
 from typing import NamedTuple, Protocol
 
@@ -43,8 +43,11 @@ class Demand(NamedTuple):
 
 
 class Route(NamedTuple):
+    # This engine reads the prompt.
     engine: Heartbeat
     cached_tokens: int
+    # If `engine` is a prefill engine, it hands the stream over to the engine with this id.
+    decode_engine: str | None = None
 
 
 class Sent(Protocol):
@@ -63,22 +66,24 @@ class Router:
     ) -> None:
         """`rank` returns this gateway's index among the gateways that have streams, and their number."""
         self._policy, self._loads, self._caches, self._rank = policy, loads, caches, rank
-        self._round_robin = itertools.count()
+        # Prefill engines take turns of their own, since one request may pick an engine of each kind.
+        self._turns: defaultdict[bool, Iterator[int]] = defaultdict(itertools.count)
         # The long prompts that no cache report includes yet, each with its engine and its uncached tokens.
         self._unreported: dict[Sent, tuple[Heartbeat, int]] = {}
 
+    def with_room(self, engines: list[Heartbeat], demand: Demand) -> list[Heartbeat]:
+        loads = ((engine, self._loads.of(engine)) for engine in engines)
+        return [engine for engine, load in loads if not load or load + demand.choices <= capacity(engine)]
+
     def choose(self, engines: list[Heartbeat], demand: Demand) -> Route:
-        loads = {engine.id: self._loads.of(engine) for engine in engines}
-        engines = [
-            one for one in engines if not loads[one.id] or loads[one.id] + demand.choices <= capacity(one)
-        ]
-        if not engines:
+        if not (engines := self.with_room(engines, demand)):
             raise ApiError(429, "Every engine for this model is full; try again shortly.", code="overloaded")
+        loads = {engine.id: self._loads.of(engine) for engine in engines}
         engines.sort(key=lambda engine: engine.id)
         cached = {engine.id: self._cached_tokens(engine, demand) for engine in engines}
         key = demand.conversation
         if self._policy == "round-robin":
-            engines = [engines[next(self._round_robin) % len(engines)]]
+            engines = [engines[next(self._turns[engines[0].engine_role == "prefill"]) % len(engines)]]
         elif self._policy == "soonest" and any(map(self._caches.of, engines)):
             engines = self._soonest(engines, demand, loads, cached)
             if demand.is_anonymous and demand.prefixes[0]:

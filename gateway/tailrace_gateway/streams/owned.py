@@ -244,7 +244,7 @@ class OwnedStream:
         choices = streams * self.opened.choices
         self._allowance.streams.change(streams)
         self._allowance.count_choices(self.opened.model_hash, choices)
-        self._transport.loads.count(self._engine, choices)
+        self._transport.loads.count(self.opened.decode_engine or self._engine, choices)
 
     def _raise_if_failed(self) -> None:
         if (last := self.feed.last) and last.is_error:

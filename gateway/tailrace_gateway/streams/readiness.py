@@ -46,7 +46,8 @@ class Readiness:
         engines = [beat for model in self.catalog.models() for beat in roster.engines(model.name)]
         if not engines:
             problem = self.cluster.problem(Topic.MODELS) or self.catalog.load_problem()
-            return problem or "waiting for an engine"
+            has_prefill = any(beat.engine_role == "prefill" for beat in roster.alive("engine"))
+            return problem or ("waiting for a decode engine" if has_prefill else "waiting for an engine")
         if all(engine.stuck for engine in engines):
             return f"every engine is stuck: {engines[0].stuck}"
         return self._why_no_pipeline([engine for engine in engines if not engine.stuck])

@@ -9,7 +9,8 @@ from tailrace_gateway.limits.keys import Keyring
 from tailrace_gateway.limits.pools import Hold
 from tailrace_gateway.offload import offload
 from tailrace_gateway.routing.loads import capacity
-from tailrace_gateway.routing.router import Demand, Router
+from tailrace_gateway.routing.router import Demand, Route, Router
+from tailrace_gateway.routing.split import split_route
 from tailrace_gateway.storage.stream_store import StreamStore
 from tailrace_gateway.streams import spans
 from tailrace_gateway.streams.feed import DEADLINE_MARGIN_S
@@ -97,7 +98,9 @@ class StreamStarter:
         engines = self._engines(generation)
         allowance.check_width(generation.choices, sum(map(capacity, engines)))
         route = self._router.choose(engines, demand)
-        opened = self._opened(generation, caller, route.engine)
+        least = self._settings.split_prefill_tokens
+        route = split_route(route, generation, demand, self._router, self._presence.roster, least)
+        opened = self._opened(generation, caller, route)
         opened.guarding = guarding
         self._directory.price_and_check(opened)
         # This is a little before the gateway gives up, so a last-moment acceptance still arrives in time.
@@ -180,8 +183,10 @@ class StreamStarter:
             raise ApiError(400, message, code="unsupported_feature")
         raise ApiError(503, "The last engine for this model has just left; try again.", code="no_engine")
 
-    def _opened(self, generation: GenerationRequest, caller: Caller, engine: Heartbeat) -> Opened:
-        address = StreamAddress(int(now_ms()), member_lane(engine.id), self._transport.inbox.lane)
+    def _opened(self, generation: GenerationRequest, caller: Caller, route: Route) -> Opened:
+        # The stream takes the lane of the engine that will write its tokens, so that frames stay full.
+        engine, tokens_lane = route.engine, member_lane(route.decode_engine or route.engine.id)
+        address = StreamAddress(int(now_ms()), tokens_lane, self._transport.inbox.lane)
         opened = Opened(
             t=caller.arrived_ms,
             id=new_stream_id(generation.id_prefix, address),
@@ -194,6 +199,7 @@ class StreamStarter:
             needs=generation.required_features,
             deadline=caller.arrived_ms + self._timeout_s * 1000,
             engine=engine.id,
+            decode_engine=route.decode_engine,
             model_version=engine.version_of(generation.model.name),
             gateway=self._presence.id,
             detached=generation.is_detached,

@@ -143,7 +143,7 @@ class LaneState:
         elif stream is None or getattr(entry, "attempt", None) not in (None, stream.attempt):
             if isinstance(entry, entries.Accepted):
                 self._note_stray(entry.engine, entry.id, entry.attempt)
-        elif isinstance(stream, BudgetedStream) and isinstance(entry, _OUTPUT) and stream.must_park:
+        elif isinstance(stream, BudgetedStream) and _is_output(entry) and stream.must_park:
             stream.park(entry.model_dump())
         elif isinstance(stream, BudgetedStream) and isinstance(entry, entries.Granted):
             self._grant(stream, entry)
@@ -228,6 +228,11 @@ class LaneState:
     def _note_stray(self, engine: str | None, stream_id: str, attempt: int) -> None:
         if engine:
             self.out.strays.add((engine, stream_id, attempt))
+
+
+def _is_output(entry: StreamEntry) -> bool:
+    """A hand-over counts too, so that no decode engine begins a stream that its budget refuses."""
+    return isinstance(entry, _OUTPUT) or (isinstance(entry, entries.Fenced) and entry.reason == "prefilled")
 
 
 def _is_gateways_last_entry(entry: StreamEntry) -> bool:

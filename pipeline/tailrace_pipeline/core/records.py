@@ -83,7 +83,7 @@ def _metrics_record(stream: Stream) -> dict[str, Any]:
         "itl_mean_ms": _ms(later_ms / later_tokens) if later_tokens else None,
         "itl_max_ms": _ms(max(choice.longest_gap for choice in starts)) if later_tokens else None,
         "jailed_ms": _ms(sum(choice.jailed_ms for choice in choices)),
-        "attempts": stream.attempt + 1,
+        "attempts": stream.attempt + (0 if stream.prefill_engine else 1),
         "engine": stream.engine,
         "key_name": opened.key_name,
         "user": opened.user,
@@ -94,6 +94,7 @@ def _metrics_record(stream: Stream) -> dict[str, Any]:
         "batch_id": opened.batch_id,
         "custom_id": opened.custom_id,
         "model_version": stream.model_version,
+        "prefill_engine": stream.prefill_engine,
         "guard_hits": _guard_hits(stream),
         "key_id": opened.key_id,
         # A prompt that no engine has accepted costs nothing.

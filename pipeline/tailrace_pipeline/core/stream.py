@@ -57,6 +57,7 @@ class Stream:
         self.choices = [] if vocabulary is None else new_choices(opened, vocabulary, rules, on_question)
         self.sequence = self.attempt = self.deaths = 0
         self.engine = opened.engine
+        self.prefill_engine: str | None = None
         # The attempt has skipped tokens, and waits to be fenced.
         self.broken = False
         # While the attempt runs in isolation, this is the phase in which it began.
@@ -244,18 +245,22 @@ class Stream:
     def move(self, fence: Fenced) -> None:
         """Give the next attempt to the fence's engine, with the tokens so far."""
         assert self.opened.request is not None
-        self._command({"type": "abort"})
+        if fence.reason == "prefilled":
+            self.prefill_engine = self.engine
+        else:
+            self._command({"type": "abort"})
+            self.deaths += fence.reason != "left"
+            self._note_move(fence)
         self.attempt, self.engine, self.broken = self.attempt + 1, fence.engine, False
         isolation = {"isolated_tokens": fence.isolated_tokens, "isolate_alone": self.isolation is not None}
         self.isolation = None
-        if fence.reason != "left":
-            self.deaths += 1
-        self._note_move(fence)
         generated = {
             choice.index: pack_tokens(choice.tokens) for choice in self.choices if not choice.finished
         }
         retry = {"request": self.opened.request.model_dump(), "generated": generated}
-        self._command({"type": "retry", **retry, **isolation})
+        # The stream keeps no copy of a hand-over, so no later attempt can use it again.
+        hand_over = {"hand_over": fence.hand_over.model_dump()} if fence.hand_over else {}
+        self._command({"type": "retry", **retry, **isolation, **hand_over})
 
     def watch(self, lane: int) -> None:
         """Resend all events to a `clean` lane, and send future events there too."""

@@ -106,6 +106,8 @@ class StreamWatchdog:
             engines = [beat for beat in engines if self._roster.has_outlived(beat.id, stream.engine)]
             if not engines:
                 return None
+            # If a prefill engine is lost, the decode engine that the gateway chose reads the prompt itself.
+            engines = [beat for beat in engines if beat.id == opened.decode_engine] or engines
             engine = min(engines, key=lambda beat: beat.streams + self._moved[beat.id]).id
             self._moved[engine] += len(stream.choices)
             is_last_attempt = deaths > 0 and deaths + 1 >= max_attempts

@@ -86,17 +86,31 @@ class Roster:
         needs: Collection[str] = (),
         version: str | None = None,
     ) -> list[Heartbeat]:
-        """Return the engines that accept work for a model. Omit late and stuck engines if there are others.
+        """Return the engines that take whole streams. Omit late and stuck engines if there are others."""
+        serving = self._serving(name, model_hash, needs, version)
+        engines = [beat for beat in serving if beat.engine_role != "prefill"]
+        return list(filter(self._is_sound, engines)) or engines
 
-        An engine ignores the fields of a job that it does not know, so it must list every needed feature.
-        """
-        engines = [
+    def prefill_engines(
+        self, name: str, model_hash: str, needs: Collection[str], version: str | None
+    ) -> list[Heartbeat]:
+        """Return the engines that only read prompts. A stream can do without, so none is late or stuck."""
+        serving = self._serving(name, model_hash, needs, version)
+        return [beat for beat in serving if beat.engine_role == "prefill" and self._is_sound(beat)]
+
+    def _serving(
+        self, name: str, model_hash: str | None, needs: Collection[str], version: str | None
+    ) -> list[Heartbeat]:
+        """An engine ignores the fields of a job that it does not know, so it must list all of `needs`."""
+        return [
             beat
             for beat in self.alive("engine")
             if beat.state == "up" and name in beat.names and model_hash in (None, beat.model_hash)
             if all(feature in beat.features for feature in needs) and version in (None, beat.version_of(name))
         ]
-        return [beat for beat in engines if self.is_timely(beat.id) and not beat.stuck] or engines
+
+    def _is_sound(self, beat: Heartbeat) -> bool:
+        return self.is_timely(beat.id) and not beat.stuck
 
     def is_timely(self, member_id: str) -> bool:
         return self._silence(member_id) < self._timeout / 2

@@ -191,6 +191,9 @@ class StreamSettings(ServiceSettings, DatabaseSettings):
         default="soonest",
         description="Pick the engine with the soonest first token, by a conversation's hash, or in turn.",
     )
+    split_prefill_tokens: int = Field(
+        default=1024, ge=1, description="Fewest uncached prompt tokens that go to a prefill engine."
+    )
     trust_special_tokens: bool = Field(
         default=False, description="Let the text of users and tools open and close turns of the prompt."
     )
@@ -236,6 +239,9 @@ class EngineSettings(WorkerSettings):
     model: str = Field(default=DEFAULT_MODEL, description="A Hugging Face name, or a folder.")
     engine: Literal["auto", "vllm", "transformers", "upstream", "script"] = Field(
         default="auto", description="`auto` is vllm where vLLM and a GPU are present, else transformers."
+    )
+    role: Literal["both", "prefill", "decode"] = Field(
+        default="both", description="A prefill engine reads long prompts, and hands them to decode engines."
     )
     served_model_name: list[str] = Field(default=[], description="Names for clients (default: --model).")
     model_version: str | None = Field(
@@ -305,6 +311,9 @@ class EngineSettings(WorkerSettings):
     upstream_url: str | None = Field(default=None, description="The `vllm serve` that `upstream` uses.")
     upstream_api_key: SecretStr | None = Field(default=None, description="The upstream server's API key.")
     script_cache_tokens: int = Field(default=0, ge=0, description="Size of the script engine's prefix cache.")
+    script_prefill_chunk: int | None = Field(
+        default=None, ge=1, description="The script engine's steps wait while it reads this many tokens."
+    )
     script_prefill_rate: float | None = Field(
         default=None, gt=0, description="Prompt tokens that the script engine reads in a second."
     )

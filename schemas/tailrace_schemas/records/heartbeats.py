@@ -67,6 +67,7 @@ class Heartbeat(Record):
     adapters: list[str] = Field(default=[], description="The entries of `names` that are adapters.")
     model_hash: str | None = None
     backend: str | None = None
+    engine_role: str | None = Field(default=None, description="`prefill` or `decode`; null for both.")
     capacity: int | None = Field(default=None, description="Choices that an engine takes, queue included.")
     stuck: str | None = Field(default=None, description="Why its streams cannot progress, or null.")
     features: list[str] = Field(default=[], description="The optional features that the process supports.")

@@ -38,7 +38,7 @@ class RequestMetrics(Record):
     itl_mean_ms: float | None = Field(description="Mean time per token after a choice's first step.")
     itl_max_ms: float | None = Field(description="The longest pause between two steps of a choice.")
     jailed_ms: float = Field(description="Time during which the jail held text back, over all choices.")
-    attempts: int
+    attempts: int = Field(description="1, plus its moves. A prefill engine's hand-over is not counted.")
     engine: str | None = Field(description="The engine of the last attempt.")
     key_name: str | None
     user: str | None
@@ -51,6 +51,7 @@ class RequestMetrics(Record):
     batch_id: str | None = None
     custom_id: str | None = Field(default=None, description="A batch line's or submission's `custom_id`.")
     model_version: str | None = Field(default=None, description="The model version that ran the request.")
+    prefill_engine: str | None = Field(default=None, description="The engine that handed the stream over.")
     guard_hits: dict[str, int] = Field(default={}, description="Matches in the input and output, by rule.")
     key_id: str | None = Field(default=None, description="The id of its API key, if that is in the database.")
     cost: float | None = Field(default=None, description="At the price when it began; null without a price.")

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tailrace_schemas.base import Record
 from tailrace_schemas.records.job import Job
-from tailrace_schemas.records.tokens import Opened, Pointer
+from tailrace_schemas.records.tokens import HandOver, Opened, Pointer
 
 
 class Generate(Record):
@@ -31,6 +31,7 @@ class Retry(Record):
     generated: dict[int, str] = Field(description="The packed tokens so far of each unfinished choice.")
     isolated_tokens: int = Field(default=0, description="New tokens to generate in isolation.")
     isolate_alone: bool = Field(default=False, description="Whether its group has crashed an engine.")
+    hand_over: HandOver | None = None
 
 
 class Abort(Record):

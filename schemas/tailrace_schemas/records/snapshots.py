@@ -50,6 +50,7 @@ class StreamState(Model):
     sequence: int
     attempt: int
     engine: str | None
+    prefill_engine: str | None = Field(default=None, description="The engine that has handed it over.")
     deaths: int
     broken: bool
     accepted_t: float | None

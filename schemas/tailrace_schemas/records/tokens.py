@@ -92,6 +92,9 @@ class Opened(StreamEntry):
     )
     deadline: float
     engine: str | None = Field(default=None, description="Attempt 0's engine; null in a replay.")
+    decode_engine: str | None = Field(
+        default=None, description="`engine` only reads the prompt, and hands the stream over to this one."
+    )
     gateway: str | None = None
     request: Pointer | None = Field(default=None, description="The job's position in `requests`.")
     detached: bool = Field(default=False, description="The stream outlives its client and its gateway.")
@@ -213,13 +216,21 @@ class Cancelled(StreamEntry):
     reason: str
 
 
+class HandOver(Model):
+    """Tells a decode engine where to fetch a prompt's cache. It serves for one attempt."""
+
+    kv_transfer_params: dict[str, Any] = Field(description="As the prefill engine's back end gave them.")
+    expires: float = Field(description="After this time, the cache's memory may hold another prompt.")
+
+
 class Fenced(StreamEntry):
     """Fences `attempt`, so that its later entries are ignored, and gives the next attempt to `engine`."""
 
     type: Literal["fenced"] = "fenced"
     attempt: int
     engine: str
-    reason: Literal["died", "left", "gap"]
+    reason: Literal["died", "left", "gap", "prefilled"]
+    hand_over: HandOver | None = Field(default=None, description="Set by a prefill engine, in its own fence.")
     isolated_tokens: int = Field(default=0, description="Tokens for which the next attempt is isolated.")
 
 

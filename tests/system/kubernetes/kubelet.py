@@ -34,7 +34,10 @@ class Kubelet:
         }
         env = {}
         for variable in container["env"]:
-            if source := variable.get("valueFrom"):
+            source = variable.get("valueFrom")
+            if source == {"fieldRef": {"fieldPath": "status.podIP"}}:
+                env[variable["name"]] = "127.0.0.1"
+            elif source:
                 reference = source["secretKeyRef"]
                 env[variable["name"]] = self.secrets[reference["name"]][reference["key"]]
             else:

@@ -80,6 +80,21 @@ def test_pools_share_a_name_and_dispatchers_know_all_names(fleet, settings):
     assert gateway.database_url and gateway.database_url == dispatcher.database_url
 
 
+def test_split_pools_can_reach_each_other_and_queued_work_scales_only_the_decode_pool(helm, settings):
+    pools = {"stable": {"role": "decode"}, "canary": {"role": "prefill"}}
+    objects = helm.render(FLEET, {"poolDefaults": {"autoscaling": {"enabled": True}}, "pools": pools})
+    address = {
+        "name": "VLLM_NIXL_SIDE_CHANNEL_HOST",
+        "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}},
+    }
+    for pool, role in {"stable": "decode", "canary": "prefill", "offline": "both"}.items():
+        name = f"tailrace-engine-{pool}"
+        assert settings(objects, name).role == role
+        assert (address in container_of(objects["Deployment"][name])["env"]) == (role != "both")
+        triggers = [trigger["name"] for trigger in objects["ScaledObject"][name]["spec"]["triggers"]]
+        assert ("backlog" in triggers) == (role != "prefill")
+
+
 def test_a_pool_can_set_a_default_to_nothing(helm):
     pool = {"replicas": 0, "gpus": 0, "startupSeconds": 3601, "autoscaling": {"enabled": False}}
     defaults = {"autoscaling": {"enabled": True}}

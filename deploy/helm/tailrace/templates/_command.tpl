@@ -34,6 +34,7 @@ Kubernetes would expand $(NAME) and halve $$, unless each $ is doubled.
   {{- $_ := merge $options (dict "engine" $own.engine "model" $own.model) }}
   {{- $_ := merge $options (dict "served-model-name" $own.servedNames "lora-modules" $adapters) }}
   {{- with $own.modelVersion }}{{ $_ := set $options "model-version" . }}{{ end }}
+  {{- with $own.split }}{{ $_ := set $options "role" . }}{{ end }}
 {{- end }}
 {{- toJson $options }}
 {{- end }}
@@ -80,6 +81,9 @@ Kubernetes would expand $(NAME) and halve $$, unless each $ is doubled.
 {{- if .own.startsStreams }}
   {{- $files := .root.Values.files }}
   {{- $_ := set $env "TAILRACE_FILES_URL" (empty $files.claim | ternary $files.url "file:///var/lib/tailrace/files") }}
+{{- end }}
+{{- if .own.split }}
+  {{- $_ := set $env "VLLM_NIXL_SIDE_CHANNEL_HOST" (dict "fieldRef" (dict "fieldPath" "status.podIP")) }}
 {{- end }}
 {{- range $name, $value := $env }}{{ if not $value }}{{ $_ := unset $env $name }}{{ end }}{{ end }}
 {{- range $name, $secret := include "tailrace.secrets" . | fromJson }}

@@ -5,6 +5,7 @@ As JSON, by name: the values of each Deployment, with its defaults filled in, an
   selector  the labels of its pods
   pool      of an engine: the pool's name
   names     of an engine: the model names that it serves, with its adapters
+  split     of an engine: its pool's role if that is prefill or decode
 */}}
 {{- define "tailrace.workloads" -}}
 {{- $name := include "tailrace.name" . }}
@@ -21,6 +22,7 @@ As JSON, by name: the values of each Deployment, with its defaults filled in, an
     {{- $served := $own.servedNames | default (list $own.model) }}
     {{- $names := concat $served (keys $own.adapters | sortAlpha) }}
     {{- $facts := dict "role" "engine" "path" (print "pools." $pool) "pool" $pool "servedNames" $served "names" $names }}
+    {{- $_ := set $facts "split" (ne $own.role "both" | ternary $own.role "") }}
     {{- $_ := set $all (printf "%s-engine-%s" $name $pool) (mergeOverwrite $own $facts) }}
   {{- end }}
 {{- end }}

@@ -2,10 +2,10 @@
 {{- if .Values.monitoring.alerts }}
 {{- $disabled := .Values.monitoring.disabledAlerts }}
 
-{{- /* Where every pool may scale to zero, having no engine is no fault. */}}
+{{- /* Where every pool may scale to zero, having no engine is no fault. A prefill pool answers nothing. */}}
 {{- $fewest := list }}
 {{- range include "tailrace.workloads" . | fromJson }}
-  {{- if .pool }}{{ $fewest = append $fewest (ternary .autoscaling.minReplicas .replicas .isScaled) }}{{ end }}
+  {{- if and .pool (ne (.split | default "") "prefill") }}{{ $fewest = append $fewest (ternary .autoscaling.minReplicas .replicas .isScaled) }}{{ end }}
 {{- end }}
 {{- $maySleep := and $fewest (not (compact $fewest)) }}
 

@@ -28,7 +28,7 @@
   "host" "listenAddress" "status-host" "listenAddress" "port" "gateway.service.port" "status-port" "the chart"
   "drain-timeout" "drainSeconds" "prefix" "kafka.prefix" "files-url" "files.url" "queued-models" "dispatcher.queuedModels"
   "engine" "a pool's engine" "model" "a pool's model" "served-model-name" "a pool's servedNames"
-  "model-version" "a pool's modelVersion" "lora-modules" "a pool's adapters"
+  "model-version" "a pool's modelVersion" "lora-modules" "a pool's adapters" "role" "a pool's role"
   "api-key" "secrets.apiKey" "api-keys-file" "secrets.apiKeysFile" "admin-key" "secrets.adminKey" "hf-token" "secrets.hfToken"
   "database-url" "secrets.databaseUrl" "kafka" "kafka.brokers" "kafka-password" "secrets.kafkaPassword"
   "kafka-oauth-client-secret" "secrets.kafkaOauthClientSecret" "upstream-api-key" "pod.env.TAILRACE_UPSTREAM_API_KEY"

@@ -13,6 +13,8 @@
   "choices" (printf "sum(tailrace_engine_choices{%s, pool=%q})" $scope $own.pool)
   "requests" (printf "sum(rate(tailrace_requests_total{%s}[5m])) > bool 0" $models)
 }}
+{{- /* Queued work never reaches a prefill engine. */}}
+{{- if eq $own.split "prefill" }}{{ $_ := unset $queries "backlog" }}{{ end }}
 {{- $thresholds := dict "backlog" $scaling.backlogPerReplica "choices" $scaling.choicesPerReplica "requests" 1 }}
 ---
 apiVersion: keda.sh/v1alpha1

@@ -56,10 +56,10 @@ function newMemberRow({ id, role }) {
 }
 
 function fillMemberRow(row, member, hearing) {
-  const { names, backend, model_version, lanes, streams, waiting, capacity } = member;
+  const { names, backend, engine_role, model_version, lanes, streams, waiting, capacity } = member;
   const texts = [
     hearing ? memberState(member) : "unknown",
-    backend ? `${names.join(", ")} (${backend})` : "",
+    backend ? `${names.join(", ")} (${backend}${engine_role ? `, ${engine_role}` : ""})` : "",
     model_version ?? "",
     ranges(lanes),
     `${streams}${capacity ? ` of ${capacity}` : ""}${waiting ? `, ${waiting} waiting` : ""}`,

@@ -20,6 +20,8 @@ class StreamView {
   // This is the timeline's note of a dead engine, until the stream moves or the engine is back.
   #lostNote = null;
   #dropped = new Map();
+  // The log gives a hand-over a new attempt, but the page numbers only those that follow a fault.
+  #handOvers = 0;
 
   constructor(opened) {
     this.opened = opened;
@@ -141,16 +143,22 @@ class StreamView {
     } else if (mark.type === "fenced") {
       this.#isWaiting = true;
       this.#forgetLostEngine();
-      this.#mark(mark.t, `${FENCES[mark.reason]}; attempt ${mark.attempt + 1} goes to ${mark.engine}`);
+      if (mark.reason === "prefilled") {
+        this.#handOvers++;
+        this.#mark(mark.t, `The prompt is read, and handed over to ${mark.engine}`);
+        return;
+      }
+      const attempt = `attempt ${mark.attempt + 1 - this.#handOvers}`;
+      this.#mark(mark.t, `${FENCES[mark.reason]}; ${attempt} goes to ${mark.engine}`);
       this.#choices.forEach((choice, index) => {
         if (choice.finish && choice.finish.tokens <= mark.positions[index]) return;
-        const fence = element("span", "fence", `attempt ${mark.attempt + 1}`);
+        const fence = element("span", "fence", attempt);
         choice.raw.insertBefore(fence, choice.tokens[mark.positions[index] ?? 0]?.node ?? null);
       });
     } else if (mark.type === "dropped") {
       const seen = this.#dropped.get(mark.attempt) ?? { tokens: 0, node: this.#mark(mark.t, "") };
       seen.tokens += mark.tokens;
-      seen.node.textContent = `Dropped ${plural(seen.tokens, "token")} of attempt ${mark.attempt}`;
+      seen.node.textContent = `Dropped ${plural(seen.tokens, "token")} of attempt ${mark.attempt - this.#handOvers}`;
       this.#dropped.set(mark.attempt, seen);
     }
   }
