@@ -19,6 +19,7 @@ from tailrace_agents.backends.vllm_config import engine_config, load_options
 from tailrace_agents.backends.vllm_jobs import BaseVllmBackend
 from tailrace_agents.backends.vllm_requests import VLLM_TASKS, VllmRequests
 from tailrace_agents.backends.vllm_scheduler import SCHEDULER
+from tailrace_agents.backends.vllm_split import lease_s
 from tailrace_agents.cache.held import RecentPrompts
 from tailrace_agents.cache.vllm_events import KvEvents
 from tailrace_agents.grammar import StructuralTags
@@ -216,6 +217,12 @@ class VllmBackend(BaseVllmBackend):
             self._report_pooled(generation, generation.job.pooling, output)
             return
         choice = output.outputs[0]
+        if generation.decode_engine and choice.finish_reason in ("stop", "length"):
+            del self._running[generation]
+            self.reporter.cached(generation, output.num_cached_tokens)
+            params = output.kv_transfer_params or {}
+            self.reporter.prefilled(generation, params, lease_s(self._engine.vllm_config))
+            return
         if token_ids := choice.token_ids:
             if generation.position == 0 and generation.prompt_logprobs is not None:
                 self._report_prompt(generation, output.prompt_logprobs)

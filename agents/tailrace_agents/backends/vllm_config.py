@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from tailrace_agents.backends.vllm_scheduler import SCHEDULER
+from tailrace_agents.backends.vllm_split import transfer_config
 from tailrace_agents.model_files.adapters import Adapter
 from tailrace_agents.model_files.versions import dtype_name
 from tailrace_runtime.errors import UserError
@@ -60,6 +61,8 @@ def engine_config(
     # A user's own subscribers keep the events, and several ranks could not share the one socket.
     if kv_endpoint and arguments.kv_events_config is None and arguments.data_parallel_size == 1:
         arguments.kv_events_config = KVEventsConfig(enable_kv_cache_events=True, endpoint=kv_endpoint)
+    if settings.role != "both":
+        arguments.kv_transfer_config = transfer_config(settings.role, arguments.kv_transfer_config)
     if adapters:
         arguments.enable_lora = True
         if (rank := max(adapter.rank for adapter in adapters)) > arguments.max_lora_rank:

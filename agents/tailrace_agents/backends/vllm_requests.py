@@ -9,6 +9,7 @@ from typing import Any
 from tailrace_agents.backends.base import RunningChoice
 from tailrace_agents.backends.images import decode_image
 from tailrace_agents.backends.vllm_jobs import extra_args, vllm_sampling
+from tailrace_agents.backends.vllm_split import with_hand_over
 from tailrace_agents.model_files.adapters import Adapter, adapter_mismatch_error
 from tailrace_agents.model_files.folders import first_line
 from tailrace_runtime.service.settings import EngineSettings
@@ -75,11 +76,11 @@ class VllmRequests:
     def _sampling(self, generation: RunningChoice, grammar: dict[str, str] | None) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+        options = vllm_sampling(generation, self._card) | {"extra_args": extra_args(generation)}
         return SamplingParams(
-            **vllm_sampling(generation, self._card),
+            **with_hand_over(generation, options),
             prompt_logprobs=generation.prompt_logprobs,
             structured_outputs=StructuredOutputsParams(**grammar) if grammar else None,
-            extra_args=extra_args(generation),
             output_kind=RequestOutputKind.DELTA,
             detokenize=False,
             skip_clone=True,

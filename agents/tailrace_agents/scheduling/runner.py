@@ -14,10 +14,11 @@ from tailrace_agents.backends.common import engine_failure, stop_ids
 from tailrace_agents.scheduling.fair import FairScheduler
 from tailrace_agents.transport.reporter import LaneReporter, entry_of
 from tailrace_runtime.clock import now_ms
-from tailrace_schemas.records.tokens import Failure
+from tailrace_schemas.records.tokens import Failure, HandOver
 
 log = logging.getLogger("tailrace.engine")
 TICK_S = 0.01
+FETCH_TIMEOUT_S = 20
 HAND_OVERS = prometheus_client.Counter(
     "tailrace_engine_hand_overs", "Streams that came from a prefill engine.", ["outcome"]
 )
@@ -192,7 +193,7 @@ class ChoiceRunner:
             self.launch(stream_id, generations[0].attempt, lane, start(generations, lane))
 
     def _resume_after_cut(self, cut: RunningChoice, lane: int, tokens: list[int]) -> None:
-        """Resume in the same slot after a thinking budget. The back end is reporting, so call it later."""
+        """Resume in the same slot, as after a thinking budget. The back end may be reporting, so wait."""
         successor = cut.resumed_from(tokens)
         if has_more := self._enter(successor, lane):
             self.scheduler.add_running(successor)
@@ -206,21 +207,29 @@ class ChoiceRunner:
 
     async def _add(self, generations: list[RunningChoice]) -> None:
         self.in_backend.update(one for one in generations if one in self._reporter.running)
-        _drop_expired_hand_over(generations[0])
+        if hand_over := generations[0].hand_over:
+            self._take_hand_over(generations[0], hand_over)
         await self._backend.add(generations)
         for generation in generations:
             # An abort or a pause may have come while the back end was adding it.
             if generation not in self._reporter.running:
                 self._backend.abort(generation)
 
+    def _take_hand_over(self, generation: RunningChoice, hand_over: HandOver) -> None:
+        # The stream may have waited for a slot or for a worker, and vLLM would fetch another prompt's cache.
+        if now_ms() > hand_over.expires:
+            HAND_OVERS.labels("expired").inc()
+            generation.hand_over = None
+        else:
+            HAND_OVERS.labels("taken").inc()
+            self._loop.call_later(FETCH_TIMEOUT_S, self._give_up_fetching, generation)
+
+    def _give_up_fetching(self, generation: RunningChoice) -> None:
+        """Restart a choice that has had no token, since vLLM waits for ever for a silent prefill engine."""
+        if not generation.position and (lane := self._reporter.forget(generation)) is not None:
+            HAND_OVERS.labels("stalled").inc()
+            self._resume_after_cut(generation, lane, [])
+
     def _accept(self, generation: RunningChoice, lane: int, **fields: Any) -> None:
         by = {"engine": self._id, "model_version": self._backend.version_of(generation.adapter)}
         self._reporter.frames.draft(lane).before.append(entry_of(generation, "accepted", **by, **fields))
-
-
-def _drop_expired_hand_over(generation: RunningChoice) -> None:
-    """A stream may have waited for a slot or for a worker, and vLLM would fetch another prompt's cache."""
-    if generation.hand_over:
-        if now_ms() > generation.hand_over.expires:
-            generation.hand_over = None
-        HAND_OVERS.labels("taken" if generation.hand_over else "expired").inc()
