@@ -109,3 +109,11 @@ def test_a_stream_moves_only_to_an_engine_that_has_what_it_needs():
     world.live(1, "a", features=["images"])
     assert world.live(20, "b", features=["adapters"]) == []
     assert world.live(1, "c", features=["adapters", "images"]) == [("died", "c")]
+
+
+def test_a_stream_never_moves_to_a_prefill_engine_and_prefers_its_own_decode_engine():
+    world = World()
+    world.stream.opened.decode_engine = "d"
+    world.live(1, "a", state="gone")
+    assert world.live(2, "b", engine_role="prefill") == []
+    assert world.live(1, "c", "d", "e", engine_role="decode") == [("left", "d")]
