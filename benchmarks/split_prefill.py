@@ -61,7 +61,9 @@ def measure(broker, folder, model, roles, seconds):
         gateway = stack.add_gateway()
         stack.wait_ready()
         wait_for(lambda: gauge(gateway, "tailrace_live_members") == len(stack.services))
-        return zip(*uvloop.run(send_all(gateway.url, seconds)), strict=True)
+        first_tokens, gaps = zip(*uvloop.run(send_all(gateway.url, seconds)), strict=True)
+        wait_for(lambda: len(stack.records("metrics")) >= len(gaps), "the metrics records")
+        return first_tokens, gaps, [record["itl_max_ms"] for record in stack.values("metrics")]
 
 
 def summary(values):
@@ -75,8 +77,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Broker(Path(folder, "broker")) as broker:
         model = write_model(Path(folder, "model"), make_tokenizer())
         for name, roles in FLEETS.items():
-            first_tokens, gaps = measure(broker.wait_ready(), folder, model, roles, seconds)
-            print(f"{name:12} longest gap: {summary(gaps)}; first token: {summary(first_tokens)}", flush=True)
+            first_tokens, gaps, own_gaps = measure(broker.wait_ready(), folder, model, roles, seconds)
+            print(f"{name}\n  longest gap        {summary(gaps)}\n  same, at an engine {summary(own_gaps)}")
+            print(f"  first token        {summary(first_tokens)}", flush=True)
             medians.append(statistics.median(gaps))
     alike, split = medians
     print(f"With split prefill, a stream's longest gap is {split / alike:.2f} times as long.")

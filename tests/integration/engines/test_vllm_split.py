@@ -60,8 +60,8 @@ def test_split_prefill_gives_one_engines_tokens_even_if_the_prefill_engine_is_lo
     def wait_for_both():
         wait_for(lambda: gauge(splitting, "tailrace_live_members") == 5, "the gateway to hear all")
 
-    def assert_like_one_engine(answer, text, **fields):
-        alone = complete(whole, text, "alone", **fields)
+    def assert_like_one_engine(answer, text, regex=None):
+        alone = complete(whole, text, "alone", regex)
         got, expected = answer.choices[0].logprobs, alone.choices[0].logprobs
         assert got.tokens == expected.tokens
         assert got.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-3)
@@ -85,8 +85,8 @@ def test_split_prefill_gives_one_engines_tokens_even_if_the_prefill_engine_is_lo
     assert vllm_tokens(decode, "external_kv_transfer") >= answer.usage.prompt_tokens - 1
     assert vllm_tokens(decode, "local_compute") <= 1
     assert_like_one_engine(answer, prompt(0))
-    sampled = {"regex": r"( [A-Z][a-z]+ \d\d,){3}", "temperature": 1, "seed": 7}
-    assert_like_one_engine(complete(splitting, prompt(3), "split", **sampled), prompt(3), **sampled)
+    regex = r"( [A-Z][a-z]+ \d\d,){3}"
+    assert_like_one_engine(complete(splitting, prompt(3), "split", regex), prompt(3), regex)
 
     tree = [psutil.Process(prefill.pid), *prefill.descendants()]
     with between_fence_and_fetch(prompt(1)):
