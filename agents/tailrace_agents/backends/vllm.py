@@ -18,6 +18,8 @@ from tailrace_agents.backends.orphans import Reaper
 from tailrace_agents.backends.vllm_config import engine_config, load_options
 from tailrace_agents.backends.vllm_jobs import BaseVllmBackend
 from tailrace_agents.backends.vllm_requests import VLLM_TASKS, VllmRequests
+from tailrace_agents.backends.vllm_scheduler import SCHEDULER
+from tailrace_agents.backends.vllm_split import lease_s
 from tailrace_agents.cache.held import RecentPrompts
 from tailrace_agents.cache.vllm_events import KvEvents
 from tailrace_agents.grammar import StructuralTags
@@ -75,6 +77,8 @@ class VllmBackend(BaseVllmBackend):
         config = self._engine.vllm_config
         self.slots = config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size
         self.adapter_slots = config.lora_config.max_loras if config.lora_config else None
+        self._resumes_grammars = config.scheduler_config.scheduler_cls == SCHEDULER
+        self._resumes_sampling = self._resumes_grammars and config.use_v2_model_runner
         watchers = (self._watch(), self._watch_grammars(), watch_preparation(self._running, self.reporter))
         self._watchers = [asyncio.create_task(watcher) for watcher in watchers]
         if config.cache_config.enable_prefix_caching:
@@ -213,6 +217,12 @@ class VllmBackend(BaseVllmBackend):
             self._report_pooled(generation, generation.job.pooling, output)
             return
         choice = output.outputs[0]
+        if generation.decode_engine and choice.finish_reason in ("stop", "length"):
+            del self._running[generation]
+            self.reporter.cached(generation, output.num_cached_tokens)
+            params = output.kv_transfer_params or {}
+            self.reporter.prefilled(generation, params, lease_s(self._engine.vllm_config))
+            return
         if token_ids := choice.token_ids:
             if generation.position == 0 and generation.prompt_logprobs is not None:
                 self._report_prompt(generation, output.prompt_logprobs)

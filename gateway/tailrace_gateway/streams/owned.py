@@ -222,7 +222,7 @@ class OwnedStream:
         choices = streams * self.opened.choices
         self._allowance.streams.change(streams)
         self._allowance.count_choices(self.opened.model_hash, choices)
-        self._transport.loads.count(self._engine, choices)
+        self._transport.loads.count(self.opened.decode_engine or self._engine, choices)
 
     async def _write_request(self, value: bytes) -> Pointer:
         """Cancelling the task withdraws the record if it is unsent."""
