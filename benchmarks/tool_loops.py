@@ -101,16 +101,20 @@ async def drive(stack, victims, runs, plan, concurrency, rng):
             await run.follow(session, [gateway.url for gateway in stack.gateways], rng)
             ended.append(run)
 
+    async def supervise(until):
+        while len(ended) < until:
+            crashes.extend(crashed_services(stack))
+            await asyncio.sleep(0.1)
+
     async def kill():
         for mark, role in plan:
-            while len(ended) < mark:
-                await asyncio.sleep(0.1)
-            crashes.extend(crashed_services(stack))
+            await supervise(mark)
             victim = rng.choice(victims[role])
             print(f"{len(ended)} runs have ended: {victim.log_file.stem}", flush=True)
             await asyncio.to_thread(victim.restart)
             if role in ("broker", "postgres"):
                 await asyncio.to_thread(victim.wait_ready)
+        await supervise(len(runs))
 
     options = {
         "connector": aiohttp.TCPConnector(limit=0),
@@ -119,7 +123,7 @@ async def drive(stack, victims, runs, plan, concurrency, rng):
     }
     async with asyncio.timeout(LONGEST_S), aiohttp.ClientSession(**options) as session:
         await asyncio.gather(kill(), *(work(session) for _ in range(concurrency)))
-    return crashes + crashed_services(stack)
+    return crashes
 
 
 def measure(folder, *, runs, calls, kills, seed, concurrency):

@@ -1,7 +1,6 @@
 """Handles the records that the `requests` lane holds for this engine."""
 
 import asyncio
-import contextlib
 import logging
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -13,13 +12,12 @@ from tailrace_agents.backends.common import check_length, tokenizer_of
 from tailrace_agents.backends.thinking import ThinkingWatch
 from tailrace_agents.scheduling.isolation import Isolation
 from tailrace_agents.scheduling.runner import ChoiceRunner
+from tailrace_agents.transport.jobs import Jobs
 from tailrace_agents.transport.reporter import LaneReporter
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.encoding.records import BadRecord, decode, validate
 from tailrace_runtime.kafka.chunks import WholeRecord
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.reader import Reader
-from tailrace_runtime.kafka.topics import Topic
 from tailrace_schemas.records.ids import member_lane, stream_address
 from tailrace_schemas.records.job import TokenIds, unpack_tokens
 from tailrace_schemas.records.requests import Abort, Generate, Probe, Retry
@@ -27,7 +25,6 @@ from tailrace_schemas.records.tokens import NOT_STARTED, RECORDS_LOST, HandOver
 
 log = logging.getLogger("tailrace.engine")
 REMEMBERED_STREAMS = 20_000
-JOB_READERS = 4
 # The most jobs whose images are decoded at once. Each API key gets at most one of these readers.
 IMAGE_READERS = 2
 
@@ -41,14 +38,14 @@ class Agent:
         cluster: Cluster,
         spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
-        self._id, self._backend, self._reporter, self._cluster = engine_id, backend, reporter, cluster
+        self._id, self._backend, self._reporter = engine_id, backend, reporter
         self._runner = ChoiceRunner(engine_id, backend, reporter, spawn)
         self._isolation = Isolation(self._runner, reporter)
         self.scheduler = self._runner.scheduler
         # The last attempt of each stream that was started or cancelled here. Records may come twice.
         self._last_attempts: OrderedDict[str, int] = OrderedDict()
         self._aborted: OrderedDict[str, int] = OrderedDict()
-        self._job_readers = asyncio.Semaphore(JOB_READERS)
+        self._jobs = Jobs(cluster, member_lane(engine_id))
         self._measuring = asyncio.Semaphore(IMAGE_READERS)
         self._measuring_for: defaultdict[str | None, asyncio.Lock] = defaultdict(asyncio.Lock)
         reporter.on_failure = self._abort
@@ -118,6 +115,7 @@ class Agent:
                 "A job came too late; unless Kafka was down, check the clocks", extra={"fields": fields}
             )
             raise Refusal(NOT_STARTED.message, status=NOT_STARTED.status, code=NOT_STARTED.code)
+        await self._jobs.complete(generate)
         job, running = generate.job, len(self._reporter.running)
         if not generate.opened.queued:
             running -= self.scheduler.queued
@@ -129,16 +127,7 @@ class Agent:
             await self._runner.begin(generations, lane)
 
     async def _retry(self, retry: Retry, lane: int) -> None:
-        # No timeout: a broker outage must fail nothing, and the stream has its deadline.
-        async with self._job_readers:
-            reader = Reader(self._cluster, Topic.REQUESTS, retry.request.lane)
-            message = await reader.read_at(retry.request.offset)
-        original = None
-        # If Kafka has lost the lane, the offset may hold a different record.
-        with contextlib.suppress(BadRecord):
-            original = validate(Generate, decode(message.value)) if message else None
-        if original is None or original.opened.id != retry.id:
-            raise Refusal(RECORDS_LOST.message, status=RECORDS_LOST.status, code=RECORDS_LOST.code)
+        original = await self._jobs.original_of(retry)
         generated = {choice: unpack_tokens(tokens).tolist() for choice, tokens in retry.generated.items()}
         prepare = partial(self._prepare, original, retry.attempt, lane, generated, retry.hand_over)
         if retry.isolated_tokens:

@@ -244,6 +244,7 @@ class GatewayServices:
             "keys": keys,
             "rules_hash": self._guards.rules_hash,
             "read_offset": clean.offset,
+            "prefix_offsets": self.starter.chains.needed_offsets(),
             "store_retention_ms": self._store_retention_ms,
         }
 

@@ -20,6 +20,7 @@ from tailrace_gateway import app as gateway_app
 from tailrace_gateway import dispatcher_app, offload
 from tailrace_gateway.prompting import tokenizer
 from tailrace_gateway.storage import objects
+from tailrace_gateway.streams import chains
 from tailrace_runtime import clock
 from tailrace_runtime.guards.answering import Answerer
 from tailrace_runtime.kafka import clients as real_clients
@@ -60,6 +61,8 @@ def simulate(seed):
     backend_common.threading = SimpleNamespace(Thread=lambda target, **_: SimpleNamespace(start=target))
     # Loading the second tokenizer library would take a tenth of a run.
     tokenizer.load_fast_tokenizer = lambda *_: None
+    # The prompts are short, and most should name an earlier one.
+    chains.SHORTEST_PREFIX = 4
     store = _ObjectStore(scheduler.rng)
     objects._open = lambda url: store
     simulate_database(network)

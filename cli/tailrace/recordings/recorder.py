@@ -9,16 +9,15 @@ from tailrace.recordings.format import FORMAT, VERSION, Recording
 from tailrace.recordings.gather import Gathered
 from tailrace_pipeline.text import Vocabulary
 from tailrace_pipeline.worker.published import vocabulary_of
-from tailrace_runtime.encoding.records import BadRecord, decode, encode, validate
+from tailrace_runtime.encoding.records import BadRecord, encode, validate
 from tailrace_runtime.kafka.cluster import Cluster
-from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES, Reader
 from tailrace_runtime.kafka.scanning import with_kafka_timeout
 from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.models.cards import fetch_card
+from tailrace_runtime.models.jobs import read_request
 from tailrace_schemas.records.guards import GuardRules
 from tailrace_schemas.records.job import unpack_tokens
 from tailrace_schemas.records.model_card import ModelCard
-from tailrace_schemas.records.requests import Generate
 from tailrace_schemas.records.tokens import Opened, PromptLogprobs
 
 MAX_VOCABULARIES = 16
@@ -124,15 +123,12 @@ class Recorder:
         }
 
     async def _request(self, opened: Opened, vocabulary: Vocabulary) -> dict[str, Any] | None:
-        message = None
+        request = None
         if opened.request and 0 <= opened.request.lane < self._cluster.partitions(Topic.REQUESTS):
-            reader = Reader(self._cluster, Topic.REQUESTS, opened.request.lane, SMALL_FETCH_BYTES)
-            message = await with_kafka_timeout(self._cluster, reader.read_at(opened.request.offset))
-        try:
-            request = validate(Generate, decode(message.value if message else b""))
-        except BadRecord:
-            request = None
-        if request is None or request.opened.id != opened.id:
+            request = await with_kafka_timeout(
+                self._cluster, read_request(self._cluster, opened.request, opened.id)
+            )
+        if request is None:
             print_stderr(f"{opened.id} is saved without its prompt, which is not in the log.")
             return None
         prompts = (b"".join(map(vocabulary.token_bytes, unpack_tokens(ids))) for ids in request.job.prompts)

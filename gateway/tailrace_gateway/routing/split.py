@@ -22,7 +22,7 @@ def split_route(
 
 def _can_split(generation: GenerationRequest) -> bool:
     # A prompt's cache can be fetched only once, and only for seconds, while queued work may wait for hours.
-    if generation.choices > 1 or generation.queued:
+    if generation.choices > 1 or generation.queued or generation.mirror_of:
         return False
     # For these, reading the prompt has results that its cache does not hold.
     return not (generation.images or generation.stops_after) and generation.prompt_logprobs is None

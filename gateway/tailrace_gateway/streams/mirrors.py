@@ -17,6 +17,7 @@ from tailrace_gateway.limits.pools import Hold
 from tailrace_gateway.offload import TEXT_SPEEDUP, set_current_key
 from tailrace_gateway.routing.catalog import MIRROR_MODEL, ModelCatalog
 from tailrace_gateway.routing.loads import slots
+from tailrace_gateway.routing.router import Route
 from tailrace_gateway.streams.owned import OwnedStream
 from tailrace_gateway.streams.starter import StreamStarter
 from tailrace_gateway.types import Caller, GenerationRequest, ServedModel
@@ -81,8 +82,8 @@ class MirrorStarter(StreamStarter):
             raise ApiError(429, "The candidate is behind.", code="overloaded")
         return engines
 
-    def _opened(self, generation: GenerationRequest, caller: Caller, engine: Heartbeat) -> Opened:
-        opened = super()._opened(generation, caller, engine)
+    def _opened(self, generation: GenerationRequest, caller: Caller, route: Route) -> Opened:
+        opened = super()._opened(generation, caller, route)
         opened.mirror_of, opened.key_name, opened.key_id = generation.mirror_of, None, None
         # The names stay in the log, where erasing looks for them, but out of the metrics record.
         opened.user, opened.other_users = None, [*filter(None, [opened.user]), *opened.other_users]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tailrace_gateway.storage.stream_store import NewStream, stream_row
+from tailrace_gateway.streams.chains import Link
 from tailrace_gateway.types import GenerationRequest
 from tailrace_runtime.database.digests import user_digests
 from tailrace_runtime.encoding.records import encode
@@ -27,7 +28,9 @@ class OpeningRecords(NamedTuple):
         return len(self.request) + (self.stored.size if self.stored else 0)
 
 
-def opening_records(generation: GenerationRequest, opened: Opened, start_by: float) -> OpeningRecords:
+def opening_records(
+    generation: GenerationRequest, opened: Opened, start_by: float, link: Link | None
+) -> OpeningRecords:
     head = Head(
         id=opened.id,
         api=generation.api,
@@ -37,7 +40,11 @@ def opening_records(generation: GenerationRequest, opened: Opened, start_by: flo
         choices=opened.choices,
         view=generation.view,
     )
-    request = encode(Generate(opened=opened, job=generation.job(), start_by=start_by))
+    prefix = link.prefix if link else None
+    job = generation.job(prefix.tokens if prefix else 0)
+    request = encode(
+        Generate(opened=opened, job=job, start_by=start_by, prefix=prefix, may_be_prefix=bool(link))
+    )
     stored = _new_stream(generation, opened, head) if opened.keep and not opened.renewed else None
     schemas = [tool.parameters for tool in opened.parsing.tools]
     image_bytes = generation.image_bytes + (stored.turn.image_bytes if stored and stored.turn else 0)

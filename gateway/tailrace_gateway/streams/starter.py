@@ -15,6 +15,7 @@ from tailrace_gateway.routing.router import Demand, Route, Router
 from tailrace_gateway.routing.split import split_route
 from tailrace_gateway.storage.stream_store import StreamStore
 from tailrace_gateway.streams import spans
+from tailrace_gateway.streams.chains import PromptChains
 from tailrace_gateway.streams.feed import DEADLINE_MARGIN_S
 from tailrace_gateway.streams.owned import Claim, OwnedStream
 from tailrace_gateway.streams.receipts import Receipts
@@ -32,7 +33,7 @@ from tailrace_runtime.service import tracing
 from tailrace_runtime.service.lifecycle import Service
 from tailrace_schemas.records.heartbeats import Heartbeat
 from tailrace_schemas.records.ids import StreamAddress, member_lane, new_stream_id
-from tailrace_schemas.records.tokens import Failure, Opened
+from tailrace_schemas.records.tokens import RECORDS_LOST, Failure, Opened
 
 PROMPT_START_TOKENS = 64
 # Routing hashes only this many of a request's prompts, and assumes that the rest are not cached.
@@ -62,7 +63,7 @@ class StreamStarter:
         self._service, self._transport, self._presence, self._keyring = service, transport, presence, keyring
         self._settings, self._router = transport.settings, router
         self._store, self._registry, self._guards, self._directory = store, registry, guards, directory
-        self._receipts = Receipts(transport)
+        self._receipts, self.chains = Receipts(transport), PromptChains(registry, presence.roster)
         self.owned: dict[OwnedStream, None] = {}
         self.on_start: Callable[[GenerationRequest, Caller, OwnedStream], None] = lambda *_: None
 
@@ -109,8 +110,13 @@ class StreamStarter:
         # This is a little before the gateway gives up, so a last-moment acceptance still arrives in time.
         start_by = min(now_ms() + (self._transport.start_wait_s - DEADLINE_MARGIN_S) * 1000, opened.deadline)
         size = generation.weight + generation.image_bytes
-        records = await offload(size, opening_records, generation, opened, start_by)
-        stream = self._admit(opened, records, engines)
+        link = self.chains.link(generation, opened)
+        try:
+            records = await offload(size, opening_records, generation, opened, start_by, link)
+            stream = self._admit(opened, records, engines)
+        except BaseException:
+            self.chains.release(opened.id, was_lost=False)
+            raise
         self._router.note_sent(stream, route, demand)
         instruments.EXPECTED_CACHED.labels(opened.model).inc(route.cached_tokens)
         stream.events_per_token = _events_per_token(generation)
@@ -126,6 +132,8 @@ class StreamStarter:
         stream.client_knows_id = bool(
             generation.stream or generation.background or generation.idempotency_key
         )
+        if link:
+            self.chains.extend(link, opened)
         self.on_start(generation, caller, stream)
         return stream
 
@@ -250,6 +258,10 @@ class StreamStarter:
     def _close(self, stream: OwnedStream) -> None:
         del self.owned[stream]
         self._router.forget(stream)
+        last = stream.feed.last
+        self.chains.release(
+            stream.opened.id, was_lost=bool(last and last.payload.get("code") == RECORDS_LOST.code)
+        )
         if stream.needs_receipt:
             self._receipts.add(stream.opened.id, stream.feed.address.tokens_lane)
         stream.close()

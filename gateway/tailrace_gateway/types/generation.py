@@ -152,9 +152,10 @@ class GenerationRequest:
     def image_bytes(self) -> int:
         return sum(len(image.data) for image in self.images)
 
-    def job(self) -> Job:
+    def job(self, prefix_tokens: int = 0) -> Job:
+        """Return the job, without those tokens of its prompt that an earlier request has."""
         return Job(
-            prompts=[pack_tokens(prompt) for prompt in self.prompts],
+            prompts=[pack_tokens(prompt[prefix_tokens:]) for prompt in self.prompts],
             n=self.n,
             sampling=self.sampling,
             constraint=self.constraint,

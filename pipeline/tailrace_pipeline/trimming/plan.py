@@ -7,7 +7,7 @@ can be trimmed up to the sample. No clock takes part, so a wrong one does no har
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tailrace_runtime.kafka.topics import Topic
@@ -24,6 +24,8 @@ _READ_BY = {"engine": Topic.REQUESTS, "gateway": Topic.CLEAN, "dispatcher": Topi
 class _Reader:
     lane: TopicLane
     offset: int
+    # A gateway also needs the records that its requests name as their prefixes.
+    prefixes: Offsets = field(default_factory=dict)
     silent_rounds: int = 0
 
 
@@ -46,7 +48,12 @@ class TrimPlanner:
             earlier = self._readers.get(beat.id)
             offset = beat.read_offset or (earlier.offset if earlier else 0)
             if earlier or beat.state not in ("gone", "crashed"):
-                self._readers[beat.id] = _Reader(TopicLane(_READ_BY[beat.role], beat.lanes[0]), offset)
+                prefixes = {
+                    TopicLane(Topic.REQUESTS, int(lane)): at for lane, at in beat.prefix_offsets.items()
+                }
+                self._readers[beat.id] = _Reader(
+                    TopicLane(_READ_BY[beat.role], beat.lanes[0]), offset, prefixes
+                )
 
     def plan(self, ends: Offsets, tokens_ends: Offsets) -> Offsets:
         """Make one round's plan. First read `ends`, then the heartbeats, and then `tokens_ends`."""
@@ -62,7 +69,8 @@ class TrimPlanner:
             needed = {one: _needed_from(checkpoints.get(one), lane) for one in tokens_ends}
             for sample in reversed(self._samples):
                 if all(sample.get(one, 0) <= offset for one, offset in needed.items()):
-                    plan[lane] = min([sample.get(lane, 0), *self._offsets_of_readers(lane)])
+                    named = [one.prefixes[lane] for one in self._readers.values() if lane in one.prefixes]
+                    plan[lane] = min([sample.get(lane, 0), *self._offsets_of_readers(lane), *named])
                     break
         return plan
 

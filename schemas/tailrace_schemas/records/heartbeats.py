@@ -81,6 +81,9 @@ class Heartbeat(Record):
     read_offset: int | None = Field(
         default=None, description="How far an engine has read `requests`, or a gateway `clean`."
     )
+    prefix_offsets: dict[str, int] = Field(
+        default={}, description="By lane of `requests`, the oldest record that a gateway's prompts may need."
+    )
     checkpoints: list[LaneCheckpoint] = Field(default=[], description="Those of a pipeline worker's lanes.")
     cannot_trim: str | None = Field(default=None, description="Why Kafka does not let this worker trim.")
     store_retention_ms: float | None = Field(default=None, description="A gateway's option of that name.")

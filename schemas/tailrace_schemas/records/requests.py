@@ -4,9 +4,17 @@ from typing import Literal
 
 from pydantic import Field
 
-from tailrace_schemas.base import Record
+from tailrace_schemas.base import Model, Record
 from tailrace_schemas.records.job import Job
 from tailrace_schemas.records.tokens import HandOver, Opened, Pointer
+
+
+class PromptPrefix(Model):
+    """The prompt begins with part of an earlier request's, which may have a prefix of its own."""
+
+    id: str = Field(description="The earlier request's stream.")
+    offset: int = Field(description="The offset of its record, in the same lane.")
+    tokens: int = Field(ge=0, description="How many tokens of its whole prompt come before `job.prompts[0]`.")
 
 
 class Generate(Record):
@@ -19,6 +27,8 @@ class Generate(Record):
         default=None,
         description="An engine fails the request after this time, as its client has had an error by then.",
     )
+    prefix: PromptPrefix | None = None
+    may_be_prefix: bool = Field(default=False, description="A later request may name this one.")
 
 
 class Retry(Record):

@@ -16,6 +16,9 @@ from tests.integration.api.helpers import openai_client, unique
 from tests.integration.dispatch.batches import ended, finished, line, submit, texts
 from tests.integration.storage.support import converse, holders, respond, store_of
 
+# Such requests name earlier ones, which must keep nothing in the log that should go.
+LONG_PREFIX = {"instructions": "Mind the weir. " * 400, "prompt_cache_key": "weir"}
+
 
 @contextmanager
 def site_with(broker, script_model, folder, *flags):
@@ -50,11 +53,8 @@ def short_streams(client):
     def keep_asking():
         while not stop.wait(0.2):
             text = unique()
-            made[
-                respond(
-                    client, text, user="other", extra_body={"engine_options": {"text": text, "step_ms": 10}}
-                )
-            ] = text
+            options = {"engine_options": {"text": text, "step_ms": 10}}
+            made[respond(client, text, user="other", **LONG_PREFIX, extra_body=options)] = text
 
     with ThreadPoolExecutor(2) as pool:
         asking = [pool.submit(keep_asking) for _ in range(2)]
