@@ -7,6 +7,7 @@ import dataclasses
 import json
 import logging
 import sys
+from functools import partial
 from typing import Any
 
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
@@ -27,7 +28,9 @@ from tailrace_runtime.kafka.topics import (
     KeyTopic,
     Topic,
     acls,
+    is_for_clients,
     retention_option,
+    topic_name,
     topic_spec,
     wants_broker_time,
 )
@@ -86,8 +89,8 @@ def run(args: argparse.Namespace) -> int:
 async def _inspect(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[str, str]]]:
     """Apply the requested changes. Return the cluster, and each topic's config where ACLs allow it."""
     configs: dict[str, dict[str, str]] = {}
-    async with Cluster(settings) as cluster:
-        if settings.create or settings.set_retention:
+    if settings.create or settings.set_retention:
+        async with Cluster(settings, filter(partial(_is_needed, settings), Topic)) as cluster:
             await wait_for_topics(cluster, create=settings.create)
             try:
                 await _update(cluster, settings)
@@ -95,6 +98,7 @@ async def _inspect(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[st
                 raise UserError(str(refusal)) from None
             except TRANSIENT as error:
                 raise UserError(f"Kafka at {settings.kafka} failed ({error}); run this again.") from None
+    async with Cluster(settings) as cluster:
         # The list of topics is useful even without a broker.
         with contextlib.suppress(*TRANSIENT):
             await cluster.discover()
@@ -108,11 +112,20 @@ async def _inspect(settings: TopicsSettings) -> tuple[Cluster, dict[str, dict[st
     return cluster, configs
 
 
+def _is_needed(settings: TopicsSettings, topic: Topic) -> bool:
+    """A cluster that never had a dispatcher lacks the queue's topics, and can still change its retention."""
+    return (
+        settings.create or not is_for_clients(topic) or retention_option(topic) in settings.named_retentions
+    )
+
+
 async def _update(cluster: Cluster, settings: TopicsSettings) -> None:
     """Change the settings of the existing topics, including the topics of individual keys."""
     async with cluster.admin() as admin:
         names = await admin.list_topics()
-    key_topic_prefixes = tuple(f"{cluster.names[topic]}." for topic in (Topic.SUBMISSIONS, Topic.ANSWERS))
+    key_topic_prefixes = tuple(
+        f"{topic_name(settings, topic)}." for topic in (Topic.SUBMISSIONS, Topic.ANSWERS)
+    )
     for name in names:
         if name.startswith(key_topic_prefixes):
             cluster.add_topic(KeyTopic(name.removeprefix(f"{settings.prefix}.")))

@@ -8,7 +8,7 @@ import pytest
 from tailrace_schemas.records.job import unpack_tokens
 from tests.harness import Stack, run, wait_for
 from tests.harness.tiny_model import make_tokenizer, write_model
-from tests.integration.console.support import client
+from tests.integration.api.helpers import http_client
 from tests.system.faults.audit import gauge
 from tests.system.faults.stacks import QUICK, busiest, restore
 
@@ -43,8 +43,14 @@ def body(prompt, **fields):
     return {"model": "m", "prompt": prompt, "max_tokens": 1, **fields}
 
 
+def client(site, team="mill"):
+    http = http_client(site.url)
+    http.headers["Authorization"] = f"Bearer {KEYS[team]}"
+    return http
+
+
 def complete(site, prompt, team="mill", **fields):
-    with client(site.url, KEYS[team]) as http:
+    with client(site, team) as http:
         return http.post("/v1/completions", json=body(prompt, **fields)).raise_for_status().json()
 
 
@@ -97,7 +103,7 @@ def test_a_stream_moves_with_its_whole_prompt(site):
         complete(site, tokens("moved", length))
     prompt, options = tokens("moved", 3500), {"text": "tide " * 20, "step_ms": 50}
     with (
-        client(site.url, KEYS["mill"]) as http,
+        client(site) as http,
         http.stream(
             "POST", "/v1/completions", json=body(prompt, max_tokens=500, stream=True, engine_options=options)
         ) as response,
@@ -124,7 +130,7 @@ def test_at_a_retention_of_zero_every_prompt_is_whole(site):
         # An open stream keeps its request in the log.
         endless = body(prompt, max_tokens=500, stream=True, engine_options={"step_ms": 200})
         with (
-            client(site.url, KEYS["mill"]) as http,
+            client(site) as http,
             http.stream("POST", "/v1/completions", json=endless) as response,
         ):
             lines = response.iter_lines()
