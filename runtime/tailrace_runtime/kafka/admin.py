@@ -5,7 +5,7 @@ import contextlib
 import logging
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 from aiokafka import errors
 
@@ -43,12 +43,13 @@ async def join_cluster(service: Service, cluster: Cluster) -> None:
 
 
 async def wait_for_topics(cluster: Cluster, *, create: bool = True) -> None:
-    """Wait up to `kafka_wait` for the topics. With `create`, try to create the missing ones."""
-    settings, check = cluster.settings, _TopicCheck(cluster, create)
+    """Wait for the topics, until `kafka_wait` passes with no progress. With `create`, create missing ones."""
+    settings, loop = cluster.settings, asyncio.get_running_loop()
     problem = f"Cannot reach Kafka at {settings.kafka}."
     reminded_at = time.monotonic()
     try:
-        async with asyncio.timeout(settings.kafka_wait):
+        async with asyncio.timeout(settings.kafka_wait) as wait:
+            check = _TopicCheck(cluster, create, lambda: wait.reschedule(loop.time() + settings.kafka_wait))
             while found := await check.problem():
                 problem = found
                 if time.monotonic() - reminded_at > REMIND_INTERVAL_S:
@@ -60,8 +61,8 @@ async def wait_for_topics(cluster: Cluster, *, create: bool = True) -> None:
 
 
 class _TopicCheck:
-    def __init__(self, cluster: Cluster, create: bool) -> None:
-        self._cluster, self._create = cluster, create
+    def __init__(self, cluster: Cluster, create: bool, on_created: Callable[[], None]) -> None:
+        self._cluster, self._create, self._on_created = cluster, create, on_created
         # Kafka's reason for not creating each topic. The wait continues, as an administrator may create it.
         self._refusals: dict[AnyTopic, NotCreated | None] = {}
         self._empty_answers = 0
@@ -83,7 +84,10 @@ class _TopicCheck:
             raise UserError(f"Kafka at {where} does not show {names}; check --prefix and the ACLs.")
         for topic in missing:
             if not ((refusal := self._refusals.get(topic)) and refusal.final):
+                is_first_try = topic not in self._refusals
                 self._refusals[topic] = await create_topic(cluster, topic)
+                if is_first_try and not self._refusals[topic]:
+                    self._on_created()
         refusal = self._refusals[missing[0]]
         reason = refusal.reason if refusal else "they are being created"
         return (

@@ -1,8 +1,13 @@
 """A topic that is missing holds up only what needs it, and `/ready` names whatever stops streams."""
 
+import asyncio
 import json
 import time
 
+from tailrace_runtime.kafka import admin, creation
+from tailrace_runtime.kafka.cluster import Cluster
+from tailrace_runtime.kafka.topics import Topic
+from tailrace_runtime.service.settings import KafkaSettings
 from tests.harness import Stack, run, wait_for
 from tests.system.clusters.support import assert_none_restarted, start, store, stored_text, wait_blamed
 from tests.system.faults.audit import assert_unharmed, gauge
@@ -116,3 +121,17 @@ def test_a_topic_that_refuses_every_write_is_named(broker, script_model, tmp_pat
         stack.configure_topic("clean", {"cleanup.policy": "delete"})
         stack.wait_ready()
         assert_unharmed(clients)
+
+
+async def test_the_wait_for_kafka_goes_on_while_a_slow_cluster_creates_topics(new_stack, monkeypatch):
+    async def create_slowly(cluster, topic):
+        await asyncio.sleep(1)
+        return await creation.create_topic(cluster, topic)
+
+    monkeypatch.setattr(admin, "create_topic", create_slowly)
+    settings = KafkaSettings(
+        kafka=new_stack.kafka, prefix=new_stack.prefix, lanes=1, kafka_wait=len(Topic) - 2
+    )
+    async with Cluster(settings) as cluster:
+        await admin.wait_for_topics(cluster)
+        assert set(cluster.found) == set(Topic)
