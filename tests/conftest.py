@@ -15,13 +15,14 @@ from tests.integration.api.helpers import http_client
 SHOWN_LOG_BYTES = 6000
 # Each of these goes to one of xdist's workers, as does every other folder. These take longest, and go first.
 LONGEST_GROUPS = (
-    *(
-        "system/faults/test_broker.py",
-        "system/faults",
-        "integration/kinds/test_real_models.py",
-        "system/clusters",
-    ),
-    *("integration/engines/test_contract.py", "integration/engines", "system/stack"),
+    "system/faults/test_broker.py",
+    "system/faults",
+    "integration/kinds/test_real_models.py",
+    "system/clusters",
+    "integration/engines/test_contract.py",
+    "integration/engines",
+    "system/stack",
+    "system/stack/test_guides.py",
 )
 LOG_SIZES = pytest.StashKey[dict]()
 # Java's optimising compiler would cost these short-lived brokers more CPU than it saves them.

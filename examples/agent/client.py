@@ -1,4 +1,4 @@
-"""Starts a background response that calls an MCP tool, and follows it to its end. See README.md."""
+"""Starts a background response that calls an MCP tool, and follows it. See docs/guides/run-agents.md."""
 
 import argparse
 import json

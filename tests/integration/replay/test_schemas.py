@@ -13,7 +13,7 @@ from tests.harness import wait_for
 from tests.integration.replay.traffic import EXAMPLES, ROOT
 
 FOLDER = ROOT / "docs" / "schemas"
-GENERATOR = runpy.run_path(str(FOLDER / "generate.py"))
+GENERATOR = runpy.run_path(str(ROOT / "docs/generate.py"))
 EXAMPLES_PER_SHAPE = 3
 
 
@@ -24,7 +24,7 @@ def validator(name):
 def test_the_schemas_are_current():
     assert {file.stem for file in FOLDER.glob("*.json")} == set(GENERATOR["MODELS"])
     for name in GENERATOR["MODELS"]:
-        assert validator(name).schema == GENERATOR["schema"](name), "Run python docs/schemas/generate.py"
+        assert validator(name).schema == GENERATOR["schema"](name), "Run python docs/generate.py"
         Draft202012Validator.check_schema(validator(name).schema)
 
 

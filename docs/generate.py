@@ -1,4 +1,4 @@
-"""Writes the JSON Schemas in this folder from the record models: `python docs/schemas/generate.py`."""
+"""Writes the JSON Schemas and the page of formats from the source: `python docs/generate.py`."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from tailrace.recordings.format import PAYLOADS, Recording
+from tailrace_runtime import formats
+from tailrace_runtime.formats.reasoning import REASONING_FORMATS
+from tailrace_runtime.formats.tools import TOOL_FORMATS
 from tailrace_schemas.records.clean import CleanFrame
 from tailrace_schemas.records.cluster import OwnDatabase, Retention, TrimPoints, TrimRequest
 from tailrace_schemas.records.dead_letters import DeadLetter
@@ -34,6 +37,25 @@ MODELS: dict[str, Any] = {
     "recording": Recording,
     "receipt": Receipt,
 }
+SYNTAXES = {
+    formats.Envelope: "JSON envelope",
+    formats.Json: "header and JSON",
+    formats.Tagged: "tagged",
+    formats.Nested: "tagged, nested",
+    formats.Literals: "literals",
+}
+FORMATS_PAGE = """# Formats
+
+These are the names for `--tool-call-parser` and `--reasoning-parser`. Letter case does not count, and `-` is
+the same as `_`. The other names are those of vLLM, SGLang and Dynamo, and of families that share a format.
+[Parsing](parsing.md#formats) has notes on some. `python docs/generate.py` writes this page.
+
+| Tool format | Other names | Syntax | Begins with |
+|---|---|---|---|
+{tools}
+| Reasoning format | Other names | Opener |
+|---|---|---|
+{reasoning}"""
 
 
 def schema(name: str) -> dict[str, Any]:
@@ -60,6 +82,27 @@ def _describe_payloads(event: dict[str, Any], definitions: dict[str, Any]) -> No
         event["allOf"].append({"if": is_kind, "then": {"prefixItems": [*before, True, payload]}})
 
 
+def formats_page() -> str:
+    tools = [
+        _row(one, SYNTAXES[type(one.arguments)], _code(one.frame_open + one.section_open + one.call_open))
+        for one in TOOL_FORMATS
+    ]
+    reasoning = [_row(one, _code(one.open)) for one in REASONING_FORMATS]
+    return FORMATS_PAGE.format(tools="".join(sorted(tools)), reasoning="".join(sorted(reasoning)))
+
+
+def _row(one: formats.ToolFormat | formats.ReasoningFormat, *cells: str) -> str:
+    return f"| {' | '.join([_code(one.name), ', '.join(map(_code, one.aliases)), *cells])} |\n"
+
+
+def _code(text: str) -> str:
+    text = text.replace(formats.NAME, "NAME").replace(formats.INDEX, "N").replace(formats.CALL_ID, "ID")
+    shown = text.strip().replace("\n", "⏎").replace("|", r"\|")
+    return f"`{shown}`" if shown else "No marker"
+
+
 if __name__ == "__main__":
+    docs = Path(__file__).parent
     for name in MODELS:
-        Path(__file__).with_name(f"{name}.json").write_text(json.dumps(schema(name), indent=2) + "\n")
+        (docs / "schemas" / f"{name}.json").write_text(json.dumps(schema(name), indent=2) + "\n")
+    (docs / "formats.md").write_text(formats_page())
