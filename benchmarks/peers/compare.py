@@ -14,7 +14,7 @@ import statistics
 import struct
 import sys
 import time
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 
 import load
 import report
@@ -32,6 +32,12 @@ WORDS = [
 
 def front(by_role):
     return sum(value for role, value in by_role.items() if role != "engine")
+
+
+def gap_p99_ms(connections):
+    """Tokens that come in one read are one arrival, so sending many at once cannot hide the wait for them."""
+    gaps = sorted(b - a for connection in connections for a, b in pairwise(connection.arrivals))
+    return gaps[len(gaps) * 99 // 100] * 1e3 if gaps else 0.0
 
 
 async def streams(target, kind, count, length=250, step_ms=20):
@@ -53,6 +59,7 @@ async def streams(target, kind, count, length=250, step_ms=20):
         "front_us": front(used),
         "total_us": sum(used.values()),
         "tokens_per_s": tokens / wall,
+        "gap_p99_ms": gap_p99_ms(connections),
         "front_mb": front(target.megabytes()),
         **{f"{role}_us": us for role, us in used.items()},
     }
@@ -102,7 +109,7 @@ def measure(target, test):
 
 
 async def warm_up(target):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 600  # vLLM's imports take minutes on a busy machine
     while True:
         target.cpu_seconds()  # exits if a process has
         with contextlib.suppress(OSError, AssertionError):
@@ -139,7 +146,8 @@ async def compare(targets, tests, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tailrace", default="tailrace", type=shlex.split, help="the command to measure")
-    parser.add_argument("--targets", default="tailrace,dynamo,smg")
+    parser.add_argument("--vllm", default="vllm", type=shlex.split, help="the command of vLLM 0.33")
+    parser.add_argument("--targets", default="tailrace,dynamo,smg,vllm")
     parser.add_argument(
         "--build", action="append", default=[], metavar="NAME=COMMAND", help="another Tailrace to measure"
     )
@@ -159,7 +167,9 @@ def main():
         }
         commands = {"tailrace": options.tailrace, **builds}
         targets = [
-            running.enter_context(Target(name, commands.get(name), options.engines, options.gateways))
+            running.enter_context(
+                Target(name, commands.get(name), options.engines, options.gateways, options.vllm)
+            )
             for name in dict.fromkeys([*options.targets.split(","), *builds])
         ]
         results = uvloop.run(compare(targets, options.tests.split(","), options.rounds))

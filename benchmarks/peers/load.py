@@ -9,6 +9,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport):
         self.transport, self.done = transport, asyncio.get_running_loop().create_future()
         self.received, self.first_token_s = bytearray(), None
+        self.arrivals = []  # the time of each read, from the first token's on
 
     def post(self, body):
         self.started = time.perf_counter()
@@ -20,8 +21,11 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data):
         self.received += data
-        if self.first_token_s is None and b'"The' in data:
-            self.first_token_s = time.perf_counter() - self.started
+        if self.arrivals:
+            self.arrivals.append(time.perf_counter())
+        elif b'"The' in data:
+            self.arrivals.append(time.perf_counter())
+            self.first_token_s = self.arrivals[0] - self.started
         if self.received.endswith(b"\r\n0\r\n\r\n") or self.received[9:12] != b"200":
             self.transport.close()
 

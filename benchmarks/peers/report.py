@@ -2,27 +2,27 @@
 
 from matplotlib.figure import Figure
 
-FIGURES = ("front_us", "total_us", "p50_ms")
-NAMES = {"tailrace": "Tailrace", "smg": "SMG", "dynamo": "Dynamo"}
-PEERS = ("smg", "dynamo")
+FIGURES = ("front_us", "total_us", "gap_p99_ms", "p50_ms")
+NAMES = {"tailrace": "Tailrace", "smg": "SMG", "dynamo": "Dynamo", "vllm": "vLLM"}
+RATIOS = {"Tailrace / vLLM": ("vllm",), "Tailrace / the better of SMG and Dynamo": ("smg", "dynamo")}
+
+
+def ratio(values, peers):
+    best = min((values[name] for name in peers if name in values), default=0)
+    return f"{values['tailrace'] / best:.2f}" if best and "tailrace" in values else ""
 
 
 def table(results):
     """Markdown. `results` maps a test to a target to its medians."""
-    names = list(next(iter(results.values())))
-    lines = [
-        "| Test | Figure | "
-        + " | ".join(NAMES.get(name, name) for name in names)
-        + " | Tailrace / best peer |"
-    ]
-    lines.append("|---|---|" + "--:|" * (len(names) + 1))
+    columns = [*(NAMES.get(name, name) for name in next(iter(results.values()))), *RATIOS]
+    lines = [f"| Test | Figure | {' | '.join(columns)} |", "|---|---|" + "--:|" * len(columns)]
     for test, targets in results.items():
         for figure in FIGURES:
             values = {name: medians[figure] for name, medians in targets.items() if figure in medians}
-            peers = [values[name] for name in PEERS if name in values]
-            if peers and "tailrace" in values:
-                cells = [f"`{test}`", f"`{figure}`", *values.values()]
-                lines.append(f"| {' | '.join(map(str, cells))} | {values['tailrace'] / min(peers):.2f} |")
+            if values:
+                ratios = [ratio(values, peers) for peers in RATIOS.values()]
+                cells = [f"`{test}`", f"`{figure}`", *values.values(), *ratios]
+                lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
 
 

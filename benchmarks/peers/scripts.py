@@ -44,10 +44,15 @@ def next_step(step_ms):
     return next_steps[step_ms].wait()
 
 
+def read(prompt_ids):
+    """The token ids and the step_ms that a prompt asks for."""
+    kind, length, step_ms = re.findall(r"@@(\w+):(\d+):(\d+)@@", tokenizer.decode(list(prompt_ids[-48:])))[-1]
+    return token_ids(kind, int(length)), int(step_ms)
+
+
 async def generate(prompt_ids):
     """Yields (token id, whether it is the last)."""
-    kind, length, step_ms = re.findall(r"@@(\w+):(\d+):(\d+)@@", tokenizer.decode(list(prompt_ids[-48:])))[-1]
-    ids, step_ms = token_ids(kind, int(length)), int(step_ms)
+    ids, step_ms = read(prompt_ids)
     for position, token_id in enumerate(ids, 1):
         if step_ms and position > 1:
             await next_step(step_ms)

@@ -34,12 +34,14 @@ TOOLS = [
 class Target(contextlib.AbstractContextManager):
     """One running system. The role 'engine' stands for the GPU host; every other role is its front."""
 
-    def __init__(self, name, command=None, engines=1, gateways=1):
+    def __init__(self, name, command=None, engines=1, gateways=1, vllm=("vllm",)):
         """With a `command`, it is a build of Tailrace. A peer always has one frontend and one worker."""
         self.name, self.command = name, command
         self.processes, self.folder = {}, tempfile.TemporaryDirectory()
         if command:
             self.start_tailrace(engines, gateways)
+        elif name == "vllm":
+            self.start_vllm(vllm)
         else:
             {"dynamo": self.start_dynamo, "smg": self.start_smg}[name]()
 
@@ -115,6 +117,26 @@ class Target(contextlib.AbstractContextManager):
                 "--max-concurrent-requests",
                 4096,
             ],
+        )
+
+    def start_vllm(self, command):
+        """With no local engine, `vllm serve` is only the API server, and waits for a core to join it."""
+        self.ports = [21150]
+        self.spawn("engine", [sys.executable, HERE / "worker_vllm.py"])
+        self.spawn(
+            "frontend",
+            [
+                *(*command, "serve", scripts.MODEL, "--served-model-name", "m"),
+                *("--host", "127.0.0.1", "--port", *self.ports, "--disable-uvicorn-access-log"),
+                *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+                *("--data-parallel-size-local", 0),
+                *("--data-parallel-address", "127.0.0.1", "--data-parallel-rpc-port", 21151),
+            ],
+            VLLM_TARGET_DEVICE="cpu",
+            VLLM_HOST_IP="127.0.0.1",
+            VLLM_NO_USAGE_STATS="1",
+            # Or one of vLLM's libraries starts building GPU tools when it is imported.
+            HUMMING_DISABLE_PARALLEL_BUILD="1",
         )
 
     def start_tailrace(self, engines, gateways):
