@@ -154,7 +154,7 @@ def main():
     parser.add_argument("--engines", default=1, type=int, help="of each Tailrace")
     parser.add_argument("--gateways", default=1, type=int, help="of each Tailrace, with as many workers")
     parser.add_argument("--tests", default=TESTS)
-    parser.add_argument("--rounds", default=5, type=int)
+    parser.add_argument("--rounds", default=3, type=int)
     parser.add_argument("--chart", help="where to draw CPU per token against streams")
     options = parser.parse_args()
 
