@@ -28,8 +28,6 @@ BUGS = {
     ),
     # A lane is trimmed up to its checkpoint, although a stream that is still open may have to move.
     "trimming": ("tailrace_pipeline.trimming.plan", "if str(lane) in one.lanes", "if False"),
-    # A lane is trimmed past the requests that hold the start of an open stream's prompt.
-    "prefixes": ("tailrace_pipeline.trimming.plan", "if lane in one.prefixes", "if False"),
     # A snapshot leaves out the verdicts that a stream's stages have had.
     "verdicts": ("tailrace_pipeline.core.choice", "self.verdicts.append(verdict)", "pass"),
     # A process that takes over a tool loop repeats a call whose outcome is unknown, whatever the tool does.

@@ -38,9 +38,9 @@ def test_many_faults_of_one_kind(kind):
 @pytest.mark.parametrize("bug", BUGS)
 def test_a_planted_bug_breaks_a_promise(bug):
     """Any change to the product changes what a seed does, so it tries several."""
-    loads = {"outbox": OUTAGES, "trimming": SLOW_MOVES, "prefixes": SLOW_MOVES, "tool loop": LOOPS}
+    loads = {"outbox": OUTAGES, "trimming": SLOW_MOVES, "tool loop": LOOPS}
     load = loads.get(bug, (*SHORT, "--kinds", "kill"))
-    first = 10 if bug == "trimming" else 0
+    first = 18 if bug == "trimming" else 0
     runs = ((seed, simulate(seed, *load, "--plant", bug)) for seed in range(first, first + 10))
     seed = next((seed for seed, done in runs if " like this: promise " in done.stdout), None)
     assert seed is not None

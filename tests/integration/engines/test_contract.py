@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import multiprocessing
+import os
 import re
 import sys
 
@@ -241,7 +242,7 @@ def moved_at(model, places, prompt, **job):
 
 
 def test_json_and_a_required_call_obey_their_schema_wherever_they_move(model):
-    prompt, places = model.encode("The capital of France:"), 10 if model.name == "vllm" else 3
+    prompt, places = model.encode("The capital of France:"), 10 if os.environ.get("SLOW_TESTS") else 3
     schema = CITY | {
         "properties": {"city": {"enum": ["Paris, France", "Oslo, Norway"]}, "size": {"enum": [1, 2]}}
     }

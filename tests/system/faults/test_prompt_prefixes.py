@@ -67,8 +67,13 @@ def prefix_of(site, answer):
 
 def test_ten_times_the_turns_write_at_most_25_times_the_bytes(site):
     ids = [complete(site, tokens("turns", 200 * turn))["id"] for turn in range(1, 101)]
-    sizes = [len(record) for record in records(site, *ids)]
-    assert sum(sizes) <= 25 * sum(sizes[:10])
+    written = records(site, *ids)
+    assert sum(map(len, written)) <= 25 * sum(map(len, written[:10]))
+
+    # The gateway's heartbeats keep the last whole prompt from being trimmed.
+    whole = [record for record in written if not json.loads(record).get("prefix")][-1]
+    (needed,) = [{str(one.partition): one.offset} for one in site.records("requests") if one.value == whole]
+    wait_for(lambda: any(beat.get("prefix_offsets") == needed for beat in site.values("heartbeats")))
 
 
 def test_the_engine_gets_the_whole_prompt_when_a_history_grows_or_is_edited(site, tmp_path):

@@ -1,6 +1,7 @@
 """A prefill engine reads long prompts for a decode engine, and either dies."""
 
 import random
+import uuid
 
 import pytest
 
@@ -30,7 +31,14 @@ def _split(broker, tmp_path_factory):
 
 @pytest.fixture
 def split(_split):
-    return restore(_split)
+    return restore_both(_split)
+
+
+def restore_both(stack):
+    """A gateway counts a new engine a moment before it sends it work."""
+    restore(stack)
+    wait_for(lambda: complete(stack, tokens(uuid.uuid4().hex, 400))["prefill_engine"], "a hand-over")
+    return stack
 
 
 def complete(stack, prompt, **fields):
@@ -107,7 +115,7 @@ def test_nothing_is_lost_when_either_engine_dies(split):
         assert outcomes(calls) == {(False, 1)}
 
         # The prefill engine dies while the prompts wait behind a long one.
-        restore(split)
+        restore_both(split)
         body = {"model": "m", "prompt": tokens("long", 120_000), "stream": True}
         with http.stream("POST", "/v1/completions", json=body):
             calls = [call.wait_started(1) for call in start_all("prefill dies")]
@@ -115,7 +123,7 @@ def test_nothing_is_lost_when_either_engine_dies(split):
         assert outcomes(calls) == {(False, 2)}
 
         # The decode engine dies after the hand-overs, and for a while only the prefill engine runs.
-        restore(split)
+        restore_both(split)
         before, calls = gauge(decode, TAKEN), start_all("decode dies", step_ms=100)
         wait_for(lambda: gauge(decode, TAKEN) == before + len(calls), "the hand-overs")
         decode.kill()

@@ -40,6 +40,15 @@ def test_a_silent_reader_keeps_its_records_for_a_while():
     assert later == [4] * PATIENCE + [10]
 
 
+def test_a_gateway_keeps_the_requests_that_its_prompts_name():
+    planner = TrimPlanner(PATIENCE)
+    for prefixes, kept_from in (({"0": 3}, 3), ({}, 10)):
+        planner.hear(
+            Heartbeat(id="g", role="gateway", t=0, lanes=[0], read_offset=10, prefix_offsets=prefixes)
+        )
+        assert round_of(planner, 10, committed=10, read=10) == [10, 10, 10, kept_from]
+
+
 def test_offsets_of_a_lost_log_are_not_used():
     planner = TrimPlanner(PATIENCE)
     round_of(planner, 100, committed=100, read=100)
