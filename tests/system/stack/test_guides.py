@@ -38,6 +38,11 @@ SERVER_SETTINGS = {
 }
 
 
+def unspaced(text):
+    """A table's columns are as wide as its values."""
+    return "".join(text.split())
+
+
 class Terminal(contextlib.ExitStack):
     def __init__(self, folder, kafka):
         super().__init__()
@@ -72,7 +77,7 @@ class Terminal(contextlib.ExitStack):
                 self._run(f"python - <<'END'\n{block}END")
             elif language == "console":
                 for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", block, re.MULTILINE):
-                    self._expect(command, shown.strip())
+                    self._expect(command, shown)
             elif language == "sh":
                 ready = next((line for command, line in SERVERS.items() if command in block), None)
                 self._start(block, ready) if ready else self._run(block)
@@ -85,12 +90,14 @@ class Terminal(contextlib.ExitStack):
         done = subprocess.run(shell, env=environment(self._env), capture_output=True, text=True, timeout=240)
         assert done.returncode == 0, f"{commands}\n{done.stdout}{done.stderr}"
         print(f"$ {commands}\n{done.stdout}")
-        return done.stdout.strip()
+        return done.stdout
 
     def _expect(self, command, shown):
         """Usage and metrics records come a moment after an answer, so a reader may have to ask again."""
-        pattern = re.compile(".*".join(map(re.escape, shown.split("…"))), re.DOTALL)
-        wait_for(lambda: pattern.fullmatch(self._run(command)), f"`{command}` to print {shown}", 30, 1)
+        pattern = re.compile(".*".join(re.escape(unspaced(part)) for part in shown.split("…")))
+        wait_for(
+            lambda: pattern.fullmatch(unspaced(self._run(command))), f"`{command}` to print {shown}", 30, 1
+        )
 
     def _start(self, command, ready):
         env = self._env | SERVER_SETTINGS | {"TAILRACE_KAFKA": self._kafka}
