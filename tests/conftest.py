@@ -22,6 +22,9 @@ LONGEST_GROUPS = (
     "integration/engines/test_contract.py",
     "integration/engines",
     "system/stack",
+    "integration/console",
+    "simulation",
+    "integration/agent_apis",
     "system/stack/test_guides.py",
 )
 LOG_SIZES = pytest.StashKey[dict]()
