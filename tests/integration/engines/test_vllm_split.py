@@ -1,6 +1,7 @@
 """Two real vLLM engines hand a prompt's cache over through NIXL, on a CPU."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -57,9 +58,6 @@ def test_split_prefill_gives_one_engines_tokens_even_if_the_prefill_engine_is_lo
         extra = {"structured_outputs": {"regex": regex}} if regex else {"ignore_eos": True}
         return client.completions.create(**request, extra_body={"cache_salt": salt, **extra})
 
-    def wait_for_both():
-        wait_for(lambda: gauge(splitting, "tailrace_live_members") == 5, "the gateway to hear all")
-
     def assert_like_one_engine(answer, text, regex=None):
         alone = complete(whole, text, "alone", regex)
         got, expected = answer.choices[0].logprobs, alone.choices[0].logprobs
@@ -80,7 +78,7 @@ def test_split_prefill_gives_one_engines_tokens_even_if_the_prefill_engine_is_lo
                 yield
             assert_like_one_engine(answer.result(), text)
 
-    wait_for_both()
+    wait_for(lambda: gauge(splitting, "tailrace_live_members") == 5, "the gateway to hear all")
     answer = complete(splitting, prompt(0), "split")
     assert vllm_tokens(decode, "external_kv_transfer") >= answer.usage.prompt_tokens - 1
     assert vllm_tokens(decode, "local_compute") <= 1
@@ -96,9 +94,11 @@ def test_split_prefill_gives_one_engines_tokens_even_if_the_prefill_engine_is_lo
     for process in tree:
         process.send_signal(signal.SIGCONT)
 
+    # The gateway avoids an engine that was late, for a moment after it is heard again.
     prefill.wait_ready()
-    wait_for_both()
+    trials = (complete(splitting, prompt(4), f"trial {number}", max_tokens=1) for number in itertools.count())
+    wait_for(lambda: new_stack.metrics_record(next(trials).id)["prefill_engine"], "a hand-over")
     with between_fence_and_fetch(prompt(2)):
         prefill.kill()
-    assert 'hand_overs_total{outcome="taken"} 4.0' in get(f"{decode.url}/metrics")[1]
+    assert 'hand_overs_total{outcome="taken"} 5.0' in get(f"{decode.url}/metrics")[1]
     assert decode.is_ready()
