@@ -117,8 +117,11 @@ def prompts(stack, model, stream_or_response_id):
     mine = [
         one for one in jobs if stream_or_response_id in (one["opened"]["id"], one["opened"]["response_id"])
     ]
-    tokens = (unpack_tokens(one["job"]["prompts"][0]).tolist() for one in mine)
-    return [tokenizer.decode(prompt, skip_special_tokens=False) for prompt in tokens]
+    whole = {}
+    for one in jobs:
+        start = whole[prefix["id"]][: prefix["tokens"]] if (prefix := one.get("prefix")) else []
+        whole[one["opened"]["id"]] = start + unpack_tokens(one["job"]["prompts"][0]).tolist()
+    return [tokenizer.decode(whole[one["opened"]["id"]], skip_special_tokens=False) for one in mine]
 
 
 def database_text(stack):
