@@ -1,4 +1,7 @@
-"""What every back end owes the agent. Three of the four run a real model, two of them on real vLLM."""
+"""What every back end owes the agent. Three of the four run a real model, two of them on real vLLM.
+
+`vllm` gets vLLM's Model Runner V1 and `upstream` gets V2, so that two engines cover both.
+"""
 
 import contextlib
 import json
@@ -41,7 +44,7 @@ def vllm_serve(folder):
     command += ["--host", "127.0.0.1", "--port", port, "--api-key", "secret", "--served-model-name", "theirs"]
     command += ["--max-model-len", cpu_vllm.CONTEXT, "--max-num-seqs", 8, "--dtype", cpu_vllm.DTYPE]
     command += ["--scheduler-cls", SCHEDULER]
-    with Process(command, folder / "vllm-serve.log", cpu_vllm.ENVIRONMENT) as server:
+    with Process(command, folder / "vllm-serve.log", cpu_vllm.V2_ENVIRONMENT) as server:
         server.url = f"http://127.0.0.1:{port}"
         server.wait_until(lambda: get(f"{server.url}/health")[0] == 200, "vLLM", cpu_vllm.START_SECONDS, 0.5)
         yield server
@@ -256,6 +259,18 @@ def test_json_and_a_required_call_obey_their_schema_wherever_they_move(model):
     assert call["name"] == "look_up"
     jsonschema.validate(call["arguments"], CITY)
     assert model.backend.can_pause(*model.make(prompt, constraint=required))
+
+
+@pytest.mark.parametrize(
+    "options", [{"presence_penalty": 2, "frequency_penalty": 2}, {"seed": 7, "temperature": 1.5}], ids=str
+)
+def test_penalties_and_a_seed_go_on_after_a_move_or_are_not_paused(model, options):
+    prompt = model.encode("Cats, cats, cats, cats,")
+    goes_on = model.name != "vllm" or cpu_vllm.ALL_RUN_V2
+    # An upstream does not tell its model runner.
+    assert model.backend.can_pause(*model.make(prompt, **options)) == (goes_on and model.name != "upstream")
+    if goes_on:
+        moved_at(model, 3, prompt, ignore_eos=True, max_tokens=12, **options)
 
 
 def test_a_special_token_cannot_pass_for_text(on_vllm):

@@ -18,6 +18,13 @@ ENVIRONMENT = {
     # Or one of vLLM's libraries starts building GPU tools when it is imported.
     "HUMMING_DISABLE_PARALLEL_BUILD": "1",
 }
+# With these, vLLM picks Model Runner V2, as on a GPU, and Triton's interpreter runs its kernels.
+# vLLM accepts a Triton that has no driver only if the list of devices is empty.
+V2_ENVIRONMENT = ENVIRONMENT | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+# TRITON_INTERPRET=1 moves every test to that runner.
+ALL_RUN_V2 = os.environ.get("TRITON_INTERPRET") == "1"
+if ALL_RUN_V2:
+    ENVIRONMENT = V2_ENVIRONMENT
 # Most CPUs are several times slower in the model's own bfloat16.
 DTYPE = "float32"
 FLAGS = [

@@ -6,6 +6,7 @@ stand-ins for the few that a dense Llama-style model needs. They follow private 
 
 import torch
 import torch.nn.functional as F
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -86,4 +87,11 @@ def cpu_attention_with_kv_cache(
 
 
 class Worker(CPUWorker):
-    pass
+    def init_device(self):
+        if self.use_v2_model_runner:
+            import wide_blocks
+
+            wide_blocks.install()
+            # The kernel for top-k and top-p does not run in the interpreter, so use vLLM's PyTorch version.
+            topk_topp_sampler.HAS_TRITON = False
+        super().init_device()
