@@ -29,8 +29,6 @@ from tailrace_runtime.kafka.producer import Producer
 from tailrace_runtime.kafka.reader import FETCH_BYTES, UNREADABLE
 from tailrace_runtime.kafka.topics import Topic, group_id
 
-# Each empty poll costs the worker and the broker CPU, and no client waits for usage to be counted.
-LONG_POLL_MS = {Topic.TOKENS: 100, Topic.METRICS: 500}
 # The shortest session that brokers allow by default.
 SESSION_TIMEOUT_S = 6
 # A request to join waits for the slowest member, so it needs longer than a rebalance may take.
@@ -170,7 +168,7 @@ class FaustApp:
         async def revoked(*_: Any, **__: Any) -> None:
             # This callback also runs before the first assignment, and so before the first fetch.
             if self._topic is Topic.TOKENS:
-                internals.shorten_long_poll(self._app, LONG_POLL_MS[self._topic])
+                internals.shorten_long_poll(self._app)
             await on_revoked()
 
         async def assigned(_: Any, partitions: Any, **__: Any) -> None:

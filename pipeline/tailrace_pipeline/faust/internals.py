@@ -9,6 +9,8 @@ from typing import Any
 from aiokafka import TopicPartition
 from aiokafka.structs import OffsetAndMetadata
 
+LONG_POLL_MS = 100
+
 
 def _consumer(app: Any) -> Any:
     """Return the aiokafka consumer that Faust hides, or None until the app has started."""
@@ -24,9 +26,9 @@ async def commit(app: Any, partition: Any, offset: int, note: str) -> None:
     await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call, app.consumer._thread.thread_loop))
 
 
-def shorten_long_poll(app: Any, wait_ms: int) -> None:
+def shorten_long_poll(app: Any) -> None:
     """Shorten Faust's fixed 1.5 s poll, which delays each seek and any lane left unread for 0.1 s."""
-    _consumer(app)._fetcher._fetch_max_wait_ms = wait_ms
+    _consumer(app)._fetcher._fetch_max_wait_ms = LONG_POLL_MS
 
 
 def rewind(faust_consumer: Any, partition: Any, offset: int) -> None:

@@ -21,7 +21,7 @@ async def test_one_seek_in_the_middle_of_a_backlog_is_enough(broker, cluster, la
         async for event in stream.events():
             offsets.append(event.message.offset)
             if len(offsets) == 10:
-                faust_internals.shorten_long_poll(app, 100)
+                faust_internals.shorten_long_poll(app)
                 await FaustLane(app, cluster.names["tokens"], 0).seek(3)
             if offsets[-1] == BACKLOG - 1:
                 done.set()

@@ -53,7 +53,7 @@ async def test_a_static_member_leaves_its_group(app, cluster, lane):
 
 
 async def test_fetches_are_seen_and_ask_for_the_short_wait(app, lane, caplog):
-    faust_internals.shorten_long_poll(app, 100)
+    faust_internals.shorten_long_poll(app)
     with caplog.at_level("DEBUG", "aiokafka.conn"):
         for _ in range(2):
             await next_fetch(app, lane)
