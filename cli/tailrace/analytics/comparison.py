@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 
+from tailrace.analytics.summary import nearest_ranks
 from tailrace.analytics.tables import cell
 from tailrace_gateway.types import Target
 
@@ -75,5 +76,5 @@ class Comparison:
         source = f"FROM {side} WHERE is_complete AND {value} NOTNULL"
         (size,) = self._db.execute(f"SELECT count(*) {source}").fetchone()
         query = f"SELECT {value} {source} ORDER BY 1 LIMIT 1 OFFSET ?"
-        ranks = [-(-size * percent // 100) for percent in _PERCENTILES] if size else []
+        ranks = nearest_ranks(size, _PERCENTILES) if size else []
         return "/".join(cell(self._db.execute(query, [rank - 1]).fetchone()[0]) for rank in ranks) or "-"

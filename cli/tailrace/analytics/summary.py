@@ -72,12 +72,17 @@ def group_names(by: Sequence[str]) -> list[str]:
     return [name for name in dict.fromkeys(by) if name != "total"]
 
 
+def nearest_ranks(size: int, percentiles: tuple[int, ...]) -> list[int]:
+    """Return the place of each percentile among `size` sorted values, counting from 1."""
+    return [-(-size * percent // 100) for percent in percentiles]
+
+
 def _percentiles(db: sqlite3.Connection, groups: list[str], column: str) -> Iterator[list[Any]]:
     """Yield each group's nearest-rank percentiles, in order. Requests without a value are left out."""
     keys = ", ".join(groups or ["NULL"])
     values = db.execute(f"SELECT {column} FROM requests WHERE {column} NOTNULL ORDER BY {keys}, {column}")
     for (size,) in db.execute(f"SELECT count({column}) FROM requests GROUP BY {keys} ORDER BY {keys}"):
-        ranks = [-(-size * percent // 100) for percent in _PERCENTILES]
+        ranks = nearest_ranks(size, _PERCENTILES)
         found = {
             rank: value for rank, (value,) in zip(range(1, size + 1), values, strict=False) if rank in ranks
         }
