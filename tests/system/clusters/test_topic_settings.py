@@ -92,10 +92,10 @@ def is_stamped_by_the_broker(stack, topic):
 
     async def send():
         async with AIOKafkaProducer(bootstrap_servers=stack.kafka) as producer:
-            await producer.send_and_wait(stack.topic(topic), b"{}", partition=0, timestamp_ms=10**12)
+            return await producer.send_and_wait(stack.topic(topic), b"{}", partition=0, timestamp_ms=10**12)
 
-    block_on(send())
-    return [record for record in stack.records(topic) if record.value == b"{}"][-1].timestamp > 10**12
+    # The broker's answer is used, since a record that keeps its old time may expire before it can be read.
+    return block_on(send()).timestamp > 10**12
 
 
 def test_submissions_and_answers_expire_by_the_brokers_clock(new_stack):
