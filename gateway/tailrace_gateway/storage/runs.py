@@ -50,6 +50,7 @@ class Ending(NamedTuple):
     failure: Failure | None
 
 
+_HOLDERS = select(runs.c.holder).where(runs.c.holder.is_not(None)).distinct()
 _STATES = select(runs.c.id, runs.c.epoch, runs.c.failure)
 
 
@@ -63,7 +64,7 @@ def insert_runs(connection: Connection, new: dict[str, NewRun]) -> None:
 
 
 def holders(connection: Connection) -> list[str]:
-    return list(connection.scalars(select(runs.c.holder).where(runs.c.holder.is_not(None)).distinct()))
+    return list(connection.scalars(_HOLDERS))
 
 
 def held_by(connection: Connection, holder: str) -> list[RunState]:

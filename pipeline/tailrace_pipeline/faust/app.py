@@ -88,7 +88,8 @@ def _create_app(cluster: Cluster, instance_id: str | None = None, topic: Topic =
         broker=[f"kafka://{address}" for address in login["bootstrap_servers"]],
         broker_client_id=login["client_id"],
         broker_credentials=_credentials(login),
-        broker_heartbeat_interval=0.5,
+        # A member learns of a rebalance from its next heartbeat, and streams wait for those of `tokens`.
+        broker_heartbeat_interval=0.5 if topic is Topic.TOKENS else 1.5,
         # A worker stops polling while it cannot write, and no other worker would do better with its lanes.
         broker_max_poll_interval=10 * 365 * 86400,
         broker_rebalance_timeout=REBALANCE_TIMEOUT_S,

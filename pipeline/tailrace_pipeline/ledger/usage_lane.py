@@ -43,7 +43,7 @@ class UsageLane:
         self._saved: Progress | None = None
         self._last: RawRecord | None = None
         self._ended: list[Ended] = []
-        self._is_full = asyncio.Event()
+        self._has_records, self._is_full = asyncio.Event(), asyncio.Event()
 
     @property
     def lag(self) -> int:
@@ -58,6 +58,7 @@ class UsageLane:
             return False
         self.wanted, self._last = record.offset + 1, record
         self._loss_check.note(record)
+        self._has_records.set()
         try:
             self._ended += filter(None, [read_record(record)])
         except BadRecord as error:
@@ -92,6 +93,9 @@ class UsageLane:
             if self._database.problem:
                 await asyncio.sleep(GATHER_S)
             with contextlib.suppress(TimeoutError):
+                if self._saved is not None and not self._last:
+                    self._has_records.clear()
+                    await asyncio.wait_for(self._has_records.wait(), CHECK_INTERVAL_S)
                 await asyncio.wait_for(self._is_full.wait(), GATHER_S)
 
     async def _write(self) -> None:

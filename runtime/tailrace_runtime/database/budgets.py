@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, bindparam, func, select
 
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database.tables import budgets, spending, usage
@@ -69,19 +69,24 @@ def month_of(t_ms: float) -> str:
     return time.strftime("%Y-%m", time.gmtime(t_ms / 1000))
 
 
-_ENDED = select(budgets, spending.c.tokens.label("spent_tokens"), spending.c.cost.label("spent_cost"))
+# Gateways run this twice a second, and building a statement costs more than running it.
+_ENDED = (
+    select(budgets, spending.c.tokens.label("spent_tokens"), spending.c.cost.label("spent_cost"))
+    .outerjoin(spending, (spending.c.team == budgets.c.team) & (spending.c.month == bindparam("month")))
+    .where(budgets.c.tokens.is_not(None) | budgets.c.cost.is_not(None))
+)
 # The concatenation keeps SQLite from using the index of teams, which would read all of a team's rows.
 _HELD = [
     select(func.sum(column)).where(IS_OPEN, usage.c.team.concat("") == budgets.c.team).label(column.name)
     for column in (usage.c.held_tokens, usage.c.held_cost)
 ]
+_WITH_OPEN_STREAMS = _ENDED.add_columns(*_HELD)
 
 
 def read_budgets(connection: Connection, *, with_open_streams: bool = False) -> dict[str, Budget]:
     """Return each budget that has a limit. It is one statement, so that no stream is counted twice."""
-    this_month = (spending.c.team == budgets.c.team) & (spending.c.month == month_of(now_ms()))
-    query = _ENDED.add_columns(*_HELD if with_open_streams else ()).outerjoin(spending, this_month)
-    rows = connection.execute(query.where(budgets.c.tokens.is_not(None) | budgets.c.cost.is_not(None)))
+    query = _WITH_OPEN_STREAMS if with_open_streams else _ENDED
+    rows = connection.execute(query, {"month": month_of(now_ms())})
     return {row["team"]: _budget(row) for row in rows.mappings()}
 
 

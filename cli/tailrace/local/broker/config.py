@@ -42,6 +42,7 @@ PROPERTIES = {
     "num.network.threads": "1",
     "num.io.threads": "2",
     "background.threads": "2",
+    "metadata.max.idle.interval.ms": "0",
     # After kill -9, a broker cannot register again until its old session has expired.
     "broker.session.timeout.ms": "3000",
     "broker.heartbeat.interval.ms": "500",

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import logging
 from dataclasses import dataclass, replace
 
@@ -34,6 +35,8 @@ from tailrace_schemas.records.tokens import GATEWAY_LOST, NOT_STARTED, Failure
 
 log = logging.getLogger("tailrace.gateway")
 POLL_INTERVAL_S = 0.5
+# While the cluster has no run, the database is asked less often.
+IDLE_POLL_INTERVAL_S = 2
 # Each process takes over this many runs in one poll, so that several share those of a dead one.
 TAKEN_AT_ONCE = 50
 
@@ -120,10 +123,13 @@ class RunHolder:
 
     async def watch(self) -> None:
         """Follow cancellations and take-overs, and take over the runs of dead processes."""
+        next_poll_at = 0.0
         while True:
             await asyncio.sleep(POLL_INTERVAL_S)
-            with contextlib.suppress(ApiError):
-                await self._poll()
+            if self._running or time.monotonic() >= next_poll_at:
+                with contextlib.suppress(ApiError):
+                    holders = await self._poll()
+                    next_poll_at = 0 if holders else time.monotonic() + IDLE_POLL_INTERVAL_S
 
     async def stop(self) -> None:
         """Let calls of tools end before the process does. Their outcome would otherwise be unknown."""
@@ -136,7 +142,8 @@ class RunHolder:
             log.info("Waiting for calls of tools to end")
             await self._service.drain(lambda: shutdown.steps_under_way > 0)
 
-    async def _poll(self) -> None:
+    async def _poll(self) -> list[str]:
+        """Act on the runs' rows, and return the ids of the processes that hold any."""
         stored = {run_id: run for run_id, run in self._running.items() if run.journal.is_stored}
         holders = await self._database.read(rows.holders)
         own = await self._database.read(rows.held_by, self.id) if self.id in holders else []
@@ -155,6 +162,7 @@ class RunHolder:
             for state in await self._database.read(rows.left_by, dead, is_dispatcher, TAKEN_AT_ONCE):
                 if state.id not in self._starting:
                     self._take_later(state)
+        return holders
 
     def _take_later(self, state: RunState, failure: Failure | None = None) -> asyncio.Task[None]:
         self._starting.add(state.id)
