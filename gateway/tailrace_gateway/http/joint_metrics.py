@@ -18,8 +18,10 @@ ANSWER_WAIT_S = 2
 # These gauges measure the same thing in every worker. All other metrics are summed.
 _NOT_SUMMED: dict[str, Callable[[float, float], float]] = {
     "tailrace_gateway_ready": min,
+    "tailrace_database_up": min,
     "tailrace_live_members": max,
-    **{f"tailrace_bad_{name}_file": max for name in ("keys", "guards", "prices")},
+    "tailrace_lag_records": max,
+    **{f"tailrace_bad_{name}_file": max for name in ("keys", "guards", "prices", "routes", "mcp_servers")},
     "process_start_time_seconds": min,
     "python_info": max,
 }

@@ -26,15 +26,15 @@ ANSWERED = 'tailrace_http_responses_total{route="/v1/chat/completions",status="2
 
 
 @pytest.fixture(scope="module")
-def crewed(broker, script_model, tmp_path_factory):
+def served(broker, script_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("workers")
     (folder / "keys.toml").write_text(KEYS)
+    (folder / "routes.toml").write_text("[alias]\ntargets = { m = 1 }")
+    files = ("--api-keys-file", folder / "keys.toml", "--routes-file", folder / "routes.toml")
     with Stack(broker, folder) as stack:
         stack.add_script_engine(script_model)
         stack.add_pipeline()
-        gateway = stack.add_gateway(
-            "--workers", WORKERS, "--shared-limits", "--api-keys-file", folder / "keys.toml"
-        )
+        gateway = stack.add_gateway("--workers", WORKERS, "--shared-limits", *files)
         stack.wait_ready()
         gateway.wait_until(lambda: gateway.log.count("is ready") == WORKERS)
         wait_for(lambda: all(gateway.is_ready() for _ in range(20)))
@@ -64,49 +64,56 @@ async def through(stack, worker, client, body):
             other.resume()
 
 
-async def test_limits_count_across_the_workers(crewed):
-    each_in_turn = workers(crewed) * 3
-    async with session(crewed.url, "narrow") as narrow, session(crewed.url, "rare") as rare:
-        held = [await through(crewed, worker, narrow, endless()) for worker in each_in_turn]
+async def test_limits_count_across_the_workers(served):
+    each_in_turn = workers(served) * 3
+    async with session(served.url, "narrow") as narrow, session(served.url, "rare") as rare:
+        held = [await through(served, worker, narrow, endless()) for worker in each_in_turn]
         assert [response.status for response in held] == [200] * 4 + [429] * 5
-        assert gauge(crewed.gateways[0], "tailrace_gateway_streams") == 4
+        assert gauge(served.gateways[0], "tailrace_gateway_streams") == 4
         ids = {(await first_chunk(response))["id"] for response in held[:4]}
-        answers = [await through(crewed, worker, rare, chat()) for worker in each_in_turn[:6]]
+        answers = [await through(served, worker, rare, chat()) for worker in each_in_turn[:6]]
         assert [response.status for response in answers] == [200] * 5 + [429]
-    metrics = get(f"{crewed.url}/metrics")[1]
+    metrics = get(f"{served.url}/metrics")[1]
     assert "narrow" not in metrics and "rare" not in metrics
-    assert figure(crewed, 'tailrace_refusals_total{code="rate_limit_exceeded",status="429"}') == 6
-    opened = [value["opened"] for value in crewed.values("requests") if value["type"] == "generate"]
+    assert figure(served, 'tailrace_refusals_total{code="rate_limit_exceeded",status="429"}') == 6
+    opened = [value["opened"] for value in served.values("requests") if value["type"] == "generate"]
     assert len({one["gateway"] for one in opened if one["id"] in ids}) == WORKERS
 
 
-async def test_prometheus_sees_one_gateway_also_when_a_worker_dies(crewed):
-    wait_for(lambda: not gauge(crewed.gateways[0], "tailrace_gateway_streams"))
-    async with session(crewed.url, "free") as free, session(crewed.url, "narrow") as narrow:
+async def test_prometheus_sees_one_gateway_also_when_a_worker_dies(served):
+    wait_for(lambda: not gauge(served.gateways[0], "tailrace_gateway_streams"))
+    async with session(served.url, "free") as free, session(served.url, "narrow") as narrow:
         await call(free, "POST", CHAT, chat())
-        before, victim = figure(crewed, ANSWERED), workers(crewed)[0]
+        before, victim = figure(served, ANSWERED), workers(served)[0]
         answers = await asyncio.gather(*(call(free, "POST", CHAT, chat()) for _ in range(30)))
         assert Counter(status for status, _ in answers) == {200: 30}
-        lost = [await through(crewed, victim, narrow, endless()) for _ in range(4)]
-        assert (figure(crewed, ANSWERED), figure(crewed, "tailrace_gateway_ready")) == (before + 34, 1)
+        lost = [await through(served, victim, narrow, endless()) for _ in range(4)]
+        assert (figure(served, ANSWERED), figure(served, "tailrace_gateway_ready")) == (before + 34, 1)
 
         victim.kill()
-        wait_for(lambda: crewed.gateways[0].log.count("is ready") == WORKERS + 1, "another worker")
-        assert (figure(crewed, ANSWERED), figure(crewed, "tailrace_gateway_streams")) == (before + 34, 0)
+        wait_for(lambda: served.gateways[0].log.count("is ready") == WORKERS + 1, "another worker")
+        assert (figure(served, ANSWERED), figure(served, "tailrace_gateway_streams")) == (before + 34, 0)
         # What the dead one held is free again.
         assert (await call(narrow, "POST", CHAT, chat()))[0] == 200 and lost
 
 
-def test_sighup_makes_every_worker_read_the_keys_again(crewed):
-    gateway = crewed.gateways[0]
+def test_sighup_makes_every_worker_read_the_keys_again(served):
+    gateway = served.gateways[0]
     gateway.signal(signal.SIGHUP)
     gateway.wait_until(lambda: gateway.log.count("Read 3 API keys") == WORKERS, "the keys to be read")
     assert gateway.wait_ready().returncode is None
 
 
-async def test_a_signal_drains_them_all(crewed):
-    gateway, processes = crewed.gateways[0], workers(crewed)
-    async with session(crewed.url, "free") as free:
+def test_what_is_true_of_every_worker_is_not_added_up(served):
+    gateway = served.gateways[0]
+    (served.folder / "routes.toml").write_text("not TOML")
+    gateway.wait_until(lambda: gateway.log.count("Keeping the old routes") == WORKERS)
+    assert (figure(served, "tailrace_bad_routes_file"), figure(served, "tailrace_database_up")) == (1, 1)
+
+
+async def test_a_signal_drains_them_all(served):
+    gateway, processes = served.gateways[0], workers(served)
+    async with session(served.url, "free") as free:
         response = await free.post(CHAT, json=chat(text="word " * 20, step_ms=50, stream=True))
         gateway.signal(signal.SIGTERM)
         assert (await response.read()).endswith(b"data: [DONE]\n\n")
