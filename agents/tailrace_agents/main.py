@@ -33,7 +33,7 @@ from tailrace_schemas.records.heartbeats import Heartbeat
 
 log = logging.getLogger("tailrace.engine")
 RUNNING = Gauge("tailrace_engine_choices", "Choices that run or wait in this engine.")
-HELD = Gauge("tailrace_engine_held_choices", "Of those, the ones that wait for their turn.")
+HELD = Gauge("tailrace_engine_held_choices", "Choices that wait for their turn in this engine.")
 
 
 async def serve(service: Service, settings: EngineSettings, crash_reporter: CrashReporter) -> None:

@@ -4,7 +4,11 @@ from prometheus_client import Counter, Gauge
 
 from tailrace_runtime.service.metrics import BulkHistogram
 
-RESPONSES = Counter("tailrace_http_responses", "HTTP responses begun.", ["route", "status"])
+RESPONSES = Counter(
+    "tailrace_http_responses",
+    "HTTP responses begun. A stream that fails later counts as 200.",
+    ["route", "status"],
+)
 REFUSALS = Counter("tailrace_refusals", "Requests that were answered with an error.", ["status", "code"])
 EXPECTED_CACHED = Counter(
     "tailrace_gateway_expected_cached_tokens", "Prompt tokens that routing believed to be cached.", ["model"]

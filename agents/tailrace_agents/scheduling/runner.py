@@ -20,7 +20,9 @@ log = logging.getLogger("tailrace.engine")
 TICK_S = 0.01
 FETCH_TIMEOUT_S = 20
 HAND_OVERS = prometheus_client.Counter(
-    "tailrace_engine_hand_overs", "Streams that came from a prefill engine.", ["outcome"]
+    "tailrace_engine_hand_overs",
+    "Streams from a prefill engine: `taken`, `expired` before they had a slot, or `stalled` once taken.",
+    ["outcome"],
 )
 
 

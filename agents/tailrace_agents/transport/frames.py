@@ -15,7 +15,7 @@ from tailrace_runtime.kafka.topics import Topic
 from tailrace_runtime.kafka.writer import Writer
 
 STEPS = Counter("tailrace_engine_steps", "Steps that gave tokens.")
-TOKENS = Counter("tailrace_engine_tokens", "Tokens generated.")
+TOKENS = Counter("tailrace_engine_tokens", "Tokens generated, including those past a stop string.")
 MOST_HELD_BYTES = 256 << 10
 
 

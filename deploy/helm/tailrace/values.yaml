@@ -8,7 +8,7 @@ kafka:
   prefix: tailrace # Each release on one Kafka needs its own.
   securityProtocol: PLAINTEXT # Or SSL, SASL_PLAINTEXT, SASL_SSL.
   saslMechanism: PLAIN # Or SCRAM-SHA-256, SCRAM-SHA-512, OAUTHBEARER.
-  username: ""
+  username: "" # For a user per service, set TAILRACE_KAFKA_USERNAME and TAILRACE_KAFKA_PASSWORD in its `pod.env`.
   oauthTokenUrl: ""
   oauthClientId: ""
   oauthScope: ""
@@ -16,13 +16,14 @@ kafka:
   awsRegion: "" # For MSK's IAM.
 
 # Each is { secret: NAME, key: KEY } for a Secret of yours, or { value: TEXT } for one that the chart makes.
+# Each reaches only the services that need it. A changed `value` restarts their pods, unless it is a TOML file.
 secrets:
   apiKey: {} # NAME=KEY, with spaces between several.
   apiKeysFile: {} # TOML. It is read again when it changes.
-  guardsFile: {} # Likewise.
+  guardsFile: {} # Likewise. Mount a gitleaks file that it names with `pod.volumes`.
   pricesFile: {} # Likewise.
   routesFile: {} # Likewise.
-  mcpServersFile: {} # Likewise.
+  mcpServersFile: {} # Likewise. Gateways and dispatchers must both reach the servers that it lists.
   adminKey: {} # The operator's secret.
   databaseUrl: {} # Required: postgresql://USER:PASSWORD@HOST/NAME
   hfToken: {}
@@ -34,10 +35,11 @@ secrets:
 
 # For files and batches. Set one of the two.
 files:
-  url: "" # s3://BUCKET/PREFIX
+  url: "" # s3://BUCKET/PREFIX, with credentials from `serviceAccount.annotations` or `pod.envFrom`.
   claim: "" # A PersistentVolumeClaim of yours, with ReadWriteMany.
 
 # Flags without their dashes, such as `log-level: debug`. These go to every service.
+# `false` gives `--no-...`, a map gives JSON, and `null` nothing. `$(NAME)` is plain text, also in `pod.env`.
 options:
   log-format: json
 # These go to gateways and dispatchers, which should have the same limits.
@@ -84,10 +86,10 @@ gateway:
   image: ""
   replicas: 2
   maxUnavailable: 1 # The disruption budget: a number or a percentage.
-  drainSeconds: 30
+  drainSeconds: 30 # A pod of any service is killed 15 s after that.
   # A pod that is to stop serves this much longer, until load balancers have dropped it.
   preStopSeconds: 10
-  options: {} # Such as oidc-issuer, oidc-audience and oidc-team-claim.
+  options: {} # Such as oidc-issuer. For four cores, set `workers: 4` and raise the requests.
   pod:
     resources:
       requests: { cpu: "1", memory: 2Gi }
@@ -153,9 +155,9 @@ poolDefaults:
     enabled: false
     minReplicas: 0
     maxReplicas: 4
-    backlogPerReplica: 1000
-    choicesPerReplica: 128
-    cooldownSeconds: 600
+    backlogPerReplica: 1000 # Pools that share a name each count all of its queued requests.
+    choicesPerReplica: 128 # Keep this below `max-num-seqs`.
+    cooldownSeconds: 600 # The pool shrinks this long after the need has gone.
 
 monitoring:
   # These two need the Prometheus Operator.

@@ -1,4 +1,17 @@
-"""The console: one page at `/`, and the routes under `/console/` that supply its data."""
+"""The console: one page at `/`, and the routes under `/console/` that supply its data.
+
+The page is the plain files in `page/`, which the gateway joins on the first request.
+
+- `GET cluster` gives `members`, `models`, `chat_models`, the number of `lanes`, the caller's `key_name` and
+  `is_operator`, and the `problem` that `/ready` names. `hearing` is false while Kafka is out of reach, and
+  `age_s` is the time since the gateway's own heartbeat came back.
+- `GET usage` gives the caller's `limits`, its `running` streams, the `requests` and `tokens` that it has
+  used and has left, and its `waiting` work by model.
+- `GET batches?id=...` counts the `succeeded`, `errored`, `canceled` and `expired` lines of up to 100 batches.
+- `GET streams/{id}` gives the JSON Lines that `report.py` describes, or a 409 for work that is still queued.
+- `GET streams/{id}/deleted` gives `deleted`, which is true only for a stream of the caller's.
+- `POST streams/{id}/cancel` answers 202, and cancels the stream unless it has ended.
+"""
 
 from aiohttp import web
 

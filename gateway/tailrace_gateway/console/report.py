@@ -1,4 +1,15 @@
-"""Writes a stream's raw tokens and clean events as JSON Lines, until it ends."""
+"""Writes a stream's raw tokens and clean events as JSON Lines, until it ends.
+
+The lines are one `opened`, any number of `news`, and one `end`. Repeats are already removed.
+
+`news` has `tokens` as [choice, time, id, text], `events` as [choice, kind, payload], and `marks` for the
+other entries. `now` is the gateway's time once a running stream has been read up to the present, and
+`lost_engine` names an engine that is no longer heard from.
+
+The `limit` of `end` is null, `length`, `bytes`, `time` or `deleted`. If the client got an error or left,
+`told` has the `status`, `code`, `message`, time `t`, and the most `events` that the client can have got.
+If the gateway never confirmed the answer, there is `unconfirmed` instead.
+"""
 
 import asyncio
 import contextlib

@@ -27,7 +27,12 @@ POLL_INTERVAL_S = 0.2
 STOP_S = 5
 # A dispatcher that has not reached the database for this long lets the others have its lanes.
 DATABASE_GRACE_S = 5
-BACKLOG = Gauge("tailrace_queue_backlog", "Queued requests that have not ended.", ["model"])
+BACKLOG = Gauge(
+    "tailrace_queue_backlog",
+    "Queued requests that have not ended. The model is empty for paused work and unread submissions. "
+    "A route's work counts under each of its targets.",
+    ["model"],
+)
 _READ_LEASES = select(leases.c.lane, leases.c.epoch, leases.c.version)
 
 

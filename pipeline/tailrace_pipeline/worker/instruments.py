@@ -9,12 +9,20 @@ from tailrace_runtime.service.metrics import GUARD_HITS, BulkHistogram
 
 REQUESTS = Counter("tailrace_requests", "Requests that have ended.", ["model", "api", "status"])
 ERRORS = Counter("tailrace_request_errors", "Requests that have failed.", ["model", "code"])
-TOKENS = Counter("tailrace_tokens", "Tokens of the requests that have ended.", ["model", "kind"])
+TOKENS = Counter(
+    "tailrace_tokens",
+    "Tokens of ended requests. `cached` are among `prompt`, and `reasoning` among `completion`.",
+    ["model", "kind"],
+)
 TOOL_CALLS = Counter("tailrace_tool_calls", "Tool calls.", ["model"])
 MALFORMED_CALLS = Counter(
     "tailrace_malformed_tool_calls", "Calls that were broken, cut off or had a slip.", ["model"]
 )
-MIGRATIONS = Counter("tailrace_migrations", "Streams handed to another engine.", ["reason"])
+MIGRATIONS = Counter(
+    "tailrace_migrations",
+    "Streams moved because their engine `died`, `left` or skipped tokens (`gap`).",
+    ["reason"],
+)
 SNAPSHOTS = Counter("tailrace_pipeline_snapshots", "Snapshots written and committed.")
 RECORDS = Counter("tailrace_pipeline_records", "Records read from the tokens topic.")
 OPEN_STREAMS = Gauge("tailrace_pipeline_streams", "Open streams in this worker's lanes.")

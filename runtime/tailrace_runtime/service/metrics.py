@@ -18,7 +18,9 @@ SECONDS = (
 LAG = Gauge("tailrace_lag_records", "Records in a lane that its reader has not reached.", ["topic", "lane"])
 BACKLOG = Gauge("tailrace_write_backlog_bytes", "Bytes that wait to be written to Kafka.")
 # A worker counts the matches of each stream that ends, and a gateway those of the requests that it blocks.
-GUARD_HITS = Counter("tailrace_guard_hits", "Matches of a guard's rule.", ["rule"])
+GUARD_HITS = Counter(
+    "tailrace_guard_hits", "Matches of a guard's rule. Add those of all services up.", ["rule"]
+)
 
 
 class BulkHistogram(Collector):

@@ -1,25 +1,4 @@
-"""The `clean` topic: the events for clients, in a form that belongs to no API.
-
-| kind        | payload                   | meaning                                              |
-|-------------|---------------------------|------------------------------------------------------|
-| `start`     | null, or `Started`        | An engine began. It is first, unless an `error` is.  |
-| `prompt`    | list of `PromptToken`     | The logprobs of the choice's prompt.                 |
-| `pooled`    | string                    | An embedding or a score: float32, in base 64.        |
-| `text`      | string                    | Content.                                             |
-| `reasoning` | string                    | Reasoning.                                           |
-| `call`      | `Call`                    | A tool call begins.                                  |
-| `arguments` | string                    | JSON text, added to the choice's latest call.        |
-| `logprobs`  | list of `Logprob`         | The logprobs of the choice's next event.             |
-| `tokens`    | list of `Token`           | The next event's token ids, without logprobs.        |
-| `jail`      | `Jail`                    | For debugging: the jail held or released text.       |
-| `guard`     | `GuardHit`                | A rule has matched.                                  |
-| `moderation`| object                    | The result that the request's `moderation` asks for. |
-| `finish`    | `Finish`                  | The choice is complete.                              |
-| `done`      | `Done`                    | Last: every choice is complete.                      |
-| `error`     | `Aborted`                 | Last: the stream failed or was cancelled.            |
-| `absent`    | null                      | Answers `watched`: the stream is not open.           |
-| `ask`       | `ModerationAsk`           | Asks a gateway for a `verdict`. It has no number.    |
-"""
+"""The `clean` topic: the events for clients, in a form that belongs to no API."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -138,6 +117,31 @@ class Aborted(Failure, Done):
 
 
 class CleanFrame(Record):
+    """The events of any number of streams.
+
+    | kind        | payload                   | meaning                                              |
+    |-------------|---------------------------|------------------------------------------------------|
+    | `start`     | null, or `Started`        | An engine began. It is first, unless an `error` is.  |
+    | `prompt`    | list of `PromptToken`     | The logprobs of the choice's prompt.                 |
+    | `pooled`    | string                    | Little-endian float32, in base 64.                   |
+    | `text`      | string                    | Content.                                             |
+    | `reasoning` | string                    | Reasoning.                                           |
+    | `call`      | `Call`                    | A tool call begins.                                  |
+    | `arguments` | string                    | JSON text, added to the choice's latest call.        |
+    | `logprobs`  | list of `Logprob`         | The logprobs of the choice's next event.             |
+    | `tokens`    | list of `Token`           | The next event's token ids, without logprobs.        |
+    | `jail`      | `Jail`                    | For debugging: the jail held or released text.       |
+    | `guard`     | `GuardHit`                | A rule has matched.                                  |
+    | `moderation`| object                    | The result that the request's `moderation` asks for. |
+    | `finish`    | `Finish`                  | The choice is complete.                              |
+    | `done`      | `Done`                    | Last: every choice is complete.                      |
+    | `error`     | `Aborted`                 | Last: the stream failed or was cancelled.            |
+    | `absent`    | null                      | Answers `watched`: the stream is not open.           |
+    | `ask`       | `ModerationAsk`           | Asks a gateway for a `verdict`. It has no number.    |
+
+    A `PromptToken` lists the id, text, logprob and rank of a token, and then of its alternatives.
+    """
+
     events: list[tuple[str, int, int, str, Any]] = Field(
         description="Stream id, sequence number, choice, kind, payload. "
         "Numbers count from 0 per stream, so a repeat can be dropped; -1 marks an unnumbered event."

@@ -11,4 +11,6 @@ class DeadLetter(Record):
     offset: int
     error: str
     size: int = Field(description="Bytes in the original value.")
-    value: str = Field(description="The first 256 KiB of the original value, in base 64.")
+    value: str = Field(
+        description="The first 256 KiB of the original value, in base 64. Empty if it was corrupt."
+    )

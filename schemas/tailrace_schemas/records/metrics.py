@@ -55,7 +55,10 @@ class RequestMetrics(Record):
     prefill_engine: str | None = Field(default=None, description="The engine that handed the stream over.")
     guard_hits: dict[str, int] = Field(default={}, description="Matches in the input and output, by rule.")
     key_id: str | None = Field(default=None, description="The id of its API key, if that is in the database.")
-    cost: float | None = Field(default=None, description="At the price when it began; null without a price.")
+    cost: float | None = Field(
+        default=None,
+        description="At the price when it began. Null without a price, and 0 if no engine accepted it.",
+    )
     error_message: str | None = Field(default=None, description="The error's message, with nothing quoted.")
     route: str | None = Field(default=None, description="The route that chose `model`.")
     mirror_of: str | None = Field(default=None, description="The request that it mirrors. Do not bill it.")

@@ -197,7 +197,9 @@ class Step(Entry):
 
     type: Literal["step"] = "step"
     engine: str | None
-    rows: list[Row]
+    rows: list[Row] = Field(
+        description="Stream id, attempt, choice, position of the first token, token ids, and any logprobs."
+    )
 
 
 class Ended(StreamEntry):
@@ -211,7 +213,11 @@ class Ended(StreamEntry):
 
 
 class Failed(StreamEntry):
-    """Ends the stream with an error. One that names an attempt counts only while that attempt is current."""
+    """Ends the stream with an error. One that names an attempt counts only while that attempt is current.
+
+    A gateway's also has `events_sent`, the most events that its client got. If it lies behind the stream's
+    end, the metrics record still says what the client was told.
+    """
 
     type: Literal["failed"] = "failed"
     attempt: int | None = None
@@ -219,6 +225,8 @@ class Failed(StreamEntry):
 
 
 class Cancelled(StreamEntry):
+    """Ends the stream as cancelled. A gateway's also has `events_sent`, as in `Failed`."""
+
     type: Literal["cancelled"] = "cancelled"
     reason: str
 
@@ -265,7 +273,7 @@ class Granted(StreamEntry):
     """The team's budget pays for the prompt and for `tokens` of output in all. A lower grant is ignored."""
 
     type: Literal["granted"] = "granted"
-    tokens: int
+    tokens: int = Field(description="-1 does not even pay for the prompt.")
     is_last: bool = Field(default=False, description="If more output waits, the stream ends with `length`.")
     error: Failure | None = Field(default=None, description="It then ends with this error instead.")
 

@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each alert stays quiet at one time, and fires at a later one.
-rule_files: [../../../deploy/prometheus/alerts.yml]
+# test_files.py adds the file of rules, and each alert's description.
 evaluation_interval: 1m
 
 tests:

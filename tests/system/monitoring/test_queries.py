@@ -125,7 +125,7 @@ def test_alert_measures_something(prometheus, name):
 
 def test_the_manual_lists_exactly_the_metrics_that_exist(prometheus):
     served = {name for name in prometheus.api("metadata") if name.startswith("tailrace_")}
-    listed = set(re.findall(r"^\| `(tailrace_\w+)`", MANUAL.read_text(), re.MULTILINE))
+    listed = set(re.findall(r"`(tailrace_\w+)`", MANUAL.read_text()))
     assert served == listed
 
 

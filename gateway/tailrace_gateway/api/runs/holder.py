@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-import time
 import logging
+import time
 from dataclasses import dataclass, replace
 
 from tailrace_gateway.api.common.operations import JsonBody
