@@ -35,4 +35,6 @@ def clock_set_by(file):
         "FAKETIME_TIMESTAMP_FILE": file,
         "FAKETIME_CACHE_DURATION": 1,
         "FAKETIME_DONT_FAKE_MONOTONIC": 1,
+        # Otherwise timed waits return at once, and a thread that waits for the GIL spins.
+        "FAKETIME_FORCE_MONOTONIC_FIX": 0,
     }
