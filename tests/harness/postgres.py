@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import uuid
 from contextlib import suppress
@@ -15,7 +16,7 @@ from tailrace.local.ports import free_port
 from tailrace_runtime.database.connection import Connections, DatabaseFailed
 from tests.harness.processes import Process
 from tests.harness.programs import program
-from tests.harness.waiting import block_on
+from tests.harness.waiting import block_on, wait_for
 
 
 def sql(url, statement, **parameters):
@@ -42,6 +43,13 @@ def run_on(url, work):
 def _program(name):
     """Debian keeps the server's programs out of PATH."""
     return max(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"), default=None) or program(name)
+
+
+def _has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Postgres(Process):
@@ -92,12 +100,16 @@ class Postgres(Process):
         return self
 
     def kill(self):
-        """Its children have sessions of their own, so each is killed by its id."""
-        children = self.descendants() if self.returncode is None else []
+        """Returns when its children are gone too, since a new server refuses to start beside one of them."""
+        children = []
+        if self.returncode is None:
+            self.signal(signal.SIGSTOP)  # So that it starts no child that the list would miss.
+            children = self.descendants()
         super().kill()
-        for child in children:
+        for child in children:  # Each has a session of its own.
             with suppress(psutil.NoSuchProcess):
                 child.kill()
+        wait_for(lambda: all(map(_has_ended, children)), "PostgreSQL's children to end")
 
     def __exit__(self, *_):
         self.kill()
