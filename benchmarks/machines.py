@@ -1,7 +1,7 @@
 """CPU time per token of the text machines, for seven shapes of stream.
 
-    python benchmarks/machines.py                     the working tree, at 4,000 and 400,000 tokens
-    python benchmarks/machines.py --compare HEAD~1 .  two git revisions, in alternating order; . is the tree
+    python -m benchmarks.machines                     the working tree, at 4,000 and 400,000 tokens
+    python -m benchmarks.machines --compare HEAD~1 .  two git revisions, in alternating order; . is the tree
 
 Tokens are words and punctuation, and each marker is cut into several. The clock is the process's CPU time,
 so that other work on the machine matters less. Short and long streams alternate, and the best round counts.
@@ -174,7 +174,7 @@ def compare(revisions: list[str], size: int, rounds: int) -> None:
         for order in itertools.islice(itertools.cycle([(0, 1), (1, 0)]), rounds):
             for side in order:
                 path = os.pathsep.join(str(trees[side] / package) for package in PACKAGES)
-                command = [sys.executable, __file__, "--json", "--rounds", "1", "--sizes", str(size)]
+                command = [sys.executable, "-P", __file__, "--json", "--rounds", "1", "--sizes", str(size)]
                 output = subprocess.check_output(command, env={**os.environ, "PYTHONPATH": path})
                 runs[side].append(json.loads(output))
     print(f"{'median µs per token':42}{revisions[0]:>10.9}{revisions[1]:>10.9}{'ratio':>8}")

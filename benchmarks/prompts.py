@@ -1,6 +1,6 @@
 """What a prompt costs the gateway, and how long it holds up the event loop.
 
-python benchmarks/prompts.py [--template FILE] [--reference]
+python -m benchmarks.prompts [--template FILE] [--reference]
 """
 
 import argparse
