@@ -14,7 +14,8 @@ from tests.integration.teams.support import Team, completion, get, post, start_b
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
-MARCH_S = 1_772_323_200
+# Gateways remove usage rows that are older than the metrics topic's retention.
+NOON_S = int(time.time()) // 86_400 * 86_400 - 12 * 3600
 
 
 def results(page):
@@ -56,14 +57,14 @@ def test_usage_and_costs_equal_what_clients_were_told(site):
 
 
 def test_each_record_counts_once_in_its_own_bucket(site):
-    """Request n begins n minutes after noon on the first of March, and has n tokens."""
+    """Request n begins n minutes after yesterday's noon, and has n tokens."""
     name = Team(site).name
-    records = [metrics(n, key_name=name, request_id=f"{name}-{n:03}", user="a\0b") for n in range(200)]
-    odd = [
-        metrics(1, key_name=name, replayed=True),
-        metrics(2, key_name=name, prompt_tokens=1 << 63),
-        {"key_name": 1},
-    ]
+
+    def record_of(n, **fields):
+        return metrics(n, key_name=name, started_at_ms=(NOON_S + n * 60) * 1000.0, **fields)
+
+    records = [record_of(n, request_id=f"{name}-{n:03}", user="a\0b") for n in range(200)]
+    odd = [record_of(1, replayed=True), record_of(2, prompt_tokens=1 << 63), {"key_name": 1}]
     for lane, some in enumerate(([*odd, *records[:3], records[150]], records[:3])):
         for record in some:
             site.produce("metrics", json.dumps(record).encode(), partition=lane)
@@ -74,11 +75,12 @@ def test_each_record_counts_once_in_its_own_bucket(site):
         return sum(row["completion_tokens"] for row in found)
 
     wait_for(lambda: total() == sum(range(200)))
-    assert total(since="2026-03-01T12:30:00Z", until=MARCH_S + 15 * 3600 + 600) == sum(range(30, 190))
+    half_past = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(NOON_S + 1800))
+    assert total(since=half_past, until=NOON_S + 3 * 3600 + 600) == sum(range(30, 190))
     assert total(user="a\0b", model="b") == sum(range(1, 200, 2))
     query = {
-        "start_time": MARCH_S + 12 * 3600 + 1800,
-        "end_time": MARCH_S + 16 * 3600,
+        "start_time": NOON_S + 1800,
+        "end_time": NOON_S + 4 * 3600,
         "bucket_width": "1h",
         "limit": 3,
     }
