@@ -16,9 +16,9 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from tailrace.local.ports import free_port
 from tailrace_runtime.service.settings import DEFAULT_MODEL
 from tests.harness import Broker, Process, Stack, get, wait_for
+from tests.harness.ports import free_port
 from tests.integration.engines import cpu_vllm
 
 

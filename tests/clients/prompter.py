@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import ClientSession, web
 
-from tailrace.local.ports import free_port
+from tests.harness.ports import free_port
 
 PASSED_ON = ("authorization", "x-api-key", "anthropic-version", "anthropic-beta", "user-agent")
 SUMMARY = "The work is under way."

@@ -9,7 +9,7 @@ from pathlib import Path
 from tailrace.local.broker.config import single_node
 from tailrace.local.broker.launch import java_command, new_cluster_id, prepare
 from tailrace.local.children import TAILRACE
-from tailrace.local.ports import free_port
+from tests.harness.ports import free_port
 from tests.harness.processes import Process, environment
 
 # ApiVersions v0 with no client id. Kafka answers it only once it serves clients.

@@ -5,8 +5,8 @@ import contextlib
 import threading
 import time
 
-from tailrace.local.ports import free_port
 from tests.harness.brokers import Broker
+from tests.harness.ports import free_port
 
 
 class DistantBroker(Broker):

@@ -12,8 +12,8 @@ import psutil
 import sqlalchemy
 
 from tailrace.local.children import TemporaryFolder
-from tailrace.local.ports import free_port
 from tailrace_runtime.database.connection import Connections, DatabaseFailed
+from tests.harness.ports import free_port
 from tests.harness.processes import Process
 from tests.harness.programs import program
 from tests.harness.waiting import block_on, wait_for

@@ -8,8 +8,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tailrace.local.ports import free_port
 from tests.harness.brokers import Broker
+from tests.harness.ports import free_port
 from tests.harness.waiting import TIMEOUT
 
 # One mechanism each, so that one run tries all three.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tests.harness.topics as topics
 from tailrace.local.children import TAILRACE
-from tailrace.local.ports import free_port
+from tests.harness.ports import free_port
 from tests.harness.postgres import sql
 from tests.harness.processes import Service
 from tests.harness.waiting import TIMEOUT, block_on, wait_for

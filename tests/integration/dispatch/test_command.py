@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tailrace.local.ports import free_port
 from tests.harness import run
+from tests.harness.ports import free_port
 from tests.integration.api.helpers import unique
 from tests.integration.dispatch.batches import jsonl, line, said
 

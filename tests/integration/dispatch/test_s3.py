@@ -3,8 +3,8 @@
 import openai
 import pytest
 
-from tailrace.local.ports import free_port
 from tests.harness import Process, get
+from tests.harness.ports import free_port
 from tests.harness.programs import program
 from tests.integration.api.helpers import openai_client
 from tests.integration.dispatch.batches import ended, jsonl, line, submit, texts

@@ -14,13 +14,13 @@ import sys
 import jsonschema
 import pytest
 
-from tailrace.local.ports import free_port
 from tailrace_agents.backends import upstream
 from tailrace_agents.backends.base import Refusal
 from tailrace_agents.backends.vllm_scheduler import GENERATED_KEY, SCHEDULER
 from tailrace_schemas.records.job import Constraint, Tool
 from tests.harness import Process, get, wait_for
 from tests.harness.models import SMALL_MODEL
+from tests.harness.ports import free_port
 from tests.harness.programs import needs
 from tests.integration.engines import cpu_vllm
 from tests.integration.engines.driver import Driver

@@ -7,7 +7,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tailrace.local.ports import free_port
 from tailrace_agents.backends import upstream
 from tailrace_agents.backends.base import Refusal
 from tailrace_agents.model_files import load_card, served_names
@@ -16,6 +15,7 @@ from tailrace_runtime.errors import UserError
 from tailrace_runtime.service.settings import EngineSettings
 from tailrace_schemas.records.job import Constraint
 from tests.harness import wait_for
+from tests.harness.ports import free_port
 from tests.integration.engines.driver import Driver
 
 TOKEN = {"choices": [{"text": " Hm", "token_ids": [9], "finish_reason": None}]}

@@ -8,8 +8,8 @@ from functools import partial
 import openai
 import pytest
 
-from tailrace.local.ports import free_port
 from tests.harness import Stack, run, wait_for
+from tests.harness.ports import free_port
 from tests.integration.fleet.collector import Collector
 from tests.system.faults.audit import gauge
 from tests.system.stack.support import client

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tailrace.local.ports import free_port
 from tests.harness import Stack
+from tests.harness.ports import free_port
 from tests.harness.programs import program
 from tests.integration.api.helpers import http_client
 from tests.integration.guards.support import Moderator

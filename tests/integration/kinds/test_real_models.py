@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image
 
-from tailrace.local.ports import free_port
 from tests.harness import Stack, get, wait_for
 from tests.harness.models import SMALL_MODEL
+from tests.harness.ports import free_port
 from tests.harness.processes import Service
 from tests.harness.programs import needs
 from tests.integration.api.helpers import anthropic_client, http_client, openai_client

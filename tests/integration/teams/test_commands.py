@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 
 from tailrace.commands import requests
-from tailrace.local.ports import free_port
 from tailrace_gateway.teams.prices import read_prices
 from tailrace_runtime.service.settings import EngineSettings
+from tests.harness.ports import free_port
 from tests.harness.waiting import wait_for
 from tests.integration.api.helpers import openai_client
 from tests.integration.teams.support import ADMIN_KEY, Team, completion, get

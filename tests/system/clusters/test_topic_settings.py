@@ -11,9 +11,9 @@ import pytest
 from aiokafka import AIOKafkaProducer
 
 from tailrace.local.broker.jars import ensure_jars
-from tailrace.local.ports import free_port
 from tailrace_runtime.kafka.topics import Topic
 from tests.harness import Broker, Stack, run, wait_for
+from tests.harness.ports import free_port
 from tests.harness.programs import program
 from tests.harness.waiting import block_on
 from tests.system.clusters.support import assert_none_restarted, start, store, stored_text

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 
-from tailrace.local.ports import free_port
 from tests.harness import Process, wait_for
+from tests.harness.ports import free_port
 from tests.harness.programs import program
 from tests.harness.secured import write_certificate
 

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from tailrace.local.children import TAILRACE
-from tailrace.local.ports import free_port
 from tests.harness import Service, get
+from tests.harness.ports import free_port
 from tests.system.kubernetes.helm import container_of, pod_of
 
 

@@ -4,8 +4,8 @@ import json
 import re
 from urllib.parse import urlencode
 
-from tailrace.local.ports import free_port
 from tests.harness import Process, get
+from tests.harness.ports import free_port
 from tests.harness.programs import program
 
 

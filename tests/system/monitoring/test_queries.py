@@ -9,8 +9,8 @@ import httpx
 import pytest
 import yaml
 
-from tailrace.local.ports import free_port
 from tests.harness import Process, Stack, get, wait_for
+from tests.harness.ports import free_port
 from tests.harness.programs import program
 from tests.system.monitoring.support import ALERTS, DASHBOARD, MANUAL, PANELS, PROMETHEUS, read_yaml
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tailrace.local.ports import free_port
 from tests.harness import Stack, run
+from tests.harness.ports import free_port
 from tests.integration.dispatch.batches import ended, line, submit, texts
 from tests.system.stack.support import ask, client
 

@@ -10,7 +10,6 @@ import psutil
 from openai import OpenAI
 
 from tailrace.local.children import TAILRACE
-from tailrace.local.ports import free_port
 from tailrace_runtime.service.settings import (
     DispatcherSettings,
     EngineSettings,
@@ -18,6 +17,7 @@ from tailrace_runtime.service.settings import (
     PipelineSettings,
 )
 from tests.harness import Service, wait_for
+from tests.harness.ports import free_port
 
 ROOT = Path(__file__).resolve().parents[3]
 SETTINGS = {

@@ -10,9 +10,9 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 from tailrace.local.broker import jars, java
 from tailrace.local.broker.data import try_lock
-from tailrace.local.ports import free_port
 from tailrace_runtime.errors import UserError
 from tests.harness import Broker, run
+from tests.harness.ports import free_port
 from tests.harness.topics import read_records, write_record
 
 

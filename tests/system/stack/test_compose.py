@@ -8,10 +8,10 @@ from contextlib import ExitStack
 import pytest
 
 from tailrace.local.broker.config import PROPERTIES
-from tailrace.local.ports import free_port
 from tailrace.options.parsing import variable
 from tests.harness import Broker, Process
 from tests.harness.models import SMALL_MODEL
+from tests.harness.ports import free_port
 from tests.harness.processes import environment
 from tests.harness.programs import PATH, needs, program
 from tests.integration.dispatch.batches import ended, line, submit, texts

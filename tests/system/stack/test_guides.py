@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from tailrace.local.ports import free_port
 from tailrace_runtime.service.settings import EngineSettings
 from tests.harness import Process, wait_for
 from tests.harness.models import SMALL_MODEL
+from tests.harness.ports import free_port
 from tests.harness.processes import environment
 from tests.system.stack.support import ROOT
 

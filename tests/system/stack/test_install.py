@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from uv import find_uv_bin
 
-from tailrace.local.ports import free_port
+from tests.harness.ports import free_port
 from tests.harness.processes import environment
 from tests.system.stack.support import ROOT, Up, assert_serves, wait_gone
 

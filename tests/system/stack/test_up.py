@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from tailrace.local.broker.data import folder_for_port
-from tailrace.local.ports import free_port
 from tests.harness import Stack, run
+from tests.harness.ports import free_port
 from tests.integration.dispatch.batches import ended, line, submit, texts, with_answers
 from tests.system.clusters.support import store, stored_text
 from tests.system.stack.support import Up, ask, assert_serves, client, wait_gone

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from tailrace.local.ports import free_port
 from tests.harness import Postgres, Stack, get, run, wait_for
+from tests.harness.ports import free_port
 from tests.harness.postgres import sql
 from tests.integration.api.helpers import openai_client, says, unique
 from tests.integration.dispatch.batches import (
