@@ -50,16 +50,22 @@ async def test_unsent_work_is_bounded_and_goes_with_its_clients(own_broker, scri
 async def test_a_request_whose_client_was_told_that_it_failed_never_runs(own_broker, script_model, tmp_path):
     with Stack(own_broker, tmp_path, "--lanes", 1, "--engine-wait", 0, "--heartbeat-timeout", 3) as stack:
         engine = start(stack, script_model).engines[0]
-        assert_serves(stack.url)
-        # A write that the freeze catches on its way would hold the request back in the gateway.
-        wait_for(lambda: stack.values("metrics"), "the gateway's last entry")
-        tokens = gauge(engine, "tailrace_engine_tokens_total")
-        with frozen(own_broker):
-            async with session(stack.url) as client:
-                status, answer = await call(client, "POST", CHAT, chat(), headers={"X-Request-Id": "late"})
-            # So that its own verdict cannot come first.
-            stack.gateways[0].kill()
-        assert (status, answer["error"]["code"]) == (503, "not_started")
+        # The request stays in the gateway if the freeze catches another write on its way. Then try again.
+        for attempt in range(4):
+            assert_serves(stack.url)
+            wait_for(lambda n=attempt: len(stack.values("metrics")) > n, "the gateway's last entry")
+            tokens = gauge(engine, "tailrace_engine_tokens_total")
+            with frozen(own_broker):
+                async with session(stack.url) as client:
+                    status, answer = await call(
+                        client, "POST", CHAT, chat(), headers={"X-Request-Id": "late"}
+                    )
+                # So that its own verdict cannot come first.
+                stack.gateways[0].kill()
+            assert (status, answer["error"]["code"]) == (503, "not_started")
+            stack.gateways[0].restart()
+            if "'late'" in repr(stack.wait_ready().values("requests")):
+                break
         record = stack.metrics_record(x_request_id="late")
         assert (record["status"], record["error_code"], record["completion_tokens"]) == (
             "failed",
