@@ -16,7 +16,7 @@ from tailrace_runtime.database.connection import Connections, DatabaseFailed
 from tests.harness.ports import free_port
 from tests.harness.processes import Process
 from tests.harness.programs import program
-from tests.harness.waiting import block_on, wait_for
+from tests.harness.waiting import block_on, wait_gone
 
 
 def sql(url, statement, **parameters):
@@ -43,13 +43,6 @@ def run_on(url, work):
 def _program(name):
     """Debian keeps the server's programs out of PATH."""
     return max(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"), default=None) or program(name)
-
-
-def _has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 class Postgres(Process):
@@ -109,7 +102,7 @@ class Postgres(Process):
         for child in children:  # Each has a session of its own.
             with suppress(psutil.NoSuchProcess):
                 child.kill()
-        wait_for(lambda: all(map(_has_ended, children)), "PostgreSQL's children to end")
+        wait_gone(children)
 
     def __exit__(self, *_):
         self.kill()

@@ -5,6 +5,9 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
 
 # Generous, because a busy machine must not fail a test. Only a failing test waits this long.
 TIMEOUT = 120
@@ -20,6 +23,16 @@ def wait_for(condition, what="the condition", timeout=TIMEOUT, interval=0.05):
             raise TimeoutError(f"Waited {timeout} s for {what}")
         time.sleep(interval)
     return result
+
+
+def wait_gone(processes, timeout=30):
+    """Waits until each of these `psutil` processes has ended. A zombie counts as ended."""
+
+    def alive(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    wait_for(lambda: not any(map(alive, processes)), f"the end of {processes}", timeout)
 
 
 def get(url, timeout=10):

@@ -16,6 +16,7 @@ from tests.harness import Stack, get, wait_for
 from tests.harness.mcp_server import McpServer
 from tests.harness.models import SMALL_MODEL
 from tests.harness.programs import needs
+from tests.harness.waiting import TIMEOUT, wait_gone
 from tests.integration.engines import cpu_vllm
 from tests.system.faults.audit import gauge
 
@@ -267,13 +268,6 @@ def test_a_team_is_served_from_its_own_cache_and_never_from_anothers(served):
     gateway.kill()
 
 
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def test_a_stream_goes_on_after_its_engine_is_killed(served):
     """On the other kind of engine, whichever had it first. Last, since it ends them."""
     engines = [served.by_name[start(served, name)] for name in ("transformers", "vllm")]
@@ -297,4 +291,4 @@ def test_a_stream_goes_on_after_its_engine_is_killed(served):
 
     engines[1].signal(signal.SIGKILL)
     assert children
-    wait_for(lambda: not any(map(is_alive, children)), "vLLM's engine core to follow its parent")
+    wait_gone(children, TIMEOUT)  # vLLM's engine core follows its parent.

@@ -1,12 +1,10 @@
 """What the tests of starting and deploying share."""
 
-import contextlib
 import os
 import re
 import signal
 from pathlib import Path
 
-import psutil
 from openai import OpenAI
 
 from tailrace.local.children import TAILRACE
@@ -16,7 +14,7 @@ from tailrace_runtime.service.settings import (
     GatewaySettings,
     PipelineSettings,
 )
-from tests.harness import Service, wait_for
+from tests.harness import Service
 from tests.harness.ports import free_port
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -70,11 +68,3 @@ class Up(Service):
     def pids(self, name):
         """Of each start of a child that got ready."""
         return [int(pid) for pid in re.findall(rf"The {name} is ready \(pid (\d+)", self.log)]
-
-
-def wait_gone(processes):
-    def alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-    wait_for(lambda: not any(map(alive, processes)), f"the end of {processes}", timeout=30)

@@ -11,7 +11,8 @@ from uv import find_uv_bin
 
 from tests.harness.ports import free_port
 from tests.harness.processes import environment
-from tests.system.stack.support import ROOT, Up, assert_serves, wait_gone
+from tests.harness.waiting import wait_gone
+from tests.system.stack.support import ROOT, Up, assert_serves
 
 PACKAGE_FOLDERS = ["agents", "cli", "gateway", "pipeline", "runtime", "schemas"]
 

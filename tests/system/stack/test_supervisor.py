@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from tests.harness import Process, wait_for
-from tests.system.stack.support import wait_gone
+from tests.harness.waiting import wait_gone
 
 PROGRAM = """
     import os, sys

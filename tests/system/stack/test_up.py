@@ -15,9 +15,10 @@ import pytest
 from tailrace.local.broker.data import folder_for_port
 from tests.harness import Stack, run
 from tests.harness.ports import free_port
+from tests.harness.waiting import wait_gone
 from tests.integration.dispatch.batches import ended, line, submit, texts, with_answers
 from tests.system.clusters.support import store, stored_text
-from tests.system.stack.support import Up, ask, assert_serves, client, wait_gone
+from tests.system.stack.support import Up, ask, assert_serves, client
 
 KEY = "the-secret-key"
 
