@@ -116,7 +116,7 @@ class Report:
                     if verdict and clean.caught_up and now_ms() > verdict.t + PIPELINE_WAIT_MS:
                         break
                 if timeline.has_ended:
-                    await self._find_verdict(tokens, clean.found_ms)
+                    await self._read_last_entries(tokens, clean.found_ms)
         except TimeoutError:
             limit = "time"
         except TooFar:
@@ -145,11 +145,14 @@ class Report:
             return await self._is_deleted()
         return False
 
-    async def _find_verdict(self, tokens: Scan, ended_ms: int) -> None:
+    async def _read_last_entries(self, tokens: Scan, ended_ms: int) -> None:
+        """Read what follows the last token, such as a move, a failure and the gateway's verdict."""
         enough_bytes = tokens.scanned_bytes + AFTER_END_BYTES
         while not self._timeline.verdict:
             for entry in await tokens.more():
-                self._timeline.note_verdict(entry)
+                self._timeline.add_entry(entry)
+            if any((news := await self._take_news()).values()):
+                await self._write({"type": "news", **news, "now": None, "lost_engine": None})
             is_far = tokens.scanned_bytes > enough_bytes and tokens.reached_ms > ended_ms + AFTER_END_MS
             may_yet_come = self._timeline.lacks_receipt and now_ms() < ended_ms + AFTER_END_MS
             if is_far or (tokens.caught_up and not may_yet_come):
@@ -170,12 +173,7 @@ class Report:
             behind = behind or not tokens.caught_up
             if tokens.caught_up:
                 timeline.entries_caught_up()
-        news: dict[str, Any] = {
-            "tokens": [await self._describe(*token) for token in timeline.tokens],
-            "marks": timeline.marks,
-            "events": timeline.events,
-        }
-        timeline.tokens, timeline.marks, timeline.events = [], [], []
+        news = await self._take_news()
         is_live = not behind and timeline.wants_events
         is_due = (is_live and not self._has_caught_up) or time.monotonic() - self._written_at > KEEP_ALIVE_S
         self._has_caught_up = self._has_caught_up or is_live
@@ -186,6 +184,16 @@ class Report:
             await self._write({"type": "news", **news, "now": now, "lost_engine": lost_engine})
         if not behind and timeline.wants_more:
             await asyncio.sleep(POLL_S)
+
+    async def _take_news(self) -> dict[str, Any]:
+        timeline = self._timeline
+        news: dict[str, Any] = {
+            "tokens": [await self._describe(*token) for token in timeline.tokens],
+            "marks": timeline.marks,
+            "events": timeline.events,
+        }
+        timeline.tokens, timeline.marks, timeline.events = [], [], []
+        return news
 
     async def _describe(self, choice: int, t: float, token: int) -> list[Any]:
         return [choice, t, None, None] if self._hides_tokens else [choice, t, token, await self._text(token)]

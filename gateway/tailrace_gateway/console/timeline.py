@@ -91,13 +91,9 @@ class Timeline:
         """Stop reading entries if the last event has arrived, since no later token can count."""
         self._over = self._over or self._total is not None
 
-    def note_verdict(self, raw: Any) -> None:
-        """Record the gateway's verdict or receipt. No other entry matters after the stream's end."""
+    def add_entry(self, raw: Any) -> None:
         self._has_receipt = self._has_receipt or is_receipt(raw)
         self.verdict = self.verdict or gateway_verdict(raw)
-
-    def add_entry(self, raw: Any) -> None:
-        self.note_verdict(raw)
         try:
             (entry,) = validate(entries.TokensFrame, {"entries": [raw]}).entries
         except BadRecord:

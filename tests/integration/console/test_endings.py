@@ -1,6 +1,7 @@
 """The console shows how a request ended for its client, and an error leads to it."""
 
 import json
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import httpx
 import openai
 import pytest
 
+from tailrace_runtime.kafka.reader import SMALL_FETCH_BYTES
 from tailrace_schemas.records.ids import stream_address
 from tests.harness import wait_for
 from tests.integration.api.helpers import (
@@ -149,6 +151,28 @@ def test_a_client_that_left_before_the_answer_came(keyed, ann):
     keyed.metrics_record(stream_id)
     told = Inspection(ann, stream_id).end["told"]
     assert (told["code"], told["events"]) == ("cancelled", 0)
+
+
+def test_a_stream_without_a_token_shows_what_happened_to_it(ann):
+    body = chat_body(None) | {"engine_options": {"fail_after": 0}}
+    seen = Inspection(ann, ann.post(CHAT, json=body).headers["Tailrace-Stream-Id"])
+    assert (seen.tokens, seen.marks[-1]["type"]) == ([], "failed")
+
+
+def test_a_failure_long_after_the_last_token_is_shown(keyed, ann):
+    with ann.stream("POST", CHAT, json=chat_body(None, 30_000, stream=True)) as response:
+        stream_id = response.headers["Tailrace-Stream-Id"]
+        entry = {"t": time.time() * 1000, "id": stream_id}
+        # Each of these fills one of the inspector's fetches.
+        fillers = [{"type": "unknown", "text": os.urandom(SMALL_FETCH_BYTES).hex()} for _ in range(2)]
+        step = {"type": "step", "t": entry["t"], "engine": None, "rows": [[stream_id, 0, 0, 0, [100]]]}
+        failed = entry | {"type": "failed", "attempt": 0, "error": {"code": "engine_error", "message": "No."}}
+        for one in (step, *fillers, failed):
+            frame = json.dumps({"v": 1, "entries": [one]}).encode()
+            keyed.produce("tokens", frame, partition=stream_address(stream_id).tokens_lane)
+        response.read()
+    seen = Inspection(ann, stream_id)
+    assert (len(seen.tokens), seen.marks[-1]["type"]) == (1, "failed")
 
 
 def test_a_client_that_hangs_up_after_the_last_event_has_missed_nothing(ann):
