@@ -46,7 +46,7 @@ def test_tokens_show_as_they_come_until_cancelled(page, keyed):
     page.open(keyed.gateways[1].url).send(step="20", max_tokens="100000")
     page.wait(".clean", "Below the wheel")
     page.wait(".raw", "Below·the·wheel")
-    assert page.texts("#state") == ["running"]
+    page.wait("#state", "running")
     page.find("#cancel").click()
     page.wait("#state", "cancelled")
 
@@ -86,8 +86,8 @@ def test_a_key_sees_its_own_batches_and_can_cancel_and_download_them(page, keyed
     page.picture("batches")
     assert page.texts("#batches button") == ["Cancel"]
     page.find("#batches button").click()
-    page.wait("#batches", "cancelled")
-    assert page.texts("#batches button") == ["Output", "Errors"]
+    page.wait("#batches button", "OutputErrors")
+    assert page.texts("#batches td:nth-child(2)") == ["cancelled"]
 
     saving = {"behavior": "allow", "downloadPath": str(tmp_path)}
     page.browser.execute_cdp_cmd("Browser.setDownloadBehavior", saving)
