@@ -23,7 +23,7 @@ up: $(VENV)/.has-$(ENGINE)
 	@exec $(VENV)/bin/tailrace up $(ARGS)
 
 test: install
-	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

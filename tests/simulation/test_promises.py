@@ -1,5 +1,6 @@
 """Short runs of the simulation. `benchmarks/simulation.py` makes a long one."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,9 @@ SLOW_MOVES = ("--streams", 1000, "--faults", 12, "--seconds", 40, "--kinds", "fr
 LOOPS = ("--streams", 60, "--faults", 16, "--seconds", 10, "--kinds", "kill", "--only-loops")
 
 
+@functools.cache
 def simulate(*arguments):
+    """Several planted bugs share a run without a bug, which is made once."""
     command = [sys.executable, "-m", "tests.simulation", *map(str, arguments)]
     return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 

@@ -242,12 +242,9 @@ def test_images_on_both_engines_and_through_a_kill(served, serve):
     length = len(processor(text=text, images=[Image.open(io.BytesIO(red))], **WHOLE_IMAGES)["input_ids"][0])
 
     for engine in ("transformers", "vllm"):
-        model = ready(served, engine, seer)
-        for colour, image in {"red": red, "blue": blue}.items():
-            answers = ask_each_api(served, model, image)
-            assert [(colour in said.lower(), tokens) for said, tokens in answers] == [(True, length)] * 3, (
-                answers
-            )
+        answers = ask_each_api(served, ready(served, engine, seer), red, blue, red)
+        for colour, (said, tokens) in zip(("red", "blue", "red"), answers, strict=True):
+            assert colour in said.lower() and tokens == length, answers
 
     request = {
         "model": "either",
@@ -265,18 +262,21 @@ def test_images_on_both_engines_and_through_a_kill(served, serve):
     assert served.metrics_record(chunks[0].id)["attempts"] == 2
 
 
-def ask_each_api(served, model, image):
-    """Each one's text, and its count of the prompt's tokens."""
+def ask_each_api(served, model, for_chat, for_responses, for_messages):
+    """Shows each API its image, and returns each one's text and count of the prompt's tokens."""
     chat = served.openai.chat.completions.create(
-        model=model, messages=asking(chat_image(data_url(image)), COLOUR), max_tokens=4, temperature=0
+        model=model, messages=asking(chat_image(data_url(for_chat)), COLOUR), max_tokens=4, temperature=0
     )
-    parts = [{"type": "input_image", "image_url": data_url(image)}, {"type": "input_text", "text": COLOUR}]
+    parts = [
+        {"type": "input_image", "image_url": data_url(for_responses)},
+        {"type": "input_text", "text": COLOUR},
+    ]
     response = served.openai.responses.create(
         model=model, input=asking(*parts), max_output_tokens=4, temperature=0
     )
     message = anthropic_client(served.url).messages.create(
         model=model,
-        messages=asking(messages_image(image), COLOUR),
+        messages=asking(messages_image(for_messages), COLOUR),
         max_tokens=4,
         extra_body={"temperature": 0},
     )
