@@ -89,6 +89,9 @@ def _is_explained(call, faults):
             return sum(fault.target.startswith(("engine", "tokens")) for fault in faults) >= MAX_ATTEMPTS
         case "events_lost":
             return _has_loss(faults, "tokens", "clean", "requests")
+        case "not_started" if call.kind == "loop" and not call.output:
+            # Its row was inserted too late, and the client's retry found it. The next retry would run anew.
+            return any(fault.target.startswith(("database", "gateway")) for fault in faults)
         case "not_started":
             # After a loss, only a worker can find that the stream is stuck, and it needs about 40 s for that.
             is_down = any(fault.target.startswith(("pipeline", "kafka")) for fault in faults)

@@ -1,6 +1,9 @@
 """`Idempotency-Key`."""
 
+import contextlib
 import json
+import sqlite3
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -55,6 +58,29 @@ def test_a_retry_after_a_lost_connection_joins_the_first_and_repeats_no_call(sit
     mcp.held.remove(key)
     again = post(site, key, "/v1/responses", body | {"stream": True}, 1)
     assert "response.completed" in again.text and "Done." in again.text and mcp.calls["write", key] == 1
+
+
+def test_a_tool_loop_runs_although_its_client_left_before_it_was_stored(site, mcp):
+    key = unique()
+    body = {"model": "m", "input": "Go.", "tools": [mill()]}
+    body["engine_options"] = {"turns": [tool_call("write", key=key), "Done."]}
+    headers = {"Authorization": "Bearer mill", "Idempotency-Key": key}
+
+    def leave_early():
+        """A busy gateway may not reach the database in time, and then nothing has been started."""
+        with contextlib.closing(sqlite3.connect(site.database_url.removeprefix("sqlite:///"), 60)) as lock:
+            lock.execute("BEGIN IMMEDIATE")
+            with contextlib.suppress(httpx.ReadTimeout):
+                httpx.post(f"{site.url}/v1/responses", json=body, headers=headers, timeout=0.5)
+            time.sleep(0.2)  # The gateway notices meanwhile that its client has left.
+        time.sleep(0.5)
+        return site.sql("SELECT count(*) FROM idempotency_keys") != before
+
+    before = site.sql("SELECT count(*) FROM idempotency_keys")
+    wait_for(leave_early, "the key to be claimed")
+    again = post(site, key, "/v1/responses", body, 1)
+    assert again.headers["Idempotent-Replayed"] == "true"
+    assert (again.json()["status"], mcp.calls["write", key]) == ("completed", 1)
 
 
 def test_a_key_belongs_to_one_request_of_one_team(site):

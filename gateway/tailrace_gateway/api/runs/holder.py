@@ -90,6 +90,18 @@ class RunHolder:
 
     async def start(self, given: RunInput, new: NewStream | None) -> OwnRun:
         """Start a run here. Without rows to insert, it lives only in memory."""
+        if not given.is_detached:
+            return await self._start(given, new)
+        # Its client may leave while the rows are being inserted, and come back under the same key.
+        starting = asyncio.create_task(self._start(given, new))
+        try:
+            return await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            with contextlib.suppress(ApiError):
+                (await starting).leave()
+            raise
+
+    async def _start(self, given: RunInput, new: NewStream | None) -> OwnRun:
         start, feed = given.start, self._stored_streams.new_feed(given.start)
         allowance = self.services.keyring.allowance(start.key_name)
         allowance.streams.check(1)
