@@ -87,14 +87,14 @@ class Worker:
         self._presence = Presence(service, cluster, "pipeline")
         checks = Checks(writer, self._presence.roster)
         budgets = Budgets(database, writer, self._streams, lambda: len(self._lanes) / cluster.lanes)
-        open_rows = OpenRows(database, self._streams)
+        self._lanes: dict[int, LaneRunner] = {}
+        open_rows = OpenRows(database, self._streams, self._lanes)
         self._shared = WorkerParts(
             cluster, registry, Published(cluster), self._outputs, snapshot_writer, checks, budgets, open_rows
         )
         self._usage = UsageAgent(cluster, database, member_id, lambda: self._open_streams() > 0)
         service.on_exit(checks.answerer.close)
         self._trimmer = Trimmer(cluster, registry, snapshot_writer, self._presence)
-        self._lanes: dict[int, LaneRunner] = {}
         # Revoked lanes stay here until it is clear that a successor can find their open streams.
         self._revoked: dict[int, LaneRunner] = {}
         self._tasks: list[asyncio.Task[None]] = []

@@ -1,10 +1,15 @@
 """Budgets in tokens and in money."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import pytest
 
+from tailrace_runtime.database.usage_rows import usage_row, write_rows
+from tailrace_schemas.records.ids import StreamAddress, new_stream_id
+from tests.harness.postgres import run_on
 from tests.harness.waiting import wait_for
 from tests.integration.api.helpers import openai_client
 from tests.integration.teams.support import Team, completion, get, post, start_batch, tokens_of
@@ -89,3 +94,13 @@ def test_queued_work_waits_for_its_budget_and_then_finishes(site):
     wait_for(lambda: team.sdk.batches.retrieve(batch_id).status == "completed")
     assert team.sdk.batches.retrieve(batch_id).request_counts.completed == 60
     wait_for(lambda: team.sdk.responses.retrieve(response.id).status == "incomplete")
+
+
+def test_the_row_of_a_refused_stream_goes_although_its_worker_died(site):
+    team, then = Team(site), int(time.time() * 1000) - 60_000
+    left, holding, queued = (new_stream_id("chatcmpl-", StreamAddress(then, 0, 0)) for _ in range(3))
+    row = partial(usage_row, team=team.name, status="waiting", started_ms=then)
+    rows = [row(id=left), row(id=holding, held_tokens=5), row(id=queued, is_batch=True)]
+    run_on(site.database_url, partial(write_rows, rows=rows))
+    wait_for(lambda: {one["id"] for one in team.rows()} == {holding, queued}, interval=0.5)
+    site.sql("DELETE FROM usage WHERE team = :team", team=team.name)
