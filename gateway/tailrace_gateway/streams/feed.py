@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from typing import Protocol
+from typing import Any, Protocol
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.pools import Hold
@@ -55,6 +55,7 @@ class Feed(EventCursor):
         self.subscriptions: list[Subscription] = []
         # These events were read from the lane and have not been delivered yet.
         self.arrived: list[Event] = []
+        self._last_delivered: Event | None = None
         self.state = FeedState.FOLLOWING
         # This is when the pipeline was last asked for the stream's events.
         self.asked_ms = 0.0
@@ -90,14 +91,22 @@ class Feed(EventCursor):
         else:
             self.fail(failure)
 
-    def on_rejected_row(self, kind: str) -> None:
+    def on_rejected_row(self, number: int, choice: int, kind: str, payload: Any) -> None:
         """Handle a row that `takes` rejected. Nearly always the row is a duplicate."""
+        if number == self.next - 1 and kind != "error" and not self._is_latest(choice, kind, payload):
+            # Kafka has lost records, and a worker that never saw them has reused their numbers.
+            self.trusts_numbers = False
         if kind == "absent" and not self.last:
             self.state = FeedState.ABSENT
             for subscription in self.subscriptions:
                 subscription.wake()
         elif self.gap and self.state is FeedState.FOLLOWING:
             self.fail(RECORDS_LOST)
+
+    def _is_latest(self, choice: int, kind: str, payload: Any) -> bool:
+        if not (latest := self.arrived[-1] if self.arrived else self._last_delivered):
+            return True
+        return latest[:2] == (choice, kind) and (not isinstance(payload, str) or latest[2] == payload)
 
     def fail(self, failure: Failure) -> None:
         """End the stream only for the readers at this gateway."""
@@ -130,6 +139,8 @@ class Feed(EventCursor):
     def deliver(self) -> None:
         """Pass the new events to the readers. This runs for every frame of every stream."""
         events, self.arrived = self.arrived, []
+        if events:
+            self._last_delivered = events[-1]
         wanted_later = self.keeps_all
         for subscription in self.subscriptions:
             if subscription.position is None and not subscription.sink(events):
