@@ -179,8 +179,9 @@ def _holdings(part):
 
 def _print_records(log, stream_id):
     found = []
+    # A snapshot repeats what the other topics say, and may be split into several records.
     for topic, partitions in log.topics.items():
-        for lane, partition in enumerate(partitions):
+        for lane, partition in enumerate(() if topic.endswith("snapshots") else partitions):
             for record in partition.records + partition.lost:
                 if stream_id.encode() in (record.key or b"") + (record.value or b""):
                     where = f"{topic}[{lane}]@{record.offset}" + " (lost)" * (record in partition.lost)
