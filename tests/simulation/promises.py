@@ -6,7 +6,7 @@ import orjson
 
 from tailrace_schemas.records.ids import stream_address
 from tests.simulation.machines import REQUEST_TIMEOUT_S
-from tests.simulation.tool_loops import loop_problems
+from tests.simulation.tool_loops import loop_problems, texts_up_to_each_call
 
 QUEUED = ("background", "submission", "batch line", "queued loop")
 # What a fault sets off, such as a timeout, may follow this much later.
@@ -57,7 +57,8 @@ def _answer(call):
 
 def _is_start(text, whole, script):
     """An error lets out what the jail held, which may be half a character or the start of a marker."""
-    written = [] if script.is_guarded else script.fields["engine_options"]["text"]
+    options = script.fields["engine_options"]
+    written = [] if script.is_guarded else texts_up_to_each_call(options.get("turns", [])) or options["text"]
     return any(one.startswith(text.rstrip("\ufffd")) for one in (whole, *written))
 
 

@@ -59,6 +59,12 @@ def loop_script(rng, tokenizer, name):
     return Script(fields, {(0, "content"): "".join(said)}, "stop", sum(counts))
 
 
+def texts_up_to_each_call(turns):
+    """Each has what the earlier turns said, and then one turn with its call."""
+    said = [turn.partition("<tool_call>")[0] for turn in turns]
+    return ["".join(said[:number]) + turn for number, turn in enumerate(turns)]
+
+
 async def follow_loop(call, gateways, rng):
     """Starts a response under an idempotency key, and reads its events from one gateway after another.
 
