@@ -12,11 +12,11 @@ from tailrace_gateway.storage.conversations import expire_conversations
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import LONGEST_LIFE_S, delete_files
 from tailrace_gateway.storage.idempotency import expire_keys
-from tailrace_gateway.storage.queries import all_values
 from tailrace_gateway.storage.stream_store import TEMPORARY_MS, delete_streams, expire_streams
 from tailrace_gateway.teams.requests import expire_usage
 from tailrace_runtime.clock import now_ms, now_s
 from tailrace_runtime.database.connection import DatabaseFailed
+from tailrace_runtime.database.queries import all_values
 from tailrace_runtime.database.statements import PAGE_ROWS
 from tailrace_runtime.database.tables import batches, deleted_streams, files, streams
 from tailrace_runtime.kafka.topics import HOUR_MS

@@ -17,9 +17,9 @@ from tailrace_gateway.storage.batches import BatchRow, read_batch, update_batch
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import FILE_PREFIX, FileRow, publish_file
 from tailrace_gateway.storage.ids import new_id
-from tailrace_gateway.storage.queries import all_rows, all_values
 from tailrace_runtime.clock import now_s
 from tailrace_runtime.database.digests import as_column, digest
+from tailrace_runtime.database.queries import all_rows, all_values
 from tailrace_runtime.database.statements import PAGE_ROWS, insert_new
 from tailrace_runtime.database.tables import batch_lines
 from tailrace_runtime.encoding.records import encode

@@ -14,8 +14,8 @@ from tailrace_gateway.dispatch.lane import QueueLane
 from tailrace_gateway.dispatch.limiter import NO_MODEL
 from tailrace_gateway.dispatch.topics import QueueTopics
 from tailrace_gateway.errors import ApiError
-from tailrace_gateway.storage.queries import all_rows
 from tailrace_gateway.storage.work import BATCH_LANES, GENERAL_LANES
+from tailrace_runtime.database.queries import all_rows
 from tailrace_runtime.database.tables import leases
 from tailrace_runtime.membership.heartbeats import Presence
 from tailrace_runtime.service.lifecycle import Service

@@ -17,13 +17,13 @@ from tailrace_gateway.storage.batches import delete_batch, read_batch
 from tailrace_gateway.storage.conversations import delete_conversations
 from tailrace_gateway.storage.file_store import FileStore
 from tailrace_gateway.storage.files import FILE_PREFIX, delete_files
-from tailrace_gateway.storage.queries import ids_among, rows_among
 from tailrace_gateway.storage.stream_store import delete_streams, deleted_among, starts_of
 from tailrace_gateway.storage.work import cancel_response
 from tailrace_gateway.streams.queue import never_run_entry
 from tailrace_gateway.teams.requests import forget_users, teams_among
 from tailrace_gateway.teams.totals import END_OF_TIME_MS
 from tailrace_runtime.clock import now_ms
+from tailrace_runtime.database.queries import ids_among, rows_among
 from tailrace_runtime.database.statements import pages
 from tailrace_runtime.database.tables import batches, conversations, deleted_streams, files, streams, usage
 from tailrace_runtime.encoding.records import encode

@@ -15,9 +15,9 @@ from tailrace_gateway.storage import garbage
 from tailrace_gateway.storage.batches import BatchRow, read_batch, update_batch
 from tailrace_gateway.storage.file_store import FileStore, folder_of
 from tailrace_gateway.storage.files import FileRow, read_files
-from tailrace_gateway.storage.queries import all_rows, all_values
 from tailrace_gateway.storage.work import batch_lane, end_lease
 from tailrace_runtime.database.digests import digest, users_in
+from tailrace_runtime.database.queries import all_rows, all_values
 from tailrace_runtime.database.statements import insert_new, pages
 from tailrace_runtime.database.tables import batch_lines, batches, claims, files
 from tailrace_runtime.encoding.json_values import dumps, loads

@@ -9,13 +9,13 @@ from tailrace_gateway.storage.file_store import FileStore, folder_of
 from tailrace_gateway.storage.files import delete_files
 from tailrace_gateway.storage.idempotency import claim_key, forget_requests
 from tailrace_gateway.storage.ids import as_cursor, is_id
-from tailrace_gateway.storage.queries import all_values
 from tailrace_gateway.storage.stream_store import delete_streams
 from tailrace_gateway.storage.work import add_work, batch_lane, cancel_work, end_lease
 from tailrace_gateway.types import IdempotencyKey
 from tailrace_runtime.clock import now_s
 from tailrace_runtime.database.database import Database
 from tailrace_runtime.database.digests import owner_digest
+from tailrace_runtime.database.queries import all_values
 from tailrace_runtime.database.statements import PAGE_ROWS, insert_new
 from tailrace_runtime.database.tables import batch_lines, batches, claims, files, streams, work
 from tailrace_runtime.encoding.records import decode, encode, validate

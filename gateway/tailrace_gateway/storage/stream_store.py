@@ -13,7 +13,6 @@ from tailrace_gateway.errors import ApiError
 from tailrace_gateway.offload import offload
 from tailrace_gateway.storage.conversations import link_turn
 from tailrace_gateway.storage.idempotency import claim_key, forget_requests
-from tailrace_gateway.storage.queries import ids_among, rows_among
 from tailrace_gateway.storage.runs import NewRun, insert_runs, remove_runs
 from tailrace_gateway.storage.stored_stream import INFLATION, StoredStream, decode_stream
 from tailrace_gateway.storage.turns import empty_turns, insert_turns, prune_turns
@@ -22,6 +21,7 @@ from tailrace_gateway.types import IdempotencyKey, NewTurn
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database.database import Database
 from tailrace_runtime.database.digests import as_column, owner_digest
+from tailrace_runtime.database.queries import ids_among, rows_among
 from tailrace_runtime.database.statements import GroupCommit, insert_new, pages
 from tailrace_runtime.database.tables import deleted_streams, streams
 from tailrace_runtime.database.usage_rows import EXPIRY_MARGIN_MS, UsageRow, usage_row, write_rows

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, LargeBinary, bindparam, delete, exists, func, literal, select, update
 
-from tailrace_gateway.storage.queries import rows_among
 from tailrace_gateway.types import ItemPlace, NewTurn
+from tailrace_runtime.database.queries import rows_among
 from tailrace_runtime.database.statements import insert_new
 from tailrace_runtime.database.tables import conversations, streams, turns
 from tailrace_runtime.encoding.json_values import dumps, loads

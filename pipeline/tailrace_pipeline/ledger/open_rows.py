@@ -11,6 +11,7 @@ from tailrace_pipeline.core.stream import Stream
 from tailrace_runtime.clock import now_ms
 from tailrace_runtime.database.connection import DatabaseFailed
 from tailrace_runtime.database.database import Database
+from tailrace_runtime.database.queries import all_values
 from tailrace_runtime.database.statements import pages
 from tailrace_runtime.database.tables import usage
 from tailrace_runtime.database.usage_rows import (
@@ -89,19 +90,16 @@ class OpenRows:
 
         If such a stream turns out to be open after all, the next round writes its row again.
         """
+        idle = select(usage.c.id).where(_IS_IDLE, usage.c.started_ms < int(now_ms() - LEFT_OVER_AFTER_MS))
         left_over = [
             stream_id
-            for stream_id in await self._database.read(_idle_since, int(now_ms() - LEFT_OVER_AFTER_MS))
+            for stream_id in await self._database.read(all_values, idle)
             if stream_id not in self._written
             and (address := stream_address(stream_id))
             and address.tokens_lane in self._lanes
         ]
         for page in pages(left_over):
             await self._database.write(_remove, page, _IS_IDLE)
-
-
-def _idle_since(connection: Connection, before_ms: int) -> list[str]:
-    return list(connection.scalars(select(usage.c.id).where(_IS_IDLE, usage.c.started_ms < before_ms)))
 
 
 def _remove(connection: Connection, ids: list[str], condition: ColumnElement[bool]) -> None:

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from tailrace_runtime.database.digests import user_digests
-from tailrace_runtime.database.statements import insert_new, pages, upsert
+from tailrace_runtime.database.queries import ids_among
+from tailrace_runtime.database.statements import insert_new, upsert
 from tailrace_runtime.database.tables import deleted_streams, usage, user_names
 
 UsageRow: TypeAlias = dict[str, Any]
@@ -53,9 +54,7 @@ def with_names_stored(connection: Connection, rows: Iterable[UsageRow]) -> list[
     A row that arrives after its stream was erased loses its user.
     """
     ordered = sorted(({**row} for row in rows), key=lambda row: row["id"])
-    erased: set[str] = set()
-    for page in pages(row["id"] for row in ordered if row["user"]):
-        erased.update(connection.scalars(select(deleted_streams.c.id).where(deleted_streams.c.id.in_(page))))
+    erased = ids_among(connection, deleted_streams, (row["id"] for row in ordered if row["user"]))
     names = {}
     for row in ordered:
         if (user := row.pop("user")) and row["id"] in erased:
