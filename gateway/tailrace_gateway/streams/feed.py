@@ -1,10 +1,11 @@
 """One stream's events at this gateway, and its readers."""
 
 import asyncio
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Protocol
 
 from tailrace_gateway.errors import ApiError
 from tailrace_gateway.limits.pools import Hold
@@ -55,7 +56,8 @@ class Feed(EventCursor):
         self.subscriptions: list[Subscription] = []
         # These events were read from the lane and have not been delivered yet.
         self.arrived: list[Event] = []
-        self._last_delivered: Event | None = None
+        # Each delivered event leaves a checksum here, with which its repeats are compared.
+        self._checksums = array("I")
         self.state = FeedState.FOLLOWING
         # This is when the pipeline was last asked for the stream's events.
         self.asked_ms = 0.0
@@ -91,22 +93,27 @@ class Feed(EventCursor):
         else:
             self.fail(failure)
 
-    def on_rejected_row(self, number: int, choice: int, kind: str, payload: Any) -> None:
-        """Handle a row that `takes` rejected. Nearly always the row is a duplicate."""
-        if number == self.next - 1 and kind != "error" and not self._is_latest(choice, kind, payload):
-            # Kafka has lost records, and a worker that never saw them has reused their numbers.
-            self.trusts_numbers = False
-        if kind == "absent" and not self.last:
+    def on_rejected_row(self, number: int, event: Event) -> None:
+        """Handle a row that `takes` rejected. Nearly always the row is a repeat."""
+        self._compare_repeat(number, event)
+        if event[1] == "absent" and not self.last:
             self.state = FeedState.ABSENT
             for subscription in self.subscriptions:
                 subscription.wake()
         elif self.gap and self.state is FeedState.FOLLOWING:
             self.fail(RECORDS_LOST)
 
-    def _is_latest(self, choice: int, kind: str, payload: Any) -> bool:
-        if not (latest := self.arrived[-1] if self.arrived else self._last_delivered):
-            return True
-        return latest[:2] == (choice, kind) and (not isinstance(payload, str) or latest[2] == payload)
+    def _compare_repeat(self, number: int, event: Event) -> None:
+        """End the stream if an event differs from the one that first had its number.
+
+        That happens when Kafka has lost records, and a worker that never saw them reuses their numbers.
+        """
+        if self.last or event[1] == "error" or not 0 <= number < self.next:
+            return
+        delivered = len(self._checksums)
+        first = self._checksums[number] if number < delivered else _checksum(self.arrived[number - delivered])
+        if _checksum(event) != first:
+            self.give_up(RECORDS_LOST)
 
     def fail(self, failure: Failure) -> None:
         """End the stream only for the readers at this gateway."""
@@ -122,6 +129,8 @@ class Feed(EventCursor):
             # After a loss, the feed may have had more events than are left. It must still get the error.
             if self.takes(UNNUMBERED if kind == "error" else number, kind, payload):
                 self.arrived.append((choice, kind, payload))
+            else:
+                self._compare_repeat(number, (choice, kind, payload))
         if self.arrived:
             self.deliver()
 
@@ -139,8 +148,7 @@ class Feed(EventCursor):
     def deliver(self) -> None:
         """Pass the new events to the readers. This runs for every frame of every stream."""
         events, self.arrived = self.arrived, []
-        if events:
-            self._last_delivered = events[-1]
+        self._checksums.extend(map(_checksum, events))
         wanted_later = self.keeps_all
         for subscription in self.subscriptions:
             if subscription.position is None and not subscription.sink(events):
@@ -162,6 +170,13 @@ class Feed(EventCursor):
         except ApiError as error:
             # The failure is deferred, since a delivery may be in progress.
             asyncio.get_running_loop().call_soon(self.give_up, error.as_failure())
+
+
+def _checksum(event: Event) -> int:
+    """Return a checksum of an event's text or tool call. Other payloads, such as logprobs, cost too much."""
+    choice, kind, payload = event
+    content = payload if type(payload) is str else repr(payload) if kind == "call" else None
+    return hash((choice, kind, content)) & 0xFFFFFFFF
 
 
 class Subscription:

@@ -58,7 +58,7 @@ class Inbox:
                     if row[3] == "ask":
                         self.on_ask(row[0], row[2], row[4])
                     elif feed:
-                        feed.on_rejected_row(*row[1:5])
+                        feed.on_rejected_row(row[1], (row[2], row[3], row[4]))
                     continue
                 if not feed.arrived:
                     touched.append(feed)
