@@ -31,8 +31,8 @@ class ClockCheck:
         if margin > 0:
             self.has_ever_agreed, self.problem, self._lost_votes = True, None, 0
             return True
-        self._lost_votes += margin < 0
-        if self._lost_votes >= LOST_VOTES_TO_FAIL or not self.has_ever_agreed:
+        self._lost_votes += margin < 0 or not self.has_ever_agreed
+        if self._lost_votes >= LOST_VOTES_TO_FAIL:
             offset_s = statistics.median_low(rivals) / 1000
             direction = "behind" if offset_s > 0 else "ahead of"
             self.problem = (

@@ -28,7 +28,14 @@ MINUTE, HOUR = 60_000, 3_600_000
 )
 def test_a_new_process_needs_the_most_votes(offsets, agrees):
     check = ClockCheck()
-    assert (check.vote(offsets), check.problem is None) == (agrees, agrees)
+    assert [check.vote(offsets) for _ in range(3)] == [agrees] * 3
+    assert (check.problem is None) == agrees
+
+
+def test_a_new_process_does_not_blame_its_clock_for_heartbeats_that_were_held_up():
+    check = ClockCheck()
+    assert not check.vote([-MINUTE, -MINUTE])
+    assert check.problem is None
 
 
 def test_a_working_process_outlasts_a_tie_and_heartbeats_that_were_held_up():
