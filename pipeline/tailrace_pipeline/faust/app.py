@@ -57,6 +57,14 @@ class _Consumer(driver.Consumer):  # type: ignore[misc]
         # The offsets of seeks whose first record has not come yet.
         self._pending_seeks: dict[TP, int] = {}
 
+    async def perform_seek(self) -> None:
+        """Skip Faust's request for the commits after a rebalance. aiokafka starts each lane at its commit.
+
+        If that request timed out in an outage, Faust would never read again, and would report no error.
+        """
+        for partition in self.assignment():
+            internals.rewind(self, partition, 0)
+
     async def seek_wait(self, partitions: Mapping[TP, int]) -> None:
         self._pending_seeks.update(partitions)
         await super().seek_wait(partitions)
