@@ -107,10 +107,7 @@ def loop_problems(call, records, tool_calls, has_loss):
             yield 4, f"its call {number} has been made again after {item['output']} was saved"
     if call.outcome == "completed" and len(made) != len(turns) - 1:
         yield 4, f"it has made {len(made)} calls"
-    # A turn that the database cuts off before any output is tried again. The try counts as a failed request.
-    billed = [
-        one for one in records if one["completion_tokens"] and one["error_code"] != "budget_unavailable"
-    ]
+    billed = [one for one in records if one["completion_tokens"]]
     counts, is_certain = (
         [one["completion_tokens"] for one in billed],
         call.outcome == "completed" and not has_loss,

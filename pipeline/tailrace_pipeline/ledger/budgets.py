@@ -145,7 +145,8 @@ class Budgets:
             grantee.next_at = time.monotonic() + SYNC_INTERVAL_S
             return
         grace_s = 0 if grantee.granted == NOTHING_GRANTED else OUTAGE_GRACE_S
-        if self._database.down_s > grace_s and not stream.opened.queued:
+        # A stored stream cannot end without the database, so its client would learn of a refusal no sooner.
+        if self._database.down_s > grace_s and not (stream.opened.queued or stream.opened.keep):
             refusal = Granted(t=now_ms(), id=stream.id, tokens=grantee.granted, is_last=True)
             self._send(grantee, refusal.model_copy(update={"error": BUDGET_UNAVAILABLE}))
         elif not grantee.is_deferred:
