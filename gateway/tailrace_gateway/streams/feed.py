@@ -84,6 +84,9 @@ class Feed(EventCursor):
     def note_request(self) -> None:
         """Note that the pipeline has been asked to send the stream's events again."""
         self.asked_ms = now_ms()
+        self._expect_events()
+
+    def _expect_events(self) -> None:
         if not self.last:
             self.state = FeedState.FOLLOWING if self.owner else FeedState.JOINED
 
@@ -96,7 +99,9 @@ class Feed(EventCursor):
     def on_rejected_row(self, number: int, event: Event) -> None:
         """Handle a row that `takes` rejected. Nearly always the row is a repeat."""
         self._compare_repeat(number, event)
-        if event[1] == "absent" and not self.last:
+        if event[1] == "open":
+            self._expect_events()
+        elif event[1] == "absent" and not self.last:
             self.state = FeedState.ABSENT
             for subscription in self.subscriptions:
                 subscription.wake()

@@ -266,6 +266,8 @@ class Stream:
         """Resend all events to a `clean` lane, and send future events there too."""
         assert self.history is not None
         sink = self._out.events[lane]
+        # A stream may have no events yet, and a replay repeats any `absent` from before it was opened.
+        sink.append((self.id, UNNUMBERED, 0, "open", None))
         sink.extend((self.id, sequence, *event) for sequence, event in enumerate(self.history.events()))
         if lane not in self.lanes:
             self.lanes.append(lane)

@@ -136,6 +136,7 @@ class CleanFrame(Record):
     | `finish`    | `Finish`                  | The choice is complete.                              |
     | `done`      | `Done`                    | Last: every choice is complete.                      |
     | `error`     | `Aborted`                 | Last: the stream failed or was cancelled.            |
+    | `open`      | null                      | Answers `watched`: the stream's events follow.       |
     | `absent`    | null                      | Answers `watched`: the stream is not open.           |
     | `ask`       | `ModerationAsk`           | Asks a gateway for a `verdict`. It has no number.    |
 

@@ -216,6 +216,14 @@ def test_a_watcher_gets_every_event_in_its_own_lane(tokenizer, vocabulary):
     watch = entry("watched", stream, lane=3)
     lane, seen = run(vocabulary, stream, first, watch, second, ended(stream, 2), watch)
 
-    *events, absent = lane.out.events[3]
+    is_open, *events, absent = lane.out.events[3]
+    assert is_open[1:4] == (-1, 0, "open")
     assert [list(event[2:]) for event in events] == seen.events[stream["id"]]
     assert absent[1:4] == (-1, 0, "absent")
+
+
+def test_a_watcher_is_told_that_a_stream_without_events_is_open(vocabulary):
+    stream = opened(keep=True)
+    watch = entry("watched", stream, lane=3)
+    lane, _ = run(vocabulary, watch, stream, watch)
+    assert [row[3] for row in lane.out.events[3]] == ["absent", "open"]
