@@ -78,7 +78,7 @@ def test_responses_files_and_a_running_batch_outlive_ctrl_c(tmp_path, script_fla
         assert f"Its data is kept in {folder}" in up.log
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
         stored, file = store(up.url, "Kept."), sdk.files.create(file=b"{}", purpose="batch")
-        slow = line("slow", text="one two three four five six seven eight " * 4, step_ms=300)
+        slow = line("slow", text="one two three four five six seven eight", step_ms=300)
         batch = submit(sdk, [slow, *(line(name, step_ms=200) for name in names)])
         assert with_answers(sdk, batch, 1).status == "in_progress"
         assert up.interrupt() == 0
