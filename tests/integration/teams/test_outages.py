@@ -9,7 +9,6 @@ from tests.harness import Stack, run
 from tests.harness.postgres import Postgres
 from tests.harness.waiting import wait_for
 from tests.integration.api.helpers import openai_client
-from tests.integration.dispatch.batches import finished
 from tests.integration.teams.support import Team, completion, get, start_site, tokens_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -58,9 +57,9 @@ def test_without_the_database_a_budget_lasts_for_a_slice_and_no_door_opens(broke
         limited, unlimited = Team(site, tokens_per_month=100_000), Team(site)
         limited.sdk.completions.create(**completion())
         limited.rows(status="completed")
-        small, slow = Team(site, tokens_per_month=3000), completion(200, step_ms=30)
+        small, slow = Team(site, tokens_per_month=3000), completion(200, step_ms=60)
         stored = small.sdk.responses.create(
-            model="m", input="Go", background=True, max_output_tokens=200, extra_body=slow["extra_body"]
+            model="m", input="Go", stream=True, max_output_tokens=200, extra_body=slow["extra_body"]
         )
         unstored = small.sdk.completions.create(**slow, stream=True)
         next(unstored)
@@ -94,5 +93,5 @@ def test_without_the_database_a_budget_lasts_for_a_slice_and_no_door_opens(broke
             .endswith("no --admin-key.")
         )
         wait_for(lambda: told < counted(site, limited) == tokens_of(limited.records()))
-        stored = finished(small.sdk, stored)
-        assert (stored.error, stored.usage.output_tokens) == (None, 200)
+        *_, last = stored
+        assert (last.response.error, last.response.usage.output_tokens) == (None, 200)
