@@ -11,6 +11,10 @@ from tests.simulation.tool_loops import loop_problems, texts_up_to_each_call
 QUEUED = ("background", "submission", "batch line", "queued loop")
 # What a fault sets off, such as a timeout, may follow this much later.
 AFTERMATH_S = 25
+# After an outage of Kafka, timeouts and rebalances may keep new requests from starting for this long.
+RECOVERY_S = 20
+# A request that has not started by then fails.
+START_WAIT_S = 55
 MAX_ATTEMPTS = 3
 # The log may take so many bytes for each stream, and so many more for each of its tokens.
 BYTES_PER_STREAM, BYTES_PER_TOKEN = 10_000, 400
@@ -93,6 +97,8 @@ def _is_explained(call, faults):
         case "not_started" if call.kind == "loop" and not call.output:
             # Its row was inserted too late, and the client's retry found it. The next retry would run anew.
             return any(fault.target.startswith(("database", "gateway")) for fault in faults)
+        case "not_started" if _kafka_is_out_until(call.began, faults) >= call.began + START_WAIT_S:
+            return True
         case "not_started":
             # After a loss, only a worker can find that the stream is stuck, and it needs about 40 s for that.
             is_down = any(fault.target.startswith(("pipeline", "kafka")) for fault in faults)
@@ -110,6 +116,14 @@ def _is_explained(call, faults):
             is_down = any(fault.target.startswith(("engine", "kafka")) for fault in faults)
             return call.id is None and (is_down or has_restarted)
     return False
+
+
+def _kafka_is_out_until(since, faults):
+    """Returns the first moment from `since` on at which the cluster has recovered from Kafka's outages."""
+    for outage in sorted((one for one in faults if one.target == "kafka"), key=lambda one: one.began):
+        if outage.began <= since:
+            since = max(since, outage.ended + RECOVERY_S)
+    return since
 
 
 def _has_loss(faults, *targets):
@@ -139,7 +153,7 @@ def _accounts(call, faults, records):
         yield 3, f"it was billed for {len(billed)} streams"
     elif own and call.outcome not in ("hung up", "broken", None):
         recorded = own[0]["error_code"] or own[0]["status"]
-        if recorded != call.outcome and not _may_differ(call, faults):
+        if recorded not in (call.outcome, call.first_error) and not _may_differ(call, faults):
             yield 3, f"it was told {call.outcome}, but its record says {recorded}"
         elif call.outcome == "completed" and own[0]["completion_tokens"] != (call.usage or {}).get(
             "completion_tokens"

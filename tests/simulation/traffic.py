@@ -30,6 +30,8 @@ class Call:
     id: str | None = None
     # This is `completed`, an error's code, `hung up`, or `broken` for a connection that broke.
     outcome: str | None = None
+    # A resumable request got an error with this code, and its client then asked for the stream all the same.
+    first_error: str | None = None
     text: dict = field(default_factory=dict)
     finishes: list = field(default_factory=list)
     usage: dict | None = None
@@ -198,6 +200,8 @@ class Traffic:
         if not call.id:
             self._end(call, response, "hung up" if patience_s else "broken")
             return
+        if response.status == 503 and response.body.endswith(b"}"):
+            call.first_error = response.json()["error"]["code"]
         while not call.outcome and response.status in (0, 200, 503):
             await asyncio.sleep(rng.random())
             last = {"Last-Event-ID": call.events - 1} if call.events else {}
