@@ -76,6 +76,8 @@ class OwnedStream:
         # This is 2 for a stream that lists its tokens, and 0 for one that makes none.
         self.events_per_token = 1
         self._tokens_charged = 0
+        # Another process may take the stream over from a claim in the database.
+        self._has_successor = False
         self._stage = Stage.PREPARED
         self._writing: PendingWrite | None = None
         transport.inbox.use(self.feed)
@@ -111,6 +113,7 @@ class OwnedStream:
         """Write the request, and wait until an engine accepts it or, in the background, Kafka has it."""
         feed, transport = self.feed, self._transport
         self.head_bytes = records.head_bytes
+        self._has_successor = self.opened.queued or (claim is not None and self.opened.detached)
         try:
             async with asyncio.timeout(min(transport.start_wait_s, feed.enforce_deadline())):
                 if claim:
@@ -155,7 +158,7 @@ class OwnedStream:
             self.feed.fail(failure)
 
     def leave(self) -> None:
-        """Handle the client's exit. The stream runs on only if it is queued, or detached with a known id."""
+        """Handle the client's exit. The stream runs on only if its client or a successor can find it."""
         self.subscription.skip_all()
         last, cut_short = self.feed.last, self.subscription.cut_short
         if self.opened.detached and self.client_knows_id and not self.opened.queued:
@@ -163,8 +166,11 @@ class OwnedStream:
         if last and not self.feed.failed_here:
             if cut_short:
                 self._record_ending(cut_short)
-        elif self.opened.queued or not self._may_be_in_kafka:
-            # Nothing is written to Kafka. If the stream was queued, another dispatcher will collect it.
+        elif self._has_successor or not self._may_be_in_kafka:
+            # No ending is written to Kafka, since whoever holds the claim collects or cancels the stream.
+            if self.opened.request:
+                # The receipt counts only after `opened`.
+                self._append()
             self.feed.fail(DISCONNECTED)
         elif self._stage < Stage.ENDED:
             self._record_ending(cut_short or (Failure.model_validate(last.payload) if last else DISCONNECTED))
