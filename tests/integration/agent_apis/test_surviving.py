@@ -2,13 +2,16 @@
 
 import contextlib
 import signal
+import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import pytest
 
 from tailrace.local.children import TAILRACE
+from tailrace_gateway.api.runs.holder import POLL_INTERVAL_S
 from tests.harness import Process, Stack, run, wait_for
 from tests.harness.mcp_server import tool_call
 from tests.integration.agent_apis.support import (
@@ -22,6 +25,7 @@ from tests.integration.agent_apis.support import (
     turn_records,
     unique,
 )
+from tests.system.faults.stacks import frozen
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +99,28 @@ def test_a_resumable_run_goes_on_when_its_gateway_dies_and_an_ordinary_one_ends(
     assert last["delta"] + "".join(deltas) == rest[-1].response.output_text == f"{said}Done."
     assert mcp.calls["write", key] == 2 and len(turn_records(site, response_id, 3)) == 3
     assert ended(elsewhere, seen["false"][0]["response"]["id"]).status == "failed"
+    site.wait_ready()
+
+
+def test_a_gateway_that_wakes_to_find_its_run_taken_leaves_the_turn_alone(site, client):
+    def holders():
+        return {row[0] for row in site.sql("SELECT holder FROM runs")}
+
+    def ask():
+        headers = {"Idempotency-Key": unique(), "X-Request-Id": name}
+        return client.responses.create(input="Go.", tools=[mill()], extra_headers=headers, **says("Done."))
+
+    name = unique()
+    with ThreadPoolExecutor(1) as pool:
+        # With its engine frozen, the turn stays at its start.
+        with frozen(site.engines[0]):
+            answer = pool.submit(ask)
+            wait_for(lambda: name in str(site.values("tokens")), "the turn to be opened")
+            first = holders()
+            with frozen(site.gateways[0]):
+                wait_for(lambda: holders() - first, "another process to take the run")
+            time.sleep(3 * POLL_INTERVAL_S)  # The first gateway learns that it was replaced.
+        assert answer.result().output_text == "Done."
     site.wait_ready()
 
 
