@@ -31,6 +31,7 @@ PAYLOADS: dict[str, Any] = {
     "finish": clean.Finish,
     "done": clean.Done,
     "error": clean.Aborted,
+    "open": None,
     "absent": None,
     "ask": clean.ModerationAsk,
 }
